@@ -1,0 +1,40 @@
+"""How one linear layer is quantised. The simulation and the graph both take their numbers from here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from swin_deploy.spec import Array
+
+
+def half_exact(scale: Array | float) -> Array:
+    """The next normal FP16 number up, as float32, so that opsets 17 and 19 use the very same scale."""
+    limits = np.finfo(np.float16)
+    return np.asarray(np.clip(np.multiply(scale, 1 + 2.0**-11), limits.tiny, limits.max), np.float16).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class LayerScales:
+    """The input becomes round(x / smoothing / scale) - shift, as int8.
+
+    smoothing: one divisor for each input channel; the weights are multiplied by it.
+    shift: whole steps, so that zero stays exact. It lets a one-sided input use the negative half too.
+    correction: added to the bias, to cancel the mean error.
+    sensitivity: the layer's estimated share of the squared error at the model's outputs.
+    """
+
+    smoothing: tuple[float, ...]
+    scale: float
+    shift: int = 0
+    correction: tuple[float, ...] = ()
+    sensitivity: float = 0.0
+
+    def quantise(self, weight: Array, bias: Array | None) -> tuple[Array, Array, Array]:
+        """The int8 weights [outputs, inputs], their scales, and the bias that goes with them."""
+        smoothed = weight * np.array(self.smoothing, np.float32)
+        scales = half_exact(np.abs(smoothed).max(axis=1) / 127)
+        integers = np.rint(smoothed / scales[:, None]).clip(-127, 127).astype(np.int8)
+        offset = self.shift * self.scale * integers.sum(axis=1) * scales + np.array(self.correction or 0.0)
+        return integers, scales, (offset if bias is None else offset + bias).astype(np.float32)

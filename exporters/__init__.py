@@ -1,0 +1,1 @@
+"""From the static Swin to ONNX graphs and TensorRT plans."""

@@ -1,0 +1,112 @@
+"""The INT8 graph for CPUs: one node for each half block, defined as a local function of standard operators.
+
+A stock session inlines the function. A session with the kernel library runs the kernel of the same name.
+The input orders below are the operators' contract with kernels/src/operators.cpp.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from onnx import helper
+
+from swin_deploy.exporters.builder import FunctionBody, Graph
+from swin_deploy.exporters.integer import IntegerLayers
+from swin_deploy.exporters.packing import PANEL
+from swin_deploy.kernels import DOMAIN
+from swin_deploy.spec import Array, Arrays, Size
+from swin_deploy.static.geometry import round_up
+from swin_deploy.static.model import Block, StaticSwin
+
+
+def _norm(name: str) -> list[str]:
+    return [f"{name}.weight", f"{name}.bias"]
+
+
+def _linear(name: str) -> list[str]:
+    return [f"{name}.{part}" for part in ("weight", "scale", "bias", "sums")]
+
+
+_WINDOWS = ["gather", "scatter", "position_bias", "masks", "kinds", "logit_scale"]
+_INPUTS = {
+    "Embed": [*_norm("norm"), "proj.weight", "proj.bias"],
+    "Attention": [*_norm("norm1"), *_linear("qkv"), *_linear("proj"), *_WINDOWS],
+    "Mlp": [*_norm("norm2"), *_linear("fc1"), *_linear("fc2")],
+    "Merge": [*_norm("norm"), *_linear("reduction"), "gather"],
+}
+
+
+class FusedLayers(IntegerLayers):
+    """A part that the kernels do not cover (no norm, or not GELU) stays in standard operators."""
+
+    def __init__(self, model: StaticSwin, single_image: bool) -> None:
+        super().__init__(model, "gather", single_image)
+
+    def embed(self, g: Graph, x: str) -> str:
+        write = super().embed
+        if "stem.norm.weight" not in self.weights:
+            return write(g, x)
+        return self._call(g, x, "Embed", "", write, self.spec.outer_eps, size=self.spec.patch)
+
+    def attention(self, g: Graph, x: str, block: Block) -> str:
+        write, windows = super().attention, block.windows
+        masks, kinds = windows.masks
+        unused = {"masks": masks, "kinds": kinds, "logit_scale": np.ones(block.stage.heads, np.float32)}
+        variant = "Shifted" * windows.shifted + "Padded" * windows.padded
+        return self._call(g, x, "Attention", variant, lambda b, y: write(b, y, block), self.spec.eps, unused)
+
+    def mlp(self, g: Graph, x: str, block: Block) -> str:
+        write = super().mlp
+        if self.spec.activation != "gelu":
+            return write(g, x, block)
+        return self._call(g, x, "Mlp", "", lambda b, y: write(b, y, block), self.spec.eps, size=block.stage.hidden)
+
+    def merge(self, g: Graph, x: str, name: str, grid: Size, width: int) -> str:
+        write = super().merge
+        if f"{name}.norm.weight" not in self.weights:
+            return write(g, x, name, grid, width)
+        variant = "Padded" * (grid[0] % 2 | grid[1] % 2)
+        return self._call(g, x, "Merge", variant, lambda b, y: write(b, y, name, grid, width), self.spec.outer_eps)
+
+    def stem_filter(self, g: Graph) -> str:
+        """Stored as [channels * patch * patch, padded width]."""
+        weight = self.weights["stem.proj.weight"]
+        width = len(weight)
+        stored = np.pad(weight.reshape(width, -1).T, ((0, 0), (0, round_up(width, PANEL) - width)))
+        matrix = g.op("Slice", g.parameter("stem.proj.weight", stored), [0], [width], [1])
+        return g.op("Reshape", g.op("Transpose", matrix, perm=[1, 0]), list(weight.shape))
+
+    def position_bias(self, g: Graph, block: Block) -> str:
+        """Stored as [heads, keys, queries], because the kernels put queries in the vector lanes."""
+        name = f"{block.name}.position_bias"
+        return g.op("Transpose", g.parameter(name, self.weights[name].swapaxes(1, 2)), perm=[0, 2, 1])
+
+    def offer(self, g: Graph, name: str, array: Array) -> None:
+        if isinstance(g, FunctionBody):
+            g.parameter(name, array)
+
+    def _call(
+        self,
+        g: Graph,
+        x: str,
+        kind: str,
+        variant: str,
+        write: Callable[[Graph, str], str],
+        eps: float,
+        unused: Arrays | None = None,
+        size: int = 0,
+    ) -> str:
+        """Add a fused node. `size` is the patch side of an Embed, or the hidden width of an Mlp."""
+        body = FunctionBody(g.scope)
+        body.rename(write(body, "x"), "y")
+        name, inputs = variant + kind, _INPUTS[kind]
+        attributes = {"version": self.spec.version, "epsilon": eps, "size": size, **body.attributes}
+        function = helper.make_function(
+            DOMAIN, name, ["x", *inputs], ["y"], body.nodes, [helper.make_opsetid("", 17)], list(attributes)
+        )
+        if self.functions.setdefault(name, function) != function:
+            raise AssertionError(f"{g.scope} needs another body for {name} than the blocks before it")
+        arrays = (unused or {}) | body.parameters
+        operands = (g.parameter(f"{g.scope}.{key}", arrays[key]) for key in inputs)
+        return g.op(name, x, *operands, domain=DOMAIN, **attributes)

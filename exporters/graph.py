@@ -1,0 +1,105 @@
+"""The whole model as an ONNX graph.
+
+The graph is written straight from the static Swin. Nothing is traced, so the opset is exact, no shape
+arithmetic appears, and the cost does not depend on the image size.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from swin_deploy.errors import InputError
+from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.layers import KEEP_FP32, FloatLayers
+from swin_deploy.options import Batch, InputType, Outputs
+from swin_deploy.signature import Signature
+from swin_deploy.spec import INPUT_NAME, merge_name, stage_name
+from swin_deploy.static.model import StaticSwin
+
+# Protobuf cannot hold more than 2 GiB.
+MAX_WEIGHT_BYTES = 2_000_000_000
+
+
+def signature_of(model: StaticSwin, batch: Batch, outputs: Outputs, input_type: InputType) -> Signature:
+    """The input and outputs that the graph will have."""
+    if outputs == "features":
+        firsts = [blocks[0] for blocks in model.stages]
+        shapes = {stage_name(i): (block.stage.width, *block.windows.grid) for i, block in enumerate(firsts)}
+        return Signature(input_type, model.spec.channels, model.size, batch, dict(shapes))
+    if not model.spec.classes:
+        raise InputError("The checkpoint has no linear head, so it has no logits. Use --outputs features.")
+    return Signature(input_type, model.spec.channels, model.size, batch, {"logits": (model.spec.classes,)})
+
+
+def emit(layers: FloatLayers, signature: Signature, opset: int = 17) -> ModelProto:
+    """Write the model. The output of the stem, of each block and of each merge carries its name."""
+    model, spec = layers.model, layers.spec
+    g = Graph("stem")
+    x = layers.embed(g, _pixels(g, model, signature))
+    if "position" in model.weights:
+        x = g.op("Add", x, layers.weight(g, "position"))
+    x = g.rename(x, "stem")
+    for i, blocks in enumerate(model.stages):
+        for block in blocks:
+            g.scope = block.name
+            x = g.rename(layers.mlp(g, layers.attention(g, x, block), block), block.name)
+        if (name := stage_name(i)) in signature.outputs:
+            g.scope = name
+            y = g.op("Transpose", layers.norm(g, x, f"{name}.norm", spec.outer_eps), perm=[0, 2, 1])
+            g.rename(g.op("Reshape", y, [-1, *signature.outputs[name]]), name)
+        if i + 1 < len(model.stages):
+            g.scope = merge_name(i)
+            x = g.rename(layers.merge(g, x, g.scope, blocks[0].windows.grid, blocks[0].stage.width), g.scope)
+    if "logits" in signature.outputs:
+        g.scope = "head"
+        x = layers.norm(g, x, "norm", spec.eps)
+        # ReduceMean's axes became an input at opset 18.
+        x = g.op("ReduceMean", x, axes=[1], keepdims=0) if opset < 18 else g.op("ReduceMean", x, [1], keepdims=0)
+        g.rename(layers.dense(g, x, "head", model.weights["head.weight"], model.weights.get("head.bias")), "logits")
+    return _assemble(g, layers, signature, opset)
+
+
+def _pixels(g: Graph, model: StaticSwin, signature: Signature) -> str:
+    """The normalised image in whole patches. Padding follows normalisation, as it does in the source."""
+    x = INPUT_NAME
+    if signature.input_type == "uint8":
+        # TensorRT accepts uint8 only as the input of a Cast.
+        x = g.op("Transpose", g.op("Cast", x, to=TensorProto.FLOAT), perm=[0, 3, 1, 2], tag=KEEP_FP32)
+        settings = model.spec.preprocessing
+        mean, std = (255 * np.array(part, np.float32)[:, None, None] for part in (settings.mean, settings.std))
+        x = g.op("Div", g.op("Sub", x, mean, tag=KEEP_FP32), std, tag=KEEP_FP32)
+    grid = model.stages[0][0].windows.grid
+    missing = [max(count * model.spec.patch - side, 0) for count, side in zip(grid, model.size, strict=True)]
+    return g.op("Pad", x, [0, 0, 0, 0, 0, 0, *missing]) if any(missing) else x
+
+
+def _assemble(g: Graph, layers: FloatLayers, signature: Signature, opset: int) -> ModelProto:
+    if (size := sum(array.nbytes for array in g.parameters.values())) > MAX_WEIGHT_BYTES:
+        raise InputError(
+            f"The FP32 graph would hold {size / 1e9:.1f} GB, and one ONNX file is limited to 2 GB. "
+            "Use a smaller model or window."
+        )
+    batch = signature.batch.min if signature.batch.fixed else "batch"
+    element = helper.np_dtype_to_tensor_dtype(np.dtype(signature.input_type))
+    graph = helper.make_graph(
+        g.nodes,
+        "swin",
+        [helper.make_tensor_value_info(INPUT_NAME, element, [batch, *signature.input_shape])],
+        [
+            helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, *shape])
+            for name, shape in signature.outputs.items()
+        ],
+    )
+    opsets = [helper.make_opsetid("", opset)]
+    proto = helper.make_model(
+        graph,
+        producer_name="swin-deploy",
+        ir_version=helper.find_min_ir_version_for(opsets),
+        opset_imports=opsets,
+        functions=list(layers.functions.values()),
+    )
+    proto.opset_import.extend(helper.make_opsetid(domain, 1) for domain in {f.domain for f in proto.functions})
+    for name, array in g.parameters.items():
+        proto.graph.initializer.append(numpy_helper.from_array(array, name))
+    return proto

@@ -1,0 +1,138 @@
+"""Swin's layers in standard float32 operators. The INT8 graphs override the parts that they change."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from onnx import FunctionProto
+
+from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.windows import Gathers, Slices
+from swin_deploy.options import Lowering
+from swin_deploy.spec import Array, Size
+from swin_deploy.static.model import Block, StaticSwin
+
+# Nodes with this tag in their name stay in float32 in an FP16 graph.
+KEEP_FP32 = "fp32"
+
+
+class FloatLayers:
+    """Each method takes and returns tokens as [batch, tokens, channels], unless it says otherwise."""
+
+    def __init__(self, model: StaticSwin, lowering: Lowering) -> None:
+        self.model = model
+        self.spec = model.spec
+        self.weights = model.weights
+        self.windows = Slices() if lowering == "slices" else Gathers()
+        self.functions: dict[str, FunctionProto] = {}
+
+    def embed(self, g: Graph, x: str) -> str:
+        """Patch embedding of [batch, channels, height, width]."""
+        bias = self.weight(g, "stem.proj.bias")
+        x = g.op("Conv", x, self.stem_filter(g), bias, strides=[self.spec.patch] * 2)
+        first = self.model.stages[0][0]
+        x = g.op("Reshape", x, [-1, first.stage.width, math.prod(first.windows.grid)])
+        return self.norm(g, g.op("Transpose", x, perm=[0, 2, 1]), "stem.norm", self.spec.outer_eps)
+
+    def attention(self, g: Graph, x: str, block: Block) -> str:
+        """The first half of a block, with its residual."""
+        name, width = block.name, block.stage.width
+        y = self.norm(g, x, f"{name}.norm1", self.spec.eps) if self.spec.version == 1 else x
+        y = self.windows.partition(g, y, block.windows, width, name)
+        y = self.linear(g, self._attend(g, y, block), f"{name}.proj")
+        y = self.windows.restore(g, y, block.windows, width, name)
+        if self.spec.version == 2:
+            y = self.norm(g, y, f"{name}.norm1", self.spec.eps)
+        return g.op("Add", x, y)
+
+    def mlp(self, g: Graph, x: str, block: Block) -> str:
+        """The second half of a block, with its residual."""
+        name = block.name
+        y = self.norm(g, x, f"{name}.norm2", self.spec.eps) if self.spec.version == 1 else x
+        y = self.linear(g, self._activate(g, self.linear(g, y, f"{name}.fc1")), f"{name}.fc2")
+        if self.spec.version == 2:
+            y = self.norm(g, y, f"{name}.norm2", self.spec.eps)
+        return g.op("Add", x, y)
+
+    def merge(self, g: Graph, x: str, name: str, grid: Size, width: int) -> str:
+        """Patch merging."""
+        x = self.windows.neighbours(g, x, grid, width, name)
+        if self.spec.version == 1:
+            return self.linear(g, self.norm(g, x, f"{name}.norm", self.spec.outer_eps), f"{name}.reduction")
+        return self.norm(g, self.linear(g, x, f"{name}.reduction"), f"{name}.norm", self.spec.outer_eps)
+
+    def norm(self, g: Graph, x: str, name: str, eps: float) -> str:
+        """A LayerNorm, if the model has one of this name."""
+        if f"{name}.weight" not in self.weights:
+            return x
+        gain, bias = self.weight(g, f"{name}.weight"), self.weight(g, f"{name}.bias")
+        return g.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=eps)
+
+    def linear(self, g: Graph, x: str, name: str) -> str:
+        return self.dense(g, x, name, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+
+    def qkv(self, g: Graph, x: str, block: Block) -> list[str]:
+        """Three products, not one: that saves a split, and TensorRT joins them again by itself."""
+        name = f"{block.name}.qkv"
+        weights, bias = np.split(self.weights[f"{name}.weight"], 3), self.weights.get(f"{name}.bias")
+        biases = [None] * 3 if bias is None else np.split(bias, 3)
+        return [self.dense(g, x, f"{name}_{part}", w, b) for part, w, b in zip("qkv", weights, biases, strict=True)]
+
+    def dense(self, g: Graph, x: str, name: str, weight: Array, bias: Array | None) -> str:
+        x = g.op("MatMul", x, g.parameter(f"{name}.weight", weight.T), tag=name.rpartition(".")[2])
+        return x if bias is None else g.op("Add", x, g.parameter(f"{name}.bias", bias))
+
+    def weight(self, g: Graph, name: str) -> str:
+        return g.parameter(name, self.weights[name])
+
+    def stem_filter(self, g: Graph) -> str:
+        return self.weight(g, "stem.proj.weight")
+
+    def position_bias(self, g: Graph, block: Block) -> str:
+        return self.weight(g, f"{block.name}.position_bias")
+
+    def _attend(self, g: Graph, x: str, block: Block) -> str:
+        windows, heads = block.windows, block.stage.heads
+        area, depth = windows.area, block.stage.width // heads
+        query, key, value = (g.op("Reshape", part, [-1, area, heads, depth]) for part in self.qkv(g, x, block))
+        if self.spec.version == 2:
+            scale = g.op("Reshape", self.weight(g, f"{block.name}.logit_scale"), [heads, 1])
+            query, key = g.op("Mul", _unit(g, query), scale), _unit(g, key)
+        query, key, value = (g.op("Transpose", part, perm=[0, 2, 1, 3]) for part in (query, key, value))
+        offsets = g.op("Unsqueeze", self.position_bias(g, block), [0])
+        if windows.shifted:
+            # With windows folded into heads, one rank-4 constant serves any batch. The file holds only
+            # the few distinct masks; the runtime expands them once, when it loads the graph.
+            folded = windows.count * heads
+            query, key, value = (g.op("Reshape", part, [-1, folded, area, depth]) for part in (query, key, value))
+            masks, kinds = windows.masks
+            tables = g.op("Unsqueeze", g.parameter(f"{block.name}.masks", masks), [1])
+            offsets = g.op("Add", g.op("Gather", tables, g.parameter(f"{block.name}.kinds", kinds)), offsets)
+            offsets = g.op("Reshape", offsets, [1, folded, area, area])
+        scores = g.op("MatMul", query, g.op("Transpose", key, perm=[0, 1, 3, 2]))
+        x = g.op("MatMul", g.op("Softmax", g.op("Add", scores, offsets), axis=-1), value)
+        if windows.shifted:
+            x = g.op("Reshape", x, [-1, heads, area, depth])
+        x = g.op("Transpose", x, perm=[0, 2, 1, 3])
+        return g.op("Reshape", x, [-1, windows.count * area, block.stage.width])
+
+    def _activate(self, g: Graph, x: str) -> str:
+        kind = self.spec.activation
+        if kind == "relu":
+            return g.op("Relu", x)
+        if kind == "silu":
+            return g.op("Mul", x, g.op("Sigmoid", x))
+        if kind == "gelu":
+            gate = g.op("Erf", g.op("Div", x, math.sqrt(2)))
+        else:
+            cubic = g.op("Mul", x, g.op("Add", g.op("Mul", g.op("Mul", x, x), 0.044715), 1.0))
+            gate = g.op("Tanh", g.op("Mul", cubic, math.sqrt(2 / math.pi)))
+        return g.op("Mul", g.op("Mul", x, g.op("Add", gate, 1.0)), 0.5)
+
+
+def _unit(g: Graph, x: str) -> str:
+    """Normalise the last axis. A padded token's key is zero, and the floor of 1e-12 is zero in FP16."""
+    length = g.op("ReduceSum", g.op("Mul", x, x, tag=KEEP_FP32), [-1], tag=KEEP_FP32)
+    length = g.op("Max", g.op("Sqrt", length, tag=KEEP_FP32), 1e-12, tag=KEEP_FP32)
+    return g.op("Div", x, length, tag=KEEP_FP32)

@@ -1,0 +1,53 @@
+"""INT8 weights for CPUs: quantised so that no instruction saturates, and packed for the kernels."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from swin_deploy.spec import Array
+from swin_deploy.static.geometry import round_up
+
+# These three are part of the operators' contract; kernels/src/problem.h has the same values.
+PANEL = 16
+QUAD = 4
+GROUP = 384
+
+# Without VNNI, x86 adds two neighbouring uint8 x int8 products in a saturating int16.
+# 255 * 128 fits, so neighbouring weights may sum to this much.
+PAIR_LIMIT = 128
+
+
+@dataclass(frozen=True)
+class PackedLinear:
+    """A linear layer with its inputs padded to whole quads and its outputs to whole panels.
+
+    weight: int8 [panels, quads, PANEL, QUAD], the order in which the kernels read it.
+    scale, bias: one for each padded output.
+    sums: [groups, padded outputs], the weights summed over each GROUP of inputs, to cancel zero points.
+    """
+
+    weight: Array
+    scale: Array
+    bias: Array
+    sums: Array
+
+
+def pack_linear(weight: Array, bias: Array | None) -> PackedLinear:
+    """Quantise [outputs, inputs] with one scale for each output."""
+    outputs, inputs = weight.shape
+    extra = round_up(outputs, PANEL) - outputs
+    weight = np.pad(weight, ((0, extra), (0, round_up(inputs, QUAD) - inputs)))
+    pairs = np.abs(weight[:, 0::2] + weight[:, 1::2]).max(axis=1)
+    # Rounding moves a pair's sum by at most one, so a sum just inside the limit stays inside it.
+    scale = np.maximum(np.abs(weight).max(axis=1) / 127, pairs / (PAIR_LIMIT - 0.01))
+    scale = np.maximum(scale, np.finfo(np.float32).tiny)
+    integers = np.rint(weight / scale[:, None]).astype(np.int8)
+    sums = np.add.reduceat(integers, np.arange(0, inputs, GROUP), axis=1, dtype=np.int32)
+    return PackedLinear(
+        weight=np.ascontiguousarray(integers.reshape(-1, PANEL, weight.shape[1] // QUAD, QUAD).swapaxes(1, 2)),
+        scale=scale,
+        bias=np.pad(np.zeros(outputs, np.float32) if bias is None else bias, (0, extra)),
+        sums=np.ascontiguousarray(sums.T, np.float32),
+    )

@@ -1,0 +1,33 @@
+"""Simplification, and the checks that every graph must pass."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+import onnxsim
+
+# The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice.
+_UNWANTED = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
+_SHAPE_LOGIC = {"Shape", "Range", "Where", "ScatterND"}
+
+
+def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Drop no-op nodes and record every tensor's shape.
+
+    Constant folding is off: the only constants left to fold are the masks, which would grow with the
+    image, and the dequantised weights.
+    """
+    simplified, _ = onnxsim.simplify(model, skip_constant_folding=True, skipped_optimizers=_UNWANTED)
+    return simplified
+
+
+def check_file(path: Path, opset: int) -> None:
+    """Run the full ONNX checker on the written file, and assert its opset and that it is static."""
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.load(path)
+    written = {entry.domain: entry.version for entry in model.opset_import}
+    kinds = {node.op_type for owner in (model.graph, *model.functions) for node in owner.node}
+    foreign = {node.domain for node in model.graph.node} - {"", *(f.domain for f in model.functions)}
+    if written[""] != opset or kinds & _SHAPE_LOGIC or foreign:
+        raise AssertionError(f"{path} has opsets {written}, {kinds & _SHAPE_LOGIC} and domains {foreign}")

@@ -1,0 +1,136 @@
+"""One builder for TensorRT 10.12 and later, TensorRT 11 and TensorRT for RTX.
+
+Precision is in the graph and the network is strongly typed, so only the target and the cache differ.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from swin_deploy.bundle.manifest import Engine
+from swin_deploy.bundle.store import MODEL, PLAN, Bundle
+from swin_deploy.errors import InputError, UnavailableError, first_line
+from swin_deploy.options import EngineOptions, Flavour
+from swin_deploy.progress import log, step
+from swin_deploy.runners.device import find_gpu
+from swin_deploy.runners.flavours import import_flavour, installed_flavours, recording_logger
+from swin_deploy.signature import Signature
+from swin_deploy.spec import INPUT_NAME
+from swin_deploy.textfiles import write_file
+
+A100 = "8.0"
+INSTALL = "pip install tensorrt cuda-bindings (on the GPU machine), or pip install tensorrt-rtx (no GPU needed)"
+
+
+@dataclass(frozen=True)
+class Target:
+    flavour: Flavour
+    compute_capability: str
+
+
+def choose_target(options: EngineOptions) -> Target:
+    """Regular TensorRT where it can build, which is only for the GPU at hand; otherwise RTX."""
+    gpu, installed = find_gpu(), installed_flavours()
+    wanted = options.compute_capability or (gpu[1] if gpu else A100)
+    local = gpu is not None and gpu[1] == wanted
+    flavour: Flavour
+    if options.engine == "tensorrt" or options.engine == "tensorrt-rtx":
+        flavour = options.engine
+    elif installed:
+        flavour = installed[0] if local else installed[-1]
+    else:
+        raise UnavailableError(f"No TensorRT is installed. Run: {INSTALL}")
+    trt = import_flavour(flavour)
+    if flavour == "tensorrt" and not local:
+        raise UnavailableError(
+            f"Regular TensorRT builds only on the GPU that it targets, and none of capability {wanted} is usable here. "
+            "Export with --engine none, and run `swin-deploy build` there."
+        )
+    if flavour == "tensorrt-rtx" and not local and _rtx_name(wanted) not in trt.ComputeCapability.__members__:
+        known = [f"{name[2:-1]}.{name[-1]}" for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
+        raise InputError(f"TensorRT for RTX has no target {wanted}. Use --compute-capability {' or '.join(known)}.")
+    return Target(flavour, wanted)
+
+
+def add_plan(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:
+    """Build the plan beside a staged bundle's graph."""
+    with step(f"Building the {target.flavour} engine for compute capability {target.compute_capability}"):
+        plan, engine = build_plan(bundle.path / MODEL, bundle.manifest.signature, target, options)
+    (bundle.path / PLAN).write_bytes(plan)
+    return Bundle(bundle.path, replace(bundle.manifest, engine=engine))
+
+
+def build_plan(model: Path, signature: Signature, target: Target, options: EngineOptions) -> tuple[bytes, Engine]:
+    """Build an ONNX file into a plan."""
+    trt, rtx = import_flavour(target.flavour), target.flavour == "tensorrt-rtx"
+    logger = recording_logger(trt, keep="LayerType: ")
+
+    def require(succeeded: object, action: str) -> None:
+        if not succeeded:
+            raise UnavailableError(
+                f"{target.flavour} {trt.__version__} could not {action}: {logger.cause()}. "
+                "Check --workspace-mib, the driver and the GPU's free memory."
+            )
+
+    try:
+        builder = trt.Builder(logger)
+    except TypeError as error:  # This is how the bindings report that CUDA did not start.
+        raise UnavailableError(f"TensorRT did not start: {logger.cause()}. Check the NVIDIA driver.") from error
+    # The flag's bit differs between versions, so it is taken by name.
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    require(parser.parse(model.read_bytes()), "parse the graph")
+
+    config = builder.create_builder_config()
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    config.clear_flag(trt.BuilderFlag.TF32)  # What the graph keeps in float32 must really be float32.
+    if options.workspace_mib:
+        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
+    if not (batch := signature.batch).fixed:
+        profile = builder.create_optimization_profile()
+        profile.set_shape(INPUT_NAME, *((rows, *signature.input_shape) for rows in (batch.min, batch.opt, batch.max)))
+        require(config.add_optimization_profile(profile) >= 0, "add the batch profile")
+    cache = None
+    if rtx:
+        config.num_compute_capabilities = 1
+        capability = getattr(trt.ComputeCapability, _rtx_name(target.compute_capability), trt.ComputeCapability.CURRENT)
+        require(config.set_compute_capability(capability, 0), f"target capability {target.compute_capability}")
+        if options.timing_cache:
+            log.warning("TensorRT for RTX times no kernels while it builds, so --timing-cache is not used.")
+    elif options.timing_cache:
+        cache = _attach_cache(config, options.timing_cache)
+
+    plan = builder.build_serialized_network(network, config)
+    require(plan is not None, "build the engine")
+    if cache is not None and options.timing_cache:
+        write_file(options.timing_cache, bytes(config.get_timing_cache().serialize()))
+    counts = _count_layers("\n".join(logger.kept)) if rtx else ()
+    return bytes(plan), Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
+
+
+def _rtx_name(compute_capability: str) -> str:
+    return "SM" + compute_capability.replace(".", "")
+
+
+def _attach_cache(config: Any, path: Path) -> Any:
+    """The caller must keep the cache alive until the build ends."""
+    try:
+        cache = config.create_timing_cache(path.read_bytes() if path.exists() else b"")
+    except OSError as error:
+        raise InputError(f"Cannot read the timing cache: {first_line(error)}. Check --timing-cache.") from error
+    if cache is None or not config.set_timing_cache(cache, False):
+        raise InputError(f"{path} is not a timing cache for this GPU and TensorRT. Name a new --timing-cache.")
+    return cache
+
+
+def _count_layers(log_text: str) -> tuple[int, ...]:
+    """All layers, fused attentions, and matrix products whose two operands are both INT8."""
+    layers = re.findall(r"^Name: (.*?), LayerType: (\w+), (.*?)Outputs:", log_text, re.MULTILINE)
+    attentions = sum("_gemm_mha" in name for name, _, _ in layers)
+    multiplies = sum(
+        kind in ("gemm", "runtime_fusion") and inputs.count("Datatype: Int8") >= 2 for _, kind, inputs in layers
+    )
+    return (len(layers), attentions, multiplies) if layers else ()

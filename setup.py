@@ -1,0 +1,46 @@
+"""Builds the fused-kernel library. Everything else about the package is in setup.cfg."""
+
+import os
+import platform
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("swin_deploy/kernels/src")
+# Contraction is off so that every tile shape rounds alike; the kernels write each FMA themselves.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
+# GCC 12 reports the deliberately undefined vectors inside its own AVX-512 intrinsics.
+AVX512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized"]
+ISA_FLAGS = {
+    "isa_avx2.cpp": ["-mavx2", "-mfma"],
+    "isa_avx512.cpp": AVX512,
+    "isa_avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
+}
+
+
+class BuildKernels(build_ext):
+    """Compiles each instruction set with its own flags, into a library that does not use Python."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, extension: Extension) -> None:
+        objects = []
+        for source in extension.sources:
+            flags = FLAGS + ISA_FLAGS.get(Path(source).name, [])
+            objects += self.compiler.compile([source], self.build_temp, extra_postargs=flags)
+        self.compiler.link_shared_object(objects, self.get_ext_fullpath(extension.name), target_lang="c++")
+
+
+KERNELS = Extension(
+    "swin_deploy.kernels.libswin_deploy_kernels",
+    sorted(map(str, SOURCES.glob("*.cpp"))),
+    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    # Without a compiler the installation goes on, and the standard operators run.
+    optional=not os.environ.get("SWIN_DEPLOY_REQUIRE_KERNELS"),
+)
+SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
+
+setup(ext_modules=[KERNELS] if SUPPORTED else [], cmdclass={"build_ext": BuildKernels})

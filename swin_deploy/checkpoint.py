@@ -1,0 +1,65 @@
+"""A loaded model in the one layout that every later step reads.
+
+Weights are float32, under these names (each layer has `.weight` and perhaps `.bias`):
+
+    stem.proj, stem.norm, position [C, h, w]
+    stageI.blockJ.{norm1, qkv, proj, norm2, fc1, fc2}
+    stageI.blockJ.table [rows, heads]                     V1
+    stageI.blockJ.{logit_scale [heads], cpb1, cpb2}       V2
+    stageI.merge.{norm, reduction}, stageI.norm           the latter is a backbone's output norm
+    norm, head
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from swin_deploy.spec import Arrays, Spec
+
+
+@dataclass(frozen=True)
+class Native:
+    """The model as its own library knows it. Only the eager reference looks at this.
+
+    `tensors` keeps the library's keys, less any wrapper prefix. `module` is a live model, and `prefix`
+    is the path from it to the Swin inside.
+    """
+
+    layout: str
+    tensors: dict[str, Any] = field(repr=False)
+    module: Any = field(default=None, repr=False)
+    prefix: str = ""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Spec and weights, with what the loader guessed and which tensors it left out."""
+
+    name: str
+    spec: Spec
+    weights: Arrays = field(repr=False)
+    native: Native
+    guesses: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+
+    @property
+    def left_out_summary(self) -> list[str]:
+        """A line that counts the left-out tensors by module, if there are any."""
+        modules = Counter(key.removeprefix("module.").partition(".")[0] for key in self.left_out)
+        counts = ", ".join(f"{module} ({count})" for module, count in modules.items())
+        return [f"Tensors left out, as no part of the Swin: {counts}"] if modules else []
+
+    @cached_property
+    def sha256(self) -> str:
+        """A hash of the weights that does not depend on the file that held them."""
+        digest = hashlib.sha256()
+        for name, array in sorted(self.weights.items()):
+            digest.update(f"{name}{array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""The eager PyTorch reference that every artifact is compared with."""

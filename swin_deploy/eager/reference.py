@@ -1,0 +1,94 @@
+"""Choosing the reference: the live module, else the source's library, else the plain implementation."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import torch
+
+from swin_deploy.checkpoint import Checkpoint
+from swin_deploy.eager.libraries import Forward, library_forward, library_model
+from swin_deploy.eager.plain import PlainSwin
+from swin_deploy.errors import InputError, first_line
+from swin_deploy.spec import Array, Arrays, Size, stage_name
+
+PLAIN = "swin-deploy's plain PyTorch Swin"
+
+
+@dataclass(frozen=True)
+class Reference:
+    """An eager model, and its name for reports."""
+
+    name: str
+    forward: Callable[[torch.Tensor], dict[str, torch.Tensor]]
+    device: str
+
+    def __call__(self, pixel_values: Array) -> Arrays:
+        # The plain model makes its masks on the default device. Setting that slows every operator, so only a GPU does.
+        with torch.inference_mode(), nullcontext() if self.device == "cpu" else torch.device(self.device):
+            outputs = self.forward(torch.from_numpy(pixel_values).to(self.device))
+            return {name: y.cpu().numpy() for name, y in outputs.items()}
+
+
+def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str = "cpu") -> Reference:
+    """Build a fresh reference for one size. A live module is copied, never changed."""
+    spec = checkpoint.spec
+    plain = PlainSwin(spec, checkpoint.weights, logits, device)
+    if forward := _live_forward(checkpoint, size, logits):
+        name = f"the live {type(checkpoint.native.module).__name__}"
+    elif built := library_model(checkpoint, size, logits):
+        library, model = built
+        name, forward = f"{library} {version(library)}", library_forward(library, model.to(device), spec, logits)
+    else:
+        return Reference(PLAIN, plain, device)
+
+    def named(x: torch.Tensor) -> dict[str, torch.Tensor]:
+        try:
+            result = forward(x)
+        except Exception as error:
+            if checkpoint.native.module is None:
+                raise
+            raise InputError(
+                f"The live module fails at {size[0]}x{size[1]} ({first_line(error)}). "
+                "Choose a size that it runs, or export its saved state_dict."
+            ) from error
+        if logits:
+            return {"logits": result}
+        # A backbone may return only some stages; the plain model stands in for the others.
+        stages = {stage.width: stage_name(i) for i, stage in enumerate(spec.stages)}
+        maps = {stages[y.shape[1]]: y for y in result}
+        return maps if len(maps) == len(stages) else plain(x) | maps
+
+    return Reference(name, named, device)
+
+
+def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward | None:
+    native, spec = checkpoint.native, checkpoint.spec
+    if native.module is None:
+        return None
+    module: Any = copy.deepcopy(native.module).to("cpu", torch.float32).eval()
+    path = native.prefix.split(".")[:-1]
+    while path and path[0] in ("module", "_orig_mod"):
+        module = module.get_submodule(path.pop(0))
+    trunk = module.get_submodule(".".join(path))
+    owners = {type(part).__module__.partition(".")[0] for part in trunk.modules()}
+    library = next((name for name in ("transformers", "timm", "torchvision") if name in owners), None)
+    # The module speaks for itself only at a size that it accepts.
+    stem = getattr(trunk, "patch_embed", None)
+    strict = getattr(stem, "strict_img_size", spec.dialect.name == "microsoft")
+    if strict and tuple(getattr(stem, "img_size", size)) != size:
+        return None
+    if library == "transformers":
+        owner = module if logits or hasattr(module, "hidden_states_norms") else trunk
+        parent = module.get_submodule(".".join(path[:-1]))
+        return library_forward(library, parent if hasattr(parent, "hidden_states_norms") else owner, spec, logits)
+    if logits:
+        return module
+    if library and spec.dialect.name.startswith(library):
+        return library_forward(library, trunk, spec, logits)
+    return trunk if any(f"{stage_name(i)}.norm.weight" in checkpoint.weights for i in range(len(spec.stages))) else None

@@ -1,0 +1,32 @@
+"""Seeded stand-ins for photographs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from swin_deploy.spec import Array, Size
+
+_LEAVES = 400
+
+
+def dead_leaves(seed: int, size: Size, channels: int) -> Array:
+    """Overlapping shaded discs with light grain, as uint8 pixels.
+
+    Their edges and sizes are distributed much like a photograph's, so activations stay in a natural range,
+    and no two windows look alike, so a geometry fault shows.
+    """
+    random = np.random.RandomState(seed)
+    height, width = size
+    image = np.full((height, width, channels), 128, np.float32)
+    radii = max(size) * 0.02 / np.sqrt(random.uniform(0.002, 1, _LEAVES)) + 1
+    for radius in np.sort(radii)[::-1]:
+        y, x = random.uniform(0, height), random.uniform(0, width)
+        top, left = max(int(y - radius), 0), max(int(x - radius), 0)
+        patch = image[top : int(y + radius) + 1, left : int(x + radius) + 1]
+        dy = (np.arange(top, top + patch.shape[0])[:, None] - y) / radius
+        dx = (np.arange(left, left + patch.shape[1])[None, :] - x) / radius
+        colour = random.normal(120, 50) + random.normal(0, 25, channels)
+        shade = random.normal(0, 20) * dy + random.normal(0, 20) * dx
+        inside = dy**2 + dx**2 <= 1
+        patch[inside] = colour + shade[inside][:, None]
+    return (image + random.normal(0, 3, (height, width, 1))).clip(0, 255).astype(np.uint8)

@@ -1,0 +1,116 @@
+// The library's entry points, and the callbacks through which ONNX Runtime runs an operator.
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "operators.h"
+
+namespace swin {
+namespace {
+
+constexpr char kDomain[] = "ai.swin_deploy";
+
+struct Registration : ort::CustomOp {
+  const Operator* op;
+};
+
+struct Instance {
+  const Operator& op;
+  const Kernels& kernels;
+  Node node;
+};
+
+const Operator& operator_of(const ort::CustomOp* registration) {
+  return *static_cast<const Registration*>(registration)->op;
+}
+
+template <class Body>
+ort::Status* guarded(const ort::Api& api, const char* name, const Body& body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const OrtFailure& failure) {
+    return failure.status;
+  } catch (const std::exception& error) {
+    return api.CreateStatus(ort::kInvalidArgument, ("swin-deploy " + std::string(name) + ": " + error.what()).c_str());
+  }
+}
+
+ort::Status* create(const ort::CustomOp* registration, const ort::Api* api, const ort::KernelInfo* info,
+                    void** kernel) {
+  const Operator& op = operator_of(registration);
+  return guarded(*api, op.name, [&] {
+    std::unique_ptr<Instance> instance(new Instance{op, *select_kernels(), {api, 0, 0, 0}});
+    Node& node = instance->node;
+    check(api->KernelInfoGetAttribute_int64(info, "version", &node.version));
+    check(api->KernelInfoGetAttribute_int64(info, "size", &node.size));
+    check(api->KernelInfoGetAttribute_float(info, "epsilon", &node.epsilon));
+    require(node.version == 1 || node.version == 2, "the version attribute must be 1 or 2");
+    *kernel = instance.release();
+  });
+}
+
+ort::Status* compute(void* kernel, ort::Context* context) {
+  Instance& instance = *static_cast<Instance*>(kernel);
+  return guarded(*instance.node.api, instance.op.name, [&] {
+    Call call(instance.node, context);
+    instance.op.run(call, instance.kernels);
+  });
+}
+
+Registration describe(const Operator& op) {
+  using ort::CustomOp, ort::Element;
+  Registration r{};
+  r.op = &op;
+  r.version = ort::kApiVersion;
+  r.name = [](const CustomOp* self) { return operator_of(self).name; };
+  r.provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
+  r.input_count = [](const CustomOp* self) { return std::strlen(operator_of(self).inputs); };
+  r.input_type = [](const CustomOp* self, size_t index) {
+    const char letter = operator_of(self).inputs[index];
+    return letter == 'f' ? Element::kFloat : letter == 'b' ? Element::kInt8 : Element::kInt32;
+  };
+  r.output_count = [](const CustomOp*) { return size_t{1}; };
+  r.output_type = [](const CustomOp*, size_t) { return Element::kFloat; };
+  // Zero means required, and in the provider's own memory.
+  r.input_optionality = r.output_optionality = r.input_memory = [](const CustomOp*, size_t) { return 0; };
+  r.create = create;
+  r.compute = compute;
+  r.destroy = [](void* kernel) { delete static_cast<Instance*>(kernel); };
+  return r;
+}
+
+// Sessions keep pointers into the domain, so it lives as long as the library.
+ort::Domain* make_domain(const ort::Api& api) {
+  static std::array<Registration, std::tuple_size_v<decltype(kOperators)>> registrations;
+  ort::Domain* domain = nullptr;
+  check(api.CreateCustomOpDomain(kDomain, &domain));
+  for (size_t i = 0; i < kOperators.size(); ++i) {
+    registrations[i] = describe(kOperators[i]);
+    check(api.CustomOpDomain_Add(domain, &registrations[i]));
+  }
+  return domain;
+}
+
+}  // namespace
+}  // namespace swin
+
+#define SWIN_EXPORT extern "C" __attribute__((visibility("default")))
+
+// On a CPU or a runtime that is too old this registers nothing, and the standard operators run.
+SWIN_EXPORT swin::ort::Status* RegisterCustomOps(swin::ort::SessionOptions* options, const swin::ort::ApiBase* base) {
+  using namespace swin;
+  const ort::Api* const api = base->get_api(ort::kApiVersion);
+  if (!api || !select_kernels()) return nullptr;
+  return guarded(*api, "registration", [&] {
+    static ort::Domain* const domain = make_domain(*api);
+    check(api->AddCustomOpDomain(options, domain));
+  });
+}
+
+// The name of the kernels that this CPU runs, or null.
+SWIN_EXPORT const char* swin_deploy_instruction_set() {
+  const swin::Kernels* const kernels = swin::select_kernels();
+  return kernels ? kernels->name : nullptr;
+}

@@ -1,0 +1,49 @@
+// An operator's last layer: multiply, normalise if the model is V2, add the residual and store.
+#pragma once
+
+#include "integer_product.h"
+#include "norm.h"
+#include "schedule.h"
+
+namespace swin {
+namespace {
+
+constexpr size_t kOutputColumns = 96;  // of one task: whole panels and whole tiles
+constexpr size_t kNowhere = ~size_t{0};
+
+// place(row) is the token of `y` that a row belongs to, or kNowhere for padding. `residual` may be null.
+template <class Place>
+inline void write_output(Pool& pool, const QuantisedRows& input, const Linear& layer, const Norm& norm,
+                         const float* residual, float* y, const Place& place) {
+  const size_t width = layer.outputs;
+  const auto finish = [&](Matrix branch, Range rows, Range columns) {
+    for (size_t r = 0; r < rows.count; ++r) {
+      const size_t token = place(rows.first + r);
+      if (token == kNowhere) continue;
+      const float* const values = branch[r];
+      const float* const before = residual ? residual + token * width + columns.first : nullptr;
+      float* const after = y + token * width + columns.first;
+      for_vectors(columns.count, [=](size_t i, size_t n) {
+        store(after + i, before ? load(values + i) + load(before + i, n) : load(values + i), n);
+      });
+    }
+  };
+  // The norm needs whole rows, so V2 collects the product first.
+  const Matrix whole = norm.after ? scratch_matrix(Slot::kBranch, input.rows, width) : Matrix{};
+  for_blocks(pool, input.rows, kTileRows, chunk_rows(width), ceil_div(width, kOutputColumns),
+             [&](Range rows, size_t i) {
+               const Range columns = piece(i, kOutputColumns, width);
+               if (norm.after) return multiply(input, rows, layer, columns, whole.from(rows.first, columns.first));
+               const Matrix part = scratch_matrix(Slot::kTask, rows.count, columns.count);
+               multiply(input, rows, layer, columns, part);
+               finish(part, rows, columns);
+             });
+  if (!norm.after) return;
+  for_rows(pool, input.rows, [&](Range rows) {
+    normalise_rows(whole.from(rows.first), whole.from(rows.first), rows.count, width, norm);
+    finish(whole.from(rows.first), rows, {0, width});
+  });
+}
+
+}  // namespace
+}  // namespace swin

@@ -1,0 +1,96 @@
+// What the kernels are given: plain pointers and sizes that operators.cpp has already validated.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "pool.h"
+
+namespace swin {
+
+// The weight layout; exporters/packing.py writes it.
+constexpr size_t kPanel = 16;   // outputs stored side by side
+constexpr size_t kQuad = 4;     // inputs that one dot-product instruction consumes
+constexpr size_t kGroup = 384;  // inputs that share one activation scale
+
+static constexpr size_t ceil_div(size_t value, size_t step) { return (value + step - 1) / step; }
+static constexpr size_t round_up(size_t value, size_t step) { return ceil_div(value, step) * step; }
+static constexpr size_t least(size_t a, size_t b) { return a < b ? a : b; }
+static constexpr size_t most(size_t a, size_t b) { return a < b ? b : a; }
+
+struct Linear {
+  size_t inputs, outputs;
+  const int8_t* weight;  // [panels][quads][kPanel][kQuad]
+  const float* scale;    // [padded outputs]
+  const float* bias;     // [padded outputs]
+  const float* sums;     // [groups][padded outputs]
+};
+
+// V1 normalises a branch's input, and V2 its output.
+struct Norm {
+  const float* gain;
+  const float* bias;
+  float epsilon;
+  bool after;
+};
+
+// The residual stream, [images][tokens][width].
+struct Stream {
+  const float* data;
+  size_t images, tokens, width;
+};
+
+struct EmbedProblem {
+  const float* image;  // [images][channels][height][breadth]
+  size_t images, channels, height, breadth, patch, width;
+  Norm norm;
+  const float* weight;  // [channels * patch * patch][padded width]
+  const float* bias;
+  float* y;
+};
+
+struct AttentionProblem {
+  Stream x;
+  Norm norm;
+  Linear qkv;  // outputs in the order [head][query, key, value][depth]
+  Linear projection;
+  size_t windows, area, heads;
+  const int32_t* gather;       // [windows][area]; x.tokens means padding
+  const float* position_bias;  // [heads][key][query]
+  const float* masks;          // [kinds][key][query]; kind 0 is all zeros
+  const int32_t* kinds;        // [windows]
+  const float* logit_scale;    // [heads], V2 only
+  float* y;
+};
+
+struct MlpProblem {
+  Stream x;
+  Norm norm;
+  Linear expand, contract;
+  float* y;
+};
+
+struct MergeProblem {
+  Stream x;
+  Norm norm;
+  Linear reduction;
+  size_t merged;          // tokens of one image afterwards
+  const int32_t* gather;  // [merged][4]; x.tokens means padding
+  float* y;
+};
+
+// One instruction set's build of the algorithms.
+struct Kernels {
+  const char* name;
+  void (*embed)(const EmbedProblem&, Pool&);
+  void (*attention)(const AttentionProblem&, Pool&);
+  void (*mlp)(const MlpProblem&, Pool&);
+  void (*merge)(const MergeProblem&, Pool&);
+};
+
+extern const Kernels kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels;
+
+// The best build that this CPU runs, or null.
+const Kernels* select_kernels();
+
+}  // namespace swin

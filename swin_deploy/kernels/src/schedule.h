@@ -1,0 +1,43 @@
+// Cutting an operator into tasks.
+//
+// An operator is a few phases over a run of tokens. With many tokens, each thread takes a chunk through
+// all the phases while it is in cache. With few, as in the late stages, the threads share every phase and
+// split it by columns or heads, so that each weight is fetched by one core only.
+#pragma once
+
+#include "lanes.h"
+
+namespace swin {
+namespace {
+
+constexpr size_t kTasksPerThread = 2;
+
+// Enough tokens to repay streaming a layer's weights, and few enough to stay in the second-level cache.
+inline size_t chunk_rows(size_t width) { return 49 * least(ceil_div(width, 96), 4); }
+
+// Calls phases(units, pool) so as to cover `total` units of `unit_rows` tokens each.
+template <class Phases>
+inline void schedule(Pool& pool, size_t total, size_t unit_rows, size_t width, const Phases& phases) {
+  const size_t step = most(chunk_rows(width) / unit_rows, 1), chunks = ceil_div(total, step);
+  if (chunks < 2 * kTasksPerThread * pool.width()) return phases(Range{0, total}, pool);
+  pool.for_each(chunks, [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
+}
+
+// One phase: task(units, column) for each of `columns`, over runs that cover `total` units. A run is a
+// multiple of `grain` and about `longest` at most.
+template <class Task>
+inline void for_blocks(Pool& pool, size_t total, size_t grain, size_t longest, size_t columns, const Task& task) {
+  const size_t wanted = pool.width() > 1 ? ceil_div(kTasksPerThread * pool.width(), columns) : 1;
+  const size_t step = round_up(ceil_div(total, most(wanted, ceil_div(total, longest))), grain);
+  const size_t runs = ceil_div(total, step);
+  pool.for_each(runs * columns, [&](size_t i) { task(piece(i % runs, step, total), i / runs); });
+}
+
+// A phase that works on whole rows.
+template <class Task>
+inline void for_rows(Pool& pool, size_t total, const Task& task) {
+  for_blocks(pool, total, kLanes, total, 1, [&](Range rows, size_t) { task(rows); });
+}
+
+}  // namespace
+}  // namespace swin

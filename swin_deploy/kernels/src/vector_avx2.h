@@ -1,0 +1,69 @@
+// The vector layer for AVX2 with FMA. vector_avx512.h says what each function does.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace swin {
+namespace {
+
+using Floats = __m256;
+using Ints = __m256i;
+using Sums = int32_t __attribute__((vector_size(32)));
+constexpr size_t kLanes = 8;
+
+// Tile sizes that fill the 16 registers.
+constexpr size_t kTileRows = 5;
+constexpr size_t kIntegerTileVectors = 2;
+
+inline Ints first_lanes(size_t count) {
+  return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+}
+
+inline Floats splat(float value) { return _mm256_set1_ps(value); }
+inline Floats load(const float* from) { return _mm256_loadu_ps(from); }
+inline void store(float* to, Floats v) { _mm256_storeu_ps(to, v); }
+// Lane by lane: masked moves are slow on AMD, and emulators fault on the lanes that are masked off.
+inline Floats load_part(const float* from, size_t count) {
+  Floats v = _mm256_setzero_ps();
+  for (size_t i = 0; i < count; ++i) v[i] = from[i];
+  return v;
+}
+inline void store_part(float* to, Floats v, size_t count) {
+  for (size_t i = 0; i < count; ++i) to[i] = v[i];
+}
+inline Floats keep_first(Floats v, size_t count) { return _mm256_and_ps(v, _mm256_castsi256_ps(first_lanes(count))); }
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+inline Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
+inline Floats nearest(Floats v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+inline Floats times_power_of_two(Floats v, Floats exponent) {
+  const Ints biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent), _mm256_set1_epi32(127));
+  return v * _mm256_castsi256_ps(_mm256_slli_epi32(biased, 23));
+}
+
+inline Floats swap_middle_pairs(Floats v) { return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(v), 0xD8)); }
+inline Floats even_lanes(Floats a, Floats b) { return swap_middle_pairs(_mm256_shuffle_ps(a, b, 0x88)); }
+inline Floats odd_lanes(Floats a, Floats b) { return swap_middle_pairs(_mm256_shuffle_ps(a, b, 0xDD)); }
+
+inline Ints load_quads(const int8_t* from) { return _mm256_loadu_si256(reinterpret_cast<const Ints*>(from)); }
+inline Ints splat_quad(const uint8_t* from) { return _mm256_broadcastd_epi32(_mm_loadu_si32(from)); }
+inline Floats to_floats(Sums v) { return __builtin_convertvector(v, Floats); }
+
+inline void store_bytes(uint8_t* to, Floats a, Floats b) {
+  const Ints words = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
+  const Ints order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
+  const Ints bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words, words), order);
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(bytes));
+}
+
+inline Sums add_dot(Sums sums, Ints activations, Ints weights) {
+  return sums + Sums(_mm256_madd_epi16(_mm256_maddubs_epi16(activations, weights), _mm256_set1_epi16(1)));
+}
+
+}  // namespace
+}  // namespace swin

@@ -1,0 +1,71 @@
+// The vector layer for AVX-512, with or without VNNI. Floats also take + - * and /.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace swin {
+namespace {
+
+using Floats = __m512;
+using Ints = __m512i;
+// Accumulators have their own type: converting from __m512i makes GCC keep two copies of each, and spill.
+using Sums = int32_t __attribute__((vector_size(64)));
+constexpr size_t kLanes = 16;
+
+// Tile sizes that fill the 32 registers. Seven rows divide a 7x7 window.
+constexpr size_t kTileRows = 7;
+constexpr size_t kIntegerTileVectors = 3;
+
+inline __mmask16 first_lanes(size_t count) { return static_cast<__mmask16>((1u << count) - 1); }
+
+inline Floats splat(float value) { return _mm512_set1_ps(value); }
+inline Floats load(const float* from) { return _mm512_loadu_ps(from); }
+inline void store(float* to, Floats v) { _mm512_storeu_ps(to, v); }
+// Only the first `count` lanes are touched; the others load as zero.
+inline Floats load_part(const float* from, size_t count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
+inline void store_part(float* to, Floats v, size_t count) { _mm512_mask_storeu_ps(to, first_lanes(count), v); }
+inline Floats keep_first(Floats v, size_t count) { return _mm512_maskz_mov_ps(first_lanes(count), v); }
+
+inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+// If either is NaN, these give b.
+inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+inline Floats sqrt(Floats v) { return _mm512_sqrt_ps(v); }
+inline Floats nearest(Floats v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
+inline Floats times_power_of_two(Floats v, Floats exponent) { return _mm512_scalef_ps(v, exponent); }
+
+// The even, or the odd, lanes of a and then those of b.
+inline Floats even_lanes(Floats a, Floats b) {
+  return _mm512_permutex2var_ps(a, _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30), b);
+}
+inline Floats odd_lanes(Floats a, Floats b) {
+  return _mm512_permutex2var_ps(a, _mm512_setr_epi32(1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31), b);
+}
+
+inline Ints load_quads(const int8_t* from) { return _mm512_loadu_si512(from); }
+inline Ints splat_quad(const uint8_t* from) { return _mm512_broadcastd_epi32(_mm_loadu_si32(from)); }
+inline Floats to_floats(Sums v) { return __builtin_convertvector(v, Floats); }
+
+// Rounds two vectors and stores them as 2 * kLanes saturated bytes.
+inline void store_bytes(uint8_t* to, Floats a, Floats b) {
+  const Ints words = _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
+  const Ints order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
+  const Ints bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(words, words));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_castsi512_si256(bytes));
+}
+
+// Adds to each lane the dot product of four unsigned and four signed bytes.
+inline Sums add_dot(Sums sums, Ints activations, Ints weights) {
+#ifdef __AVX512VNNI__
+  return Sums(_mm512_dpbusd_epi32(Ints(sums), activations, weights));
+#else
+  // The int16 step cannot saturate: exporters/packing.py bounds each pair of weights.
+  return sums + Sums(_mm512_madd_epi16(_mm512_maddubs_epi16(activations, weights), _mm512_set1_epi16(1)));
+#endif
+}
+
+}  // namespace
+}  // namespace swin

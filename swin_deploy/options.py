@@ -1,0 +1,224 @@
+"""What a user can ask for, validated before any slow work starts."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+)
+
+from swin_deploy.dialects import DIALECTS
+from swin_deploy.errors import InputError
+from swin_deploy.spec import Activation, Interpolation, ResizeMode, Size
+
+DEFAULT_MODEL = "microsoft/swin-tiny-patch4-window7-224"
+MAX_SIDE = 4096
+MAX_PIXELS = 2048 * 2048
+MAX_BATCH = 1024
+MAX_WINDOW = 48
+MAX_THREADS = 1024
+PROVIDERS = ("cpu", "cuda", "tensorrt")
+
+Precision = Literal["fp32", "fp16", "int8"]
+Backend = Literal["onnxruntime", "tensorrt"]
+Outputs = Literal["logits", "features"]
+InputType = Literal["float32", "uint8"]
+Lowering = Literal["slices", "gather"]
+RangeMethod = Literal["max", "percentile", "entropy", "search"]
+Flavour = Literal["tensorrt", "tensorrt-rtx"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The batch sizes that a graph accepts, and the one to tune for."""
+
+    min: int = 1
+    opt: int = 1
+    max: int = 1
+
+    @property
+    def fixed(self) -> bool:
+        return self.min == self.max
+
+    def __contains__(self, rows: int) -> bool:
+        return self.min <= rows <= self.max
+
+    def __str__(self) -> str:
+        return str(self.min) if self.fixed else f"{self.min}:{self.opt}:{self.max}"
+
+
+def _parts(value: Any, separator: str) -> list[str]:
+    if isinstance(value, (tuple, list)):
+        return [str(part) for part in value]
+    return [part.strip() for part in re.split(separator, str(value))]
+
+
+def parse_size(value: Any) -> Size:
+    """Read `224`, `"800x1344"` or `(800, 1344)` as (height, width)."""
+    parts = _parts(value, "[xX×]")
+    if any(part.lower() in ("dynamic", "none", "-1", "?", "h", "w") or ":" in part for part in parts):
+        raise ValueError(
+            "height and width cannot be dynamic, because padding, shifts and masks depend on them and "
+            "are folded into constants. Export one bundle for each size"
+        )
+    if len(parts) > 2 or not all(part.isdecimal() for part in parts) or not parts:
+        raise ValueError("give one whole number or HEIGHTxWIDTH, such as 224 or 800x1344")
+    height, width = int(parts[0]), int(parts[-1])
+    if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE and height * width <= MAX_PIXELS):
+        raise ValueError(f"use sides of 1 to {MAX_SIDE}, with at most {MAX_PIXELS:,} pixels in all")
+    return height, width
+
+
+def parse_batch(value: Any) -> Batch:
+    """Read `8`, `"1:8:32"` or `(1, 8, 32)`."""
+    parts = _parts(value, ":")
+    if len(parts) not in (1, 3) or not all(part.isdecimal() for part in parts):
+        raise ValueError("give N or MIN:OPT:MAX, such as 8 or 1:8:32")
+    batch = Batch(*(int(part) for part in (parts * 3)[:3]))
+    if not 1 <= batch.min <= batch.opt <= batch.max <= MAX_BATCH:
+        raise ValueError(f"keep 1 <= MIN <= OPT <= MAX <= {MAX_BATCH}")
+    return batch
+
+
+def _known_dialect(name: str) -> str:
+    if name not in DIALECTS:
+        raise ValueError(f"choose one of {', '.join(DIALECTS)}")
+    return name
+
+
+_Listed = BeforeValidator(lambda value: _parts(value, ","))
+_Size = Annotated[Size, BeforeValidator(parse_size)]
+_Positive = Annotated[float, Field(gt=0)]
+_Self = TypeVar("_Self", bound="Options")
+
+
+class Options(BaseModel):
+    """A group of keywords, each of which is also a flag."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def take(cls: type[_Self], keywords: dict[str, Any]) -> _Self:
+        """Remove this group's keywords from the dict and validate them. None means the default."""
+        given = {name: keywords.pop(name, None) for name in cls.model_fields}
+        try:
+            return cls(**{name: value for name, value in given.items() if value is not None})
+        except ValidationError as error:
+            problem = error.errors()[0]
+            name = str(problem["loc"][0])
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise InputError(f"{flag(name)} {given[name]}: {reason}.") from None
+
+
+def flag(keyword: str) -> str:
+    """The command-line spelling of a keyword."""
+    return "--" + keyword.replace("_", "-")
+
+
+class Overrides(Options):
+    """What a checkpoint's tensors cannot reveal."""
+
+    config: Path | None = Field(None, description="Microsoft YAML config of the checkpoint.")
+    dialect: Annotated[str, AfterValidator(_known_dialect)] | None = Field(
+        None, description=f"Geometry rules: {', '.join(DIALECTS)}."
+    )
+    weights: Literal["ema", "raw"] | None = Field(
+        None, description="Which copy to take from a training checkpoint. Default: ema if present."
+    )
+    window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = Field(
+        None, description="Window side: one number, or one for each stage with commas."
+    )
+    pretrained_window: Annotated[tuple[Annotated[int, Field(ge=0)], ...], _Listed] | None = Field(
+        None, description="V2 pretrained window sides, such as 12,12,12,6."
+    )
+    built_for: _Size | None = Field(
+        None, description="Size that the source fixed its windows for (Hugging Face V2, timm)."
+    )
+    qk_scale: _Positive | None = Field(None, description="V1 attention scale.")
+    norm_eps: _Positive | None = Field(None, description="Epsilon of every LayerNorm.")
+    activation: Activation | None = Field(None, description="Activation of the MLP.")
+    labels: Path | tuple[str, ...] | None = Field(None, description="UTF-8 file of class names: one a line, or JSON.")
+    resize: ResizeMode | None = Field(None, description="How images are brought to the input size.")
+    crop_fraction: Annotated[float, Field(ge=0.1, le=1)] | None = Field(
+        None, description="Share of the resized image that the centre crop keeps."
+    )
+    interpolation: Interpolation | None = Field(None, description="Resampling filter.")
+    mean: Annotated[tuple[float, ...], _Listed] | None = Field(
+        None, description="Channel means on a scale of 0 to 1, with commas."
+    )
+    std: Annotated[tuple[_Positive, ...], _Listed] | None = Field(
+        None, description="Channel deviations on a scale of 0 to 1, with commas."
+    )
+
+
+class GraphOptions(Options):
+    """The graph to export."""
+
+    size: _Size | None = Field(None, description="Input size: 224 or HxW. Default: the model's own.")
+    precision: Precision = Field("fp32", description="Arithmetic of the bundle.")
+    backend: Backend = Field("onnxruntime", description="Runtime to build for.")
+    batch: Annotated[Batch, BeforeValidator(parse_batch)] = Field(Batch(), description="N or MIN:OPT:MAX.")
+    outputs: Outputs | None = Field(None, description="Default: logits if there is a head.")
+    input_type: InputType = Field(
+        "float32", description="float32 is normalised NCHW; uint8 is NHWC, normalised in the graph."
+    )
+    opset: Annotated[Literal[17, 19], BeforeValidator(int)] = Field(
+        17, description="ONNX opset. At 19, TensorRT's INT8 multiplies write FP16."
+    )
+    lowering: Lowering | None = Field(
+        None, description="How shift and partition are written. Default: the best for the backend."
+    )
+
+
+class CalibrationOptions(Options):
+    """INT8 calibration for TensorRT."""
+
+    calibration_data: Path | None = Field(None, description="Folder of images for TensorRT INT8.")
+    calibration_cache: Path | None = Field(None, description="File of scales: read if it exists, written if not.")
+    calibration_method: RangeMethod = Field("search", description="How activation ranges are chosen.")
+    calibration_sqnr: float = Field(22.0, description="Keep layers in FP16 until held-out images reach this many dB.")
+
+
+class EngineOptions(Options):
+    """The TensorRT build."""
+
+    engine: Literal["auto", "tensorrt", "tensorrt-rtx", "none"] = Field(
+        "auto", description="Which TensorRT builds the plan. With none, run `build` on the target."
+    )
+    compute_capability: Annotated[str, Field(pattern=r"^\d{1,2}\.\d$")] | None = Field(
+        None, description="Target GPU, such as 8.0. Default: this machine's, or else 8.0."
+    )
+    workspace_mib: Annotated[int, Field(ge=1, le=2**20)] | None = Field(
+        None, description="Limit on TensorRT's scratch memory."
+    )
+    timing_cache: Path | None = Field(None, description="File that speeds up later TensorRT builds.")
+
+
+class Limits(Options):
+    """What the final artifact must reach."""
+
+    min_sqnr: float | None = Field(None, description="Least SQNR in dB. Default: by precision.")
+    min_agreement: Annotated[float, Field(ge=0, le=100)] | None = Field(
+        None, description="Least top-1 agreement with the reference, in percent."
+    )
+
+
+class ExportLimits(Limits):
+    """The gate at the end of an export."""
+
+    check_data: Path | None = Field(None, description="Folder of images for the gate. Default: synthetic ones.")
+
+
+def reject_unknown(keywords: dict[str, Any]) -> None:
+    """Call this once every group has taken its keywords."""
+    if keywords:
+        raise InputError(f"There is no option {next(iter(keywords))!r}. `swin-deploy COMMAND --help` lists them.")

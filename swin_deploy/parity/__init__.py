@@ -1,0 +1,1 @@
+"""Proving that an artifact computes the same as the eager model."""

@@ -1,0 +1,153 @@
+"""The gate: run every path of a bundle on the same images as the reference, and judge each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from swin_deploy.bundle.samples import read_samples, thin
+from swin_deploy.bundle.store import MODEL, Bundle
+from swin_deploy.errors import InputError, UnavailableError, require
+from swin_deploy.images.feed import Feed
+from swin_deploy.kernels import instruction_set
+from swin_deploy.parity.measures import Tally
+from swin_deploy.parity.results import StageResult
+from swin_deploy.parity.truth import classes_of
+from swin_deploy.runners import open_runner
+from swin_deploy.runners.base import Runner
+from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.spec import Array, Arrays
+
+# Rounding alone gives about 120, 55 and 25 dB. A wrong shift or mask gives 10 to 50, which is why an
+# FP16 or INT8 export is also gated on its FP32 graph.
+MIN_SQNR = {"fp32": 80.0, "fp16": 35.0, "int8": 15.0}
+# One image may fall this far below the limit on all of them together.
+IMAGE_ALLOWANCE_DB = 15.0
+ENGINE = "TensorRT engine"
+_WORST_IMAGES = 8
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A way to run the model. Where it cannot run here, `runner` is the reason."""
+
+    name: str
+    runner: Runner | str
+    min_sqnr: float
+    min_agreement: float | None = None
+
+
+@contextmanager
+def bundle_paths(
+    bundle: Bundle, min_sqnr: float, min_agreement: float | None = None, provider: str | None = None
+) -> Iterator[list[Candidate]]:
+    """Every way that users can run a bundle. A provider that is named must work."""
+    manifest = bundle.manifest
+    if min_agreement is not None and "logits" not in manifest.signature.outputs:
+        raise InputError("A features bundle has no top-1 class to agree on. Drop --min-agreement.")
+    graph = f"{manifest.precision.upper()} graph"
+    paths: dict[str, Runner | str] = {}
+    with ExitStack() as stack:
+        if provider not in (None, "cpu"):
+            runner = stack.enter_context(open_runner(bundle, provider=provider))
+            paths[ENGINE if provider == "tensorrt" else f"{graph}, ONNX Runtime CUDA"] = runner
+        else:
+            how = "standard operators" if manifest.fused else "ONNX Runtime CPU"
+            paths[f"{graph}, {how}"] = stack.enter_context(OnnxRuntimeRunner(bundle, kernels=False, spin=False))
+        if manifest.fused and instruction_set():
+            paths[f"{graph}, fused kernels"] = stack.enter_context(OnnxRuntimeRunner(bundle, spin=False))
+        elif manifest.fused:
+            paths[f"{graph}, fused kernels"] = "the kernel library is not built, or does not suit this CPU"
+        if manifest.backend == "tensorrt" and provider != "tensorrt":
+            try:
+                paths[ENGINE] = f"the provider is {provider}" if provider else stack.enter_context(open_runner(bundle))
+            except UnavailableError as error:
+                paths[ENGINE] = f"the engine itself was not run, only its graph. {error}"
+        yield [Candidate(name, runner, min_sqnr, min_agreement) for name, runner in paths.items()]
+
+
+def compare_with_eager(
+    bundle: Bundle, candidates: Sequence[Candidate], reference: Callable[[Array], Arrays], feed: Feed
+) -> tuple[list[StageResult], list[str]]:
+    """The stages, and notes on how the images' classes were read."""
+    tallies = _tally(candidates, feed, lambda pixels, rows: reference(pixels), lambda output: output)
+    truth, notes = None, []
+    if feed.root and (shape := feed.signature.outputs.get("logits")):
+        paths = [item for item in feed.items if isinstance(item, Path)]
+        truth, note = classes_of(paths, feed.root, shape[0], bundle.manifest.labels)
+        notes.append(note)
+    return [_judge(candidate, tally, truth) for candidate, tally in zip(candidates, tallies, strict=True)], notes
+
+
+def compare_with_samples(bundle: Bundle, candidates: Sequence[Candidate]) -> list[StageResult]:
+    """The same judgement from the outputs stored in the bundle."""
+    feed, stored = read_samples(bundle)
+    tallies = _tally(candidates, feed, lambda pixels, rows: {name: all_[rows] for name, all_ in stored.items()}, thin)
+    return [
+        _judge(replace(candidate, name=f"{candidate.name}, stored samples"), tally, None)
+        for candidate, tally in zip(candidates, tallies, strict=True)
+    ]
+
+
+def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
+    """A CPU computes FP16 nodes in float32, so look at each FP16 tensor for the overflow that a GPU would have."""
+    name = "FP16 range"
+    try:
+        onnx = require("onnx", "This check")
+    except UnavailableError as error:
+        return StageResult(name, "not run", str(error))
+    from swin_deploy.runners.probes import measure_peaks
+
+    model = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / MODEL))
+    peaks = measure_peaks(model, onnx.TensorProto.FLOAT16, [feed])
+    for tensor, peak in peaks.items():
+        if not peak <= np.finfo(np.float16).max.item():
+            detail = f"{tensor} overflows. Export again with these images as --calibration-data"
+            return StageResult(name, "failed", detail)
+    return StageResult(name, "passed", f"the largest FP16 value is {max(peaks.values(), default=0):.5g} of 65504")
+
+
+def _tally(
+    candidates: Sequence[Candidate],
+    feed: Feed,
+    expected: Callable[[Array, slice], Arrays],
+    reduce: Callable[[Array], Array],
+) -> list[Tally]:
+    # Synthetic images have no clear class, so their top-1 flips on rounding and says nothing.
+    tallies, done = [Tally(classify=feed.root is not None) for _ in candidates], 0
+    for batch in feed.batches("Comparing"):
+        wanted = expected(batch.eager_input, slice(done, done := done + len(batch.names)))
+        for candidate, tally in zip(candidates, tallies, strict=True):
+            if isinstance(candidate.runner, Runner):
+                outputs = candidate.runner.run_some(batch.graph_input)
+                tally.add(batch.names, wanted, {name: reduce(output) for name, output in outputs.items()})
+    return tallies
+
+
+def _judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> StageResult:
+    if isinstance(candidate.runner, str):
+        return StageResult(candidate.name, "not run", candidate.runner)
+    limit, outputs, agreement = candidate.min_sqnr, tally.outputs, tally.agreement
+    worst = sorted(tally.images, key=lambda image: image.sqnr)[:_WORST_IMAGES]
+    problems = [f"{name} has {value:.1f} dB, below {limit:g}" for name, value in outputs.items() if value < limit]
+    if not problems and worst[0].sqnr < limit - IMAGE_ALLOWANCE_DB:
+        problems.append(
+            f"{worst[0].name} has {worst[0].sqnr:.1f} dB, below {limit - IMAGE_ALLOWANCE_DB:g} for one image"
+        )
+    if agreement is not None and agreement < (candidate.min_agreement or 0):
+        problems.append(f"agreement is {agreement:.2f}%, below {candidate.min_agreement:g}%")
+    return StageResult(
+        candidate.name,
+        "failed" if problems else "passed",
+        "; ".join(problems) or f"{tally.sqnr:.1f} dB, limit {limit:g}",
+        sqnr=tally.sqnr,
+        min_sqnr=limit,
+        agreement=agreement,
+        outputs=outputs,
+        worst_images=tuple(worst),
+        accuracy=tally.accuracy(truth) if truth else (),
+    )

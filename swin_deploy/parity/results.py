@@ -1,0 +1,107 @@
+"""What a parity check found. SQNR is in dB; agreement and accuracy are in percent."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from swin_deploy.errors import GateError
+
+Status = Literal["passed", "failed", "not run"]
+
+
+@dataclass(frozen=True)
+class ImageResult:
+    name: str
+    sqnr: float
+    reference_class: int | None = None
+    bundle_class: int | None = None
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Top-k on labelled images. `interval` is the 95% confidence interval of bundle minus reference."""
+
+    k: int
+    reference: float
+    bundle: float
+    interval: tuple[float, float]
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """One comparison. `sqnr` is that of the worst output, and `detail` gives the verdict's reason."""
+
+    name: str
+    status: Status
+    detail: str
+    sqnr: float | None = None
+    min_sqnr: float | None = None
+    agreement: float | None = None
+    outputs: dict[str, float] = field(default_factory=dict)
+    worst_images: tuple[ImageResult, ...] = ()
+    accuracy: tuple[Accuracy, ...] = ()
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    """`own_sqnr` feeds the eager block the bundle's input, so it holds no error from earlier blocks.
+
+    `cost` is the block's share of the error at the outputs.
+    """
+
+    name: str
+    sqnr: float
+    own_sqnr: float
+    cost: float
+    diverges: bool
+
+
+@dataclass(frozen=True)
+class ParityReport:
+    reference: str
+    data: str
+    stages: tuple[StageResult, ...]
+    blocks: tuple[BlockResult, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def failures(self) -> list[StageResult]:
+        return [stage for stage in self.stages if stage.status == "failed"]
+
+    @property
+    def passed(self) -> bool:
+        """No stage failed. One that was not run counts neither way."""
+        return not self.failures
+
+    @property
+    def verdict(self) -> str:
+        if self.failures:
+            return f"Parity failed. {self.failures[0].name}: {self.failures[0].detail}."
+        skipped = [stage.name for stage in self.stages if stage.status == "not run"]
+        return "Parity passed." + (f" Not run: {'; '.join(skipped)}." if skipped else "")
+
+    @property
+    def first_divergence(self) -> str | None:
+        return next((block.name for block in self.blocks if block.diverges), None)
+
+    @property
+    def costliest(self) -> list[BlockResult]:
+        return sorted(self.blocks, key=lambda block: -block.cost)[:3]
+
+    def to_document(self) -> dict[str, Any]:
+        return {
+            "passed": self.passed,
+            "verdict": self.verdict,
+            **asdict(self),
+            "first_divergence": self.first_divergence,
+            "costliest": [block.name for block in self.costliest],
+        }
+
+
+class ParityError(GateError):
+    """A failed gate, with its full `report`."""
+
+    def __init__(self, report: ParityReport, remedy: str) -> None:
+        super().__init__(f"{report.verdict}\n{remedy}")
+        self.report = report

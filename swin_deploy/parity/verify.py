@@ -1,0 +1,69 @@
+"""Checking a published bundle."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from swin_deploy.bundle.samples import read_samples
+from swin_deploy.bundle.source import reopen_source
+from swin_deploy.bundle.store import Bundle
+from swin_deploy.errors import InputError
+from swin_deploy.images.feed import Feed
+from swin_deploy.options import Limits, reject_unknown
+from swin_deploy.parity import gate
+from swin_deploy.parity.results import ParityReport, StageResult
+from swin_deploy.progress import step
+
+# A sound INT8 block adds its update at 12 dB or better; the limits on the outputs are stricter than that.
+_BLOCK_MIN_SQNR = {"fp32": 70.0, "fp16": 30.0, "int8": 10.0}
+
+
+def verify_bundle(
+    bundle: Bundle,
+    data: str | os.PathLike[str] | None = None,
+    *,
+    model: object = None,
+    provider: str | None = None,
+    layers: bool = False,
+    **keywords: Any,
+) -> ParityReport:
+    """Only `data`, `model` and `layers` need torch and the checkpoint. Limits default to those of the export."""
+    manifest = bundle.manifest
+    limits = Limits.take(keywords)
+    reject_unknown(keywords)
+    if limits.min_agreement is not None and data is None:
+        raise InputError("Agreement means something only on real images. Add --data, or drop --min-agreement.")
+    feed = Feed.of(None if data is None else Path(data), manifest.signature, manifest.preprocessing)
+    eager = data is not None or model is not None
+    checkpoint = reopen_source(manifest, model) if eager or layers else None
+
+    min_sqnr = manifest.min_sqnr if limits.min_sqnr is None else limits.min_sqnr
+    # A limit that is given beside images is meant for those images.
+    sample_limit = min(min_sqnr, manifest.sample_min_sqnr) if eager or limits.min_sqnr is None else min_sqnr
+    stages = [StageResult("File hashes", "passed", f"the manifest and {len(manifest.files)} files are unchanged")]
+    name, notes = manifest.parity.reference if manifest.parity else "stored outputs", list[str]()
+    with gate.bundle_paths(bundle, min_sqnr, limits.min_agreement, provider) as paths:
+        stages += gate.compare_with_samples(bundle, [replace(path, min_sqnr=sample_limit) for path in paths])
+        if checkpoint and eager:
+            from swin_deploy.eager.reference import reference_for
+
+            reference = reference_for(checkpoint, manifest.signature.size, "logits" in manifest.signature.outputs)
+            with step(f"Comparing with {reference.name} on {feed.description}"):
+                compared, notes = gate.compare_with_eager(bundle, paths, reference, feed)
+            stages, name = stages + compared, reference.name
+        else:
+            feed = read_samples(bundle)[0]
+    if manifest.half and eager:
+        stages.append(gate.check_fp16_range(bundle, feed))
+    blocks = []
+    if checkpoint and layers:
+        from swin_deploy.eager.reference import PLAIN
+        from swin_deploy.parity.blocks import MOST_IMAGES, compare_blocks
+
+        with step("Comparing block by block"):
+            blocks = compare_blocks(bundle, checkpoint, feed, _BLOCK_MIN_SQNR[manifest.precision])
+        notes.append(f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in ONNX Runtime.")
+    return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes))

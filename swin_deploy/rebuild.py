@@ -1,0 +1,41 @@
+"""Building a bundle's TensorRT plan on the target, without torch or the checkpoint."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from dataclasses import replace
+from typing import Any
+
+from swin_deploy.bundle.publish import staged_bundle
+from swin_deploy.bundle.store import MODEL, SAMPLES, Bundle, open_bundle, seal
+from swin_deploy.errors import InputError
+from swin_deploy.exporters.tensorrt import add_plan, choose_target
+from swin_deploy.options import EngineOptions, reject_unknown
+from swin_deploy.parity import gate
+from swin_deploy.parity.results import ParityError
+
+
+def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:
+    """Replace the plan, gate the new one on the stored samples, and keep the old bundle if it fails."""
+    options = EngineOptions.take(keywords)
+    reject_unknown(keywords)
+    old = open_bundle(location)
+    if old.manifest.backend != "tensorrt":
+        raise InputError(f"{old.path} is for ONNX Runtime and needs no build. Export with --backend tensorrt.")
+    if options.engine == "none":
+        raise InputError("--engine none builds nothing. Drop it.")
+    target = choose_target(options)
+    with staged_bundle(old.path) as folder:
+        for name in (MODEL, SAMPLES):
+            shutil.copyfile(old.path / name, folder / name)
+        bundle = add_plan(Bundle(folder, old.manifest), target, options)
+        with gate.bundle_paths(bundle, old.manifest.sample_min_sqnr) as paths:
+            engine = gate.compare_with_samples(bundle, [path for path in paths if path.name == gate.ENGINE])
+        report = old.manifest.parity
+        assert report is not None
+        # What was found about the old plan says nothing about the new one.
+        report = replace(report, stages=(*(s for s in report.stages if not s.name.startswith(gate.ENGINE)), *engine))
+        if not report.passed:
+            raise ParityError(report, "The bundle is unchanged. Try another TensorRT version, or a higher --precision.")
+        return Bundle(old.path, seal(Bundle(folder, replace(bundle.manifest, parity=report))))

@@ -1,0 +1,30 @@
+"""Running a bundle. Nothing here imports torch."""
+
+from __future__ import annotations
+
+from swin_deploy.bundle.store import Bundle
+from swin_deploy.errors import InputError
+from swin_deploy.options import MAX_THREADS, PROVIDERS
+from swin_deploy.runners.base import Runner
+
+
+def default_provider(bundle: Bundle) -> str:
+    return "tensorrt" if bundle.manifest.backend == "tensorrt" else "cpu"
+
+
+def open_runner(
+    bundle: Bundle, threads: int | None = None, provider: str | None = None, kernels: bool = True
+) -> Runner:
+    """The runner for a provider. The default is the one that the bundle was built for."""
+    provider = provider or default_provider(bundle)
+    if provider not in PROVIDERS:
+        raise InputError(f"There is no provider {provider!r}. Choose one of {', '.join(PROVIDERS)}.")
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise InputError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}.")
+    if provider == "tensorrt":
+        from swin_deploy.runners.tensorrt import TensorRTRunner
+
+        return TensorRTRunner(bundle)
+    from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+
+    return OnnxRuntimeRunner(bundle, threads=threads, provider=provider, kernels=kernels)

@@ -1,0 +1,225 @@
+"""One GPU stream with its memory, behind one interface: `cuda-bindings` by default, or `pycuda`."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from swin_deploy.errors import InputError, UnavailableError, first_line, require
+from swin_deploy.spec import Array
+
+_NO_GPU = "No usable NVIDIA GPU was found ({}). Run this on a machine with one, or use --provider cpu."
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Pinned host memory, and as much on the device."""
+
+    host: Array
+    address: int
+
+
+class Device(ABC):
+    """The first visible GPU; CUDA_VISIBLE_DEVICES picks it. Make calls inside `with device.current()`."""
+
+    name: str
+    compute_capability: str
+    stream: int
+
+    def __init__(self) -> None:
+        self._cleanup = ExitStack()
+
+    @abstractmethod
+    def current(self) -> AbstractContextManager[None]:
+        """Make this GPU's primary context, which TensorRT uses, current on the calling thread."""
+
+    @abstractmethod
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer: ...
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, rows: int) -> None: ...
+
+    @abstractmethod
+    def download(self, buffer: Buffer, rows: int) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def event(self) -> Any: ...
+
+    @abstractmethod
+    def record(self, event: Any) -> None: ...
+
+    @abstractmethod
+    def elapsed(self, start: Any, end: Any) -> float:
+        """Milliseconds between two finished events."""
+
+    @contextmanager
+    def graph(self, enqueue: Callable[[], None]) -> Iterator[Callable[[], None] | None]:
+        """Capture work as a CUDA graph, and yield the call that launches it, or None if that is not possible."""
+        yield None
+
+    def close(self) -> None:
+        with self.current():
+            self._cleanup.close()
+
+
+class BindingsDevice(Device):
+    def __init__(self) -> None:
+        super().__init__()
+        self._cuda: Any = require("cuda.bindings.runtime", "Running on a GPU", "cuda-bindings")
+        try:
+            properties = self._call("cudaGetDeviceProperties", 0)
+        except (UnavailableError, RuntimeError) as error:
+            raise UnavailableError(_NO_GPU.format(first_line(error))) from error
+        self.name = properties.name.rstrip(b"\0").decode()
+        self.compute_capability = f"{properties.major}.{properties.minor}"
+        with self.current():
+            flags = self._cuda.cudaStreamNonBlocking
+            self.stream = int(self._owned("cudaStreamDestroy", "cudaStreamCreateWithFlags", flags))
+
+    def _call(self, function: str, *arguments: Any) -> Any:
+        """Every binding returns its status first, then its result if it has one."""
+        status, *results = getattr(self._cuda, function)(*arguments)
+        if status != self._cuda.cudaError_t.cudaSuccess:
+            raise UnavailableError(f"{function}: {self._cuda.cudaGetErrorString(status)[1].decode()}")
+        return results[0] if results else None
+
+    def _owned(self, release: str, function: str, *arguments: Any) -> Any:
+        handle = self._call(function, *arguments)
+        self._cleanup.callback(getattr(self._cuda, release), handle)
+        return handle
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        previous = self._call("cudaGetDevice")
+        self._call("cudaSetDevice", 0)
+        try:
+            yield
+        finally:
+            self._call("cudaSetDevice", previous)
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        pinned = (ctypes.c_byte * size).from_address(int(self._owned("cudaFreeHost", "cudaMallocHost", size)))
+        return Buffer(np.frombuffer(pinned, dtype).reshape(shape), int(self._owned("cudaFree", "cudaMalloc", size)))
+
+    def upload(self, buffer: Buffer, rows: int) -> None:
+        host, kind = buffer.host[:rows], self._cuda.cudaMemcpyKind.cudaMemcpyHostToDevice
+        self._call("cudaMemcpyAsync", buffer.address, host.ctypes.data, host.nbytes, kind, self.stream)
+
+    def download(self, buffer: Buffer, rows: int) -> None:
+        host, kind = buffer.host[:rows], self._cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        self._call("cudaMemcpyAsync", host.ctypes.data, buffer.address, host.nbytes, kind, self.stream)
+
+    def synchronize(self) -> None:
+        self._call("cudaStreamSynchronize", self.stream)
+
+    def event(self) -> Any:
+        return self._owned("cudaEventDestroy", "cudaEventCreate")
+
+    def record(self, event: Any) -> None:
+        self._call("cudaEventRecord", event, self.stream)
+
+    def elapsed(self, start: Any, end: Any) -> float:
+        return self._call("cudaEventElapsedTime", start, end)
+
+    @contextmanager
+    def graph(self, enqueue: Callable[[], None]) -> Iterator[Callable[[], None] | None]:
+        mode = self._cuda.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
+        with ExitStack() as owned:
+            try:
+                self._call("cudaStreamBeginCapture", self.stream, mode)
+                try:
+                    enqueue()
+                finally:
+                    graph = self._call("cudaStreamEndCapture", self.stream)
+                    owned.callback(self._cuda.cudaGraphDestroy, graph)
+                executable = self._call("cudaGraphInstantiate", graph, 0)
+                owned.callback(self._cuda.cudaGraphExecDestroy, executable)
+            except UnavailableError:
+                self._cuda.cudaGetLastError()  # Clears the failure, so that plain launches go on.
+                executable = None
+            yield None if executable is None else lambda: self._call("cudaGraphLaunch", executable, self.stream)
+
+
+class PycudaDevice(Device):
+    """pycuda has no stream capture, so this runs without CUDA graphs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cuda: Any = require("pycuda.driver", "Running on a GPU", "pycuda")
+        try:
+            self._cuda.init()
+            device = self._cuda.Device(0)
+        except self._cuda.Error as error:
+            raise UnavailableError(_NO_GPU.format(first_line(error))) from error
+        self.name = device.name()
+        self.compute_capability = ".".join(map(str, device.compute_capability()))
+        self._context = device.retain_primary_context()
+        with self.current():
+            self._stream = self._cuda.Stream()
+        self.stream = self._stream.handle
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self._context.push()
+        try:
+            yield
+        finally:
+            self._cuda.Context.pop()
+
+    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+        host = self._cuda.pagelocked_empty(shape, np.dtype(dtype))
+        memory = self._cuda.mem_alloc(host.nbytes)
+        self._cleanup.callback(memory.free)
+        return Buffer(host, int(memory))
+
+    def upload(self, buffer: Buffer, rows: int) -> None:
+        self._cuda.memcpy_htod_async(buffer.address, buffer.host[:rows], self._stream)
+
+    def download(self, buffer: Buffer, rows: int) -> None:
+        self._cuda.memcpy_dtoh_async(buffer.host[:rows], buffer.address, self._stream)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def event(self) -> Any:
+        return self._cuda.Event()
+
+    def record(self, event: Any) -> None:
+        event.record(self._stream)
+
+    def elapsed(self, start: Any, end: Any) -> float:
+        return start.time_till(end)
+
+
+def open_device() -> Device:
+    """Use pycuda if only that is installed, or if SWIN_DEPLOY_CUDA says so."""
+    kinds: dict[str, Callable[[], Device]] = {"cuda-bindings": BindingsDevice, "pycuda": PycudaDevice}
+    bindings = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
+    default = "pycuda" if not bindings and importlib.util.find_spec("pycuda") else "cuda-bindings"
+    choice = os.environ.get("SWIN_DEPLOY_CUDA", default)
+    if choice not in kinds:
+        raise InputError(f"SWIN_DEPLOY_CUDA is {choice!r}. Set it to cuda-bindings or pycuda.")
+    return kinds[choice]()
+
+
+def find_gpu() -> tuple[str, str] | None:
+    """The GPU's name and compute capability, or None if there is none to use."""
+    try:
+        device = open_device()
+    except UnavailableError:
+        return None
+    device.close()
+    return device.name, device.compute_capability

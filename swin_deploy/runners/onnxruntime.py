@@ -1,0 +1,87 @@
+"""ONNX Runtime, on the CPU or on its CUDA provider."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from swin_deploy.bundle.store import MODEL, Bundle
+from swin_deploy.errors import InputError, UnavailableError, first_line
+from swin_deploy.kernels import instruction_set, kernel_library_path
+from swin_deploy.runners.base import Runner
+from swin_deploy.spec import INPUT_NAME, Array, Arrays
+
+_PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
+    "cpu": ("CPUExecutionProvider", {}),
+    # TF32 would silently cost an FP32 graph half of its digits.
+    "cuda": ("CUDAExecutionProvider", {"use_tf32": "0"}),
+}
+INSTALL_CUDA_PROVIDER = "pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+
+
+def open_session(
+    model: Path | bytes, *, threads: int | None = None, provider: str = "cpu", fused: bool = False, spin: bool = False
+) -> Any:
+    """A session on exactly this provider. Idle threads that `spin` answer sooner, but starve other sessions."""
+    name, settings = _PROVIDERS[provider]
+    missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
+    if name not in onnxruntime.get_available_providers():
+        raise UnavailableError(missing)
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Failures arrive as exceptions.
+    options.intra_op_num_threads = threads or 0
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
+    # Q/DQ nodes are meant for TensorRT. Fusing them would test other arithmetic than the graph states.
+    options.add_session_config_entry("session.disable_quant_qdq", "1")
+    if fused:
+        options.register_custom_ops_library(str(kernel_library_path()))
+    try:
+        session = onnxruntime.InferenceSession(model, options, [(name, settings)], enable_fallback=0)
+    except Exception as error:
+        if provider == "cpu":
+            raise InputError(
+                f"ONNX Runtime {onnxruntime.__version__} cannot load the graph ({first_line(error)}). "
+                "Upgrade onnxruntime, or export again."
+            ) from error
+        raise UnavailableError(f"{missing} ({first_line(error)})") from error
+    session.disable_fallback()
+    if session.get_providers()[0] != name:
+        raise UnavailableError(missing)
+    return session
+
+
+class OnnxRuntimeRunner(Runner):
+    """`model` replaces the bundle's own graph with one of the same signature."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        *,
+        threads: int | None = None,
+        provider: str = "cpu",
+        kernels: bool = True,
+        spin: bool = True,
+        model: bytes | None = None,
+    ) -> None:
+        manifest = bundle.manifest
+        if manifest.fused and provider == "cuda":
+            raise InputError(
+                "This INT8 graph is for CPUs, and the CUDA provider would hand most of it back to them. "
+                "Export with --precision fp16, or with --backend tensorrt."
+            )
+        isa = instruction_set() if manifest.fused and kernels else None
+        operators = f"fused kernels ({isa})" if isa else "standard operators"
+        super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}")
+        graph = model or bundle.path / MODEL
+        self._session = open_session(graph, threads=threads, provider=provider, fused=bool(isa), spin=spin)
+        self._names = [output.name for output in self._session.get_outputs()]
+
+    def _run(self, pixel_values: Array) -> Arrays:
+        if self._session is None:
+            raise InputError("The runner is closed. Call swin_deploy.load again.")
+        return dict(zip(self._names, self._session.run(None, {INPUT_NAME: pixel_values}), strict=True))
+
+    def close(self) -> None:
+        self._session = None

@@ -1,0 +1,142 @@
+"""A TensorRT plan on its own stream, with pinned buffers and CUDA graphs."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from swin_deploy.bundle.store import PLAN, Bundle
+from swin_deploy.errors import InputError, UnavailableError
+from swin_deploy.runners.base import Runner
+from swin_deploy.runners.device import Device, open_device
+from swin_deploy.runners.flavours import import_flavour, installed_flavours, recording_logger
+from swin_deploy.spec import INPUT_NAME, Array, Arrays
+
+
+class TensorRTRunner(Runner):
+    """One execution context, with buffers for the largest batch. Concurrent calls take turns."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        manifest, built = bundle.manifest, bundle.manifest.engine
+        if manifest.backend != "tensorrt":
+            raise InputError(f"{bundle.path} is for ONNX Runtime. Export it with --backend tensorrt.")
+        rebuild = "Run `swin-deploy build` on the bundle, on the machine that will serve it."
+        if built is None:
+            raise UnavailableError(f"The bundle has no TensorRT plan yet. {rebuild}")
+        origin = (
+            f"The plan was built by {built.flavour} {built.version} for compute capability {built.compute_capability}"
+        )
+        if built.flavour not in installed_flavours():
+            raise UnavailableError(f"{origin}, which is not installed. Install it, or another TensorRT. {rebuild}")
+        trt = import_flavour(built.flavour)
+        if trt.__version__ != built.version:
+            raise UnavailableError(f"{origin}, and version {trt.__version__} is installed. {rebuild}")
+
+        device = self._device = open_device()
+        # Everything that must be released before the device, last first.
+        owned: list[Any] = []
+        self._graph = ExitStack()
+        self._release = weakref.finalize(self, _release, device, self._graph, owned)
+        rtx = built.flavour == "tensorrt-rtx"
+        if not rtx and device.compute_capability != built.compute_capability:
+            raise UnavailableError(f"{origin}, and the {device.name} has {device.compute_capability}. {rebuild}")
+        super().__init__(manifest, f"{built.flavour} {built.version} on {device.name}")
+
+        signature = manifest.signature
+        with device.current():
+            owned.append(logger := recording_logger(trt))
+            owned.append(runtime := trt.Runtime(logger))
+            engine = runtime.deserialize_cuda_engine((bundle.path / PLAN).read_bytes())
+            if engine is None:
+                raise UnavailableError(f"{origin}, and does not load on the {device.name}: {logger.cause()}. {rebuild}")
+            owned.append(engine)
+            if rtx:
+                # RTX captures graphs itself, and again whenever it has compiled better kernels.
+                owned.append(config := engine.create_runtime_config())
+                config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+            owned.append(engine.create_execution_context(config) if rtx else engine.create_execution_context())
+            self._owned, self._logger = owned, logger
+            self._check(owned[-1] is not None, "create an execution context")
+            rows = signature.batch.max
+            self._input = device.allocate((rows, *signature.input_shape), signature.input_type)
+            self._outputs = {
+                name: device.allocate((rows, *shape), "float32") for name, shape in signature.outputs.items()
+            }
+            for name, buffer in {INPUT_NAME: self._input, **self._outputs}.items():
+                self._check(owned[-1].set_tensor_address(name, buffer.address), f"bind {name}")
+            self._events = [device.event() for _ in range(4)]
+        self._captures = not rtx
+        self._rows = self._repeats = 0
+        self._replay: Callable[[], None] | None = None
+        self._lock = threading.Lock()
+
+    def _run(self, pixel_values: Array) -> Arrays:
+        with self._lock, self._device.current():
+            return self._infer(pixel_values, lambda index: None)
+
+    def timed(self, pixel_values: Array) -> dict[str, float]:
+        device, events = self._device, self._events
+        start = time.perf_counter()
+        with self._lock, device.current():
+            self._infer(self.manifest.signature.checked(pixel_values), lambda index: device.record(events[index]))
+            return {
+                "wall": 1e3 * (time.perf_counter() - start),
+                "with_copies": device.elapsed(events[0], events[3]),
+                "compute": device.elapsed(events[1], events[2]),
+            }
+
+    def close(self) -> None:
+        with self._lock:
+            self._release()
+
+    def _infer(self, pixel_values: Array, mark: Callable[[int], None]) -> Arrays:
+        if not self._release.alive:
+            raise InputError("The runner is closed. Call swin_deploy.load again.")
+        device, rows = self._device, len(pixel_values)
+        launch = self._launcher(pixel_values.shape)
+        self._input.host[:rows] = pixel_values
+        mark(0)
+        device.upload(self._input, rows)
+        mark(1)
+        launch()
+        mark(2)
+        for buffer in self._outputs.values():
+            device.download(buffer, rows)
+        mark(3)
+        device.synchronize()
+        return {name: buffer.host[:rows].copy() for name, buffer in self._outputs.items()}
+
+    def _launcher(self, shape: tuple[int, ...]) -> Callable[[], None]:
+        """A graph holds for one shape only, and TensorRT must run that shape once before it is captured."""
+        if shape[0] != self._rows:
+            self._graph.close()
+            self._replay, self._rows, self._repeats = None, 0, 0
+            self._check(self._owned[-1].set_input_shape(INPUT_NAME, shape), "set the batch size")
+            self._rows = shape[0]
+        self._repeats += 1
+        enqueue = partial(_enqueue, self._owned, self._device.stream, self._logger)
+        if self._captures and self._repeats == 2:
+            self._replay = self._graph.enter_context(self._device.graph(enqueue))
+        return self._replay or enqueue
+
+    def _check(self, succeeded: bool, action: str) -> None:
+        if not succeeded:
+            raise UnavailableError(f"TensorRT could not {action}: {self._logger.cause()}. Check the GPU's free memory.")
+
+
+def _enqueue(owned: list[Any], stream: int, logger: Any) -> None:
+    if not owned[-1].execute_async_v3(stream):
+        raise UnavailableError(f"TensorRT could not run the plan: {logger.cause()}. Check the GPU and its driver.")
+
+
+def _release(device: Device, graph: ExitStack, owned: list[Any]) -> None:
+    with device.current():
+        graph.close()
+        while owned:
+            owned.pop()
+    device.close()

@@ -1,0 +1,117 @@
+"""From a file, folder or hub name to named tensors."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from swin_deploy.errors import InputError, first_line
+from swin_deploy.sources.unpickle import load_pickle
+from swin_deploy.textfiles import read_text
+
+_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+_STANDARD_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_EMA_KEYS = ("state_dict_ema", "model_ema", "ema")
+_RAW_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The tensors of a file, the training config beside them, and any choice made between copies."""
+
+    tensors: dict[str, torch.Tensor]
+    config: Any = None
+    guess: str | None = None
+
+
+def locate(source: str) -> Path:
+    """The weights file that a source string means, downloaded if it is a hub name."""
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path
+    if path.is_dir():
+        return _weights_in(path)
+    if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", source):
+        raise InputError(f"{source} does not exist. Give a checkpoint file, a folder or a hub name.")
+    name = re.sub(r"^hf[-_]hub:", "", source)
+    return _weights_in(_download(name if "/" in name else f"timm/{name}"))
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            folder = Path(snapshot_download(repository, allow_patterns=["*.json", weights]))
+            if any(folder.glob(weights)):
+                break
+    except Exception as error:
+        raise InputError(
+            f"{repository} is not a local path, and the Hugging Face hub did not serve it "
+            f"({first_line(error)}). Check the name, your network and your access."
+        ) from error
+    return folder
+
+
+def _weights_in(folder: Path) -> Path:
+    for name in _STANDARD_NAMES:
+        if (folder / name).is_file():
+            return folder / name
+    found = sorted(path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
+    if len(found) != 1:
+        names = ", ".join(path.name for path in found[:5]) or "none"
+        raise InputError(f"{folder} should hold one checkpoint (found: {names}). Name the file itself.")
+    return found[0]
+
+
+def read(path: Path, copy: str | None) -> Contents:
+    """Read a weights file or shard index. `copy` picks `ema` or `raw` weights."""
+    if path.name.endswith(".index.json"):
+        shards = read_text(path, lambda text: sorted(set(json.loads(text)["weight_map"].values())))
+        parts = [read(path.parent / Path(shard).name, copy).tensors for shard in shards]
+        return Contents({key: tensor for part in parts for key, tensor in part.items()})
+    try:
+        loaded = load_file(path) if path.suffix.lower() == ".safetensors" else load_pickle(path)
+    except Exception as error:
+        raise InputError(
+            f"{path} is truncated or is not a checkpoint ({first_line(error)}). Copy, download or save it again."
+        ) from error
+    if not (tensors := _flatten(loaded)):
+        raise InputError(f"{path} holds no named tensors. Save model.state_dict(), not the model itself.")
+    key, guess = _choose_copy(loaded, copy)
+    return Contents(_flatten(loaded[key]) if key else tensors, loaded.get("config"), guess)
+
+
+def _choose_copy(loaded: Mapping[str, Any], copy: str | None) -> tuple[str | None, str | None]:
+    ema, raw = (next((key for key in keys if _flatten(loaded.get(key))), None) for keys in (_EMA_KEYS, _RAW_KEYS))
+    if raw and _flatten(loaded.get("ema_state_dict")):
+        # mmengine swaps the two when it saves. It keeps the prefix "module." on the second.
+        ema, raw = raw, "ema_state_dict"
+    if copy == "ema" and not ema:
+        raise InputError("The checkpoint holds no EMA weights. Drop --weights ema.")
+    if ema and raw and not copy:
+        return ema, f"took the EMA weights under '{ema}' (--weights)"
+    return (raw if copy == "raw" and raw else ema or raw), None
+
+
+def _flatten(node: Any, prefix: str = "", depth: int = 4) -> dict[str, torch.Tensor]:
+    tensors = {}
+    if isinstance(node, Mapping) and depth:
+        for key, value in node.items():
+            if isinstance(value, torch.Tensor):
+                tensors[f"{prefix}{key}"] = value
+            else:
+                tensors.update(_flatten(value, f"{prefix}{key}.", depth - 1))
+    return tensors

@@ -1,0 +1,207 @@
+"""Completing the spec: stated facts first, then what buffers imply, then reported guesses."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from swin_deploy.dialects import DIALECTS
+from swin_deploy.errors import InputError
+from swin_deploy.sources.architecture import Architecture
+from swin_deploy.sources.hints import Hints
+from swin_deploy.sources.layouts import Translation
+from swin_deploy.spec import Array, Dialect, Preprocessing, Size, Spec, block_name, stage_name
+
+_DETECTION_SIZES = {"microsoft-detection": (800, 1344), "mmdet": (800, 1344), "mmseg": (512, 512)}
+# torchvision's resize and crop, by version, first width and depth of the third stage.
+_TORCHVISION_CROPS = {
+    (1, 96, 18): 224 / 246,
+    (1, 128, 18): 224 / 238,
+    (2, 128, 18): 256 / 272,
+}
+
+
+def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tuple[Spec, list[str]]:
+    """Return the spec, and a line for each guess that names the flag to override it."""
+    _check_agreement(model, hints)
+    guesses: list[str] = []
+    dialect = _dialect(model, found, hints, guesses)
+    stored = [_stored_window(found, i) for i in range(len(model.stages))]
+    windows = _windows(model, stored, dialect, hints, guesses)
+    pretrained = _pretrained_windows(model, found, hints, guesses)
+    size = hints.size or hints.built_for or _size(model, found, dialect, stored, windows, guesses)
+    built_for = hints.built_for
+    if dialect.small_map == "shrink-by-height" and not built_for:
+        raise InputError(
+            "Hugging Face V2 fixes its windows from config.image_size, and no config was found. "
+            "Put config.json beside the weights, or pass --built-for."
+        )
+    if not hints.preprocessing:
+        guesses.append(f"{dialect.name}'s usual preprocessing (--resize, --crop-fraction, --mean, --std)")
+    if hints.eps is None or hints.activation is None:
+        guesses.append("norm epsilon 1e-5 and exact GELU, unless given (--norm-eps, --activation)")
+    if model.version == 1 and hints.qk_scale is None and found.layout in ("microsoft", "openmmlab"):
+        guesses.append("attention is scaled by head width ** -0.5 (--qk-scale)")
+    if model.classes and not hints.labels:
+        guesses.append("classes are named by their index (--labels)")
+    if found.head_key and found.head_key not in ("head", "head.fc", "classifier"):
+        guesses.append(f"the head is the linear layer {found.head_key} and nothing else (--outputs)")
+    spec = Spec(
+        version=model.version,
+        dialect=dialect,
+        channels=model.channels,
+        patch=model.patch,
+        stages=tuple(
+            replace(stage, window=window, pretrained_window=before)
+            for stage, window, before in zip(model.stages, windows, pretrained, strict=True)
+        ),
+        classes=model.classes,
+        size=size,
+        built_for=built_for,
+        eps=hints.eps or 1e-5,
+        outer_eps=hints.outer_eps or 1e-5,
+        qk_scale=hints.qk_scale,
+        activation=hints.activation or "gelu",
+        preprocessing=hints.preprocessing or _usual_preprocessing(model, dialect, size),
+        labels=hints.labels or (),
+    )
+    return spec, guesses
+
+
+def _check_agreement(model: Architecture, hints: Hints) -> None:
+    for name, stated, actual in (
+        ("depths", hints.depths, tuple(stage.depth for stage in model.stages)),
+        ("heads", hints.heads, tuple(stage.heads for stage in model.stages)),
+        ("classes", hints.classes, model.classes),
+    ):
+        if stated is not None and stated != actual:
+            raise InputError(
+                f"The config gives {name} {stated}, but the tensors have {actual}. "
+                "Tensors are missing, or the config belongs to another model."
+            )
+    if hints.labels is not None and len(hints.labels) != model.classes:
+        raise InputError(
+            f"There are {len(hints.labels)} labels for {model.classes} classes. "
+            "Pass --labels with one name for each class, and no header."
+        )
+    if hints.qk_scale is not None and model.version == 2:
+        raise InputError("V2 uses cosine attention and has no qk scale. Drop --qk-scale.")
+
+
+def _dialect(model: Architecture, found: Translation, hints: Hints, guesses: list[str]) -> Dialect:
+    name = hints.dialect or _likely_dialect(model, found)
+    if name.startswith("huggingface") and model.version == 2:
+        name = "huggingface-v2"
+    if not hints.dialect:
+        unmasked = name == "microsoft" and not any(key.endswith(".mask") for key in found.arrays)
+        note = "; with no attn_mask buffers it may be 'tutorial', which differs" if unmasked else ""
+        guesses.append(f"dialect {name}, from the tensor names{note} (--dialect)")
+    return DIALECTS[name]
+
+
+def _likely_dialect(model: Architecture, found: Translation) -> str:
+    normed = [f"{stage_name(i)}.norm.weight" in model.weights for i in range(len(model.stages))]
+    if found.layout == "microsoft":
+        return "timm" if found.late_merges else "microsoft-detection" if any(normed) else "microsoft"
+    if found.layout == "openmmlab":
+        if any("decode_head." in key for key in found.left_out):
+            return "mmseg"
+        return "mmpretrain" if model.classes or model.version == 2 or not any(normed[:-1]) else "mmdet"
+    return "huggingface-backbone" if any(normed) else found.layout
+
+
+def _stored_window(found: Translation, stage: int) -> int:
+    """The window side that a stage's buffers were saved with, or 0 if they do not tell."""
+    block = block_name(stage, 0)
+    if (coords := found.arrays.get(f"{block}.coords")) is not None and coords.ndim == 4:
+        return (max(coords.shape[1:3]) + 1) // 2
+    rows = len(found.arrays.get(f"{block}.table", ()))
+    return (math.isqrt(rows) + 1) // 2 if math.isqrt(rows) ** 2 == rows and rows % 2 else 0
+
+
+def _per_stage(values: tuple[int, ...], model: Architecture, flag: str) -> list[int]:
+    if len(values) not in (1, len(model.stages)) and any(values):
+        raise InputError(f"{flag} takes one number or {len(model.stages)}, not {len(values)}.")
+    return list(values * len(model.stages))[: len(model.stages)]
+
+
+def _windows(model: Architecture, stored: list[int], dialect: Dialect, hints: Hints, guesses: list[str]) -> list[int]:
+    shrinks = dialect.small_map.startswith("shrink")
+    if hints.window:
+        windows = _per_stage(hints.window, model, "--window")
+        if model.version == 1 and stored[0] not in (0, windows[0]):
+            guesses.append(f"bias tables for window {stored[0]} are resized to {windows[0]} (--window)")
+        return windows
+    if not stored[0]:
+        raise InputError(
+            "This checkpoint does not record its window size, and a wrong one gives wrong outputs. "
+            "Pass --window, and for a V2 model fine-tuned from another window also --pretrained-window."
+        )
+    windows = [max(side, stored[0]) if shrinks else side or stored[0] for side in stored]
+    if windows != stored:
+        guesses.append(f"windows are {windows}, and the smaller stored ones had shrunk to fit (--window)")
+    return windows
+
+
+def _pretrained_windows(model: Architecture, found: Translation, hints: Hints, guesses: list[str]) -> list[int]:
+    count = len(model.stages)
+    if model.version == 1:
+        return [0] * count
+    if hints.pretrained_window is not None:
+        return _per_stage(hints.pretrained_window, model, "--pretrained-window")
+    tables = [found.arrays.get(f"{block_name(i, 0)}.coords") for i in range(count)]
+    stored = [_stored_window(found, i) for i in range(count)]
+    if not all(stored):
+        guesses.append("no pretrained window (--pretrained-window)")
+        return [0] * count
+    sides = [_coords_scale(table, side) for table, side in zip(tables, stored, strict=True) if table is not None]
+    return [0] * count if sides == stored else sides
+
+
+def _coords_scale(coords: Array, window: int) -> int:
+    """Invert log2(1 + 8 (window - 1) / (P - 1)) / 3, the largest coordinate, for P."""
+    largest = float(np.abs(coords).max())
+    return round(1 + 8 * (window - 1) / (8**largest - 1)) if 0 < largest < 8 else window
+
+
+def _size(
+    model: Architecture,
+    found: Translation,
+    dialect: Dialect,
+    stored: list[int],
+    windows: list[int],
+    guesses: list[str],
+) -> Size:
+    mask, position = found.arrays.get(f"{block_name(0, 1)}.mask"), model.weights.get("position")
+    if mask is not None and mask.ndim == 3:
+        tokens = mask.shape[0] * mask.shape[1]
+    elif position is not None and position.ndim == 3:
+        tokens = position.shape[1]
+    else:
+        # The released classifiers end on a map of one window, except V2's 16 and 24, which end on half.
+        last = stored[-1] or windows[-1]
+        halved = model.version == 2 and last in (16, 24)
+        tokens = ((last // 2 if halved else last) << (len(stored) - 1)) ** 2
+    side = math.isqrt(tokens) * model.patch
+    size = (side, side)
+    if position is None or dialect.position_resize != "never":
+        size = _DETECTION_SIZES.get(dialect.name, size)
+    guesses.append(f"the model's own size is {size[0]}x{size[1]} (--size)")
+    return size
+
+
+def _usual_preprocessing(model: Architecture, dialect: Dialect, size: Size) -> Preprocessing:
+    large = min(size) >= 384
+    if dialect.name in _DETECTION_SIZES:
+        return Preprocessing("fit", interpolation="bilinear")
+    if dialect.name.startswith("timm"):
+        return Preprocessing(crop_fraction=1.0 if large else 0.9)
+    if dialect.name == "torchvision":
+        variant = (model.version, model.stages[0].width, max(stage.depth for stage in model.stages))
+        tiny = 224 / 232 if model.version == 1 else 256 / 260
+        return Preprocessing(crop_fraction=_TORCHVISION_CROPS.get(variant, tiny))
+    if dialect.name == "tutorial":
+        return Preprocessing(interpolation="bilinear")
+    return Preprocessing("squash" if large or dialect.name.startswith("huggingface") else "crop")

@@ -1,0 +1,60 @@
+"""Hints from the attributes of a live `nn.Module`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from swin_deploy.options import parse_size
+from swin_deploy.sources.hints import Hints
+from swin_deploy.sources.hub_configs import timm_preprocessing, transformers_hints
+from swin_deploy.sources.layouts import Translation
+from swin_deploy.spec import Activation
+
+
+def module_hints(module: nn.Module, found: Translation) -> Hints:
+    """Ask the module for what its state dict leaves unsaid."""
+    trunk: Any = module.get_submodule(found.prefix.rstrip("."))
+    if found.layout == "huggingface":
+        owner = module.get_submodule(found.prefix.rstrip(".").rpartition(".")[0])
+        task = type(owner if hasattr(owner, "config") else trunk).__name__
+        return transformers_hints(trunk.config.to_dict() | {"architectures": [task]})
+
+    attentions = [part for part in trunk.modules() if hasattr(part, "qkv") and hasattr(part, "window_size")]
+    eps = next((part.eps for part in trunk.modules() if isinstance(part, nn.LayerNorm)), None)
+    hints = Hints(eps=eps, outer_eps=eps, activation=_activation(trunk))
+    if attentions and isinstance(scale := getattr(attentions[0], "scale", None), float):
+        head_width = attentions[0].qkv.in_features // attentions[0].num_heads
+        hints |= Hints(qk_scale=None if scale == head_width**-0.5 else scale)
+    if size := getattr(getattr(trunk, "patch_embed", None), "img_size", None):
+        hints |= Hints(size=parse_size(size))
+    if any(getattr(part, "pad_small_map", False) for part in trunk.modules()):
+        hints |= Hints(dialect="mmpretrain-pad-small-map")
+    if attentions and type(attentions[0]).__module__.startswith("timm.") and found.late_merges:
+        hints |= _timm_hints(trunk, hints)
+    return hints
+
+
+def _timm_hints(trunk: Any, known: Hints) -> Hints:
+    blocks = [stage.blocks[0] for stage in trunk.modules() if hasattr(stage, "blocks")]
+    # A window that spans the whole map may have shrunk; the first stage's is then the configured one.
+    sides = [max(block.window_size) for block in blocks]
+    shrunk = [max(block.input_resolution) <= side for block, side in zip(blocks, sides, strict=True)]
+    flexible = not getattr(trunk.patch_embed, "strict_img_size", True)
+    return Hints(
+        dialect="timm-always-partition" if getattr(blocks[0], "always_partition", False) else "timm",
+        built_for=known.size if flexible else None,
+        window=tuple(max(side, sides[0]) if cut else side for side, cut in zip(sides, shrunk, strict=True)),
+        pretrained_window=tuple(getattr(block.attn, "pretrained_window_size", (0,))[0] for block in blocks),
+        preprocessing=timm_preprocessing(getattr(trunk, "pretrained_cfg", None) or {}),
+    )
+
+
+def _activation(trunk: nn.Module) -> Activation | None:
+    kinds = {type(part).__name__: part for name, part in trunk.named_modules() if "cpb_mlp" not in name}
+    if "GELUTanh" in kinds or getattr(kinds.get("GELU"), "approximate", "") == "tanh":
+        return "gelu-tanh"
+    if "GELU" in kinds:
+        return "gelu"
+    return "silu" if "SiLU" in kinds else "relu" if "ReLU" in kinds else None

@@ -1,0 +1,67 @@
+"""Opening a PyTorch pickle without running anything that it names."""
+
+from __future__ import annotations
+
+import pickle
+import types
+import zipfile
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_TENSOR_BUILDERS = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_parameter"}
+
+
+class _Inert(dict[Any, Any]):
+    """Stands in for any class or function. It keeps dict items, so a yacs config stays readable."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> _Inert:
+        return _Inert()
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+    def __setstate__(self, state: Any) -> None:
+        """Drop the object's attributes."""
+
+    def extend(self, items: Any) -> None:
+        """Drop the items of a list subclass."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes on whatever it is given, so it gets throwaway wrappers.
+        if (module, name) == ("collections", "OrderedDict"):
+            return lambda *items: OrderedDict(*items)
+        if module == "torch._utils" and name in _TENSOR_BUILDERS:
+            return lambda *args: getattr(torch._utils, name)(*args)
+        return type("Inert", (_Inert,), {})
+
+
+class _Pickle(types.ModuleType):
+    """The part of the pickle module that `torch.load` calls."""
+
+    Unpickler = _Unpickler
+
+    @staticmethod
+    def load(file: Any, **options: Any) -> Any:
+        return _Unpickler(file, **options).load()
+
+
+def load_pickle(path: Path) -> Any:
+    """Return the file's containers, numbers, strings and tensors. Other objects come back empty."""
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            # torch.load would hand such an archive to the TorchScript interpreter.
+            if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
+                raise ValueError("it is a TorchScript program, not a state_dict")
+    with path.open("rb") as file:
+        if file.read(2) != b"PK" and file.seek(0) == 0 and file.read(1) != pickle.PROTO:
+            raise ValueError("it is neither a PyTorch nor a safetensors file")
+        file.seek(0)
+        return torch.load(file, map_location="cpu", pickle_module=_Pickle("inert"), weights_only=False)

@@ -1,0 +1,1 @@
+"""The static rewrite: one input size pinned, and everything that depends on it precomputed."""

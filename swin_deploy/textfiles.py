@@ -1,0 +1,43 @@
+"""Reading the text files that users hand us, and writing the files that they ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from swin_deploy.errors import InputError, first_line
+
+T = TypeVar("T")
+
+MAX_TEXT_BYTES = 32 * 2**20
+
+
+def read_text(path: Path, parse: Callable[[str], T]) -> T:
+    """Parse a UTF-8 file. Whatever goes wrong becomes an error that names the file."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Check the path.")
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    try:
+        return parse(text)
+    except Exception as error:
+        raise InputError(f"Cannot parse {path}: {first_line(error)}. Mend or replace it.") from error
+
+
+def write_file(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
+            path.write_bytes(content)
+            return
+        partial.write_bytes(content)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error

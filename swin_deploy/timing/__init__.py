@@ -1,0 +1,1 @@
+"""Measuring latency, load time and memory."""

@@ -1,0 +1,30 @@
+"""A bundle's source model as a contender."""
+
+from __future__ import annotations
+
+from swin_deploy.bundle.source import reopen_source
+from swin_deploy.bundle.store import Bundle
+from swin_deploy.errors import UnavailableError
+from swin_deploy.spec import Array
+from swin_deploy.timing.interleave import Timed, wall_clock
+
+
+class EagerContender:
+    """FP32, on the GPU if the bundles are. Like them, it starts from and ends with host arrays."""
+
+    def __init__(self, bundle: Bundle, on_gpu: bool) -> None:
+        checkpoint, signature = reopen_source(bundle.manifest), bundle.manifest.signature
+        import torch
+
+        from swin_deploy.eager.reference import reference_for
+
+        if on_gpu and not torch.cuda.is_available():
+            raise UnavailableError("this build of torch cannot use the GPU")
+        device = "cuda" if on_gpu else "cpu"
+        self._reference = reference_for(checkpoint, signature.size, "logits" in signature.outputs, device)
+        self._set_threads = torch.set_num_threads
+        self.name = f"{self._reference.name}, {device.upper()}"
+
+    def timed(self, pixel_values: Array, threads: int) -> Timed:
+        self._set_threads(threads)
+        return wall_clock(lambda: self._reference(pixel_values))

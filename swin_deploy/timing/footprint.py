@@ -1,0 +1,46 @@
+"""A bundle's load time and peak memory, measured in a process of its own."""
+
+from __future__ import annotations
+
+import json
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import swin_deploy
+from swin_deploy.errors import UnavailableError
+
+
+def memory_mb(field: str = "VmHWM") -> float | None:
+    """This process's peak resident memory, on Linux. getrusage would include the parent's."""
+    status = Path("/proc/self/status")
+    found = re.search(rf"{field}:\s+(\d+)", status.read_text()) if status.exists() else None
+    return int(found[1]) * 1024 / 1e6 if found else None
+
+
+def measure_footprint(bundle: Path, batch: int, **load_options: object) -> tuple[float, float | None]:
+    """Seconds that `load` takes, with its imports, and the peak host memory in MB after a few runs."""
+    command = [sys.executable, "-P", "-m", __name__, str(bundle), str(batch), json.dumps(load_options)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        cause = (done.stderr.strip().splitlines() or [f"signal {-done.returncode}"])[-1]
+        raise UnavailableError(f"Loading {bundle} in a fresh process failed ({cause}). Check the free memory.")
+    seconds, peak = json.loads(done.stdout)
+    return seconds, peak
+
+
+def _main(bundle: str, batch: str, load_options: str) -> None:
+    start = time.perf_counter()
+    runner = swin_deploy.load(bundle, **json.loads(load_options))
+    seconds, signature = time.perf_counter() - start, runner.manifest.signature
+    for _ in range(3):
+        runner.run(np.ones((int(batch), *signature.input_shape), signature.input_type))
+    print(json.dumps([seconds, memory_mb()]))
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

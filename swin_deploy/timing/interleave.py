@@ -1,0 +1,81 @@
+"""Timing several contenders in turns, so that a change in the machine's load reaches all of them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import numpy as np
+
+from swin_deploy.progress import track
+
+Key = TypeVar("Key")
+# Runs once, and returns milliseconds by clock. There is always a "wall" clock.
+Timed = Callable[[], dict[str, float]]
+
+ROUNDS = 10
+# The middle half of a contender's rounds may span this share of its median before the run counts as noisy.
+NOISY_SPREAD = 0.1
+_WARM_UP_RUNS = 3
+
+
+@dataclass
+class Timings:
+    """Every timed run, by round."""
+
+    rounds: list[list[dict[str, float]]] = field(default_factory=list)
+
+    def samples(self, clock: str = "wall") -> list[float]:
+        return [run[clock] for runs in self.rounds for run in runs if clock in run]
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.samples()))
+
+    @property
+    def round_medians(self) -> np.ndarray:
+        return np.array([np.median([run["wall"] for run in runs]) for runs in self.rounds])
+
+    @property
+    def spread(self) -> float:
+        low, high = np.percentile(self.round_medians, [25, 75])
+        return float(high - low) / self.median
+
+
+def wall_clock(call: Callable[[], object]) -> Timed:
+    def timed() -> dict[str, float]:
+        start = time.perf_counter()
+        call()
+        return {"wall": 1e3 * (time.perf_counter() - start)}
+
+    return timed
+
+
+def interleave(contenders: Mapping[Key, Timed], seconds: float, rounds: int = ROUNDS) -> dict[Key, Timings]:
+    """Give each contender about `seconds` of timed runs, and at least one run a round."""
+    for run in contenders.values():
+        for _ in range(_WARM_UP_RUNS):
+            run()
+    timings = {key: Timings() for key in contenders}
+    order = list(contenders)
+    for _ in track(range(rounds), "Timing"):
+        for key in order:
+            _fall_quiet()
+            contenders[key]()  # Wakes its threads and refills the caches.
+            runs, deadline = [contenders[key]()], time.perf_counter() + seconds / rounds
+            while time.perf_counter() < deadline:
+                runs.append(contenders[key]())
+            timings[key].rounds.append(runs)
+        order.reverse()
+    return timings
+
+
+def _fall_quiet() -> None:
+    """Wait, for a second at most, until the last contender's idle threads have stopped spinning."""
+    for _ in range(50):
+        used = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - used < 0.002:
+            return

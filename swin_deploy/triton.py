@@ -1,0 +1,107 @@
+"""A Triton Inference Server model repository for a bundle."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+from pathlib import Path, PurePosixPath
+
+from swin_deploy.bundle.publish import staged
+from swin_deploy.bundle.store import MODEL, PLAN, Bundle
+from swin_deploy.errors import InputError, UnavailableError
+from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
+from swin_deploy.progress import log
+from swin_deploy.spec import INPUT_NAME
+
+_BANNER = "# Written by swin-deploy triton."
+_LABELS = "labels.txt"
+
+
+def write_repository(
+    bundle: Bundle,
+    repository: Path,
+    name: str = "swin",
+    mount: str = "/models",
+    queue_delay_us: int = 100,
+    kernels: bool = True,
+) -> Path:
+    """Add or replace one model in a repository, and return its folder. `mount` is where the server sees it."""
+    manifest, folder = bundle.manifest, repository / name
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", name):
+        raise InputError(f"{name!r} cannot name a Triton model. Use letters, digits, dots, hyphens and underscores.")
+    if not PurePosixPath(mount).is_absolute():
+        raise InputError(f"--mount {mount} is not absolute. Give the repository's path inside the server.")
+    if manifest.backend == "tensorrt" and (manifest.engine is None or manifest.engine.flavour != "tensorrt"):
+        raise InputError(
+            "Triton's TensorRT backend loads only plans built by its own regular TensorRT. Inside the server's image, "
+            f"run `swin-deploy build {bundle.path} --engine tensorrt` first."
+        )
+    _check_replaceable(folder)
+    library = None
+    if manifest.fused and kernels:
+        try:
+            library = kernel_library_path()
+        except UnavailableError as error:
+            log.warning("%s Triton will run the slower standard operators.", error)
+
+    with staged(folder) as new:
+        (new / "1").mkdir()
+        payload = PLAN if manifest.backend == "tensorrt" else MODEL
+        shutil.copyfile(bundle.path / payload, new / "1" / payload)
+        if library:
+            shutil.copy(library, new / LIBRARY_NAME)
+        labelled = bool(manifest.labels) and "logits" in manifest.signature.outputs
+        if labelled:
+            lines = (" ".join(label.splitlines()) + "\n" for label in manifest.labels)
+            (new / _LABELS).write_bytes("".join(lines).encode(errors="replace"))
+        library_path = str(PurePosixPath(mount, name, LIBRARY_NAME)) if library else None
+        (new / "config.pbtxt").write_bytes(_config(bundle, name, labelled, library_path, queue_delay_us).encode())
+    return folder
+
+
+def _check_replaceable(folder: Path) -> None:
+    if not folder.exists():
+        return
+    config = folder / "config.pbtxt"
+    ours = config.is_file() and config.read_bytes().startswith(_BANNER.encode())
+    if not ours or set(os.listdir(folder)) - {"1", config.name, _LABELS, LIBRARY_NAME}:
+        raise InputError(f"{folder} holds files that this command did not write. Choose another --name or --output.")
+
+
+def _config(bundle: Bundle, name: str, labelled: bool, library: str | None, queue_delay_us: int) -> str:
+    manifest = bundle.manifest
+    signature, batch = manifest.signature, manifest.signature.batch
+    # Triton's batcher may form any batch from 1 up, so other graphs state their batch axis instead.
+    batching = batch.min == 1 < batch.max
+    leading = () if batching else (batch.min if batch.fixed else -1,)
+    if not batching:
+        log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
+
+    def tensor(kind: str, tensor_name: str, element: str, shape: tuple[int, ...], extra: str = "") -> str:
+        return f'{kind} {{ name: "{tensor_name}" data_type: {element} dims: {[*leading, *shape]}{extra} }}'
+
+    lines = [
+        _BANNER,
+        f'name: "{name}"',
+        f'backend: "{manifest.backend}"',
+        f"max_batch_size: {batch.max if batching else 0}",
+        tensor(
+            "input", INPUT_NAME, "TYPE_UINT8" if signature.input_type == "uint8" else "TYPE_FP32", signature.input_shape
+        ),
+        *(
+            tensor("output", output, "TYPE_FP32", shape, f' label_filename: "{_LABELS}"' * labelled)
+            for output, shape in signature.outputs.items()
+        ),
+    ]
+    if batching:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")
+    if manifest.backend == "tensorrt":
+        lines += ["instance_group { count: 1 kind: KIND_GPU }", "optimization { cuda { graphs: true } }"]
+    elif manifest.fused:
+        lines.append("instance_group { count: 1 kind: KIND_CPU }")
+    if library:
+        # Triton passes this path to ONNX Runtime as it is, not relative to the model.
+        lines.append(f"model_operations {{ op_library_filename: {json.dumps(library, ensure_ascii=False)} }}")
+    return "\n".join(lines) + "\n"
