@@ -11,8 +11,10 @@ from setuptools.command.build_ext import build_ext
 SOURCES = Path("swin_deploy/kernels/src")
 # Contraction is off so that every tile shape rounds alike; the kernels write each FMA themselves.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
+# Normally the installation goes on without a compiler, and the standard operators run.
+REQUIRED = bool(os.environ.get("SWIN_DEPLOY_REQUIRE_KERNELS"))
 # GCC 12 reports the deliberately undefined vectors inside its own AVX-512 intrinsics.
-AVX512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized"]
+AVX512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 ISA_FLAGS = {
     "isa_avx2.cpp": ["-mavx2", "-mfma"],
     "isa_avx512.cpp": AVX512,
@@ -29,7 +31,7 @@ class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
         objects = []
         for source in extension.sources:
-            flags = FLAGS + ISA_FLAGS.get(Path(source).name, [])
+            flags = FLAGS + ISA_FLAGS.get(Path(source).name, []) + ["-Werror"] * REQUIRED
             objects += self.compiler.compile([source], self.build_temp, extra_postargs=flags)
         self.compiler.link_shared_object(objects, self.get_ext_fullpath(extension.name), target_lang="c++")
 
@@ -38,8 +40,7 @@ KERNELS = Extension(
     "swin_deploy.kernels.libswin_deploy_kernels",
     sorted(map(str, SOURCES.glob("*.cpp"))),
     depends=sorted(map(str, SOURCES.glob("*.h"))),
-    # Without a compiler the installation goes on, and the standard operators run.
-    optional=not os.environ.get("SWIN_DEPLOY_REQUIRE_KERNELS"),
+    optional=not REQUIRED,
 )
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,15 +17,15 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
 from swin_deploy.options import RangeMethod
 
-SMOOTHING_STRENGTH = 0.6
 # Means and rankings settle on far fewer images than ranges do.
-_SETTLING_IMAGES = 32
+_CORRECTION_IMAGES = 32
+_SENSITIVITY_IMAGES = 10
 
 
 def fit_scales(model: Simulator, feed: Feed, method: RangeMethod) -> dict[str, LayerScales]:
     layers = _ranges(model, feed, method)
-    few = feed.subset(feed.items[:: -(-len(feed.items) // _SETTLING_IMAGES)])
-    return _with_sensitivity(model, few, _with_correction(model, few, layers))
+    layers = _with_correction(model, feed.spread(_CORRECTION_IMAGES), layers)
+    return _with_sensitivity(model, feed.spread(_SENSITIVITY_IMAGES), layers)
 
 
 def _ranges(model: Simulator, feed: Feed, method: RangeMethod) -> dict[str, LayerScales]:
@@ -33,14 +34,17 @@ def _ranges(model: Simulator, feed: Feed, method: RangeMethod) -> dict[str, Laye
         model.watch(image.eager_input, lambda name, x: extremes[name].add(x))
     if not all(seen.high.isfinite().all() for seen in extremes.values()):
         raise InputError("The model gives NaN or infinity on the calibration images. Check --mean and --std.")
+    # Most of fc2's inputs fire on few images, so their ranges on the calibration set say little about the next image.
     smoothing = {
-        name: smoothing_for(seen.magnitude, model.weights[f"{name}.weight"], SMOOTHING_STRENGTH)
+        name: np.ones_like(seen.magnitude)
+        if name.endswith(".fc2")
+        else smoothing_for(seen.magnitude, model.weights[f"{name}.weight"])
         for name, seen in extremes.items()
     }
     histograms = {name: Histogram(seen, smoothing[name]) for name, seen in extremes.items()}
     for image in feed.singles("Histograms"):
         if method == "search":
-            model.watch_gradients(image.eager_input, "input", lambda name, x, g: histograms[name].add(x, g))
+            model.watch_gradients(image.eager_input, lambda name, x, g: histograms[name].add(x, g))
         else:
             model.watch(image.eager_input, lambda name, x: histograms[name].add(x))
     return {
@@ -50,12 +54,16 @@ def _ranges(model: Simulator, feed: Feed, method: RangeMethod) -> dict[str, Laye
 
 
 def _with_correction(model: Simulator, feed: Feed, layers: dict[str, LayerScales]) -> dict[str, LayerScales]:
-    """A linear layer's mean error follows from the means of its float and its integer input."""
+    """A linear layer's mean error follows from the means of its float and its integer input.
+
+    What clipping cuts off is left out: it belongs to a few outlier tokens, and a bias would spread it over all.
+    """
     quantised = {name: model.quantised(name, scales) for name, scales in layers.items()}
     means: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
 
     def add(name: str, x: Tensor) -> None:
-        means[name] = means[name] + torch.stack([x.mean(0), quantised[name].integers(x).mean(0)]) / len(feed.items)
+        both = (quantised[name].clipped(x).mean(0), quantised[name].integers(x).mean(0))
+        means[name] = means[name] + torch.stack(both) / len(feed.items)
 
     for image in feed.singles("Bias correction"):
         model.watch(image.eager_input, add)
@@ -67,15 +75,11 @@ def _with_correction(model: Simulator, feed: Feed, layers: dict[str, LayerScales
 
 
 def _with_sensitivity(model: Simulator, feed: Feed, layers: dict[str, LayerScales]) -> dict[str, LayerScales]:
-    """One backward pass ranks all layers, where quantising each alone would take a forward pass apiece."""
+    """Quantise one layer at a time and measure. A gradient would miss what a clipped outlier does."""
     quantised = {name: model.quantised(name, scales) for name, scales in layers.items()}
     errors = dict.fromkeys(layers, 0.0)
-
-    def add(name: str, x: Tensor, gradient: Tensor) -> None:
-        # Tokens round independently, so summing their squares estimates the same total with less noise.
-        errors[name] += float(((quantised[name](x) - model.float_linear(x, name)) * gradient).sum(1).square().sum())
-
     for image in feed.singles("Sensitivity"):
-        model.watch_gradients(image.eager_input, "output", add)
+        for name, error in model.solo_errors(image.eager_input, quantised):
+            errors[name] += error
     total = sum(errors.values()) or 1
     return {name: replace(scales, sensitivity=errors[name] / total) for name, scales in layers.items()}

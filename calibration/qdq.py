@@ -70,7 +70,7 @@ class QdqLayers(FloatLayers):
 
     def _input(self, g: Graph, x: str, name: str) -> str:
         scales = self._layers[name]
-        if name not in self._folded:
+        if name not in self._folded and set(scales.smoothing) != {1}:
             x = g.op("Mul", x, g.parameter(f"{name}.smoothing", 1 / np.array(scales.smoothing, np.float32)))
         if scales.shift:
             x = g.op("Sub", x, scales.shift * scales.scale)

@@ -12,17 +12,18 @@ from swin_deploy.calibration.statistics import Histogram
 from swin_deploy.options import RangeMethod
 from swin_deploy.spec import Array
 
+_SMOOTHING_STRENGTH = 0.65
 _PERCENTILE = 99.99
 _ENTROPY_BINS = 2048
 
 
-def smoothing_for(magnitude: Array, weight: Array, strength: float) -> Array:
+def smoothing_for(magnitude: Array, weight: Array) -> Array:
     """Move part of each channel's range into the weights, whose per-output scales have room to spare.
 
     Floors at a share of the median keep a channel that the images barely excited from being blown up.
     """
     activations, weights = (np.maximum(v, 0.25 * np.median(v) + 1e-12) for v in (magnitude, np.abs(weight).max(axis=0)))
-    factors = activations**strength / weights ** (1 - strength)
+    factors = activations**_SMOOTHING_STRENGTH / weights ** (1 - _SMOOTHING_STRENGTH)
     return (factors / np.median(factors)).astype(np.float16).clip(2.0**-7, 2.0**7).astype(np.float32)
 
 

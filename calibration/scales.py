@@ -22,7 +22,7 @@ class LayerScales:
     smoothing: one divisor for each input channel; the weights are multiplied by it.
     shift: whole steps, so that zero stays exact. It lets a one-sided input use the negative half too.
     correction: added to the bias, to cancel the mean error.
-    sensitivity: the layer's estimated share of the squared error at the model's outputs.
+    sensitivity: the layer's share of the squared error at the model's outputs.
     """
 
     smoothing: tuple[float, ...]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.plain import PlainSwin
+from swin_deploy.parity.measures import relative_error
 from swin_deploy.spec import Array, Arrays
 
 
@@ -24,6 +25,9 @@ class QuantisedLinear:
         self.bias = torch.from_numpy(total_bias)
         self._inverse = 1 / (torch.tensor(scales.smoothing) * scales.scale)
         self._shift = scales.shift
+
+    def clipped(self, x: Tensor) -> Tensor:
+        return x.clamp((self._shift - 128) / self._inverse, (self._shift + 127) / self._inverse)
 
     def integers(self, x: Tensor) -> Tensor:
         return (x * self._inverse).round_().sub_(self._shift).clamp_(-128, 127)
@@ -47,7 +51,19 @@ class Simulator:
 
     def run(self, image: Array, layers: dict[str, QuantisedLinear]) -> Arrays:
         """The outputs with these layers in INT8."""
-        return self._forward(image, lambda x, name: layers[name](x) if name in layers else self.float_linear(x, name))
+        return self._forward(image, self._mixed(layers))
+
+    @torch.no_grad()
+    def solo_errors(self, image: Array, layers: dict[str, QuantisedLinear]) -> Iterator[tuple[str, float]]:
+        """The relative squared error at the outputs with each layer alone in INT8. Earlier blocks are not rerun."""
+        exact, x = self.run(image, {}), torch.from_numpy(image)
+        for index, (owner, step) in enumerate(self._model.steps()):
+            for name in (name for name in layers if name.startswith(f"{owner}.")):
+                self._model.linear = self._mixed({name: layers[name]})
+                outputs = self._model.run_from(index + 1, step(x))
+                yield name, relative_error(exact, exact, exact | {key: y.numpy() for key, y in outputs.items()})
+            self._model.linear = self.float_linear
+            x = step(x)
 
     def watch(self, image: Array, on_input: Callable[[str, Tensor], None]) -> None:
         """Show each linear layer's float input."""
@@ -58,8 +74,8 @@ class Simulator:
 
         self._forward(image, linear)
 
-    def watch_gradients(self, image: Array, side: str, callback: Callable[[str, Tensor, Tensor], None]) -> None:
-        """Show each layer's input, with the gradient at its `input` or `output` side.
+    def watch_gradients(self, image: Array, callback: Callable[[str, Tensor, Tensor], None]) -> None:
+        """Show each layer's input, with its gradient.
 
         The gradient is that of a random projection of the model's outputs. Its product with an error, squared,
         is then an unbiased estimate of the relative squared error that reaches the outputs.
@@ -67,10 +83,9 @@ class Simulator:
 
         def linear(x: Tensor, name: str) -> Tensor:
             x = x.view_as(x)
-            y = self.float_linear(x, name)
             values = x.detach().flatten(0, -2)
-            (x if side == "input" else y).register_hook(lambda g: callback(name, values, g.flatten(0, -2)))
-            return y
+            x.register_hook(lambda gradient: callback(name, values, gradient.flatten(0, -2)))
+            return self.float_linear(x, name)
 
         self._model.linear = linear
         generator = torch.Generator().manual_seed(zlib.crc32(image.data))
@@ -78,6 +93,9 @@ class Simulator:
             outputs = self._model(torch.from_numpy(image).requires_grad_()).values()
             projections = [(y * torch.randn(y.shape, generator=generator)).sum() / y.detach().norm() for y in outputs]
             torch.stack(projections).sum().backward()
+
+    def _mixed(self, layers: dict[str, QuantisedLinear]) -> Callable[[Tensor, str], Tensor]:
+        return lambda x, name: layers[name](x) if name in layers else self.float_linear(x, name)
 
     def _forward(self, image: Array, linear: Callable[[Tensor, str], Tensor]) -> Arrays:
         self._model.linear = linear

@@ -77,10 +77,11 @@ class FusedLayers(IntegerLayers):
         matrix = g.op("Slice", g.parameter("stem.proj.weight", stored), [0], [width], [1])
         return g.op("Reshape", g.op("Transpose", matrix, perm=[1, 0]), list(weight.shape))
 
-    def position_bias(self, g: Graph, block: Block) -> str:
-        """Stored as [heads, keys, queries], because the kernels put queries in the vector lanes."""
+    def offsets(self, g: Graph, block: Block) -> str:
+        """The bias is stored as [heads, keys, queries], because the kernels put queries in the vector lanes."""
         name = f"{block.name}.position_bias"
-        return g.op("Transpose", g.parameter(name, self.weights[name].swapaxes(1, 2)), perm=[0, 2, 1])
+        bias = g.op("Transpose", g.parameter(name, self.weights[name].swapaxes(1, 2)), perm=[0, 2, 1])
+        return self.masked(g, bias, block) if block.windows.shifted else bias
 
     def offer(self, g: Graph, name: str, array: Array) -> None:
         if isinstance(g, FunctionBody):

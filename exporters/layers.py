@@ -15,6 +15,8 @@ from swin_deploy.static.model import Block, StaticSwin
 
 # Nodes with this tag in their name stay in float32 in an FP16 graph.
 KEEP_FP32 = "fp32"
+# Up to this many values, a block's bias and masks are stored already added. Swin-T at 224 just fits.
+_MOST_EXPANDED_OFFSETS = 2**19
 
 
 class FloatLayers:
@@ -89,8 +91,22 @@ class FloatLayers:
     def stem_filter(self, g: Graph) -> str:
         return self.weight(g, "stem.proj.weight")
 
-    def position_bias(self, g: Graph, block: Block) -> str:
-        return self.weight(g, f"{block.name}.position_bias")
+    def offsets(self, g: Graph, block: Block) -> str:
+        """What is added to the scores: [1, heads, area, area], or [1, windows * heads, area, area] with masks."""
+        bias, windows = self.weights[f"{block.name}.position_bias"][None], block.windows
+        if windows.shifted and windows.count * bias.size > _MOST_EXPANDED_OFFSETS:
+            return self.masked(g, g.parameter(f"{block.name}.position_bias", bias), block)
+        if windows.shifted:
+            masks, kinds = windows.masks
+            bias = (masks[kinds, None] + bias).reshape(1, -1, windows.area, windows.area)
+        return g.parameter(f"{block.name}.offsets", bias)
+
+    def masked(self, g: Graph, bias: str, block: Block) -> str:
+        """Only the few distinct masks are stored. ONNX Runtime expands them at load, and TensorRT as it runs."""
+        masks, kinds = block.windows.masks
+        tables = g.op("Unsqueeze", g.parameter(f"{block.name}.masks", masks), [1])
+        offsets = g.op("Add", g.op("Gather", tables, g.parameter(f"{block.name}.kinds", kinds)), bias)
+        return g.op("Reshape", offsets, [1, -1, block.windows.area, block.windows.area])
 
     def _attend(self, g: Graph, x: str, block: Block) -> str:
         windows, heads = block.windows, block.stage.heads
@@ -100,18 +116,12 @@ class FloatLayers:
             scale = g.op("Reshape", self.weight(g, f"{block.name}.logit_scale"), [heads, 1])
             query, key = g.op("Mul", _unit(g, query), scale), _unit(g, key)
         query, key, value = (g.op("Transpose", part, perm=[0, 2, 1, 3]) for part in (query, key, value))
-        offsets = g.op("Unsqueeze", self.position_bias(g, block), [0])
         if windows.shifted:
-            # With windows folded into heads, one rank-4 constant serves any batch. The file holds only
-            # the few distinct masks; the runtime expands them once, when it loads the graph.
-            folded = windows.count * heads
-            query, key, value = (g.op("Reshape", part, [-1, folded, area, depth]) for part in (query, key, value))
-            masks, kinds = windows.masks
-            tables = g.op("Unsqueeze", g.parameter(f"{block.name}.masks", masks), [1])
-            offsets = g.op("Add", g.op("Gather", tables, g.parameter(f"{block.name}.kinds", kinds)), offsets)
-            offsets = g.op("Reshape", offsets, [1, folded, area, area])
+            # With windows folded into heads, one rank-4 constant serves any batch.
+            shape = [-1, windows.count * heads, area, depth]
+            query, key, value = (g.op("Reshape", part, shape) for part in (query, key, value))
         scores = g.op("MatMul", query, g.op("Transpose", key, perm=[0, 1, 3, 2]))
-        x = g.op("MatMul", g.op("Softmax", g.op("Add", scores, offsets), axis=-1), value)
+        x = g.op("MatMul", g.op("Softmax", g.op("Add", scores, self.offsets(g, block)), axis=-1), value)
         if windows.shifted:
             x = g.op("Reshape", x, [-1, heads, area, depth])
         x = g.op("Transpose", x, perm=[0, 2, 1, 3])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.spec import Size
 from swin_deploy.static.geometry import Windows, merge_index, round_up
 
@@ -66,6 +66,8 @@ class Gathers:
 def _gather(g: Graph, x: str, name: str, index: np.ndarray, padded: bool) -> str:
     if padded:
         x = g.op("Pad", x, [0, 0, 0, 0, 1, 0])
+    elif not isinstance(g, FunctionBody) and (np.diff(index) == 1).all():
+        return x  # A function's body must be the same for every block, so it keeps even an idle gather.
     return g.op("Gather", x, g.parameter(name, index), axis=1)
 
 

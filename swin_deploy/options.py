@@ -185,7 +185,7 @@ class CalibrationOptions(Options):
     calibration_data: Path | None = Field(None, description="Folder of images for TensorRT INT8.")
     calibration_cache: Path | None = Field(None, description="File of scales: read if it exists, written if not.")
     calibration_method: RangeMethod = Field("search", description="How activation ranges are chosen.")
-    calibration_sqnr: float = Field(22.0, description="Keep layers in FP16 until held-out images reach this many dB.")
+    calibration_sqnr: float = Field(25.0, description="Keep layers in FP16 until held-out images reach this many dB.")
 
 
 class EngineOptions(Options):

@@ -22,6 +22,7 @@ from swin_deploy.calibration.calibrate import calibrate
 from swin_deploy.calibration.qdq import QdqLayers
 from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.reference import reference_for
+from swin_deploy.exporters.bias_column import BiasColumnLayers
 from swin_deploy.exporters.fp16 import to_fp16
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.exporters.graph import emit, signature_of
@@ -103,7 +104,8 @@ def _write_graphs(checkpoint: Checkpoint, static: StaticSwin, feed: Feed, reques
         return simplify(emit(layers, signature, options.opset))
 
     with step(f"Writing the FP32 graph at {static.size[0]}x{static.size[1]}"):
-        model = graph(FloatLayers(static, request.lowering))
+        bias_column = options.backend == "tensorrt" and options.precision == "fp16" and options.batch.fixed
+        model = graph((BiasColumnLayers if bias_column else FloatLayers)(static, request.lowering))
     if options.precision == "fp32":
         return _Graphs(model)
     fp32, calibrated = model.SerializeToString(), None

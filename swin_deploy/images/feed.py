@@ -52,6 +52,10 @@ class Feed:
     def subset(self, items: Sequence[Path | int | Array]) -> Feed:
         return replace(self, items=items)
 
+    def spread(self, most: int) -> Feed:
+        """At most this many of the images, evenly spaced."""
+        return self.subset(self.items[:: -(-len(self.items) // most)])
+
     def batches(self, title: str, sizes: Sequence[int] = _BATCH_SIZES) -> Iterator[ImageBatch]:
         """Batches of the given sizes in turn, each moved into the graph's range. The last may be short."""
         allowed, indices = self.signature.batch, iter(track(range(len(self.items)), title))

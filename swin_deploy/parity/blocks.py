@@ -10,7 +10,7 @@ from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.measures import decibels, energies
+from swin_deploy.parity.measures import decibels, energies, relative_error
 from swin_deploy.parity.results import BlockResult
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.runners.probes import with_outputs
@@ -36,7 +36,7 @@ def compare_blocks(bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: fl
     costs = np.zeros(len(steps) + 1)
 
     with OnnxRuntimeRunner(bundle, model=with_outputs(model, names), spin=False) as runner, torch.inference_mode():
-        for image in feed.subset(feed.items[:: -(-len(feed.items) // MOST_IMAGES)]).singles("Blocks"):
+        for image in feed.spread(MOST_IMAGES).singles("Blocks"):
             seen = runner.run_some(image.graph_input)
             exact = given = torch.from_numpy(image.eager_input)
             reference = finished = _arrays(plain(exact))
@@ -47,11 +47,11 @@ def compare_blocks(bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: fl
                 drift[index] += energies(exact.numpy(), actual.numpy())[0]
                 own[index] += energies((wanted - before).numpy(), (actual - before).numpy())[0]
                 previous, finished = finished, finished | _arrays(plain.run_from(index + 1, actual))
-                costs[index] += _distance(reference, previous, finished)
+                costs[index] += relative_error(reference, previous, finished)
                 given = actual
             drift[-1] += sum(energies(reference[name], seen[name])[0] for name in reference)
             own[-1] += sum(energies(finished[name], seen[name])[0] for name in reference)
-            costs[-1] += _distance(reference, finished, seen)
+            costs[-1] += relative_error(reference, finished, seen)
 
     costs = np.nan_to_num(costs, nan=0, posinf=0)
     shares = 100 * costs / (costs.sum() or 1)
@@ -63,8 +63,3 @@ def compare_blocks(bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: fl
 
 def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
     return {name: tensor.numpy() for name, tensor in tensors.items()}
-
-
-def _distance(reference: Arrays, first: Arrays, second: Arrays) -> float:
-    """Squared distance, with each output weighed by its reference's energy."""
-    return sum(energies(first[name], second[name])[0, 1] / np.square(y).sum() for name, y in reference.items())

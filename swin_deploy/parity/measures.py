@@ -33,6 +33,13 @@ def sqnr(reference: Array, output: Array) -> float:
     return decibels(*energies(reference, output).sum(axis=0))
 
 
+def relative_error(reference: Arrays, first: Arrays, second: Arrays) -> float:
+    """The squared distance between two results, with each output weighed by the reference's energy."""
+    return float(
+        sum(energies(first[name], second[name])[:, 1].sum() / np.square(y).sum() for name, y in reference.items())
+    )
+
+
 class Tally:
     """One artifact against the reference."""
 

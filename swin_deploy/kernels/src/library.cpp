@@ -33,7 +33,8 @@ ort::Status* guarded(const ort::Api& api, const char* name, const Body& body) {
   } catch (const OrtFailure& failure) {
     return failure.status;
   } catch (const std::exception& error) {
-    return api.CreateStatus(ort::kInvalidArgument, ("swin-deploy " + std::string(name) + ": " + error.what()).c_str());
+    return api.CreateStatus(ort::ErrorCode::kInvalidArgument,
+                            ("swin-deploy " + std::string(name) + ": " + error.what()).c_str());
   }
 }
 

@@ -21,12 +21,12 @@ struct Value;
 struct TensorInfo;
 struct CustomOp;
 
-enum class Element : int { kAny = 0, kFloat = 1, kInt8 = 3, kInt32 = 6 };
-constexpr int kInvalidArgument = 2;
+enum class Element : int { kFloat = 1, kInt8 = 3, kInt32 = 6 };
+enum class ErrorCode : int { kInvalidArgument = 2 };
 
 // ENTRY(position, name, result, parameters...)
 #define SWIN_ORT_ENTRIES(ENTRY)                                                                  \
-  ENTRY(0, CreateStatus, Status*, int, const char*)                                              \
+  ENTRY(0, CreateStatus, Status*, ErrorCode, const char*)                                        \
   ENTRY(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                \
   ENTRY(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                               \
   ENTRY(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                \

@@ -32,21 +32,23 @@ inline void quantise_group(Matrix from, size_t width, const Transform& transform
     const size_t count = least(kLanes, rows.count - first), row = rows.first + first;
     Floats lows[kLanes], highs[kLanes];
     for (size_t r = 0; r < kLanes; ++r) {
-      Floats low = splat(0), high = splat(0);
+      Floats low = splat(0), high = splat(0), poison = splat(0);
       if (r < count) {
         float* const values = from[first + r];
         for_vectors(width, [&](size_t i, size_t n) {
           const Floats v = transform(values + i, n);
           low = min(low, v);
           high = max(high, v);
+          poison = fma(v, splat(0), poison);
         });
       }
       lows[r] = low;
-      highs[r] = high;
+      // Bytes cannot hold NaN and max would drop it, so it travels as an infinite range and ends as a NaN scale.
+      highs[r] = min(high + poison, splat(__builtin_inff()));
     }
     const Floats low = reduce_each(lows, [](Floats a, Floats b) { return min(a, b); });
     const Floats high = reduce_each(highs, [](Floats a, Floats b) { return max(a, b); });
-    const Floats scale = max(splat(1e-20f), (high - low) * splat(1.0f / 255));
+    const Floats scale = max(splat(1e-20f), fma(high, splat(0), (high - low) * splat(1.0f / 255)));
     float inverses[kLanes], zeros[kLanes];
     store(inverses, splat(1) / scale);
     // A whole zero point keeps zero exact, which GELU's many near-zero outputs need.

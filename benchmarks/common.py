@@ -1,0 +1,141 @@
+"""What the comparisons share: the model, the images, a stock export and the tables."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import torch
+import transformers
+
+import swin_deploy
+from swin_deploy.images.feed import Feed
+from swin_deploy.options import DEFAULT_MODEL
+from swin_deploy.parity.measures import Tally
+from swin_deploy.progress import log, step, track
+from swin_deploy.spec import INPUT_NAME, Array
+
+Run = Callable[[Array], Array]
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+work_option = click.option(
+    "--work", type=click.Path(path_type=Path), default="build/benchmarks", help="Built models are kept and reused here."
+)
+
+# Models that are built with seeded random weights, which is enough for timing.
+SHAPES: dict[str, dict[str, Any]] = {
+    "swin-b": {"embed_dim": 128, "depths": [2, 2, 18, 2], "num_heads": [4, 8, 16, 32]},
+    "swin-l-384": {
+        "embed_dim": 192,
+        "depths": [2, 2, 18, 2],
+        "num_heads": [6, 12, 24, 48],
+        "window_size": 12,
+        "image_size": 384,
+    },
+    "swinv2-t": {"window_size": 8, "image_size": 256},
+}
+
+
+def source_of(model: str, work: Path) -> str:
+    """A hub name or a folder that both transformers and swin-deploy load."""
+    if model == "swin-t":
+        return DEFAULT_MODEL
+    folder = work / model / "source"
+    if not folder.exists():
+        family = "Swinv2" if "v2" in model else "Swin"
+        torch.manual_seed(0)
+        built = getattr(transformers, f"{family}ForImageClassification")(
+            getattr(transformers, f"{family}Config")(num_labels=1000, **SHAPES[model])
+        )
+        for parameter in built.parameters():
+            parameter.data += 0.02 * torch.randn_like(parameter)
+        built.save_pretrained(folder)
+    return str(folder)
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self.model = transformers.AutoModelForImageClassification.from_pretrained(source)
+        self.eval()
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        return self.model(pixel_values).logits.float()
+
+
+def eager(
+    model: Callable[[torch.Tensor], torch.Tensor], device: str = "cpu", dtype: torch.dtype = torch.float32
+) -> Run:
+    @torch.inference_mode()
+    def run(x: Array) -> Array:
+        return model(torch.from_numpy(x).to(device, dtype)).cpu().numpy()
+
+    return run
+
+
+def once(path: Path, make: Callable[[Path], object]) -> Path:
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with step(f"Building {path}"):
+            make(path)
+    return path
+
+
+def our_bundle(source: str, folder: Path, **options: Any) -> Path:
+    return once(folder, lambda path: swin_deploy.export(source, path, **options))
+
+
+def stock_export(source: str, path: Path, half: bool = False, batch: int | None = None) -> Path:
+    """What `torch.onnx.export` makes of the transformers model, with a free batch axis unless one is given."""
+
+    class Half(Logits):
+        def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+            return super().forward(pixel_values.half())
+
+    def make(target: Path) -> None:
+        model = Half(source).half() if half else Logits(source)
+        side = model.model.config.image_size
+        torch.onnx.export(
+            model,
+            (torch.zeros(batch or 2, 3, side, side),),
+            target,
+            dynamo=False,
+            opset_version=17,
+            input_names=[INPUT_NAME],
+            output_names=["logits"],
+            dynamic_axes=None if batch else {INPUT_NAME: {0: "batch"}, "logits": {0: "batch"}},
+        )
+
+    return once(path, make)
+
+
+def images_for(bundle: Path, folder: Path | None) -> list[Array]:
+    """Each image as a batch of one. With no folder they are synthetic."""
+    manifest = swin_deploy.load(bundle, provider="cpu").manifest
+    return [
+        image.eager_input for image in Feed.of(folder, manifest.signature, manifest.preprocessing).singles("Images")
+    ]
+
+
+def score(runs: dict[str, Run], images: Sequence[Array]) -> dict[str, Tally]:
+    """Every contender against the first."""
+    outputs = {name: np.concatenate([run(x) for x in track(images, f"Scoring {name}")]) for name, run in runs.items()}
+    tallies = {name: Tally(classify=True) for name in runs}
+    for name, tally in tallies.items():
+        tally.add([""] * len(images), {"logits": next(iter(outputs.values()))}, {"logits": outputs[name]})
+    return tallies
+
+
+def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Markdown, ready for the docs."""
+    for row in (titles, ["---"] * len(titles), *rows):
+        click.echo("| " + " | ".join(map(str, row)) + " |")
+    click.echo()
+
+
+def show_progress() -> None:
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)

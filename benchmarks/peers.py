@@ -1,0 +1,83 @@
+"""Stock ONNX Runtime and OpenVINO, each given the stock export with its batch fixed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import nncf
+import onnxruntime
+import openvino
+from onnxruntime import quantization
+
+from benchmarks.common import Run, once
+from swin_deploy.spec import INPUT_NAME, Array
+
+onnxruntime.disable_telemetry_events()
+
+
+def ort(path: Path, batch: int, threads: int) -> Run:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_free_dimension_override_by_name("batch", batch)
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    return lambda x: session.run(None, {INPUT_NAME: x})[0]
+
+
+def ort_dynamic(stock: Path, reduce_range: bool) -> Path:
+    """`reduce_range` gives 7-bit weights, which ONNX Runtime advises on CPUs without VNNI."""
+    return once(
+        stock.with_name(f"ort-dynamic-{8 - reduce_range}.onnx"),
+        lambda path: quantization.quantize_dynamic(
+            stock, path, ["MatMul"], per_channel=True, reduce_range=reduce_range
+        ),
+    )
+
+
+def ort_static(stock: Path, images: Sequence[Array], reduce_range: bool) -> Path:
+    class Reader(quantization.CalibrationDataReader):
+        def __init__(self) -> None:
+            self._inputs = ({INPUT_NAME: x} for x in images)
+
+        def get_next(self) -> dict[str, Array] | None:
+            return next(self._inputs, None)
+
+    return once(
+        stock.with_name(f"ort-static-{8 - reduce_range}.onnx"),
+        lambda path: quantization.quantize_static(stock, path, Reader(), per_channel=True, reduce_range=reduce_range),
+    )
+
+
+def openvino_has_bf16() -> bool:
+    return "BF16" in openvino.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def openvino_run(path: Path, shape: Sequence[int], threads: int, precision: str | None = None) -> Run:
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape(list(shape))
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
+    # Pinning would also bind the main thread, which the other contenders share.
+    settings |= {"ENABLE_CPU_PINNING": False} | ({"INFERENCE_PRECISION_HINT": precision} if precision else {})
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True)[0]
+
+
+def openvino_int8(stock: Path, images: Sequence[Array], vnni: bool) -> Path:
+    """NNCF's best setting for Swin: the transformer preset with SmoothQuant alpha 0.5."""
+
+    def make(path: Path) -> None:
+        advanced = nncf.AdvancedQuantizationParameters(
+            smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.5),
+            overflow_fix=None if vnni else nncf.OverflowFix.ENABLE,
+        )
+        model = nncf.quantize(
+            openvino.Core().read_model(stock),
+            nncf.Dataset(images),
+            model_type=nncf.ModelType.TRANSFORMER,
+            subset_size=len(images),
+            advanced_parameters=advanced,
+        )
+        openvino.save_model(model, path, compress_to_fp16=False)
+
+    return once(stock.with_name(f"openvino-int8-{8 if vnni else 7}.xml"), make)

@@ -1,0 +1,100 @@
+"""How INT8 scales: with threads, with pixels and over many runs, and what an export costs."""
+
+from __future__ import annotations
+
+import shutil
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+import click
+import numpy as np
+
+import swin_deploy
+from benchmarks import common
+from swin_deploy.options import DEFAULT_MODEL
+from swin_deploy.timing.interleave import interleave
+
+# Each prints its own memory in MB as its last line.
+_MEMORY = "from swin_deploy.timing.footprint import memory_mb\n"
+_EXPORT = f"""{_MEMORY}import sys, swin_deploy
+swin_deploy.export(sys.argv[1], sys.argv[2], size=sys.argv[3], precision="int8")
+print(memory_mb())"""
+_SERVE = f"""{_MEMORY}import sys, numpy, swin_deploy
+from swin_deploy.runners.onnxruntime import open_session
+session = open_session(sys.argv[1], threads=2, fused=sys.argv[2] == "fused", spin=True)
+x, seen = numpy.ones((1, 3, 224, 224), "float32"), []
+for runs in (20, int(sys.argv[3])):
+    for _ in range(runs):
+        session.run(None, {{"pixel_values": x}})
+    seen.append(memory_mb("VmRSS"))
+print(memory_mb(), *seen)"""
+
+
+def _measure(code: str, *arguments: object) -> list[float]:
+    output = subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)], text=True)
+    return [float(word) for word in output.splitlines()[-1].split()]
+
+
+def export_costs(work: Path, cases: list[tuple[str, str]]) -> None:
+    rows = []
+    for model, size in cases:
+        source, bundle = common.source_of(model, work), work / model / f"int8-{size}"
+        shutil.rmtree(bundle, ignore_errors=True)
+        start = time.perf_counter()
+        (peak,) = _measure(_EXPORT, source, bundle, size)
+        megabytes = (bundle / "model.onnx").stat().st_size / 1e6
+        rows.append(
+            [f"{model} at {size}", f"{time.perf_counter() - start:.0f}", f"{peak / 1e3:.2f}", f"{megabytes:.1f}"]
+        )
+    common.print_table(["INT8 export", "Seconds", "Peak GB", "File MB"], rows)
+
+
+def speed(work: Path) -> None:
+    timers, pixels = {}, {}
+    for size, threads in (("224", 1), ("224", 2), ("800x1344", 2)):
+        bundle = common.our_bundle(DEFAULT_MODEL, work / "swin-t" / f"int8-{size}", size=size, precision="int8")
+        runner = swin_deploy.load(bundle, threads=threads)
+        x = np.random.RandomState(0).standard_normal((1, *runner.manifest.signature.input_shape)).astype(np.float32)
+        timers[size, threads], pixels[size] = partial(runner.timed, x), x.size
+    ms = {key: timing.median for key, timing in interleave(timers, 15, 30).items()}
+    per_pixel = ms["800x1344", 2] / pixels["800x1344"] / (ms["224", 2] / pixels["224"])
+    click.echo(f"2 threads are {ms['224', 1] / ms['224', 2]:.2f} times as fast as 1.")
+    click.echo(f"A pixel at 800x1344 takes {per_pixel:.2f} times as long as at 224.\n")
+
+
+def memory(work: Path, runs: int) -> None:
+    from benchmarks import peers
+
+    ours = common.our_bundle(DEFAULT_MODEL, work / "swin-t/int8-224", precision="int8") / "model.onnx"
+    stock = peers.ort_dynamic(common.stock_export(DEFAULT_MODEL, work / "swin-t/stock.onnx"), reduce_range=True)
+    rows = [
+        [name, count, *(f"{value:.1f}" for value in _measure(_SERVE, path, kind, count))]
+        for name, path, kind, count in (
+            ("Fused kernels", ours, "fused", runs),
+            ("Stock ORT dynamic INT8", stock, "stock", 20),
+        )
+    ]
+    common.print_table(["", "Runs", "Peak MB", "Resident MB before", "Resident MB after"], rows)
+
+
+@click.command(help=__doc__)
+@click.argument("parts", nargs=-1, type=click.Choice(["export", "large", "speed", "memory"]))
+@click.option("--runs", default=5000, help="How many runs memory must stay flat over.")
+@common.work_option
+def main(parts: tuple[str, ...], runs: int, work: Path) -> None:
+    common.show_progress()
+    actions = {
+        "export": lambda: export_costs(work, [("swin-t", size) for size in ("224", "560x896", "800x1344")]),
+        "large": lambda: export_costs(work, [("swin-l-384", "384")]),
+        "speed": lambda: speed(work),
+        "memory": lambda: memory(work, runs),
+    }
+    for part in parts or actions:
+        actions[part]()
+
+
+if __name__ == "__main__":
+    main()

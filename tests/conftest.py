@@ -1,0 +1,61 @@
+import shutil
+
+import pytest
+import torch
+from click.testing import CliRunner
+from PIL import Image
+
+import swin_deploy
+from swin_deploy.cli import main
+from swin_deploy.images.synthetic import dead_leaves
+from tests.models import saved, small_swin
+
+torch.set_num_threads(1)
+
+LABELS = ["cat", "<script>alert(1)</script>", "[bold]café[/bold]", "猫", *(f"class {i}" for i in range(4, 10))]
+
+
+@pytest.fixture(scope="session")
+def checkpoint_file(tmp_path_factory):
+    return saved(small_swin(), tmp_path_factory.mktemp("source") / "small.pth")
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """Twelve images in folders named by class index."""
+    folder = tmp_path_factory.mktemp("photos")
+    for index in range(12):
+        (folder / str(index % 3)).mkdir(exist_ok=True)
+        Image.fromarray(dead_leaves(500 + index, (40, 52), 3)).save(folder / str(index % 3) / f"{index}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory, checkpoint_file):
+    """bundles(precision, **options) exports the small model once. Copy the result before changing it."""
+    made = {}
+
+    def bundle(precision="fp32", **options):
+        key = (precision, *sorted(options.items()))
+        if key not in made:
+            options = {"size": 32, "batch": "1:2:8", "labels": LABELS} | options
+            output = tmp_path_factory.mktemp("bundles") / precision
+            made[key] = swin_deploy.export(checkpoint_file, output, precision=precision, **options)
+        return made[key]
+
+    return bundle
+
+
+@pytest.fixture
+def own_bundle(bundles, tmp_path):
+    return shutil.copytree(bundles(), tmp_path / "bundle")
+
+
+@pytest.fixture
+def cli():
+    def run(*arguments, status=0):
+        result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return run

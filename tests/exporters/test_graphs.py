@@ -1,0 +1,116 @@
+"""What the exported files hold, and that they run with nothing of ours."""
+
+import numpy as np
+import onnx
+import onnx.inliner
+import onnxruntime
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import swin_deploy
+from swin_deploy.exporters.packing import PAIR_LIMIT, pack_linear
+from swin_deploy.images.preprocess import normalise
+from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.parity.measures import sqnr
+from tests.models import eager, hf_swin, noise, small_swin
+
+LIMITS = {"fp32": 90, "fp16": 45, "int8": 25}
+
+
+@pytest.mark.parametrize("precision", LIMITS)
+def test_a_fixed_batch_file_is_static_opset_17_and_runs_in_a_stock_session(precision, bundles):
+    path = bundles(precision, batch=1).path / "model.onnx"
+    onnx.checker.check_model(path, full_check=True)
+    model = onnx.inliner.inline_local_functions(onnx.load(path))
+    kinds = [node.op_type for node in model.graph.node]
+    assert {entry.domain: entry.version for entry in model.opset_import}[""] == 17
+    assert {node.domain for node in model.graph.node} == {""}
+    assert not {"Shape", "Range", "Where", "ScatterND"} & set(kinds)
+    assert kinds.count("LayerNormalization") == 11
+    x = noise((32, 32), 1)
+    (logits,) = onnxruntime.InferenceSession(path).run(["logits"], {"pixel_values": x})
+    assert logits.dtype == np.float32
+    assert sqnr(eager(small_swin(), x), logits) >= LIMITS[precision]
+
+
+def test_the_roll_is_slices_and_a_concat(bundles):
+    nodes = onnx.load(bundles().path / "model.onnx").graph.node
+    kinds = [node.op_type for node in nodes if node.name.startswith("stage1.block2/")]
+    assert (kinds.count("Slice"), kinds.count("Concat")) == (8, 4)
+
+
+@pytest.mark.parametrize(("precision", "kernels"), [("fp32", False), ("int8", False), ("int8", True)])
+@pytest.mark.parametrize("batch", [1, 2, 5])
+def test_each_row_equals_its_solo_run(precision, kernels, batch, bundles):
+    runner = swin_deploy.load(bundles(precision), kernels=kernels)
+    x = noise((32, 32), batch) * np.arange(1, batch + 1, dtype=np.float32)[:, None, None, None]
+    solo = np.concatenate([runner.run(row[None])["logits"] for row in x])
+    np.testing.assert_allclose(runner.run(x)["logits"], solo, atol=1e-5)
+
+
+def overflowing_swin():
+    model = small_swin()
+    model.layers[0].blocks[1].mlp.fc2.weight.data *= 1e5
+    return model
+
+
+def test_what_would_overflow_stays_in_fp32(tmp_path):
+    model, x = overflowing_swin(), noise((32, 32), 1)
+    assert np.abs(eager(lambda pixels: model.layers[0](model.patch_embed(pixels)), x)).max() > 7e4
+    bundle = swin_deploy.export(model, tmp_path, precision="fp16")
+    assert "stage1.block2" in bundle.manifest.kept_in_fp32
+    graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    assert (types["stage1.block2"], types["stage2.block2"]) == (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+    assert sqnr(eager(model, x), run_in_true_fp16(tmp_path, x)) >= 45
+
+
+def test_the_gate_sees_an_overflow_that_the_cpu_hides(tmp_path, monkeypatch):
+    model = overflowing_swin()
+    model.layers[0].blocks[1].mlp.fc2.weight.data.clamp_(-6e4, 6e4)
+    monkeypatch.setattr("swin_deploy.exporters.fp16._HIGHEST", np.inf)
+    with pytest.raises(swin_deploy.GateError) as caught:
+        swin_deploy.export(model, tmp_path, precision="fp16")
+    assert "FP16 range" in [stage.name for stage in caught.value.report.failures]
+
+
+def run_in_true_fp16(bundle, x):
+    """ONNX's reference evaluator really computes in float16, so it overflows as a GPU would."""
+    return ReferenceEvaluator(str(bundle / "model.onnx")).run(["logits"], {"pixel_values": x})[0]
+
+
+def test_v2_in_fp16_has_no_nan_on_padded_tokens(tmp_path):
+    model, x = small_swin(2, size=(36, 44)), noise((36, 44), 1)
+    swin_deploy.export(model, tmp_path, precision="fp16")
+    assert sqnr(eager(model, x), run_in_true_fp16(tmp_path, x)) >= 40
+
+
+@pytest.mark.parametrize("precision", LIMITS)
+@pytest.mark.parametrize("version", [1, 2])
+def test_features_are_gated_one_by_one(precision, version, tmp_path):
+    bundle = swin_deploy.export(small_swin(version, size=(38, 52)), tmp_path, precision=precision, outputs="features")
+    assert bundle.manifest.signature.outputs == {"stage1": (32, 9, 13), "stage2": (64, 5, 7)}
+    for stage in bundle.manifest.parity.stages:
+        assert stage.name == "FP16 range" or list(stage.outputs) == ["stage1", "stage2"]
+
+
+@pytest.mark.parametrize("precision", LIMITS)
+def test_uint8_input_is_right_at_padded_borders(precision, tmp_path):
+    model = hf_swin(task="Backbone", embed_dim=32, depths=[2, 2], num_heads=[1, 2], out_indices=[1, 2])
+    bundle = swin_deploy.export(model, tmp_path, size=(33, 46), precision=precision, input_type="uint8")
+    pixels = dead_leaves(7, (33, 46), 3)[None]
+    expected = eager(lambda x: model(x).feature_maps[0], normalise(pixels, bundle.manifest.preprocessing))
+    output = swin_deploy.load(bundle).run(pixels)["stage1"]
+    assert sqnr(expected[:, :, -1], output[:, :, -1]) >= LIMITS[precision]
+    assert sqnr(expected[..., -1], output[..., -1]) >= LIMITS[precision]
+
+
+@pytest.mark.parametrize(
+    "weight", [np.ones((3, 7)), np.zeros((1, 1)), np.random.RandomState(0).standard_t(3, (50, 999))]
+)
+def test_no_pair_of_weights_can_saturate(weight):
+    packed = pack_linear(weight.astype(np.float32), None)
+    assert np.abs(packed.weight.reshape(-1, 2).sum(axis=1, dtype=int)).max() <= PAIR_LIMIT
+    matrix = packed.weight.swapaxes(1, 2).reshape(len(packed.scale), -1) * packed.scale[:, None]
+    error = np.abs(matrix[: len(weight), : weight.shape[1]] - weight)
+    assert (error <= 0.501 * packed.scale[: len(weight), None]).all()

@@ -1,0 +1,78 @@
+"""Real engines from TensorRT for RTX, which builds without a GPU."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import swin_deploy
+from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.runners.device import find_gpu
+from tests.models import small_swin
+from tests.processes import LEAN, MAIN, python
+
+pytest.importorskip("tensorrt_rtx")
+RTX = {"backend": "tensorrt", "engine": "tensorrt-rtx", "compute_capability": "8.0"}
+without_gpu = pytest.mark.skipif(find_gpu() is not None, reason="this is the behaviour without a GPU")
+
+
+@pytest.mark.parametrize(
+    ("version", "size", "options"),
+    [
+        (1, 32, {"batch": "1:8:32", "workspace_mib": 256}),
+        (2, 32, {"opset": 19}),
+        (2, (38, 52), {"outputs": "features", "input_type": "uint8"}),
+        (1, (38, 52), {"lowering": "slices"}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_attention_fuses_and_int8_layers_multiply_in_int8(precision, version, size, options, photos, tmp_path):
+    if precision == "int8":
+        options = options | {"calibration_data": photos}
+    manifest = swin_deploy.export(
+        small_swin(version, size=size, num_heads=[2, 4]), tmp_path, precision=precision, **RTX, **options
+    ).manifest
+    assert manifest.engine.fused_attentions == 4
+    assert manifest.engine.int8_multiplies == (manifest.calibration.int8_layers if precision == "int8" else 0)
+    assert (tmp_path / "model.plan").stat().st_size > 100_000
+
+
+@without_gpu
+def test_without_a_gpu_it_builds_for_the_a100_and_says_the_engine_was_not_run(bundles, cli):
+    bundle = bundles("fp16", backend="tensorrt")
+    engine = bundle.manifest.engine
+    assert (engine.flavour, engine.compute_capability) == ("tensorrt-rtx", "8.0")
+    assert "Not run: TensorRT engine" in cli("verify", bundle.path).stdout
+    for arguments in (["bench"], ["verify", "--provider", "tensorrt"]):
+        assert "No usable NVIDIA GPU" in cli(*arguments, bundle.path, status=3).stderr
+    assert "CPU" in swin_deploy.load(bundle, provider="cpu").path
+
+
+def test_a_bundle_exported_without_tensorrt_is_built_later_without_torch(checkpoint_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("swin_deploy.request.installed_flavours", list)
+    bundle = swin_deploy.export(checkpoint_file, tmp_path, size=32, backend="tensorrt", precision="fp16")
+    with pytest.raises(swin_deploy.UnavailableError, match="swin-deploy build"):
+        swin_deploy.load(bundle)
+    flags = ("--engine", "tensorrt-rtx", "--compute-capability", "8.6", "--json")
+    manifest = json.loads(python(LEAN + MAIN, "build", tmp_path, *flags).stdout)
+    assert manifest["engine"]["compute_capability"] == "8.6"
+    assert "model.plan" in manifest["files"]
+    assert swin_deploy.verify(bundle).passed
+
+
+def test_a_plan_that_does_not_fit_says_how_to_rebuild(bundles, tmp_path):
+    manifest = bundles("fp16", **RTX).manifest
+    folder = shutil.copytree(bundles("fp16", **RTX), tmp_path / "bundle")
+    for change in ({"version": "1.0.0.1"}, {"flavour": "tensorrt"}):
+        seal(Bundle(folder, replace(manifest, engine=replace(manifest.engine, **change))))
+        with pytest.raises(swin_deploy.UnavailableError, match=r"was built by .*swin-deploy build"):
+            swin_deploy.load(folder)
+
+
+def test_refusals(bundles, cli):
+    assert "--calibration-data" in cli("export", "--backend", "tensorrt", "--precision", "int8", status=2).stderr
+    flags = ("--backend", "tensorrt", "--engine", "tensorrt-rtx", "--compute-capability", "6.1")
+    assert "8.0" in cli("export", *flags, status=2).stderr
+    assert "--backend tensorrt" in cli("build", bundles().path, status=2).stderr

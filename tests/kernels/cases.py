@@ -1,0 +1,68 @@
+"""Models whose every size is awkward for a vector unit, and the kernels' arithmetic written plainly."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from swin_deploy.eager.plain import PlainSwin
+from swin_deploy.exporters.fused import FusedLayers
+from swin_deploy.exporters.packing import GROUP, pack_linear
+from swin_deploy.kernels import instruction_set
+from tests.models import graph_of, load, noise, small_swin
+
+SOURCES = Path(__file__).parents[2] / "swin_deploy/kernels/src"
+needs_kernels = pytest.mark.skipif(not instruction_set(), reason="the fused kernels are not built, or need AVX2")
+
+RAGGED = {
+    "tiny": {"embed_dim": 5, "num_heads": [1, 2], "window": 2, "size": (9, 14), "patch_size": 2, "in_chans": 1},
+    "odd heads": {"embed_dim": 21, "num_heads": [3, 2], "window": 5, "size": (45, 70), "mlp_ratio": 3},
+    "several groups": {"embed_dim": 202, "num_heads": [2, 4], "window": 3, "size": (28, 20)},
+    "large window": {"embed_dim": 32, "window": 12, "size": (100, 60), "qkv_bias": False},
+    "many chunks": {"embed_dim": 48, "num_heads": [3, 3], "window": 7, "size": (112, 168)},
+    "one token": {"embed_dim": 16, "window": 4, "size": (6, 7), "patch_size": 3},
+}
+
+
+def ragged_case(name, version, batch=3):
+    """The checkpoint, its INT8 features graph and an input."""
+    options = RAGGED[name]
+    checkpoint = load(small_swin(version, **options))
+    graph = graph_of(checkpoint, options["size"], "features", lambda static: FusedLayers(static, False))
+    return checkpoint, graph, noise(options["size"], batch, options.get("in_chans", 3))
+
+
+def quantised_model(checkpoint):
+    """The plain model, with each linear layer rounding its input and weights as the kernels do."""
+    model = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)
+
+    def rounded(x):
+        low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
+        scale = ((high - low) / 255).clamp(min=1e-20)
+        zero = (-low / scale).round()
+        return ((x / scale + zero).round().clamp(0, 255) - zero) * scale
+
+    def linear(x, name):
+        weight = checkpoint.weights[f"{name}.weight"]
+        packed = pack_linear(weight, None)
+        matrix = packed.weight.swapaxes(1, 2).reshape(len(packed.scale), -1) * packed.scale[:, None]
+        matrix = torch.from_numpy(np.ascontiguousarray(matrix[: len(weight), : weight.shape[1]]))
+        x = torch.cat([rounded(group) for group in x.split(GROUP, -1)], -1)
+        return torch.nn.functional.linear(x, matrix, model.weights.get(f"{name}.bias"))
+
+    model.linear = linear
+    return model
+
+
+def compile_library(folder, sources, flags):
+    """Build sources into a library. Each file gets the instruction set that its name asks for."""
+    avx512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
+    own = {"isa_avx2": ["-mavx2", "-mfma"], "isa_avx512": avx512, "isa_avx512_vnni": [*avx512, "-mavx512vnni"]}
+    common = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}", *flags]
+    objects = [folder / f"{source.stem}.o" for source in sources]
+    for source, target in zip(sources, objects, strict=True):
+        subprocess.run([*common, *own.get(source.stem, []), "-c", source, "-o", target], check=True)
+    subprocess.run([*common, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
+    return folder / "kernels.so"

@@ -1,0 +1,113 @@
+"""Other builds and other CPUs: sanitizers, the C API's layout, VNNI, and emulated older processors."""
+
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+import swin_deploy
+from swin_deploy.exporters import packing
+from swin_deploy.exporters.fused import FusedLayers
+from swin_deploy.kernels import instruction_set
+from swin_deploy.parity.measures import sqnr
+from tests.kernels.cases import RAGGED, SOURCES, compile_library, needs_kernels, ragged_case
+from tests.models import eager, graph_of, load, noise, run_graph, small_swin
+from tests.processes import python
+
+pytestmark = needs_kernels
+HERE = SOURCES.parents[2] / "tests/kernels"
+needs_qemu = pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="qemu-user is not installed")
+
+# Runs each NAME.onnx in a folder on NAME.npy. Every tensor gets an allocation of its own, and every run a fresh
+# thread with fresh scratch memory, so that a sanitizer sees the true bounds.
+RUN_FOLDER = """
+import concurrent.futures, pathlib, sys, numpy, onnxruntime
+folder, tag, *libraries = sys.argv[1:]
+for path in pathlib.Path(folder).glob("*.onnx"):
+    options = onnxruntime.SessionOptions()
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False
+    options.intra_op_num_threads = 2
+    for library in libraries:
+        options.register_custom_ops_library(library)
+    session, x = onnxruntime.InferenceSession(path, options), numpy.load(path.with_suffix(".npy"))
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        numpy.save(f"{path}.{tag}", thread.submit(session.run, None, {"pixel_values": x}).result()[-1])
+"""
+
+
+def write_case(folder, name, graph, x):
+    onnx.save(graph, folder / f"{name}.onnx")
+    np.save(folder / f"{name}.npy", x)
+
+
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    library = compile_library(tmp_path, sorted(SOURCES.glob("*.cpp")), flags)
+    expected = {}
+    for name, version in ((name, version) for name in RAGGED for version in (1, 2)):
+        _, graph, x = ragged_case(name, version)
+        x[1], x[2, 0, 0, 0] = np.nan, np.inf
+        write_case(tmp_path, f"{name}{version}", graph, x)
+        expected[f"{name}{version}"] = run_graph(graph, x, fused=True)["stage2"]
+    runtimes = (
+        subprocess.check_output(["g++", f"-print-file-name={n}"], text=True).strip()
+        for n in ("libasan.so", "libstdc++.so")
+    )
+    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    for isa in ("avx2", "best"):
+        python(RUN_FOLDER, tmp_path, isa, library, env=environment | {"SWIN_DEPLOY_ISA": isa})
+        for name, wanted in expected.items():
+            assert sqnr(wanted[:1], np.load(tmp_path / f"{name}.onnx.{isa}.npy")[:1]) >= 30
+
+
+@pytest.mark.skipif(instruction_set() != "avx512", reason="this is for CPUs with AVX-512 but no VNNI")
+def test_the_vnni_build_gives_the_same_bits_with_its_one_instruction_emulated(tmp_path):
+    shared = [SOURCES / f"{name}.cpp" for name in ("call", "library", "operators", "pool", "isa_avx512_vnni")]
+    library = compile_library(tmp_path, [*shared, HERE / "vnni_trap.cpp"], ["-O3"])
+    assert b"vpdpbusd" in subprocess.check_output(["objdump", "-d", library])
+    cases = {
+        name: ragged_case(name, version, batch=1)[1:] for name, version in (("odd heads", 1), ("several groups", 2))
+    }
+    for name, case in cases.items():
+        write_case(tmp_path, name, *case)
+    python(RUN_FOLDER, tmp_path, "vnni", library)
+    for name, case in cases.items():
+        np.testing.assert_array_equal(
+            np.load(tmp_path / f"{name}.onnx.vnni.npy"), run_graph(*case, fused=True)["stage2"]
+        )
+
+
+@pytest.mark.skipif("ONNXRUNTIME_INCLUDE" not in os.environ, reason="ONNXRUNTIME_INCLUDE names no header folder")
+def test_the_declared_c_api_matches_the_real_header():
+    includes = [f"-I{os.environ['ONNXRUNTIME_INCLUDE']}", f"-I{SOURCES}"]
+    done = subprocess.run(
+        ["g++", "-std=c++17", "-fsyntax-only", *includes, HERE / "check_abi.cpp"], capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+
+
+@needs_qemu
+def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_path, monkeypatch):
+    model, x = small_swin(), noise((32, 32), 1)
+    for name, parameter in model.named_parameters():
+        if name.endswith("fc1.weight"):  # The worst case: every weight at full scale.
+            parameter.data = 0.1 * parameter.data.sign()
+    for name, limit in (("ours", packing.PAIR_LIMIT), ("stock", 255)):
+        monkeypatch.setattr(packing, "PAIR_LIMIT", limit)
+        write_case(tmp_path, name, graph_of(load(model), (32, 32), layers=lambda static: FusedLayers(static, True)), x)
+    for tag, *library in (["standard"], ["fused", swin_deploy.kernel_library_path()]):
+        python(RUN_FOLDER, tmp_path, tag, *library, prefix=["qemu-x86_64", "-cpu", "Haswell"])
+        ours, stock = (
+            sqnr(eager(model, x), np.load(tmp_path / f"{name}.onnx.{tag}.npy")) for name in ("ours", "stock")
+        )
+        assert ours >= 30 > 20 >= stock
+
+
+@needs_qemu
+@pytest.mark.parametrize(("cpu", "path"), [("Haswell", "fused kernels (avx2)"), ("IvyBridge", "standard operators")])
+def test_dispatch_on_older_cpus(cpu, path, bundles):
+    code = "import sys, swin_deploy as s; print(s.load(sys.argv[1]).path, s.verify(sys.argv[1]).passed)"
+    assert python(code, bundles("int8").path, prefix=["qemu-x86_64", "-cpu", cpu]).stdout.endswith(f"{path} True\n")

@@ -1,0 +1,214 @@
+"""Containers, prefixes, side files and broken checkpoints."""
+
+import argparse
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+import timm
+import torch
+import torchvision
+from safetensors.torch import save_file
+from torch.utils.flop_counter import FlopCounterMode
+
+from swin_deploy.errors import InputError
+from swin_deploy.static.summary import summarise
+from tests.models import hf_swin, load, randomised, saved, small_swin, timm_swin, torchvision_swin
+
+
+@pytest.fixture(scope="module")
+def state():
+    return small_swin().state_dict()
+
+
+def prefixed(state, prefix):
+    return {prefix + key: tensor for key, tensor in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda s: prefixed(s, "module._orig_mod.backbone."),
+        lambda s: prefixed(s, "module.") | {"n_averaged": torch.tensor(3)},
+        lambda s: {"state_dict": prefixed(s, "encoder."), "args": argparse.Namespace(lr=1), "best": np.float64(3)},
+        lambda s: {"anything": s, "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}},
+        lambda s: {key: tensor.double() for key, tensor in s.items()},
+    ],
+)
+@pytest.mark.parametrize("legacy", [False, True])
+def test_wrappers(wrap, legacy, state, checkpoint_file, tmp_path):
+    torch.save(wrap(state), tmp_path / "m.pth", _use_new_zipfile_serialization=not legacy)
+    assert load(tmp_path).sha256 == load(checkpoint_file).sha256
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(dtype, state, tmp_path):
+    save_file({key: tensor.to(dtype) for key, tensor in state.items()}, tmp_path / "m.safetensors")
+    weight = load(tmp_path / "m.safetensors").weights["head.weight"]
+    np.testing.assert_array_equal(weight, state["head.fc.weight"].to(dtype).float())
+
+
+@pytest.mark.parametrize(("ema_key", "raw_key"), [("state_dict_ema", "state_dict"), ("state_dict", "ema_state_dict")])
+def test_ema_weights_are_the_default_and_raw_ones_an_option(ema_key, raw_key, state, tmp_path):
+    raw = randomised(small_swin(), seed=1).state_dict()
+    path = saved({ema_key: state, raw_key: prefixed(raw, "module.")}, tmp_path / "m.pth")
+    assert "EMA" in load(path).guesses[0]
+    np.testing.assert_array_equal(load(path).weights["head.bias"], state["head.fc.bias"])
+    np.testing.assert_array_equal(load(path, weights="raw").weights["head.bias"], raw["head.fc.bias"])
+
+
+def test_old_timm_layout(state, checkpoint_file, tmp_path):
+    old = {
+        key.replace("layers.1.downsample", "layers.0.downsample").replace("head.fc", "head"): t
+        for key, t in state.items()
+    }
+    checkpoint = load(saved(old, tmp_path / "m.pth"))
+    assert (checkpoint.sha256, checkpoint.spec.dialect.name) == (load(checkpoint_file).sha256, "microsoft")
+
+
+def test_headless_and_replaced_heads(tmp_path):
+    assert load(saved(small_swin(num_classes=0), tmp_path / "m.pth")).spec.classes == 0
+    model = torchvision_swin()
+    model.head = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(64, 3))
+    assert load(model).spec.classes == 3
+    model.head = torch.nn.Sequential(torch.nn.Linear(64, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    assert load(model).spec.classes == 0
+    assert "head.2.weight" in load(model).left_out
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_pickle_with_a_side_effect_has_none(legacy, state, checkpoint_file, tmp_path):
+    class Call:
+        def __init__(self, function, *arguments):
+            self.reduced = (function, arguments)
+
+        def __reduce__(self):
+            return self.reduced
+
+    marker = tmp_path / "marker"
+    calls = [Call(os.mkdir, str(marker)), Call(exec, f"open({str(marker)!r}, 'w')"), Call(getattr, str, "upper")]
+    torch.save({"model": state, "meta": calls}, tmp_path / "m.pth", _use_new_zipfile_serialization=not legacy)
+    assert load(tmp_path / "m.pth").sha256 == load(checkpoint_file).sha256
+    assert not marker.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_programs_and_whole_models_are_refused(tmp_path):
+    torch.jit.trace(torch.nn.Linear(2, 2), torch.ones(2)).save(tmp_path / "script.pt")
+    with pytest.raises(InputError, match="TorchScript"):
+        load(tmp_path / "script.pt")
+    torch.save(small_swin(), tmp_path / "whole.pt")
+    with pytest.raises(InputError, match=r"state_dict\(\)"):
+        load(tmp_path / "whole.pt")
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: small_swin(1), lambda: small_swin(2), lambda: hf_swin(depths=[2, 2], num_heads=[1, 2])]
+)
+def test_every_missing_or_misshapen_tensor_is_an_error(build, tmp_path):
+    state = build().state_dict()
+    for key, tensor in state.items():
+        rest = {name: value for name, value in state.items() if name != key}
+        for broken in (rest, rest | {key: torch.cat([tensor, tensor[:1]])}):
+            with pytest.raises(InputError):
+                load(saved(broken, tmp_path / "m.pth"), window=4)
+
+
+def test_a_config_reveals_a_missing_last_block_or_head(tmp_path):
+    model = hf_swin()
+    model.save_pretrained(tmp_path)
+    for lost, cause in (("layers.3.blocks.1", "depths"), ("classifier", "classes")):
+        save_file({key: t for key, t in model.state_dict().items() if lost not in key}, tmp_path / "model.safetensors")
+        with pytest.raises(InputError, match=cause):
+            load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"patch_embed.proj.weight": torch.ones(32, 3, 2, 4, 4)}, "Video Swin"),
+        ({"layers.0.blocks.0.mlp._moe_layer.experts.w": torch.ones(1)}, "Swin-MoE"),
+        ({"layers.0.blocks.0.spatial_mlp.weight": torch.ones(1)}, "Swin-MLP"),
+        ({"layers.0.blocks.0.attn.qkv.lora_A": torch.ones(1)}, "lora_A"),
+        ({"norm.bias": torch.full([64], torch.nan)}, "NaN"),
+    ],
+)
+def test_other_models_are_refused_by_name(change, cause, state, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        load(saved(state | change, tmp_path / "m.pth"))
+
+
+def test_a_resnet_is_not_a_swin():
+    with pytest.raises(InputError, match="not a Swin"):
+        load(torchvision.models.resnet18())
+
+
+@pytest.mark.parametrize("name", ["m.pth", "m.safetensors"])
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 0.99])
+def test_truncated_file(name, share, state, tmp_path):
+    path = tmp_path / name
+    (torch.save if name.endswith("pth") else save_file)(dict(state), path)
+    os.truncate(path, int(path.stat().st_size * share))
+    with pytest.raises(InputError, match="truncated"):
+        load(path)
+
+
+def test_v2_without_a_recorded_window_names_the_flag(tmp_path):
+    with pytest.raises(InputError, match="--window"):
+        load(saved(timm_swin(2, 256, 8), tmp_path / "timm.pth"))
+    with pytest.raises(InputError, match="--built-for"):
+        load(saved(hf_swin(2, 256, 8), tmp_path / "hf.pth"), window=8)
+
+
+def test_timm_hub_folder(tmp_path):
+    options = {"embed_dim": 8, "depths": (2, 2, 2, 2), "num_heads": (1, 2, 2, 4), "num_classes": 2}
+    model = timm.create_model("swinv2_base_window12to16_192to256", **options)
+    timm.models._hub.save_for_hf(model, tmp_path, model_config={"label_names": ["a", "b"]})
+    spec = load(tmp_path).spec
+    assert [(stage.window, stage.pretrained_window) for stage in spec.stages] == [(16, 12)] * 3 + [(16, 6)]
+    assert (spec.size, spec.labels, spec.preprocessing.crop_fraction) == ((256, 256), ("a", "b"), 0.9)
+    assert spec.stages == load(model).spec.stages
+
+
+def test_config_json_with_a_byte_order_mark(tmp_path):
+    hf_swin(num_labels=2).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"id2label": {"1": "猫", "0": "café"}}
+    (tmp_path / "config.json").write_text(json.dumps(config, indent=1, ensure_ascii=False), "utf-8-sig", newline="\r\n")
+    assert load(tmp_path).spec.labels == ("café", "猫")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("l.txt", "café, noir\n猫"),
+        ("l.txt", "\ufeff\r\n café, noir \r\n\r\n猫\r\n\r\n"),
+        ("l.txt", "café, noir\r猫\r"),
+        ("l.json", '\ufeff["café, noir", "猫"]'),
+        ("l.JSON", '{"1": "猫", "0": "café, noir"}'),
+        ("l.json", '{"猫": 1, "café, noir": 0}'),
+    ],
+)
+def test_label_files(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content.encode())
+    assert load(small_swin(num_classes=2), labels=tmp_path / name).spec.labels == ("café, noir", "猫")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("café\nb".encode("cp1252"), "UTF-8"), ("a\nb".encode("utf-16"), "UTF-8"), (b"name\na\nb", "3 labels for 2")],
+)
+def test_bad_label_files(content, cause, tmp_path):
+    (tmp_path / "l.txt").write_bytes(content)
+    with pytest.raises(InputError, match=re.escape(cause)):
+        load(small_swin(num_classes=2), labels=tmp_path / "l.txt")
+
+
+def test_parameters_and_macs_match_pytorch():
+    model = torchvision_swin()
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 3, 200, 260))
+    summary = summarise(load(model), (200, 260))
+    assert summary["parameters"] == sum(parameter.numel() for parameter in model.parameters())
+    assert summary["macs"] == counter.get_total_flops() // 2

@@ -1,0 +1,95 @@
+import json
+
+import pytest
+
+import swin_deploy
+from swin_deploy.cli import main
+from tests.processes import python
+
+
+def test_the_public_names():
+    errors = {"GateError", "InputError", "SwinDeployError", "UnavailableError"}
+    assert set(swin_deploy.__all__) == errors | {
+        "__version__",
+        "build",
+        "export",
+        "kernel_library_path",
+        "load",
+        "verify",
+    }
+    assert set(main.commands) == {
+        "export",
+        "build",
+        "inspect",
+        "verify",
+        "bench",
+        "report",
+        "predict",
+        "triton",
+        "doctor",
+    }
+
+
+def test_help_imports_nothing_heavy():
+    code = (
+        "import sys; from swin_deploy.cli import main\n"
+        "for command in ([], *([name] for name in main.commands)): main([*command, '--help'], standalone_mode=False)\n"
+        "assert not {'torch', 'onnx', 'onnxruntime', 'transformers'} & set(sys.modules)"
+    )
+    assert "--precision fp32|fp16|int8" in python(code).stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--size 0", "sides of 1 to 4096"),
+        ("--size 100000", "sides of 1 to 4096"),
+        ("--size 4096x4096", "pixels in all"),
+        ("--size 3", "smaller than one 4x4 patch"),
+        ("--size 1x2x3", "HEIGHTxWIDTH"),
+        ("--size dynamic", "folded into constants"),
+        ("--size 224:448x224", "cannot be dynamic"),
+        ("--batch 8:4:2", "MIN <= OPT <= MAX"),
+        ("--batch 1:8", "MIN:OPT:MAX"),
+        ("--precision int4", "'fp32', 'fp16' or 'int8'"),
+        ("--opset 18", "17 or 19"),
+        ("--dialect keras", "torchvision"),
+        ("--window 7,7,7", "one number or 2"),
+        ("--mean 1,2", "2 numbers for 3 channels"),
+        ("--std 0", "greater than 0"),
+        ("--min-sqnr nan", "finite"),
+        ("--min-agreement 99", "--check-data"),
+        ("--check-data {empty}", "holds no images"),
+        ("--calibration-data {empty}/none", "is not a folder"),
+        ("--workspace-mib 5", "--backend tensorrt"),
+        ("--model {empty}", "should hold one checkpoint"),
+        ("--model {empty}/none.pth", "does not exist"),
+        ("--model no-such-user/no-such-swin", "hub did not serve it"),
+    ],
+)
+def test_bad_input_gets_status_2_and_the_cause(flags, cause, checkpoint_file, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    arguments = flags.format(empty=tmp_path).split()
+    result = cli("-q", "export", "--model", checkpoint_file, "--output", tmp_path / "out", *arguments, status=2)
+    assert cause in result.stderr
+    assert len(result.stderr.splitlines()) <= 2
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unknown_keyword():
+    with pytest.raises(swin_deploy.InputError, match="precison"):
+        swin_deploy.export(precison="int8")
+
+
+def test_json_is_all_that_goes_to_standard_output(checkpoint_file, tmp_path, cli):
+    result = cli("export", "--model", checkpoint_file, "--size", "32X48", "--output", tmp_path / "new/bundle", "--json")
+    assert "Writing the FP32 graph at 32x48" in result.stderr
+    assert json.loads(result.stdout) == json.loads(cli("inspect", tmp_path / "new/bundle", "--json").stdout)
+
+
+def test_doctor(cli):
+    findings = {finding["name"]: finding for finding in json.loads(cli("doctor", "--json").stdout)}
+    assert "CPUExecutionProvider" in findings["Providers"]["found"]
+    assert {"CPU features", "GPU", "INT8 kernels", "tensorrt"} <= findings.keys()
+    for finding in findings.values():
+        assert not finding["found"].startswith("missing") or finding["remedy"].startswith("pip install")

@@ -1,0 +1,71 @@
+"""The real Swin-T: the README's export from end to end, and what TensorRT makes of it."""
+
+import json
+
+import onnx
+import pytest
+
+import swin_deploy
+from swin_deploy.calibration.calibrate import calibrate
+from swin_deploy.calibration.qdq import QdqLayers
+from swin_deploy.exporters.bias_column import BiasColumnLayers
+from swin_deploy.exporters.fp16 import to_fp16
+from swin_deploy.exporters.fused import FusedLayers
+from swin_deploy.exporters.graph import emit, signature_of
+from swin_deploy.exporters.layers import FloatLayers
+from swin_deploy.exporters.simplify import simplify
+from swin_deploy.exporters.tensorrt import Target, build_plan
+from swin_deploy.images.feed import Feed
+from swin_deploy.options import DEFAULT_MODEL, Batch, CalibrationOptions, EngineOptions
+from swin_deploy.runners.probes import measure_peaks
+from swin_deploy.static.model import pin
+from tests.models import load
+from tests.processes import MAIN, python
+
+pytestmark = pytest.mark.real
+
+
+def test_the_readme_export(tmp_path, photos, cli):
+    python(MAIN, "export", "--size", 224, "--precision", "int8", cwd=tmp_path)
+    bundle = tmp_path / "bundle"
+    manifest = swin_deploy.load(bundle).manifest
+    fp32, *int8 = (stage.sqnr for stage in manifest.parity.stages if stage.status != "not run")
+    assert manifest.parity.reference.startswith("transformers")
+    assert fp32 >= 90
+    assert min(int8) >= 20
+    assert (bundle / "model.onnx").stat().st_size <= 36e6
+    assert manifest.labels[281] == "tabby, tabby cat"
+    assert len(json.loads(cli("predict", bundle, photos / "0/0.png", "--json").stdout)[0]["classes"]) == 5
+
+
+def test_masks_do_not_blow_up_the_file():
+    checkpoint = load(DEFAULT_MODEL)
+    statics = (pin(checkpoint.spec, checkpoint.weights, size) for size in ((224, 224), (800, 1344)))
+    small, large = (
+        simplify(emit(FusedLayers(s, True), signature_of(s, Batch(), "logits", "float32"))).ByteSize() for s in statics
+    )
+    assert large <= 1.25 * small
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_tensorrt_fuses_all_attention_and_multiplies_in_int8(precision, photos, tmp_path):
+    pytest.importorskip("tensorrt_rtx")
+    checkpoint = load(DEFAULT_MODEL)
+    static = pin(checkpoint.spec, checkpoint.weights, (224, 224))
+    for batch in (Batch(), Batch(1, 8, 32)):
+        signature = signature_of(static, batch, "logits", "float32")
+        if precision == "fp16":
+            layers = (BiasColumnLayers if batch.fixed else FloatLayers)(static, "gather")
+        elif batch.fixed:
+            # The scales do not matter here, only that all 51 layers are quantised.
+            options = {"calibration_data": photos / "0", "calibration_method": "max", "calibration_sqnr": -99}
+            layers = QdqLayers(static, "gather", calibrate(checkpoint, signature, CalibrationOptions.take(options)))
+        graph = simplify(emit(layers, signature))
+        peaks = measure_peaks(
+            graph, onnx.TensorProto.FLOAT, [Feed.of(None, signature, checkpoint.spec.preprocessing).subset([0])]
+        )
+        onnx.save(to_fp16(graph, peaks)[0], tmp_path / "model.onnx")
+        _, engine = build_plan(
+            tmp_path / "model.onnx", signature, Target("tensorrt-rtx", "8.0"), EngineOptions.take({})
+        )
+        assert (engine.fused_attentions, engine.int8_multiplies) == (12, 51 if precision == "int8" else 0)

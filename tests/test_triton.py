@@ -1,0 +1,68 @@
+import shutil
+from dataclasses import replace
+
+import onnxruntime
+import pytest
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2 as schema
+
+from swin_deploy.bundle.manifest import Engine
+from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.kernels import instruction_set
+from tests.conftest import LABELS
+from tests.models import noise
+
+
+def config_of(repository):
+    return text_format.Parse((repository / "swin/config.pbtxt").read_text("utf-8"), schema.ModelConfig())
+
+
+@pytest.mark.skipif(not instruction_set(), reason="the fused kernels do not run here")
+def test_an_int8_bundle_with_batching_labels_and_kernels(bundles, tmp_path, cli):
+    repository = tmp_path / 'my "models" é'
+    cli("triton", bundles("int8").path, "--output", repository, "--mount", repository)
+    config = config_of(repository)
+    assert (config.name, config.backend, config.max_batch_size) == ("swin", "onnxruntime", 8)
+    assert config.dynamic_batching.max_queue_delay_microseconds == 100
+    assert (config.input[0].data_type, config.input[0].dims, config.output[0].dims) == (
+        schema.TYPE_FP32,
+        [3, 32, 32],
+        [10],
+    )
+    assert (repository / "swin" / config.output[0].label_filename).read_text("utf-8").splitlines() == LABELS
+    # What Triton's backend does with this config.
+    options = onnxruntime.SessionOptions()
+    options.register_custom_ops_library(*config.model_operations.op_library_filename)
+    session = onnxruntime.InferenceSession(repository / "swin/1/model.onnx", options)
+    assert session.run([config.output[0].name], {config.input[0].name: noise((32, 32), 3)})[0].shape == (3, 10)
+
+
+@pytest.mark.parametrize(("batch", "leading"), [(3, 3), ("2:2:4", -1)])
+def test_graphs_that_cannot_take_every_batch_state_the_axis(batch, leading, bundles, tmp_path, cli):
+    result = cli("triton", bundles(batch=batch, input_type="uint8").path, "--output", tmp_path)
+    config = config_of(tmp_path)
+    assert (config.max_batch_size, config.input[0].dims) == (0, [leading, 32, 32, 3])
+    assert config.input[0].data_type == schema.TYPE_UINT8
+    assert "no dynamic batching" in result.stderr
+
+
+def test_only_regular_tensorrt_plans_are_offered(bundles, tmp_path, cli):
+    source = bundles("fp16", backend="tensorrt", engine="none")
+    folder = shutil.copytree(source, tmp_path / "bundle")
+    (folder / "model.plan").write_bytes(b"only copied, never opened")
+    for flavour, status in (("tensorrt-rtx", 2), ("tensorrt", 0)):
+        seal(Bundle(folder, replace(source.manifest, engine=Engine(flavour, "11.1", "8.0"))))
+        cli("triton", folder, "--output", tmp_path / "models", status=status)
+    config = config_of(tmp_path / "models")
+    assert (config.backend, config.optimization.cuda.graphs) == ("tensorrt", True)
+    assert (tmp_path / "models/swin/1/model.plan").exists()
+
+
+def test_it_replaces_only_its_own_model(bundles, tmp_path, cli):
+    arguments = ("triton", bundles().path, "--output", tmp_path)
+    cli(*arguments)
+    cli(*arguments)
+    (tmp_path / "swin/2").mkdir()
+    cli(*arguments, status=2)
+    cli(*arguments, "--name", "../out", status=2)
+    assert (tmp_path / "swin/2").exists()
