@@ -139,3 +139,4 @@ def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 def show_progress() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
+    log.propagate = False

@@ -130,9 +130,8 @@ def main(
         ),
     )
     for batch, t in times.items():
-        click.echo(
-            f"Batch {batch}: the fused kernels reach {t[PEAK] / t[FUSED]:.0%} of the INT8 peak of {macs * batch / t[PEAK] / 1e6:.0f} GMAC/s."
-        )
+        share, rate = t[PEAK] / t[FUSED], macs * batch / t[PEAK] / 1e6
+        click.echo(f"Batch {batch}: the fused kernels reach {share:.0%} of the INT8 peak of {rate:.0f} GMAC/s.")
     if plot and scores:
         plot_tradeoff(
             {name: (times[batches[0]][name], scores[name].sqnr) for name in makers if name != EAGER},

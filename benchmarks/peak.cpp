@@ -12,15 +12,16 @@
 #include "../swin_deploy/kernels/src/vector_avx2.h"
 #endif
 
-constexpr size_t kSums = swin::kLanes == 16 ? 20 : 10, kSteps = 5000000;
+constexpr size_t kSums = swin::kLanes == 16 ? 20 : 8, kSteps = 5000000;
 
 static void spin() {
   swin::Sums sums[kSums] = {};
-  swin::Ints a = {}, b = {};
+  swin::Ints a[2] = {}, b[2] = {};
+  asm volatile("" : "+v"(b[0]), "+v"(b[1]));
   for (size_t step = 0; step < kSteps; ++step) {
 #pragma GCC unroll 20
     for (auto& sum : sums) {
-      asm volatile("" : "+v"(a), "+v"(b));
+      asm volatile("" : "+v"(a[0]), "+v"(a[1]));
       sum = swin::add_dot(sum, a, b);
     }
   }
@@ -35,5 +36,5 @@ int main(int argc, char** argv) {
   for (size_t i = 0; i < count; ++i) threads.emplace_back(spin);
   for (auto& thread : threads) thread.join();
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  std::printf("%.1f\n", 1e-9 * count * kSteps * kSums * 4 * swin::kLanes / seconds.count());
+  std::printf("%.1f\n", 1e-9 * count * kSteps * kSums * 4 * swin::kDotQuads * swin::kLanes / seconds.count());
 }

@@ -17,11 +17,14 @@ GROUP = 384
 # Without VNNI, x86 adds two neighbouring uint8 x int8 products in a saturating int16.
 # 255 * 128 fits, so neighbouring weights may sum to this much.
 PAIR_LIMIT = 128
+# There, our kernels also add a pair to the same pair of the next quad, with activations of at most 186.
+# The positive weights of those four, and the negative ones, may each sum to this much.
+FOUR_LIMIT = 176
 
 
 @dataclass(frozen=True)
 class PackedLinear:
-    """A linear layer with its inputs padded to whole quads and its outputs to whole panels.
+    """A linear layer with its inputs padded to an even number of quads and its outputs to whole panels.
 
     weight: int8 [panels, quads, PANEL, QUAD], the order in which the kernels read it.
     scale, bias: one for each padded output.
@@ -38,10 +41,16 @@ def pack_linear(weight: Array, bias: Array | None) -> PackedLinear:
     """Quantise [outputs, inputs] with one scale for each output."""
     outputs, inputs = weight.shape
     extra = round_up(outputs, PANEL) - outputs
-    weight = np.pad(weight, ((0, extra), (0, round_up(inputs, QUAD) - inputs)))
-    pairs = np.abs(weight[:, 0::2] + weight[:, 1::2]).max(axis=1)
-    # Rounding moves a pair's sum by at most one, so a sum just inside the limit stays inside it.
-    scale = np.maximum(np.abs(weight).max(axis=1) / 127, pairs / (PAIR_LIMIT - 0.01))
+    weight = np.pad(weight, ((0, extra), (0, round_up(inputs, 2 * QUAD) - inputs)))
+    fours = weight.reshape(len(weight), -1, 2, 2, 2)  # [output, step, quad, pair, member]
+    a, b, c, d = (fours[:, :, quad, :, member] for quad in (0, 1) for member in (0, 1))
+    # Rounding moves a weight by at most a half, so each sum must start that much inside its limit.
+    needs = (
+        np.abs(fours) / 127,
+        np.maximum(np.abs(a + b), np.abs(c + d)) / (PAIR_LIMIT - 0.01),
+        (np.abs(a) + np.abs(b) + np.abs(c) + np.abs(d) + np.abs(a + b + c + d)) / 2 / (FOUR_LIMIT - 1.01),
+    )
+    scale = np.max([need.reshape(len(weight), -1).max(axis=1) for need in needs], axis=0)
     scale = np.maximum(scale, np.finfo(np.float32).tiny)
     integers = np.rint(weight / scale[:, None]).astype(np.int8)
     sums = np.add.reduceat(integers, np.arange(0, inputs, GROUP), axis=1, dtype=np.int32)

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -11,6 +12,7 @@ from swin_deploy.images.synthetic import dead_leaves
 from tests.models import saved, small_swin
 
 torch.set_num_threads(1)
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 LABELS = ["cat", "<script>alert(1)</script>", "[bold]café[/bold]", "猫", *(f"class {i}" for i in range(4, 10))]
 

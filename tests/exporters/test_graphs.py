@@ -8,7 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import swin_deploy
-from swin_deploy.exporters.packing import PAIR_LIMIT, pack_linear
+from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.parity.measures import sqnr
@@ -108,9 +108,13 @@ def test_uint8_input_is_right_at_padded_borders(precision, tmp_path):
 @pytest.mark.parametrize(
     "weight", [np.ones((3, 7)), np.zeros((1, 1)), np.random.RandomState(0).standard_t(3, (50, 999))]
 )
-def test_no_pair_of_weights_can_saturate(weight):
+def test_no_activation_can_overflow_an_int16_step(weight):
     packed = pack_linear(weight.astype(np.float32), None)
-    assert np.abs(packed.weight.reshape(-1, 2).sum(axis=1, dtype=int)).max() <= PAIR_LIMIT
+    # [panel, step, quad, output, pair, member]
+    grouped = packed.weight.reshape(len(packed.weight), -1, 2, 16, 2, 2).astype(int)
+    for one_sign in (grouped.clip(0), (-grouped).clip(0)):
+        assert 255 * one_sign.sum(axis=5).max() < 2**15
+        assert 186 * one_sign.sum(axis=(2, 5)).max() < 2**15
     matrix = packed.weight.swapaxes(1, 2).reshape(len(packed.scale), -1) * packed.scale[:, None]
     error = np.abs(matrix[: len(weight), : weight.shape[1]] - weight)
     assert (error <= 0.501 * packed.scale[: len(weight), None]).all()

@@ -11,11 +11,13 @@ from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.exporters.packing import GROUP, pack_linear
 from swin_deploy.kernels import instruction_set
+from swin_deploy.parity.measures import sqnr
 from tests.models import graph_of, load, noise, small_swin
 
 SOURCES = Path(__file__).parents[2] / "swin_deploy/kernels/src"
 needs_kernels = pytest.mark.skipif(not instruction_set(), reason="the fused kernels are not built, or need AVX2")
 
+STEPS = ["stem", "stage1.block1", "stage1.block2", "stage1.merge", "stage2.block1", "stage2.block2"]
 RAGGED = {
     "tiny": {"embed_dim": 5, "num_heads": [1, 2], "window": 2, "size": (9, 14), "patch_size": 2, "in_chans": 1},
     "odd heads": {"embed_dim": 21, "num_heads": [3, 2], "window": 5, "size": (45, 70), "mlp_ratio": 3},
@@ -34,13 +36,13 @@ def ragged_case(name, version, batch=3):
     return checkpoint, graph, noise(options["size"], batch, options.get("in_chans", 3))
 
 
-def quantised_model(checkpoint):
+def quantised_model(checkpoint, vnni):
     """The plain model, with each linear layer rounding its input and weights as the kernels do."""
     model = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)
 
     def rounded(x):
         low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
-        scale = ((high - low) / 255).clamp(min=1e-20)
+        scale = ((high - low) / (255 if vnni else 185)).clamp(min=1e-20)
         zero = (-low / scale).round()
         return ((x / scale + zero).round().clamp(0, 255) - zero) * scale
 
@@ -66,3 +68,15 @@ def compile_library(folder, sources, flags):
         subprocess.run([*common, *own.get(source.stem, []), "-c", source, "-o", target], check=True)
     subprocess.run([*common, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
     return folder / "kernels.so"
+
+
+def assert_steps_match(checkpoint, x, seen, vnni):
+    """Each step's output against the plain model on the same input, where `seen` has the outputs in order.
+
+    Quantisation alone leaves about 40 dB. The reference quantises too, so only rare rounding flips remain.
+    """
+    given = torch.from_numpy(x)
+    for (name, step), output in zip(quantised_model(checkpoint, vnni).steps(), seen, strict=True):
+        wanted = step(given)
+        given = torch.from_numpy(output).reshape(wanted.shape)
+        assert sqnr(wanted.numpy(), given.numpy()) >= (100 if name == "stem" else 47), name

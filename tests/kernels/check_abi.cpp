@@ -46,7 +46,9 @@ CHECK_CALLBACK(compute, KernelComputeV2)
 CHECK_PLACE(input_optionality, GetInputCharacteristic)
 CHECK_PLACE(output_optionality, GetOutputCharacteristic)
 CHECK_PLACE(input_memory, GetInputMemoryType)
-static_assert(sizeof(CustomOp) == offsetof(OrtCustomOp, GetMayInplace));
+CHECK_CALLBACK(in_place_pairs, GetMayInplace)
+CHECK_CALLBACK(release_pairs, ReleaseMayInplace)
+static_assert(sizeof(CustomOp) == offsetof(OrtCustomOp, ReleaseAliasMap) + sizeof(void*));
 static_assert(offsetof(OrtApiBase, GetApi) == offsetof(ApiBase, get_api));
 
 static_assert(int(Element::kFloat) == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);

@@ -13,7 +13,8 @@ from swin_deploy.exporters import packing
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import instruction_set
 from swin_deploy.parity.measures import sqnr
-from tests.kernels.cases import RAGGED, SOURCES, compile_library, needs_kernels, ragged_case
+from swin_deploy.runners.probes import with_outputs
+from tests.kernels.cases import RAGGED, SOURCES, STEPS, assert_steps_match, compile_library, needs_kernels, ragged_case
 from tests.models import eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import python
 
@@ -34,13 +35,17 @@ for path in pathlib.Path(folder).glob("*.onnx"):
         options.register_custom_ops_library(library)
     session, x = onnxruntime.InferenceSession(path, options), numpy.load(path.with_suffix(".npy"))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        numpy.save(f"{path}.{tag}", thread.submit(session.run, None, {"pixel_values": x}).result()[-1])
+        numpy.savez(f"{path}.{tag}", *thread.submit(session.run, None, {"pixel_values": x}).result())
 """
 
 
 def write_case(folder, name, graph, x):
     onnx.save(graph, folder / f"{name}.onnx")
     np.save(folder / f"{name}.npy", x)
+
+
+def outputs_of(folder, name, tag):
+    return list(np.load(folder / f"{name}.onnx.{tag}.npz").values())
 
 
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
@@ -60,24 +65,18 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     for isa in ("avx2", "best"):
         python(RUN_FOLDER, tmp_path, isa, library, env=environment | {"SWIN_DEPLOY_ISA": isa})
         for name, wanted in expected.items():
-            assert sqnr(wanted[:1], np.load(tmp_path / f"{name}.onnx.{isa}.npy")[:1]) >= 30
+            assert sqnr(wanted[:1], outputs_of(tmp_path, name, isa)[-1][:1]) >= 30
 
 
 @pytest.mark.skipif(instruction_set() != "avx512", reason="this is for CPUs with AVX-512 but no VNNI")
-def test_the_vnni_build_gives_the_same_bits_with_its_one_instruction_emulated(tmp_path):
+def test_the_vnni_build_is_right_with_its_one_instruction_emulated(tmp_path):
     shared = [SOURCES / f"{name}.cpp" for name in ("call", "library", "operators", "pool", "isa_avx512_vnni")]
     library = compile_library(tmp_path, [*shared, HERE / "vnni_trap.cpp"], ["-O3"])
     assert b"vpdpbusd" in subprocess.check_output(["objdump", "-d", library])
-    cases = {
-        name: ragged_case(name, version, batch=1)[1:] for name, version in (("odd heads", 1), ("several groups", 2))
-    }
-    for name, case in cases.items():
-        write_case(tmp_path, name, *case)
+    checkpoint, graph, x = ragged_case("several groups", 1, batch=1)
+    write_case(tmp_path, "case", onnx.load_from_string(with_outputs(graph, STEPS)), x)
     python(RUN_FOLDER, tmp_path, "vnni", library)
-    for name, case in cases.items():
-        np.testing.assert_array_equal(
-            np.load(tmp_path / f"{name}.onnx.vnni.npy"), run_graph(*case, fused=True)["stage2"]
-        )
+    assert_steps_match(checkpoint, x, outputs_of(tmp_path, "case", "vnni")[2:], vnni=True)
 
 
 @pytest.mark.skipif("ONNXRUNTIME_INCLUDE" not in os.environ, reason="ONNXRUNTIME_INCLUDE names no header folder")
@@ -95,14 +94,14 @@ def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_p
     for name, parameter in model.named_parameters():
         if name.endswith("fc1.weight"):  # The worst case: every weight at full scale.
             parameter.data = 0.1 * parameter.data.sign()
-    for name, limit in (("ours", packing.PAIR_LIMIT), ("stock", 255)):
-        monkeypatch.setattr(packing, "PAIR_LIMIT", limit)
+    for name in ("ours", "stock"):
+        if name == "stock":
+            monkeypatch.setattr(packing, "PAIR_LIMIT", 1000)
+            monkeypatch.setattr(packing, "FOUR_LIMIT", 1000)
         write_case(tmp_path, name, graph_of(load(model), (32, 32), layers=lambda static: FusedLayers(static, True)), x)
     for tag, *library in (["standard"], ["fused", swin_deploy.kernel_library_path()]):
         python(RUN_FOLDER, tmp_path, tag, *library, prefix=["qemu-x86_64", "-cpu", "Haswell"])
-        ours, stock = (
-            sqnr(eager(model, x), np.load(tmp_path / f"{name}.onnx.{tag}.npy")) for name in ("ours", "stock")
-        )
+        ours, stock = (sqnr(eager(model, x), *outputs_of(tmp_path, name, tag)) for name in ("ours", "stock"))
         assert ours >= 30 > 20 >= stock
 
 

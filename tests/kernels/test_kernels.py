@@ -3,15 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
-import torch
 
 import swin_deploy
 from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.kernels import DOMAIN
+from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.parity.measures import sqnr
 from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.runners.probes import with_outputs
-from tests.kernels.cases import RAGGED, needs_kernels, quantised_model, ragged_case
+from tests.kernels.cases import RAGGED, STEPS, assert_steps_match, needs_kernels, ragged_case
 from tests.models import eager, graph_of, hf_swin, load, noise, run_graph
 
 pytestmark = needs_kernels
@@ -22,22 +21,16 @@ SCATTER_SLOT = 12  # The kernels never read these values.
 def isa(request, monkeypatch):
     """Caps the instruction set. On a lesser CPU, several of these are the same."""
     monkeypatch.setenv("SWIN_DEPLOY_ISA", request.param)
+    return instruction_set.__wrapped__()
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", RAGGED)
 def test_each_kernel_matches_a_plain_reference(name, version, isa):
-    """Quantisation alone leaves about 40 dB. The reference quantises too, so only rare rounding flips remain."""
     checkpoint, graph, x = ragged_case(name, version)
-    steps = dict(quantised_model(checkpoint).steps())
-    session = open_session(with_outputs(graph, steps), threads=2, fused=True)
-    given = torch.from_numpy(x)
-    for (step, run), seen in zip(
-        steps.items(), session.run([f"probe/{s}" for s in steps], {"pixel_values": x}), strict=True
-    ):
-        wanted = run(given)
-        given = torch.from_numpy(seen).reshape(wanted.shape)
-        assert sqnr(wanted.numpy(), given.numpy()) >= (100 if step == "stem" else 47), step
+    session = open_session(with_outputs(graph, STEPS), threads=2, fused=True)
+    seen = session.run([f"probe/{step}" for step in STEPS], {"pixel_values": x})
+    assert_steps_match(checkpoint, x, seen, vnni=isa == "avx512-vnni")
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -87,8 +87,8 @@ def test_measures():
     assert sqnr(np.ones((1, 2)), np.array([[1, np.nan]])) < 0
     # Of 100 images of class 0, the bundle loses 10 and gains 2.
     reference, bundle = np.eye(6)[[0] * 90 + [1] * 10], np.eye(6)[[1] * 10 + [0] * 82 + [1] * 8]
-    tally = Tally(classify=True)
-    tally.add(["x"] * 100, {"logits": reference + [0.5, 0, 0, 0, 0, 0]}, {"logits": bundle + [0.5, 0, 0, 0, 0, 0]})
+    tally, runner_up = Tally(classify=True), 0.5 * np.eye(6)[0]
+    tally.add(["x"] * 100, {"logits": reference + runner_up}, {"logits": bundle + runner_up})
     top1, top5 = tally.accuracy([0] * 100)
     assert (tally.agreement, top1.reference, top1.bundle, top5.bundle) == (88, 90, 82, 100)
     assert top1.interval == pytest.approx((-14.60, -1.08), abs=0.01)

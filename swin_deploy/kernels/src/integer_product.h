@@ -28,15 +28,16 @@ __attribute__((noinline)) void integer_tile(const uint8_t* bytes, size_t stride,
   }
   size_t offset = 0;
   do {
-    Ints weights[Vectors];
-    SWIN_UNROLL for (size_t v = 0; v < Vectors; ++v) weights[v] = load_quads(slab.weights[v] + offset);
-    __builtin_prefetch(upcoming + offset, 0, 2);
-    SWIN_UNROLL for (size_t r = 0; r < Rows; ++r) {
-      const Ints quad = splat_quad(bytes + r * stride);
-      SWIN_UNROLL for (size_t v = 0; v < Vectors; ++v) sums[r][v] = add_dot(sums[r][v], quad, weights[v]);
+    Ints weights[Vectors][kDotQuads], quads[kDotQuads];
+    SWIN_UNROLL for (size_t q = 0; q < kDotQuads; ++q, offset += kQuadBytes) {
+      SWIN_UNROLL for (size_t v = 0; v < Vectors; ++v) weights[v][q] = load_quads(slab.weights[v] + offset);
+      __builtin_prefetch(upcoming + offset, 0, 2);
     }
-    bytes += kQuad;
-    offset += kQuadBytes;
+    SWIN_UNROLL for (size_t r = 0; r < Rows; ++r) {
+      SWIN_UNROLL for (size_t q = 0; q < kDotQuads; ++q) quads[q] = splat_quad(bytes + r * stride + q * kQuad);
+      SWIN_UNROLL for (size_t v = 0; v < Vectors; ++v) sums[r][v] = add_dot(sums[r][v], quads, weights[v]);
+    }
+    bytes += kDotQuads * kQuad;
   } while (offset < slab.quads * kQuadBytes);
 
   // A group's sum is below 2 ** 24, so cancelling the zero point in floats is exact.
@@ -55,7 +56,7 @@ __attribute__((noinline)) void integer_tile(const uint8_t* bytes, size_t stride,
 // Writes input[rows] * layer[columns] + bias to the top left of `out`. The columns start at a panel and are
 // rounded up to one. A slab stays in the first-level cache while the rows stream past it.
 inline void multiply(const QuantisedRows& input, Range rows, const Linear& layer, Range columns, Matrix out) {
-  const size_t quads = ceil_div(layer.inputs, kQuad), groups = ceil_div(layer.inputs, kGroup);
+  const size_t quads = quad_count(layer.inputs), groups = ceil_div(layer.inputs, kGroup);
   const size_t padded = round_up(layer.outputs, kPanel), end = round_up(columns.end(), kPanel);
   const auto weights_at = [&](size_t column, size_t group) {
     column = least(column, padded - kLanes);

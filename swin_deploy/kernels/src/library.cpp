@@ -79,6 +79,14 @@ Registration describe(const Operator& op) {
   r.create = create;
   r.compute = compute;
   r.destroy = [](void* kernel) { delete static_cast<Instance*>(kernel); };
+  if (op.in_place) {
+    r.in_place_pairs = [](int** inputs, int** outputs) {
+      static int first = 0;
+      *inputs = *outputs = &first;
+      return size_t{1};
+    };
+    r.release_pairs = [](int*, int*) {};
+  }
   return r;
 }
 

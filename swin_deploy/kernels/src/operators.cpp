@@ -21,7 +21,7 @@ Linear read_linear(Call& call, size_t inputs, size_t outputs) {
   const size_t padded = round_up(outputs, kPanel);
   return {inputs,
           outputs,
-          call.next<int8_t>("a packed weight", {padded / kPanel, ceil_div(inputs, kQuad), kPanel, kQuad}).data,
+          call.next<int8_t>("a packed weight", {padded / kPanel, quad_count(inputs), kPanel, kQuad}).data,
           call.next("a weight scale", {padded}).data,
           call.next("a bias", {padded}).data,
           call.next("a weight sum", {ceil_div(inputs, kGroup), padded}).data};
@@ -108,11 +108,11 @@ constexpr char kMergeInputs[] = "fffbfffi";
 
 const std::array<Operator, 8> kOperators = {{
     {"Embed", "fffff", run_embed},
-    {"Attention", kAttentionInputs, run_attention},
-    {"ShiftedAttention", kAttentionInputs, run_attention},
-    {"PaddedAttention", kAttentionInputs, run_attention},
-    {"ShiftedPaddedAttention", kAttentionInputs, run_attention},
-    {"Mlp", "fffbfffbfff", run_mlp},
+    {"Attention", kAttentionInputs, run_attention, true},
+    {"ShiftedAttention", kAttentionInputs, run_attention, true},
+    {"PaddedAttention", kAttentionInputs, run_attention, true},
+    {"ShiftedPaddedAttention", kAttentionInputs, run_attention, true},
+    {"Mlp", "fffbfffbfff", run_mlp, true},
     {"Merge", kMergeInputs, run_merge},
     {"PaddedMerge", kMergeInputs, run_merge},
 }};

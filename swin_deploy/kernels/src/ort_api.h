@@ -9,8 +9,8 @@
 
 namespace swin::ort {
 
-// The first version with KernelContext_ParallelFor.
-constexpr uint32_t kApiVersion = 17;
+// The first version that lets an operator write its output over an input.
+constexpr uint32_t kApiVersion = 18;
 
 struct Status;
 struct SessionOptions;
@@ -75,6 +75,9 @@ struct CustomOp {
   Status* (*create)(const CustomOp*, const Api*, const KernelInfo*, void** kernel);
   Status* (*compute)(void* kernel, Context*);
   void* shape_and_version_callbacks[3];
+  size_t (*in_place_pairs)(int** inputs, int** outputs);
+  void (*release_pairs)(int* inputs, int* outputs);
+  void* alias_callbacks[2];
 };
 
 }  // namespace swin::ort

@@ -18,6 +18,9 @@ static constexpr size_t round_up(size_t value, size_t step) { return ceil_div(va
 static constexpr size_t least(size_t a, size_t b) { return a < b ? a : b; }
 static constexpr size_t most(size_t a, size_t b) { return a < b ? b : a; }
 
+// Inputs are padded with zero weights to an even number of quads.
+static constexpr size_t quad_count(size_t inputs) { return round_up(inputs, 2 * kQuad) / kQuad; }
+
 struct Linear {
   size_t inputs, outputs;
   const int8_t* weight;  // [panels][quads][kPanel][kQuad]

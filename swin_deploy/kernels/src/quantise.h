@@ -48,7 +48,7 @@ inline void quantise_group(Matrix from, size_t width, const Transform& transform
     }
     const Floats low = reduce_each(lows, [](Floats a, Floats b) { return min(a, b); });
     const Floats high = reduce_each(highs, [](Floats a, Floats b) { return max(a, b); });
-    const Floats scale = max(splat(1e-20f), fma(high, splat(0), (high - low) * splat(1.0f / 255)));
+    const Floats scale = max(splat(1e-20f), fma(high, splat(0), (high - low) * splat(1 / kActivationSteps)));
     float inverses[kLanes], zeros[kLanes];
     store(inverses, splat(1) / scale);
     // A whole zero point keeps zero exact, which GELU's many near-zero outputs need.

@@ -10,7 +10,7 @@
 namespace swin {
 namespace {
 
-constexpr size_t kTasksPerThread = 2;
+constexpr size_t kTasksPerThread = 4;
 
 // Enough tokens to repay streaming a layer's weights, and few enough to stay in the second-level cache.
 inline size_t chunk_rows(size_t width) { return 49 * least(ceil_div(width, 96), 4); }
@@ -19,7 +19,7 @@ inline size_t chunk_rows(size_t width) { return 49 * least(ceil_div(width, 96), 
 template <class Phases>
 inline void schedule(Pool& pool, size_t total, size_t unit_rows, size_t width, const Phases& phases) {
   const size_t step = most(chunk_rows(width) / unit_rows, 1), chunks = ceil_div(total, step);
-  if (chunks < 2 * kTasksPerThread * pool.width()) return phases(Range{0, total}, pool);
+  if (chunks < kTasksPerThread * pool.width()) return phases(Range{0, total}, pool);
   pool.for_each(chunks, [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
 }
 

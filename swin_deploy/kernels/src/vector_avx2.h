@@ -61,8 +61,12 @@ inline void store_bytes(uint8_t* to, Floats a, Floats b) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(bytes));
 }
 
-inline Sums add_dot(Sums sums, Ints activations, Ints weights) {
-  return sums + Sums(_mm256_madd_epi16(_mm256_maddubs_epi16(activations, weights), _mm256_set1_epi16(1)));
+constexpr size_t kDotQuads = 2;
+constexpr float kActivationSteps = 185;
+inline Sums add_dot(Sums sums, const Ints* activations, const Ints* weights) {
+  const Ints words = _mm256_add_epi16(_mm256_maddubs_epi16(activations[0], weights[0]),
+                                      _mm256_maddubs_epi16(activations[1], weights[1]));
+  return sums + Sums(_mm256_madd_epi16(words, _mm256_set1_epi16(1)));
 }
 
 }  // namespace

@@ -57,15 +57,25 @@ inline void store_bytes(uint8_t* to, Floats a, Floats b) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_castsi512_si256(bytes));
 }
 
-// Adds to each lane the dot product of four unsigned and four signed bytes.
-inline Sums add_dot(Sums sums, Ints activations, Ints weights) {
+// add_dot adds to each lane the dot product of kDotQuads quads of unsigned and signed bytes. Activations span
+// kActivationSteps steps, and rounding the zero point may add one more.
 #ifdef __AVX512VNNI__
-  return Sums(_mm512_dpbusd_epi32(Ints(sums), activations, weights));
-#else
-  // The int16 step cannot saturate: exporters/packing.py bounds each pair of weights.
-  return sums + Sums(_mm512_madd_epi16(_mm512_maddubs_epi16(activations, weights), _mm512_set1_epi16(1)));
-#endif
+constexpr size_t kDotQuads = 1;
+constexpr float kActivationSteps = 255;
+inline Sums add_dot(Sums sums, const Ints* activations, const Ints* weights) {
+  return Sums(_mm512_dpbusd_epi32(Ints(sums), activations[0], weights[0]));
 }
+#else
+// Adding two quads while they are still int16 takes five instructions for six. That cannot overflow, because
+// exporters/packing.py keeps the four weights of an int16 within 176, and 186 * 176 < 2 ** 15.
+constexpr size_t kDotQuads = 2;
+constexpr float kActivationSteps = 185;
+inline Sums add_dot(Sums sums, const Ints* activations, const Ints* weights) {
+  const Ints words = _mm512_add_epi16(_mm512_maddubs_epi16(activations[0], weights[0]),
+                                      _mm512_maddubs_epi16(activations[1], weights[1]));
+  return sums + Sums(_mm512_madd_epi16(words, _mm512_set1_epi16(1)));
+}
+#endif
 
 }  // namespace
 }  // namespace swin
