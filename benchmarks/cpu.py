@@ -24,6 +24,9 @@ from swin_deploy.timing.interleave import interleave, wall_clock
 
 EAGER, FUSED, OPENVINO = "Eager PyTorch", "swin-deploy INT8, fused kernels", "OpenVINO INT8"
 DYNAMIC = "Stock ORT dynamic INT8"
+STANDARD = "swin-deploy INT8, standard operators"
+# Only these are timed at batches above 1.
+FEW = (DYNAMIC, OPENVINO, STANDARD, FUSED)
 PEAK = "peak"
 
 
@@ -55,7 +58,7 @@ def contenders(source: str, folder: Path, calibration: Path | None, threads: int
         OPENVINO: lambda batch: openvino(peers.openvino_int8(stock, images, vnni), None, batch),
         "swin-deploy FP32": partial(ours, "fp32", False),
         "swin-deploy FP16": partial(ours, "fp16", False),
-        "swin-deploy INT8, standard operators": partial(ours, "int8", False),
+        STANDARD: partial(ours, "int8", False),
         FUSED: partial(ours, "int8", True),
     }
 
@@ -67,6 +70,10 @@ def peak_timer(work: Path, threads: int, macs: int) -> Callable[[], dict[str, fl
         ["g++", "-O2", "-march=native", "-pthread", Path(__file__).with_name("peak.cpp"), "-o", program], check=True
     )
     return lambda: {"wall": macs / 1e6 / float(subprocess.check_output([program, str(threads)]))}
+
+
+def time_cells(times: dict[str, float], name: str) -> tuple[str, str]:
+    return (f"{times[name]:.1f}", f"{times[name] / times[FUSED]:.2f}") if name in times else ("", "")
 
 
 @click.command(help=__doc__)
@@ -95,11 +102,7 @@ def main(
     common.show_progress()
     source, folder = common.source_of(model, work), work / model
     makers = contenders(source, folder, calibration, threads)
-    makers = {
-        name: make
-        for name, make in makers.items()
-        if not few or name in (EAGER, DYNAMIC, OPENVINO) or "deploy INT8" in name
-    }
+    makers = {name: make for name, make in makers.items() if name in (EAGER, *FEW) or not few}
     images: list[Array] = common.images_for(folder / "int8-1", validation)
     checkpoint = load_source(source)
     macs = summarise(checkpoint, checkpoint.spec.size)["macs"]
@@ -107,7 +110,9 @@ def main(
     times = {}
     for batch in batches:
         x = np.concatenate([images[index % len(images)] for index in range(batch)])
-        timers = {name: wall_clock(partial(make(batch), x)) for name, make in makers.items()}
+        timers = {
+            name: wall_clock(partial(make(batch), x)) for name, make in makers.items() if batch == 1 or name in FEW
+        }
         timings = interleave(timers | {PEAK: peak_timer(work, threads, macs * batch)}, 0.25 * rounds, rounds)
         times[batch] = {name: timing.median for name, timing in timings.items()}
     scores = common.score({name: make(1) for name, make in makers.items()}, images) if validation else {}
@@ -120,7 +125,7 @@ def main(
             *["Agreement", "SQNR, dB"] * bool(scores),
         ],
         (
-            [name, *(cell for t in times.values() for cell in (f"{t[name]:.1f}", f"{t[name] / t[FUSED]:.2f}"))]
+            [name, *(cell for t in times.values() for cell in time_cells(t, name))]
             + (
                 [f"{scores[name].agreement:.1f}%", f"{scores[name].sqnr:.1f}"]
                 if scores and name != EAGER
@@ -132,10 +137,10 @@ def main(
     for batch, t in times.items():
         share, rate = t[PEAK] / t[FUSED], macs * batch / t[PEAK] / 1e6
         click.echo(f"Batch {batch}: the fused kernels reach {share:.0%} of the INT8 peak of {rate:.0f} GMAC/s.")
-    if plot and scores:
+    if plot and scores and 1 in times:
         plot_tradeoff(
-            {name: (times[batches[0]][name], scores[name].sqnr) for name in makers if name != EAGER},
-            times[batches[0]][EAGER],
+            {name: (times[1][name], scores[name].sqnr) for name in makers if name != EAGER},
+            times[1][EAGER],
             plot,
         )
 

@@ -14,6 +14,7 @@ import torch
 
 import swin_deploy
 from benchmarks import common
+from swin_deploy.bundle.publish import staged
 from swin_deploy.bundle.store import MODEL, Bundle, open_bundle, seal
 from swin_deploy.exporters.tensorrt import add_plan, choose_target
 from swin_deploy.options import DEFAULT_MODEL, EngineOptions
@@ -32,14 +33,10 @@ def engine_bundles(work: Path, calibration: Path, batch: int, engine: str) -> di
 
     def stock(folder: Path) -> None:
         graph = common.stock_export(DEFAULT_MODEL, work / f"stock-{batch}.onnx", half=True, batch=batch)
-        folder.mkdir()
-        shutil.copyfile(graph, folder / MODEL)
-        settings = EngineOptions.take({"engine": engine})
-        seal(
-            add_plan(
-                Bundle(folder, replace(open_bundle(fp16).manifest, parity=None)), choose_target(settings), settings
-            )
-        )
+        settings, manifest = EngineOptions.take({"engine": engine}), replace(open_bundle(fp16).manifest, parity=None)
+        with staged(folder) as new:
+            shutil.copyfile(graph, new / MODEL)
+            seal(add_plan(Bundle(new, manifest), choose_target(settings), settings))
 
     return {
         "Stock export on TensorRT, FP16": common.once(work / f"stock-{batch}", stock),

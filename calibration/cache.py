@@ -67,9 +67,8 @@ def load(path: Path, checkpoint: Checkpoint, signature: Signature) -> Calibratio
         and array.ndim == 2
     }
     stored_shapes = {name: (len(layer.correction), len(layer.smoothing)) for name, layer in calibration.layers.items()}
-    if shapes != stored_shapes or not all(
-        min(layer.scale, *layer.smoothing) > 0 for layer in calibration.layers.values()
-    ):
+    sound = all(layer.plausible for layer in calibration.layers.values())
+    if shapes != stored_shapes or not sound or not set(calibration.fp16_layers) <= shapes.keys():
         raise InputError(f"The calibration cache {path} is damaged. Delete it, and give --calibration-data.")
     return calibration
 

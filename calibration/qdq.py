@@ -48,13 +48,15 @@ class QdqLayers(FloatLayers):
         name = f"{block.name}.qkv"
         if name not in self._layers:
             return super().qkv(g, x, block)
-        # The correction was measured before the attention scale and proj's smoothing were folded in.
+        # Calibration saw this layer before the attention scale and proj's smoothing were folded into its rows.
+        # Rows have their own scales, so the integers are the same, and only the floats need those factors.
         correction = np.array(self._layers[name].correction)
         correction[: block.stage.width] *= self.spec.query_scale(block.stage)
-        if projection := self._layers.get(f"{block.name}.proj"):
-            correction /= self._value_divisors(projection)
-        scales = replace(self._layers[name], correction=tuple(correction))
-        arrays = scales.quantise(self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        scales, unsmoothed = replace(self._layers[name], correction=tuple(correction)), self.model.weights
+        integers, steps, bias = scales.quantise(unsmoothed[f"{name}.weight"], unsmoothed.get(f"{name}.bias"))
+        projection = self._layers.get(f"{block.name}.proj")
+        divisors = self._value_divisors(projection) if projection else np.float32(1)
+        arrays = (integers, steps / divisors, bias / divisors)
         x = self._input(g, x, name)
         parts = zip("qkv", *(np.split(array, 3) for array in arrays), strict=True)
         return [self._multiply(g, x, f"{name}_{part}", *pieces) for part, *pieces in parts]
@@ -78,6 +80,7 @@ class QdqLayers(FloatLayers):
         return g.op("DequantizeLinear", g.op("QuantizeLinear", x, scales.scale, zero), scales.scale, zero)
 
     def _multiply(self, g: Graph, x: str, name: str, integers: Array, steps: Array, bias: Array) -> str:
+        steps = np.maximum(steps, np.finfo(np.float16).smallest_subnormal)  # TensorRT refuses a scale of zero.
         stored = (g.parameter(f"{name}.weight", integers.T), g.parameter(f"{name}.scale", steps))
         weight = g.op("DequantizeLinear", *stored, np.zeros(len(steps), np.int8), axis=1)
         x = g.op("MatMul", x, weight, tag=name.rpartition(".")[2])

@@ -33,8 +33,8 @@ def choose_range(histogram: Histogram, method: RangeMethod, one_sided: bool) -> 
 
     def grid(limit: float) -> tuple[float, int]:
         if not one_sided:
-            return float(half_exact(limit / 127)), 0
-        scale = float(half_exact((limit - histogram.low) / 254))
+            return half_exact(limit / 127), 0
+        scale = half_exact((limit - histogram.low) / 254)
         return scale, 128 - math.ceil(-histogram.low / scale)
 
     if method == "max":

@@ -9,10 +9,10 @@ import numpy as np
 from swin_deploy.spec import Array
 
 
-def half_exact(scale: Array | float) -> Array:
-    """The next normal FP16 number up, as float32, so that opsets 17 and 19 use the very same scale."""
+def half_exact(scale: float) -> float:
+    """The next normal FP16 number up, so that a shift is whole steps at opset 19 too, where scales are FP16."""
     limits = np.finfo(np.float16)
-    return np.asarray(np.clip(np.multiply(scale, 1 + 2.0**-11), limits.tiny, limits.max), np.float16).astype(np.float32)
+    return float(np.float16(min(max(scale * (1 + 2.0**-11), float(limits.tiny)), float(limits.max))))
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,18 @@ class LayerScales:
     correction: tuple[float, ...] = ()
     sensitivity: float = 0.0
 
+    @property
+    def plausible(self) -> bool:
+        divisors = np.array([self.scale, *self.smoothing])
+        return bool(
+            np.isfinite([*divisors, *self.correction]).all() and (divisors > 0).all() and abs(self.shift) <= 128
+        )
+
     def quantise(self, weight: Array, bias: Array | None) -> tuple[Array, Array, Array]:
         """The int8 weights [outputs, inputs], their scales, and the bias that goes with them."""
         smoothed = weight * np.array(self.smoothing, np.float32)
-        scales = half_exact(np.abs(smoothed).max(axis=1) / 127)
+        peaks = np.abs(smoothed).max(axis=1)
+        scales = np.where(peaks > 0, peaks / 127, 1).astype(np.float32)
         integers = np.rint(smoothed / scales[:, None]).clip(-127, 127).astype(np.int8)
         offset = self.shift * self.scale * integers.sum(axis=1) * scales + np.array(self.correction or 0.0)
         return integers, scales, (offset if bias is None else offset + bias).astype(np.float32)

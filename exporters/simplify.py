@@ -27,7 +27,7 @@ def check_file(path: Path, opset: int) -> None:
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     written = {entry.domain: entry.version for entry in model.opset_import}
-    kinds = {node.op_type for owner in (model.graph, *model.functions) for node in owner.node}
+    kinds = {node.op_type for nodes in (model.graph.node, *(f.node for f in model.functions)) for node in nodes}
     foreign = {node.domain for node in model.graph.node} - {"", *(f.domain for f in model.functions)}
     if written[""] != opset or kinds & _SHAPE_LOGIC or foreign:
         raise AssertionError(f"{path} has opsets {written}, {kinds & _SHAPE_LOGIC} and domains {foreign}")

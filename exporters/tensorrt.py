@@ -15,7 +15,7 @@ from swin_deploy.bundle.store import MODEL, PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
 from swin_deploy.options import EngineOptions, Flavour
 from swin_deploy.progress import log, step
-from swin_deploy.runners.device import find_gpu
+from swin_deploy.runners.device import describe_gpu, find_gpu
 from swin_deploy.runners.flavours import import_flavour, installed_flavours, recording_logger
 from swin_deploy.signature import Signature
 from swin_deploy.spec import INPUT_NAME
@@ -46,8 +46,8 @@ def choose_target(options: EngineOptions) -> Target:
     trt = import_flavour(flavour)
     if flavour == "tensorrt" and not local:
         raise UnavailableError(
-            f"Regular TensorRT builds only on the GPU that it targets, and none of capability {wanted} is usable here. "
-            "Export with --engine none, and run `swin-deploy build` there."
+            f"Regular TensorRT builds only on a GPU of its target capability {wanted}, and here {describe_gpu()}. "
+            "Mend that, or export with --engine none and run `swin-deploy build` on the target."
         )
     if flavour == "tensorrt-rtx" and not local and _rtx_name(wanted) not in trt.ComputeCapability.__members__:
         known = [f"{name[2:-1]}.{name[-1]}" for name in trt.ComputeCapability.__members__ if name.startswith("SM")]

@@ -52,10 +52,12 @@ class Gathers:
     """Everything as one gather. Padding is a zero token appended to the sequence."""
 
     def partition(self, g: Graph, x: str, windows: Windows, width: int, owner: str) -> str:
+        if _in_order(g, windows):
+            return x
         return _gather(g, x, f"{owner}.gather", windows.gather.ravel(), windows.padded)
 
     def restore(self, g: Graph, x: str, windows: Windows, width: int, owner: str) -> str:
-        return _gather(g, x, f"{owner}.scatter", windows.scatter, False)
+        return x if _in_order(g, windows) else _gather(g, x, f"{owner}.scatter", windows.scatter, False)
 
     def neighbours(self, g: Graph, x: str, grid: Size, width: int, owner: str) -> str:
         index = merge_index(grid)
@@ -63,11 +65,15 @@ class Gathers:
         return g.op("Reshape", x, [-1, len(index), 4 * width])
 
 
+def _in_order(g: Graph, windows: Windows) -> bool:
+    """Whether the gathers can be left out. A function's body serves many blocks, so it always keeps them."""
+    idle = windows.counts[1] == 1 and not windows.padded and not windows.shifted
+    return idle and not isinstance(g, FunctionBody)
+
+
 def _gather(g: Graph, x: str, name: str, index: np.ndarray, padded: bool) -> str:
     if padded:
         x = g.op("Pad", x, [0, 0, 0, 0, 1, 0])
-    elif not isinstance(g, FunctionBody) and (np.diff(index) == 1).all():
-        return x  # A function's body must be the same for every block, so it keeps even an idle gather.
     return g.op("Gather", x, g.parameter(name, index), axis=1)
 
 

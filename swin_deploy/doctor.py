@@ -8,7 +8,7 @@ from importlib import metadata
 
 from swin_deploy import kernels
 from swin_deploy.errors import UnavailableError
-from swin_deploy.runners.device import find_gpu
+from swin_deploy.runners.device import describe_gpu, find_gpu
 from swin_deploy.timing.hardware import describe_cpu
 
 # The distribution, its module, and what it is for.
@@ -39,7 +39,7 @@ def examine() -> list[Finding]:
         Finding("CPU", f"{cpu['model']}, {cpu['cores']} cores"),
         Finding("CPU features", " ".join(cpu["features"]) or "none that INT8 uses"),
         _kernels(),
-        Finding("GPU", f"{gpu[0]}, compute capability {gpu[1]}" if gpu else "none usable"),
+        Finding("GPU", describe_gpu()),
     ]
     if importlib.util.find_spec("onnxruntime"):
         import onnxruntime

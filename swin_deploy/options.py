@@ -134,6 +134,7 @@ class Overrides(Options):
     weights: Literal["ema", "raw"] | None = Field(
         None, description="Which copy to take from a training checkpoint. Default: ema if present."
     )
+    head: str | None = Field(None, description="Name of the linear layer that is the head, where there are several.")
     window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = Field(
         None, description="Window side: one number, or one for each stage with commas."
     )

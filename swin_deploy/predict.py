@@ -18,7 +18,7 @@ def predict(runner: Runner, paths: Sequence[Path], top: int) -> list[dict[str, A
     """For each image, the likeliest classes, or a features bundle's output statistics. Folders are searched."""
     manifest = runner.manifest
     files = [file for path in paths for file in (find_images(path) if path.is_dir() else [path])]
-    results = []
+    results: list[dict[str, Any]] = []
     for batch in Feed("images", files, manifest.signature, manifest.preprocessing).batches("Predicting", [8]):
         outputs = runner.run_some(batch.graph_input)
         for row, name in enumerate(batch.names):

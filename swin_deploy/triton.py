@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-import os
 import re
 import shutil
 from pathlib import Path, PurePosixPath
@@ -15,7 +15,7 @@ from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
 from swin_deploy.progress import log
 from swin_deploy.spec import INPUT_NAME
 
-_BANNER = "# Written by swin-deploy triton."
+_CONFIG = "config.pbtxt"
 _LABELS = "labels.txt"
 
 
@@ -26,6 +26,7 @@ def write_repository(
     mount: str = "/models",
     queue_delay_us: int = 100,
     kernels: bool = True,
+    threads: int | None = None,
 ) -> Path:
     """Add or replace one model in a repository, and return its folder. `mount` is where the server sees it."""
     manifest, folder = bundle.manifest, repository / name
@@ -57,20 +58,31 @@ def write_repository(
             lines = (" ".join(label.splitlines()) + "\n" for label in manifest.labels)
             (new / _LABELS).write_bytes("".join(lines).encode(errors="replace"))
         library_path = str(PurePosixPath(mount, name, LIBRARY_NAME)) if library else None
-        (new / "config.pbtxt").write_bytes(_config(bundle, name, labelled, library_path, queue_delay_us).encode())
+        config = _config(bundle, name, labelled, library_path, queue_delay_us, threads)
+        (new / _CONFIG).write_bytes(_signed(config.encode()))
     return folder
+
+
+def _signed(config: bytes) -> bytes:
+    """The config under a line with its hash, by which a later run tells whether someone has edited it."""
+    return f"# Written by swin-deploy triton; {hashlib.sha256(config).hexdigest()[:16]}\n".encode() + config
 
 
 def _check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
-    config = folder / "config.pbtxt"
-    ours = config.is_file() and config.read_bytes().startswith(_BANNER.encode())
-    if not ours or set(os.listdir(folder)) - {"1", config.name, _LABELS, LIBRARY_NAME}:
-        raise InputError(f"{folder} holds files that this command did not write. Choose another --name or --output.")
+    config = (folder / _CONFIG).read_bytes() if (folder / _CONFIG).is_file() else b""
+    ours = {_CONFIG, _LABELS, LIBRARY_NAME, "1", f"1/{MODEL}", f"1/{PLAN}"}
+    found = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
+    if config != _signed(config.partition(b"\n")[2]) or found - ours:
+        raise InputError(
+            f"{folder} holds files or edits that are not this command's. Choose another --name or --output."
+        )
 
 
-def _config(bundle: Bundle, name: str, labelled: bool, library: str | None, queue_delay_us: int) -> str:
+def _config(
+    bundle: Bundle, name: str, labelled: bool, library: str | None, queue_delay_us: int, threads: int | None
+) -> str:
     manifest = bundle.manifest
     signature, batch = manifest.signature, manifest.signature.batch
     # Triton's batcher may form any batch from 1 up, so other graphs state their batch axis instead.
@@ -83,7 +95,6 @@ def _config(bundle: Bundle, name: str, labelled: bool, library: str | None, queu
         return f'{kind} {{ name: "{tensor_name}" data_type: {element} dims: {[*leading, *shape]}{extra} }}'
 
     lines = [
-        _BANNER,
         f'name: "{name}"',
         f'backend: "{manifest.backend}"',
         f"max_batch_size: {batch.max if batching else 0}",
@@ -101,6 +112,8 @@ def _config(bundle: Bundle, name: str, labelled: bool, library: str | None, queu
         lines += ["instance_group { count: 1 kind: KIND_GPU }", "optimization { cuda { graphs: true } }"]
     elif manifest.fused:
         lines.append("instance_group { count: 1 kind: KIND_CPU }")
+    if threads and manifest.backend == "onnxruntime":
+        lines.append(f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}')
     if library:
         # Triton passes this path to ONNX Runtime as it is, not relative to the model.
         lines.append(f"model_operations {{ op_library_filename: {json.dumps(library, ensure_ascii=False)} }}")

@@ -20,9 +20,10 @@ def config_of(repository):
 @pytest.mark.skipif(not instruction_set(), reason="the fused kernels do not run here")
 def test_an_int8_bundle_with_batching_labels_and_kernels(bundles, tmp_path, cli):
     repository = tmp_path / 'my "models" é'
-    cli("triton", bundles("int8").path, "--output", repository, "--mount", repository)
+    cli("triton", bundles("int8").path, "--output", repository, "--mount", repository, "--threads", 3)
     config = config_of(repository)
     assert (config.name, config.backend, config.max_batch_size) == ("swin", "onnxruntime", 8)
+    assert config.parameters["intra_op_thread_count"].string_value == "3"
     assert config.dynamic_batching.max_queue_delay_microseconds == 100
     assert (config.input[0].data_type, config.input[0].dims, config.output[0].dims) == (
         schema.TYPE_FP32,
@@ -66,3 +67,8 @@ def test_it_replaces_only_its_own_model(bundles, tmp_path, cli):
     cli(*arguments, status=2)
     cli(*arguments, "--name", "../out", status=2)
     assert (tmp_path / "swin/2").exists()
+    (tmp_path / "swin/2").rmdir()
+    with (tmp_path / "swin/config.pbtxt").open("a") as config:
+        config.write("instance_group { count: 4 }\n")
+    cli(*arguments, status=2)
+    assert config_of(tmp_path).instance_group[0].count == 4

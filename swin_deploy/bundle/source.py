@@ -14,6 +14,7 @@ def describe_source(checkpoint: Checkpoint, given: Overrides) -> Source:
     overrides = {
         "dialect": spec.dialect.name,
         "weights": given.weights,
+        "head": given.head,
         "window": [stage.window for stage in spec.stages],
         "pretrained_window": [stage.pretrained_window for stage in spec.stages],
         "built_for": spec.built_for and list(spec.built_for),

@@ -10,7 +10,7 @@ import click
 
 import swin_deploy
 from swin_deploy.cli import display, flags
-from swin_deploy.errors import GateError, InputError
+from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.options import MAX_BATCH, MAX_THREADS, Limits
 from swin_deploy.parity.junit import to_junit
 from swin_deploy.parity.results import ParityError, ParityReport, StageResult
@@ -37,9 +37,9 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
 
     try:
         report = swin_deploy.verify(bundle, **options)
-    except InputError as error:
+    except SwinDeployError as error:
         # A pipeline must not find an earlier run's green file.
-        publish(ParityReport("none", "no images", (StageResult("Reading the inputs", "failed", str(error)),)))
+        publish(ParityReport("none", "no images", (StageResult("Starting the check", "failed", str(error)),)))
         raise
     publish(report)
     if not as_json:
@@ -80,7 +80,7 @@ def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as
 @flags.data
 @flags.moved_model
 @flags.sweep("--batch", MAX_BATCH, "Batch sizes. Default: the smallest that all bundles take.")
-@click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Default: all cores.")
+@flags.threads
 @flags.seconds
 def report(
     bundles: tuple[Path, ...],

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
 
-from swin_deploy.options import PROVIDERS, Options, flag
+from swin_deploy.options import MAX_THREADS, PROVIDERS, Options, flag
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -16,6 +16,7 @@ PATH = click.Path(path_type=Path)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 provider = click.option("--provider", type=click.Choice(PROVIDERS), help="Default: the bundle's backend.")
 kernels = click.option("--kernels/--no-kernels", default=True, help="Use the fused INT8 kernels where they suit.")
+threads = click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Default: all cores.")
 data = click.option("--data", type=PATH, help="Folder of images to compare with eager PyTorch on.")
 moved_model = click.option("--model", metavar="SOURCE", help="The checkpoint, if it has moved since export.")
 seconds = click.option(
@@ -48,6 +49,6 @@ def sweep(name: str, highest: int, help: str) -> Decorator:
 
     def parse(context: click.Context, parameter: click.Parameter, values: tuple[str, ...]) -> list[int]:
         parts = (part for value in values for part in value.split(","))
-        return list(dict.fromkeys(click.IntRange(1, highest).convert(part, parameter, context) for part in parts))
+        return list(dict.fromkeys(click.IntRange(1, highest)(part, parameter, context) for part in parts))
 
     return click.option(name, multiple=True, metavar="N[,N...]", callback=parse, help=help)

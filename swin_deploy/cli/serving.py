@@ -10,7 +10,6 @@ import click
 
 import swin_deploy
 from swin_deploy.cli import display, flags
-from swin_deploy.options import MAX_THREADS
 from swin_deploy.progress import log
 
 
@@ -18,7 +17,7 @@ from swin_deploy.progress import log
 @click.argument("bundle", type=flags.PATH)
 @click.argument("images", nargs=-1, required=True, type=flags.PATH)
 @click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes to show.")
-@click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Default: all cores.")
+@flags.threads
 @flags.provider
 @flags.kernels
 @flags.as_json
@@ -54,6 +53,7 @@ def predict(bundle: Path, images: tuple[Path, ...], top: int, as_json: bool, **o
     show_default=True,
     help="How long to wait for a fuller batch.",
 )
+@flags.threads
 @flags.kernels
 def triton(bundle: Path, output: Path, **options: Any) -> None:
     """Write a Triton Inference Server model repository."""

@@ -20,7 +20,7 @@ from swin_deploy.spec import Size, Spec
 Forward = Callable[[Tensor], Any]
 
 _BUFFERS = ("relative_position_index", "relative_coords_table", "attn_mask")
-_HEAD = re.compile(r"^(head|classifier)\..*?(weight|bias)$")
+_HEAD = re.compile(r"^head\.(?=weight|bias)")
 
 
 def library_model(checkpoint: Checkpoint, size: Size, logits: bool) -> tuple[str, nn.Module] | None:
@@ -71,7 +71,7 @@ def library_forward(library: str, model: Any, spec: Spec, logits: bool) -> Forwa
 
 def _load(model: nn.Module, tensors: dict[str, Tensor], head: str, logits: bool) -> nn.Module:
     """Load every parameter that the wanted outputs depend on."""
-    tensors = {_HEAD.sub(rf"{head}.\2", key): tensor for key, tensor in tensors.items()}
+    tensors = {_HEAD.sub(f"{head}.", key): tensor for key, tensor in tensors.items()}
     if logits:
         tensors.setdefault(f"{head}.bias", torch.zeros(len(tensors[f"{head}.weight"])))
     missing, unexpected = model.load_state_dict(tensors, strict=False)
@@ -181,7 +181,7 @@ def _transformers(checkpoint: Checkpoint, tensors: dict[str, Tensor], size: Size
     norms = {key: tensors.pop(key) for key in list(tensors) if key.startswith("hidden_states_norms.")}
     if logits:
         tensors = {
-            _HEAD.sub(r"classifier.\2", key) if _HEAD.match(key) else f"{family.lower()}.{key}": tensor
+            _HEAD.sub("classifier.", key) if _HEAD.match(key) else f"{family.lower()}.{key}": tensor
             for key, tensor in tensors.items()
         }
     else:
@@ -208,8 +208,7 @@ def _transformers_forward(model: Any, spec: Spec, logits: bool, x: Tensor) -> An
                 block.window_size, block.shift_size = settings.window, index % 2 * (settings.window // 2)
     resize = {"interpolate_pos_encoding": True} if trunk.embeddings.position_embeddings is not None else {}
     if logits:
-        result = model(x, **resize)
-        return getattr(result, "logits", result)
+        return model(x, **resize)
     tokens, grid = trunk.embeddings(x, **resize)
     keep = {"always_partition": True} if spec.dialect.small_map == "keep" else {}
     maps = trunk.encoder(

@@ -94,7 +94,8 @@ class PlainSwin:
         def mlp(y: Tensor) -> Tensor:
             return self.linear(_ACTIVATIONS[self.spec.activation](self.linear(y, f"{name}.fc1")), f"{name}.fc2")
 
-        for half, branch in enumerate((partial(self._shifted_windows, i=i, j=j), mlp), 1):
+        branches: list[Callable[[Tensor], Tensor]] = [partial(self._shifted_windows, i=i, j=j), mlp]
+        for half, branch in enumerate(branches, 1):
             norm = partial(self._norm, name=f"{name}.norm{half}", eps=self.spec.eps)
             x = x + (branch(norm(x)) if self.spec.version == 1 else norm(branch(x)))
         return x

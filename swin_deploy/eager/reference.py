@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -58,13 +58,25 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
                 "Choose a size that it runs, or export its saved state_dict."
             ) from error
         if logits:
-            return {"logits": result}
+            return {"logits": _logits_in(result)}
         # A backbone may return only some stages; the plain model stands in for the others.
         stages = {stage.width: stage_name(i) for i, stage in enumerate(spec.stages)}
-        maps = {stages[y.shape[1]]: y for y in result}
+        maps = {stages[y.shape[1]]: y for y in (result.values() if isinstance(result, Mapping) else result)}
         return maps if len(maps) == len(stages) else plain(x) | maps
 
     return Reference(name, named, device)
+
+
+def _logits_in(result: Any) -> torch.Tensor:
+    if isinstance(result, Mapping):
+        result = result.get("logits")
+    elif isinstance(result, (tuple, list)) and result:
+        result = result[0]
+    if not isinstance(result, torch.Tensor):
+        raise InputError(
+            "The live module returns no logits: not alone, first, or under that key. Export its state_dict."
+        )
+    return result
 
 
 def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward | None:
@@ -83,6 +95,8 @@ def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward |
     strict = getattr(stem, "strict_img_size", spec.dialect.name == "microsoft")
     if strict and tuple(getattr(stem, "img_size", size)) != size:
         return None
+    if type(trunk).__name__.startswith("MaskFormer"):
+        return None  # Its own copy of Swin has other internals; transformers' Swin stands in.
     if library == "transformers":
         owner = module if logits or hasattr(module, "hidden_states_norms") else trunk
         parent = module.get_submodule(".".join(path[:-1]))

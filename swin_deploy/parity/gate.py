@@ -19,6 +19,7 @@ from swin_deploy.parity.results import StageResult
 from swin_deploy.parity.truth import classes_of
 from swin_deploy.runners import open_runner
 from swin_deploy.runners.base import Runner
+from swin_deploy.runners.device import find_gpu
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.spec import Array, Arrays
 
@@ -66,6 +67,8 @@ def bundle_paths(
             try:
                 paths[ENGINE] = f"the provider is {provider}" if provider else stack.enter_context(open_runner(bundle))
             except UnavailableError as error:
+                if manifest.engine and (gpu := find_gpu()) and gpu[1] == manifest.engine.compute_capability:
+                    raise  # This is the plan's own GPU, so an engine that does not load is no reason to skip.
                 paths[ENGINE] = f"the engine itself was not run, only its graph. {error}"
         yield [Candidate(name, runner, min_sqnr, min_agreement) for name, runner in paths.items()]
 

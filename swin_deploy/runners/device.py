@@ -17,7 +17,7 @@ import numpy as np
 from swin_deploy.errors import InputError, UnavailableError, first_line, require
 from swin_deploy.spec import Array
 
-_NO_GPU = "No usable NVIDIA GPU was found ({}). Run this on a machine with one, or use --provider cpu."
+_NO_GPU = "No usable NVIDIA GPU was found ({}). Check the driver and `swin-deploy doctor`, or use --provider cpu."
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,9 @@ class BindingsDevice(Device):
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         pinned = (ctypes.c_byte * size).from_address(int(self._owned("cudaFreeHost", "cudaMallocHost", size)))
-        return Buffer(np.frombuffer(pinned, dtype).reshape(shape), int(self._owned("cudaFree", "cudaMalloc", size)))
+        return Buffer(
+            np.frombuffer(memoryview(pinned), dtype).reshape(shape), int(self._owned("cudaFree", "cudaMalloc", size))
+        )
 
     def upload(self, buffer: Buffer, rows: int) -> None:
         host, kind = buffer.host[:rows], self._cuda.cudaMemcpyKind.cudaMemcpyHostToDevice
@@ -223,3 +225,13 @@ def find_gpu() -> tuple[str, str] | None:
         return None
     device.close()
     return device.name, device.compute_capability
+
+
+def describe_gpu() -> str:
+    """Which GPU there is, or why there is none."""
+    try:
+        device = open_device()
+    except UnavailableError as error:
+        return f"there is none to use ({first_line(error.__cause__ or error)})"
+    device.close()
+    return f"the GPU is {device.name}, of compute capability {device.compute_capability}"

@@ -9,6 +9,8 @@ from swin_deploy.errors import UnavailableError, require
 from swin_deploy.options import Flavour
 
 _OLDEST = (10, 12)
+# TensorRT keeps a global pointer to the first logger that it is given, so that one must never be freed.
+_FIRST_LOGGERS: dict[str, Any] = {}
 
 
 def installed_flavours() -> list[Flavour]:
@@ -38,6 +40,10 @@ def recording_logger(trt: Any, keep: str | None = None) -> Any:
                 self.kept.append(message)
 
         def cause(self) -> str:
-            return self.errors[0].strip().splitlines()[0][:300] if self.errors else "it gave no reason"
+            """The first error since the last call."""
+            errors, self.errors = self.errors, []
+            return errors[0].strip().partition("\n")[0][:300] if errors else "it gave no reason"
 
-    return Logger()
+    logger = Logger()
+    _FIRST_LOGGERS.setdefault(trt.__name__, logger)
+    return logger

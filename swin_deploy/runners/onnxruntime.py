@@ -29,6 +29,8 @@ def open_session(
     missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
     if name not in onnxruntime.get_available_providers():
         raise UnavailableError(missing)
+    if provider == "cuda":
+        onnxruntime.preload_dlls()  # CUDA and cuDNN from pip are not on the loader's path.
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
     options.intra_op_num_threads = threads or 0

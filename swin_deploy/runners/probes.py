@@ -22,7 +22,7 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = Fal
         value = name
         for position, (kind, attributes) in enumerate(steps, 1):
             result = f"probe/{name}" if position == len(steps) else f"probe/{name}/{kind}"
-            graph.node.append(helper.make_node(kind, [value], [result], **attributes))  # type: ignore[arg-type]
+            graph.node.append(helper.make_node(kind, [value], [result], **attributes))
             value = result
         graph.output.append(helper.make_tensor_value_info(value, TensorProto.FLOAT, None))
     probed = model.SerializeToString()

@@ -41,7 +41,7 @@ def load_source(source: object, overrides: Overrides | None = None) -> Checkpoin
     else:
         raise InputError(f"A {type(source).__name__} is not a model. Give a path, hub name or nn.Module.")
 
-    found = translate(contents.tensors)
+    found = translate(contents.tensors, overrides.head)
     architecture = read_architecture(found)
     try:
         if isinstance(source, nn.Module):
@@ -52,6 +52,8 @@ def load_source(source: object, overrides: Overrides | None = None) -> Checkpoin
             hints = folder_hints(path.parent, found.layout)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(f"The config of {name} is not supported: {first_line(error)}.") from error
+    if architecture.classes and hints.labels and len(hints.labels) != architecture.classes:
+        hints = replace(hints, labels=None, classes=None)  # The head was replaced, and the config was not told.
     spec, guesses = complete_spec(architecture, found, hints | stated)
     if max(stage.window for stage in spec.stages) > MAX_WINDOW or min(s.window for s in spec.stages) < 1:
         raise InputError(f"Windows must have sides of 1 to {MAX_WINDOW}. Check the config or --window.")
@@ -66,7 +68,7 @@ def load_source(source: object, overrides: Overrides | None = None) -> Checkpoin
         spec=spec,
         weights=weights,
         native=Native(found.layout, found.native, module, found.prefix),
-        guesses=tuple(filter(None, (contents.guess, *guesses))),
+        guesses=(*contents.guesses, *guesses),
         left_out=found.left_out,
     )
 

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 
 from swin_deploy.errors import InputError
+from swin_deploy.sources.heads import is_stock
 from swin_deploy.sources.layouts import Translation, unfold_to_concat
 from swin_deploy.spec import Array, Arrays, Stage, block_name, merge_name, stage_name
 
@@ -159,6 +160,5 @@ def _take_head(check: _Checker, found: Translation, last_stage: str, width: int)
     if not found.head_key:
         return 0
     # Only a head that the user swapped in may lack a bias; a stock one that does has lost it.
-    stock = found.head_key in ("head", "head.fc", "classifier")
-    check.layer("head", None, width, bias=stock or "head.bias" in check.arrays)
+    check.layer("head", None, width, bias=is_stock(found.head_key) or "head.bias" in check.arrays)
     return len(check.weights["head.weight"])

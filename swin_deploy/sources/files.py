@@ -23,8 +23,10 @@ _STANDARD_NAMES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_EMA_KEYS = ("state_dict_ema", "model_ema", "ema")
+_EMA_KEYS = ("state_dict_ema", "model_ema", "ema_state_dict", "ema_model", "ema")
 _RAW_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
+_HEAD_KEYS = ("head", "classifier", "fc")
+_TRAINING_STATE = re.compile("optim|sched|scaler|rng|amp")
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Contents:
 
     tensors: dict[str, torch.Tensor]
     config: Any = None
-    guess: str | None = None
+    guesses: tuple[str, ...] = ()
 
 
 def locate(source: str) -> Path:
@@ -90,20 +92,25 @@ def read(path: Path, copy: str | None) -> Contents:
         ) from error
     if not (tensors := _flatten(loaded)):
         raise InputError(f"{path} holds no named tensors. Save model.state_dict(), not the model itself.")
-    key, guess = _choose_copy(loaded, copy)
-    return Contents(_flatten(loaded[key]) if key else tensors, loaded.get("config"), guess)
+    key, guesses = _choose_copy(loaded, copy)
+    if key:
+        others = [str(name) for name, value in loaded.items() if name not in _EMA_KEYS + _RAW_KEYS and _flatten(value)]
+        heads = {name: loaded[name] for name in others if name in _HEAD_KEYS}
+        tensors = _flatten({key: loaded[key], **heads} if heads else loaded[key])
+        if unread := [name for name in others if name not in heads and not _TRAINING_STATE.search(name)]:
+            guesses.append(f"the model is under '{key}', and the tensors under {', '.join(unread)} are no part of it")
+    return Contents(tensors, loaded.get("config"), tuple(guesses))
 
 
-def _choose_copy(loaded: Mapping[str, Any], copy: str | None) -> tuple[str | None, str | None]:
+def _choose_copy(loaded: Mapping[str, Any], copy: str | None) -> tuple[str | None, list[str]]:
     ema, raw = (next((key for key in keys if _flatten(loaded.get(key))), None) for keys in (_EMA_KEYS, _RAW_KEYS))
-    if raw and _flatten(loaded.get("ema_state_dict")):
-        # mmengine swaps the two when it saves. It keeps the prefix "module." on the second.
-        ema, raw = raw, "ema_state_dict"
+    if raw and ema == "ema_state_dict" and ("meta" in loaded or "steps" in loaded[ema]):
+        ema, raw = raw, ema  # mmengine swaps the two when it saves.
     if copy == "ema" and not ema:
         raise InputError("The checkpoint holds no EMA weights. Drop --weights ema.")
     if ema and raw and not copy:
-        return ema, f"took the EMA weights under '{ema}' (--weights)"
-    return (raw if copy == "raw" and raw else ema or raw), None
+        return ema, [f"the EMA weights under '{ema}' are the ones to use (--weights)"]
+    return (raw if copy == "raw" and raw else ema or raw), []
 
 
 def _flatten(node: Any, prefix: str = "", depth: int = 4) -> dict[str, torch.Tensor]:

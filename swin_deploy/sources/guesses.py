@@ -10,6 +10,7 @@ import numpy as np
 from swin_deploy.dialects import DIALECTS
 from swin_deploy.errors import InputError
 from swin_deploy.sources.architecture import Architecture
+from swin_deploy.sources.heads import is_stock
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.layouts import Translation
 from swin_deploy.spec import Array, Dialect, Preprocessing, Size, Spec, block_name, stage_name
@@ -46,8 +47,8 @@ def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tupl
         guesses.append("attention is scaled by head width ** -0.5 (--qk-scale)")
     if model.classes and not hints.labels:
         guesses.append("classes are named by their index (--labels)")
-    if found.head_key and found.head_key not in ("head", "head.fc", "classifier"):
-        guesses.append(f"the head is the linear layer {found.head_key} and nothing else (--outputs)")
+    if found.head_key and not is_stock(found.head_key):
+        guesses.append(f"the head is average pooling, then the linear layer {found.head_key} (--head, --outputs)")
     spec = Spec(
         version=model.version,
         dialect=dialect,
@@ -180,9 +181,9 @@ def _size(
     elif position is not None and position.ndim == 3:
         tokens = position.shape[1]
     else:
-        # The released classifiers end on a map of one window, except V2's 16 and 24, which end on half.
+        # The released classifiers end on a map of one window, except V2's 12, 16 and 24, which end on half.
         last = stored[-1] or windows[-1]
-        halved = model.version == 2 and last in (16, 24)
+        halved = model.version == 2 and last in (12, 16, 24) and not stored[-1]
         tokens = ((last // 2 if halved else last) << (len(stored) - 1)) ** 2
     side = math.isqrt(tokens) * model.patch
     size = (side, side)

@@ -31,7 +31,7 @@ def folder_hints(folder: Path, layout: str) -> Hints:
     if config.is_file():
         hints = read_text(config, lambda text: _config_hints(json.loads(text), layout))
     if processor.is_file() and layout == "huggingface":
-        hints |= Hints(preprocessing=read_text(processor, lambda text: _processor(json.loads(text))))
+        hints |= read_text(processor, lambda text: _processor_hints(json.loads(text)))
     return hints
 
 
@@ -45,7 +45,7 @@ def transformers_hints(config: dict[str, Any]) -> Hints:
     """Read a Swin config, or the backbone config inside a detector's or segmenter's."""
     nested = config.get("backbone_config")
     swin = nested or config
-    if swin.get("model_type") not in ("swin", "swinv2"):
+    if swin.get("model_type") not in ("swin", "swinv2", "maskformer-swin"):
         raise ValueError(f"its model_type is {swin.get('model_type')!r}, not 'swin' or 'swinv2'")
     activation = swin.get("hidden_act", "gelu")
     if activation not in _ACTIVATIONS:
@@ -70,7 +70,9 @@ def transformers_hints(config: dict[str, Any]) -> Hints:
     )
 
 
-def _processor(config: dict[str, Any]) -> Preprocessing:
+def _processor_hints(config: dict[str, Any]) -> Hints:
+    """The processor's size wins over the config's, which fine-tuning at another size leaves as it was."""
+
     def per_channel(key: str, default: float) -> tuple[float, ...]:
         value = config.get(key, 0.5) if config.get("do_normalize", True) else default
         return tuple(float(part) / gain for part in (value if isinstance(value, list) else [value]))
@@ -81,7 +83,10 @@ def _processor(config: dict[str, Any]) -> Preprocessing:
     fraction = config.get("crop_pct")
     if crop and short_side:
         fraction = (crop["height"] if isinstance(crop, dict) else crop) / short_side
-    return Preprocessing(
+    final = crop or (size if config.get("do_resize", True) else None)
+    if isinstance(final, dict):
+        final = (final["height"], final["width"]) if "height" in final else None
+    preprocessing = Preprocessing(
         resize="crop" if fraction else "fit" if short_side else "squash",
         crop_fraction=min(float(fraction or 1), 1.0),
         interpolation=get_args(Interpolation)[config.get("resample", 2)],
@@ -89,6 +94,7 @@ def _processor(config: dict[str, Any]) -> Preprocessing:
         std=per_channel("image_std", 1.0),
         crop_offset="floor",
     )
+    return Hints(size=parse_size(final) if final else None, preprocessing=preprocessing)
 
 
 def timm_hints(config: dict[str, Any]) -> Hints:

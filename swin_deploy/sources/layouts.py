@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from swin_deploy.errors import InputError
+from swin_deploy.sources.heads import find_head
 from swin_deploy.spec import Arrays, block_name, merge_name, stage_name
 
 
@@ -42,7 +43,7 @@ _LAYOUTS = (
         block=r"stages\.(\d+)\.blocks\.(\d+)\.(.+)",
         merge=r"stages\.(\d+)\.downsample\.(.+)",
         output_norm=r"norm(\d)\.(.+)",
-        outer={"patch_embed.norm": "stem.norm", "absolute_pos_embed": "position"},
+        outer={"patch_embed.norm": "stem.norm", "norm": "norm", "absolute_pos_embed": "position"},
     ),
     Layout(
         "huggingface",
@@ -90,8 +91,7 @@ _BLOCK_PARTS = {
     "mask": ("attn_mask",),
 }
 _BLOCK_NAMES = {theirs: ours for ours, spellings in _BLOCK_PARTS.items() for theirs in spellings}
-_IGNORED = re.compile(r"(relative_position_index|\.k_bias|^n_averaged)$")
-_HEAD = re.compile(r"(head|classifier)\.")
+_IGNORED = re.compile(r"(relative_position_index|\.k_bias|\.attn\.attn_mask|^n_averaged)$")
 _OTHER_ARCHITECTURES = {
     "Swin-MoE": r"_moe_layer|\.experts\.",
     "Swin-MLP": r"spatial_mlp",
@@ -117,36 +117,42 @@ class Translation:
     head_key: str | None
 
 
-def translate(tensors: dict[str, torch.Tensor]) -> Translation:
-    """Find the Swin under whatever prefixes it has, and rename its tensors."""
+def translate(tensors: dict[str, torch.Tensor], head: str | None = None) -> Translation:
+    """Find the Swin under whatever prefixes it has, and rename its tensors. `head` names the head's layer."""
     layout, prefix = _find_stem(tensors)
     # Heads and output norms may sit beside the trunk, one level up.
     parent = re.sub(r"[^.]+\.$", "", prefix)
-    inside = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix)}
-    beside = {
-        key.removeprefix(parent): key
-        for key in tensors
-        if key.startswith(parent) and re.match(rf"{_HEAD.pattern}|hidden_states_norms\.", key[len(parent) :])
-    }
-    keys = beside | inside
-    merges = [int(match[1]) for key in keys if (match := re.fullmatch(layout.merge, key))]
+    keys = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix)}
+    for key in tensors:
+        # MaskFormer numbers these norms from 0, where other models name the stage.
+        if match := re.fullmatch(rf"{re.escape(parent)}hidden_states_norms\.(stage)?(\d)\.(\w+)", key):
+            keys[f"hidden_states_norms.stage{int(match[2]) + (not match[1])}.{match[3]}"] = key
+    merges = {int(match[1]) for key in keys if (match := re.fullmatch(layout.merge, key))}
     late_merges = layout.name in ("microsoft", "openmmlab") and min(merges, default=0) == 1
-    head = _find_head({key: tensors[full] for key, full in keys.items()}, bool(prefix), set(inside))
 
-    arrays, native, used = {}, {}, set()
+    names = {}
     for key, full in keys.items():
-        name = _rename(key, layout, late_merges, head)
-        if name:
-            arrays[name] = tensors[full].detach().to("cpu", torch.float32).numpy()
-            if not tensors[full].is_floating_point():
-                raise InputError(f"{full} holds {tensors[full].dtype}. Give the unquantised checkpoint.")
-            native[key] = tensors[full]
+        if name := _rename(key, layout, late_merges):
+            # Early mmpretrain files call the last stage's norm just `norm`.
+            last = layout.name == "openmmlab" and name.startswith("norm.")
+            names[key] = f"{stage_name(len(merges))}.{name}" if last else name
         elif not _IGNORED.search(key) and re.match(layout.trunk, key):
             raise InputError(f"{full} is not part of Swin V1 or V2. Modified blocks cannot be exported.")
-        if name or _IGNORED.search(key):
-            used.add(full)
-    left_out = tuple(key for key in tensors if key not in used)
-    return Translation(layout.name, prefix, arrays, native, left_out, late_merges, head)
+    used = {keys[key] for key in names} | set(filter(_IGNORED.search, tensors))
+    rest = {key: tensor for key, tensor in tensors.items() if key not in used}
+    pooled = len(tensors[keys[f"{layout.stem}.weight"]]) << len(merges) if "norm.weight" in names.values() else None
+    head = find_head(rest, prefix, parent, pooled, head)
+    for leaf in ("weight", "bias"):
+        if f"{head}.{leaf}" in rest:
+            keys[f"head.{leaf}"], names[f"head.{leaf}"] = f"{head}.{leaf}", f"head.{leaf}"
+            del rest[f"{head}.{leaf}"]
+
+    native = {key: tensors[keys[key]] for key in names}
+    for key, tensor in native.items():
+        if not tensor.is_floating_point():
+            raise InputError(f"{keys[key]} holds {tensor.dtype}. Give the unquantised checkpoint.")
+    arrays = {names[key]: tensor.detach().to("cpu", torch.float32).numpy() for key, tensor in native.items()}
+    return Translation(layout.name, prefix, arrays, native, tuple(rest), late_merges, head)
 
 
 def _find_stem(tensors: dict[str, torch.Tensor]) -> tuple[Layout, str]:
@@ -180,17 +186,6 @@ def _has_window_attention(tensors: dict[str, torch.Tensor], layout: Layout, pref
     return any(key.endswith(("bias_table", "logit_scale")) and block.fullmatch(key) for key in tensors)
 
 
-def _find_head(tensors: dict[str, torch.Tensor], nested: bool, inside: set[str]) -> str | None:
-    """The key of a head that is one linear layer. A deeper head is left out."""
-    keys = [key for key in tensors if _HEAD.match(key)]
-    if nested and (own := [key for key in keys if key in inside]):
-        keys = own
-    layers = {key.rpartition(".")[0] for key in keys}
-    if len(layers) == 1 and all(tensors[key].ndim <= 2 for key in keys):
-        return layers.pop()
-    return None
-
-
 def _lookup(key: str, table: dict[str, str]) -> str | None:
     layer, _, leaf = key.rpartition(".")
     if layer in table and leaf in ("weight", "bias"):
@@ -198,7 +193,7 @@ def _lookup(key: str, table: dict[str, str]) -> str | None:
     return table.get(key)
 
 
-def _rename(key: str, layout: Layout, late_merges: bool, head: str | None) -> str | None:
+def _rename(key: str, layout: Layout, late_merges: bool) -> str | None:
     sequential = layout.name == "torchvision"
     if match := re.fullmatch(layout.block, key):
         part = _lookup(_ATTENTION.sub("@", match[3]), _BLOCK_NAMES)
@@ -210,7 +205,7 @@ def _rename(key: str, layout: Layout, late_merges: bool, head: str | None) -> st
         return part and f"{merge_name(stage)}.{part}"
     if match := re.fullmatch(layout.output_norm, key):
         return f"{stage_name(int(match[1]) - (layout.name == 'huggingface'))}.norm.{match[2]}"
-    return _lookup(key, layout.outer | {layout.stem: "stem.proj"} | ({head: "head"} if head else {}))
+    return _lookup(key, layout.outer | {layout.stem: "stem.proj"})
 
 
 def unfold_to_concat(array: np.ndarray) -> np.ndarray:

@@ -106,7 +106,9 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
                         footprint = measure_footprint(named[name].path, batch, **options)
                         benchmark.results.append(_row(name, runners[name].path, batch, threads, timings, footprint))
                 timings.pop(EAGER, None)
-                _judge(benchmark, timings, batch, threads, baseline and list(named)[-1], settings.max_regression)
+                _judge(
+                    benchmark, timings, batch, threads, list(named)[-1] if baseline else None, settings.max_regression
+                )
     return benchmark
 
 

@@ -138,6 +138,8 @@ def test_the_cache_is_reused_and_refused_for_anything_else(photos, tmp_path):
     assert path.read_text() == stored
     for text, cause in (
         (stored[:500], "Cannot parse"),
+        (json.dumps(json.loads(stored) | {"fp16_layers": ["no such layer"]}), "damaged"),
+        (stored.replace('"shift": 0', '"shift": 999'), "damaged"),
         (json.dumps(json.loads(stored) | {"format_version": 2}), "newer"),
     ):
         path.write_text(text)

@@ -76,3 +76,11 @@ def test_refusals(bundles, cli):
     flags = ("--backend", "tensorrt", "--engine", "tensorrt-rtx", "--compute-capability", "6.1")
     assert "8.0" in cli("export", *flags, status=2).stderr
     assert "--backend tensorrt" in cli("build", bundles().path, status=2).stderr
+
+
+@without_gpu
+def test_on_its_own_gpu_an_engine_that_does_not_load_is_never_skipped(bundles, monkeypatch):
+    bundle = bundles("fp16", **RTX)
+    monkeypatch.setattr("swin_deploy.parity.gate.find_gpu", lambda: ("A100", "8.0"))
+    with pytest.raises(swin_deploy.UnavailableError):
+        swin_deploy.verify(bundle)

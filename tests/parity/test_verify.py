@@ -48,6 +48,13 @@ def test_limits_come_from_flags_and_results_go_to_json_and_junit(bundles, photos
     assert [score["k"] for score in stage["accuracy"]] == [1, 5]
 
 
+def test_a_missing_provider_leaves_no_green_junit_behind(bundles, cli, tmp_path):
+    cli("verify", bundles().path, "--junit", tmp_path / "out.xml")
+    unbuilt = bundles("fp16", backend="tensorrt", engine="none").path
+    cli("verify", unbuilt, "--junit", tmp_path / "out.xml", "--provider", "tensorrt", status=3)
+    assert ElementTree.parse(tmp_path / "out.xml").find("testsuite").get("failures") == "1"
+
+
 def test_a_changed_file_is_a_failure_in_junit_too(own_bundle, cli, tmp_path):
     with (own_bundle / "samples.npz").open("ab") as file:
         file.write(b"\0")

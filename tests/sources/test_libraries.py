@@ -3,6 +3,7 @@
 import pytest
 import timm
 import torch
+import transformers
 
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.eager.reference import PLAIN, reference_for
@@ -141,6 +142,16 @@ def test_transformers_config_is_honoured(version, options, tmp_path):
     model, x = hf_swin(version, **options), noise((224, 224), channels=options.get("num_channels", 3))
     model.save_pretrained(tmp_path)
     assert_exact(load(tmp_path), x, {"logits": eager(model, x)}, "transformers")
+
+
+def test_the_backbone_inside_maskformer(tmp_path):
+    options = {"embed_dim": 8, "depths": [2, 2, 2, 2], "num_heads": [1, 2, 2, 4], "out_indices": [1, 2, 3, 4]}
+    config = transformers.MaskFormerConfig(backbone_config=transformers.MaskFormerSwinConfig(**options))
+    model = transformers.MaskFormerModel(config).eval()
+    backbone, x = randomised(model.pixel_level_module.encoder), noise((226, 250), 1)
+    model.save_pretrained(tmp_path)
+    for source in (tmp_path, model):
+        assert_exact(load(source), x, stages(backbone(torch.from_numpy(x)).feature_maps), "transformers")
 
 
 def test_absolute_embedding_is_resized_as_transformers_does(tmp_path):

@@ -10,9 +10,11 @@ import pytest
 import timm
 import torch
 import torchvision
+import transformers
 from safetensors.torch import save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+import swin_deploy
 from swin_deploy.errors import InputError
 from swin_deploy.static.summary import summarise
 from tests.models import hf_swin, load, randomised, saved, small_swin, timm_swin, torchvision_swin
@@ -50,10 +52,17 @@ def test_half_precision(dtype, state, tmp_path):
     np.testing.assert_array_equal(weight, state["head.fc.weight"].to(dtype).float())
 
 
-@pytest.mark.parametrize(("ema_key", "raw_key"), [("state_dict_ema", "state_dict"), ("state_dict", "ema_state_dict")])
-def test_ema_weights_are_the_default_and_raw_ones_an_option(ema_key, raw_key, state, tmp_path):
+@pytest.mark.parametrize(
+    ("ema_key", "raw_key", "extra"),
+    [
+        ("state_dict_ema", "state_dict", {}),
+        ("ema_state_dict", "model_state_dict", {}),
+        ("state_dict", "ema_state_dict", {"meta": {"epoch": 1}}),
+    ],
+)
+def test_ema_weights_are_the_default_and_raw_ones_an_option(ema_key, raw_key, extra, state, tmp_path):
     raw = randomised(small_swin(), seed=1).state_dict()
-    path = saved({ema_key: state, raw_key: prefixed(raw, "module.")}, tmp_path / "m.pth")
+    path = saved({ema_key: state, raw_key: prefixed(raw, "module."), **extra}, tmp_path / "m.pth")
     assert "EMA" in load(path).guesses[0]
     np.testing.assert_array_equal(load(path).weights["head.bias"], state["head.fc.bias"])
     np.testing.assert_array_equal(load(path, weights="raw").weights["head.bias"], raw["head.fc.bias"])
@@ -66,6 +75,35 @@ def test_old_timm_layout(state, checkpoint_file, tmp_path):
     }
     checkpoint = load(saved(old, tmp_path / "m.pth"))
     assert (checkpoint.sha256, checkpoint.spec.dialect.name) == (load(checkpoint_file).sha256, "microsoft")
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, own_classes):
+        super().__init__()
+        self.backbone, self.fc = small_swin(num_classes=own_classes), torch.nn.Linear(64, 3)
+
+    def forward(self, x):
+        features = self.backbone.forward_features(x).mean((1, 2))
+        return {"logits": self.fc(features), "features": features}
+
+
+def test_a_head_beside_the_swin(tmp_path):
+    model = Wrapper(own_classes=0)
+    parts = {"model": model.backbone.state_dict(), "fc": model.fc.state_dict()}
+    for source in (model, saved(model, tmp_path / "a.pth"), saved(parts, tmp_path / "b.pth")):
+        assert swin_deploy.export(source, tmp_path / "bundle", size=32).manifest.signature.outputs == {"logits": (3,)}
+    with pytest.raises(InputError, match=r"backbone\.head\.fc and fc .*--head"):
+        load(Wrapper(own_classes=10))
+    assert swin_deploy.export(Wrapper(own_classes=10), tmp_path / "bundle", head="fc").manifest.parity.passed
+
+
+def test_a_fine_tuned_folder_with_a_stale_config(tmp_path):
+    model = hf_swin()
+    model.classifier = torch.nn.Linear(64, 3)
+    model.save_pretrained(tmp_path)
+    transformers.ViTImageProcessorPil(size={"height": 448, "width": 320}).save_pretrained(tmp_path)
+    spec = load(tmp_path).spec
+    assert (spec.classes, spec.labels, spec.size) == (3, (), (448, 320))
 
 
 def test_headless_and_replaced_heads(tmp_path):

@@ -1,15 +1,17 @@
 """Checkpoints of libraries that do not install, against the outputs that their own code gave."""
 
 import json
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import swin_deploy
 from swin_deploy.errors import InputError
 from swin_deploy.parity.measures import sqnr
-from tests.models import load, noise, run_fp32
+from tests.models import load, noise, run_fp32, saved
 
 VECTORS = Path(__file__).parents[1] / "vectors"
 CASES = json.loads((VECTORS / "index.json").read_text())
@@ -23,6 +25,41 @@ def test_bundle_matches(case, tmp_path):
     assert list(outputs) == list(case["outputs"])
     for name, output in outputs.items():
         assert sqnr(expected[name], output) >= 90
+
+
+def test_an_early_mmpretrain_file(tmp_path):
+    state = torch.load(VECTORS / "mmpretrain-v1.pth")["state_dict"]
+    early = {key.replace("backbone.norm3", "backbone.norm"): tensor for key, tensor in state.items()}
+    early["backbone.stages.0.blocks.1.attn.attn_mask"] = torch.zeros(64, 49, 49)
+    assert load(saved(early, tmp_path / "m.pth")).sha256 == load(VECTORS / "mmpretrain-v1.pth").sha256
+
+
+def test_mmpretrain_v2_is_microsofts_model_under_other_names(tmp_path):
+    state = {}
+    for key, tensor in torch.load(VECTORS / "microsoft-v2-pretrained-window.pth")["model"].items():
+        if key.endswith("reduction.weight"):  # Unfold's order: channel 4c + 2dy + dx.
+            width = tensor.shape[1] // 4
+            tensor = tensor[:, [(2 * dx + dy) * width + c for c in range(width) for dy in (0, 1) for dx in (0, 1)]]
+        key = re.sub(r"layers\.(\d)\.downsample", lambda match: f"layers.{int(match[1]) + 1}.downsample", key)
+        renames = {"^layers": "stages", r"attn\.": "attn.w_msa.", r"\.mlp\.fc1": ".ffn.layers.0.0"}
+        renames |= {r"\.mlp\.fc2": ".ffn.layers.1", "embed.proj": "embed.projection", r"^norm\.": "norm3."}
+        for theirs, ours in renames.items():
+            key = re.sub(theirs, ours, key)
+        state[key.replace("head.", "head.fc.") if key.startswith("head") else f"backbone.{key}"] = tensor
+    checkpoint = load(saved({"state_dict": state}, tmp_path / "m.pth"))
+    expected = np.load(VECTORS / "microsoft-v2-pretrained-window.npz")["logits"]
+    assert checkpoint.spec.dialect.name == "mmpretrain"
+    assert sqnr(expected, run_fp32(checkpoint, noise((256, 256)))["logits"]) >= 90
+
+
+@pytest.mark.parametrize(("name", "shape"), [("microsoft-detection.pth", (1, 8, 5, 5)), ("mmdet.pth", (1, 64, 8))])
+def test_an_absolute_embedding_is_resized_only_where_the_source_does(name, shape, tmp_path):
+    state = torch.load(VECTORS / name)["state_dict"] | {"backbone.absolute_pos_embed": torch.randn(shape)}
+    path = saved(state, tmp_path / "m.pth")
+    assert swin_deploy.export(path, tmp_path / "bundle", size=32).manifest.parity.passed
+    if name == "mmdet.pth":
+        with pytest.raises(InputError, match=r"position embedding does not fit.*--size 32x32"):
+            swin_deploy.export(path, tmp_path / "bundle", size=64)
 
 
 def test_the_tutorial_look_alike_is_reported():

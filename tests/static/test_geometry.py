@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from swin_deploy.dialects import DIALECTS
@@ -27,6 +27,7 @@ sides = st.integers(4, 90) | st.sampled_from([16, 32, 48, 64, 96])
     built_for=st.none() | st.tuples(st.integers(8, 90), st.integers(8, 90)),
     lowering=st.sampled_from(["slices", "gather"]),
 )
+@example(version=1, dialect="mmdet", size=(4, 8), window=2, built_for=None, lowering="gather")
 def test_the_rewrite_equals_the_paper(version, dialect, size, window, built_for, lowering):
     base = MODELS[version]
     stages = tuple(replace(stage, window=window) for stage in base.spec.stages)
