@@ -35,6 +35,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "window_size": 12,
         "image_size": 384,
     },
+    "narrow": {"embed_dim": 16, "depths": [2, 2], "num_heads": [1, 2]},
     "swinv2-t": {"window_size": 8, "image_size": 256},
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -14,6 +15,7 @@ import numpy as np
 
 import swin_deploy
 from benchmarks import common
+from swin_deploy.images.files import find_images
 from swin_deploy.options import DEFAULT_MODEL
 from swin_deploy.timing.interleave import interleave
 
@@ -21,6 +23,10 @@ from swin_deploy.timing.interleave import interleave
 _MEMORY = "from swin_deploy.timing.footprint import memory_mb\n"
 _EXPORT = f"""{_MEMORY}import sys, swin_deploy
 swin_deploy.export(sys.argv[1], sys.argv[2], size=sys.argv[3], precision="int8")
+print(memory_mb())"""
+_CALIBRATE = f"""{_MEMORY}import sys, swin_deploy
+swin_deploy.export(sys.argv[1], sys.argv[2] + ".bundle", backend="tensorrt", precision="int8", engine="none",
+                   calibration_cache=sys.argv[2], calibration_data=sys.argv[3])
 print(memory_mb())"""
 _SERVE = f"""{_MEMORY}import sys, numpy, swin_deploy
 from swin_deploy.runners.onnxruntime import open_session
@@ -52,6 +58,24 @@ def export_costs(work: Path, cases: list[tuple[str, str]]) -> None:
     common.print_table(["INT8 export", "Seconds", "Peak GB", "File MB"], rows)
 
 
+def calibration_costs(work: Path, folder: Path | None) -> None:
+    """A whole TensorRT INT8 export less the engine. The narrow model takes the images ten times over as well."""
+    if folder is None:
+        raise click.UsageError("The calibration part needs --calibration.")
+    images, rows = find_images(folder), []
+    for model, repeats in (("swin-t", 1), ("narrow", 1), ("narrow", 10)):
+        cache = work / model / "engines/scales.json"
+        cache.unlink(missing_ok=True)
+        source = common.source_of(model, work)
+        with tempfile.TemporaryDirectory() as links:
+            for index, image in enumerate(images * repeats):
+                Path(links, f"{index:06}{image.suffix}").symlink_to(image.resolve())
+            start = time.perf_counter()
+            (peak,) = _measure(_CALIBRATE, source, cache, links)
+        rows.append([model, len(images) * repeats, f"{time.perf_counter() - start:.0f}", f"{peak / 1e3:.2f}"])
+    common.print_table(["Calibrated export", "Images", "Seconds", "Peak GB"], rows)
+
+
 def speed(work: Path) -> None:
     timers, pixels = {}, {}
     for size, threads in (("224", 1), ("224", 2), ("800x1344", 2)):
@@ -81,14 +105,16 @@ def memory(work: Path, runs: int) -> None:
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["export", "large", "speed", "memory"]))
+@click.argument("parts", nargs=-1, type=click.Choice(["export", "large", "calibration", "speed", "memory"]))
 @click.option("--runs", default=5000, help="How many runs memory must stay flat over.")
+@click.option("--calibration", type=common.FOLDER, help="About 100 images, for the calibration part.")
 @common.work_option
-def main(parts: tuple[str, ...], runs: int, work: Path) -> None:
+def main(parts: tuple[str, ...], runs: int, calibration: Path | None, work: Path) -> None:
     common.show_progress()
     actions = {
-        "export": lambda: export_costs(work, [("swin-t", size) for size in ("224", "560x896", "800x1344")]),
+        "export": lambda: export_costs(work, [("swin-t", size) for size in ("224", "560x896")]),
         "large": lambda: export_costs(work, [("swin-l-384", "384")]),
+        "calibration": lambda: calibration_costs(work, calibration),
         "speed": lambda: speed(work),
         "memory": lambda: memory(work, runs),
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from typing import Any
 
 import numpy as np
@@ -20,12 +21,13 @@ class Graph:
         self.scope = scope
         self.nodes: list[NodeProto] = []
         self.parameters: Arrays = {}
+        self._numbers = itertools.count()
         self._names_by_content: dict[tuple[Any, ...], str] = {}
 
     def op(self, kind: str, *operands: Operand, tag: str = "", **attributes: Any) -> str:
         """Add a node and return its output. A float is a float32 constant, and a list an int64 one."""
         inputs = [item if isinstance(item, str) else self.constant(_as_array(item)) for item in operands]
-        name = "/".join(filter(None, (self.scope, tag, f"{kind}_{len(self.nodes)}")))
+        name = "/".join(filter(None, (self.scope, tag, f"{kind}_{next(self._numbers)}")))
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
         return name
 

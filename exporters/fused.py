@@ -14,6 +14,7 @@ from onnx import helper
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.integer import IntegerLayers
 from swin_deploy.exporters.packing import PANEL
+from swin_deploy.exporters.per_image import per_image
 from swin_deploy.kernels import DOMAIN
 from swin_deploy.spec import Array, Arrays, Size
 from swin_deploy.static.geometry import round_up
@@ -41,7 +42,8 @@ class FusedLayers(IntegerLayers):
     """A part that the kernels do not cover (no norm, or not GELU) stays in standard operators."""
 
     def __init__(self, model: StaticSwin, single_image: bool) -> None:
-        super().__init__(model, "gather", single_image)
+        super().__init__(model, "gather")
+        self._single_image = single_image
 
     def embed(self, g: Graph, x: str) -> str:
         write = super().embed
@@ -59,13 +61,13 @@ class FusedLayers(IntegerLayers):
     def mlp(self, g: Graph, x: str, block: Block) -> str:
         write = super().mlp
         if self.spec.activation != "gelu":
-            return write(g, x, block)
+            return self._separately(g, x, lambda y: write(g, y, block))
         return self._call(g, x, "Mlp", "", lambda b, y: write(b, y, block), self.spec.eps, size=block.stage.hidden)
 
     def merge(self, g: Graph, x: str, name: str, grid: Size, width: int) -> str:
         write = super().merge
         if f"{name}.norm.weight" not in self.weights:
-            return write(g, x, name, grid, width)
+            return self._separately(g, x, lambda y: write(g, y, name, grid, width))
         variant = "Padded" * (grid[0] % 2 | grid[1] % 2)
         return self._call(g, x, "Merge", variant, lambda b, y: write(b, y, name, grid, width), self.spec.outer_eps)
 
@@ -87,6 +89,9 @@ class FusedLayers(IntegerLayers):
         if isinstance(g, FunctionBody):
             g.parameter(name, array)
 
+    def _separately(self, g: Graph, x: str, write: Callable[[str], str]) -> str:
+        return write(x) if self._single_image else per_image(g, x, write)
+
     def _call(
         self,
         g: Graph,
@@ -100,7 +105,7 @@ class FusedLayers(IntegerLayers):
     ) -> str:
         """Add a fused node. `size` is the patch side of an Embed, or the hidden width of an Mlp."""
         body = FunctionBody(g.scope)
-        body.rename(write(body, "x"), "y")
+        body.rename(self._separately(body, "x", lambda y: write(body, y)), "y")
         name, inputs = variant + kind, _INPUTS[kind]
         attributes = {"version": self.spec.version, "epsilon": eps, "size": size, **body.attributes}
         function = helper.make_function(

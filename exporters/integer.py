@@ -12,23 +12,18 @@ from onnx import TensorProto
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLayers
 from swin_deploy.exporters.packing import PANEL, QUAD, pack_linear
-from swin_deploy.options import Lowering
 from swin_deploy.spec import Array
-from swin_deploy.static.model import Block, StaticSwin
-
-_MIDDLE = np.array(128, np.uint8)
+from swin_deploy.static.model import Block
 
 
 class IntegerLayers(FloatLayers):
-    """`single_image` allows one scale a tensor, which is faster but would tie a row to its batch mates."""
-
-    def __init__(self, model: StaticSwin, lowering: Lowering, single_image: bool) -> None:
-        super().__init__(model, lowering)
-        self._single_image = single_image
+    """Each input gets one scale, so a batch must go through these layers an image at a time."""
 
     def linear(self, g: Graph, x: str, name: str) -> str:
-        layer = self._unpack(g, name, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
-        return self._multiply(g, self._quantise(g, x), *layer)
+        matrix, scale, bias = self._unpack(g, name, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        size = self._token_size(g, x, name.rpartition(".")[2])
+        y = _multiply(g, _quantise(g, g.op("Mul", x, g.op("Reciprocal", size)) if size else x), matrix, scale)
+        return g.op("Add", g.op("Mul", y, size) if size else y, bias)
 
     def qkv(self, g: Graph, x: str, block: Block) -> list[str]:
         """The outputs are stored head by head, so that a kernel computes one head from one slab."""
@@ -38,12 +33,14 @@ class IntegerLayers(FloatLayers):
         layer = self._unpack(g, name, self.weights[f"{name}.weight"][order], None if bias is None else bias[order])
         leading: list[list[int]] = [[width], [], []]
         by_head = [g.op("Reshape", t, [*lead, heads, 3, -1]) for t, lead in zip(layer, leading, strict=True)]
-        quantised = self._quantise(g, x)
+        quantised = _quantise(g, x)
         results = []
         for part in range(3):
             columns = (g.op("Gather", tensor, [part], axis=-2) for tensor in by_head)
-            flat = [g.op("Reshape", t, [*lead, width]) for t, lead in zip(columns, leading, strict=True)]
-            results.append(self._multiply(g, quantised, *flat))
+            matrix, scale, offset = (
+                g.op("Reshape", t, [*lead, width]) for t, lead in zip(columns, leading, strict=True)
+            )
+            results.append(g.op("Add", _multiply(g, quantised, matrix, scale), offset))
         return results
 
     def _unpack(self, g: Graph, name: str, weight: Array, bias: Array | None) -> list[str]:
@@ -60,22 +57,24 @@ class IntegerLayers(FloatLayers):
     def offer(self, g: Graph, name: str, array: Array) -> None:
         """A tensor that only a fused kernel reads."""
 
-    def _quantise(self, g: Graph, x: str) -> list[str]:
-        """The uint8 values, their scale and their zero point."""
-        if self._single_image:
-            values = g.op("DynamicQuantizeLinear", x)
-            g.nodes[-1].output.extend([f"{values}/scale", f"{values}/zero"])
-            return list(g.nodes[-1].output)
-        peak = g.op("Max", g.op("ReduceMax", g.op("Abs", x), axes=[-1]), 1e-30)
-        scale = g.op("Div", peak, 127.0)
-        zero = g.constant(_MIDDLE)
-        return [g.op("QuantizeLinear", g.op("Mul", x, g.op("Reciprocal", scale)), 1.0, zero), scale, zero]
+    def _token_size(self, g: Graph, x: str, layer: str) -> str | None:
+        """Something to divide each token by, for the two layers where a few huge tokens would set the scale."""
+        if layer == "fc2" and self.spec.activation == "gelu":
+            # GELU is never below -0.17, which saves a pass for the absolute values.
+            return g.op("Max", g.op("ReduceMax", x, axes=[-1]), 1.0)
+        if layer in ("fc2", "reduction"):
+            return g.op("Max", g.op("ReduceMax", g.op("Abs", x), axes=[-1]), 1e-30)
+        return None
 
-    def _multiply(self, g: Graph, quantised: list[str], matrix: str, scale: str, bias: str) -> str:
-        values, input_scale, zero = quantised
-        y = g.op("Cast", g.op("MatMulInteger", values, matrix, zero), to=TensorProto.FLOAT)
-        if self._single_image:
-            y = g.op("Mul", y, g.op("Mul", input_scale, scale))
-        else:
-            y = g.op("Mul", g.op("Mul", y, scale), input_scale)
-        return g.op("Add", y, bias)
+
+def _quantise(g: Graph, x: str) -> list[str]:
+    """The uint8 values, their scale and their zero point."""
+    values = g.op("DynamicQuantizeLinear", x)
+    g.nodes[-1].output.extend([f"{values}/scale", f"{values}/zero"])
+    return list(g.nodes[-1].output)
+
+
+def _multiply(g: Graph, quantised: list[str], matrix: str, scale: str) -> str:
+    values, input_scale, zero = quantised
+    y = g.op("Cast", g.op("MatMulInteger", values, matrix, zero), to=TensorProto.FLOAT)
+    return g.op("Mul", y, g.op("Mul", input_scale, scale))

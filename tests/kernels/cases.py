@@ -12,6 +12,8 @@ from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.exporters.packing import GROUP, pack_linear
 from swin_deploy.kernels import instruction_set
 from swin_deploy.parity.measures import sqnr
+from swin_deploy.runners.onnxruntime import open_session
+from swin_deploy.runners.probes import with_outputs
 from tests.models import graph_of, load, noise, small_swin
 
 SOURCES = Path(__file__).parents[2] / "swin_deploy/kernels/src"
@@ -23,6 +25,7 @@ RAGGED = {
     "odd heads": {"embed_dim": 21, "num_heads": [3, 2], "window": 5, "size": (45, 70), "mlp_ratio": 3},
     "several groups": {"embed_dim": 202, "num_heads": [2, 4], "window": 3, "size": (28, 20)},
     "large window": {"embed_dim": 32, "window": 12, "size": (100, 60), "qkv_bias": False},
+    "lone query, two sums": {"embed_dim": 64, "num_heads": [1, 4], "window": 9, "size": (72, 40)},
     "many chunks": {"embed_dim": 48, "num_heads": [3, 3], "window": 7, "size": (112, 168)},
     "one token": {"embed_dim": 16, "window": 4, "size": (6, 7), "patch_size": 3},
 }
@@ -36,23 +39,35 @@ def ragged_case(name, version, batch=3):
     return checkpoint, graph, noise(options["size"], batch, options.get("in_chans", 3))
 
 
-def quantised_model(checkpoint, vnni):
-    """The plain model, with each linear layer rounding its input and weights as the kernels do."""
-    model = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)
+def _rounded(x, axes, steps):
+    low, high = x.amin(axes, True).clamp(max=0), x.amax(axes, True).clamp(min=0)
+    scale = ((high - low) / steps).clamp(min=1e-20)
+    zero = (-low / scale).round()
+    return ((x / scale + zero).round().clamp(0, 255) - zero) * scale
 
-    def rounded(x):
-        low, high = x.amin(-1, True).clamp(max=0), x.amax(-1, True).clamp(min=0)
-        scale = ((high - low) / (255 if vnni else 185)).clamp(min=1e-20)
-        zero = (-low / scale).round()
-        return ((x / scale + zero).round().clamp(0, 255) - zero) * scale
+
+def as_kernels(vnni):
+    """One scale for each token and group."""
+    return lambda x, name: torch.cat([_rounded(group, -1, 255 if vnni else 185) for group in x.split(GROUP, -1)], -1)
+
+
+def as_standard_operators(x, name):
+    """One scale for the whole of a single image, after two kinds of layer have levelled their tokens."""
+    floor = {"fc2": 1.0, "reduction": 1e-30}.get(name.rpartition(".")[2])
+    size = x.abs().amax(-1, True).clamp(min=floor) if floor else 1
+    return _rounded(x / size, tuple(range(x.ndim)), 255) * size
+
+
+def quantised_model(checkpoint, rounded):
+    """The plain model, with each linear layer's weights quantised and its input passed through `rounded`."""
+    model = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)
 
     def linear(x, name):
         weight = checkpoint.weights[f"{name}.weight"]
         packed = pack_linear(weight, None)
         matrix = packed.weight.swapaxes(1, 2).reshape(len(packed.scale), -1) * packed.scale[:, None]
         matrix = torch.from_numpy(np.ascontiguousarray(matrix[: len(weight), : weight.shape[1]]))
-        x = torch.cat([rounded(group) for group in x.split(GROUP, -1)], -1)
-        return torch.nn.functional.linear(x, matrix, model.weights.get(f"{name}.bias"))
+        return torch.nn.functional.linear(rounded(x, name), matrix, model.weights.get(f"{name}.bias"))
 
     model.linear = linear
     return model
@@ -70,13 +85,15 @@ def compile_library(folder, sources, flags):
     return folder / "kernels.so"
 
 
-def assert_steps_match(checkpoint, x, seen, vnni):
-    """Each step's output against the plain model on the same input, where `seen` has the outputs in order.
+def assert_steps_match(checkpoint, x, graph, rounded, fused):
+    """Each step's output against the plain model on the same input.
 
     Quantisation alone leaves about 40 dB. The reference quantises too, so only rare rounding flips remain.
     """
+    session = open_session(with_outputs(graph, STEPS), threads=2, fused=fused)
+    seen = session.run([f"probe/{step}" for step in STEPS], {"pixel_values": x})
     given = torch.from_numpy(x)
-    for (name, step), output in zip(quantised_model(checkpoint, vnni).steps(), seen, strict=True):
+    for (name, step), output in zip(quantised_model(checkpoint, rounded).steps(), seen, strict=True):
         wanted = step(given)
         given = torch.from_numpy(output).reshape(wanted.shape)
         assert sqnr(wanted.numpy(), given.numpy()) >= (100 if name == "stem" else 47), name

@@ -1,4 +1,4 @@
-"""Other builds and other CPUs: sanitizers, the C API's layout, VNNI, and emulated older processors."""
+"""Other builds and other CPUs: sanitizers, the C API's layout, and emulated older processors."""
 
 import os
 import shutil
@@ -11,10 +11,8 @@ import pytest
 import swin_deploy
 from swin_deploy.exporters import packing
 from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.kernels import instruction_set
 from swin_deploy.parity.measures import sqnr
-from swin_deploy.runners.probes import with_outputs
-from tests.kernels.cases import RAGGED, SOURCES, STEPS, assert_steps_match, compile_library, needs_kernels, ragged_case
+from tests.kernels.cases import RAGGED, SOURCES, compile_library, needs_kernels, ragged_case
 from tests.models import eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import python
 
@@ -66,17 +64,6 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
         python(RUN_FOLDER, tmp_path, isa, library, env=environment | {"SWIN_DEPLOY_ISA": isa})
         for name, wanted in expected.items():
             assert sqnr(wanted[:1], outputs_of(tmp_path, name, isa)[-1][:1]) >= 30
-
-
-@pytest.mark.skipif(instruction_set() != "avx512", reason="this is for CPUs with AVX-512 but no VNNI")
-def test_the_vnni_build_is_right_with_its_one_instruction_emulated(tmp_path):
-    shared = [SOURCES / f"{name}.cpp" for name in ("call", "library", "operators", "pool", "isa_avx512_vnni")]
-    library = compile_library(tmp_path, [*shared, HERE / "vnni_trap.cpp"], ["-O3"])
-    assert b"vpdpbusd" in subprocess.check_output(["objdump", "-d", library])
-    checkpoint, graph, x = ragged_case("several groups", 1, batch=1)
-    write_case(tmp_path, "case", onnx.load_from_string(with_outputs(graph, STEPS)), x)
-    python(RUN_FOLDER, tmp_path, "vnni", library)
-    assert_steps_match(checkpoint, x, outputs_of(tmp_path, "case", "vnni")[2:], vnni=True)
 
 
 @pytest.mark.skipif("ONNXRUNTIME_INCLUDE" not in os.environ, reason="ONNXRUNTIME_INCLUDE names no header folder")

@@ -8,9 +8,14 @@ import swin_deploy
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.parity.measures import sqnr
-from swin_deploy.runners.onnxruntime import open_session
-from swin_deploy.runners.probes import with_outputs
-from tests.kernels.cases import RAGGED, STEPS, assert_steps_match, needs_kernels, ragged_case
+from tests.kernels.cases import (
+    RAGGED,
+    as_kernels,
+    as_standard_operators,
+    assert_steps_match,
+    needs_kernels,
+    ragged_case,
+)
 from tests.models import eager, graph_of, hf_swin, load, noise, run_graph
 
 pytestmark = needs_kernels
@@ -28,18 +33,16 @@ def isa(request, monkeypatch):
 @pytest.mark.parametrize("name", RAGGED)
 def test_each_kernel_matches_a_plain_reference(name, version, isa):
     checkpoint, graph, x = ragged_case(name, version)
-    session = open_session(with_outputs(graph, STEPS), threads=2, fused=True)
-    seen = session.run([f"probe/{step}" for step in STEPS], {"pixel_values": x})
-    assert_steps_match(checkpoint, x, seen, vnni=isa == "avx512-vnni")
+    assert_steps_match(checkpoint, x, graph, as_kernels(vnni=isa == "avx512-vnni"), fused=True)
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", RAGGED)
-def test_the_function_bodies_compute_the_same_model(name, version):
-    _, graph, x = ragged_case(name, version)
-    fused, standard = run_graph(graph, x, fused=True), run_graph(graph, x)
-    for output in fused:
-        assert 20 <= sqnr(fused[output], standard[output]) < 100
+def test_each_function_body_matches_a_plain_reference_and_ignores_batch_mates(name, version):
+    checkpoint, graph, x = ragged_case(name, version)
+    assert_steps_match(checkpoint, x[:1], graph, as_standard_operators, fused=False)
+    x[1], x[2] = np.nan, 50 * x[2]
+    np.testing.assert_array_equal(run_graph(graph, x)["stage2"][:1], run_graph(graph, x[:1])["stage2"])
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -80,7 +83,9 @@ def test_a_block_that_is_not_covered_stays_in_standard_operators():
         "ShiftedAttention",
         "Merge",
     }
-    assert sqnr(eager(model, x), run_graph(graph, x, fused=True)["logits"]) >= 25
+    alone = run_graph(graph, x, fused=True)["logits"]
+    assert sqnr(eager(model, x), alone) >= 25
+    assert sqnr(alone, run_graph(graph, np.concatenate([x, 50 * x[..., ::-1]]), fused=True)["logits"][:1]) >= 100
 
 
 def damaged_graphs(graph):

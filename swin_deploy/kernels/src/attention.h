@@ -52,7 +52,12 @@ void attention(const AttentionProblem& p, Pool& threads) {
     for_blocks(pool, windows.count, 1, most(chunk_rows(width) / p.area, 1), p.heads,
                [&](Range some, size_t head) { run_head(p, input, windows.first, some, head, context); });
 
-    for_rows(pool, count, [&](Range rows) { quantise_rows(context.from(rows.first), width, input, rows); });
+    for_rows(pool, count, [&](Range rows) {
+      for (size_t group = 0; group * kGroup < width; ++group) {
+        const Range columns = piece(group, kGroup, width);
+        quantise_rows(context.from(rows.first, columns.first), columns.count, kUnchanged, input, rows, group);
+      }
+    });
     write_output(pool, input, p.projection, p.norm, p.x.data, p.y, place);
   });
 }

@@ -1,7 +1,7 @@
 // Patch embedding and its norm, in floats, one row of patches a task.
 #pragma once
 
-#include "float_product.h"
+#include "small_product.h"
 #include "norm.h"
 
 namespace swin {
@@ -14,19 +14,27 @@ void embed(const EmbedProblem& p, Pool& pool) {
     for (size_t line = 0; line < p.channels * p.patch; ++line) {
       const size_t plane = strip / down * p.channels + line / p.patch;
       const float* const pixels = p.image + (plane * p.height + strip % down * p.patch + line % p.patch) * p.breadth;
-      for (size_t column = 0; column < across; ++column) {
-        float* const to = patches[column] + line * p.patch;
-        // A constant length makes the usual patch one move instead of a call.
-        p.patch == 4 ? __builtin_memcpy(to, pixels + column * 4, 4 * sizeof(float))
-                     : __builtin_memcpy(to, pixels + column * p.patch, p.patch * sizeof(float));
-      }
+      // A constant length makes the usual patch one move instead of a call.
+      const auto copy = [=, next_strip = p.patch * p.breadth](size_t patch) SWIN_INLINE {
+        for (size_t column = 0; column < across; ++column) {
+          __builtin_memcpy(patches[column] + line * patch, pixels + column * patch, patch * sizeof(float));
+          __builtin_prefetch(pixels + column * patch + next_strip, 0, 2);
+        }
+      };
+      p.patch == 4 ? copy(4) : copy(p.patch);
     }
     const Matrix tokens = scratch_matrix(Slot::kBranch, across, p.width);
-    multiply_floats({patches.data, patches.stride, 1}, across, depth, p.weight, round_up(p.width, kPanel), p.width,
-                    [tokens, bias = p.bias, width = p.width](size_t row, size_t column, Floats v) {
-                      store(tokens[row] + column, v + load(bias + column, least(kLanes, width - column)));
-                    });
-    normalise_rows(tokens, {p.y + strip * across * p.width, p.width}, across, p.width, p.norm);
+    float* const y = p.y + strip * across * p.width;
+    for (size_t first = 0; first < p.width; first += kTileColumns) {
+      const auto add_bias = [=, bias = p.bias, width = p.width](size_t row, size_t i, Floats v) {
+        const size_t column = first + i;
+        store(tokens[row] + column, v + load(bias + column, least(kLanes, width - column)));
+        __builtin_prefetch(y + row * width + column, 1, 2);
+      };
+      multiply_small<InFloats>({patches.data, patches.stride, 1}, across, depth, p.weight + first,
+                               round_up(p.width, kPanel), p.width - first, add_bias);
+    }
+    normalise_rows(tokens, {y, p.width}, across, p.width, p.norm);
   });
 }
 

@@ -1,4 +1,4 @@
-// Polynomial GELU and exponential. Both are minimax fits, far finer than an INT8 step.
+// Polynomial GELU and exponential, each in place on a strip. Both are minimax fits, far finer than an INT8 step.
 #pragma once
 
 #include "lanes.h"
@@ -6,28 +6,37 @@
 namespace swin {
 namespace {
 
+constexpr float kLog2E = 1.44269504f;
+// Adding this rounds a float to a whole number, and leaves that number in its low bits.
+constexpr float kRounder = 0x1.8p23f;
+
 template <size_t N>
-SWIN_INLINE inline Floats polynomial(Floats x, const float (&highest_first)[N]) {
-  Floats y = splat(highest_first[0]);
-  SWIN_UNROLL for (size_t i = 1; i < N; ++i) y = fma(y, x, splat(highest_first[i]));
-  return y;
+SWIN_INLINE inline void polynomial(const Strip& x, const float (&highest_first)[N], Strip& y) {
+  SWIN_EACH(i, kStrip) y[i] = splat(highest_first[0]);
+  SWIN_EACH(power, N - 1) {
+    SWIN_EACH(i, kStrip) y[i] = fma(y[i], x[i], splat(highest_first[power + 1]));
+  }
 }
 
-// x * Phi(x), within 2e-4. Phi - 1/2 is an odd polynomial on [-4, 4] that reaches 1/2 at the end.
-inline Floats gelu(Floats x) {
-  static constexpr float kOdd[] = {2.258844814e-08f, -1.588840927e-06f, 4.776419624e-05f, -8.121909044e-04f,
-                                   8.763710856e-03f, -6.455447250e-02f, 3.978703502e-01f};
-  const Floats floored = max(splat(-4), x);
-  const Floats clamped = min(splat(4), floored);
-  return floored * fma(clamped, polynomial(clamped * clamped, kOdd), splat(0.5f));
+// x * Phi(x) = max(x, 0) - |x| * Phi(-|x|), within 5e-4. The fourth root of that tail is nearly a cubic.
+SWIN_INLINE inline void gelu(Strip& x) {
+  static constexpr float kRoot[] = {0.0120449247f, -0.0511716892f, -0.173067972f, 0.84302356f};
+  Strip size, tail;
+  SWIN_EACH(i, kStrip) size[i] = min(splat(3.98837637f), abs(x[i]));
+  polynomial(size, kRoot, tail);
+  SWIN_EACH(i, kStrip) tail[i] *= tail[i];
+  SWIN_EACH(i, kStrip) x[i] = fma(-(size[i] * tail[i]), tail[i], max(splat(0), x[i]));
 }
 
-// 2 ** x for x <= 0, within a relative 1e-4. The floor keeps later products clear of slow subnormals.
-inline Floats exp2(Floats x) {
-  static constexpr float kFraction[] = {0.0551717449f, 0.24261132f, 0.693260975f, 0.999928037f};
-  x = max(splat(-64), x);
-  const Floats whole = nearest(x);
-  return times_power_of_two(polynomial(x - whole, kFraction), whole);
+// scale * 2 ** x for x <= 0, within a relative 1e-4. The floor keeps clear of slow subnormals.
+SWIN_INLINE inline void scaled_exp2(Strip& x, float scale) {
+  const float terms[] = {0.0551717449f * scale, 0.24261132f * scale, 0.693260975f * scale, 0.999928037f * scale};
+  Strip whole, fraction;
+  SWIN_EACH(i, kStrip) x[i] = max(splat(-64), x[i]);
+  SWIN_EACH(i, kStrip) whole[i] = x[i] + splat(kRounder);
+  SWIN_EACH(i, kStrip) fraction[i] = fma(whole[i], splat(-1), splat(kRounder)) + x[i];
+  polynomial(fraction, terms, x);
+  SWIN_EACH(i, kStrip) x[i] = times_power_of_two(x[i], whole[i]);
 }
 
 }  // namespace

@@ -1,15 +1,10 @@
-// One head of one window: scores, bias, mask, softmax and the weighted values.
-//
-// Scores are kept as [key][query], with queries in the vector lanes, so softmax needs no sideways sums.
+// One head of one window: its weights, a block of queries at a time, and the weighted values.
 #pragma once
 
-#include "float_product.h"
-#include "functions.h"
+#include "scores.h"
 
 namespace swin {
 namespace {
-
-constexpr size_t kQueryBlock = kFloatTileColumns;
 
 struct Head {
   Matrix query, key, value;  // each [area][depth], in scratch
@@ -38,70 +33,51 @@ inline void set_length(Matrix rows, size_t count, size_t depth, float length) {
   }
 }
 
-// to[channel][query] = query[queries][channel]. Spare lanes repeat the last query.
-inline void transpose_queries(const Head& head, Range queries, Matrix to) {
-  for (size_t first = 0; first < queries.count; first += kLanes) {
-    for (size_t channel = 0; channel < head.depth; channel += kLanes) {
-      Floats block[kLanes];
-      SWIN_UNROLL for (size_t i = 0; i < kLanes; ++i) {
-        block[i] = load(head.query[queries.first + least(first + i, queries.count - 1)] + channel);
-      }
-      transpose(block);
-      SWIN_UNROLL for (size_t i = 0; i < kLanes; ++i) store(to[channel + i] + first, block[i]);
+// out[query][channel] = the weighted values, times the query's inverse and the channel's step.
+inline void weigh_values(const Head& head, const float* weights, size_t queries, const float* inverses, Matrix values,
+                         const float* steps, Matrix out) {
+  for (size_t first = 0; first < head.depth; first += kTileColumns) {
+    for (size_t run = 0; run * kKeysPerSum < head.area; ++run) {
+      const Range pairs = piece(run, kKeysPerSum / 2, ceil_div(head.area, 2));
+      multiply_small<InPairs>({weights + pairs.first * kScoreStride, 1, kScoreStride}, queries, pairs.count,
+                              values[pairs.first] + first, values.stride, head.depth - first,
+                              [=, to = out.from(0, first), left = head.depth - first](size_t query, size_t i, Floats v)
+                                  SWIN_INLINE {
+                                    const size_t lanes = least(kLanes, left - i);
+                                    v = v * splat(inverses[query]) * load(steps + first + i);
+                                    store(to[query] + i, run ? v + load(to[query] + i, lanes) : v, lanes);
+                                  });
     }
   }
 }
 
-// Turns one vector of queries' scores into unnormalised probabilities, and returns one over their sums.
-SWIN_INLINE inline Floats softmax(const Head& head, Matrix scores, size_t query, size_t lanes) {
-  const size_t area = head.area;
-  const float *const bias = head.bias + query, *const mask = head.mask ? head.mask + query : nullptr;
-  // Spare lanes may read on into the next row, except in the last rows.
-  const auto offsets = [=](const float* table, size_t key) {
-    return (area - key) * area >= query + kLanes ? load(table + key * area) : load_part(table + key * area, lanes);
-  };
-  const auto biased = [=](size_t key) {
-    Floats score = load(scores[key]) + offsets(bias, key);
-    if (mask) score += offsets(mask, key);
-    store(scores[key], score);
-    return score;
-  };
-  // Two running maxima hide the instruction's latency.
-  Floats even = biased(0), odd = even;
-  for (size_t key = 1; key < area; key += 2) {
-    odd = max(odd, biased(key));
-    if (key + 1 < area) even = max(even, biased(key + 1));
-  }
-  const Floats highest = max(even, odd), log2_e = splat(1.44269504f);
-  Floats total = splat(0);
-  for (size_t key = 0; key < area; ++key) {
-    const Floats weight = exp2((load(scores[key]) - highest) * log2_e);
-    store(scores[key], weight);
-    total += weight;
-  }
-  return splat(1) / total;
-}
-
 inline void attend(const Head& head, Matrix out) {
-  const size_t padded_depth = round_up(head.depth, kLanes);
-  auto* const memory =
-      static_cast<float*>(scratch(Slot::kScores, (padded_depth + head.area) * kQueryBlock * sizeof(float)));
-  const Matrix transposed{memory, kQueryBlock}, scores = transposed.from(padded_depth);
-  for (size_t block = 0; block * kQueryBlock < head.area; ++block) {
-    const Range queries = piece(block, kQueryBlock, head.area);
-    transpose_queries(head, queries, transposed);
-    multiply_floats(
-        {head.key.data, head.key.stride, 1}, head.area, head.depth, transposed.data, kQueryBlock, queries.count,
-        [to = scores.data](size_t key, size_t query, Floats v) { store(to + key * kQueryBlock + query, v); });
-    float inverses[kQueryBlock];
-    for_vectors(queries.count, [&](size_t i, size_t n) {
-      store(inverses + i, softmax(head, scores.from(0, i), queries.first + i, n));
-    });
-    multiply_floats(
-        {scores.data, 1, kQueryBlock}, queries.count, head.area, head.value.data, head.value.stride, head.depth,
-        [to = out.from(queries.first), depth = head.depth, &inverses](size_t query, size_t channel, Floats v) {
-          store(to[query] + channel, v * splat(inverses[query]), least(kLanes, depth - channel));
-        });
+  const size_t area = head.area, depth = head.depth, pairs = paired_width(depth), value_rows = ceil_div(area, 2);
+  const size_t floats = area * kScoreStride + pairs * (kTileColumns + area + 2 * value_rows + 2);
+  auto* const weights = static_cast<float*>(scratch(Slot::kScores, floats * sizeof(float)));
+  const Matrix queries{weights + area * kScoreStride, kTileColumns}, keys{queries[pairs], pairs};
+  const Matrix values{keys[area], 2 * pairs};
+  float* const value_steps = values[value_rows];
+
+  const Floats query_scale = score_steps(depth) / peak(head.query, area, depth);
+  const Floats key_scale = score_steps(depth) / peak(head.key, area, depth);
+  pair_keys(head.key, area, depth, key_scale, keys);
+  pair_values(head.value, area, depth, values, value_steps);
+  const Scoring scoring{keys, area, pairs, head.bias, head.mask, 1 / query_scale[0] / key_scale[0]};
+
+  const bool lone = area > 1 && area % kLanes == 1;
+  const size_t rest = area - lone, step = round_up(ceil_div(rest, ceil_div(rest, kTileColumns)), kLanes);
+  for (size_t block = 0; block * step < rest; ++block) {
+    Range own = piece(block, step, rest);
+    float inverses[kScoreStride];
+    pair_queries(head.query.from(own.first), own.count, depth, query_scale, queries);
+    weigh_queries(scoring, own, queries.data, weights, inverses);
+    if (lone && own.end() == rest) {
+      pair_keys(head.query.from(rest), 1, depth, query_scale, queries);
+      inverses[own.count] = weigh_lone_query(scoring, rest, queries.data, weights + own.count);
+      ++own.count;
+    }
+    weigh_values(head, weights, own.count, inverses, values, value_steps, out.from(own.first));
   }
 }
 

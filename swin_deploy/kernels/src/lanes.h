@@ -4,10 +4,17 @@
 #include "problem.h"
 
 #define SWIN_UNROLL _Pragma("GCC unroll 16")
+#define SWIN_EACH(i, count) SWIN_UNROLL for (size_t i = 0; i < (count); ++i)
 #define SWIN_INLINE __attribute__((always_inline))
 
 namespace swin {
 namespace {
+
+constexpr size_t kTileColumns = kTileVectors * kLanes;
+
+// Long chains of dependent instructions run this many at a time, in step, to hide their latency.
+constexpr size_t kStrip = kLanes / 4;
+using Strip = Floats[kStrip];
 
 // A half-open run of rows or columns.
 struct Range {
@@ -50,7 +57,7 @@ SWIN_INLINE inline void for_vectors(size_t length, const Body& body) {
 template <class Combine>
 SWIN_INLINE inline Floats reduce_each(Floats* v, const Combine& combine) {
   SWIN_UNROLL for (size_t half = kLanes / 2; half > 0; half /= 2) {
-    SWIN_UNROLL for (size_t i = 0; i < half; ++i) {
+    SWIN_EACH(i, half) {
       v[i] = combine(even_lanes(v[2 * i], v[2 * i + 1]), odd_lanes(v[2 * i], v[2 * i + 1]));
     }
   }
@@ -61,15 +68,22 @@ SWIN_INLINE inline Floats sum_each(Floats* v) {
   return reduce_each(v, [](Floats a, Floats b) { return a + b; });
 }
 
+// Combines all the lanes of v, in every lane.
+template <class Combine>
+SWIN_INLINE inline Floats reduce_all(Floats v, const Combine& combine) {
+  SWIN_UNROLL for (size_t round = 1; round < kLanes; round *= 2) v = combine(even_lanes(v, v), odd_lanes(v, v));
+  return v;
+}
+
 // Transposes kLanes vectors in place.
 SWIN_INLINE inline void transpose(Floats* v) {
   SWIN_UNROLL for (size_t round = 1; round < kLanes; round *= 2) {
     Floats next[kLanes];
-    SWIN_UNROLL for (size_t i = 0; i < kLanes / 2; ++i) {
+    SWIN_EACH(i, kLanes / 2) {
       next[i] = even_lanes(v[2 * i], v[2 * i + 1]);
       next[i + kLanes / 2] = odd_lanes(v[2 * i], v[2 * i + 1]);
     }
-    SWIN_UNROLL for (size_t i = 0; i < kLanes; ++i) v[i] = next[i];
+    SWIN_EACH(i, kLanes) v[i] = next[i];
   }
 }
 

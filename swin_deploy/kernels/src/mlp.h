@@ -23,12 +23,8 @@ void mlp(const MlpProblem& p, Pool& threads) {
                  const Range columns = piece(group, kGroup, hidden);
                  const Matrix expanded = scratch_matrix(Slot::kTask, rows.count, columns.count);
                  multiply(input, rows, p.expand, columns, expanded);
-                 const auto activate = [](float* values, size_t n) {
-                   const Floats v = gelu(load(values, n));
-                   store(values, v);
-                   return v;
-                 };
-                 quantise_group(expanded, columns.count, activate, activated, rows, group);
+                 const auto activate = [](size_t) { return [](size_t, size_t, Strip& v) SWIN_INLINE { gelu(v); }; };
+                 quantise_rows(expanded, columns.count, activate, activated, rows, group);
                });
 
     write_output(pool, activated, p.contract, p.norm, p.x.data, p.y, [&](size_t row) { return tokens.first + row; });

@@ -1,4 +1,4 @@
-// LayerNorm.
+// LayerNorm, for up to kLanes rows at a time, whose statistics then share one vector.
 #pragma once
 
 #include "lanes.h"
@@ -6,48 +6,75 @@
 namespace swin {
 namespace {
 
-// Normalises up to kLanes rows, whose statistics then share one vector, and hands each piece of the result
-// to sink(row, offset, values, lanes). A null row is skipped.
-template <class Sink>
-SWIN_INLINE inline void normalise(const float* const* rows, size_t count, size_t width, const Norm& norm,
-                                  const Sink& sink) {
-  Floats totals[kLanes];
-  const auto average = [&](const auto& add) SWIN_INLINE {
-    for (size_t r = 0; r < kLanes; ++r) {
-      Floats total = splat(0);
-      if (r < count && rows[r]) {
-        for_vectors(width, [&](size_t i, size_t n) { total = add(total, load(rows[r] + i, n), r, n); });
-      }
-      totals[r] = total;
-    }
-    return sum_each(totals) * splat(1.0f / static_cast<float>(width));
-  };
-  float means[kLanes], gains[kLanes];
-  store(means, average([](Floats total, Floats x, size_t, size_t) { return total + x; }));
-  const Floats variances = average([&](Floats total, Floats x, size_t r, size_t n) {
-    const Floats centred = n == kLanes ? x - splat(means[r]) : keep_first(x - splat(means[r]), n);
-    return fma(centred, centred, total);
-  });
-  store(gains, splat(1) / sqrt(variances + splat(norm.epsilon)));
+// Up to kLanes rows. Whole strips can be read, because the spare entries repeat the last row.
+struct RowBlock {
+  const float* rows[kLanes];
+  size_t count;
 
-  const float *const gain = norm.gain, *const bias = norm.bias;
-  for (size_t r = 0; r < count; ++r) {
-    const float* const row = rows[r];
-    if (!row) continue;
-    const Floats mean = splat(means[r]), scale = splat(gains[r]);
-    for_vectors(width, [&](size_t i, size_t n) {
-      sink(r, i, fma((load(row + i, n) - mean) * scale, load(gain + i, n), load(bias + i, n)), n);
-    });
+  template <class Row>
+  RowBlock(size_t some, const Row& row) : count(some) {
+    for (size_t r = 0; r < kLanes; ++r) rows[r] = r < some ? row(r) : rows[some - 1];
   }
-}
+  SWIN_INLINE void read(size_t first, size_t offset, size_t lanes, Strip& v) const {
+    SWIN_EACH(r, kStrip) v[r] = load(rows[first + r] + offset, lanes);
+  }
+};
 
-// Normalises rows of `from` into rows of `to`.
+class Normaliser {
+ public:
+  // One pass finds both moments. Taking them about a row's first value keeps a large mean from cancelling.
+  Normaliser(const RowBlock& block, size_t width, const Norm& norm) : gain_(norm.gain), bias_(norm.bias) {
+    Floats sums[kLanes], squares[kLanes];
+    for (size_t r = 0; r < kLanes; ++r) means_[r] = block.rows[r][0];
+    SWIN_EACH(strip, kLanes / kStrip) {
+      const size_t first = strip * kStrip;
+      Strip sum{}, square{}, v;
+      for_vectors(first < block.count ? width : 0, [&](size_t i, size_t n) SWIN_INLINE {
+        block.read(first, i, n, v);
+        SWIN_EACH(r, kStrip) {
+          v[r] -= splat(means_[first + r]);
+          if (n < kLanes) v[r] = keep_first(v[r], n);
+          sum[r] += v[r];
+          square[r] = fma(v[r], v[r], square[r]);
+        }
+      });
+      SWIN_EACH(r, kStrip) sums[first + r] = sum[r], squares[first + r] = square[r];
+    }
+    const Floats share = splat(1.0f / static_cast<float>(width)), offset = sum_each(sums) * share;
+    const Floats variance = max(splat(0), sum_each(squares) * share - offset * offset);
+    store(means_, load(means_) + offset);
+    store(scales_, splat(1) / sqrt(variance + splat(norm.epsilon)));
+  }
+
+  // Gives a function that normalises pieces of the strip that starts at row `first`. Spare lanes end as zero.
+  SWIN_INLINE auto strip(size_t first) const {
+    Strip means, scales;
+    SWIN_EACH(r, kStrip) means[r] = splat(means_[first + r]), scales[r] = splat(scales_[first + r]);
+    return [means, scales, gain = gain_, bias = bias_](size_t offset, size_t lanes, Strip& v) SWIN_INLINE {
+      const Floats g = load(gain + offset, lanes), b = load(bias + offset, lanes);
+      SWIN_EACH(r, kStrip) v[r] = fma((v[r] - means[r]) * scales[r], g, b);
+    };
+  }
+
+ private:
+  const float *gain_, *bias_;
+  float means_[kLanes], scales_[kLanes];
+};
+
+// Normalises rows of `from` into rows of `to`, which may be the same.
 inline void normalise_rows(Matrix from, Matrix to, size_t count, size_t width, const Norm& norm) {
-  for (size_t first = 0; first < count; first += kLanes) {
-    const size_t some = least(kLanes, count - first);
-    const float* rows[kLanes];
-    for (size_t r = 0; r < some; ++r) rows[r] = from[first + r];
-    normalise(rows, some, width, norm, [=](size_t r, size_t i, Floats v, size_t n) { store(to[first + r] + i, v, n); });
+  for (size_t start = 0; start < count; start += kLanes) {
+    const RowBlock block(least(kLanes, count - start), [&](size_t r) { return from[start + r]; });
+    const Normaliser normaliser(block, width, norm);
+    for (size_t first = 0; first < block.count; first += kStrip) {
+      const auto normalise = normaliser.strip(first);
+      for_vectors(width, [&](size_t i, size_t n) SWIN_INLINE {
+        Strip v;
+        block.read(first, i, n, v);
+        normalise(i, n, v);
+        SWIN_EACH(r, kStrip) store(to[least(start + first + r, count - 1)] + i, v[r], n);
+      });
+    }
   }
 }
 

@@ -28,6 +28,19 @@ inline void write_output(Pool& pool, const QuantisedRows& input, const Linear& l
       });
     }
   };
+  // Straight into `y`. Rows of padding go to `spare`.
+  const auto multiply_into_place = [&](Range rows, Range columns, float* spare) {
+    Target* const targets = scratch_targets(rows.count);
+    for (size_t r = 0; r < rows.count; ++r) {
+      const size_t token = place(rows.first + r), at = token * width + columns.first;
+      if (token == kNowhere) {
+        targets[r] = {spare, residual ? spare : nullptr};
+      } else {
+        targets[r] = {y + at, residual ? residual + at : nullptr};
+      }
+    }
+    multiply(input, rows, layer, columns, targets);
+  };
   // The norm needs whole rows, so V2 collects the product first.
   const Matrix whole = norm.after ? scratch_matrix(Slot::kBranch, input.rows, width) : Matrix{};
   for_blocks(pool, input.rows, kTileRows, chunk_rows(width), ceil_div(width, kOutputColumns),
@@ -35,6 +48,8 @@ inline void write_output(Pool& pool, const QuantisedRows& input, const Linear& l
                const Range columns = piece(i, kOutputColumns, width);
                if (norm.after) return multiply(input, rows, layer, columns, whole.from(rows.first, columns.first));
                const Matrix part = scratch_matrix(Slot::kTask, rows.count, columns.count);
+               // A product is whole panels wide, and must not run on into the next token.
+               if (columns.count % kPanel == 0) return multiply_into_place(rows, columns, part.data);
                multiply(input, rows, layer, columns, part);
                finish(part, rows, columns);
              });

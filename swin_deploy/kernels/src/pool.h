@@ -27,7 +27,7 @@ class Pool {
 Pool& serial_pool();
 
 // Buffers that are alive at the same time take different slots.
-enum class Slot { kInput, kHidden, kBranch, kTask, kScores, kCount };
+enum class Slot { kInput, kHidden, kBranch, kTask, kScores, kRow, kTargets, kCount };
 
 // The calling thread's buffer for a slot: 64-byte aligned, valid until that thread asks for the slot
 // again, and readable for a few vectors past its end.

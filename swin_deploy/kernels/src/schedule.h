@@ -1,7 +1,7 @@
 // Cutting an operator into tasks.
 //
 // An operator is a few phases over a run of tokens. With many tokens, each thread takes a chunk through
-// all the phases while it is in cache. With few, as in the late stages, the threads share every phase and
+// all the phases while it is in cache. With too few to share out evenly, the threads share every phase and
 // split it by columns or heads, so that each weight is fetched by one core only.
 #pragma once
 
@@ -12,14 +12,21 @@ namespace {
 
 constexpr size_t kTasksPerThread = 4;
 
-// Enough tokens to repay streaming a layer's weights, and few enough to stay in the second-level cache.
-inline size_t chunk_rows(size_t width) { return 49 * least(ceil_div(width, 96), 4); }
+// Enough tokens to hide the fetch of a layer's weights.
+constexpr size_t kSmallChunkRows = 49;
+
+// Wide layers like more, as long as they stay in the second-level cache.
+inline size_t chunk_rows(size_t width) { return kSmallChunkRows * least(ceil_div(width, 96), 4); }
 
 // Calls phases(units, pool) so as to cover `total` units of `unit_rows` tokens each.
 template <class Phases>
 inline void schedule(Pool& pool, size_t total, size_t unit_rows, size_t width, const Phases& phases) {
-  const size_t step = most(chunk_rows(width) / unit_rows, 1), chunks = ceil_div(total, step);
-  if (chunks < kTasksPerThread * pool.width()) return phases(Range{0, total}, pool);
+  const size_t threads = pool.width();
+  size_t step = most(chunk_rows(width) / unit_rows, 1);
+  if (total < 4 * kTasksPerThread * threads * step) step = most(kSmallChunkRows / unit_rows, 1);
+  // Each thread needs two chunks, and the last round of them may idle for a tenth of the whole at most.
+  const size_t chunks = ceil_div(total, step);
+  if (chunks < 2 * threads || 10 * total < 9 * round_up(chunks, threads) * step) return phases(Range{0, total}, pool);
   pool.for_each(chunks, [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
 }
 

@@ -16,7 +16,7 @@ constexpr size_t kLanes = 8;
 
 // Tile sizes that fill the 16 registers.
 constexpr size_t kTileRows = 5;
-constexpr size_t kIntegerTileVectors = 2;
+constexpr size_t kTileVectors = 2;
 
 inline Ints first_lanes(size_t count) {
   return _mm256_cmpgt_epi32(_mm256_set1_epi32(static_cast<int>(count)), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
@@ -42,9 +42,12 @@ inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
 inline Floats nearest(Floats v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 inline Floats times_power_of_two(Floats v, Floats exponent) {
-  const Ints biased = _mm256_add_epi32(_mm256_cvtps_epi32(exponent), _mm256_set1_epi32(127));
-  return v * _mm256_castsi256_ps(_mm256_slli_epi32(biased, 23));
+  return Floats(Sums(v) + Sums(_mm256_slli_epi32(Ints(exponent), 23)));
 }
+
+inline Floats abs(Floats v) { return _mm256_andnot_ps(splat(-0.0f), v); }
+inline Floats higher(Floats a, Floats b) { return Floats(_mm256_max_epi32(Ints(a), Ints(b))); }
+inline Floats larger(Floats a, Floats b) { return Floats(_mm256_max_epu32(Ints(a), Ints(b))); }
 
 inline Floats swap_middle_pairs(Floats v) { return _mm256_castpd_ps(_mm256_permute4x64_pd(_mm256_castps_pd(v), 0xD8)); }
 inline Floats even_lanes(Floats a, Floats b) { return swap_middle_pairs(_mm256_shuffle_ps(a, b, 0x88)); }
@@ -54,13 +57,19 @@ inline Ints load_quads(const int8_t* from) { return _mm256_loadu_si256(reinterpr
 inline Ints splat_quad(const uint8_t* from) { return _mm256_broadcastd_epi32(_mm_loadu_si32(from)); }
 inline Floats to_floats(Sums v) { return __builtin_convertvector(v, Floats); }
 
-inline void store_bytes(uint8_t* to, Floats a, Floats b) {
-  const Ints words = _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
-  const Ints order = _mm256_setr_epi32(0, 4, 1, 5, 0, 0, 0, 0);
-  const Ints bytes = _mm256_permutevar8x32_epi32(_mm256_packus_epi16(words, words), order);
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(bytes));
+inline void store_bytes(uint8_t* to, const Floats (&v)[4]) {
+  const Ints front = _mm256_packs_epi32(_mm256_cvtps_epi32(v[0]), _mm256_cvtps_epi32(v[1]));
+  const Ints back = _mm256_packs_epi32(_mm256_cvtps_epi32(v[2]), _mm256_cvtps_epi32(v[3]));
+  const Ints order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  _mm256_storeu_si256(reinterpret_cast<Ints*>(to),
+                      _mm256_permutevar8x32_epi32(_mm256_packus_epi16(front, back), order));
 }
 
+inline Floats pair_up(Floats a, Floats b) {
+  return Floats(_mm256_blend_epi16(_mm256_cvtps_epi32(a), _mm256_slli_epi32(_mm256_cvtps_epi32(b), 16), 0xAA));
+}
+
+inline Sums add_pair_dot(Sums sums, Floats a, Floats b) { return sums + Sums(_mm256_madd_epi16(Ints(a), Ints(b))); }
 constexpr size_t kDotQuads = 2;
 constexpr float kActivationSteps = 185;
 inline Sums add_dot(Sums sums, const Ints* activations, const Ints* weights) {

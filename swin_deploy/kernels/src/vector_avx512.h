@@ -17,7 +17,7 @@ constexpr size_t kLanes = 16;
 
 // Tile sizes that fill the 32 registers. Seven rows divide a 7x7 window.
 constexpr size_t kTileRows = 7;
-constexpr size_t kIntegerTileVectors = 3;
+constexpr size_t kTileVectors = 3;
 
 inline __mmask16 first_lanes(size_t count) { return static_cast<__mmask16>((1u << count) - 1); }
 
@@ -35,7 +35,16 @@ inline Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 inline Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 inline Floats sqrt(Floats v) { return _mm512_sqrt_ps(v); }
 inline Floats nearest(Floats v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
-inline Floats times_power_of_two(Floats v, Floats exponent) { return _mm512_scalef_ps(v, exponent); }
+// The exponent is a whole number in the low bits of a float, and the result must be a normal float.
+inline Floats times_power_of_two(Floats v, Floats exponent) {
+  return Floats(Sums(v) + Sums(_mm512_slli_epi32(Ints(exponent), 23)));
+}
+
+inline Floats abs(Floats v) { return _mm512_abs_ps(v); }
+// These compare bits, so that NaN counts as beyond infinity on the side of its sign. `higher` needs one of its
+// arguments to have a plus sign. `larger` gives the larger in size, and prefers any minus sign to a plus.
+inline Floats higher(Floats a, Floats b) { return Floats(_mm512_max_epi32(Ints(a), Ints(b))); }
+inline Floats larger(Floats a, Floats b) { return Floats(_mm512_max_epu32(Ints(a), Ints(b))); }
 
 // The even, or the odd, lanes of a and then those of b.
 inline Floats even_lanes(Floats a, Floats b) {
@@ -49,23 +58,35 @@ inline Ints load_quads(const int8_t* from) { return _mm512_loadu_si512(from); }
 inline Ints splat_quad(const uint8_t* from) { return _mm512_broadcastd_epi32(_mm_loadu_si32(from)); }
 inline Floats to_floats(Sums v) { return __builtin_convertvector(v, Floats); }
 
-// Rounds two vectors and stores them as 2 * kLanes saturated bytes.
-inline void store_bytes(uint8_t* to, Floats a, Floats b) {
-  const Ints words = _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
-  const Ints order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
-  const Ints bytes = _mm512_permutexvar_epi32(order, _mm512_packus_epi16(words, words));
-  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_castsi512_si256(bytes));
+// Rounds four vectors and stores them as saturated bytes.
+inline void store_bytes(uint8_t* to, const Floats (&v)[4]) {
+  const Ints front = _mm512_packs_epi32(_mm512_cvtps_epi32(v[0]), _mm512_cvtps_epi32(v[1]));
+  const Ints back = _mm512_packs_epi32(_mm512_cvtps_epi32(v[2]), _mm512_cvtps_epi32(v[3]));
+  const Ints order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+  _mm512_storeu_si512(to, _mm512_permutexvar_epi32(order, _mm512_packus_epi16(front, back)));
 }
 
+// Rounds a and b into the two int16 halves of each lane. Such pairs travel in floats, which are only moved.
+inline Floats pair_up(Floats a, Floats b) {
+  return Floats(
+      _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_cvtps_epi32(a), _mm512_slli_epi32(_mm512_cvtps_epi32(b), 16)));
+}
+
+// add_pair_dot adds to each lane the dot product of two pairs.
+//
 // add_dot adds to each lane the dot product of kDotQuads quads of unsigned and signed bytes. Activations span
 // kActivationSteps steps, and rounding the zero point may add one more.
 #ifdef __AVX512VNNI__
+inline Sums add_pair_dot(Sums sums, Floats a, Floats b) {
+  return Sums(_mm512_dpwssd_epi32(Ints(sums), Ints(a), Ints(b)));
+}
 constexpr size_t kDotQuads = 1;
 constexpr float kActivationSteps = 255;
 inline Sums add_dot(Sums sums, const Ints* activations, const Ints* weights) {
   return Sums(_mm512_dpbusd_epi32(Ints(sums), activations[0], weights[0]));
 }
 #else
+inline Sums add_pair_dot(Sums sums, Floats a, Floats b) { return sums + Sums(_mm512_madd_epi16(Ints(a), Ints(b))); }
 // Adding two quads while they are still int16 takes five instructions for six. That cannot overflow, because
 // exporters/packing.py keeps the four weights of an int16 within 176, and 186 * 176 < 2 ** 15.
 constexpr size_t kDotQuads = 2;

@@ -1,0 +1,31 @@
+"""Running part of a graph on one image at a time.
+
+It applies where an operator looks at its whole input, as DynamicQuantizeLinear does, and would otherwise tie a
+row's result to its batch mates. It also keeps a large batch's activations in cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx import NodeProto, TensorProto, helper
+
+from swin_deploy.exporters.builder import Graph
+
+
+def per_image(g: Graph, x: str, write: Callable[[str], str]) -> str:
+    """Put the nodes that `write` derives from `x` in a Scan. The rest stay outside, where they fold at load."""
+    start, image = len(g.nodes), f"{x}/image"
+    result = write(image)
+    written, g.nodes[start:] = g.nodes[start:], []
+    derived = {image}
+    inside: list[NodeProto] = []
+    for node in written:
+        if derived.isdisjoint(node.input):
+            g.nodes.append(node)
+        else:
+            derived.update(node.output)
+            inside.append(node)
+    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in (image, result))
+    body = helper.make_graph(inside, "image", *ends)
+    return g.op("Squeeze", g.op("Scan", g.op("Unsqueeze", x, [1]), body=body, num_scan_inputs=1), [1])
