@@ -14,7 +14,7 @@ from swin_deploy.exporters.builder import Graph
 
 
 def per_image(g: Graph, x: str, write: Callable[[str], str]) -> str:
-    """Put the nodes that `write` derives from `x` in a Scan. The rest stay outside, where they fold at load."""
+    """Put the nodes that derive tokens from `x` in a Scan. The rest stay outside, where they fold at load."""
     start, image = len(g.nodes), f"{x}/image"
     result = write(image)
     written, g.nodes[start:] = g.nodes[start:], []
@@ -26,6 +26,9 @@ def per_image(g: Graph, x: str, write: Callable[[str], str]) -> str:
         else:
             derived.update(node.output)
             inside.append(node)
-    ends = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, None)] for name in (image, result))
-    body = helper.make_graph(inside, "image", *ends)
+    # ONNX Runtime needs the result's rank, and cannot infer it behind a fused node.
+    ends = ((image, None), (result, [None] * 3))
+    body = helper.make_graph(
+        inside, "image", *([helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in ends)
+    )
     return g.op("Squeeze", g.op("Scan", g.op("Unsqueeze", x, [1]), body=body, num_scan_inputs=1), [1])

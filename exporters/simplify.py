@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx
@@ -27,7 +28,13 @@ def check_file(path: Path, opset: int) -> None:
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     written = {entry.domain: entry.version for entry in model.opset_import}
-    kinds = {node.op_type for nodes in (model.graph.node, *(f.node for f in model.functions)) for node in nodes}
+    kinds = _kinds(model.graph.node).union(*(_kinds(function.node) for function in model.functions))
     foreign = {node.domain for node in model.graph.node} - {"", *(f.domain for f in model.functions)}
     if written[""] != opset or kinds & _SHAPE_LOGIC or foreign:
         raise AssertionError(f"{path} has opsets {written}, {kinds & _SHAPE_LOGIC} and domains {foreign}")
+
+
+def _kinds(nodes: Sequence[onnx.NodeProto]) -> set[str]:
+    """The operators in use, inside subgraphs too."""
+    inner = (_kinds(item.g.node) for node in nodes for item in node.attribute)
+    return {node.op_type for node in nodes}.union(*inner)

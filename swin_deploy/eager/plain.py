@@ -89,16 +89,17 @@ class PlainSwin:
         return self._norm(self.linear(x, f"{name}.reduction"), f"{name}.norm", self.spec.outer_eps)
 
     def _block(self, x: Tensor, i: int, j: int) -> Tensor:
+        return self._half_block(self._half_block(x, i, j, 1), i, j, 2)
+
+    def _half_block(self, x: Tensor, i: int, j: int, half: int) -> Tensor:
+        """Half 1 is the attention and half 2 the MLP, each with its norm and residual."""
+        branch = partial(self._shifted_windows if half == 1 else self._mlp, i=i, j=j)
+        norm = partial(self._norm, name=f"{block_name(i, j)}.norm{half}", eps=self.spec.eps)
+        return x + (branch(norm(x)) if self.spec.version == 1 else norm(branch(x)))
+
+    def _mlp(self, x: Tensor, i: int, j: int) -> Tensor:
         name = block_name(i, j)
-
-        def mlp(y: Tensor) -> Tensor:
-            return self.linear(_ACTIVATIONS[self.spec.activation](self.linear(y, f"{name}.fc1")), f"{name}.fc2")
-
-        branches: list[Callable[[Tensor], Tensor]] = [partial(self._shifted_windows, i=i, j=j), mlp]
-        for half, branch in enumerate(branches, 1):
-            norm = partial(self._norm, name=f"{name}.norm{half}", eps=self.spec.eps)
-            x = x + (branch(norm(x)) if self.spec.version == 1 else norm(branch(x)))
-        return x
+        return self.linear(_ACTIVATIONS[self.spec.activation](self.linear(x, f"{name}.fc1")), f"{name}.fc2")
 
     def _window(self, i: int, height: int, width: int) -> tuple[Size, Size]:
         """The window and the odd blocks' shift."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from swin_deploy.errors import InputError, first_line
+from swin_deploy.sources.hub_configs import CONFIG_NAMES
 from swin_deploy.sources.unpickle import load_pickle
 from swin_deploy.textfiles import read_text
 
@@ -48,23 +50,40 @@ def locate(source: str) -> Path:
     if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f"{source} does not exist. Give a checkpoint file, a folder or a hub name.")
     name = re.sub(r"^hf[-_]hub:", "", source)
-    return _weights_in(_download(name if "/" in name else f"timm/{name}"))
+    return _download(name if "/" in name else f"timm/{name}")
 
 
 def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
+    """The weights, with their configs beside them. Files are asked for by name, as a mirror need not list them."""
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            folder = Path(snapshot_download(repository, allow_patterns=["*.json", weights]))
-            if any(folder.glob(weights)):
-                break
+        for name in CONFIG_NAMES:
+            with suppress(errors.EntryNotFoundError):
+                hf_hub_download(repository, name)
+        absences = []
+        for name in _STANDARD_NAMES:
+            try:
+                weights = Path(hf_hub_download(repository, name))
+            except errors.EntryNotFoundError as absence:
+                absences.append(absence)
+                continue
+            for shard in _shards(weights):
+                hf_hub_download(repository, shard)
+            return weights
+        raise absences[0]
     except Exception as error:
         raise InputError(
             f"{repository} is not a local path, and the Hugging Face hub did not serve it "
             f"({first_line(error)}). Check the name, your network and your access."
         ) from error
-    return folder
+
+
+def _shards(path: Path) -> list[str]:
+    """The files that an index names, or none for any other file."""
+    if not path.name.endswith(".index.json"):
+        return []
+    return read_text(path, lambda text: sorted({Path(name).name for name in json.loads(text)["weight_map"].values()}))
 
 
 def _weights_in(folder: Path) -> Path:
@@ -80,9 +99,8 @@ def _weights_in(folder: Path) -> Path:
 
 def read(path: Path, copy: str | None) -> Contents:
     """Read a weights file or shard index. `copy` picks `ema` or `raw` weights."""
-    if path.name.endswith(".index.json"):
-        shards = read_text(path, lambda text: sorted(set(json.loads(text)["weight_map"].values())))
-        parts = [read(path.parent / Path(shard).name, copy).tensors for shard in shards]
+    if shards := _shards(path):
+        parts = [read(path.parent / shard, copy).tensors for shard in shards]
         return Contents({key: tensor for part in parts for key, tensor in part.items()})
     try:
         loaded = load_file(path) if path.suffix.lower() == ".safetensors" else load_pickle(path)

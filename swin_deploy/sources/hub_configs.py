@@ -22,12 +22,13 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+CONFIG_NAMES = ("config.json", "preprocessor_config.json")
 
 
 def folder_hints(folder: Path, layout: str) -> Hints:
     """Read the config files of the library that the tensors' layout belongs to, where they exist."""
     hints = Hints()
-    config, processor = folder / "config.json", folder / "preprocessor_config.json"
+    config, processor = (folder / name for name in CONFIG_NAMES)
     if config.is_file():
         hints = read_text(config, lambda text: _config_hints(json.loads(text), layout))
     if processor.is_file() and layout == "huggingface":

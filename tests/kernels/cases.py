@@ -1,6 +1,7 @@
 """Models whose every size is awkward for a vector unit, and the kernels' arithmetic written plainly."""
 
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.exporters.packing import GROUP, pack_linear
-from swin_deploy.kernels import instruction_set
+from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.parity.measures import sqnr
 from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.runners.probes import with_outputs
@@ -19,7 +20,8 @@ from tests.models import graph_of, load, noise, small_swin
 SOURCES = Path(__file__).parents[2] / "swin_deploy/kernels/src"
 needs_kernels = pytest.mark.skipif(not instruction_set(), reason="the fused kernels are not built, or need AVX2")
 
-STEPS = ["stem", "stage1.block1", "stage1.block2", "stage1.merge", "stage2.block1", "stage2.block2"]
+# Values of SWIN_DEPLOY_ISA. On a lesser CPU, several of them mean the same.
+CAPS = ["avx2", "avx512", "best"]
 RAGGED = {
     "tiny": {"embed_dim": 5, "num_heads": [1, 2], "window": 2, "size": (9, 14), "patch_size": 2, "in_chans": 1},
     "odd heads": {"embed_dim": 21, "num_heads": [3, 2], "window": 5, "size": (45, 70), "mlp_ratio": 3},
@@ -86,14 +88,19 @@ def compile_library(folder, sources, flags):
 
 
 def assert_steps_match(checkpoint, x, graph, rounded, fused):
-    """Each step's output against the plain model on the same input.
+    """Each fused node's output against the plain model on the same input.
 
     Quantisation alone leaves about 40 dB. The reference quantises too, so only rare rounding flips remain.
     """
-    session = open_session(with_outputs(graph, STEPS), threads=2, fused=fused)
-    seen = session.run([f"probe/{step}" for step in STEPS], {"pixel_values": x})
+    model, steps = quantised_model(checkpoint, rounded), []
+    for name, step in model.steps():
+        halves = [partial(model._half_block, **step.keywords, half=h) for h in (1, 2)] if "block" in name else []
+        steps += halves or [step]
+    names = [node.output[0] for node in graph.graph.node if node.domain == DOMAIN]
+    session = open_session(with_outputs(graph, names), threads=2, fused=fused)
+    seen = session.run([f"probe/{name}" for name in names], {"pixel_values": x})
     given = torch.from_numpy(x)
-    for (name, step), output in zip(quantised_model(checkpoint, rounded).steps(), seen, strict=True):
+    for name, step, output in zip(names, steps, seen, strict=True):
         wanted = step(given)
         given = torch.from_numpy(output).reshape(wanted.shape)
         assert sqnr(wanted.numpy(), given.numpy()) >= (100 if name == "stem" else 47), name

@@ -1,5 +1,6 @@
 """Other builds and other CPUs: sanitizers, the C API's layout, and emulated older processors."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -12,8 +13,8 @@ import swin_deploy
 from swin_deploy.exporters import packing
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.parity.measures import sqnr
-from tests.kernels.cases import RAGGED, SOURCES, compile_library, needs_kernels, ragged_case
-from tests.models import eager, graph_of, load, noise, run_graph, small_swin
+from tests.kernels.cases import CAPS, RAGGED, SOURCES, compile_library, needs_kernels, ragged_case
+from tests.models import eager, graph_of, load, noise, small_swin
 from tests.processes import python
 
 pytestmark = needs_kernels
@@ -47,23 +48,25 @@ def outputs_of(folder, name, tag):
 
 
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     library = compile_library(tmp_path, sorted(SOURCES.glob("*.cpp")), flags)
-    expected = {}
-    for name, version in ((name, version) for name in RAGGED for version in (1, 2)):
+    for name, version in itertools.product(RAGGED, (1, 2)):
         _, graph, x = ragged_case(name, version)
         x[1], x[2, 0, 0, 0] = np.nan, np.inf
         write_case(tmp_path, f"{name}{version}", graph, x)
-        expected[f"{name}{version}"] = run_graph(graph, x, fused=True)["stage2"]
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={n}"], text=True).strip()
         for n in ("libasan.so", "libstdc++.so")
     )
-    environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    for isa in ("avx2", "best"):
-        python(RUN_FOLDER, tmp_path, isa, library, env=environment | {"SWIN_DEPLOY_ISA": isa})
-        for name, wanted in expected.items():
-            assert sqnr(wanted[:1], outputs_of(tmp_path, name, isa)[-1][:1]) >= 30
+    sanitizers = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
+    for isa in CAPS:
+        environment = os.environ | {"SWIN_DEPLOY_ISA": isa}
+        python(RUN_FOLDER, tmp_path, "checked", library, env=environment | sanitizers)
+        python(RUN_FOLDER, tmp_path, "installed", swin_deploy.kernel_library_path(), env=environment)
+        for name, version in itertools.product(RAGGED, (1, 2)):
+            checked, installed = (outputs_of(tmp_path, f"{name}{version}", tag)[-1] for tag in ("checked", "installed"))
+            assert np.isfinite(checked[0]).all()
+            np.testing.assert_array_equal(checked[0], installed[0])
 
 
 @pytest.mark.skipif("ONNXRUNTIME_INCLUDE" not in os.environ, reason="ONNXRUNTIME_INCLUDE names no header folder")

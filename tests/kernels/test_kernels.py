@@ -9,6 +9,7 @@ from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.parity.measures import sqnr
 from tests.kernels.cases import (
+    CAPS,
     RAGGED,
     as_kernels,
     as_standard_operators,
@@ -22,9 +23,8 @@ pytestmark = needs_kernels
 SCATTER_SLOT = 12  # The kernels never read these values.
 
 
-@pytest.fixture(params=["avx2", "avx512", "best"])
+@pytest.fixture(params=CAPS)
 def isa(request, monkeypatch):
-    """Caps the instruction set. On a lesser CPU, several of these are the same."""
     monkeypatch.setenv("SWIN_DEPLOY_ISA", request.param)
     return instruction_set.__wrapped__()
 
