@@ -3,6 +3,7 @@
 import os
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -19,6 +20,7 @@ ISA_FLAGS = {
     "isa_avx2.cpp": ["-mavx2", "-mfma"],
     "isa_avx512.cpp": AVX512,
     "isa_avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
+    "isa_amx.cpp": [*AVX512, "-mavx512vnni"],
 }
 
 
@@ -29,10 +31,12 @@ class BuildKernels(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, extension: Extension) -> None:
-        objects = []
-        for source in extension.sources:
+        def compile_one(source: str) -> str:
             flags = FLAGS + ISA_FLAGS.get(Path(source).name, []) + ["-Werror"] * REQUIRED
-            objects += self.compiler.compile([source], self.build_temp, extra_postargs=flags)
+            return self.compiler.compile([source], self.build_temp, extra_postargs=flags)[0]
+
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            objects = list(threads.map(compile_one, extension.sources))
         self.compiler.link_shared_object(objects, self.get_ext_fullpath(extension.name), target_lang="c++")
 
 

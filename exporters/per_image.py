@@ -27,8 +27,6 @@ def per_image(g: Graph, x: str, write: Callable[[str], str]) -> str:
             derived.update(node.output)
             inside.append(node)
     # ONNX Runtime needs the result's rank, and cannot infer it behind a fused node.
-    ends = ((image, None), (result, [None] * 3))
-    body = helper.make_graph(
-        inside, "image", *([helper.make_tensor_value_info(name, TensorProto.FLOAT, shape)] for name, shape in ends)
-    )
+    tokens = helper.make_tensor_value_info(result, TensorProto.FLOAT, [None] * 3)
+    body = helper.make_graph(inside, "image", [helper.make_tensor_value_info(image, TensorProto.FLOAT, None)], [tokens])
     return g.op("Squeeze", g.op("Scan", g.op("Unsqueeze", x, [1]), body=body, num_scan_inputs=1), [1])

@@ -91,7 +91,7 @@ struct Kernels {
   void (*merge)(const MergeProblem&, Pool&);
 };
 
-extern const Kernels kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels;
+extern const Kernels kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels, kAmxKernels;
 
 // The best build that this CPU runs, or null.
 const Kernels* select_kernels();

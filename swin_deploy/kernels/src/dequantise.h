@@ -1,0 +1,82 @@
+// From a group's integer sums to the floats of a product's output.
+#pragma once
+
+#include "lanes.h"
+#include "quantise.h"
+
+namespace swin {
+namespace {
+
+constexpr size_t kQuadBytes = kPanel * kQuad;  // one quad of one panel
+
+// Where each row of a product goes, and a row that is added to it. Either all rows have one or none has.
+struct Target {
+  float* to;
+  const float* residual;
+};
+
+inline Target* scratch_targets(size_t rows) {
+  return static_cast<Target*>(scratch(Slot::kTargets, rows * sizeof(Target)));
+}
+
+// One group of inputs against a few columns.
+struct Slab {
+  size_t quads;
+  size_t column;  // in the targets
+  const float *scale, *sums;
+  const float* bias;  // null after the first group, when the product adds to the output
+};
+
+inline Slab slab_at(const Linear& layer, Range columns, size_t column, size_t group) {
+  return {piece(group, kGroup / kQuad, quad_count(layer.inputs)).count, column - columns.first, layer.scale + column,
+          layer.sums + group * round_up(layer.outputs, kPanel) + column, group ? nullptr : layer.bias + column};
+}
+
+// A column past the end gives the last vector of columns.
+inline const int8_t* weights_at(const Linear& layer, size_t column, size_t group) {
+  column = least(column, round_up(layer.outputs, kPanel) - kLanes);
+  const size_t quad = column / kPanel * quad_count(layer.inputs) + group * (kGroup / kQuad);
+  return layer.weight + quad * kQuadBytes + column % kPanel * kQuad;
+}
+
+// The rows that meet a slab, from some row on.
+struct RowScales {
+  const float *scales, *zeros;
+  const Target* targets;
+};
+
+inline RowScales scales_at(const QuantisedRows& input, size_t row, size_t group, const Target* targets) {
+  return {input.scales + group * input.rows + row, input.zeros + group * input.rows + row, targets};
+}
+
+// Calls for_each_row(write), which must call write(row, sums) with each row's `Vectors` of sums.
+template <size_t Vectors, class ForEachRow>
+SWIN_INLINE inline void dequantise(const Slab& slab, const RowScales rows, const ForEachRow& for_each_row) {
+  const auto finish = [&](const auto& addend) SWIN_INLINE {
+    Floats weight_sums[Vectors], weight_scales[Vectors];
+    SWIN_EACH(v, Vectors)
+      weight_sums[v] = load(slab.sums + v * kLanes), weight_scales[v] = load(slab.scale + v * kLanes);
+    const size_t column = slab.column;
+    for_each_row([&](size_t r, const Sums* sums) SWIN_INLINE {
+      const Floats zero = splat(rows.zeros[r]), scale = splat(rows.scales[r]);
+      const Target target = rows.targets[r];
+      SWIN_EACH(v, Vectors) {
+        // A group's sum is below 2 ** 24, so cancelling the zero point in floats is exact.
+        const Floats exact = fma(zero, weight_sums[v], to_floats(sums[v]));
+        store(target.to + column + v * kLanes,
+              fma(exact * scale, weight_scales[v], addend(target, column, v * kLanes)));
+      }
+    });
+  };
+  const float* const bias = slab.bias;
+  if (!bias) {
+    finish([](Target t, size_t column, size_t i) { return load(t.to + column + i); });
+  } else if (rows.targets->residual) {
+    finish([bias](Target t, size_t column, size_t i) { return load(bias + i) + load(t.residual + column + i); });
+  } else {
+    finish([bias](Target, size_t, size_t i) { return load(bias + i); });
+  }
+}
+
+}  // namespace
+}  // namespace swin
