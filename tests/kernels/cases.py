@@ -20,8 +20,9 @@ from tests.models import graph_of, load, noise, small_swin
 SOURCES = Path(__file__).parents[2] / "swin_deploy/kernels/src"
 needs_kernels = pytest.mark.skipif(not instruction_set(), reason="the fused kernels are not built, or need AVX2")
 
-# Values of SWIN_DEPLOY_ISA. On a lesser CPU, several of them mean the same.
-CAPS = ["avx2", "avx512", "best"]
+# Values of SWIN_DEPLOY_ISA. Each needs the ones before it.
+CAPS = ["avx2", "avx512", "avx512-vnni", "amx"]
+WITH_VNNI = CAPS[2:]
 RAGGED = {
     "tiny": {"embed_dim": 5, "num_heads": [1, 2], "window": 2, "size": (9, 14), "patch_size": 2, "in_chans": 1},
     "odd heads": {"embed_dim": 21, "num_heads": [3, 2], "window": 5, "size": (45, 70), "mlp_ratio": 3},
@@ -78,8 +79,9 @@ def quantised_model(checkpoint, rounded):
 def compile_library(folder, sources, flags):
     """Build sources into a library. Each file gets the instruction set that its name asks for."""
     avx512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
-    own = {"isa_avx2": ["-mavx2", "-mfma"], "isa_avx512": avx512, "isa_avx512_vnni": [*avx512, "-mavx512vnni"]}
-    common = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", f"-I{SOURCES}", *flags]
+    vnni = [*avx512, "-mavx512vnni"]
+    own = {"isa_avx2": ["-mavx2", "-mfma"], "isa_avx512": avx512, "isa_avx512_vnni": vnni, "isa_amx": vnni}
+    common = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", *flags]
     objects = [folder / f"{source.stem}.o" for source in sources]
     for source, target in zip(sources, objects, strict=True):
         subprocess.run([*common, *own.get(source.stem, []), "-c", source, "-o", target], check=True)

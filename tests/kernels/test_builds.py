@@ -12,8 +12,9 @@ import pytest
 import swin_deploy
 from swin_deploy.exporters import packing
 from swin_deploy.exporters.fused import FusedLayers
+from swin_deploy.kernels import instruction_set
 from swin_deploy.parity.measures import sqnr
-from tests.kernels.cases import CAPS, RAGGED, SOURCES, compile_library, needs_kernels, ragged_case
+from tests.kernels.cases import CAPS, RAGGED, SOURCES, WITH_VNNI, compile_library, needs_kernels, ragged_case
 from tests.models import eager, graph_of, load, noise, small_swin
 from tests.processes import python
 
@@ -47,26 +48,38 @@ def outputs_of(folder, name, tag):
     return list(np.load(folder / f"{name}.onnx.{tag}.npz").values())
 
 
-def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+def assert_sanitized_build_equals_installed(folder, sources, caps):
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    library = compile_library(tmp_path, sorted(SOURCES.glob("*.cpp")), flags)
+    library = compile_library(folder, sources, flags)
     for name, version in itertools.product(RAGGED, (1, 2)):
         _, graph, x = ragged_case(name, version)
         x[1], x[2, 0, 0, 0] = np.nan, np.inf
-        write_case(tmp_path, f"{name}{version}", graph, x)
+        write_case(folder, f"{name}{version}", graph, x)
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={n}"], text=True).strip()
         for n in ("libasan.so", "libstdc++.so")
     )
     sanitizers = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    for isa in CAPS:
+    for isa in caps:
         environment = os.environ | {"SWIN_DEPLOY_ISA": isa}
-        python(RUN_FOLDER, tmp_path, "checked", library, env=environment | sanitizers)
-        python(RUN_FOLDER, tmp_path, "installed", swin_deploy.kernel_library_path(), env=environment)
+        python(RUN_FOLDER, folder, "checked", library, env=environment | sanitizers)
+        python(RUN_FOLDER, folder, "installed", swin_deploy.kernel_library_path(), env=environment)
         for name, version in itertools.product(RAGGED, (1, 2)):
-            checked, installed = (outputs_of(tmp_path, f"{name}{version}", tag)[-1] for tag in ("checked", "installed"))
+            checked, installed = (outputs_of(folder, f"{name}{version}", tag)[-1] for tag in ("checked", "installed"))
             assert np.isfinite(checked[0]).all()
             np.testing.assert_array_equal(checked[0], installed[0])
+
+
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
+    caps = CAPS[: CAPS.index(instruction_set()) + 1]
+    assert_sanitized_build_equals_installed(tmp_path, sorted(SOURCES.glob("*.cpp")), caps)
+
+
+@pytest.mark.skipif(instruction_set() not in WITH_VNNI, reason="this CPU has no AVX-512 VNNI")
+def test_the_amx_algorithm_on_modelled_tiles_gives_the_bits_of_vnni(tmp_path):
+    copy = shutil.copytree(SOURCES, tmp_path / "src", ignore=shutil.ignore_patterns("isa_avx*"))
+    shutil.copytree(HERE / "modelled_amx", copy, dirs_exist_ok=True)
+    assert_sanitized_build_equals_installed(tmp_path, sorted(copy.glob("*.cpp")), ["avx512-vnni"])
 
 
 @pytest.mark.skipif("ONNXRUNTIME_INCLUDE" not in os.environ, reason="ONNXRUNTIME_INCLUDE names no header folder")

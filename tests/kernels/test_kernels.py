@@ -11,6 +11,7 @@ from swin_deploy.parity.measures import sqnr
 from tests.kernels.cases import (
     CAPS,
     RAGGED,
+    WITH_VNNI,
     as_kernels,
     as_standard_operators,
     assert_steps_match,
@@ -26,14 +27,16 @@ SCATTER_SLOT = 12  # The kernels never read these values.
 @pytest.fixture(params=CAPS)
 def isa(request, monkeypatch):
     monkeypatch.setenv("SWIN_DEPLOY_ISA", request.param)
-    return instruction_set.__wrapped__()
+    if instruction_set.__wrapped__() != request.param:
+        pytest.skip(f"this CPU has no {request.param}")
+    return request.param
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", RAGGED)
 def test_each_kernel_matches_a_plain_reference(name, version, isa):
     checkpoint, graph, x = ragged_case(name, version)
-    assert_steps_match(checkpoint, x, graph, as_kernels(vnni=isa == "avx512-vnni"), fused=True)
+    assert_steps_match(checkpoint, x, graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -69,7 +72,7 @@ def test_concurrent_runs(bundles):
 
 def test_load_says_which_path_runs_and_has_a_switch(bundles):
     on, off = swin_deploy.load(bundles("int8")), swin_deploy.load(bundles("int8"), kernels=False)
-    assert "fused kernels (avx" in on.path
+    assert f"fused kernels ({instruction_set()})" in on.path
     assert "standard operators" in off.path
     assert not np.array_equal(on.run(noise((32, 32)))["logits"], off.run(noise((32, 32)))["logits"])
 

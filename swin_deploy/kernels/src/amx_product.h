@@ -22,7 +22,8 @@ inline TileShapes block_shapes(size_t height, size_t depth) {
   TileShapes shapes;
   for (int tile = kTopLeft; tile <= kRightPanel; ++tile) {
     shapes.rows[tile] = static_cast<uint8_t>(tile >= kLeftPanel ? depth : height);
-    shapes.row_bytes[tile] = static_cast<uint16_t>(tile == kTopRows || tile == kBottomRows ? depth * kQuad : kQuadBytes);
+    shapes.row_bytes[tile] =
+        static_cast<uint16_t>(tile == kTopRows || tile == kBottomRows ? depth * kQuad : kQuadBytes);
   }
   return shapes;
 }
@@ -55,7 +56,8 @@ __attribute__((noinline)) void multiply(const QuantisedRows& input, Range rows, 
   for (size_t column = columns.first; column < end; column += 2 * kPanel) {
     for (size_t group = 0; group < groups; ++group) {
       const Slab slab = slab_at(layer, columns, column, group);
-      const int8_t *const left = weights_at(layer, column, group), *const right = weights_at(layer, column + kPanel, group);
+      const int8_t *const left = weights_at(layer, column, group), *const right =
+                                                                       weights_at(layer, column + kPanel, group);
       const size_t next_column = group + 1 < groups ? column : column + 2 * kPanel, next_group = (group + 1) % groups;
       const int8_t* upcoming[] = {weights_at(layer, next_column, next_group),
                                   weights_at(layer, next_column + kPanel, next_group)};

@@ -29,7 +29,9 @@ __attribute__((noinline)) void integer_tile(const uint8_t* bytes, size_t stride,
     }
     bytes += kDotQuads * kQuad;
   } while (offset < slab.quads * kQuadBytes);
-  dequantise<Vectors>(slab, rows, [&](const auto& write) SWIN_INLINE { SWIN_EACH(r, Rows) write(r, sums[r]); });
+  dequantise<Vectors>(slab, rows, [&](const auto& write) SWIN_INLINE {
+    SWIN_EACH(r, Rows) write(r, sums[r]);
+  });
 }
 
 // A slab stays in the first-level cache while the rows stream past it.
