@@ -15,7 +15,7 @@ from swin_deploy.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
-    from swin_deploy.parity.results import ParityReport
+    from swin_deploy.results import ParityReport
     from swin_deploy.runners.base import Runner
 
 __all__ = [

@@ -32,9 +32,9 @@ from swin_deploy.exporters.tensorrt import add_plan, choose_target
 from swin_deploy.images.feed import Feed
 from swin_deploy.options import DEFAULT_MODEL
 from swin_deploy.parity import gate
-from swin_deploy.parity.results import ParityError, ParityReport
 from swin_deploy.progress import log, step
 from swin_deploy.request import Request, parse_request
+from swin_deploy.results import ParityError, ParityReport
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.runners.probes import measure_peaks
 from swin_deploy.sources import load_source

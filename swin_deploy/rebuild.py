@@ -13,7 +13,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import add_plan, choose_target
 from swin_deploy.options import EngineOptions, reject_unknown
 from swin_deploy.parity import gate
-from swin_deploy.parity.results import ParityError
+from swin_deploy.results import ParityError
 
 
 def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from swin_deploy.options import Backend, Flavour, Precision
-from swin_deploy.parity.results import ParityReport
+from swin_deploy.results import ParityReport
 from swin_deploy.signature import Signature
 from swin_deploy.spec import Preprocessing
 

@@ -13,7 +13,7 @@ from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.options import MAX_BATCH, MAX_THREADS, Limits
 from swin_deploy.parity.junit import to_junit
-from swin_deploy.parity.results import ParityError, ParityReport, StageResult
+from swin_deploy.results import ParityError, ParityReport, StageResult
 from swin_deploy.textfiles import write_file
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
-    from swin_deploy.parity.results import ParityReport
+    from swin_deploy.results import ParityReport
     from swin_deploy.timing.bench import Benchmark
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")

@@ -12,7 +12,7 @@ import swin_deploy
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import require
 from swin_deploy.options import DEFAULT_MODEL, CalibrationOptions, EngineOptions, ExportLimits, GraphOptions, Overrides
-from swin_deploy.parity.results import ParityError
+from swin_deploy.results import ParityError
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle

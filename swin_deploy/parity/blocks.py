@@ -11,7 +11,7 @@ from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.measures import decibels, energies, relative_error
-from swin_deploy.parity.results import BlockResult
+from swin_deploy.results import BlockResult
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.runners.probes import with_outputs
 from swin_deploy.spec import Arrays

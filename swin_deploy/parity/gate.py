@@ -15,8 +15,8 @@ from swin_deploy.errors import InputError, UnavailableError, require
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import instruction_set
 from swin_deploy.parity.measures import Tally
-from swin_deploy.parity.results import StageResult
 from swin_deploy.parity.truth import classes_of
+from swin_deploy.results import StageResult
 from swin_deploy.runners import open_runner
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.device import find_gpu

@@ -14,8 +14,8 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
 from swin_deploy.options import Limits, reject_unknown
 from swin_deploy.parity import gate
-from swin_deploy.parity.results import ParityReport, StageResult
 from swin_deploy.progress import step
+from swin_deploy.results import ParityReport, StageResult
 
 # A sound INT8 block adds its update at 12 dB or better; the limits on the outputs are stricter than that.
 _BLOCK_MIN_SQNR = {"fp32": 70.0, "fp16": 30.0, "int8": 10.0}

@@ -17,9 +17,9 @@ from swin_deploy.bundle.source import reopen_source
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import SwinDeployError, UnavailableError, first_line
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.results import ParityReport, StageResult
 from swin_deploy.parity.verify import verify_bundle
 from swin_deploy.report import charts
+from swin_deploy.results import ParityReport, StageResult
 from swin_deploy.timing.bench import Benchmark, Settings, run_benchmark
 from swin_deploy.version import VERSION
 
