@@ -96,6 +96,8 @@ def _preprocessing(spec: Spec, overrides: Overrides, guesses: list[str]) -> Prep
     result = replace(spec.preprocessing, **given)
     for name in ("mean", "std"):
         values = getattr(result, name)
+        if not values or not all(math.isfinite(value) and (name == "mean" or value > 0) for value in values):
+            raise InputError(f"Images cannot be normalised with the {name} {values}. Give another with --{name}.")
         if len(values) == spec.channels:
             continue
         if len(values) > 1 and name in given:

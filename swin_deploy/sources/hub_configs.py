@@ -65,8 +65,8 @@ def transformers_hints(config: dict[str, Any]) -> Hints:
         eps=float(swin.get("layer_norm_eps", 1e-5)),
         activation=_ACTIVATIONS[activation],
         labels=tuple(names[index] for index in range(len(names))) if names and classifier else None,
-        depths=tuple(swin["depths"]) if "depths" in swin else None,
-        heads=tuple(swin["num_heads"]) if "num_heads" in swin else None,
+        depths=tuple(map(int, swin["depths"])) if "depths" in swin else None,
+        heads=tuple(map(int, swin["num_heads"])) if "num_heads" in swin else None,
         classes=len(names) if classifier and names else None,
     )
 

@@ -243,6 +243,16 @@ def test_bad_label_files(content, cause, tmp_path):
         load(small_swin(num_classes=2), labels=tmp_path / "l.txt")
 
 
+@pytest.mark.parametrize(("name", "value"), [("mean", float("nan")), ("std", float("inf")), ("std", 0)])
+def test_an_unusable_normalisation_names_its_flag(name, value, tmp_path):
+    hf_swin().save_pretrained(tmp_path)
+    processor = {"size": 224, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, f"image_{name}": [0.5, value, 0.5]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(processor))
+    with pytest.raises(InputError, match=f"--{name}"):
+        load(tmp_path)
+    assert getattr(load(tmp_path, **{name: (0.25,)}).spec.preprocessing, name) == (0.25,) * 3
+
+
 def test_parameters_and_macs_match_pytorch():
     model = torchvision_swin()
     with FlopCounterMode(display=False) as counter:
