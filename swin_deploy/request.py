@@ -31,7 +31,7 @@ class Request:
 
     @property
     def lowering(self) -> Lowering:
-        """The fused kernels read indices, and a gather gives TensorRT the fewest layers."""
+        """The fused kernels read indices, and a gather gives TensorRT no more layers than slices do."""
         gathers = self.graph.backend == "tensorrt" or self.graph.precision == "int8"
         return self.graph.lowering or ("gather" if gathers else "slices")
 
