@@ -18,7 +18,7 @@ from tests.kernels.cases import (
     needs_kernels,
     ragged_case,
 )
-from tests.models import eager, graph_of, hf_swin, load, noise, run_graph
+from tests.models import eager, graph_of, hf_swin, load, noise, run_graph, small_swin
 
 pytestmark = needs_kernels
 SCATTER_SLOT = 12  # The kernels never read these values.
@@ -59,6 +59,19 @@ def test_a_row_depends_on_neither_batch_mates_nor_threads(name, version, isa):
             np.testing.assert_array_equal(values[5:6], solo[output])
             assert np.isnan(values[1]).all()
             assert np.isnan(values[2]).any()
+
+
+@pytest.mark.parametrize("window", [24, 33])
+def test_the_faint_keys_of_a_large_window_keep_their_share(window, isa):
+    """Each key but the token's own weighs just under half an int16 step, and together they hold 3 to 6%."""
+    size, model = (4 * window,) * 2, small_swin(size=4 * window, window=window, depths=[1], num_heads=[1])
+    attention = model.layers[0].blocks[0].attn
+    table = attention.relative_position_bias_table.data
+    table.zero_()[len(table) // 2] = 9.8
+    attention.qkv.weight.data[:64], attention.qkv.bias.data[64:] = 0, 1
+    checkpoint = load(model)
+    graph = graph_of(checkpoint, size, "features", lambda static: FusedLayers(static, False))
+    assert_steps_match(checkpoint, noise(size, 1), graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
 
 
 def test_concurrent_runs(bundles):

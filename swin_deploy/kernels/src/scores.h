@@ -21,25 +21,37 @@ struct Scoring {
   float step;         // of the integer scores
 };
 
+// Rounds a run of weights by rounding their running total. One by one, the many faint keys of a large window would
+// each round to zero, and their share would be lost.
+struct WeightRounder {
+  Floats total = splat(0), rounded = splat(0);
+
+  SWIN_INLINE Floats next(Floats weight) {
+    const Floats before = rounded;
+    total += weight;
+    rounded = nearest(total);
+    return rounded - before;
+  }
+};
+
 // Turns one vector of queries' scores into weights.
 SWIN_INLINE inline Floats softmax(float* scores, size_t area, Floats highest) {
   const Floats shift = highest * splat(-kLog2E);
-  Floats total = splat(0);
+  WeightRounder rounder;
   const auto weigh = [&](size_t key, auto keys) SWIN_INLINE {
     Strip v;
     SWIN_EACH(i, kStrip)
       v[i] = fma(load(scores + (key + least(i, keys.value - 1)) * kScoreStride), splat(kLog2E), shift);
     scaled_exp2(v, kWeightSteps);
     SWIN_EACH(i, (keys.value + 1) / 2) {
-      const Floats odd = 2 * i + 1 < keys.value ? v[2 * i + 1] : splat(0);
-      total += v[2 * i] + odd;
-      store(scores + (key / 2 + i) * kScoreStride, pair_up(v[2 * i], odd));
+      const Floats even = rounder.next(v[2 * i]), odd = 2 * i + 1 < keys.value ? rounder.next(v[2 * i + 1]) : splat(0);
+      store(scores + (key / 2 + i) * kScoreStride, pair_up(even, odd));
     }
   };
   size_t key = 0;
   for (; key + kStrip <= area; key += kStrip) weigh(key, Constant<kStrip>{});
   if (key < area) with_constant<kStrip - 1>(area - key, [&](auto keys) SWIN_INLINE { weigh(key, keys); });
-  return splat(1) / total;
+  return splat(1) / rounder.rounded;
 }
 
 // `transposed` holds the queries as [pair][kTileColumns].
@@ -95,18 +107,18 @@ inline float weigh_lone_query(const Scoring& s, size_t query, const float* paire
     store(scores + first, v);
   });
   const Floats shift = reduce_all(highest, max) * splat(-kLog2E);
-  Floats total = splat(0);
+  WeightRounder rounder;
   for (size_t first = 0; first < area; first += kStrip * kLanes) {
     Strip v;
     SWIN_EACH(i, kStrip) v[i] = fma(load(scores + first + i * kLanes), splat(kLog2E), shift);
     scaled_exp2(v, kWeightSteps);
+    SWIN_EACH(i, kStrip) v[i] = rounder.next(v[i]);
     for (size_t i = 0; i < kStrip; i += 2) {
-      total += v[i] + v[i + 1];
       store(scores + (first + i * kLanes) / 2, pair_up(even_lanes(v[i], v[i + 1]), odd_lanes(v[i], v[i + 1])));
     }
   }
   for (size_t pair = 0; 2 * pair < area; ++pair) weights[pair * kScoreStride] = scores[pair];
-  return 1 / reduce_all(total, [](Floats a, Floats b) { return a + b; })[0];
+  return 1 / reduce_all(rounder.rounded, [](Floats a, Floats b) { return a + b; })[0];
 }
 
 }  // namespace
