@@ -157,7 +157,10 @@ def _gated(bundle: Bundle, checkpoint: Checkpoint, fp32: bytes | None, feed: Fee
 def _remedy(report: ParityReport) -> str:
     if report.stages[0].status == "failed":
         return "Nothing was published. The FP32 graph is not the model: look for a wrong guess in `inspect`."
-    return "Nothing was published. Judge on real images with --check-data, or use a higher --precision."
+    return (
+        "Nothing was published. Judge on real images with --check-data, or use a higher --precision. "
+        "To find the block, export with --min-sqnr 0 and run `verify --layers`."
+    )
 
 
 def _tool_versions() -> dict[str, str]:

@@ -20,8 +20,10 @@ from swin_deploy.spec import Arrays
 MOST_IMAGES = 4
 
 
-def compare_blocks(bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: float) -> list[BlockResult]:
-    """Compare the stem, each block, each merge and the outputs with the plain eager model.
+def compare_blocks(
+    bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: float, kernels: bool
+) -> tuple[list[BlockResult], str]:
+    """Compare the stem, each block, each merge and the outputs with the plain eager model, and say what ran.
 
     A block diverges if what it adds to the residual stream is below `limit`, given the same input. Its cost
     is how far the outputs move when the eager model takes over after it instead of before it.
@@ -35,7 +37,8 @@ def compare_blocks(bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: fl
     drift, own = np.zeros((2, len(steps) + 1, 2))
     costs = np.zeros(len(steps) + 1)
 
-    with OnnxRuntimeRunner(bundle, model=with_outputs(model, names), spin=False) as runner, torch.inference_mode():
+    runner = OnnxRuntimeRunner(bundle, model=with_outputs(model, names), kernels=kernels, spin=False)
+    with runner, torch.inference_mode():
         for image in feed.spread(MOST_IMAGES).singles("Blocks"):
             seen = runner.run_some(image.graph_input)
             exact = given = torch.from_numpy(image.eager_input)
@@ -58,7 +61,7 @@ def compare_blocks(bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: fl
     return [
         BlockResult(name, decibels(*drift[i]), decibels(*own[i]), float(shares[i]), decibels(*own[i]) < limit)
         for i, name in enumerate([*names, "outputs"])
-    ]
+    ], runner.path
 
 
 def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:

@@ -29,6 +29,7 @@ MIN_SQNR = {"fp32": 80.0, "fp16": 35.0, "int8": 15.0}
 # One image may fall this far below the limit on all of them together.
 IMAGE_ALLOWANCE_DB = 15.0
 ENGINE = "TensorRT engine"
+STANDARD = "standard operators"
 _WORST_IMAGES = 8
 
 
@@ -57,7 +58,7 @@ def bundle_paths(
             runner = stack.enter_context(open_runner(bundle, provider=provider))
             paths[ENGINE if provider == "tensorrt" else f"{graph}, ONNX Runtime CUDA"] = runner
         else:
-            how = "standard operators" if manifest.fused else "ONNX Runtime CPU"
+            how = STANDARD if manifest.fused else "ONNX Runtime CPU"
             paths[f"{graph}, {how}"] = stack.enter_context(OnnxRuntimeRunner(bundle, kernels=False, spin=False))
         if manifest.fused and instruction_set():
             paths[f"{graph}, fused kernels"] = stack.enter_context(OnnxRuntimeRunner(bundle, spin=False))

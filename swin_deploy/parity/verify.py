@@ -15,7 +15,7 @@ from swin_deploy.images.feed import Feed
 from swin_deploy.options import Limits, reject_unknown
 from swin_deploy.parity import gate
 from swin_deploy.progress import step
-from swin_deploy.results import ParityReport, StageResult
+from swin_deploy.results import BlockResult, ParityReport, StageResult
 
 # A sound INT8 block adds its update at 12 dB or better; the limits on the outputs are stricter than that.
 _BLOCK_MIN_SQNR = {"fp32": 70.0, "fp16": 30.0, "int8": 10.0}
@@ -58,12 +58,13 @@ def verify_bundle(
             feed = read_samples(bundle)[0]
     if manifest.half and eager:
         stages.append(gate.check_fp16_range(bundle, feed))
-    blocks = []
+    blocks: list[BlockResult] = []
     if checkpoint and layers:
         from swin_deploy.eager.reference import PLAIN
         from swin_deploy.parity.blocks import MOST_IMAGES, compare_blocks
 
+        kernels = not any(gate.STANDARD in stage.name and stage.status == "failed" for stage in stages)
         with step("Comparing block by block"):
-            blocks = compare_blocks(bundle, checkpoint, feed, _BLOCK_MIN_SQNR[manifest.precision])
-        notes.append(f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in ONNX Runtime.")
+            blocks, ran = compare_blocks(bundle, checkpoint, feed, _BLOCK_MIN_SQNR[manifest.precision], kernels)
+        notes.append(f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in {ran}.")
     return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes))

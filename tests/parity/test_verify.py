@@ -9,6 +9,7 @@ import pytest
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.exporters.integer import IntegerLayers
 from swin_deploy.parity.measures import Tally, sqnr
 from swin_deploy.parity.truth import classes_of
 from tests.models import randomised, saved, small_swin
@@ -70,6 +71,20 @@ def test_layers_names_the_faulty_block(precision, block, bundles, tmp_path, cli)
     report = json.loads(cli("verify", faulty, "--layers", "--json", status=1).stdout)
     assert report["first_divergence"] == report["costliest"][0] == block
     assert [entry["name"] for entry in report["blocks"] if entry["diverges"]] == [block]
+
+
+def test_layers_looks_at_the_path_that_failed(tmp_path, monkeypatch):
+    sound = IntegerLayers.linear
+
+    def faulty(self, g, x, name):
+        return g.op("Mul", sound(self, g, x, name), 0.0 if name == "stage2.block1.fc2" else 1.0)
+
+    monkeypatch.setattr(IntegerLayers, "linear", faulty)  # The kernels do not run a function's body.
+    source = saved(small_swin(), tmp_path / "a.pth")
+    bundle = swin_deploy.export(source, tmp_path / "bundle", size=32, precision="int8", min_sqnr=0)
+    report = swin_deploy.verify(bundle, layers=True, min_sqnr=20)
+    assert report.first_divergence == "stage2.block1"
+    assert "standard operators" in report.notes[-1]
 
 
 def test_layers_finds_nothing_in_a_sound_features_bundle(bundles, cli):
