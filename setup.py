@@ -48,4 +48,5 @@ KERNELS = Extension(
 )
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
 
-setup(ext_modules=[KERNELS] if SUPPORTED else [], cmdclass={"build_ext": BuildKernels})
+if __name__ == "__main__":  # The tests read the flags above.
+    setup(ext_modules=[KERNELS] if SUPPORTED else [], cmdclass={"build_ext": BuildKernels})

@@ -1,5 +1,6 @@
 """Models whose every size is awkward for a vector unit, and the kernels' arithmetic written plainly."""
 
+import runpy
 import subprocess
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,8 @@ from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.runners.probes import with_outputs
 from tests.models import graph_of, load, noise, small_swin
 
-SOURCES = Path(__file__).parents[2] / "swin_deploy/kernels/src"
+ROOT = Path(__file__).parents[2]
+SOURCES = ROOT / "swin_deploy/kernels/src"
 needs_kernels = pytest.mark.skipif(not instruction_set(), reason="the fused kernels are not built, or need AVX2")
 
 # Values of SWIN_DEPLOY_ISA. Each needs the ones before it.
@@ -77,14 +79,12 @@ def quantised_model(checkpoint, rounded):
 
 
 def compile_library(folder, sources, flags):
-    """Build sources into a library. Each file gets the instruction set that its name asks for."""
-    avx512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
-    vnni = [*avx512, "-mavx512vnni"]
-    own = {"isa_avx2": ["-mavx2", "-mfma"], "isa_avx512": avx512, "isa_avx512_vnni": vnni, "isa_amx": vnni}
-    common = ["g++", "-std=c++17", "-fPIC", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror", *flags]
+    """Build sources into a library with the package's own flags, which `flags` may override."""
+    setup = runpy.run_path(str(ROOT / "setup.py"))
+    common = ["g++", *setup["FLAGS"], "-fPIC", "-Werror", *flags]
     objects = [folder / f"{source.stem}.o" for source in sources]
     for source, target in zip(sources, objects, strict=True):
-        subprocess.run([*common, *own.get(source.stem, []), "-c", source, "-o", target], check=True)
+        subprocess.run([*common, *setup["ISA_FLAGS"].get(source.name, []), "-c", source, "-o", target], check=True)
     subprocess.run([*common, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
     return folder / "kernels.so"
 
