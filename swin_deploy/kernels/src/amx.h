@@ -7,7 +7,7 @@
 namespace swin {
 namespace {
 
-constexpr size_t kMostTileRows = 16, kTileRowBytes = 64;
+constexpr size_t kMostTileRows = 16;
 
 struct alignas(64) TileShapes {
   uint8_t palette = 1, reserved[15] = {};
