@@ -14,10 +14,10 @@ import transformers
 
 import swin_deploy
 from swin_deploy.images.feed import Feed
-from swin_deploy.options import DEFAULT_MODEL
-from swin_deploy.parity.measures import Tally
-from swin_deploy.progress import log, step, track
-from swin_deploy.spec import INPUT_NAME, Array
+from swin_deploy.support.progress import log, step, track
+from swin_deploy.values.measures import Tally
+from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.values.spec import INPUT_NAME, Array
 
 Run = Callable[[Array], Array]
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)

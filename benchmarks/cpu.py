@@ -17,10 +17,10 @@ from benchmarks import common, peers
 from benchmarks.common import Run
 from benchmarks.plot import plot_tradeoff
 from swin_deploy.sources import load_source
-from swin_deploy.spec import Array
 from swin_deploy.static.summary import summarise
 from swin_deploy.timing.hardware import describe_cpu
 from swin_deploy.timing.interleave import interleave, wall_clock
+from swin_deploy.values.spec import Array
 
 EAGER, FUSED, OPENVINO = "Eager PyTorch", "swin-deploy INT8, fused kernels", "OpenVINO INT8"
 DYNAMIC = "Stock ORT dynamic INT8"

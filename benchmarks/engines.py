@@ -11,7 +11,7 @@ import swin_deploy
 from benchmarks import common
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.exporters.tensorrt import A100, Target, build_plan
-from swin_deploy.options import DEFAULT_MODEL, EngineOptions
+from swin_deploy.values.options import DEFAULT_MODEL, EngineOptions
 
 RTX: dict[str, Any] = {"backend": "tensorrt", "engine": "tensorrt-rtx", "compute_capability": A100}
 

@@ -16,11 +16,12 @@ import swin_deploy
 from benchmarks import common
 from swin_deploy.bundle.publish import staged
 from swin_deploy.bundle.store import MODEL, Bundle, open_bundle, seal
-from swin_deploy.exporters.tensorrt import add_plan, choose_target
-from swin_deploy.options import DEFAULT_MODEL, EngineOptions
+from swin_deploy.exporters.tensorrt import choose_target
+from swin_deploy.gpu.device import find_gpu
+from swin_deploy.pipeline.rebuild import add_plan
 from swin_deploy.runners.base import Runner
-from swin_deploy.runners.device import find_gpu
 from swin_deploy.timing.interleave import Timed, interleave
+from swin_deploy.values.options import DEFAULT_MODEL, EngineOptions
 
 BATCHES = (1, 8, 32)
 

@@ -11,7 +11,7 @@ import openvino
 from onnxruntime import quantization
 
 from benchmarks.common import Run, once
-from swin_deploy.spec import INPUT_NAME, Array
+from swin_deploy.values.spec import INPUT_NAME, Array
 
 onnxruntime.disable_telemetry_events()
 

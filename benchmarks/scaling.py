@@ -16,8 +16,8 @@ import numpy as np
 import swin_deploy
 from benchmarks import common
 from swin_deploy.images.files import find_images
-from swin_deploy.options import DEFAULT_MODEL
 from swin_deploy.timing.interleave import interleave
+from swin_deploy.values.options import DEFAULT_MODEL
 
 # Each prints its own memory in MB as its last line.
 _MEMORY = "from swin_deploy.timing.footprint import memory_mb\n"

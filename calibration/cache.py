@@ -10,11 +10,12 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.errors import InputError
-from swin_deploy.options import RangeMethod
-from swin_deploy.signature import Signature
-from swin_deploy.textfiles import read_text, write_file
+from swin_deploy.support.textfiles import read_text, write_file
+from swin_deploy.values.builds import Calibrated
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.options import RangeMethod
+from swin_deploy.values.signature import Signature
 
 FORMAT = "swin-deploy calibration"
 FORMAT_VERSION = 1
@@ -31,6 +32,11 @@ class Calibration:
     held_out_sqnr: float
     fp16_layers: tuple[str, ...]
     layers: dict[str, LayerScales]
+
+    @property
+    def summary(self) -> Calibrated:
+        kept = self.fp16_layers
+        return Calibrated(self.method, self.images, self.held_out_sqnr, len(self.layers) - len(kept), kept)
 
 
 def subject_of(checkpoint: Checkpoint, signature: Signature) -> dict[str, Any]:

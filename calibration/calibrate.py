@@ -6,12 +6,12 @@ from swin_deploy.calibration import cache
 from swin_deploy.calibration.fallback import choose_fallback
 from swin_deploy.calibration.fit import fit_scales
 from swin_deploy.calibration.simulate import Simulator
-from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.options import CalibrationOptions, flag
-from swin_deploy.progress import log, step
-from swin_deploy.signature import Signature
+from swin_deploy.support.progress import log, step
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.options import CalibrationOptions, flag
+from swin_deploy.values.signature import Signature
 
 _MOST_HELD_OUT = 32
 

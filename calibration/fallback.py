@@ -9,8 +9,8 @@ from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import Simulator
 from swin_deploy.errors import GateError
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.measures import Tally
-from swin_deploy.progress import log
+from swin_deploy.support.progress import log
+from swin_deploy.values.measures import Tally
 
 
 def choose_fallback(

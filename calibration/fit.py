@@ -15,7 +15,7 @@ from swin_deploy.calibration.simulate import Simulator
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.options import RangeMethod
+from swin_deploy.values.options import RangeMethod
 
 # Means and rankings settle on far fewer images than ranges do.
 _CORRECTION_IMAGES = 32

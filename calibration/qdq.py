@@ -10,9 +10,9 @@ from swin_deploy.calibration.cache import Calibration
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.options import Lowering
-from swin_deploy.spec import Array
 from swin_deploy.static.model import Block, StaticSwin
+from swin_deploy.values.recipes import Lowering
+from swin_deploy.values.spec import Array
 
 # The norm that feeds each kind of layer in V1.
 _NORM_BEFORE = {"qkv": "norm1", "fc1": "norm2", "reduction": "norm"}

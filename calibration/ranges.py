@@ -9,8 +9,8 @@ import numpy as np
 
 from swin_deploy.calibration.scales import half_exact
 from swin_deploy.calibration.statistics import Histogram
-from swin_deploy.options import RangeMethod
-from swin_deploy.spec import Array
+from swin_deploy.values.options import RangeMethod
+from swin_deploy.values.spec import Array
 
 _SMOOTHING_STRENGTH = 0.65
 _PERCENTILE = 99.99

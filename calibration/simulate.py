@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.plain import PlainSwin
-from swin_deploy.parity.measures import relative_error
-from swin_deploy.spec import Array, Arrays
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.measures import relative_error
+from swin_deploy.values.spec import Array, Arrays
 
 
 class QuantisedLinear:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto, NodeProto, helper, numpy_helper
 
-from swin_deploy.spec import Array, Arrays
+from swin_deploy.values.spec import Array, Arrays
 
 Operand = str | float | list[int] | Array
 

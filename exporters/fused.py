@@ -16,9 +16,9 @@ from swin_deploy.exporters.integer import IntegerLayers
 from swin_deploy.exporters.packing import PANEL
 from swin_deploy.exporters.per_image import per_image
 from swin_deploy.kernels import DOMAIN
-from swin_deploy.spec import Array, Arrays, Size
 from swin_deploy.static.geometry import round_up
 from swin_deploy.static.model import Block, StaticSwin
+from swin_deploy.values.spec import Array, Arrays, Size
 
 
 def _norm(name: str) -> list[str]:

@@ -12,10 +12,10 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import KEEP_FP32, FloatLayers
-from swin_deploy.options import Batch, InputType, Outputs
-from swin_deploy.signature import Signature
-from swin_deploy.spec import INPUT_NAME, merge_name, stage_name
 from swin_deploy.static.model import StaticSwin
+from swin_deploy.values.options import Batch, InputType, Outputs
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import INPUT_NAME, merge_name, stage_name
 
 # Protobuf cannot hold more than 2 GiB.
 MAX_WEIGHT_BYTES = 2_000_000_000

@@ -12,8 +12,8 @@ from onnx import TensorProto
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLayers
 from swin_deploy.exporters.packing import PANEL, QUAD, pack_linear
-from swin_deploy.spec import Array
 from swin_deploy.static.model import Block
+from swin_deploy.values.spec import Array
 
 
 class IntegerLayers(FloatLayers):

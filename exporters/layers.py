@@ -9,9 +9,9 @@ from onnx import FunctionProto
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.windows import Gathers, Slices
-from swin_deploy.options import Lowering
-from swin_deploy.spec import Array, Size
 from swin_deploy.static.model import Block, StaticSwin
+from swin_deploy.values.recipes import Lowering
+from swin_deploy.values.spec import Array, Size
 
 # Nodes with this tag in their name stay in float32 in an FP16 graph.
 KEEP_FP32 = "fp32"

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swin_deploy.spec import Array
 from swin_deploy.static.geometry import round_up
+from swin_deploy.values.spec import Array
 
 # These three are part of the operators' contract; kernels/src/problem.h has the same values.
 PANEL = 16

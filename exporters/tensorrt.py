@@ -6,20 +6,22 @@ Precision is in the graph and the network is strongly typed, so only the target 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swin_deploy.bundle.manifest import Engine
-from swin_deploy.bundle.store import MODEL, PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
-from swin_deploy.options import EngineOptions, Flavour
-from swin_deploy.progress import log, step
-from swin_deploy.runners.device import describe_gpu, find_gpu
-from swin_deploy.runners.flavours import import_flavour, installed_flavours, recording_logger
-from swin_deploy.signature import Signature
-from swin_deploy.spec import INPUT_NAME
-from swin_deploy.textfiles import write_file
+from swin_deploy.gpu.device import describe_gpu, find_gpu
+from swin_deploy.gpu.flavours import import_flavour, installed_flavours, recording_logger
+from swin_deploy.moved import forwarded
+from swin_deploy.support.progress import log
+from swin_deploy.support.textfiles import write_file
+from swin_deploy.values.builds import Engine
+from swin_deploy.values.options import EngineOptions, Flavour
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import INPUT_NAME
+
+__getattr__ = forwarded(__name__, add_plan="pipeline.rebuild")
 
 A100 = "8.0"
 INSTALL = "pip install tensorrt cuda-bindings (on the GPU machine), or pip install tensorrt-rtx (no GPU needed)"
@@ -53,14 +55,6 @@ def choose_target(options: EngineOptions) -> Target:
         known = [f"{name[2:-1]}.{name[-1]}" for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
         raise InputError(f"TensorRT for RTX has no target {wanted}. Use --compute-capability {' or '.join(known)}.")
     return Target(flavour, wanted)
-
-
-def add_plan(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:
-    """Build the plan beside a staged bundle's graph."""
-    with step(f"Building the {target.flavour} engine for compute capability {target.compute_capability}"):
-        plan, engine = build_plan(bundle.path / MODEL, bundle.manifest.signature, target, options)
-    (bundle.path / PLAN).write_bytes(plan)
-    return Bundle(bundle.path, replace(bundle.manifest, engine=engine))
 
 
 def build_plan(model: Path, signature: Signature, target: Target, options: EngineOptions) -> tuple[bytes, Engine]:

@@ -8,8 +8,8 @@ from __future__ import annotations
 import numpy as np
 
 from swin_deploy.exporters.builder import FunctionBody, Graph
-from swin_deploy.spec import Size
 from swin_deploy.static.geometry import Windows, merge_index, round_up
+from swin_deploy.values.spec import Size
 
 
 class Slices:

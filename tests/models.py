@@ -8,10 +8,10 @@ from torchvision.models import swin_transformer as tv
 
 from swin_deploy.exporters.graph import emit, signature_of
 from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.options import Batch, Overrides
 from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.sources import load_source
 from swin_deploy.static.model import pin
+from swin_deploy.values.options import Batch, Overrides
 
 DEPTHS, HEADS = [2, 2, 2, 2], [1, 2, 2, 4]
 

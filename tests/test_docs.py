@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from swin_deploy.cli import main
-from swin_deploy.dialects import DIALECTS
+from swin_deploy.values.dialects import DIALECTS
 from tests.processes import python
 
 ROOT = Path(__file__).parents[1]

@@ -16,9 +16,9 @@ from swin_deploy.exporters.layers import FloatLayers
 from swin_deploy.exporters.simplify import simplify
 from swin_deploy.exporters.tensorrt import Target, build_plan
 from swin_deploy.images.feed import Feed
-from swin_deploy.options import DEFAULT_MODEL, Batch, CalibrationOptions, EngineOptions
-from swin_deploy.runners.probes import measure_peaks
+from swin_deploy.parity.probes import measure_peaks
 from swin_deploy.static.model import pin
+from swin_deploy.values.options import DEFAULT_MODEL, Batch, CalibrationOptions, EngineOptions
 from tests.models import load
 from tests.processes import MAIN, python
 

@@ -9,10 +9,13 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from swin_deploy.options import Backend, Flavour, Precision
-from swin_deploy.results import ParityReport
-from swin_deploy.signature import Signature
-from swin_deploy.spec import Preprocessing
+from swin_deploy.bundle.upgrade import upgraded
+from swin_deploy.values.builds import Calibrated, Engine
+from swin_deploy.values.checkpoint import SourceKind
+from swin_deploy.values.recipes import Backend, Precision, Recipe, recipe_for
+from swin_deploy.values.results import ParityReport
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Preprocessing
 
 FORMAT = "swin-deploy bundle"
 FORMAT_VERSION = 1
@@ -20,7 +23,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Source:
-    """Where the model came from. Loading `name` with `overrides` gives weights with this hash."""
+    """Where the model came from. Loading it with `overrides` gives weights with this hash."""
 
     name: str
     sha256: str
@@ -28,29 +31,7 @@ class Source:
     overrides: dict[str, Any]
     guesses: tuple[str, ...]
     left_out: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Engine:
-    """The TensorRT plan. The counts are None where the builder does not list its layers."""
-
-    flavour: Flavour
-    version: str
-    compute_capability: str
-    layers: int | None = None
-    fused_attentions: int | None = None
-    int8_multiplies: int | None = None
-
-
-@dataclass(frozen=True)
-class Calibrated:
-    """How a TensorRT INT8 graph was calibrated."""
-
-    method: str
-    images: int
-    held_out_sqnr: float
-    int8_layers: int
-    fp16_layers: tuple[str, ...]
+    kind: SourceKind = "path"
 
 
 @dataclass(frozen=True)
@@ -74,14 +55,16 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
 
     @property
+    def recipe(self) -> Recipe:
+        return recipe_for(self.backend, self.precision)
+
+    @property
     def fused(self) -> bool:
-        """Whether the graph has nodes for the kernel library."""
-        return self.precision == "int8" and self.backend == "onnxruntime"
+        return self.recipe.fused
 
     @property
     def half(self) -> bool:
-        """Whether the graph holds FP16 tensors."""
-        return self.precision != "fp32" and not self.fused
+        return self.recipe.half
 
     def to_document(self) -> dict[str, Any]:
         document = {"format": FORMAT, "format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
@@ -93,7 +76,7 @@ class Manifest:
         if document.get("checksum") != _checksum(document):
             raise ValueError("manifest.json was changed after export")
         try:
-            return _ADAPTER.validate_python(document)
+            return _ADAPTER.validate_python(upgraded(document))
         except ValidationError as error:
             raise ValueError(f"manifest.json has a bad {'.'.join(map(str, error.errors()[0]['loc']))}") from error
 

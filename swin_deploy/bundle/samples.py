@@ -14,7 +14,7 @@ import numpy as np
 from swin_deploy.bundle.store import SAMPLES, Bundle
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.spec import Array, Arrays
+from swin_deploy.values.spec import Array, Arrays
 
 _COUNT = 4
 _FIRST_SEED = 1000

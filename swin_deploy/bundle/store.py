@@ -11,7 +11,7 @@ from typing import Any
 
 from swin_deploy.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.textfiles import read_text
+from swin_deploy.support.textfiles import read_text
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"

@@ -12,7 +12,7 @@ import click
 
 from swin_deploy.cli import checking, making, serving
 from swin_deploy.errors import InputError, SwinDeployError, first_line
-from swin_deploy.progress import log
+from swin_deploy.support.progress import log
 from swin_deploy.version import VERSION
 
 

@@ -11,10 +11,10 @@ import click
 import swin_deploy
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
-from swin_deploy.options import MAX_BATCH, MAX_THREADS, Limits
 from swin_deploy.parity.junit import to_junit
-from swin_deploy.results import ParityError, ParityReport, StageResult
-from swin_deploy.textfiles import write_file
+from swin_deploy.support.textfiles import write_file
+from swin_deploy.values.options import MAX_BATCH, MAX_THREADS, Limits
+from swin_deploy.values.results import ParityError, ParityReport, StageResult
 
 
 @click.command()
@@ -39,7 +39,9 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
         report = swin_deploy.verify(bundle, **options)
     except SwinDeployError as error:
         # A pipeline must not find an earlier run's green file.
-        publish(ParityReport("none", "no images", (StageResult("Starting the check", "failed", str(error)),)))
+        publish(
+            ParityReport("none", "no images", (StageResult("Starting the check", "failed", str(error), check="files"),))
+        )
         raise
     publish(report)
     if not as_json:

@@ -13,8 +13,8 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
-    from swin_deploy.results import ParityReport
     from swin_deploy.timing.bench import Benchmark
+    from swin_deploy.values.results import ParityReport
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -91,7 +91,7 @@ def bundle(shown: Bundle) -> None:
         counts += f", {engine.int8_multiplies} INT8 multiplies"
         target = f"{engine.flavour} {engine.version} for compute capability {engine.compute_capability}"
         rows.append(("Engine", target + counts * bool(engine.layers)))
-    elif manifest.backend == "tensorrt":
+    elif manifest.recipe.has_engine:
         rows.append(("Engine", f"not built; on the target, run: swin-deploy build {shown.path}"))
     table(None, rows)
     if manifest.parity:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import click
 
-from swin_deploy.options import MAX_THREADS, PROVIDERS, Options, flag
+from swin_deploy.values.options import MAX_THREADS, PROVIDERS, Options, flag
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

@@ -11,8 +11,15 @@ import click
 import swin_deploy
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import require
-from swin_deploy.options import DEFAULT_MODEL, CalibrationOptions, EngineOptions, ExportLimits, GraphOptions, Overrides
-from swin_deploy.results import ParityError
+from swin_deploy.values.options import (
+    DEFAULT_MODEL,
+    CalibrationOptions,
+    EngineOptions,
+    ExportLimits,
+    GraphOptions,
+    Overrides,
+)
+from swin_deploy.values.results import ParityError
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle

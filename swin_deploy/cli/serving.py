@@ -10,7 +10,7 @@ import click
 
 import swin_deploy
 from swin_deploy.cli import display, flags
-from swin_deploy.progress import log
+from swin_deploy.support.progress import log
 
 
 @click.command()
@@ -23,7 +23,7 @@ from swin_deploy.progress import log
 @flags.as_json
 def predict(bundle: Path, images: tuple[Path, ...], top: int, as_json: bool, **options: Any) -> None:
     """Run a bundle on image files or folders."""
-    from swin_deploy.predict import predict as run
+    from swin_deploy.serving.predict import predict as run
 
     with swin_deploy.load(bundle, **options) as runner:
         log.info("Running on %s", runner.path)
@@ -58,7 +58,7 @@ def predict(bundle: Path, images: tuple[Path, ...], top: int, as_json: bool, **o
 def triton(bundle: Path, output: Path, **options: Any) -> None:
     """Write a Triton Inference Server model repository."""
     from swin_deploy.bundle.store import open_bundle
-    from swin_deploy.triton import write_repository
+    from swin_deploy.serving.triton import write_repository
 
     folder = write_repository(open_bundle(bundle), output, **options)
     display.line(f"Wrote {folder}. No server has run it yet.")
@@ -69,7 +69,7 @@ def triton(bundle: Path, output: Path, **options: Any) -> None:
 @flags.as_json
 def doctor(as_json: bool) -> None:
     """Show what this machine can run, and the command that installs what is missing."""
-    from swin_deploy.doctor import examine
+    from swin_deploy.serving.doctor import examine
 
     findings = examine()
     if as_json:

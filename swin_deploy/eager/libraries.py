@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swin_deploy.checkpoint import Checkpoint
-from swin_deploy.spec import Size, Spec
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.spec import Size, Spec
 
 # Maps a batch to logits, or to a list of stage maps in NCHW.
 Forward = Callable[[Tensor], Any]

@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swin_deploy.spec import Arrays, Size, Spec, block_name, merge_name, stage_name
+from swin_deploy.values.spec import Arrays, Size, Spec, block_name, merge_name, stage_name
 
 Step = tuple[str, Callable[[Tensor], Tensor]]
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.libraries import Forward, library_forward, library_model
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.spec import Array, Arrays, Size, stage_name
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.spec import Array, Arrays, Size, stage_name
 
 PLAIN = "swin-deploy's plain PyTorch Swin"
 

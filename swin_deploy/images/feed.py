@@ -12,9 +12,9 @@ import numpy as np
 from swin_deploy.images.files import find_images, open_image
 from swin_deploy.images.preprocess import normalise, resize
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.progress import track
-from swin_deploy.signature import Signature
-from swin_deploy.spec import Array, Preprocessing
+from swin_deploy.support.progress import track
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Array, Preprocessing
 
 SYNTHETIC_COUNT = 8
 # A graph with a batch range is checked at several sizes, so that a frozen batch cannot pass.

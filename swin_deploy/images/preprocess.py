@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
-from swin_deploy.spec import Array, Preprocessing, Size
+from swin_deploy.values.spec import Array, Preprocessing, Size
 
 _MAX_RESIZED_PIXELS = 2**27
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from swin_deploy.spec import Array, Size
+from swin_deploy.values.spec import Array, Size
 
 _LEAVES = 400
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import pkgutil
 from pathlib import Path
 
 from swin_deploy.errors import UnavailableError
@@ -34,8 +35,6 @@ def instruction_set() -> str | None:
 
 
 def _built() -> Path | None:
-    import swin_deploy
-
     # Run from a checkout, the package also spans the installed copy, which is where the library is.
-    paths = (Path(root, "kernels", LIBRARY_NAME) for root in swin_deploy.__path__)
+    paths = (Path(folder, LIBRARY_NAME) for folder in pkgutil.extend_path(__path__, __name__))
     return next(filter(Path.is_file, paths), None)

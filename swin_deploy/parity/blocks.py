@@ -7,14 +7,14 @@ import onnx
 import torch
 
 from swin_deploy.bundle.store import MODEL, Bundle
-from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.measures import decibels, energies, relative_error
-from swin_deploy.results import BlockResult
+from swin_deploy.parity.probes import with_outputs
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.runners.probes import with_outputs
-from swin_deploy.spec import Arrays
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.measures import decibels, energies, relative_error
+from swin_deploy.values.results import BlockResult
+from swin_deploy.values.spec import Arrays
 
 # Each image costs about one eager run for every two blocks.
 MOST_IMAGES = 4

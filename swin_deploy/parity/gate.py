@@ -12,20 +12,19 @@ import numpy as np
 from swin_deploy.bundle.samples import read_samples, thin
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, require
+from swin_deploy.gpu.device import find_gpu
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import instruction_set
-from swin_deploy.parity.measures import Tally
 from swin_deploy.parity.truth import classes_of
-from swin_deploy.results import StageResult
 from swin_deploy.runners import open_runner
 from swin_deploy.runners.base import Runner
-from swin_deploy.runners.device import find_gpu
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.spec import Array, Arrays
+from swin_deploy.values.measures import Tally
+from swin_deploy.values.recipes import PROVIDER_ROUTES, RECIPES, Recipe, Route
+from swin_deploy.values.results import Check, StageResult
+from swin_deploy.values.spec import Array, Arrays
 
-# Rounding alone gives about 120, 55 and 25 dB. A wrong shift or mask gives 10 to 50, which is why an
-# FP16 or INT8 export is also gated on its FP32 graph.
-MIN_SQNR = {"fp32": 80.0, "fp16": 35.0, "int8": 15.0}
+MIN_SQNR = {recipe.precision: recipe.tolerance.outputs for recipe in RECIPES}
 # One image may fall this far below the limit on all of them together.
 IMAGE_ALLOWANCE_DB = 15.0
 ENGINE = "TensorRT engine"
@@ -41,6 +40,8 @@ class Candidate:
     runner: Runner | str
     min_sqnr: float
     min_agreement: float | None = None
+    route: Route | None = None
+    check: Check = "outputs"
 
 
 @contextmanager
@@ -51,27 +52,39 @@ def bundle_paths(
     manifest = bundle.manifest
     if min_agreement is not None and "logits" not in manifest.signature.outputs:
         raise InputError("A features bundle has no top-1 class to agree on. Drop --min-agreement.")
-    graph = f"{manifest.precision.upper()} graph"
-    paths: dict[str, Runner | str] = {}
+    recipe = manifest.recipe
+    paths: dict[Route, Runner | str] = {}
     with ExitStack() as stack:
         if provider not in (None, "cpu"):
             runner = stack.enter_context(open_runner(bundle, provider=provider))
-            paths[ENGINE if provider == "tensorrt" else f"{graph}, ONNX Runtime CUDA"] = runner
+            paths[PROVIDER_ROUTES[provider]] = runner
         else:
-            how = STANDARD if manifest.fused else "ONNX Runtime CPU"
-            paths[f"{graph}, {how}"] = stack.enter_context(OnnxRuntimeRunner(bundle, kernels=False, spin=False))
-        if manifest.fused and instruction_set():
-            paths[f"{graph}, fused kernels"] = stack.enter_context(OnnxRuntimeRunner(bundle, spin=False))
-        elif manifest.fused:
-            paths[f"{graph}, fused kernels"] = "the kernel library is not built, or does not suit this CPU"
-        if manifest.backend == "tensorrt" and provider != "tensorrt":
+            paths["graph"] = stack.enter_context(OnnxRuntimeRunner(bundle, kernels=False, spin=False))
+        if recipe.fused and instruction_set():
+            paths["kernels"] = stack.enter_context(OnnxRuntimeRunner(bundle, spin=False))
+        elif recipe.fused:
+            paths["kernels"] = "the kernel library is not built, or does not suit this CPU"
+        if recipe.has_engine and "engine" not in paths:
             try:
-                paths[ENGINE] = f"the provider is {provider}" if provider else stack.enter_context(open_runner(bundle))
+                paths["engine"] = (
+                    f"the provider is {provider}" if provider else stack.enter_context(open_runner(bundle))
+                )
             except UnavailableError as error:
                 if manifest.engine and (gpu := find_gpu()) and gpu[1] == manifest.engine.compute_capability:
                     raise  # This is the plan's own GPU, so an engine that does not load is no reason to skip.
-                paths[ENGINE] = f"the engine itself was not run, only its graph. {error}"
-        yield [Candidate(name, runner, min_sqnr, min_agreement) for name, runner in paths.items()]
+                paths["engine"] = f"the engine itself was not run, only its graph. {error}"
+        yield [
+            Candidate(_title(recipe, route), runner, min_sqnr, min_agreement, route) for route, runner in paths.items()
+        ]
+
+
+def _title(recipe: Recipe, route: Route) -> str:
+    how = {
+        "graph": STANDARD if recipe.fused else "ONNX Runtime CPU",
+        "kernels": "fused kernels",
+        "cuda": "ONNX Runtime CUDA",
+    }
+    return ENGINE if route == "engine" else f"{recipe.precision.upper()} graph, {how[route]}"
 
 
 def compare_with_eager(
@@ -92,7 +105,7 @@ def compare_with_samples(bundle: Bundle, candidates: Sequence[Candidate]) -> lis
     feed, stored = read_samples(bundle)
     tallies = _tally(candidates, feed, lambda pixels, rows: {name: all_[rows] for name, all_ in stored.items()}, thin)
     return [
-        _judge(replace(candidate, name=f"{candidate.name}, stored samples"), tally, None)
+        _judge(replace(candidate, name=f"{candidate.name}, stored samples", check="samples"), tally, None)
         for candidate, tally in zip(candidates, tallies, strict=True)
     ]
 
@@ -103,16 +116,18 @@ def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
     try:
         onnx = require("onnx", "This check")
     except UnavailableError as error:
-        return StageResult(name, "not run", str(error))
-    from swin_deploy.runners.probes import measure_peaks
+        return StageResult(name, "not run", str(error), check="range")
+    from swin_deploy.parity.probes import measure_peaks
 
     model = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / MODEL))
     peaks = measure_peaks(model, onnx.TensorProto.FLOAT16, [feed])
     for tensor, peak in peaks.items():
         if not peak <= np.finfo(np.float16).max.item():
             detail = f"{tensor} overflows. Export again with these images as --calibration-data"
-            return StageResult(name, "failed", detail)
-    return StageResult(name, "passed", f"the largest FP16 value is {max(peaks.values(), default=0):.5g} of 65504")
+            return StageResult(name, "failed", detail, check="range")
+    return StageResult(
+        name, "passed", f"the largest FP16 value is {max(peaks.values(), default=0):.5g} of 65504", check="range"
+    )
 
 
 def _tally(
@@ -134,7 +149,7 @@ def _tally(
 
 def _judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> StageResult:
     if isinstance(candidate.runner, str):
-        return StageResult(candidate.name, "not run", candidate.runner)
+        return StageResult(candidate.name, "not run", candidate.runner, check=candidate.check, path=candidate.route)
     limit, outputs, agreement = candidate.min_sqnr, tally.outputs, tally.agreement
     worst = sorted(tally.images, key=lambda image: image.sqnr)[:_WORST_IMAGES]
     problems = [f"{name} has {value:.1f} dB, below {limit:g}" for name, value in outputs.items() if value < limit]
@@ -154,4 +169,6 @@ def _judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> Stage
         outputs=outputs,
         worst_images=tuple(worst),
         accuracy=tally.accuracy(truth) if truth else (),
+        check=candidate.check,
+        path=candidate.route,
     )

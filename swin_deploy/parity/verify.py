@@ -8,17 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from swin_deploy.bundle.samples import read_samples
-from swin_deploy.bundle.source import reopen_source
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.options import Limits, reject_unknown
 from swin_deploy.parity import gate
-from swin_deploy.progress import step
-from swin_deploy.results import BlockResult, ParityReport, StageResult
-
-# A sound INT8 block adds its update at 12 dB or better; the limits on the outputs are stricter than that.
-_BLOCK_MIN_SQNR = {"fp32": 70.0, "fp16": 30.0, "int8": 10.0}
+from swin_deploy.parity.source import reopen_source
+from swin_deploy.support.progress import step
+from swin_deploy.values.options import Limits, reject_unknown
+from swin_deploy.values.results import BlockResult, ParityReport, StageResult
 
 
 def verify_bundle(
@@ -43,7 +40,11 @@ def verify_bundle(
     min_sqnr = manifest.min_sqnr if limits.min_sqnr is None else limits.min_sqnr
     # A limit that is given beside images is meant for those images.
     sample_limit = min(min_sqnr, manifest.sample_min_sqnr) if eager or limits.min_sqnr is None else min_sqnr
-    stages = [StageResult("File hashes", "passed", f"the manifest and {len(manifest.files)} files are unchanged")]
+    stages = [
+        StageResult(
+            "File hashes", "passed", f"the manifest and {len(manifest.files)} files are unchanged", check="files"
+        )
+    ]
     name, notes = manifest.parity.reference if manifest.parity else "stored outputs", list[str]()
     with gate.bundle_paths(bundle, min_sqnr, limits.min_agreement, provider) as paths:
         stages += gate.compare_with_samples(bundle, [replace(path, min_sqnr=sample_limit) for path in paths])
@@ -63,8 +64,8 @@ def verify_bundle(
         from swin_deploy.eager.reference import PLAIN
         from swin_deploy.parity.blocks import MOST_IMAGES, compare_blocks
 
-        kernels = not any(gate.STANDARD in stage.name and stage.status == "failed" for stage in stages)
+        kernels = not any(stage.path == "graph" and stage.status == "failed" for stage in stages)
         with step("Comparing block by block"):
-            blocks, ran = compare_blocks(bundle, checkpoint, feed, _BLOCK_MIN_SQNR[manifest.precision], kernels)
+            blocks, ran = compare_blocks(bundle, checkpoint, feed, manifest.recipe.tolerance.update, kernels)
         notes.append(f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in {ran}.")
     return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes))

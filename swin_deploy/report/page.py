@@ -13,14 +13,14 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.bundle.samples import read_samples
-from swin_deploy.bundle.source import reopen_source
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import SwinDeployError, UnavailableError, first_line
 from swin_deploy.images.feed import Feed
+from swin_deploy.parity.source import reopen_source
 from swin_deploy.parity.verify import verify_bundle
 from swin_deploy.report import charts
-from swin_deploy.results import ParityReport, StageResult
 from swin_deploy.timing.bench import Benchmark, Settings, run_benchmark
+from swin_deploy.values.results import ParityReport, StageResult
 from swin_deploy.version import VERSION
 
 _THUMBNAIL = (128, 128)
@@ -41,7 +41,7 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
     sections = [_examine(bundle, data, model) for bundle in bundles]
     benchmark: Benchmark | None = None
     untimed = ""
-    runnable = [s.bundle for s in sections if s.bundle.manifest.backend != "tensorrt" or "engine" in s.stage.name]
+    runnable = [s.bundle for s in sections if not s.bundle.manifest.recipe.has_engine or s.stage.path == "engine"]
     if runnable:
         shared = max(bundle.manifest.signature.batch.min for bundle in runnable)
         common = all(shared in bundle.manifest.signature.batch for bundle in runnable)
@@ -78,7 +78,9 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
         except SwinDeployError as error:
             notes.append(f"Error by block was not measured: {first_line(error)}.")
     parity = verify_bundle(bundle, data, model=model, layers=not notes)
-    stage = [stage for stage in parity.stages if stage.sqnr is not None][-1]
+    stage = [stage for stage in parity.stages if stage.check in ("samples", "outputs") and stage.status != "not run"][
+        -1
+    ]
     manifest = bundle.manifest
     feed = Feed.of(data, manifest.signature, manifest.preprocessing) if data or model else read_samples(bundle)[0]
     places = {feed.name(index): index for index in range(len(feed.items))}

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError
-from swin_deploy.options import MAX_THREADS, PROVIDERS
 from swin_deploy.runners.base import Runner
+from swin_deploy.values.options import MAX_THREADS, PROVIDERS
 
 
 def default_provider(bundle: Bundle) -> str:
-    return "tensorrt" if bundle.manifest.backend == "tensorrt" else "cpu"
+    return "tensorrt" if bundle.manifest.recipe.has_engine else "cpu"
 
 
 def open_runner(

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Self
 
 from swin_deploy.bundle.manifest import Manifest
-from swin_deploy.spec import Array, Arrays
+from swin_deploy.values.spec import Array, Arrays
 
 
 class Runner(ABC):

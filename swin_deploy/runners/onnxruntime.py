@@ -11,7 +11,8 @@ from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
 from swin_deploy.kernels import instruction_set, kernel_library_path
 from swin_deploy.runners.base import Runner
-from swin_deploy.spec import INPUT_NAME, Array, Arrays
+from swin_deploy.values.recipes import PROVIDER_ROUTES
+from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
     "cpu": ("CPUExecutionProvider", {}),
@@ -68,7 +69,7 @@ class OnnxRuntimeRunner(Runner):
         model: bytes | None = None,
     ) -> None:
         manifest = bundle.manifest
-        if manifest.fused and provider == "cuda":
+        if PROVIDER_ROUTES[provider] not in manifest.recipe.paths:
             raise InputError(
                 "This INT8 graph is for CPUs, and the CUDA provider would hand most of it back to them. "
                 "Export with --precision fp16, or with --backend tensorrt."

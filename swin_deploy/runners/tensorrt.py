@@ -12,10 +12,10 @@ from typing import Any
 
 from swin_deploy.bundle.store import PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError
+from swin_deploy.gpu.device import Device, open_device
+from swin_deploy.gpu.flavours import import_flavour, installed_flavours, recording_logger
 from swin_deploy.runners.base import Runner
-from swin_deploy.runners.device import Device, open_device
-from swin_deploy.runners.flavours import import_flavour, installed_flavours, recording_logger
-from swin_deploy.spec import INPUT_NAME, Array, Arrays
+from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 
 class TensorRTRunner(Runner):
@@ -23,7 +23,7 @@ class TensorRTRunner(Runner):
 
     def __init__(self, bundle: Bundle) -> None:
         manifest, built = bundle.manifest, bundle.manifest.engine
-        if manifest.backend != "tensorrt":
+        if not manifest.recipe.has_engine:
             raise InputError(f"{bundle.path} is for ONNX Runtime. Export it with --backend tensorrt.")
         rebuild = "Run `swin-deploy build` on the bundle, on the machine that will serve it."
         if built is None:

@@ -10,9 +10,7 @@ from pathlib import Path
 
 from torch import nn
 
-from swin_deploy.checkpoint import Checkpoint, Native
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.options import MAX_WINDOW, Overrides
 from swin_deploy.sources import files
 from swin_deploy.sources.architecture import read_architecture
 from swin_deploy.sources.guesses import complete_spec
@@ -22,7 +20,9 @@ from swin_deploy.sources.labels import read_labels
 from swin_deploy.sources.layouts import translate
 from swin_deploy.sources.live import module_hints
 from swin_deploy.sources.microsoft_config import config_hints, yaml_hints
-from swin_deploy.spec import Array, Preprocessing, Spec
+from swin_deploy.values.checkpoint import Checkpoint, Native
+from swin_deploy.values.options import MAX_WINDOW, Overrides
+from swin_deploy.values.spec import Array, Preprocessing, Spec
 
 __all__ = ["load_source"]
 
@@ -70,6 +70,7 @@ def load_source(source: object, overrides: Overrides | None = None) -> Checkpoin
         native=Native(found.layout, found.native, module, found.prefix),
         guesses=(*contents.guesses, *guesses),
         left_out=found.left_out,
+        kind="live" if module is not None else "path" if os.path.exists(name) else "hub",
     )
 
 

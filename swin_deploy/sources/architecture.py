@@ -11,7 +11,7 @@ import numpy as np
 from swin_deploy.errors import InputError
 from swin_deploy.sources.heads import is_stock
 from swin_deploy.sources.layouts import Translation, unfold_to_concat
-from swin_deploy.spec import Array, Arrays, Stage, block_name, merge_name, stage_name
+from swin_deploy.values.spec import Array, Arrays, Stage, block_name, merge_name, stage_name
 
 _REMEDY = "The checkpoint is incomplete or mixes two models; save it again."
 

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.sources.hub_configs import CONFIG_NAMES
 from swin_deploy.sources.unpickle import load_pickle
-from swin_deploy.textfiles import read_text
+from swin_deploy.support.textfiles import read_text
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 _STANDARD_NAMES = (

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from swin_deploy.dialects import DIALECTS
 from swin_deploy.errors import InputError
 from swin_deploy.sources.architecture import Architecture
 from swin_deploy.sources.heads import is_stock
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.layouts import Translation
-from swin_deploy.spec import Array, Dialect, Preprocessing, Size, Spec, block_name, stage_name
+from swin_deploy.values.dialects import DIALECTS
+from swin_deploy.values.spec import Array, Dialect, Preprocessing, Size, Spec, block_name, stage_name
 
 _DETECTION_SIZES = {"microsoft-detection": (800, 1344), "mmdet": (800, 1344), "mmseg": (512, 512)}
 # torchvision's resize and crop, by version, first width and depth of the third stage.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
 
-from swin_deploy.spec import Activation, Preprocessing, Size
+from swin_deploy.values.spec import Activation, Preprocessing, Size
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import Any, get_args
 
-from swin_deploy.options import parse_size
 from swin_deploy.sources.hints import Hints
-from swin_deploy.spec import Activation, Interpolation, Preprocessing
-from swin_deploy.textfiles import read_text
+from swin_deploy.support.textfiles import read_text
+from swin_deploy.values.options import parse_size
+from swin_deploy.values.spec import Activation, Interpolation, Preprocessing
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from swin_deploy.textfiles import read_text
+from swin_deploy.support.textfiles import read_text
 
 
 def read_labels(path: Path) -> tuple[str, ...]:

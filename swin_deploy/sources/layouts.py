@@ -10,7 +10,7 @@ import torch
 
 from swin_deploy.errors import InputError
 from swin_deploy.sources.heads import find_head
-from swin_deploy.spec import Arrays, block_name, merge_name, stage_name
+from swin_deploy.values.spec import Arrays, block_name, merge_name, stage_name
 
 
 @dataclass(frozen=True)

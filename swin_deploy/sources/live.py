@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from swin_deploy.options import parse_size
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.hub_configs import timm_preprocessing, transformers_hints
 from swin_deploy.sources.layouts import Translation
-from swin_deploy.spec import Activation
+from swin_deploy.values.options import parse_size
+from swin_deploy.values.spec import Activation
 
 
 def module_hints(module: nn.Module, found: Translation) -> Hints:

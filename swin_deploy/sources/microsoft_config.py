@@ -8,10 +8,10 @@ from typing import Any
 
 import yaml
 
-from swin_deploy.options import parse_size
 from swin_deploy.sources.hints import Hints
-from swin_deploy.spec import Preprocessing
-from swin_deploy.textfiles import read_text
+from swin_deploy.support.textfiles import read_text
+from swin_deploy.values.options import parse_size
+from swin_deploy.values.spec import Preprocessing
 
 _MAX_BASES = 8
 

@@ -7,11 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from swin_deploy.spec import Array, Size, Spec
+from swin_deploy.values.spec import Array, Size, Spec
 
 
 class UnrunnableSize(Exception):
-    """The source library itself fails at this size."""
+    """The source library itself fails at this size. `for_padding` means that it would run if it padded its maps."""
+
+    def __init__(self, reason: str, for_padding: bool = False) -> None:
+        super().__init__(reason)
+        self.for_padding = for_padding
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -126,9 +130,11 @@ def plan_windows(spec: Spec, size: Size) -> list[tuple[Windows, Windows]]:
         )
         if dialect.ragged == "error":
             if even.padded:
-                raise UnrunnableSize(f"stage {i + 1}'s {grid[0]}x{grid[1]} map is not whole windows")
+                raise UnrunnableSize(f"stage {i + 1}'s {grid[0]}x{grid[1]} map is not whole windows", for_padding=True)
             if stage is not spec.stages[-1] and (grid[0] % 2 or grid[1] % 2):
-                raise UnrunnableSize(f"stage {i + 1}'s {grid[0]}x{grid[1]} map is odd and cannot be merged")
+                raise UnrunnableSize(
+                    f"stage {i + 1}'s {grid[0]}x{grid[1]} map is odd and cannot be merged", for_padding=True
+                )
         plans.append((even, odd))
         grid = (grid[0] + 1) // 2, (grid[1] + 1) // 2
     return plans
@@ -151,5 +157,7 @@ def _window_and_shift(spec: Spec, stage: int, grid: Size) -> tuple[Size, Size]:
     if rule == "unshift-axis":
         return (side, side), per_axis
     if rule == "unshift-both" and min(height, width) < side:
-        raise UnrunnableSize(f"stage {stage + 1}'s {height}x{width} map is smaller than its window of {side}")
+        raise UnrunnableSize(
+            f"stage {stage + 1}'s {height}x{width} map is smaller than its window of {side}", for_padding=True
+        )
     return (min(height, width),) * 2, (0, 0)

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from swin_deploy.dialects import PADDING_RELATIVE
 from swin_deploy.errors import InputError
-from swin_deploy.options import MAX_SIDE
-from swin_deploy.spec import Arrays, Size, Spec, Stage, block_name
 from swin_deploy.static.geometry import UnrunnableSize, Windows, plan_windows, stem_grid
 from swin_deploy.static.position import bicubic, position_bias
+from swin_deploy.values.dialects import PADDING_RELATIVE
+from swin_deploy.values.options import MAX_SIDE
+from swin_deploy.values.spec import Arrays, Size, Spec, Stage, block_name
 
 _FOLDED = (".table", ".cpb1.weight", ".cpb1.bias", ".cpb2.weight")
 
@@ -71,7 +71,7 @@ def checked_windows(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windo
         remedies = []
         if nearest := _nearest_size(spec, weights, size):
             remedies.append(f"Use --size {nearest[0]}x{nearest[1]}, the nearest that it can")
-        if (relative := PADDING_RELATIVE.get(spec.dialect.name)) and "map" in str(reason):
+        if (relative := PADDING_RELATIVE.get(spec.dialect.name)) and reason.for_padding:
             remedies.append(f"--dialect {relative} pads instead, which changes the outputs")
         raise InputError(
             f"The {spec.dialect.name} model cannot run at {size[0]}x{size[1]}: {reason}. "

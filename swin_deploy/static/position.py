@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from swin_deploy.errors import InputError
-from swin_deploy.spec import Array, Arrays, Size, Spec, Stage
+from swin_deploy.values.spec import Array, Arrays, Size, Spec, Stage
 
 
 def position_bias(spec: Spec, weights: Arrays, block: str, stage: Stage, window: Size) -> Array:

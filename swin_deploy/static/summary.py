@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from swin_deploy.checkpoint import Checkpoint
-from swin_deploy.spec import Size, stage_name
 from swin_deploy.static.model import checked_windows
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.spec import Size, stage_name
 
 
 def summarise(checkpoint: Checkpoint, size: Size) -> dict[str, Any]:

@@ -12,10 +12,10 @@ import numpy as np
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError, SwinDeployError, first_line
+from swin_deploy.gpu.device import find_gpu
 from swin_deploy.images.feed import Feed, ImageBatch
-from swin_deploy.progress import step
 from swin_deploy.runners import default_provider, open_runner
-from swin_deploy.runners.device import find_gpu
+from swin_deploy.support.progress import step
 from swin_deploy.timing.eager import EagerContender
 from swin_deploy.timing.footprint import measure_footprint
 from swin_deploy.timing.hardware import describe_cpu, usable_cores

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from swin_deploy.bundle.source import reopen_source
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import UnavailableError
-from swin_deploy.spec import Array
+from swin_deploy.parity.source import reopen_source
 from swin_deploy.timing.interleave import Timed, wall_clock
+from swin_deploy.values.spec import Array
 
 
 class EagerContender:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-import swin_deploy
 from swin_deploy.errors import UnavailableError
 
 
@@ -35,7 +34,10 @@ def measure_footprint(bundle: Path, batch: int, **load_options: object) -> tuple
 
 def _main(bundle: str, batch: str, load_options: str) -> None:
     start = time.perf_counter()
-    runner = swin_deploy.load(bundle, **json.loads(load_options))
+    from swin_deploy.bundle.store import open_bundle
+    from swin_deploy.runners import open_runner
+
+    runner = open_runner(open_bundle(bundle), **json.loads(load_options))
     seconds, signature = time.perf_counter() - start, runner.manifest.signature
     for _ in range(3):
         runner.run(np.ones((int(batch), *signature.input_shape), signature.input_type))

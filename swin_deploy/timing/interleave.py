@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from swin_deploy.progress import track
+from swin_deploy.support.progress import track
 
 Key = TypeVar("Key")
 # Runs once, and returns milliseconds by clock. There is always a "wall" clock.

@@ -16,9 +16,9 @@ from swin_deploy.calibration.simulate import Simulator
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.options import Batch, CalibrationOptions
-from swin_deploy.parity.measures import sqnr
-from swin_deploy.signature import Signature
+from swin_deploy.values.measures import sqnr
+from swin_deploy.values.options import Batch, CalibrationOptions
+from swin_deploy.values.signature import Signature
 from tests.models import graph_of, load, randomised, run_graph, small_swin
 
 INT8 = {"backend": "tensorrt", "precision": "int8", "engine": "none"}

@@ -11,7 +11,7 @@ import swin_deploy
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.parity.measures import sqnr
+from swin_deploy.values.measures import sqnr
 from tests.models import eager, hf_swin, noise, small_swin
 
 LIMITS = {"fp32": 90, "fp16": 45, "int8": 25}

@@ -8,7 +8,7 @@ import pytest
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
-from swin_deploy.runners.device import find_gpu
+from swin_deploy.gpu.device import find_gpu
 from tests.models import small_swin
 from tests.processes import LEAN, MAIN, python
 
@@ -51,7 +51,7 @@ def test_without_a_gpu_it_builds_for_the_a100_and_says_the_engine_was_not_run(bu
 
 
 def test_a_bundle_exported_without_tensorrt_is_built_later_without_torch(checkpoint_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("swin_deploy.request.installed_flavours", list)
+    monkeypatch.setattr("swin_deploy.pipeline.request.installed_flavours", list)
     bundle = swin_deploy.export(checkpoint_file, tmp_path, size=32, backend="tensorrt", precision="fp16")
     with pytest.raises(swin_deploy.UnavailableError, match="swin-deploy build"):
         swin_deploy.load(bundle)

@@ -9,7 +9,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.files import find_images, open_image
 from swin_deploy.images.preprocess import normalise, resize
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.spec import Preprocessing
+from swin_deploy.values.spec import Preprocessing
 from tests.models import hf_swin, load, saved, timm_swin, torchvision_swin
 
 PICTURE = Image.fromarray(dead_leaves(0, (30, 44), 3))

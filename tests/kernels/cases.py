@@ -13,9 +13,9 @@ from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.exporters.packing import GROUP, pack_linear
 from swin_deploy.kernels import DOMAIN, instruction_set
-from swin_deploy.parity.measures import sqnr
+from swin_deploy.parity.probes import with_outputs
 from swin_deploy.runners.onnxruntime import open_session
-from swin_deploy.runners.probes import with_outputs
+from swin_deploy.values.measures import sqnr
 from tests.models import graph_of, load, noise, small_swin
 
 ROOT = Path(__file__).parents[2]

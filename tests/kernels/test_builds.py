@@ -13,7 +13,7 @@ import swin_deploy
 from swin_deploy.exporters import packing
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import instruction_set
-from swin_deploy.parity.measures import sqnr
+from swin_deploy.values.measures import sqnr
 from tests.kernels.cases import CAPS, RAGGED, SOURCES, WITH_VNNI, compile_library, needs_kernels, ragged_case
 from tests.models import eager, graph_of, load, noise, small_swin
 from tests.processes import python

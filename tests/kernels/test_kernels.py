@@ -7,7 +7,7 @@ import pytest
 import swin_deploy
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import DOMAIN, instruction_set
-from swin_deploy.parity.measures import sqnr
+from swin_deploy.values.measures import sqnr
 from tests.kernels.cases import (
     CAPS,
     RAGGED,

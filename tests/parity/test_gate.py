@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import swin_deploy
-from swin_deploy import pipeline
+from swin_deploy.pipeline import export as pipeline
 from swin_deploy.static.model import pin
 from tests.models import small_swin
 

@@ -9,8 +9,8 @@ import onnxruntime
 import pytest
 
 import swin_deploy
-from swin_deploy.parity.measures import sqnr
-from swin_deploy.runners.device import find_gpu, open_device
+from swin_deploy.gpu.device import find_gpu, open_device
+from swin_deploy.values.measures import sqnr
 from tests.models import eager, noise, small_swin
 
 pytestmark = pytest.mark.skipif(find_gpu() is None, reason="no NVIDIA GPU")

@@ -8,7 +8,7 @@ import transformers
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.eager.reference import PLAIN, reference_for
 from swin_deploy.errors import InputError
-from swin_deploy.parity.measures import sqnr
+from swin_deploy.values.measures import sqnr
 from tests.models import eager, hf_swin, load, noise, randomised, run_fp32, saved, timm_swin, torchvision_swin
 
 SIZES = [

@@ -10,7 +10,7 @@ import torch
 
 import swin_deploy
 from swin_deploy.errors import InputError
-from swin_deploy.parity.measures import sqnr
+from swin_deploy.values.measures import sqnr
 from tests.models import load, noise, run_fp32, saved
 
 VECTORS = Path(__file__).parents[1] / "vectors"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from swin_deploy.spec import Dialect
+from swin_deploy.values.spec import Dialect
 
 DIALECTS = {
     dialect.name: dialect

@@ -6,7 +6,7 @@ import importlib.util
 from typing import Any, get_args
 
 from swin_deploy.errors import UnavailableError, require
-from swin_deploy.options import Flavour
+from swin_deploy.values.options import Flavour
 
 _OLDEST = (10, 12)
 # TensorRT keeps a global pointer to the first logger that it is given, so that one must never be freed.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -13,46 +13,32 @@ import numpy as np
 import onnx
 import onnxruntime
 
-from swin_deploy.bundle.manifest import Calibrated, Manifest
+from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import check_replaceable, staged_bundle
 from swin_deploy.bundle.samples import write_samples
-from swin_deploy.bundle.source import describe_source
 from swin_deploy.bundle.store import MODEL, Bundle, seal
-from swin_deploy.calibration.calibrate import calibrate
-from swin_deploy.calibration.qdq import QdqLayers
-from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.eager.reference import reference_for
-from swin_deploy.exporters.bias_column import BiasColumnLayers
-from swin_deploy.exporters.fp16 import to_fp16
-from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.exporters.graph import emit, signature_of
-from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.exporters.simplify import check_file, simplify
-from swin_deploy.exporters.tensorrt import add_plan, choose_target
+from swin_deploy.exporters.graph import signature_of
+from swin_deploy.exporters.simplify import check_file
+from swin_deploy.exporters.tensorrt import choose_target
 from swin_deploy.images.feed import Feed
-from swin_deploy.options import DEFAULT_MODEL
 from swin_deploy.parity import gate
-from swin_deploy.progress import log, step
-from swin_deploy.request import Request, parse_request
-from swin_deploy.results import ParityError, ParityReport
+from swin_deploy.parity.source import describe_source
+from swin_deploy.pipeline.graphs import Job, write_graphs
+from swin_deploy.pipeline.rebuild import add_plan
+from swin_deploy.pipeline.request import Request, parse_request
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.runners.probes import measure_peaks
 from swin_deploy.sources import load_source
-from swin_deploy.static.model import StaticSwin, pin
+from swin_deploy.static.model import pin
+from swin_deploy.support.progress import log, step
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.values.recipes import FP32
+from swin_deploy.values.results import ParityError, ParityReport
 from swin_deploy.version import VERSION
 
 # Another CPU or GPU rounds differently, so the stored samples may score this much less than at export.
 _SAMPLE_ALLOWANCE_DB = 4.0
-
-
-@dataclass(frozen=True)
-class _Graphs:
-    """The final graph, and the FP32 graph that it came from if that is another."""
-
-    final: onnx.ModelProto
-    fp32: bytes | None = None
-    kept_in_fp32: tuple[str, ...] = ()
-    calibration: Calibrated | None = None
 
 
 def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:
@@ -71,8 +57,8 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     signature = signature_of(static, options.batch, outputs, options.input_type)
     feed = Feed.of(request.limits.check_data, signature, spec.preprocessing)
 
-    graphs = _write_graphs(checkpoint, static, feed, request)
-    min_sqnr = gate.MIN_SQNR[options.precision] if request.limits.min_sqnr is None else request.limits.min_sqnr
+    graphs = write_graphs(Job(checkpoint, static, feed, request))
+    min_sqnr = request.recipe.tolerance.outputs if request.limits.min_sqnr is None else request.limits.min_sqnr
     manifest = Manifest(
         source=describe_source(checkpoint, request.overrides),
         signature=signature,
@@ -85,7 +71,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         min_sqnr=min_sqnr,
         sample_min_sqnr=min_sqnr,
         kept_in_fp32=graphs.kept_in_fp32,
-        calibration=graphs.calibration,
+        calibration=graphs.calibration.summary if graphs.calibration else None,
     )
     with staged_bundle(output) as folder:
         bundle, fp32 = Bundle(folder, manifest), graphs.fp32
@@ -95,39 +81,6 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         if target:
             bundle = add_plan(bundle, target, request.engine)
         return Bundle(output, seal(_gated(bundle, checkpoint, fp32, feed, request)))
-
-
-def _write_graphs(checkpoint: Checkpoint, static: StaticSwin, feed: Feed, request: Request) -> _Graphs:
-    options, signature = request.graph, feed.signature
-
-    def graph(layers: FloatLayers) -> onnx.ModelProto:
-        return simplify(emit(layers, signature, options.opset))
-
-    with step(f"Writing the FP32 graph at {static.size[0]}x{static.size[1]}"):
-        bias_column = options.backend == "tensorrt" and options.precision == "fp16" and options.batch.fixed
-        model = graph((BiasColumnLayers if bias_column else FloatLayers)(static, request.lowering))
-    if options.precision == "fp32":
-        return _Graphs(model)
-    fp32, calibrated = model.SerializeToString(), None
-    if options.precision == "int8" and options.backend == "onnxruntime":
-        with step("Writing the INT8 graph"):
-            return _Graphs(graph(FusedLayers(static, single_image=signature.batch.max == 1)), fp32)
-    if options.precision == "int8":
-        result = calibrate(checkpoint, signature, request.calibration)
-        kept = result.fp16_layers
-        calibrated = Calibrated(
-            result.method, result.images, result.held_out_sqnr, len(result.layers) - len(kept), kept
-        )
-        model = graph(QdqLayers(static, request.lowering, result))
-
-    feeds = [feed]
-    if options.precision == "fp16" and (folder := request.calibration.calibration_data):
-        feeds.append(Feed.of(folder, signature, feed.preprocessing))
-    with step("Converting to FP16 where the measured ranges allow"):
-        model, unsafe = to_fp16(model, measure_peaks(model, onnx.TensorProto.FLOAT, feeds))
-    if unsafe:
-        log.info("  %d tensors stay in FP32, starting with %s", len(unsafe), unsafe[0])
-    return _Graphs(model, fp32, tuple(unsafe), calibrated)
 
 
 def _gated(bundle: Bundle, checkpoint: Checkpoint, fp32: bytes | None, feed: Feed, request: Request) -> Bundle:
@@ -141,7 +94,7 @@ def _gated(bundle: Bundle, checkpoint: Checkpoint, fp32: bytes | None, feed: Fee
         first = []
         if fp32:
             runner = OnnxRuntimeRunner(bundle, model=fp32, kernels=False, spin=False)
-            first = [gate.Candidate("FP32 graph, ONNX Runtime CPU", runner, gate.MIN_SQNR["fp32"])]
+            first = [gate.Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model")]
         stages, notes = gate.compare_with_eager(bundle, first + paths, reference, feed)
         if manifest.half:
             stages.append(gate.check_fp16_range(bundle, feed))

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from swin_deploy.results import Accuracy, ImageResult
-from swin_deploy.spec import Array, Arrays
+from swin_deploy.values.results import Accuracy, ImageResult
+from swin_deploy.values.spec import Array, Arrays
 
 # Reports are JSON, which has no infinity: an exact match is +200 dB and a NaN is -200.
 _EXTREME_DB = 200.0

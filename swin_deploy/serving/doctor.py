@@ -8,7 +8,7 @@ from importlib import metadata
 
 from swin_deploy import kernels
 from swin_deploy.errors import UnavailableError
-from swin_deploy.runners.device import describe_gpu, find_gpu
+from swin_deploy.gpu.device import describe_gpu, find_gpu
 from swin_deploy.timing.hardware import describe_cpu
 
 # The distribution, its module, and what it is for.

@@ -16,11 +16,13 @@ import hashlib
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
-from swin_deploy.spec import Arrays, Spec
+from swin_deploy.values.spec import Arrays, Spec
+
+SourceKind = Literal["path", "hub", "live"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Checkpoint:
     native: Native
     guesses: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
+    kind: SourceKind = "path"
 
     @property
     def left_out_summary(self) -> list[str]:

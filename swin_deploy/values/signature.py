@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from swin_deploy.errors import InputError
-from swin_deploy.options import Batch, InputType
-from swin_deploy.spec import INPUT_NAME, Array, Size
+from swin_deploy.values.options import Batch, InputType
+from swin_deploy.values.spec import INPUT_NAME, Array, Size
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from swin_deploy.bundle.publish import staged_bundle
-from swin_deploy.bundle.store import MODEL, SAMPLES, Bundle, open_bundle, seal
+from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, open_bundle, seal
 from swin_deploy.errors import InputError
-from swin_deploy.exporters.tensorrt import add_plan, choose_target
-from swin_deploy.options import EngineOptions, reject_unknown
+from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
 from swin_deploy.parity import gate
-from swin_deploy.results import ParityError
+from swin_deploy.support.progress import step
+from swin_deploy.values.options import EngineOptions, reject_unknown
+from swin_deploy.values.results import ParityError
 
 
 def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:
@@ -21,7 +22,7 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
     options = EngineOptions.take(keywords)
     reject_unknown(keywords)
     old = open_bundle(location)
-    if old.manifest.backend != "tensorrt":
+    if not old.manifest.recipe.has_engine:
         raise InputError(f"{old.path} is for ONNX Runtime and needs no build. Export with --backend tensorrt.")
     if options.engine == "none":
         raise InputError("--engine none builds nothing. Drop it.")
@@ -31,11 +32,19 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
             shutil.copyfile(old.path / name, folder / name)
         bundle = add_plan(Bundle(folder, old.manifest), target, options)
         with gate.bundle_paths(bundle, old.manifest.sample_min_sqnr) as paths:
-            engine = gate.compare_with_samples(bundle, [path for path in paths if path.name == gate.ENGINE])
+            engine = gate.compare_with_samples(bundle, [path for path in paths if path.route == "engine"])
         report = old.manifest.parity
         assert report is not None
         # What was found about the old plan says nothing about the new one.
-        report = replace(report, stages=(*(s for s in report.stages if not s.name.startswith(gate.ENGINE)), *engine))
+        report = replace(report, stages=(*(s for s in report.stages if s.path != "engine"), *engine))
         if not report.passed:
             raise ParityError(report, "The bundle is unchanged. Try another TensorRT version, or a higher --precision.")
         return Bundle(old.path, seal(Bundle(folder, replace(bundle.manifest, parity=report))))
+
+
+def add_plan(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:
+    """Build the plan beside a staged bundle's graph."""
+    with step(f"Building the {target.flavour} engine for compute capability {target.compute_capability}"):
+        plan, engine = build_plan(bundle.path / MODEL, bundle.manifest.signature, target, options)
+    (bundle.path / PLAN).write_bytes(plan)
+    return Bundle(bundle.path, replace(bundle.manifest, engine=engine))

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 
 from swin_deploy.images.feed import Feed
 from swin_deploy.runners.onnxruntime import open_session
-from swin_deploy.spec import INPUT_NAME
+from swin_deploy.values.spec import INPUT_NAME
 
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = False) -> bytes:

@@ -6,8 +6,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from swin_deploy.errors import GateError
+from swin_deploy.values.recipes import Route
 
 Status = Literal["passed", "failed", "not run"]
+# What a stage looks at: the bundle's files, the FP32 graph that a lossy one came from, the stored samples,
+# the outputs on images, or the range of FP16 tensors.
+Check = Literal["files", "model", "samples", "outputs", "range"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,10 @@ class Accuracy:
 
 @dataclass(frozen=True)
 class StageResult:
-    """One comparison. `sqnr` is that of the worst output, and `detail` gives the verdict's reason."""
+    """One comparison. `sqnr` is that of the worst output, and `detail` gives the verdict's reason.
+
+    `name` and `detail` are for people. Programs tell stages apart by `check` and `path`.
+    """
 
     name: str
     status: Status
@@ -41,6 +48,8 @@ class StageResult:
     outputs: dict[str, float] = field(default_factory=dict)
     worst_images: tuple[ImageResult, ...] = ()
     accuracy: tuple[Accuracy, ...] = ()
+    check: Check = "outputs"
+    path: Route | None = None
 
 
 @dataclass(frozen=True)

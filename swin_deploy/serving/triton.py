@@ -12,8 +12,8 @@ from swin_deploy.bundle.publish import staged
 from swin_deploy.bundle.store import MODEL, PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
-from swin_deploy.progress import log
-from swin_deploy.spec import INPUT_NAME
+from swin_deploy.support.progress import log
+from swin_deploy.values.spec import INPUT_NAME
 
 _CONFIG = "config.pbtxt"
 _LABELS = "labels.txt"
@@ -34,7 +34,7 @@ def write_repository(
         raise InputError(f"{name!r} cannot name a Triton model. Use letters, digits, dots, hyphens and underscores.")
     if not PurePosixPath(mount).is_absolute():
         raise InputError(f"--mount {mount} is not absolute. Give the repository's path inside the server.")
-    if manifest.backend == "tensorrt" and (manifest.engine is None or manifest.engine.flavour != "tensorrt"):
+    if manifest.recipe.has_engine and (manifest.engine is None or manifest.engine.flavour != "tensorrt"):
         raise InputError(
             "Triton's TensorRT backend loads only plans built by its own regular TensorRT. Inside the server's image, "
             f"run `swin-deploy build {bundle.path} --engine tensorrt` first."
@@ -49,7 +49,7 @@ def write_repository(
 
     with staged(folder) as new:
         (new / "1").mkdir()
-        payload = PLAN if manifest.backend == "tensorrt" else MODEL
+        payload = PLAN if manifest.recipe.has_engine else MODEL
         shutil.copyfile(bundle.path / payload, new / "1" / payload)
         if library:
             shutil.copy(library, new / LIBRARY_NAME)
@@ -108,11 +108,11 @@ def _config(
     ]
     if batching:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")
-    if manifest.backend == "tensorrt":
+    if manifest.recipe.has_engine:
         lines += ["instance_group { count: 1 kind: KIND_GPU }", "optimization { cuda { graphs: true } }"]
     elif manifest.fused:
         lines.append("instance_group { count: 1 kind: KIND_CPU }")
-    if threads and manifest.backend == "onnxruntime":
+    if threads and not manifest.recipe.has_engine:
         lines.append(f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}')
     if library:
         # Triton passes this path to ONNX Runtime as it is, not relative to the model.

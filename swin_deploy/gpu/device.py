@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from swin_deploy.errors import InputError, UnavailableError, first_line, require
-from swin_deploy.spec import Array
+from swin_deploy.values.spec import Array
 
 _NO_GPU = "No usable NVIDIA GPU was found ({}). Check the driver and `swin-deploy doctor`, or use --provider cpu."
 

@@ -16,9 +16,10 @@ from pydantic import (
     ValidationError,
 )
 
-from swin_deploy.dialects import DIALECTS
 from swin_deploy.errors import InputError
-from swin_deploy.spec import Activation, Interpolation, ResizeMode, Size
+from swin_deploy.values.dialects import DIALECTS
+from swin_deploy.values.recipes import PROVIDER_ROUTES, Backend, Lowering, Precision
+from swin_deploy.values.spec import Activation, Interpolation, ResizeMode, Size
 
 DEFAULT_MODEL = "microsoft/swin-tiny-patch4-window7-224"
 MAX_SIDE = 4096
@@ -26,13 +27,10 @@ MAX_PIXELS = 2048 * 2048
 MAX_BATCH = 1024
 MAX_WINDOW = 48
 MAX_THREADS = 1024
-PROVIDERS = ("cpu", "cuda", "tensorrt")
+PROVIDERS = tuple(PROVIDER_ROUTES)
 
-Precision = Literal["fp32", "fp16", "int8"]
-Backend = Literal["onnxruntime", "tensorrt"]
 Outputs = Literal["logits", "features"]
 InputType = Literal["float32", "uint8"]
-Lowering = Literal["slices", "gather"]
 RangeMethod = Literal["max", "percentile", "entropy", "search"]
 Flavour = Literal["tensorrt", "tensorrt-rtx"]
 

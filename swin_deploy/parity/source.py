@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from swin_deploy.bundle.manifest import Manifest, Source
-from swin_deploy.checkpoint import Checkpoint
 from swin_deploy.errors import InputError, require
-from swin_deploy.options import Overrides
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.options import Overrides
 
 
 def describe_source(checkpoint: Checkpoint, given: Overrides) -> Source:
@@ -22,7 +22,15 @@ def describe_source(checkpoint: Checkpoint, given: Overrides) -> Source:
         "norm_eps": spec.eps if spec.eps == spec.outer_eps else None,
         "activation": spec.activation,
     }
-    return Source(checkpoint.name, checkpoint.sha256, spec.version, overrides, checkpoint.guesses, checkpoint.left_out)
+    return Source(
+        checkpoint.name,
+        checkpoint.sha256,
+        spec.version,
+        overrides,
+        checkpoint.guesses,
+        checkpoint.left_out,
+        checkpoint.kind,
+    )
 
 
 def reopen_source(manifest: Manifest, model: object = None) -> Checkpoint:
@@ -32,7 +40,7 @@ def reopen_source(manifest: Manifest, model: object = None) -> Checkpoint:
 
     source = manifest.source
     remedy = "Pass --model with the checkpoint that the bundle was exported from."
-    if model is None and source.name.startswith("<"):
+    if model is None and source.kind == "live":
         raise InputError(f"The bundle was exported from a live module. {remedy}")
     try:
         checkpoint = load_source(source.name if model is None else model, Overrides.take(dict(source.overrides)))

@@ -11,7 +11,7 @@ import numpy as np
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.files import find_images
 from swin_deploy.runners.base import Runner
-from swin_deploy.spec import Array
+from swin_deploy.values.spec import Array
 
 
 def predict(runner: Runner, paths: Sequence[Path], top: int) -> list[dict[str, Any]]:

@@ -1,0 +1,126 @@
+"""The public functions. Each imports its steps only when it is called. A keyword left at None takes its default."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Never
+
+from swin_deploy.errors import require
+
+if TYPE_CHECKING:
+    from swin_deploy.bundle.store import Bundle
+    from swin_deploy.runners.base import Runner
+    from swin_deploy.values.options import InputType, Outputs, RangeMethod
+    from swin_deploy.values.recipes import Backend, Lowering, Precision
+    from swin_deploy.values.results import ParityReport
+    from swin_deploy.values.spec import Activation, Interpolation, ResizeMode
+
+_Path = str | os.PathLike[str]
+
+
+def export(
+    model: object = None,
+    output: _Path = "bundle",
+    *,
+    size: int | str | tuple[int, int] | None = None,
+    precision: Precision | None = None,
+    backend: Backend | None = None,
+    batch: int | str | tuple[int, int, int] | None = None,
+    outputs: Outputs | None = None,
+    input_type: InputType | None = None,
+    opset: Literal[17, 19] | None = None,
+    lowering: Lowering | None = None,
+    check_data: _Path | None = None,
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    calibration_data: _Path | None = None,
+    calibration_cache: _Path | None = None,
+    calibration_method: RangeMethod | None = None,
+    calibration_sqnr: float | None = None,
+    engine: Literal["auto", "tensorrt", "tensorrt-rtx", "none"] | None = None,
+    compute_capability: str | None = None,
+    workspace_mib: int | None = None,
+    timing_cache: _Path | None = None,
+    config: _Path | None = None,
+    dialect: str | None = None,
+    weights: Literal["ema", "raw"] | None = None,
+    head: str | None = None,
+    window: int | str | Sequence[int] | None = None,
+    pretrained_window: int | str | Sequence[int] | None = None,
+    built_for: int | str | tuple[int, int] | None = None,
+    qk_scale: float | None = None,
+    norm_eps: float | None = None,
+    activation: Activation | None = None,
+    labels: _Path | Sequence[str] | None = None,
+    resize: ResizeMode | None = None,
+    crop_fraction: float | None = None,
+    interpolation: Interpolation | None = None,
+    mean: float | str | Sequence[float] | None = None,
+    std: float | str | Sequence[float] | None = None,
+    **unknown: Never,
+) -> Bundle:
+    """Export a source string, path or `nn.Module`. Every flag of `swin-deploy export` is a keyword.
+
+    Raises GateError, and publishes nothing, if the result does not match eager PyTorch.
+    """
+    options = _keywords(locals(), "model", "output")
+    for package in ("torch", "onnx", "onnx_ir", "onnxsim"):
+        require(package, "Export")
+    from swin_deploy.pipeline.export import export_bundle
+
+    return export_bundle(model, output, options)
+
+
+def build(
+    bundle: _Path,
+    *,
+    engine: Literal["auto", "tensorrt", "tensorrt-rtx", "none"] | None = None,
+    compute_capability: str | None = None,
+    workspace_mib: int | None = None,
+    timing_cache: _Path | None = None,
+    **unknown: Never,
+) -> Bundle:
+    """Build a TensorRT bundle's plan on this machine. Every flag of `swin-deploy build` is a keyword."""
+    options = _keywords(locals(), "bundle")
+    from swin_deploy.pipeline.rebuild import rebuild
+
+    return rebuild(bundle, options)
+
+
+def load(bundle: _Path, *, threads: int | None = None, provider: str | None = None, kernels: bool = True) -> Runner:
+    """Open a bundle for inference, without importing torch.
+
+    `provider` is `cpu`, `cuda` or `tensorrt`; the default follows the bundle's backend, and a missing one is
+    an error. `kernels=False` runs an INT8 bundle's standard operators. `runner.path` says what runs.
+    """
+    from swin_deploy.bundle.store import open_bundle
+    from swin_deploy.runners import open_runner
+
+    return open_runner(open_bundle(bundle), threads=threads, provider=provider, kernels=kernels)
+
+
+def verify(
+    bundle: _Path,
+    data: _Path | None = None,
+    *,
+    model: object = None,
+    layers: bool = False,
+    provider: str | None = None,
+    min_sqnr: float | None = None,
+    min_agreement: float | None = None,
+    **unknown: Never,
+) -> ParityReport:
+    """Check a bundle against its stored outputs and, with `data`, against eager PyTorch on those images."""
+    options = _keywords(locals(), "bundle", "data")
+    from swin_deploy.bundle.store import open_bundle
+    from swin_deploy.parity.verify import verify_bundle
+
+    return verify_bundle(open_bundle(bundle), data, **options)
+
+
+def _keywords(arguments: dict[str, Any], *positional: str) -> dict[str, Any]:
+    """A call's keywords, with the unknown ones, which the option groups then refuse by name."""
+    return {name: value for name, value in arguments.items() if name not in (*positional, "unknown")} | arguments[
+        "unknown"
+    ]

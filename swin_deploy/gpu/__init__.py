@@ -1,0 +1,1 @@
+"""The GPU and the TensorRT packages, for building and for running."""

@@ -1,0 +1,94 @@
+"""Following a recipe: from the static Swin to the FP32 graph and to the one that ships."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import onnx
+
+from swin_deploy.calibration.cache import Calibration
+from swin_deploy.calibration.calibrate import calibrate
+from swin_deploy.calibration.qdq import QdqLayers
+from swin_deploy.exporters.bias_column import BiasColumnLayers
+from swin_deploy.exporters.fp16 import to_fp16
+from swin_deploy.exporters.fused import FusedLayers
+from swin_deploy.exporters.graph import emit
+from swin_deploy.exporters.layers import FloatLayers
+from swin_deploy.exporters.simplify import simplify
+from swin_deploy.images.feed import Feed
+from swin_deploy.parity.probes import measure_peaks
+from swin_deploy.pipeline.request import Request
+from swin_deploy.static.model import StaticSwin
+from swin_deploy.support.progress import log, step
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.recipes import Layers, Pass
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the layers and passes of a recipe work from. `feed` has the gate's images."""
+
+    checkpoint: Checkpoint
+    static: StaticSwin
+    feed: Feed
+    request: Request
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        return calibrate(self.checkpoint, self.feed.signature, self.request.calibration)
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """The final graph, and the FP32 graph that it came from if that is another."""
+
+    final: onnx.ModelProto
+    fp32: bytes | None = None
+    kept_in_fp32: tuple[str, ...] = ()
+    calibration: Calibration | None = None
+
+
+def write_graphs(job: Job) -> Graphs:
+    recipe, size = job.request.recipe, job.static.size
+
+    def graph(layers: Layers) -> onnx.ModelProto:
+        return simplify(emit(_LAYERS[layers](job), job.feed.signature, job.request.graph.opset))
+
+    with step(f"Writing the FP32 graph at {size[0]}x{size[1]}"):
+        graphs = Graphs(graph(recipe.float_layers))
+    if not recipe.exact:
+        graphs = replace(graphs, fp32=graphs.final.SerializeToString())
+    if recipe.calibrated:
+        graphs = replace(graphs, calibration=job.calibration)
+    if recipe.layers:
+        with step(f"Writing the {recipe.precision.upper()} graph"):
+            graphs = replace(graphs, final=graph(recipe.layers))
+    for name in recipe.passes:
+        graphs = _PASSES[name](job, graphs)
+    return graphs
+
+
+def _bias_column(job: Job) -> FloatLayers:
+    return (BiasColumnLayers if job.feed.signature.batch.fixed else FloatLayers)(job.static, job.request.lowering)
+
+
+def _halve(job: Job, graphs: Graphs) -> Graphs:
+    feeds = [job.feed]
+    if not job.request.recipe.calibrated and (folder := job.request.calibration.calibration_data):
+        feeds.append(Feed.of(folder, job.feed.signature, job.feed.preprocessing))
+    with step("Converting to FP16 where the measured ranges allow"):
+        model, unsafe = to_fp16(graphs.final, measure_peaks(graphs.final, onnx.TensorProto.FLOAT, feeds))
+    if unsafe:
+        log.info("  %d tensors stay in FP32, starting with %s", len(unsafe), unsafe[0])
+    return replace(graphs, final=model, kept_in_fp32=tuple(unsafe))
+
+
+_LAYERS: dict[Layers, Callable[[Job], FloatLayers]] = {
+    "float": lambda job: FloatLayers(job.static, job.request.lowering),
+    "bias-column": _bias_column,
+    "fused": lambda job: FusedLayers(job.static, single_image=job.feed.signature.batch.max == 1),
+    "qdq": lambda job: QdqLayers(job.static, job.request.lowering, job.calibration),
+}
+_PASSES: dict[Pass, Callable[[Job, Graphs], Graphs]] = {"fp16": _halve}

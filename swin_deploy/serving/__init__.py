@@ -1,0 +1,1 @@
+"""What the serving machine does with a bundle: predict, Triton, doctor."""

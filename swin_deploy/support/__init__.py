@@ -1,0 +1,1 @@
+"""Progress and text files, for every step."""
