@@ -2,6 +2,7 @@
 
 import os
 import platform
+import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("swin_deploy/kernels/src")
+CONTRACT = SOURCES.with_name("contract.py")
 # Contraction is off so that every tile shape rounds alike; the kernels write each FMA themselves.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
 # Normally the installation goes on without a compiler, and the standard operators run.
@@ -31,9 +33,13 @@ class BuildKernels(build_ext):
         return os.path.join(*fullname.split(".")) + ".so"
 
     def build_extension(self, extension: Extension) -> None:
+        runpy.run_path(str(CONTRACT))["write_header"](Path(self.build_temp))
+
         def compile_one(source: str) -> str:
             flags = FLAGS + ISA_FLAGS.get(Path(source).name, []) + ["-Werror"] * REQUIRED
-            return self.compiler.compile([source], self.build_temp, extra_postargs=flags)[0]
+            return self.compiler.compile(
+                [source], self.build_temp, include_dirs=[self.build_temp], extra_postargs=flags
+            )[0]
 
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             objects = list(threads.map(compile_one, extension.sources))
@@ -43,7 +49,7 @@ class BuildKernels(build_ext):
 KERNELS = Extension(
     "swin_deploy.kernels.libswin_deploy_kernels",
     sorted(map(str, SOURCES.glob("*.cpp"))),
-    depends=sorted(map(str, SOURCES.glob("*.h"))),
+    depends=sorted(map(str, [CONTRACT, *SOURCES.glob("*.h")])),
     optional=not REQUIRED,
 )
 SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"

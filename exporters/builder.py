@@ -7,7 +7,7 @@ import itertools
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, NodeProto, helper, numpy_helper
+import onnx_ir as ir
 
 from swin_deploy.values.spec import Array, Arrays
 
@@ -15,39 +15,63 @@ Operand = str | float | list[int] | Array
 
 
 class Graph:
-    """Nodes and initializers. Names start with `scope`, so a viewer groups them by block."""
+    """Nodes and initializers, with values known by name. Names start with `scope`, so a viewer groups them by block."""
 
     def __init__(self, scope: str = "") -> None:
         self.scope = scope
-        self.nodes: list[NodeProto] = []
+        self.nodes: list[ir.Node] = []
         self.parameters: Arrays = {}
+        self._values: dict[str, ir.Value] = {}
         self._numbers = itertools.count()
         self._names_by_content: dict[tuple[Any, ...], str] = {}
+        self._contents_by_name: dict[str, tuple[Any, ...]] = {}
 
-    def op(self, kind: str, *operands: Operand, tag: str = "", **attributes: Any) -> str:
+    def value(self, name: str) -> ir.Value:
+        if name not in self._values:
+            self._values[name] = ir.val(name)
+        return self._values[name]
+
+    def op(self, kind: str, *operands: Operand, tag: str = "", domain: str = "", **attributes: Any) -> str:
         """Add a node and return its output. A float is a float32 constant, and a list an int64 one."""
-        inputs = [item if isinstance(item, str) else self.constant(_as_array(item)) for item in operands]
+        return self.multiple(kind, [], *operands, tag=tag, domain=domain, **attributes)[0]
+
+    def multiple(
+        self, kind: str, extras: list[str], *operands: Operand, tag: str = "", domain: str = "", **attributes: Any
+    ) -> list[str]:
+        """As `op`, for a node that has more outputs than one. `extras` names the others."""
+        inputs = [self.value(item if isinstance(item, str) else self.constant(_as_array(item))) for item in operands]
         name = "/".join(filter(None, (self.scope, tag, f"{kind}_{next(self._numbers)}")))
-        self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
-        return name
+        names = [name, *(f"{name}/{extra}" for extra in extras)]
+        outputs = list(map(self.value, names))
+        self.nodes.append(ir.node(kind, inputs, attributes, domain=domain, outputs=outputs, name=name))
+        return names
 
     def rename(self, value: str, name: str) -> str:
-        """Give the newest node's output a name that other steps can rely on."""
-        assert self.nodes[-1].output[0] == value
-        self.nodes[-1].output[0] = name
+        """Give a node's output a name that other steps can rely on."""
+        if name in self._values:
+            raise ValueError(f"two values are named {name}")
+        self._values[name] = self._values.pop(value)
+        self._values[name].name = name
         return name
 
     def parameter(self, name: str, array: Array) -> str:
         """A tensor of the model. Equal tensors, such as one stage's window indices, are stored once."""
         array = np.asarray(array, order="C")
-        content = (array.dtype.str, array.shape, hashlib.sha1(array.data, usedforsecurity=False).digest())
-        name = self._names_by_content.setdefault(content, name)
+        name = self._names_by_content.setdefault(self._claim(name, array), name)
         self.parameters[name] = array
         return name
 
     def constant(self, array: Array) -> str:
         """A shape, an axis or a scalar."""
-        return self.parameter(f"constant_{len(self.parameters)}", array)
+        array = np.asarray(array, order="C")
+        return self._names_by_content.get(_content(array)) or self.parameter(f"constant_{len(self.parameters)}", array)
+
+    def _claim(self, name: str, array: Array) -> tuple[Any, ...]:
+        """A second tensor of one name would silently replace the first in every node that reads it."""
+        content = _content(array)
+        if self._contents_by_name.setdefault(name, content) != content:
+            raise ValueError(f"two different initializers are named {name}")
+        return content
 
 
 class FunctionBody(Graph):
@@ -63,16 +87,20 @@ class FunctionBody(Graph):
 
     def parameter(self, name: str, array: Array) -> str:
         name = name.removeprefix(f"{self._owner}.")
-        self.parameters[name] = array
+        self.parameters[name] = np.asarray(array, order="C")
+        self._claim(name, self.parameters[name])
         return name
 
     def constant(self, array: Array) -> str:
         name = f"constant_{len(self.attributes)}"
-        self.attributes[name] = numpy_helper.from_array(array)
-        node = helper.make_node("Constant", [], [name])
-        node.attribute.append(AttributeProto(name="value", type=AttributeProto.TENSOR, ref_attr_name=name))
-        self.nodes.append(node)
+        self.attributes[name] = ir.tensor(array)
+        reference = ir.RefAttr("value", name, ir.AttributeType.TENSOR)
+        self.nodes.append(ir.Node("", "Constant", [], [reference], outputs=[self.value(name)], name=""))
         return name
+
+
+def _content(array: Array) -> tuple[Any, ...]:
+    return array.dtype.str, array.shape, hashlib.sha1(array.data, usedforsecurity=False).digest()
 
 
 def _as_array(value: float | list[int] | Array) -> Array:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+import onnx_ir as ir
 
 from swin_deploy.exporters.layers import KEEP_FP32
 
@@ -17,7 +17,7 @@ HEADROOM = 4
 _HIGHEST = float(np.finfo(np.float16).max) / HEADROOM
 # A tensor whose peak is below this has most of its values among the subnormals.
 _LOWEST = 2.0**-11
-_HALF, _FULL = TensorProto.FLOAT16, TensorProto.FLOAT
+_HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.ModelProto, list[str]]:
@@ -25,49 +25,53 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
 
     `peaks` has the largest magnitude of each float tensor that a node computes.
     """
-    source = model.graph
-    constants = {tensor.name: tensor for tensor in source.initializer if tensor.data_type == _FULL}
-    unsafe = {name for name, peak in peaks.items() if not (peak == 0 or _LOWEST <= peak <= _HIGHEST)}
-    unsafe |= {name for name, t in constants.items() if np.abs(numpy_helper.to_array(t)).max() > _HIGHEST}
-    outputs = {value.name for value in source.output}
-    # Opset 19 is the first whose Q/DQ takes FP16.
-    opset = next(entry.version for entry in model.opset_import if not entry.domain)
-    pinned = {"Cast"} | ({"QuantizeLinear", "DequantizeLinear"} if opset < 19 else set())
-
-    result = onnx.ModelProto(ir_version=model.ir_version, producer_name=model.producer_name)
-    result.opset_import.extend(model.opset_import)
+    result = ir.from_proto(model)
     graph = result.graph
-    graph.name = source.name
-    graph.input.extend(source.input)
-    graph.output.extend(source.output)
-    graph.initializer.extend(tensor for tensor in source.initializer if tensor.name not in constants)
-    # The name under which each float tensor exists, by element type.
-    copies: dict[str, dict[int, str]] = {name: {} for name in constants}
-    copies |= {v.name: {_FULL: v.name} for v in source.input if v.type.tensor_type.elem_type == _FULL}
+    constants = {
+        value: value.const_value.numpy()
+        for value in graph.initializers.values()
+        if value.const_value is not None and value.const_value.dtype == _FULL
+    }
+    unsafe = {name for name, peak in peaks.items() if not (peak == 0 or _LOWEST <= peak <= _HIGHEST)}
+    unsafe |= {str(value.name) for value, array in constants.items() if np.abs(array).max() > _HIGHEST}
+    # Opset 19 is the first whose Q/DQ takes FP16.
+    pinned = {"Cast"} | ({"QuantizeLinear", "DequantizeLinear"} if graph.opset_imports[""] < 19 else set())
+    # Each float tensor, in the element types that it exists in so far.
+    copies: dict[ir.Value, dict[ir.DataType, ir.Value]] = {value: {} for value in constants}
+    copies |= {value: {_FULL: value} for value in graph.inputs if value.dtype == _FULL}
 
-    def as_type(name: str, element: int, cast_name: str | None = None) -> str:
-        if name not in copies:
-            return name
-        if element not in copies[name]:
-            copy = cast_name or f"{name}/{'fp16' if element == _HALF else 'float'}"
-            if name in constants:
-                array = numpy_helper.to_array(constants[name]).astype(helper.tensor_dtype_to_np_dtype(element))
-                graph.initializer.append(numpy_helper.from_array(array, copy))
+    def as_type(value: ir.Value, element: ir.DataType, reader: ir.Node) -> ir.Value:
+        if element not in copies[value]:
+            copy = copies[value][element] = ir.val(f"{value.name}/{'fp16' if element == _HALF else 'float'}")
+            if value in constants:
+                copy.const_value = ir.tensor(constants[value].astype(element.numpy()), name=copy.name)
+                graph.register_initializer(copy)
             else:
-                graph.node.append(helper.make_node("Cast", list(copies[name].values()), [copy], copy, to=element))
-            copies[name][element] = copy
-        return copies[name][element]
+                graph.insert_before(reader, _cast(value, copy, element))
+        return copies[value][element]
 
-    for node in source.node:
-        full = node.op_type in pinned or f"/{KEEP_FP32}/" in node.name or unsafe & {*node.input, *node.output}
-        element = _FULL if full else _HALF
-        inputs = [as_type(name, element) for name in node.input]
-        (name,) = node.output
-        written = f"{name}/fp16" if name in outputs and element == _HALF else name
-        graph.node.append(node)
-        graph.node[-1].input[:], graph.node[-1].output[:] = inputs, [written]
-        if name in peaks:
-            copies[name] = {element: written}
-        if name in outputs:
-            as_type(name, _FULL, name)
-    return result, sorted(unsafe)
+    for node in list(graph):
+        names = {value.name for value in (*node.inputs, *node.outputs) if value}
+        element = _FULL if node.op_type in pinned or f"/{KEEP_FP32}/" in str(node.name) or unsafe & names else _HALF
+        for slot, value in enumerate(node.inputs):
+            if value in copies:
+                node.replace_input_with(slot, as_type(value, element, node))
+        (output,) = node.outputs
+        if output.name not in peaks:
+            continue
+        copies[output] = {element: output}
+        if not output.is_graph_output():
+            output.dtype = element
+        elif element == _HALF:
+            published = copies[output][_FULL] = ir.val(output.name, _FULL, output.shape)
+            graph.outputs[graph.outputs.index(output)] = published
+            output.name, output.dtype = f"{output.name}/fp16", _HALF
+            graph.insert_after(node, _cast(output, published, _FULL))
+    for value in constants:
+        del graph.initializers[str(value.name)]
+    return ir.to_proto(result), sorted(unsafe)
+
+
+def _cast(source: ir.Value, result: ir.Value, element: ir.DataType) -> ir.Node:
+    result.dtype, result.shape = element, source.shape
+    return ir.node("Cast", [source], {"to": element}, outputs=[result], name=result.name)

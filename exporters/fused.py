@@ -1,7 +1,6 @@
 """The INT8 graph for CPUs: one node for each half block, defined as a local function of standard operators.
 
 A stock session inlines the function. A session with the kernel library runs the kernel of the same name.
-The input orders below are the operators' contract with kernels/src/operators.cpp.
 """
 
 from __future__ import annotations
@@ -9,33 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-from onnx import helper
+import onnx_ir as ir
 
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.integer import IntegerLayers
-from swin_deploy.exporters.packing import PANEL
 from swin_deploy.exporters.per_image import per_image
-from swin_deploy.kernels import DOMAIN
+from swin_deploy.kernels.contract import DOMAIN, OPERATORS, PANEL
 from swin_deploy.static.geometry import round_up
 from swin_deploy.static.model import Block, StaticSwin
 from swin_deploy.values.spec import Array, Arrays, Size
-
-
-def _norm(name: str) -> list[str]:
-    return [f"{name}.weight", f"{name}.bias"]
-
-
-def _linear(name: str) -> list[str]:
-    return [f"{name}.{part}" for part in ("weight", "scale", "bias", "sums")]
-
-
-_WINDOWS = ["gather", "scatter", "position_bias", "masks", "kinds", "logit_scale"]
-_INPUTS = {
-    "Embed": [*_norm("norm"), "proj.weight", "proj.bias"],
-    "Attention": [*_norm("norm1"), *_linear("qkv"), *_linear("proj"), *_WINDOWS],
-    "Mlp": [*_norm("norm2"), *_linear("fc1"), *_linear("fc2")],
-    "Merge": [*_norm("norm"), *_linear("reduction"), "gather"],
-}
 
 
 class FusedLayers(IntegerLayers):
@@ -106,12 +87,14 @@ class FusedLayers(IntegerLayers):
         """Add a fused node. `size` is the patch side of an Embed, or the hidden width of an Mlp."""
         body = FunctionBody(g.scope)
         body.rename(self._separately(body, "x", lambda y: write(body, y)), "y")
-        name, inputs = variant + kind, _INPUTS[kind]
-        attributes = {"version": self.spec.version, "epsilon": eps, "size": size, **body.attributes}
-        function = helper.make_function(
-            DOMAIN, name, ["x", *inputs], ["y"], body.nodes, [helper.make_opsetid("", 17)], list(attributes)
+        name, (_, *inputs) = variant + kind, OPERATORS[kind].tensors
+        attributes = {"version": self.spec.version, "epsilon": float(eps), "size": size, **body.attributes}
+        graph = ir.Graph(
+            list(map(body.value, ["x", *inputs])), [body.value("y")], nodes=body.nodes, opset_imports={"": 17}
         )
-        if self.functions.setdefault(name, function) != function:
+        declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes]
+        function = ir.Function(DOMAIN, name, graph=graph, attributes=declared)
+        if ir.to_proto(self.functions.setdefault(name, function)) != ir.to_proto(function):
             raise AssertionError(f"{g.scope} needs another body for {name} than the blocks before it")
         arrays = (unused or {}) | body.parameters
         operands = (g.parameter(f"{g.scope}.{key}", arrays[key]) for key in inputs)

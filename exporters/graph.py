@@ -7,7 +7,8 @@ arithmetic appears, and the cost does not depend on the image size.
 from __future__ import annotations
 
 import numpy as np
-from onnx import ModelProto, TensorProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import ModelProto
 
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.builder import Graph
@@ -19,6 +20,8 @@ from swin_deploy.values.spec import INPUT_NAME, merge_name, stage_name
 
 # Protobuf cannot hold more than 2 GiB.
 MAX_WEIGHT_BYTES = 2_000_000_000
+# The oldest that knows each opset, so that old runtimes load the file.
+_IR_VERSIONS = {17: 8, 19: 9}
 
 
 def signature_of(model: StaticSwin, batch: Batch, outputs: Outputs, input_type: InputType) -> Signature:
@@ -65,7 +68,7 @@ def _pixels(g: Graph, model: StaticSwin, signature: Signature) -> str:
     x = INPUT_NAME
     if signature.input_type == "uint8":
         # TensorRT accepts uint8 only as the input of a Cast.
-        x = g.op("Transpose", g.op("Cast", x, to=TensorProto.FLOAT), perm=[0, 3, 1, 2], tag=KEEP_FP32)
+        x = g.op("Transpose", g.op("Cast", x, to=ir.DataType.FLOAT), perm=[0, 3, 1, 2], tag=KEEP_FP32)
         settings = model.spec.preprocessing
         mean, std = (255 * np.array(part, np.float32)[:, None, None] for part in (settings.mean, settings.std))
         x = g.op("Div", g.op("Sub", x, mean, tag=KEEP_FP32), std, tag=KEEP_FP32)
@@ -81,25 +84,22 @@ def _assemble(g: Graph, layers: FloatLayers, signature: Signature, opset: int) -
             "Use a smaller model or window."
         )
     batch = signature.batch.min if signature.batch.fixed else "batch"
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(signature.input_type))
-    graph = helper.make_graph(
-        g.nodes,
-        "swin",
-        [helper.make_tensor_value_info(INPUT_NAME, element, [batch, *signature.input_shape])],
-        [
-            helper.make_tensor_value_info(name, TensorProto.FLOAT, [batch, *shape])
-            for name, shape in signature.outputs.items()
-        ],
-    )
-    opsets = [helper.make_opsetid("", opset)]
-    proto = helper.make_model(
-        graph,
-        producer_name="swin-deploy",
-        ir_version=helper.find_min_ir_version_for(opsets),
-        opset_imports=opsets,
-        functions=list(layers.functions.values()),
-    )
-    proto.opset_import.extend(helper.make_opsetid(domain, 1) for domain in {f.domain for f in proto.functions})
+    pixels = g.value(INPUT_NAME)
+    pixels.dtype = ir.DataType.from_numpy(np.dtype(signature.input_type))
+    pixels.shape = ir.Shape([batch, *signature.input_shape])
+    for name, shape in signature.outputs.items():
+        g.value(name).dtype, g.value(name).shape = ir.DataType.FLOAT, ir.Shape([batch, *shape])
     for name, array in g.parameters.items():
-        proto.graph.initializer.append(numpy_helper.from_array(array, name))
-    return proto
+        g.value(name).const_value = ir.tensor(array, name=name)
+    functions = list(layers.functions.values())
+    graph = ir.Graph(
+        [pixels],
+        list(map(g.value, signature.outputs)),
+        nodes=g.nodes,
+        initializers=list(map(g.value, g.parameters)),
+        opset_imports={"": opset} | {function.domain: 1 for function in functions},
+        name="swin",
+    )
+    return ir.to_proto(
+        ir.Model(graph, ir_version=_IR_VERSIONS[opset], producer_name="swin-deploy", functions=functions)
+    )

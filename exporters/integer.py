@@ -7,11 +7,12 @@ so a stock session folds them when it loads the graph.
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto
+import onnx_ir as ir
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.exporters.packing import PANEL, QUAD, pack_linear
+from swin_deploy.exporters.packing import pack_linear
+from swin_deploy.kernels.contract import PANEL, QUAD
 from swin_deploy.static.model import Block
 from swin_deploy.values.spec import Array
 
@@ -69,12 +70,10 @@ class IntegerLayers(FloatLayers):
 
 def _quantise(g: Graph, x: str) -> list[str]:
     """The uint8 values, their scale and their zero point."""
-    values = g.op("DynamicQuantizeLinear", x)
-    g.nodes[-1].output.extend([f"{values}/scale", f"{values}/zero"])
-    return list(g.nodes[-1].output)
+    return g.multiple("DynamicQuantizeLinear", ["scale", "zero"], x)
 
 
 def _multiply(g: Graph, quantised: list[str], matrix: str, scale: str) -> str:
     values, input_scale, zero = quantised
-    y = g.op("Cast", g.op("MatMulInteger", values, matrix, zero), to=TensorProto.FLOAT)
+    y = g.op("Cast", g.op("MatMulInteger", values, matrix, zero), to=ir.DataType.FLOAT)
     return g.op("Mul", y, g.op("Mul", input_scale, scale))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from onnx import FunctionProto
+import onnx_ir as ir
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.windows import Gathers, Slices
@@ -27,7 +27,7 @@ class FloatLayers:
         self.spec = model.spec
         self.weights = model.weights
         self.windows = Slices() if lowering == "slices" else Gathers()
-        self.functions: dict[str, FunctionProto] = {}
+        self.functions: dict[str, ir.Function] = {}
 
     def embed(self, g: Graph, x: str) -> str:
         """Patch embedding of [batch, channels, height, width]."""

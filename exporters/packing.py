@@ -6,13 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from swin_deploy.kernels.contract import GROUP, PANEL, QUAD
 from swin_deploy.static.geometry import round_up
 from swin_deploy.values.spec import Array
-
-# These three are part of the operators' contract; kernels/src/problem.h has the same values.
-PANEL = 16
-QUAD = 4
-GROUP = 384
 
 # Without VNNI, x86 adds two neighbouring uint8 x int8 products in a saturating int16.
 # 255 * 128 fits, so neighbouring weights may sum to this much.

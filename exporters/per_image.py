@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from onnx import NodeProto, TensorProto, helper
+import onnx_ir as ir
 
 from swin_deploy.exporters.builder import Graph
 
@@ -18,15 +18,15 @@ def per_image(g: Graph, x: str, write: Callable[[str], str]) -> str:
     start, image = len(g.nodes), f"{x}/image"
     result = write(image)
     written, g.nodes[start:] = g.nodes[start:], []
-    derived = {image}
-    inside: list[NodeProto] = []
+    derived, inside = {g.value(image)}, []
     for node in written:
-        if derived.isdisjoint(node.input):
+        if derived.isdisjoint(node.inputs):
             g.nodes.append(node)
         else:
-            derived.update(node.output)
+            derived.update(node.outputs)
             inside.append(node)
+    g.value(image).dtype = g.value(result).dtype = ir.DataType.FLOAT
     # ONNX Runtime needs the result's rank, and cannot infer it behind a fused node.
-    tokens = helper.make_tensor_value_info(result, TensorProto.FLOAT, [None] * 3)
-    body = helper.make_graph(inside, "image", [helper.make_tensor_value_info(image, TensorProto.FLOAT, None)], [tokens])
+    g.value(result).shape = ir.Shape([None] * 3)
+    body = ir.Graph([g.value(image)], [g.value(result)], nodes=inside, name="image")
     return g.op("Squeeze", g.op("Scan", g.op("Unsqueeze", x, [1]), body=body, num_scan_inputs=1), [1])

@@ -8,8 +8,8 @@ import pkgutil
 from pathlib import Path
 
 from swin_deploy.errors import UnavailableError
+from swin_deploy.kernels.contract import DOMAIN as DOMAIN
 
-DOMAIN = "ai.swin_deploy"
 LIBRARY_NAME = "libswin_deploy_kernels.so"
 REBUILD = "Install a C++17 compiler (apt install g++) and reinstall swin-deploy on x86-64 Linux."
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+import onnx_ir as ir
 
 from swin_deploy.images.feed import Feed
 from swin_deploy.runners.onnxruntime import open_session
@@ -15,19 +15,19 @@ from swin_deploy.values.spec import INPUT_NAME
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = False) -> bytes:
     """The model with more outputs: each tensor as float32, or only its largest magnitude."""
-    graph = model.graph
-    nodes, outputs = len(graph.node), len(graph.output)
+    probed = ir.from_proto(model)
+    graph = probed.graph
+    values = {value.name: value for node in graph for value in node.outputs}
+    steps: list[tuple[str, dict[str, int]]] = [("Cast", {"to": ir.DataType.FLOAT})]
+    steps += [("Abs", {}), ("ReduceMax", {"keepdims": 0})] * peaks
     for name in names:
-        steps = [("Cast", {"to": TensorProto.FLOAT})] + [("Abs", {}), ("ReduceMax", {"keepdims": 0})] * peaks
-        value = name
-        for position, (kind, attributes) in enumerate(steps, 1):
-            result = f"probe/{name}" if position == len(steps) else f"probe/{name}/{kind}"
-            graph.node.append(helper.make_node(kind, [value], [result], **attributes))
-            value = result
-        graph.output.append(helper.make_tensor_value_info(value, TensorProto.FLOAT, None))
-    probed = model.SerializeToString()
-    del graph.node[nodes:], graph.output[outputs:]
-    return probed
+        value = values[name]
+        for kind, attributes in steps:
+            source, value = value, ir.val(f"probe/{name}/{kind}", ir.DataType.FLOAT)
+            graph.append(ir.node(kind, [source], attributes, outputs=[value], name=value.name))
+        value.name = f"probe/{name}"
+        graph.outputs.append(value)
+    return ir.to_proto(probed).SerializeToString()
 
 
 def measure_peaks(model: onnx.ModelProto, element: int, feeds: Iterable[Feed]) -> dict[str, float]:

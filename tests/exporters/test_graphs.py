@@ -8,6 +8,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import swin_deploy
+from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
@@ -118,3 +119,12 @@ def test_no_activation_can_overflow_an_int16_step(weight):
     matrix = packed.weight.swapaxes(1, 2).reshape(len(packed.scale), -1) * packed.scale[:, None]
     error = np.abs(matrix[: len(weight), : weight.shape[1]] - weight)
     assert (error <= 0.501 * packed.scale[: len(weight), None]).all()
+
+
+@pytest.mark.parametrize("graph", [Graph, lambda: FunctionBody("block")])
+def test_a_reused_initializer_name_is_an_error(graph):
+    g = graph()
+    g.parameter("earlier", np.ones(3))
+    assert g.parameter("bias", np.ones(3)) == g.parameter("bias", np.ones(3))
+    with pytest.raises(ValueError, match="named bias"):
+        g.parameter("bias", np.zeros(3))

@@ -11,8 +11,9 @@ import torch
 
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.exporters.packing import GROUP, pack_linear
+from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.kernels import DOMAIN, instruction_set
+from swin_deploy.kernels.contract import GROUP, write_header
 from swin_deploy.parity.probes import with_outputs
 from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.values.measures import sqnr
@@ -81,7 +82,8 @@ def quantised_model(checkpoint, rounded):
 def compile_library(folder, sources, flags):
     """Build sources into a library with the package's own flags, which `flags` may override."""
     setup = runpy.run_path(str(ROOT / "setup.py"))
-    common = ["g++", *setup["FLAGS"], "-fPIC", "-Werror", *flags]
+    common = ["g++", *setup["FLAGS"], "-fPIC", "-Werror", f"-I{folder}", *flags]
+    write_header(folder)
     objects = [folder / f"{source.stem}.o" for source in sources]
     for source, target in zip(sources, objects, strict=True):
         subprocess.run([*common, *setup["ISA_FLAGS"].get(source.name, []), "-c", source, "-o", target], check=True)

@@ -10,10 +10,10 @@ void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
-const void* Call::next_input(const char* name, Shape expected, size_t* actual) {
+const void* Call::input_data(size_t slot, const char* name, Shape expected, size_t* actual) {
   const ort::Api& api = *node.api;
   const ort::Value* value = nullptr;
-  check(api.KernelContext_GetInput(context_, inputs_read_++, &value));
+  check(api.KernelContext_GetInput(context_, slot, &value));
   require(value != nullptr, "an input is missing");
 
   ort::TensorInfo* info = nullptr;

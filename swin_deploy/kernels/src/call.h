@@ -43,11 +43,11 @@ class Call final : public Pool {
  public:
   Call(Node& node, ort::Context* context) : node(node), context_(context) {}
 
-  // The next input, which must have this shape and not be empty. ONNX Runtime has checked its type.
+  // The input in a slot, which must have this shape and not be empty. ONNX Runtime has checked its type.
   template <class Element = float>
-  Tensor<Element> next(const char* name, Shape shape) {
+  Tensor<Element> input(size_t slot, const char* name, Shape shape) {
     Tensor<Element> tensor{};
-    tensor.data = static_cast<const Element*>(next_input(name, shape, tensor.shape));
+    tensor.data = static_cast<const Element*>(input_data(slot, name, shape, tensor.shape));
     return tensor;
   }
   float* output(size_t images, size_t tokens, size_t width);
@@ -57,11 +57,10 @@ class Call final : public Pool {
   Node& node;
 
  private:
-  const void* next_input(const char* name, Shape expected, size_t* actual);
+  const void* input_data(size_t slot, const char* name, Shape expected, size_t* actual);
   void run(size_t count, Callback callback, const void* state) override;
 
   ort::Context* context_;
-  size_t inputs_read_ = 0;
 };
 
 }  // namespace swin

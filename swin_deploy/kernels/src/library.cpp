@@ -9,8 +9,6 @@
 namespace swin {
 namespace {
 
-constexpr char kDomain[] = "ai.swin_deploy";
-
 struct Registration : ort::CustomOp {
   const Operator* op;
 };
@@ -92,7 +90,7 @@ Registration describe(const Operator& op) {
 
 // Sessions keep pointers into the domain, so it lives as long as the library.
 ort::Domain* make_domain(const ort::Api& api) {
-  static std::array<Registration, std::tuple_size_v<decltype(kOperators)>> registrations;
+  static std::array<Registration, kOperatorCount> registrations;
   ort::Domain* domain = nullptr;
   check(api.CreateCustomOpDomain(kDomain, &domain));
   for (size_t i = 0; i < kOperators.size(); ++i) {

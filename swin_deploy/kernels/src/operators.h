@@ -12,10 +12,9 @@ struct Operator {
   const char* name;
   const char* inputs;  // one letter each: f is float, b is int8, i is int32
   void (*run)(Call&, const Kernels&);
-  bool in_place = false;  // whether y may be x, which halves the stream's share of the cache
+  bool in_place;  // whether y may be x
 };
 
-// The Shifted and Padded names exist because their standard-operator bodies differ; the kernel is the same.
-extern const std::array<Operator, 8> kOperators;
+extern const std::array<Operator, kOperatorCount> kOperators;
 
 }  // namespace swin

@@ -4,14 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "contract.h"  // Written at build time by kernels/contract.py.
 #include "pool.h"
 
 namespace swin {
-
-// The weight layout; exporters/packing.py writes it.
-constexpr size_t kPanel = 16;   // outputs stored side by side
-constexpr size_t kQuad = 4;     // inputs that one dot-product instruction consumes
-constexpr size_t kGroup = 384;  // inputs that share one activation scale
 
 static constexpr size_t ceil_div(size_t value, size_t step) { return (value + step - 1) / step; }
 static constexpr size_t round_up(size_t value, size_t step) { return ceil_div(value, step) * step; }

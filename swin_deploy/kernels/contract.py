@@ -1,0 +1,88 @@
+"""The fused operators' contract, for the graph that calls them and for the kernels that run them.
+
+It is part of the bundle format: to change an operator's inputs or the weight layout, give it a new name.
+setup.py runs this file by itself to write the C++ header, so it imports nothing of the package.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+DOMAIN = "ai.swin_deploy"
+
+PANEL = 16  # outputs stored side by side
+QUAD = 4  # inputs that one dot-product instruction consumes
+GROUP = 384  # inputs that share one activation scale
+
+# Each kind of input is one or more tensors, by suffix and element type: f is float, b is int8 and i is int32.
+_TENSORS = {
+    "FloatInput": {"": "f"},
+    "IndexInput": {"": "i"},
+    "AffineInput": {"weight": "f", "bias": "f"},
+    "PackedInput": {"weight": "b", "scale": "f", "bias": "f", "sums": "f"},
+}
+
+
+class Operator(NamedTuple):
+    """`variants` prefix the name where the standard-operator bodies differ; they share one kernel.
+
+    `in_place` lets y be x, which halves the stream's share of the cache.
+    """
+
+    inputs: dict[str, str]
+    variants: tuple[str, ...] = ("",)
+    in_place: bool = False
+
+    @property
+    def tensors(self) -> dict[str, str]:
+        """The element type of each input tensor, in order."""
+        return {
+            f"{name}.{suffix}".rstrip("."): element
+            for name, kind in self.inputs.items()
+            for suffix, element in _TENSORS[kind].items()
+        }
+
+
+_WINDOWS = {
+    "gather": "IndexInput",
+    "scatter": "IndexInput",
+    "position_bias": "FloatInput",
+    "masks": "FloatInput",
+    "kinds": "IndexInput",
+    "logit_scale": "FloatInput",
+}
+OPERATORS = {
+    "Embed": Operator({"x": "FloatInput", "norm": "AffineInput", "proj": "AffineInput"}),
+    "Attention": Operator(
+        {"x": "FloatInput", "norm1": "AffineInput", "qkv": "PackedInput", "proj": "PackedInput", **_WINDOWS},
+        variants=("", "Shifted", "Padded", "ShiftedPadded"),
+        in_place=True,
+    ),
+    "Mlp": Operator(
+        {"x": "FloatInput", "norm2": "AffineInput", "fc1": "PackedInput", "fc2": "PackedInput"}, in_place=True
+    ),
+    "Merge": Operator(
+        {"x": "FloatInput", "norm": "AffineInput", "reduction": "PackedInput", "gather": "IndexInput"}, ("", "Padded")
+    ),
+}
+
+
+def write_header(folder: Path) -> None:
+    """Write contract.h: the constants, the position of every input, and the list of operators to register."""
+    lines = ["#pragma once", "#include <cstddef>", "namespace swin {", f'constexpr char kDomain[] = "{DOMAIN}";']
+    lines.append(f"constexpr size_t kPanel = {PANEL}, kQuad = {QUAD}, kGroup = {GROUP};")
+    for kind, tensors in _TENSORS.items():
+        lines.append(f"struct {kind} {{ size_t {', '.join(suffix or 'slot' for suffix in tensors)}; }};")
+    entries = []
+    for name, operator in OPERATORS.items():
+        slots = iter(range(len(operator.tensors)))
+        lines.append(f"struct {name}Inputs {{")
+        for field, kind in operator.inputs.items():
+            lines.append(f"  {kind} {field}{{{', '.join(str(next(slots)) for _ in _TENSORS[kind])}}};")
+        lines.append("};")
+        rest = f'"{"".join(operator.tensors.values())}", run_{name.lower()}, {str(operator.in_place).lower()}'
+        entries += [f'{{"{variant}{name}", {rest}}}' for variant in operator.variants]
+    lines += [f"constexpr size_t kOperatorCount = {len(entries)};", "}", f"#define SWIN_OPERATORS {', '.join(entries)}"]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "contract.h").write_text("\n".join(lines) + "\n")
