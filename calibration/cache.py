@@ -34,9 +34,12 @@ class Calibration:
     layers: dict[str, LayerScales]
 
     @property
+    def int8_layers(self) -> dict[str, LayerScales]:
+        return {name: scales for name, scales in self.layers.items() if name not in self.fp16_layers}
+
+    @property
     def summary(self) -> Calibrated:
-        kept = self.fp16_layers
-        return Calibrated(self.method, self.images, self.held_out_sqnr, len(self.layers) - len(kept), kept)
+        return Calibrated(self.method, self.images, self.held_out_sqnr, len(self.int8_layers), self.fp16_layers)
 
 
 def subject_of(checkpoint: Checkpoint, signature: Signature) -> dict[str, Any]:
@@ -89,3 +92,4 @@ def _parse(text: str) -> Calibration:
 
 
 _ADAPTER = TypeAdapter(Calibration)
+LAYERS_JSON = TypeAdapter(dict[str, LayerScales])

@@ -77,12 +77,16 @@ def _pixels(g: Graph, model: StaticSwin, signature: Signature) -> str:
     return g.op("Pad", x, [0, 0, 0, 0, 0, 0, *missing]) if any(missing) else x
 
 
-def _assemble(g: Graph, layers: FloatLayers, signature: Signature, opset: int) -> ModelProto:
-    if (size := sum(array.nbytes for array in g.parameters.values())) > MAX_WEIGHT_BYTES:
+def check_fits_one_file(size: int) -> None:
+    if size > MAX_WEIGHT_BYTES:
         raise InputError(
             f"The FP32 graph would hold {size / 1e9:.1f} GB, and one ONNX file is limited to 2 GB. "
             "Use a smaller model or window."
         )
+
+
+def _assemble(g: Graph, layers: FloatLayers, signature: Signature, opset: int) -> ModelProto:
+    check_fits_one_file(sum(array.nbytes for array in g.parameters.values()))
     batch = signature.batch.min if signature.batch.fixed else "batch"
     pixels = g.value(INPUT_NAME)
     pixels.dtype = ir.DataType.from_numpy(np.dtype(signature.input_type))

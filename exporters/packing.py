@@ -33,26 +33,31 @@ class PackedLinear:
     sums: Array
 
 
-def pack_linear(weight: Array, bias: Array | None) -> PackedLinear:
-    """Quantise [outputs, inputs] with one scale for each output."""
+def integer_weights(weight: Array) -> tuple[Array, Array]:
+    """Quantise [outputs, inputs]: the padded int8 matrix, and one scale for each of its rows."""
     outputs, inputs = weight.shape
-    extra = round_up(outputs, PANEL) - outputs
-    weight = np.pad(weight, ((0, extra), (0, round_up(inputs, 2 * QUAD) - inputs)))
-    fours = weight.reshape(len(weight), -1, 2, 2, 2)  # [output, step, quad, pair, member]
-    a, b, c, d = (fours[:, :, quad, :, member] for quad in (0, 1) for member in (0, 1))
+    weight = np.pad(weight, ((0, round_up(outputs, PANEL) - outputs), (0, round_up(inputs, 2 * QUAD) - inputs)))
+    # [output, step, quad, pair, member], with the four weights of one sum each in a plane of their own.
+    a, b, c, d = np.ascontiguousarray(weight.reshape(len(weight), -1, 2, 2, 2).transpose(2, 4, 0, 3, 1)).reshape(
+        4, len(weight), -1
+    )
     # Rounding moves a weight by at most a half, so each sum must start that much inside its limit.
     needs = (
-        np.abs(fours) / 127,
-        np.maximum(np.abs(a + b), np.abs(c + d)) / (PAIR_LIMIT - 0.01),
-        (np.abs(a) + np.abs(b) + np.abs(c) + np.abs(d) + np.abs(a + b + c + d)) / 2 / (FOUR_LIMIT - 1.01),
+        np.abs(weight).max(axis=1) / 127,
+        np.maximum(np.abs(a + b), np.abs(c + d)).max(axis=1) / (PAIR_LIMIT - 0.01),
+        (np.abs(a) + np.abs(b) + np.abs(c) + np.abs(d) + np.abs(a + b + c + d)).max(axis=1) / 2 / (FOUR_LIMIT - 1.01),
     )
-    scale = np.max([need.reshape(len(weight), -1).max(axis=1) for need in needs], axis=0)
-    scale = np.maximum(scale, np.finfo(np.float32).tiny)
-    integers = np.rint(weight / scale[:, None]).astype(np.int8)
+    scale = np.maximum(np.max(needs, axis=0), np.finfo(np.float32).tiny)
+    return np.rint(weight / scale[:, None]).astype(np.int8), scale
+
+
+def pack_linear(weight: Array, bias: Array | None) -> PackedLinear:
+    outputs, inputs = weight.shape
+    integers, scale = integer_weights(weight)
     sums = np.add.reduceat(integers, np.arange(0, inputs, GROUP), axis=1, dtype=np.int32)
     return PackedLinear(
-        weight=np.ascontiguousarray(integers.reshape(-1, PANEL, weight.shape[1] // QUAD, QUAD).swapaxes(1, 2)),
+        weight=np.ascontiguousarray(integers.reshape(-1, PANEL, integers.shape[1] // QUAD, QUAD).swapaxes(1, 2)),
         scale=scale,
-        bias=np.pad(np.zeros(outputs, np.float32) if bias is None else bias, (0, extra)),
+        bias=np.pad(np.zeros(outputs, np.float32) if bias is None else bias, (0, len(scale) - outputs)),
         sums=np.ascontiguousarray(sums.T, np.float32),
     )

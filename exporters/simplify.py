@@ -8,8 +8,14 @@ from pathlib import Path
 import onnx
 import onnxsim
 
-# The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice.
-_UNWANTED = ["fuse_matmul_add_bias_into_gemm", "fuse_matmul_add_bias_into_gemm_batched", "fuse_qkv"]
+# The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice. The softmax one,
+# for windows of one token, writes the batch size into a constant.
+_UNWANTED = [
+    "eliminate_nop_softmax",
+    "fuse_matmul_add_bias_into_gemm",
+    "fuse_matmul_add_bias_into_gemm_batched",
+    "fuse_qkv",
+]
 _SHAPE_LOGIC = {"Shape", "Range", "Where", "ScatterND"}
 
 

@@ -6,25 +6,33 @@ Precision is in the graph and the network is strongly typed, so only the target 
 from __future__ import annotations
 
 import re
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from swin_deploy.errors import InputError, UnavailableError, first_line
 from swin_deploy.gpu.device import describe_gpu, find_gpu
-from swin_deploy.gpu.flavours import import_flavour, installed_flavours, recording_logger
+from swin_deploy.gpu.flavours import for_cuda_12, import_flavour, installed_flavours, recording_logger
 from swin_deploy.moved import forwarded
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import write_file
 from swin_deploy.values.builds import Engine
 from swin_deploy.values.options import EngineOptions, Flavour
+from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import INPUT_NAME
 
 __getattr__ = forwarded(__name__, add_plan="pipeline.rebuild")
 
 A100 = "8.0"
+_TURING = "7.5"
+_DRIVER = "one older than 580 needs the -cu12 packages."
+_NO_FP32 = f"TensorRT for RTX has no FP32 matrix product at compute capability {_TURING}."
+_REGULAR = "regular TensorRT on that GPU (--engine tensorrt)."
 INSTALL = "pip install tensorrt cuda-bindings (on the GPU machine), or pip install tensorrt-rtx (no GPU needed)"
+# The builds of one process share a logger, whose lines tell what was built.
+_building = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -33,7 +41,7 @@ class Target:
     compute_capability: str
 
 
-def choose_target(options: EngineOptions) -> Target:
+def choose_target(options: EngineOptions, recipe: Recipe | None = None) -> Target:
     """Regular TensorRT where it can build, which is only for the GPU at hand; otherwise RTX."""
     gpu, installed = find_gpu(), installed_flavours()
     wanted = options.compute_capability or (gpu[1] if gpu else A100)
@@ -44,7 +52,7 @@ def choose_target(options: EngineOptions) -> Target:
     elif installed:
         flavour = installed[0] if local else installed[-1]
     else:
-        raise UnavailableError(f"No TensorRT is installed. Run: {INSTALL}")
+        raise UnavailableError(f"No TensorRT is installed. Run: {INSTALL}; {for_cuda_12('tensorrt')}.")
     trt = import_flavour(flavour)
     if flavour == "tensorrt" and not local:
         raise UnavailableError(
@@ -54,25 +62,39 @@ def choose_target(options: EngineOptions) -> Target:
     if flavour == "tensorrt-rtx" and not local and _rtx_name(wanted) not in trt.ComputeCapability.__members__:
         known = [f"{name[2:-1]}.{name[-1]}" for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
         raise InputError(f"TensorRT for RTX has no target {wanted}. Use --compute-capability {' or '.join(known)}.")
+    if flavour == "tensorrt-rtx" and wanted == _TURING and recipe and not recipe.half:
+        raise InputError(f"{_NO_FP32} Use --precision fp16, or {_REGULAR}")
     return Target(flavour, wanted)
 
 
 def build_plan(model: Path, signature: Signature, target: Target, options: EngineOptions) -> tuple[bytes, Engine]:
     """Build an ONNX file into a plan."""
+    with _building:
+        return _build(model, signature, target, options)
+
+
+def _build(model: Path, signature: Signature, target: Target, options: EngineOptions) -> tuple[bytes, Engine]:
     trt, rtx = import_flavour(target.flavour), target.flavour == "tensorrt-rtx"
     logger = recording_logger(trt, keep="LayerType: ")
 
     def require(succeeded: object, action: str) -> None:
         if not succeeded:
-            raise UnavailableError(
-                f"{target.flavour} {trt.__version__} could not {action}: {logger.cause()}. "
-                "Check --workspace-mib, the driver and the GPU's free memory."
+            cause, remedy = (
+                logger.cause(),
+                f"Try another TensorRT version, or {_REGULAR if rtx else 'another --precision.'}",
             )
+            if "FP32 GEMM" in cause:
+                cause, remedy = "a layer had to stay in FP32 for its range", f"{_NO_FP32} Use {_REGULAR}"
+            elif re.search("memory|workspace", cause, re.IGNORECASE):
+                remedy = "Check --workspace-mib and the GPU's free memory."
+            raise UnavailableError(f"{target.flavour} {trt.__version__} could not {action}: {cause}. {remedy}")
 
     try:
         builder = trt.Builder(logger)
     except TypeError as error:  # This is how the bindings report that CUDA did not start.
-        raise UnavailableError(f"TensorRT did not start: {logger.cause()}. Check the NVIDIA driver.") from error
+        raise UnavailableError(
+            f"TensorRT did not start: {logger.cause()}. Check the NVIDIA driver: {_DRIVER}"
+        ) from error
     # The flag's bit differs between versions, so it is taken by name.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)

@@ -42,6 +42,7 @@ def export(
     compute_capability: str | None = None,
     workspace_mib: int | None = None,
     timing_cache: _Path | None = None,
+    revision: str | None = None,
     config: _Path | None = None,
     dialect: str | None = None,
     weights: Literal["ema", "raw"] | None = None,

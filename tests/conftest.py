@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import huggingface_hub.constants
 import pytest
 import torch
 from click.testing import CliRunner
@@ -15,6 +16,21 @@ torch.set_num_threads(1)
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 LABELS = ["cat", "<script>alert(1)</script>", "[bold]café[/bold]", "猫", *(f"class {i}" for i in range(4, 10))]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def notes_of_sources(tmp_path_factory):
+    """Keep the tests' notes out of the developer's cache. The hub's own cache stays where it is."""
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_quiet():
+    """No test depends on a time, so none waits for idle threads to stop."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("swin_deploy.timing.interleave._fall_quiet", lambda: None)
+        yield
 
 
 @pytest.fixture(scope="session")

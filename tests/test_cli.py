@@ -1,9 +1,11 @@
 import json
+import os
 
 import pytest
 
 import swin_deploy
 from swin_deploy.cli import main
+from tests.models import small_swin
 from tests.processes import python
 
 
@@ -93,3 +95,21 @@ def test_doctor(cli):
     assert {"CPU features", "GPU", "INT8 kernels", "tensorrt"} <= findings.keys()
     for finding in findings.values():
         assert not finding["found"].startswith("missing") or finding["remedy"].startswith("pip install")
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
+def test_commands_turn_telemetry_off_unless_the_user_has_chosen(before, after):
+    code = (
+        "import os, sys; from swin_deploy.cli import main; main(['verify', '--help'], standalone_mode=False)\n"
+        "assert 'onnxruntime' not in sys.modules; print(os.environ['ORT_DISABLE_TELEMETRY'])"
+    )
+    environment = {key: value for key, value in os.environ.items() if key != "ORT_DISABLE_TELEMETRY"}
+    assert python(code, env=environment | before).stdout.split()[-1] == after
+
+
+@pytest.mark.parametrize(("heads", "cause"), [(2, r"at least 1\.\d GB of memory"), (32, "limited to 2 GB")])
+def test_what_cannot_fit_is_refused_before_it_is_built(heads, cause, tmp_path, monkeypatch):
+    monkeypatch.setattr("swin_deploy.pipeline.memory._memory_limit", lambda: 1e9)
+    monkeypatch.delattr("swin_deploy.pipeline.export.pin")
+    with pytest.raises(swin_deploy.InputError, match=cause):
+        swin_deploy.export(small_swin(num_heads=[heads] * 2, always_partition=True), tmp_path, window=48)

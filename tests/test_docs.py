@@ -1,28 +1,56 @@
-"""The docs name only commands, flags and files that exist, and their serving script works."""
+"""The docs' commands and scripts run, and their links resolve."""
 
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
-from swin_deploy.cli import main
+import swin_deploy
+from swin_deploy.gpu.flavours import installed_flavours
+from swin_deploy.timing import bench
+from swin_deploy.timing.interleave import Timings
 from swin_deploy.values.dialects import DIALECTS
+from swin_deploy.values.options import DEFAULT_MODEL
+from tests.conftest import LABELS
+from tests.models import hf_swin, saved
 from tests.processes import python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.fixture(scope="module")
+def desk(tmp_path_factory, photos):
+    """The files that the docs speak of. A folder of the default model's name stands in for the download."""
+    folder = tmp_path_factory.mktemp("desk")
+    model = hf_swin(embed_dim=32, depths=[2, 1], num_heads=[1, 2], patch_size=16)
+    model.classifier.bias.data[0] = 3  # Random weights have no clear top class of their own.
+    model.save_pretrained(folder / DEFAULT_MODEL)
+    saved(model, folder / "tuned.pth")
+    (folder / "labels.txt").write_text("\n".join(LABELS), "utf-8")
+    shutil.copytree(photos / "0", folder / "images/cat")
+    swin_deploy.export(folder / DEFAULT_MODEL, folder / "bundle", precision="int8", batch="1:8:32", labels=LABELS)
+    return folder
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_resolve(page):
+def test_commands_run_and_links_resolve(page, desk, tmp_path, monkeypatch, cli):
     text = page.read_text("utf-8")
-    for line in re.findall(r"^(?:.*/bin/)?swin-deploy (\w+ .*)$", text, re.MULTILINE):
-        name, *arguments = shlex.split(line)
-        assert main.commands[name].make_context(name, arguments).params
     for target in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / target).exists(), target
+    monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
+    # Every contender takes 1 ms, as no test may depend on a speed.
+    monkeypatch.setattr(bench, "interleave", lambda timers, _: {name: Timings([[{"wall": 1.0}]]) for name in timers})
+    monkeypatch.setattr(bench, "measure_footprint", lambda *arguments, **options: (0.1, 100.0))
+    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
+        if language == "python" and "sys.argv" not in block:
+            exec(block, {})
+        for line in re.findall(r"(?:^|/bin/)swin-deploy (.*)$", block, re.MULTILINE):
+            if "tensorrt" not in page.name or installed_flavours():
+                cli(*shlex.split(line))
 
 
 def test_every_dialect_is_in_the_table():
@@ -32,7 +60,7 @@ def test_every_dialect_is_in_the_table():
 
 @pytest.mark.parametrize("resize", ["squash", "crop"])
 def test_serving_with_nothing_of_ours(resize, bundles, photos, cli):
-    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
+    (script,) = re.findall(r"```python\n(import json.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
     bundle, image = bundles(input_type="uint8", resize=resize).path, photos / "1/1.png"
     printed = python("import sys; sys.modules['swin_deploy'] = None\n" + script, bundle, image).stdout
     assert printed.strip() == json.loads(cli("predict", bundle, image, "--json").stdout)[0]["classes"][0]["label"]

@@ -1,11 +1,17 @@
 """The real Swin-T: the README's export from end to end, and what TensorRT makes of it."""
 
+import itertools
 import json
+import re
+from pathlib import Path
 
 import onnx
 import pytest
+import skimage.data
+from PIL import Image
 
 import swin_deploy
+from swin_deploy.bundle.store import Bundle, open_bundle
 from swin_deploy.calibration.calibrate import calibrate
 from swin_deploy.calibration.qdq import QdqLayers
 from swin_deploy.exporters.bias_column import BiasColumnLayers
@@ -17,25 +23,59 @@ from swin_deploy.exporters.simplify import simplify
 from swin_deploy.exporters.tensorrt import Target, build_plan
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.probes import measure_peaks
+from swin_deploy.parity.windows import check_windows
 from swin_deploy.static.model import pin
 from swin_deploy.values.options import DEFAULT_MODEL, Batch, CalibrationOptions, EngineOptions
+from tests.faults import FAULTS, targets
 from tests.models import load
 from tests.processes import MAIN, python
 
 pytestmark = pytest.mark.real
 
 
-def test_the_readme_export(tmp_path, photos, cli):
-    python(MAIN, "export", "--size", 224, "--precision", "int8", cwd=tmp_path)
-    bundle = tmp_path / "bundle"
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("readme")
+    python(MAIN, "export", "--size", 224, "--precision", "int8", cwd=folder)
+    return folder / "bundle"
+
+
+def test_the_readme_export(bundle, photos, cli):
     manifest = swin_deploy.load(bundle).manifest
-    fp32, *int8 = (stage.sqnr for stage in manifest.parity.stages if stage.status != "not run")
+    fp32, *int8 = (s.sqnr for s in manifest.parity.stages if s.status != "not run" and s.check != "blocks")
     assert manifest.parity.reference.startswith("transformers")
     assert fp32 >= 90
-    assert min(int8) >= 20
+    assert min(int8) >= 24
     assert (bundle / "model.onnx").stat().st_size <= 36e6
     assert manifest.labels[281] == "tabby, tabby cat"
     assert len(json.loads(cli("predict", bundle, photos / "0/0.png", "--json").stdout)[0]["classes"]) == 5
+
+
+def test_int8_keeps_the_quality_that_the_readme_states(bundle, tmp_path):
+    """The README's photographs may not be copied, so these are crops of those that scikit-image ships.
+
+    They are of no ImageNet class, so their top-1 is a near tie and only SQNR can be held to the README's.
+    """
+    names = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins")
+    for name, corner in itertools.product(names, range(4)):
+        pixels = getattr(skimage.data, name)()[:, :: 1 - 2 * (corner // 2)]
+        Image.fromarray(pixels[:, : pixels.shape[1] * (8 - corner) // 8]).save(tmp_path / f"{name}{corner}.png")
+    stages = {s.path: s for s in swin_deploy.verify(bundle, tmp_path).stages if s.check == "outputs" and s.sqnr}
+    readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
+    for path, row in (("graph", "swin-deploy INT8, in a stock session"), ("kernels", r"\*\*swin-deploy INT8\*\*")):
+        stated = float(re.search(rf"^\| {row} .*?([\d.]+)\W*$", readme, re.MULTILINE)[1])
+        assert path not in stages or stages[path].sqnr >= stated - 1.5
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_in_any_block_of_the_int8_graph_is_named(fault, bundle, tmp_path):
+    """Blocks are judged apart, so one graph can carry the fault in every block that can have it."""
+    checkpoint, manifest = load(DEFAULT_MODEL), open_bundle(bundle).manifest
+    static = pin(checkpoint.spec, checkpoint.weights, (224, 224))
+    names = targets(fault, static)
+    onnx.save(emit(FusedLayers(FAULTS[fault](static, names), True), manifest.signature), tmp_path / "model.onnx")
+    stages = check_windows(Bundle(tmp_path, manifest), checkpoint, None)
+    assert {stage.faulty for stage in stages if stage.status != "not run"} == {tuple(names)}
 
 
 def test_masks_do_not_blow_up_the_file():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -32,6 +33,13 @@ class Source:
     guesses: tuple[str, ...]
     left_out: tuple[str, ...]
     kind: SourceKind = "path"
+    revision: str | None = None
+
+    @property
+    def title(self) -> str:
+        """The name for people. Earlier releases stored a file's whole path, which is not shown."""
+        name = PureWindowsPath(self.name).name if self.kind == "path" else self.name
+        return f"{name} at {self.revision}" if self.revision else name
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,24 @@ import os
 import shutil
 import sys
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from swin_deploy.bundle.store import MANIFEST, PAYLOAD, read_document
+from swin_deploy.bundle.store import MANIFEST, MODEL, PAYLOAD, read_document
 from swin_deploy.errors import InputError
+from swin_deploy.support.replacing import check_writable, inherit_access
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_OURS = (MANIFEST, *PAYLOAD)
 
 
 def check_replaceable(output: Path) -> None:
     """Only nothing, an empty folder or a bundle may be replaced."""
     if output.resolve() == Path.cwd():
         raise InputError("A bundle replaces its folder, so it cannot be the current one. Name another folder.")
+    for path in (output, *(output / name for name in _OURS if output.is_dir())):
+        check_writable(path)
     if not output.exists() or (output.is_dir() and not any(output.iterdir())):
         return
     try:
@@ -36,36 +40,62 @@ def check_replaceable(output: Path) -> None:
 def staged_bundle(output: Path) -> Iterator[Path]:
     """As `staged`, for a bundle. Files that the user added to the old one are kept."""
     check_replaceable(output)
-    with staged(output) as folder:
+    with staged(output, keep=lambda name: name not in _OURS) as folder:
         yield folder
         check_replaceable(output)
-        for extra in output.iterdir() if output.exists() else ():
-            if extra.name in (MANIFEST, *PAYLOAD):
-                continue
-            if extra.is_dir() and not extra.is_symlink():
-                shutil.copytree(extra, folder / extra.name, symlinks=True)
-            else:
-                shutil.copy2(extra, folder, follow_symlinks=False)
+        for name in PAYLOAD:  # A first plan holds the same weights as the graph, so it is as private.
+            if (folder / name).exists() and (output / MODEL).exists():
+                inherit_access(output / MODEL, folder / name)
 
 
 @contextmanager
-def staged(output: Path) -> Iterator[Path]:
-    """Yield a hidden folder beside `output`, which takes its place if the block succeeds."""
+def staged(output: Path, keep: Callable[[str], bool] = lambda name: False) -> Iterator[Path]:
+    """Yield a hidden folder beside `output`, which takes its place if the block succeeds.
+
+    What is replaced passes on its mode. The entries of `output` that `keep` accepts stay the very same files, so a
+    log that is held open goes on being written.
+    """
     output = output.resolve()
+    check_writable(output)
     folder = output.with_name(f".{output.name}.partial-{uuid.uuid4().hex[:8]}")
     try:
         folder.mkdir(parents=True)
     except OSError as error:
         raise InputError(f"Cannot write in {output.parent}: {error.strerror}. Choose another --output.") from error
     try:
+        if output.exists():
+            inherit_access(output, folder)
         yield folder
-        for path in folder.rglob("*"):
+        for path in list(folder.rglob("*")):
             if path.is_file() and os.access(path, os.W_OK):
                 with path.open("ab") as file:
                     os.fsync(file.fileno())
+            if (old := output / path.relative_to(folder)).exists():
+                check_writable(old)
+                inherit_access(old, path)
+        # Links first, so that a kill at any point loses nothing. Then the originals, with whatever came since.
+        for extra in _kept(output, keep):
+            if extra.is_dir() and not extra.is_symlink():
+                shutil.copytree(extra, folder / extra.name, symlinks=True, copy_function=_link)
+            else:
+                _link(extra, folder / extra.name)
         _swap(folder, output)
+        for extra in _kept(folder, keep):
+            with suppress(OSError):  # A read-only folder cannot be moved, and its links stand in for it.
+                _swap(extra, output / extra.name)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _kept(folder: Path, keep: Callable[[str], bool]) -> list[Path]:
+    return [path for path in folder.iterdir() if keep(path.name)] if folder.exists() else []
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target, follow_symlinks=False)
+    except OSError:  # Some file systems have no hard links.
+        shutil.copy2(source, target, follow_symlinks=False)
 
 
 def _swap(new: Path, old: Path) -> None:

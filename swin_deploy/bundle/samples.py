@@ -20,6 +20,7 @@ _COUNT = 4
 _FIRST_SEED = 1000
 _TILE = 227  # a prime, so that the repeats never line up with the windows
 _MOST_VALUES = 32768
+_SCALES = "calibration.json"
 
 
 def thin(output: Array) -> Array:
@@ -28,12 +29,15 @@ def thin(output: Array) -> Array:
     return rows if rows.shape[1] <= _MOST_VALUES else rows[:, np.arange(_MOST_VALUES) * rows.shape[1] // _MOST_VALUES]
 
 
-def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays]) -> None:
+def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: bytes | None = None) -> None:
+    """`scales` describes the calibrated layers, for the gate's stage of blocks."""
     signature = bundle.manifest.signature
     size = (min(signature.size[0], _TILE), min(signature.size[1], _TILE))
     tiles = np.stack([dead_leaves(_FIRST_SEED + index, size, signature.channels) for index in range(_COUNT)])
     results = [reference(batch.eager_input) for batch in _feed(bundle, tiles).singles("Samples")]
     outputs = {name: np.concatenate([thin(result[name]) for result in results]) for name in signature.outputs}
+    if scales is not None:
+        outputs[_SCALES] = np.frombuffer(scales, np.uint8)
     np.savez_compressed(Path(bundle, SAMPLES), allow_pickle=False, tiles=tiles, **outputs)
 
 
@@ -41,6 +45,11 @@ def read_samples(bundle: Bundle) -> tuple[Feed, Arrays]:
     """The inputs, and the thinned outputs of all of them."""
     with np.load(Path(bundle, SAMPLES)) as file:
         return _feed(bundle, file["tiles"]), {name: file[name] for name in bundle.manifest.signature.outputs}
+
+
+def read_scales(bundle: Bundle) -> bytes | None:
+    with np.load(Path(bundle, SAMPLES)) as file:
+        return file[_SCALES].tobytes() if _SCALES in file else None
 
 
 def _feed(bundle: Bundle, tiles: Array) -> Feed:

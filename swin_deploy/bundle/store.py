@@ -12,6 +12,7 @@ from typing import Any
 from swin_deploy.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.support.textfiles import read_text
+from swin_deploy.values.signature import Signature
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
@@ -29,6 +30,10 @@ class Bundle:
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+    def taking(self, signature: Signature) -> Bundle:
+        """The bundle as a runner should see it, when that is given an edited graph."""
+        return Bundle(self.path, replace(self.manifest, signature=signature))
 
 
 def open_bundle(location: str | os.PathLike[str]) -> Bundle:
@@ -61,6 +66,14 @@ def read_document(path: Path) -> dict[str, Any]:
             "Upgrade swin-deploy."
         )
     return document
+
+
+def check_not_in_bundle(path: Path, flag: str, bundle: Path | None = None) -> None:
+    """Refuse to write over a file of any bundle, or of the one that `bundle` is about to become."""
+    target = path.resolve()
+    inside = (target.parent / MANIFEST).exists() or (bundle and bundle.resolve() == target.parent)
+    if inside and target.name.lower() in (MANIFEST, *PAYLOAD):
+        raise InputError(f"{flag} {path} would overwrite a file of the bundle. Choose another name.")
 
 
 def seal(bundle: Bundle) -> Manifest:

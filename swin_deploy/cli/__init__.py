@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import signal
 import sys
 import threading
+import traceback
 from typing import Any
 
 import click
@@ -15,10 +17,14 @@ from swin_deploy.errors import InputError, SwinDeployError, first_line
 from swin_deploy.support.progress import log
 from swin_deploy.version import VERSION
 
+_BUG, _BROKEN_PIPE = 70, 141
+
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Show progress, and turn a user's error into its message and exit status."""
+        # ONNX Runtime reads this as it starts. Its telemetry can hang a process that is exiting.
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         handler, level = logging.StreamHandler(sys.stderr), log.level
         log.addHandler(handler)
         log.setLevel(logging.WARNING if ctx.params["quiet"] else logging.INFO)
@@ -30,11 +36,21 @@ class _Commands(click.Group):
         except SwinDeployError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_status)
+        # Left to click and Python, each of the next three would exit with 1, which means that a gate failed.
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
-            raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the last flush would fail too.
+            ctx.exit(_BROKEN_PIPE)
         except OSError as error:
             click.echo(f"Error: {first_line(error)}. Check the path, its permissions and the free space.", err=True)
             ctx.exit(InputError.exit_status)
+        except (click.ClickException, click.exceptions.Exit):
+            raise
+        except Exception:
+            traceback.print_exc()
+            ctx.exit(_BUG)
         finally:
             log.removeHandler(handler)
             log.setLevel(level)
@@ -44,7 +60,8 @@ class _Commands(click.Group):
     cls=_Commands,
     commands=[*making.COMMANDS, *checking.COMMANDS, *serving.COMMANDS],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-    epilog="Exit status: 0 done, 1 a parity or speed gate failed, 2 bad input, 3 a backend or device is missing.",
+    epilog="Exit status: 0 done, 1 a parity or speed gate failed, 2 bad input, 3 a backend or device is missing, "
+    "70 a bug, 130 interrupted.",
 )
 @click.version_option(VERSION)
 @click.option("-q", "--quiet", is_flag=True, help="Show no progress.")

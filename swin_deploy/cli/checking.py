@@ -28,6 +28,7 @@ from swin_deploy.values.results import ParityError, ParityReport, StageResult
 @flags.as_json
 def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> None:
     """Check a bundle's files and stored outputs; with --data, also compare it with eager PyTorch."""
+    from swin_deploy.bundle.store import check_not_in_bundle
 
     def publish(report: ParityReport) -> None:
         if junit:
@@ -35,19 +36,25 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
         if as_json:
             display.document(report.to_document())
 
+    if junit:
+        check_not_in_bundle(junit, "--junit", bundle)
     try:
         report = swin_deploy.verify(bundle, **options)
-    except SwinDeployError as error:
+    except BaseException as error:
         # A pipeline must not find an earlier run's green file.
-        publish(
-            ParityReport("none", "no images", (StageResult("Starting the check", "failed", str(error), check="files"),))
-        )
+        cause = str(error) if isinstance(error, SwinDeployError) else f"stopped by {type(error).__name__}"
+        publish(ParityReport("none", "no images", (StageResult("Starting the check", "failed", cause, check="files"),)))
         raise
     publish(report)
     if not as_json:
         display.parity(report)
     if not report.passed:
-        raise ParityError(report, "Do not release it." if options["layers"] else "Add --layers to see where it starts.")
+        raise ParityError(
+            report,
+            "Do not release it."
+            if options["layers"] or report.first_divergence
+            else "Add --layers to see where it starts.",
+        )
 
 
 @click.command()
@@ -94,12 +101,13 @@ def report(
     seconds: float,
 ) -> None:
     """Verify and time bundles, and write one self-contained HTML page."""
-    from swin_deploy.bundle.store import open_bundle
+    from swin_deploy.bundle.store import check_not_in_bundle, open_bundle
     from swin_deploy.report.page import render_report
     from swin_deploy.timing.bench import Settings
 
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} is not an HTML file. Give a name such as report.html.")
+    check_not_in_bundle(output, "--output")
     settings = Settings(batch, [threads] if threads else [], seconds=seconds)
     page, passed = render_report([open_bundle(bundle) for bundle in bundles], data, model, settings)
     write_file(output, page.encode(errors="replace"))

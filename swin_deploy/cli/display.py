@@ -78,7 +78,7 @@ def bundle(shown: Bundle) -> None:
     signature = manifest.signature
     rows = [
         ("Bundle", f"{shown.path}: {manifest.precision} for {manifest.backend}, opset {manifest.opset}"),
-        ("Source", f"{manifest.source.name} (V{manifest.source.version}, {manifest.source.overrides['dialect']})"),
+        ("Source", f"{manifest.source.title} (V{manifest.source.version}, {manifest.source.overrides['dialect']})"),
         ("Input", f"{signature.input_type} {shape(signature.input_shape)}, batch {signature.batch}"),
         ("Outputs", ", ".join(f"{name} {shape(sides)}" for name, sides in signature.outputs.items())),
         ("Files", ", ".join(f"{name} {(shown.path / name).stat().st_size / 1e6:.1f} MB" for name in manifest.files)),

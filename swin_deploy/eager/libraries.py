@@ -190,8 +190,9 @@ def _transformers(checkpoint: Checkpoint, tensors: dict[str, Tensor], size: Size
     transformers.utils.logging.disable_progress_bar()
     kind = getattr(transformers, family + ("ForImageClassification" if logits else "Model"))
     model, report = kind.from_pretrained(None, config=config, state_dict=tensors, output_loading_info=True)
-    if report["missing_keys"]:
-        raise AssertionError(f"transformers found no tensor for {sorted(report['missing_keys'])[:3]}")
+    # Version 4 counts the index buffers among the weights, and builds them all the same.
+    if missing := sorted(key for key in report["missing_keys"] if not key.endswith(_BUFFERS)):
+        raise AssertionError(f"transformers found no tensor for {missing[:3]}")
     model.hidden_states_norms = nn.ModuleDict(
         {key.split(".")[1]: nn.LayerNorm(len(tensor)) for key, tensor in norms.items()}
     )

@@ -47,18 +47,36 @@ class PlainSwin:
             for j in range(stage.depth):
                 yield block_name(i, j), partial(self._block, i=i, j=j)
 
+    def half_steps(self) -> Iterator[tuple[str, str, int, Callable[[Tensor], Tensor]]]:
+        """As `steps`, with each block in two. Yields the step's name, its half if any, its stage and the function."""
+        yield "stem", "", 0, self._stem
+        for i, stage in enumerate(self.spec.stages):
+            if i:
+                yield merge_name(i - 1), "", i, partial(self._merge, name=merge_name(i - 1))
+            for j in range(stage.depth):
+                for half, part in enumerate(("attention", "MLP"), 1):
+                    yield block_name(i, j), part, i, partial(self._half_block, i=i, j=j, half=half)
+
     def run_from(self, first: int, x: Tensor) -> dict[str, Tensor]:
         """The outputs, given the input of step `first`. Stage maps that lie before it are left out."""
-        ends = {block_name(i, stage.depth - 1): stage_name(i) for i, stage in enumerate(self.spec.stages)}
-        outputs = {}
+        ends = {block_name(i, stage.depth - 1): i for i, stage in enumerate(self.spec.stages)}
+        outputs: dict[str, Tensor] = {}
         for position, (name, step) in enumerate(self.steps()):
             if position >= first:
                 x = step(x)
-            if position >= first - 1 and name in ends and not self.logits:
-                outputs[ends[name]] = self._norm(x, f"{ends[name]}.norm", self.spec.outer_eps).permute(0, 3, 1, 2)
-        if self.logits:
-            outputs["logits"] = self.float_linear(self._norm(x, "norm", self.spec.eps).mean((1, 2)), "head")
+            if position >= first - 1 and name in ends:
+                outputs |= self.stage_outputs(ends[name], x)
         return outputs
+
+    def stage_outputs(self, stage: int, x: Tensor) -> dict[str, Tensor]:
+        """The outputs that follow from a stage's last map."""
+        if not self.logits:
+            return {
+                stage_name(stage): self._norm(x, f"{stage_name(stage)}.norm", self.spec.outer_eps).permute(0, 3, 1, 2)
+            }
+        if stage < len(self.spec.stages) - 1:
+            return {}
+        return {"logits": self.float_linear(self._norm(x, "norm", self.spec.eps).mean((1, 2)), "head")}
 
     def float_linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))

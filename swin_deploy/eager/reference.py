@@ -22,11 +22,12 @@ PLAIN = "swin-deploy's plain PyTorch Swin"
 
 @dataclass(frozen=True)
 class Reference:
-    """An eager model, and its name for reports."""
+    """An eager model, and its name for reports. `own` means that it is the user's module, which rests on no guess."""
 
     name: str
     forward: Callable[[torch.Tensor], dict[str, torch.Tensor]]
     device: str
+    own: bool = False
 
     def __call__(self, pixel_values: Array) -> Arrays:
         # The plain model makes its masks on the default device. Setting that slows every operator, so only a GPU does.
@@ -39,7 +40,8 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
     """Build a fresh reference for one size. A live module is copied, never changed."""
     spec = checkpoint.spec
     plain = PlainSwin(spec, checkpoint.weights, logits, device)
-    if forward := _live_forward(checkpoint, size, logits):
+    forward = live = _live_forward(checkpoint, size, logits)
+    if forward:
         name = f"the live {type(checkpoint.native.module).__name__}"
     elif built := library_model(checkpoint, size, logits):
         library, model = built
@@ -64,7 +66,7 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
         maps = {stages[y.shape[1]]: y for y in (result.values() if isinstance(result, Mapping) else result)}
         return maps if len(maps) == len(stages) else plain(x) | maps
 
-    return Reference(name, named, device)
+    return Reference(name, named, device, own=live is not None)
 
 
 def _logits_in(result: Any) -> torch.Tensor:

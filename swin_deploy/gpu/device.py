@@ -17,7 +17,10 @@ import numpy as np
 from swin_deploy.errors import InputError, UnavailableError, first_line, require
 from swin_deploy.values.spec import Array
 
-_NO_GPU = "No usable NVIDIA GPU was found ({}). Check the driver and `swin-deploy doctor`, or use --provider cpu."
+_NO_GPU = (
+    "No usable NVIDIA GPU was found ({}). Check the driver (one older than 580 needs 'cuda-bindings<13') "
+    "and `swin-deploy doctor`, or use --provider cpu."
+)
 
 
 @dataclass(frozen=True)

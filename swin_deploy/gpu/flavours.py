@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import importlib.util
 from typing import Any, get_args
 
@@ -9,8 +10,11 @@ from swin_deploy.errors import UnavailableError, require
 from swin_deploy.values.options import Flavour
 
 _OLDEST = (10, 12)
-# TensorRT keeps a global pointer to the first logger that it is given, so that one must never be freed.
-_FIRST_LOGGERS: dict[str, Any] = {}
+_LOGGERS: dict[str, Any] = {}
+
+
+def for_cuda_12(flavour: Flavour) -> str:
+    return f"those need CUDA 13; for a driver older than 580, {flavour}-cu12 'cuda-bindings<13'"
 
 
 def installed_flavours() -> list[Flavour]:
@@ -18,25 +22,30 @@ def installed_flavours() -> list[Flavour]:
 
 
 def import_flavour(flavour: Flavour) -> Any:
-    trt = require(flavour.replace("-", "_"), "This engine", f"{flavour} cuda-bindings")
+    trt = require(flavour.replace("-", "_"), "This engine", f"{flavour} cuda-bindings ({for_cuda_12(flavour)})")
     if flavour == "tensorrt" and tuple(map(int, trt.__version__.split(".")[:2])) < _OLDEST:
         raise UnavailableError(f"TensorRT {trt.__version__} is too old. Run: pip install 'tensorrt>=10.12'")
     return trt
 
 
 def recording_logger(trt: Any, keep: str | None = None) -> Any:
-    """A logger that keeps errors in `.errors`, and lines that contain `keep` in `.kept`."""
+    """The logger, emptied. It keeps errors in `.errors`, and lines that contain `keep` in `.kept`.
+
+    TensorRT logs everything to one logger, whichever it was given first among the objects that are alive, and does
+    not own it. So there is one for the whole process, and it is never freed.
+    """
 
     class Logger(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []
             self.kept: list[str] = []
+            self.keep: str | None = None
 
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 self.errors.append(message)
-            elif keep is not None and keep in message:
+            elif self.keep is not None and self.keep in message:
                 self.kept.append(message)
 
         def cause(self) -> str:
@@ -44,6 +53,11 @@ def recording_logger(trt: Any, keep: str | None = None) -> Any:
             errors, self.errors = self.errors, []
             return errors[0].strip().partition("\n")[0][:300] if errors else "it gave no reason"
 
-    logger = Logger()
-    _FIRST_LOGGERS.setdefault(trt.__name__, logger)
+    fresh = Logger()
+    logger = _LOGGERS.setdefault(trt.__name__, fresh)
+    if logger is fresh:  # An engine may outlive this module as the interpreter exits.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(logger))
+    logger.errors = []
+    if keep is not None:
+        logger.keep, logger.kept = keep, []
     return logger

@@ -17,6 +17,7 @@ from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Preprocessing
 
 SYNTHETIC_COUNT = 8
+_MOST_SYNTHETIC = 32
 # A graph with a batch range is checked at several sizes, so that a frozen batch cannot pass.
 _BATCH_SIZES = (1, 2, 5)
 
@@ -44,10 +45,12 @@ class Feed:
     def of(cls, folder: Path | None, signature: Signature, preprocessing: Preprocessing) -> Feed:
         """The images under a folder, or synthetic ones if there is none."""
         if folder is None:
-            count = max(SYNTHETIC_COUNT, signature.batch.min)
+            count = max(SYNTHETIC_COUNT, min(signature.batch.min, _MOST_SYNTHETIC))
             return cls(f"{count} seeded synthetic images", range(count), signature, preprocessing)
         paths = find_images(folder)
-        return cls(f"{len(paths)} images from {folder}", paths, signature, preprocessing, folder)
+        return cls(
+            f"{len(paths)} images from {printable(folder.resolve().name)}", paths, signature, preprocessing, folder
+        )
 
     def subset(self, items: Sequence[Path | int | Array]) -> Feed:
         return replace(self, items=items)
@@ -87,6 +90,9 @@ class Feed:
         item = self.items[index]
         if not isinstance(item, Path):
             return f"synthetic {index}"
-        # A file name need not be valid UTF-8, but a report must be.
-        name = str(item.relative_to(self.root) if self.root else item)
-        return name.encode(errors="surrogateescape").decode(errors="replace")
+        return printable(str(item.relative_to(self.root) if self.root else item))
+
+
+def printable(name: str) -> str:
+    """A file name need not be valid UTF-8, but a report must be."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")

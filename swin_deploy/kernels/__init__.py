@@ -4,11 +4,18 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import pkgutil
+import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from swin_deploy.errors import UnavailableError
 from swin_deploy.kernels.contract import DOMAIN as DOMAIN
+from swin_deploy.kernels.contract import OPERATORS
+
+T = TypeVar("T")
 
 LIBRARY_NAME = "libswin_deploy_kernels.so"
 REBUILD = "Install a C++17 compiler (apt install g++) and reinstall swin-deploy on x86-64 Linux."
@@ -21,17 +28,52 @@ def kernel_library_path() -> Path:
     raise UnavailableError(f"The fused-kernel library was not built. {REBUILD}")
 
 
-@functools.cache
 def instruction_set() -> str | None:
-    """Which kernels this machine would run, or None if there is no library or the CPU does not suit."""
-    if not (path := _built()):
-        return None
+    """Which kernels a new session would get, or None if there is no library or the CPU does not suit."""
+    library = _library()
+    return (library.swin_deploy_instruction_set() or b"").decode() or None if library else None
+
+
+def kernels_available() -> bool:
+    return instruction_set() is not None
+
+
+def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:
+    """Open a session, and return it with the kernels and the kinds of operator that ONNX Runtime really took."""
+    if not (library := _library()):
+        return open_session(), None, set()
+
+    def counts() -> dict[str, int]:
+        return {
+            kind: sum(library.swin_deploy_nodes_created((variant + kind).encode()) for variant in operator.variants)
+            for kind, operator in OPERATORS.items()
+        }
+
+    with _opening:
+        before, session = counts(), open_session()
+        kinds = {kind for kind, count in counts().items() if count != before[kind]}
+        return session, library.swin_deploy_latest_kernels().decode() if kinds else None, kinds
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
     try:
-        query = ctypes.CDLL(str(path)).swin_deploy_instruction_set
-    except OSError:  # Built for another system.
+        library = ctypes.CDLL(str(kernel_library_path()))
+    except (UnavailableError, OSError):  # The latter if it was built for another system.
         return None
-    query.restype = ctypes.c_char_p
-    return (query() or b"").decode() or None
+    library.swin_deploy_instruction_set.restype = library.swin_deploy_latest_kernels.restype = ctypes.c_char_p
+    library.swin_deploy_nodes_created.restype = ctypes.c_uint64
+    return library
+
+
+def _new_lock() -> None:
+    global _opening
+    _opening = threading.Lock()
+
+
+_opening = threading.Lock()
+if hasattr(os, "register_at_fork"):  # The thread that holds the lock does not come along.
+    os.register_at_fork(after_in_child=_new_lock)
 
 
 def _built() -> Path | None:

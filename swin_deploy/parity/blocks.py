@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import torch
@@ -13,6 +15,7 @@ from swin_deploy.parity.probes import with_outputs
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.measures import decibels, energies, relative_error
+from swin_deploy.values.options import Batch
 from swin_deploy.values.results import BlockResult
 from swin_deploy.values.spec import Arrays
 
@@ -37,7 +40,8 @@ def compare_blocks(
     drift, own = np.zeros((2, len(steps) + 1, 2))
     costs = np.zeros(len(steps) + 1)
 
-    runner = OnnxRuntimeRunner(bundle, model=with_outputs(model, names), kernels=kernels, spin=False)
+    single = bundle.taking(replace(bundle.manifest.signature, batch=Batch()))
+    runner = OnnxRuntimeRunner(single, model=with_outputs(model, names), kernels=kernels, spin=False)
     with runner, torch.inference_mode():
         for image in feed.spread(MOST_IMAGES).singles("Blocks"):
             seen = runner.run_some(image.graph_input)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib.util
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -14,22 +16,29 @@ from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, require
 from swin_deploy.gpu.device import find_gpu
 from swin_deploy.images.feed import Feed
-from swin_deploy.kernels import instruction_set
+from swin_deploy.kernels import kernels_available
 from swin_deploy.parity.truth import classes_of
 from swin_deploy.runners import open_runner
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.values.measures import Tally
-from swin_deploy.values.recipes import PROVIDER_ROUTES, RECIPES, Recipe, Route
+from swin_deploy.values.options import Batch
+from swin_deploy.values.recipes import FP32, PROVIDER_ROUTES, RECIPES, Recipe, Route
 from swin_deploy.values.results import Check, StageResult
+from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays
 
 MIN_SQNR = {recipe.precision: recipe.tolerance.outputs for recipe in RECIPES}
 # One image may fall this far below the limit on all of them together.
 IMAGE_ALLOWANCE_DB = 15.0
+# Another CPU or GPU rounds differently, so the stored samples may score this much less than at export.
+SAMPLE_ALLOWANCE_DB = 4.0
 ENGINE = "TensorRT engine"
 STANDARD = "standard operators"
+NO_KERNELS = "the kernel library is not built, or does not suit this CPU or this ONNX Runtime"
 _WORST_IMAGES = 8
+# The gate's batches hold no more pixels than this, or else two images.
+_MOST_PIXELS = 2**20
 
 
 @dataclass(frozen=True)
@@ -59,11 +68,10 @@ def bundle_paths(
             runner = stack.enter_context(open_runner(bundle, provider=provider))
             paths[PROVIDER_ROUTES[provider]] = runner
         else:
-            paths["graph"] = stack.enter_context(OnnxRuntimeRunner(bundle, kernels=False, spin=False))
-        if recipe.fused and instruction_set():
-            paths["kernels"] = stack.enter_context(OnnxRuntimeRunner(bundle, spin=False))
-        elif recipe.fused:
-            paths["kernels"] = "the kernel library is not built, or does not suit this CPU"
+            paths["graph"] = stack.enter_context(cpu_runner(bundle, kernels=False))
+        if recipe.fused:
+            fused = stack.enter_context(cpu_runner(bundle, kernels=True)) if kernels_available() else None
+            paths["kernels"] = fused if fused and fused.kernels else NO_KERNELS
         if recipe.has_engine and "engine" not in paths:
             try:
                 paths["engine"] = (
@@ -73,12 +81,35 @@ def bundle_paths(
                 if manifest.engine and (gpu := find_gpu()) and gpu[1] == manifest.engine.compute_capability:
                     raise  # This is the plan's own GPU, so an engine that does not load is no reason to skip.
                 paths["engine"] = f"the engine itself was not run, only its graph. {error}"
-        yield [
-            Candidate(_title(recipe, route), runner, min_sqnr, min_agreement, route) for route, runner in paths.items()
-        ]
+        # An FP32 graph on the CPU is the proof that the graph is the model, which no flag may weaken.
+        limits = dict.fromkeys(paths, min_sqnr) | ({"graph": max(min_sqnr, FP32.outputs)} if recipe.exact else {})
+        yield [Candidate(title(recipe, route), paths[route], limits[route], min_agreement, route) for route in paths]
 
 
-def _title(recipe: Recipe, route: Route) -> str:
+def affordable(signature: Signature) -> Signature:
+    """The signature with its batches cut down to those that the gate runs, so that memory follows the image alone."""
+    most, batch = max(_MOST_PIXELS // math.prod(signature.size), 2), signature.batch
+    least = batch.min if batch.min <= most else 1
+    return replace(signature, batch=Batch(least, least, min(batch.max, most)))
+
+
+def cpu_runner(bundle: Bundle, kernels: bool, model: bytes | None = None) -> OnnxRuntimeRunner:
+    """The bundle's graph, or another of its signature, for the gate's batches."""
+    own = bundle.manifest.signature
+    signature = affordable(own)
+    if own.batch.fixed and signature.batch.min < own.batch.min:
+        if importlib.util.find_spec("onnx_ir") and importlib.util.find_spec("onnx"):
+            import onnx
+
+            from swin_deploy.parity.probes import with_outputs
+
+            model = with_outputs(onnx.load_from_string(model or (bundle.path / MODEL).read_bytes()), [])
+        else:  # A machine that only serves runs the batch that it will serve.
+            signature = own
+    return OnnxRuntimeRunner(bundle.taking(signature), model=model, kernels=kernels, spin=False)
+
+
+def title(recipe: Recipe, route: Route) -> str:
     how = {
         "graph": STANDARD if recipe.fused else "ONNX Runtime CPU",
         "kernels": "fused kernels",
@@ -91,8 +122,15 @@ def compare_with_eager(
     bundle: Bundle, candidates: Sequence[Candidate], reference: Callable[[Array], Arrays], feed: Feed
 ) -> tuple[list[StageResult], list[str]]:
     """The stages, and notes on how the images' classes were read."""
-    tallies = _tally(candidates, feed, lambda pixels, rows: reference(pixels), lambda output: output)
+
+    def one_by_one(pixels: Array, rows: slice) -> Arrays:
+        results = [reference(image[None]) for image in pixels]
+        return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
+
+    tallies = _tally(candidates, feed, one_by_one, lambda output: output)
     truth, notes = None, []
+    if (most := affordable(feed.signature).batch.max) < feed.signature.batch.min:
+        notes.append(f"To bound memory, the graph ran on batches of up to {most}, not {feed.signature.batch.min}.")
     if feed.root and (shape := feed.signature.outputs.get("logits")):
         paths = [item for item in feed.items if isinstance(item, Path)]
         truth, note = classes_of(paths, feed.root, shape[0], bundle.manifest.labels)
@@ -115,6 +153,7 @@ def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
     name = "FP16 range"
     try:
         onnx = require("onnx", "This check")
+        require("onnx_ir", "This check")
     except UnavailableError as error:
         return StageResult(name, "not run", str(error), check="range")
     from swin_deploy.parity.probes import measure_peaks
@@ -138,7 +177,7 @@ def _tally(
 ) -> list[Tally]:
     # Synthetic images have no clear class, so their top-1 flips on rounding and says nothing.
     tallies, done = [Tally(classify=feed.root is not None) for _ in candidates], 0
-    for batch in feed.batches("Comparing"):
+    for batch in replace(feed, signature=affordable(feed.signature)).batches("Comparing"):
         wanted = expected(batch.eager_input, slice(done, done := done + len(batch.names)))
         for candidate, tally in zip(candidates, tallies, strict=True):
             if isinstance(candidate.runner, Runner):

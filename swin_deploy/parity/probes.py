@@ -13,21 +13,38 @@ from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.values.spec import INPUT_NAME
 
 
-def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = False) -> bytes:
-    """The model with more outputs: each tensor as float32, or only its largest magnitude."""
-    probed = ir.from_proto(model)
-    graph = probed.graph
-    values = {value.name: value for node in graph for value in node.outputs}
+def add_probes(model: ir.Model, values: Iterable[ir.Value], peaks: bool = False) -> None:
+    """Add an output `probe/NAME` for each value: the tensor as float32, or only its largest magnitude."""
     steps: list[tuple[str, dict[str, int]]] = [("Cast", {"to": ir.DataType.FLOAT})]
     steps += [("Abs", {}), ("ReduceMax", {"keepdims": 0})] * peaks
-    for name in names:
-        value = values[name]
+    for value in values:
+        name = f"probe/{value.name}"
         for kind, attributes in steps:
-            source, value = value, ir.val(f"probe/{name}/{kind}", ir.DataType.FLOAT)
-            graph.append(ir.node(kind, [source], attributes, outputs=[value], name=value.name))
-        value.name = f"probe/{name}"
-        graph.outputs.append(value)
-    return ir.to_proto(probed).SerializeToString()
+            source, value = value, ir.val(f"{name}/{kind}", ir.DataType.FLOAT)
+            model.graph.append(ir.node(kind, [source], attributes, outputs=[value], name=value.name))
+        value.name = name
+        model.graph.outputs.append(value)
+
+
+def free_batch(model: ir.Model) -> None:
+    """Let a graph take any batch. No node depends on the batch, so only the declared shapes change."""
+    ends = {*model.graph.inputs, *model.graph.outputs}
+    for value in (*model.graph.inputs, *(value for node in model.graph for value in node.outputs)):
+        if value.shape is not None:
+            value.shape = ir.Shape(["batch", *value.shape[1:]]) if value in ends else None
+
+
+def serialised(model: ir.Model) -> bytes:
+    return ir.to_proto(model).SerializeToString()
+
+
+def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = False) -> bytes:
+    """A copy that takes any batch, with a probe on each of these tensors."""
+    probed = ir.from_proto(model)
+    values = {value.name: value for node in probed.graph for value in node.outputs}
+    add_probes(probed, (values[name] for name in names), peaks)
+    free_batch(probed)
+    return serialised(probed)
 
 
 def measure_peaks(model: onnx.ModelProto, element: int, feeds: Iterable[Feed]) -> dict[str, float]:
@@ -37,7 +54,6 @@ def measure_peaks(model: onnx.ModelProto, element: int, feeds: Iterable[Feed]) -
     session = open_session(with_outputs(model, names, peaks=True))
     peaks = np.zeros(len(names))
     for feed in feeds:
-        for batch in feed.batches("Measuring ranges", sizes=[1]):
-            inputs = {INPUT_NAME: feed.signature.filled(batch.graph_input)}
-            peaks = np.maximum(peaks, session.run([f"probe/{name}" for name in names], inputs))
+        for image in feed.singles("Measuring ranges"):
+            peaks = np.maximum(peaks, session.run([f"probe/{name}" for name in names], {INPUT_NAME: image.graph_input}))
     return dict(zip(names, peaks.tolist(), strict=True))

@@ -7,14 +7,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from swin_deploy.bundle.samples import read_samples
+from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.bundle.samples import read_samples, read_scales
 from swin_deploy.bundle.store import Bundle
-from swin_deploy.errors import InputError
+from swin_deploy.errors import InputError, require
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity import gate
 from swin_deploy.parity.source import reopen_source
 from swin_deploy.support.progress import step
+from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.options import Limits, reject_unknown
+from swin_deploy.values.recipes import FP32
 from swin_deploy.values.results import BlockResult, ParityReport, StageResult
 
 
@@ -47,16 +50,21 @@ def verify_bundle(
     ]
     name, notes = manifest.parity.reference if manifest.parity else "stored outputs", list[str]()
     with gate.bundle_paths(bundle, min_sqnr, limits.min_agreement, provider) as paths:
-        stages += gate.compare_with_samples(bundle, [replace(path, min_sqnr=sample_limit) for path in paths])
+        sampled = [replace(path, min_sqnr=_sample_limit(manifest, path, sample_limit)) for path in paths]
+        stages += gate.compare_with_samples(bundle, sampled)
+        compared: list[StageResult] = []
         if checkpoint and eager:
             from swin_deploy.eager.reference import reference_for
 
             reference = reference_for(checkpoint, manifest.signature.size, "logits" in manifest.signature.outputs)
             with step(f"Comparing with {reference.name} on {feed.description}"):
                 compared, notes = gate.compare_with_eager(bundle, paths, reference, feed)
-            stages, name = stages + compared, reference.name
+            name = reference.name
         else:
             feed = read_samples(bundle)[0]
+    if checkpoint:
+        stages += _each_block(bundle, checkpoint)
+    stages += compared
     if manifest.half and eager:
         stages.append(gate.check_fp16_range(bundle, feed))
     blocks: list[BlockResult] = []
@@ -67,5 +75,27 @@ def verify_bundle(
         kernels = not any(stage.path == "graph" and stage.status == "failed" for stage in stages)
         with step("Comparing block by block"):
             blocks, ran = compare_blocks(bundle, checkpoint, feed, manifest.recipe.tolerance.update, kernels)
+        faulty = {name for stage in stages for name in stage.faulty}
+        blocks = [replace(block, diverges=block.diverges or block.name in faulty) for block in blocks]
         notes.append(f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in {ran}.")
     return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes))
+
+
+def _sample_limit(manifest: Manifest, path: gate.Candidate, wanted: float) -> float:
+    """An FP32 graph keeps its own limit, less the allowance that it may have needed at export."""
+    if not (manifest.recipe.exact and path.route == "graph"):
+        return wanted
+    sound = manifest.min_sqnr >= FP32.outputs
+    return max(
+        wanted, min(manifest.sample_min_sqnr, FP32.outputs) if sound else FP32.outputs - gate.SAMPLE_ALLOWANCE_DB
+    )
+
+
+def _each_block(bundle: Bundle, checkpoint: Checkpoint) -> list[StageResult]:
+    require("onnx_ir", "Comparing each block")
+    from swin_deploy.calibration.cache import LAYERS_JSON
+    from swin_deploy.parity.windows import check_windows
+
+    stored = read_scales(bundle)
+    with step("Comparing each block, window by window"):
+        return check_windows(bundle, checkpoint, LAYERS_JSON.validate_json(stored) if stored else None)

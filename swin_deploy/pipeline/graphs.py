@@ -76,7 +76,9 @@ def _bias_column(job: Job) -> FloatLayers:
 
 def _halve(job: Job, graphs: Graphs) -> Graphs:
     feeds = [job.feed]
-    if not job.request.recipe.calibrated and (folder := job.request.calibration.calibration_data):
+    if job.feed.root:  # The stage of blocks runs synthetic images in any case.
+        feeds.append(Feed.of(None, job.feed.signature, job.feed.preprocessing).subset([0, 1]))
+    if folder := job.request.calibration.calibration_data:
         feeds.append(Feed.of(folder, job.feed.signature, job.feed.preprocessing))
     with step("Converting to FP16 where the measured ranges allow"):
         model, unsafe = to_fp16(graphs.final, measure_peaks(graphs.final, onnx.TensorProto.FLOAT, feeds))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from swin_deploy.bundle.publish import staged_bundle
-from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, open_bundle, seal
+from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, check_not_in_bundle, open_bundle, seal
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
 from swin_deploy.parity import gate
@@ -24,9 +24,11 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
     old = open_bundle(location)
     if not old.manifest.recipe.has_engine:
         raise InputError(f"{old.path} is for ONNX Runtime and needs no build. Export with --backend tensorrt.")
+    if options.timing_cache:
+        check_not_in_bundle(options.timing_cache, "--timing-cache")
     if options.engine == "none":
         raise InputError("--engine none builds nothing. Drop it.")
-    target = choose_target(options)
+    target = choose_target(options, old.manifest.recipe)
     with staged_bundle(old.path) as folder:
         for name in (MODEL, SAMPLES):
             shutil.copyfile(old.path / name, folder / name)

@@ -18,7 +18,7 @@ from swin_deploy.values.options import (
     flag,
     reject_unknown,
 )
-from swin_deploy.values.recipes import Lowering, Recipe, recipe_for
+from swin_deploy.values.recipes import FP32, Lowering, Recipe, recipe_for
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def parse_request(keywords: dict[str, Any]) -> Request:
             f"{recipe.precision.upper()} for {recipe.backend} is always opset {recipe.opsets[0]} with the "
             f"{recipe.lowerings[0]} lowering. Drop --opset and --lowering."
         )
+    if recipe.exact and request.limits.min_sqnr is not None and request.limits.min_sqnr < FP32.outputs:
+        log.warning("The FP32 graph must reach %g dB on the CPU, whatever --min-sqnr says.", FP32.outputs)
     cached = calibration.calibration_cache and calibration.calibration_cache.exists()
     if recipe.calibrated and not (calibration.calibration_data or cached):
         raise InputError(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,9 @@ import onnxruntime
 
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
-from swin_deploy.kernels import instruction_set, kernel_library_path
+from swin_deploy.kernels import kernel_library_path, kernels_available, watched
 from swin_deploy.runners.base import Runner
+from swin_deploy.runners.forks import spare_in_forks
 from swin_deploy.values.recipes import PROVIDER_ROUTES
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
@@ -49,6 +51,7 @@ def open_session(
                 "Upgrade onnxruntime, or export again."
             ) from error
         raise UnavailableError(f"{missing} ({first_line(error)})") from error
+    spare_in_forks(session)
     session.disable_fallback()
     if session.get_providers()[0] != name:
         raise UnavailableError(missing)
@@ -56,7 +59,7 @@ def open_session(
 
 
 class OnnxRuntimeRunner(Runner):
-    """`model` replaces the bundle's own graph with one of the same signature."""
+    """`model` replaces the bundle's own graph with one of the same signature. `kernels` names those that run."""
 
     def __init__(
         self,
@@ -74,11 +77,15 @@ class OnnxRuntimeRunner(Runner):
                 "This INT8 graph is for CPUs, and the CUDA provider would hand most of it back to them. "
                 "Export with --precision fp16, or with --backend tensorrt."
             )
-        isa = instruction_set() if manifest.fused and kernels else None
-        operators = f"fused kernels ({isa})" if isa else "standard operators"
+        start = partial(open_session, model or bundle.path / MODEL, threads=threads, provider=provider, spin=spin)
+        if manifest.fused and kernels and kernels_available():
+            self._session, self.kernels, kinds = watched(partial(start, fused=True))
+        else:
+            self._session, self.kernels, kinds = start(), None, set()
+        operators = f"fused kernels ({self.kernels})" if kinds else "standard operators"
+        if kinds and "Mlp" not in kinds:
+            operators += " but for the MLPs"
         super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}")
-        graph = model or bundle.path / MODEL
-        self._session = open_session(graph, threads=threads, provider=provider, fused=bool(isa), spin=spin)
         self._names = [output.name for output in self._session.get_outputs()]
 
     def _run(self, pixel_values: Array) -> Arrays:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 import weakref
@@ -15,6 +16,7 @@ from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.gpu.device import Device, open_device
 from swin_deploy.gpu.flavours import import_flavour, installed_flavours, recording_logger
 from swin_deploy.runners.base import Runner
+from swin_deploy.runners.forks import spare_in_forks
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 
@@ -41,7 +43,9 @@ class TensorRTRunner(Runner):
         # Everything that must be released before the device, last first.
         owned: list[Any] = []
         self._graph = ExitStack()
-        self._release = weakref.finalize(self, _release, device, self._graph, owned)
+        self._release = weakref.finalize(self, _release, device, self._graph, owned, os.getpid())
+        self._process = os.getpid()
+        spare_in_forks(self)
         rtx = built.flavour == "tensorrt-rtx"
         if not rtx and device.compute_capability != built.compute_capability:
             raise UnavailableError(f"{origin}, and the {device.name} has {device.compute_capability}. {rebuild}")
@@ -49,7 +53,7 @@ class TensorRTRunner(Runner):
 
         signature = manifest.signature
         with device.current():
-            owned.append(logger := recording_logger(trt))
+            logger = recording_logger(trt)
             owned.append(runtime := trt.Runtime(logger))
             engine = runtime.deserialize_cuda_engine((bundle.path / PLAN).read_bytes())
             if engine is None:
@@ -76,10 +80,12 @@ class TensorRTRunner(Runner):
         self._lock = threading.Lock()
 
     def _run(self, pixel_values: Array) -> Arrays:
+        self._check_process()
         with self._lock, self._device.current():
             return self._infer(pixel_values, lambda index: None)
 
     def timed(self, pixel_values: Array) -> dict[str, float]:
+        self._check_process()
         device, events = self._device, self._events
         start = time.perf_counter()
         with self._lock, device.current():
@@ -91,8 +97,15 @@ class TensorRTRunner(Runner):
             }
 
     def close(self) -> None:
-        with self._lock:
-            self._release()
+        if os.getpid() == self._process:
+            with self._lock:
+                self._release()
+
+    def _check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise UnavailableError(
+                "CUDA does not survive a fork. Call swin_deploy.load in the worker, never before it."
+            )
 
     def _infer(self, pixel_values: Array, mark: Callable[[int], None]) -> Arrays:
         if not self._release.alive:
@@ -134,7 +147,9 @@ def _enqueue(owned: list[Any], stream: int, logger: Any) -> None:
         raise UnavailableError(f"TensorRT could not run the plan: {logger.cause()}. Check the GPU and its driver.")
 
 
-def _release(device: Device, graph: ExitStack, owned: list[Any]) -> None:
+def _release(device: Device, graph: ExitStack, owned: list[Any], process: int) -> None:
+    if os.getpid() != process:
+        return
     with device.current():
         graph.close()
         while owned:

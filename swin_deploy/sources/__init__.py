@@ -20,7 +20,8 @@ from swin_deploy.sources.labels import read_labels
 from swin_deploy.sources.layouts import translate
 from swin_deploy.sources.live import module_hints
 from swin_deploy.sources.microsoft_config import config_hints, yaml_hints
-from swin_deploy.values.checkpoint import Checkpoint, Native
+from swin_deploy.values.checkpoint import Checkpoint, Native, SourceKind
+from swin_deploy.values.guesses import Guess
 from swin_deploy.values.options import MAX_WINDOW, Overrides
 from swin_deploy.values.spec import Array, Preprocessing, Spec
 
@@ -31,12 +32,16 @@ def load_source(source: object, overrides: Overrides | None = None) -> Checkpoin
     """Load a file, folder, hub name or live module."""
     overrides = overrides or Overrides.take({})
     stated = _stated_hints(overrides)
+    local = isinstance(source, (str, os.PathLike)) and Path(source).expanduser().exists()
+    kind: SourceKind = "live" if isinstance(source, nn.Module) else "path" if local else "hub"
+    if overrides.revision and kind != "hub":
+        raise InputError("--revision is for a hub name, and this model is not one. Drop it.")
     if isinstance(source, nn.Module):
         name, contents = f"<live {type(source).__name__}>", files.Contents(dict(source.state_dict()))
     elif isinstance(source, (str, os.PathLike)):
         name = os.fspath(source)
-        path = files.locate(name)
-        name = os.path.abspath(name) if os.path.exists(name) else name
+        path = files.locate(name, overrides.revision)
+        name = os.path.abspath(os.path.expanduser(name)) if local else name
         contents = files.read(path, overrides.weights)
     else:
         raise InputError(f"A {type(source).__name__} is not a model. Give a path, hub name or nn.Module.")
@@ -70,7 +75,8 @@ def load_source(source: object, overrides: Overrides | None = None) -> Checkpoin
         native=Native(found.layout, found.native, module, found.prefix),
         guesses=(*contents.guesses, *guesses),
         left_out=found.left_out,
-        kind="live" if module is not None else "path" if os.path.exists(name) else "hub",
+        kind=kind,
+        revision=path.parent.name if kind == "hub" else None,
     )
 
 
@@ -104,7 +110,7 @@ def _preprocessing(spec: Spec, overrides: Overrides, guesses: list[str]) -> Prep
         if len(values) > 1 and name in given:
             raise InputError(f"--{name} has {len(values)} numbers for {spec.channels} channels.")
         if len(values) > 1:
-            guesses.append(f"all {spec.channels} channels use the average RGB {name} (--{name})")
+            guesses.append(Guess(f"all {spec.channels} channels use the average RGB {name} (--{name})", "pixels"))
         given[name] = (sum(values) / len(values),) * spec.channels
     return replace(result, **given)
 

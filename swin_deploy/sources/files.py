@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from swin_deploy.errors import InputError, first_line
+from swin_deploy.sources.hub import Repository
 from swin_deploy.sources.hub_configs import CONFIG_NAMES
 from swin_deploy.sources.unpickle import load_pickle
 from swin_deploy.support.textfiles import read_text
@@ -40,43 +40,21 @@ class Contents:
     guesses: tuple[str, ...] = ()
 
 
-def locate(source: str) -> Path:
+def locate(source: str, revision: str | None = None) -> Path:
     """The weights file that a source string means, downloaded if it is a hub name."""
     path = Path(source).expanduser()
-    if path.is_file():
-        return path
-    if path.is_dir():
-        return _weights_in(path)
+    if path.exists():
+        return _weights_in(path) if path.is_dir() else path
     if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f"{source} does not exist. Give a checkpoint file, a folder or a hub name.")
     name = re.sub(r"^hf[-_]hub:", "", source)
-    return _download(name if "/" in name else f"timm/{name}")
-
-
-def _download(repository: str) -> Path:
-    """The weights, with their configs beside them. Files are asked for by name, as a mirror need not list them."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        for name in CONFIG_NAMES:
-            with suppress(errors.EntryNotFoundError):
-                hf_hub_download(repository, name)
-        absences = []
-        for name in _STANDARD_NAMES:
-            try:
-                weights = Path(hf_hub_download(repository, name))
-            except errors.EntryNotFoundError as absence:
-                absences.append(absence)
-                continue
-            for shard in _shards(weights):
-                hf_hub_download(repository, shard)
-            return weights
-        raise absences[0]
-    except Exception as error:
-        raise InputError(
-            f"{repository} is not a local path, and the Hugging Face hub did not serve it "
-            f"({first_line(error)}). Check the name, your network and your access."
-        ) from error
+    repository = Repository(name if "/" in name else f"timm/{name}", revision)
+    for name in CONFIG_NAMES:
+        repository.fetch(name)
+    weights = repository.first_of(_STANDARD_NAMES)
+    for shard in _shards(weights):
+        repository.first_of([shard])
+    return weights
 
 
 def _shards(path: Path) -> list[str]:

@@ -13,6 +13,7 @@ from swin_deploy.sources.heads import is_stock
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.layouts import Translation
 from swin_deploy.values.dialects import DIALECTS
+from swin_deploy.values.guesses import Guess
 from swin_deploy.values.spec import Array, Dialect, Preprocessing, Size, Spec, block_name, stage_name
 
 _DETECTION_SIZES = {"microsoft-detection": (800, 1344), "mmdet": (800, 1344), "mmseg": (512, 512)}
@@ -40,13 +41,20 @@ def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tupl
             "Put config.json beside the weights, or pass --built-for."
         )
     if not hints.preprocessing:
-        guesses.append(f"{dialect.name}'s usual preprocessing (--resize, --crop-fraction, --mean, --std)")
+        guesses.append(
+            Guess(f"{dialect.name}'s usual preprocessing (--resize, --crop-fraction, --mean, --std)", "pixels")
+        )
     if hints.eps is None or hints.activation is None:
         guesses.append("norm epsilon 1e-5 and exact GELU, unless given (--norm-eps, --activation)")
-    if model.version == 1 and hints.qk_scale is None and found.layout in ("microsoft", "openmmlab"):
+    if (
+        model.version == 1
+        and hints.qk_scale is None
+        and not hints.usual_scale
+        and found.layout in ("microsoft", "openmmlab")
+    ):
         guesses.append("attention is scaled by head width ** -0.5 (--qk-scale)")
     if model.classes and not hints.labels:
-        guesses.append("classes are named by their index (--labels)")
+        guesses.append(Guess("classes are named by their index (--labels)", "display"))
     if found.head_key and not is_stock(found.head_key):
         guesses.append(f"the head is average pooling, then the linear layer {found.head_key} (--head, --outputs)")
     spec = Spec(
@@ -189,7 +197,7 @@ def _size(
     size = (side, side)
     if position is None or dialect.position_resize != "never":
         size = _DETECTION_SIZES.get(dialect.name, size)
-    guesses.append(f"the model's own size is {size[0]}x{size[1]} (--size)")
+    guesses.append(Guess(f"the model's own size is {size[0]}x{size[1]} (--size)", "pixels"))
     return size
 
 

@@ -17,6 +17,7 @@ class Hints:
     window: tuple[int, ...] | None = None
     pretrained_window: tuple[int, ...] | None = None
     qk_scale: float | None = None
+    usual_scale: bool | None = None
     eps: float | None = None
     outer_eps: float | None = None
     activation: Activation | None = None

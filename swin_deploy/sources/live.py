@@ -26,7 +26,7 @@ def module_hints(module: nn.Module, found: Translation) -> Hints:
     hints = Hints(eps=eps, outer_eps=eps, activation=_activation(trunk))
     if attentions and isinstance(scale := getattr(attentions[0], "scale", None), float):
         head_width = attentions[0].qkv.in_features // attentions[0].num_heads
-        hints |= Hints(qk_scale=None if scale == head_width**-0.5 else scale)
+        hints |= Hints(qk_scale=None if scale == head_width**-0.5 else scale, usual_scale=True)
     if size := getattr(getattr(trunk, "patch_embed", None), "img_size", None):
         hints |= Hints(size=parse_size(size))
     if any(getattr(part, "pad_small_map", False) for part in trunk.modules()):

@@ -93,8 +93,8 @@ class Windows:
         )
         regions = self._partition(2 * rows[:, None] + columns[None, :])
         distinct, kinds = np.unique(np.vstack([0 * regions[:1], regions]), axis=0, return_inverse=True)
-        masks = np.where(distinct[:, :, None] != distinct[:, None, :], self.mask_value, 0)
-        return masks.astype(np.float32), kinds.ravel()[1:].astype(np.int32)
+        masks = np.where(distinct[:, :, None] != distinct[:, None, :], np.float32(self.mask_value), np.float32(0))
+        return masks, kinds.ravel()[1:].astype(np.int32)
 
 
 def merge_index(grid: Size) -> Array:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from swin_deploy.errors import InputError, first_line
+from swin_deploy.support.replacing import check_writable, inherit_access
 
 T = TypeVar("T")
 
@@ -31,13 +32,18 @@ def read_text(path: Path, parse: Callable[[str], T]) -> T:
 
 def write_file(path: Path, content: bytes) -> None:
     """Write a file whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
             path.write_bytes(content)
             return
+        target = path.resolve()
+        check_writable(target)
+        partial = target.with_name(f".{target.name}.partial")
+        partial.touch()
+        if target.exists():
+            inherit_access(target, partial)
         partial.write_bytes(content)
-        partial.replace(path)
+        partial.replace(target)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error

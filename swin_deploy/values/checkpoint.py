@@ -41,7 +41,10 @@ class Native:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Spec and weights, with what the loader guessed and which tensors it left out."""
+    """Spec and weights, with what the loader guessed and which tensors it left out.
+
+    `revision` is the commit of a hub model.
+    """
 
     name: str
     spec: Spec
@@ -50,6 +53,7 @@ class Checkpoint:
     guesses: tuple[str, ...] = ()
     left_out: tuple[str, ...] = ()
     kind: SourceKind = "path"
+    revision: str | None = None
 
     @property
     def left_out_summary(self) -> list[str]:

@@ -125,6 +125,7 @@ def flag(keyword: str) -> str:
 class Overrides(Options):
     """What a checkpoint's tensors cannot reveal."""
 
+    revision: str | None = Field(None, description="Branch, tag or commit of a hub model. Default: main.")
     config: Path | None = Field(None, description="Microsoft YAML config of the checkpoint.")
     dialect: Annotated[str, AfterValidator(_known_dialect)] | None = Field(
         None, description=f"Geometry rules: {', '.join(DIALECTS)}."

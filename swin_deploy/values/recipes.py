@@ -24,13 +24,15 @@ class Tolerance:
 
     outputs: the default limit on the model's outputs. Rounding alone gives about 120, 55 and 25 dB.
     update: the limit on what a block adds, over the whole map. A sound INT8 block has 12 dB or more.
+    window: the limit on what a block adds to any one window, unless its rounding alone would give less.
     """
 
     outputs: float
     update: float
+    window: float
 
 
-FP32, FP16, INT8 = Tolerance(80.0, 70.0), Tolerance(35.0, 30.0), Tolerance(15.0, 10.0)
+FP32, FP16, INT8 = Tolerance(80.0, 70.0, 70.0), Tolerance(35.0, 30.0, 40.0), Tolerance(15.0, 10.0, 40.0)
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from swin_deploy.values.recipes import Route
 
 Status = Literal["passed", "failed", "not run"]
 # What a stage looks at: the bundle's files, the FP32 graph that a lossy one came from, the stored samples,
-# the outputs on images, or the range of FP16 tensors.
-Check = Literal["files", "model", "samples", "outputs", "range"]
+# each block by itself, the outputs on images, or the range of FP16 tensors.
+Check = Literal["files", "model", "samples", "blocks", "outputs", "range"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class StageResult:
     """One comparison. `sqnr` is that of the worst output, and `detail` gives the verdict's reason.
 
     `name` and `detail` are for people. Programs tell stages apart by `check` and `path`.
+    A stage of blocks has each block's worst window in `outputs`, and those that failed in `faulty`.
     """
 
     name: str
@@ -50,6 +51,7 @@ class StageResult:
     accuracy: tuple[Accuracy, ...] = ()
     check: Check = "outputs"
     path: Route | None = None
+    faulty: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ class ParityReport:
 
     @property
     def first_divergence(self) -> str | None:
-        return next((block.name for block in self.blocks if block.diverges), None)
+        faulty = (name for stage in self.stages for name in stage.faulty)
+        return next((block.name for block in self.blocks if block.diverges), None) or next(faulty, None)
 
     @property
     def costliest(self) -> list[BlockResult]:
@@ -113,4 +116,7 @@ class ParityError(GateError):
 
     def __init__(self, report: ParityReport, remedy: str) -> None:
         super().__init__(f"{report.verdict}\n{remedy}")
-        self.report = report
+        self.report, self.remedy = report, remedy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.report, self.remedy), vars(self)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swin_deploy.errors import InputError
+from swin_deploy.errors import InputError, first_line
 from swin_deploy.values.options import Batch, InputType
 from swin_deploy.values.spec import INPUT_NAME, Array, Size
 
@@ -27,13 +27,7 @@ class Signature:
 
     def checked(self, pixel_values: object) -> Array:
         """The input as a contiguous array, or an error that says what the graph takes."""
-        array = np.asarray(pixel_values)
-        layout = "NHWC pixels" if self.input_type == "uint8" else "normalised NCHW"
-        if array.shape[1:] != self.input_shape:
-            raise InputError(
-                f"{INPUT_NAME} has shape {array.shape}, but this bundle takes {layout} of shape "
-                f"(batch, {', '.join(map(str, self.input_shape))}). Reshape it, or export with another --size."
-            )
+        array, layout = self._array(pixel_values), self._layout
         if len(array) not in self.batch:
             raise InputError(
                 f"The batch is {len(array)}, but this bundle was exported with --batch {self.batch}. "
@@ -45,5 +39,21 @@ class Signature:
 
     def filled(self, pixel_values: Array) -> Array:
         """Repeat rows until there are enough for the smallest batch."""
-        count = max(len(pixel_values), self.batch.min)
-        return pixel_values[np.arange(count) % len(pixel_values)]
+        array = self._array(pixel_values)
+        return array[np.arange(self.batch.min) % len(array)] if 0 < len(array) < self.batch.min else array
+
+    @property
+    def _layout(self) -> str:
+        return "NHWC pixels" if self.input_type == "uint8" else "normalised NCHW"
+
+    def _array(self, pixel_values: object) -> Array:
+        wanted = f"this bundle takes {self._layout} of shape (batch, {', '.join(map(str, self.input_shape))})"
+        try:
+            array = np.asarray(pixel_values)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise InputError(f"{INPUT_NAME} is not one array ({first_line(error)}), and {wanted}.") from error
+        if array.shape[1:] != self.input_shape:
+            raise InputError(
+                f"{INPUT_NAME} has shape {array.shape}, but {wanted}. Reshape it, or export with another --size."
+            )
+        return array

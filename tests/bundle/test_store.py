@@ -4,11 +4,16 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import swin_deploy
 from swin_deploy.bundle import publish
 from swin_deploy.errors import InputError
+from swin_deploy.support.textfiles import write_file
+from tests.kernels.cases import needs_kernels
+from tests.models import noise
 from tests.processes import python
 
 RELEASED = Path(__file__).parent / "format-1"
@@ -85,7 +90,69 @@ def test_replacing_a_bundle_keeps_the_users_own_files(platform, own_bundle, monk
     assert list(own_bundle.parent.iterdir()) == [own_bundle]
 
 
+@pytest.mark.parametrize("name", [".", "model.onnx", "manifest.json"])
+def test_a_write_protected_bundle_is_left_alone(name, own_bundle, checkpoint_file):
+    before = contents(own_bundle)
+    (own_bundle / name).chmod(0o555)
+    with pytest.raises(InputError, match="write-protected"):
+        swin_deploy.export(checkpoint_file, own_bundle, size=32, precision="int8")
+    assert contents(own_bundle) == before
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_replacing_a_bundle_keeps_its_modes_and_open_files(platform, own_bundle, monkeypatch):
+    (own_bundle / "logs").mkdir()
+    own_bundle.chmod(0o700)
+    (own_bundle / "model.onnx").chmod(0o600)
+    monkeypatch.setattr(publish.sys, "platform", platform)
+    logs, inode = [own_bundle / "a.log", own_bundle / "logs/b.log"], (own_bundle / "logs").stat().st_ino
+    with logs[0].open("w") as first, logs[1].open("w") as second:
+        with publish.staged_bundle(own_bundle) as folder:
+            for name in ("model.onnx", "model.plan"):
+                (folder / name).write_text("new")
+        first.write("later")
+        second.write("later")
+    assert [path.read_text() for path in logs] == ["later"] * 2
+    assert (own_bundle / "logs").stat().st_ino == inode
+    assert [(own_bundle / name).stat().st_mode & 0o777 for name in (".", "model.onnx", "model.plan")] == [
+        0o700,
+        0o600,
+        0o600,
+    ]
+
+
+def test_a_written_file_keeps_its_mode_and_its_link(tmp_path):
+    (tmp_path / "real").touch(0o600)
+    (tmp_path / "link").symlink_to("real")
+    write_file(tmp_path / "link", b"new")
+    assert ((tmp_path / "real").read_bytes(), (tmp_path / "real").stat().st_mode & 0o777) == (b"new", 0o600)
+    (tmp_path / "real").chmod(0o400)
+    with pytest.raises(InputError, match="write-protected"):
+        write_file(tmp_path / "link", b"newer")
+
+
 def test_a_bundle_stored_in_format_1_still_runs():
     """Never regenerate this fixture: it stands for what users have on disk."""
     assert swin_deploy.verify(RELEASED).passed
-    assert swin_deploy.load(RELEASED).run(np.zeros((2, 3, 28, 36), np.float32))["logits"].shape == (2, 10)
+    runner = swin_deploy.load(RELEASED)
+    assert runner.run(np.zeros((2, 3, 28, 36), np.float32))["logits"].shape == (2, 10)
+    assert runner.manifest.source.kind == "live"
+    stages = [(stage.check, stage.path) for stage in runner.manifest.parity.stages]
+    assert stages == [("model", None), ("outputs", "graph"), ("outputs", "kernels")]
+
+
+@needs_kernels
+def test_the_kernels_run_every_fused_node_of_format_1(tmp_path):
+    """ONNX Runtime's own profile is the witness: it would inline, without a word, a node that no kernel takes."""
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    options.register_custom_ops_library(str(swin_deploy.kernel_library_path()))
+    session, x = onnxruntime.InferenceSession(RELEASED / "model.onnx", options), noise((28, 36))
+    (logits,) = session.run(None, {"pixel_values": x})
+    ran = {event["args"].get("op_name") for event in json.loads(Path(session.end_profiling()).read_text())}
+    assert ran >= {function.name for function in onnx.load(RELEASED / "model.onnx").functions}
+    assert not ran & {"Scan", "Softmax"}
+    runner = swin_deploy.load(RELEASED)
+    assert runner.kernels
+    np.testing.assert_allclose(runner.run(x)["logits"], logits, atol=1e-5)
+    assert [stage.status for stage in swin_deploy.verify(RELEASED).stages if stage.path == "kernels"] == ["passed"]

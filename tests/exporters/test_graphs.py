@@ -5,7 +5,9 @@ import onnx
 import onnx.inliner
 import onnxruntime
 import pytest
+import torch
 from onnx.reference import ReferenceEvaluator
+from PIL import Image
 
 import swin_deploy
 from swin_deploy.exporters.builder import FunctionBody, Graph
@@ -75,6 +77,23 @@ def test_the_gate_sees_an_overflow_that_the_cpu_hides(tmp_path, monkeypatch):
     assert "FP16 range" in [stage.name for stage in caught.value.report.failures]
 
 
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_calibration_images_count_for_fp16_ranges(precision, tmp_path):
+    """The stem's convolution overflows on a chequered image alone."""
+    model, squares = small_swin(patch_size=16), np.indices((32, 32)).sum(0) % 2
+    model.patch_embed.proj.weight.data[0] = torch.from_numpy(100.0 * squares[:16, :16] - 50)
+    for folder, pixels in (("dull", 120 + squares), ("chequered", 255 * squares)):
+        (tmp_path / folder).mkdir()
+        for name in "ab":
+            Image.fromarray(pixels.astype(np.uint8)).save(tmp_path / folder / f"{name}.png")
+    options = {"precision": precision, "backend": "tensorrt", "engine": "none", "resize": "squash", "min_sqnr": 0}
+    options |= {"calibration_sqnr": -99} if precision == "int8" else {}
+    for folder, status in (("dull", "failed"), ("chequered", "passed")):
+        bundle = swin_deploy.export(model, tmp_path / "b", calibration_data=tmp_path / folder, **options)
+        report = swin_deploy.verify(bundle, tmp_path / "chequered", model=model)
+        assert [stage.status for stage in report.stages if stage.check == "range"] == [status]
+
+
 def run_in_true_fp16(bundle, x):
     """ONNX's reference evaluator really computes in float16, so it overflows as a GPU would."""
     return ReferenceEvaluator(str(bundle / "model.onnx")).run(["logits"], {"pixel_values": x})[0]
@@ -92,7 +111,8 @@ def test_features_are_gated_one_by_one(precision, version, tmp_path):
     bundle = swin_deploy.export(small_swin(version, size=(38, 52)), tmp_path, precision=precision, outputs="features")
     assert bundle.manifest.signature.outputs == {"stage1": (32, 9, 13), "stage2": (64, 5, 7)}
     for stage in bundle.manifest.parity.stages:
-        assert stage.name == "FP16 range" or list(stage.outputs) == ["stage1", "stage2"]
+        outputs = [name for name in stage.outputs if name != "stem" and "." not in name]
+        assert stage.check == "range" or outputs == ["stage1", "stage2"]
 
 
 @pytest.mark.parametrize("precision", LIMITS)

@@ -84,3 +84,29 @@ def test_on_its_own_gpu_an_engine_that_does_not_load_is_never_skipped(bundles, m
     monkeypatch.setattr("swin_deploy.parity.gate.find_gpu", lambda: ("A100", "8.0"))
     with pytest.raises(swin_deploy.UnavailableError):
         swin_deploy.verify(bundle)
+
+
+def test_fp32_on_turing_is_refused_with_the_true_remedy(checkpoint_file, tmp_path, cli):
+    flags = ("--backend", "tensorrt", "--engine", "tensorrt-rtx", "--compute-capability", "7.5", "--size", 32)
+    arguments = ("export", "--model", checkpoint_file, "--output", tmp_path, *flags)
+    assert "Use --precision fp16" in cli(*arguments, status=2).stderr
+    cli(*arguments, "--precision", "fp16")
+    model = small_swin()
+    model.layers[0].blocks[1].mlp.fc2.weight.data *= 1e5
+    with pytest.raises(swin_deploy.UnavailableError, match=r"stay in FP32.*--engine tensorrt"):
+        swin_deploy.export(model, tmp_path, precision="fp16", **RTX | {"compute_capability": "7.5"})
+
+
+def test_the_logger_outlives_whichever_object_was_given_it_first():
+    code = """
+import gc, tensorrt_rtx as trt
+from swin_deploy.gpu.flavours import recording_logger
+trt.Builder(recording_logger(trt))
+first = trt.Builder(recording_logger(trt))
+second = trt.Builder(logger := recording_logger(trt))
+del first
+gc.collect()
+second.build_serialized_network(second.create_network(0), second.create_builder_config())
+print(logger.cause())
+"""
+    assert "output" in python(code).stdout

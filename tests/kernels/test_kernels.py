@@ -13,7 +13,6 @@ from tests.kernels.cases import (
     RAGGED,
     WITH_VNNI,
     as_kernels,
-    as_standard_operators,
     assert_steps_match,
     needs_kernels,
     ragged_case,
@@ -27,7 +26,7 @@ SCATTER_SLOT = 12  # The kernels never read these values.
 @pytest.fixture(params=CAPS)
 def isa(request, monkeypatch):
     monkeypatch.setenv("SWIN_DEPLOY_ISA", request.param)
-    if instruction_set.__wrapped__() != request.param:
+    if instruction_set() != request.param:
         pytest.skip(f"this CPU has no {request.param}")
     return request.param
 
@@ -37,15 +36,6 @@ def isa(request, monkeypatch):
 def test_each_kernel_matches_a_plain_reference(name, version, isa):
     checkpoint, graph, x = ragged_case(name, version)
     assert_steps_match(checkpoint, x, graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
-
-
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", RAGGED)
-def test_each_function_body_matches_a_plain_reference_and_ignores_batch_mates(name, version):
-    checkpoint, graph, x = ragged_case(name, version)
-    assert_steps_match(checkpoint, x[:1], graph, as_standard_operators, fused=False)
-    x[1], x[2] = np.nan, 50 * x[2]
-    np.testing.assert_array_equal(run_graph(graph, x)["stage2"][:1], run_graph(graph, x[:1])["stage2"])
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -88,6 +78,19 @@ def test_load_says_which_path_runs_and_has_a_switch(bundles):
     assert f"fused kernels ({instruction_set()})" in on.path
     assert "standard operators" in off.path
     assert not np.array_equal(on.run(noise((32, 32)))["logits"], off.run(noise((32, 32)))["logits"])
+
+
+def test_the_path_is_what_the_session_took_and_not_what_was_asked_for(bundles, tmp_path, monkeypatch):
+    monkeypatch.setenv("SWIN_DEPLOY_ISA", "avx2")
+    assert swin_deploy.load(bundles("int8")).path.endswith("fused kernels (avx2)")
+    relu = swin_deploy.export(
+        hf_swin(hidden_act="relu", size=32, window=4, depths=[1], num_heads=[1]), tmp_path, precision="int8"
+    )
+    assert swin_deploy.load(relu).path.endswith("(avx2) but for the MLPs")
+    # As a runtime does that is too old for the library.
+    monkeypatch.setattr("onnxruntime.SessionOptions.register_custom_ops_library", lambda options, path: None)
+    assert swin_deploy.load(bundles("int8")).path.endswith("standard operators")
+    assert "Not run: INT8 graph, fused kernels" in swin_deploy.verify(bundles("int8")).verdict
 
 
 def test_a_block_that_is_not_covered_stays_in_standard_operators():

@@ -1,43 +1,34 @@
 """Planted faults must fail the gate at every precision, and sound models must pass it."""
 
-from dataclasses import replace
+import pickle
+import shutil
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import swin_deploy
+from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.pipeline import export as pipeline
 from swin_deploy.static.model import pin
+from tests.faults import FAULTS
 from tests.models import small_swin
 
 
-def with_windows(static, **changes):
-    blocks = static.stages[0]
-    return replace(
-        static,
-        stages=((blocks[0], replace(blocks[1], windows=replace(blocks[1].windows, **changes))), *static.stages[1:]),
-    )
-
-
-def swapped_merge(static):
-    weight = static.weights["stage1.merge.reduction.weight"]
-    swapped = weight.reshape(len(weight), 4, -1)[:, [0, 2, 1, 3]].reshape(weight.shape)
-    return replace(static, weights=static.weights | {"stage1.merge.reduction.weight": swapped})
-
-
-FAULTS = {
-    "wrong shift": lambda static: with_windows(static, shift=(1, 1)),
-    "dropped mask": lambda static: with_windows(static, mask_value=0.0),
-    "swapped merge order": swapped_merge,
-}
+def plant(monkeypatch, fault):
+    names = ["stage1.merge" if "merge" in fault else "stage1.block2"]
+    monkeypatch.setattr(pipeline, "pin", lambda *arguments: FAULTS[fault](pin(*arguments), names))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_fails_and_nothing_is_published(fault, precision, checkpoint_file, tmp_path, monkeypatch, cli):
-    monkeypatch.setattr(pipeline, "pin", lambda *arguments: FAULTS[fault](pin(*arguments)))
+    plant(monkeypatch, fault)
     options = ("--model", checkpoint_file, "--size", 32, "--precision", precision, "--output", tmp_path / "bundle")
-    assert "Parity failed. FP32 graph" in cli("export", *options, status=1).stderr
+    message = cli("-q", "export", *options, "--min-sqnr", 15, status=1).stderr
+    assert "Parity failed. FP32 graph, ONNX Runtime CPU: logits has" in message
+    assert "guess" not in message
     assert not list(tmp_path.iterdir())
 
 
@@ -48,9 +39,11 @@ def test_scaling_the_head_changes_no_verdict(precision, tmp_path, monkeypatch):
     for parameter in model.head.fc.parameters():
         parameter.data *= 100
     after = swin_deploy.export(model, tmp_path / "after", precision=precision).manifest.parity
-    scores = [[stage.sqnr for stage in report.stages if stage.sqnr] for report in (before, after)]
+    scores = [
+        [stage.sqnr for stage in report.stages if stage.sqnr and stage.check != "blocks"] for report in (before, after)
+    ]
     np.testing.assert_allclose(*scores, atol=6)
-    monkeypatch.setattr(pipeline, "pin", lambda *arguments: FAULTS["dropped mask"](pin(*arguments)))
+    plant(monkeypatch, "dropped mask")
     with pytest.raises(swin_deploy.GateError):
         swin_deploy.export(model, tmp_path / "faulty", precision=precision)
 
@@ -61,17 +54,54 @@ def test_the_gate_says_what_it_ran_on(bundles, photos):
     assert report.reference.startswith("timm ")
     assert [stage.name for stage in report.stages] == [
         "FP32 graph, ONNX Runtime CPU",
+        "INT8 graph, standard operators, each block",
+        "INT8 graph, fused kernels, each block",
         "INT8 graph, standard operators",
         "INT8 graph, fused kernels",
     ]
-    assert bundles(check_data=photos).manifest.parity.data == f"12 images from {photos}"
+    assert bundles(check_data=photos).manifest.parity.data == f"12 images from {photos.name}"
 
 
 def test_a_live_wrapper_that_computes_more_fails_the_gate(tmp_path):
     model = small_swin()
     model.register_forward_hook(lambda module, inputs, logits: logits.sigmoid())
-    with pytest.raises(swin_deploy.GateError):
-        swin_deploy.export(model, tmp_path)
+    with pytest.raises(swin_deploy.GateError, match="computes more than a Swin") as caught:
+        swin_deploy.export(model, tmp_path, min_sqnr=-20)
+    assert "guess" not in str(caught.value)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy), copy.report) == (type(caught.value), str(caught.value), caught.value.report)
+
+
+def test_verify_holds_an_fp32_graph_to_80_db_whatever_the_limit(bundles, photos, tmp_path):
+    bundle = bundles(min_sqnr=15)
+    folder = shutil.copytree(bundle, tmp_path / "bundle")
+    model = onnx.load(folder / "model.onnx")
+    (bias,) = (tensor for tensor in model.graph.initializer if tensor.name == "head.bias")
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) * 1.01, bias.name))
+    onnx.save(model, folder / "model.onnx")
+    seal(Bundle(folder, bundle.manifest))
+    assert [stage.check for stage in swin_deploy.verify(folder).failures] == ["samples"]
+    assert [s.check for s in swin_deploy.verify(folder, photos, min_sqnr=1).failures] == [
+        "samples",
+        "blocks",
+        "outputs",
+    ]
+
+
+@pytest.mark.parametrize(("precision", "batch"), [("fp16", "1024"), ("int8", "1024"), ("fp32", "512:1024:1024")])
+def test_the_gates_batches_do_not_follow_the_bundles(precision, batch, tmp_path, monkeypatch):
+    rows, run = [], onnxruntime.InferenceSession.run
+
+    def counted(session, names, inputs):
+        rows.append(len(inputs["pixel_values"]))
+        return run(session, names, inputs)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", counted)
+    bundle = swin_deploy.export(small_swin(size=64), tmp_path, precision=precision, batch=batch)
+    assert swin_deploy.verify(bundle).passed
+    assert max(rows) == 5
+    assert "To bound memory" in bundle.manifest.parity.notes[0]
+    assert swin_deploy.load(bundle).run(np.zeros((1024, 3, 64, 64), "float32"))["logits"].shape == (1024, 10)
 
 
 def test_export_leaves_a_live_module_as_it_was(tmp_path):

@@ -42,9 +42,9 @@ def test_images_without_torch_is_a_missing_backend(bundles, photos):
 def test_limits_come_from_flags_and_results_go_to_json_and_junit(bundles, photos, cli, tmp_path):
     arguments = ("verify", bundles("int8").path, "--data", photos, "--json", "--junit", tmp_path / "out.xml")
     report = json.loads(cli(*arguments, "--min-sqnr", 70, status=1).stdout)
-    assert [stage["status"] for stage in report["stages"]] == ["passed"] * 3 + ["failed"] * 2
+    assert [stage["status"] for stage in report["stages"]] == ["passed"] * 5 + ["failed"] * 2
     suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("5", "2", 2)
+    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("7", "2", 2)
     stage = json.loads(cli(*arguments, "--min-agreement", 50).stdout)["stages"][-1]
     assert [score["k"] for score in stage["accuracy"]] == [1, 5]
 
@@ -79,12 +79,14 @@ def test_layers_looks_at_the_path_that_failed(tmp_path, monkeypatch):
     def faulty(self, g, x, name):
         return g.op("Mul", sound(self, g, x, name), 0.0 if name == "stage2.block1.fc2" else 1.0)
 
+    monkeypatch.setattr("swin_deploy.parity.admission.check_windows", lambda *arguments: [])
     monkeypatch.setattr(IntegerLayers, "linear", faulty)  # The kernels do not run a function's body.
     source = saved(small_swin(), tmp_path / "a.pth")
     bundle = swin_deploy.export(source, tmp_path / "bundle", size=32, precision="int8", min_sqnr=0)
     report = swin_deploy.verify(bundle, layers=True, min_sqnr=20)
     assert report.first_divergence == "stage2.block1"
     assert "standard operators" in report.notes[-1]
+    assert [stage.path for stage in report.stages if stage.faulty] == ["graph"]
 
 
 def test_layers_finds_nothing_in_a_sound_features_bundle(bundles, cli):
@@ -102,6 +104,36 @@ def test_a_moved_or_changed_checkpoint(tmp_path, photos):
     assert swin_deploy.verify(bundle, photos, model=moved).passed
     with pytest.raises(swin_deploy.InputError, match="other weights"):
         swin_deploy.verify(bundle, photos, model=randomised(small_swin(), seed=1))
+
+
+def test_no_path_of_this_machine_ships(bundles, checkpoint_file, photos, tmp_path, cli, monkeypatch):
+    folder = shutil.copytree(bundles(check_data=photos), tmp_path / "moved")
+    monkeypatch.chdir(tmp_path)
+    cli("report", "moved", "--data", photos, "--seconds", 0, "--output", "report.html")
+    for path in (*folder.iterdir(), tmp_path / "report.html"):
+        assert bytes(photos.parent) not in path.read_bytes()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
+    assert "--model" in cli("verify", "moved", "--data", photos, status=2).stderr
+    shutil.copy(checkpoint_file, tmp_path)
+    assert swin_deploy.verify("moved", photos).passed
+
+
+@pytest.mark.parametrize("name", ["manifest.json", "model.onnx", "samples.npz", "model.plan", "../link.xml"])
+def test_junit_never_overwrites_the_bundle(name, own_bundle, cli):
+    (own_bundle.parent / "link.xml").symlink_to(own_bundle / "model.onnx")
+    assert "would overwrite" in cli("verify", own_bundle, "--junit", own_bundle / name, status=2).stderr
+    cli("verify", own_bundle, "--junit", own_bundle / "parity.xml")
+
+
+@pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt, 130), (ZeroDivisionError, 70)])
+def test_only_a_failed_gate_exits_with_1(error, status, bundles, tmp_path, cli, monkeypatch):
+    def stop(*arguments):
+        raise error
+
+    cli("verify", bundles().path, "--junit", tmp_path / "out.xml")
+    monkeypatch.setattr("swin_deploy.parity.gate.compare_with_samples", stop)
+    cli("verify", bundles().path, "--junit", tmp_path / "out.xml", status=status)
+    assert ElementTree.parse(tmp_path / "out.xml").find("*/*/failure") is not None
 
 
 def test_measures():

@@ -1,8 +1,10 @@
 import json
+import os
 
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 import swin_deploy
 from tests.models import eager, noise, small_swin
@@ -18,11 +20,16 @@ from tests.processes import python
         (np.zeros((0, 3, 32, 32), np.float32), "batch is 0"),
         (np.zeros((1, 3, 32, 32), np.uint8), "uint8"),
         (None, "shape"),
+        ([], "shape"),
+        ([np.zeros((3, 32, 32)), np.zeros((3, 32, 30))], "not one array"),
+        (torch.zeros(1, 3, 32, 32, requires_grad=True), "not one array"),
     ],
 )
 def test_wrong_input(array, cause, bundles):
     with pytest.raises(swin_deploy.InputError, match=cause):
         swin_deploy.load(bundles()).run(array)
+    with pytest.raises(swin_deploy.InputError, match=cause.replace("1:2:8", "3")):
+        swin_deploy.load(bundles(batch=3)).run_some(array)
 
 
 def test_float64_and_strided_input(bundles):
@@ -54,3 +61,24 @@ def test_predict_fills_a_fixed_batch_and_names_the_classes(bundles, photos, cli)
         )
     assert "[bold]café[/bold]" in cli("predict", bundles().path, images[0], "--top", 10).stdout
     assert "stage2  64x4x4" in cli("predict", bundles("int8", outputs="features").path, images[0]).stdout
+
+
+FORKING = """
+import gc, os, signal, sys, numpy, swin_deploy
+runner, x = swin_deploy.load(sys.argv[1], threads=3), numpy.ones((2, 3, 32, 32), "float32")
+expected = runner.run(x)["logits"]
+for ending in ("pass", "runner.close()", "runner = swin_deploy.load(sys.argv[1]); gc.collect(); runner.run(x)"):
+    if not os.fork():
+        signal.alarm(30)
+        assert numpy.allclose(runner.run(x)["logits"], expected)
+        exec(ending)
+        sys.exit()
+    print(os.wait()[1], flush=True)
+assert numpy.allclose(runner.run(x)["logits"], expected)
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_forked_child_can_exit_close_and_reload(precision, bundles):
+    assert python(FORKING, bundles(precision).path, timeout=200).stdout.split() == ["0"] * 3

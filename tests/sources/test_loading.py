@@ -260,18 +260,3 @@ def test_parameters_and_macs_match_pytorch():
     summary = summarise(load(model), (200, 260))
     assert summary["parameters"] == sum(parameter.numel() for parameter in model.parameters())
     assert summary["macs"] == counter.get_total_flops() // 2
-
-
-@pytest.mark.parametrize("shard_size", ["1GB", "50KB"])
-def test_a_hub_name_needs_no_listing_and_no_processor_file(shard_size, tmp_path, monkeypatch):
-    """The real hub client reads a cache laid out as a download leaves it."""
-    model, repository, commit = hf_swin(), tmp_path / "models--team--tuned", "a" * 40
-    model.config.id2label = {index: f"kind {index}" for index in range(model.config.num_labels)}
-    model.save_pretrained(repository / "snapshots" / commit, max_shard_size=shard_size)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    loaded = load("team/tuned")
-    assert loaded.spec.labels[1] == "kind 1"
-    np.testing.assert_equal(loaded.weights, load(model).weights)

@@ -1,4 +1,5 @@
 // The library's entry points, and the callbacks through which ONNX Runtime runs an operator.
+#include <atomic>
 #include <cstring>
 #include <memory>
 #include <stdexcept>
@@ -12,6 +13,10 @@ namespace {
 struct Registration : ort::CustomOp {
   const Operator* op;
 };
+
+// How many nodes each operator has been given, and the kernels that the latest one got.
+std::atomic<uint64_t> nodes_created[kOperatorCount];
+std::atomic<const char*> latest_kernels;
 
 struct Instance {
   const Operator& op;
@@ -46,6 +51,8 @@ ort::Status* create(const ort::CustomOp* registration, const ort::Api* api, cons
     check(api->KernelInfoGetAttribute_int64(info, "size", &node.size));
     check(api->KernelInfoGetAttribute_float(info, "epsilon", &node.epsilon));
     require(node.version == 1 || node.version == 2, "the version attribute must be 1 or 2");
+    latest_kernels = instance->kernels.name;
+    ++nodes_created[&op - kOperators.data()];
     *kernel = instance.release();
   });
 }
@@ -121,3 +128,13 @@ SWIN_EXPORT const char* swin_deploy_instruction_set() {
   const swin::Kernels* const kernels = swin::select_kernels();
   return kernels ? kernels->name : nullptr;
 }
+
+// Read before and after a session is made, these two tell what it will run.
+SWIN_EXPORT uint64_t swin_deploy_nodes_created(const char* name) {
+  for (size_t i = 0; i < swin::kOperatorCount; ++i) {
+    if (!std::strcmp(swin::kOperators[i].name, name)) return swin::nodes_created[i];
+  }
+  return 0;
+}
+
+SWIN_EXPORT const char* swin_deploy_latest_kernels() { return swin::latest_kernels; }

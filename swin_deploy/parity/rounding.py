@@ -1,0 +1,76 @@
+"""Each path's rounding, in the eager model. It knows no geometry, so it shows how much error is innocent."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swin_deploy.calibration.scales import LayerScales
+from swin_deploy.calibration.simulate import QuantisedLinear
+from swin_deploy.exporters.packing import integer_weights
+from swin_deploy.kernels.contract import GROUP
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.recipes import Recipe
+
+Linear = Callable[[Tensor, str], Tensor]
+
+# Without VNNI the kernels widen only every second step, which leaves room for fewer levels.
+_STEPS = {"avx2": 185, "avx512": 185}
+
+
+class Rounding:
+    """The linear layers of one bundle. `scales` are those of its calibrated layers."""
+
+    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, scales: dict[str, LayerScales]) -> None:
+        self._weights, self._recipe, self._scales = checkpoint.weights, recipe, scales
+        self._gelu = checkpoint.spec.activation == "gelu"
+        # Every path runs one half block before any runs the next, and that has two layers.
+        self._int8_weight = functools.lru_cache(2)(self._dequantised)
+
+    def linear(self, kernels: str | None) -> Linear | None:
+        """A layer as these kernels or else the standard operators compute it, or None if nothing is rounded."""
+        if self._recipe.layers == "fused":
+            return partial(self._dynamic, kernels=kernels)
+        return self._static if self._recipe.half else None
+
+    def _dynamic(self, x: Tensor, name: str, kernels: str | None) -> Tensor:
+        kind = name.rpartition(".")[2]
+        if kernels:
+            x = torch.cat([_rounded(group, -1, _STEPS.get(kernels, 255)) for group in x.split(GROUP, -1)], -1)
+        elif kind in ("fc2", "reduction"):
+            size = x.abs().amax(-1, True).clamp_(min=1.0 if kind == "fc2" and self._gelu else 1e-30)
+            x = _rounded(x / size, None, 255).mul_(size)
+        else:
+            x = _rounded(x, None, 255)
+        return torch.nn.functional.linear(x, self._int8_weight(name), self._bias(name))
+
+    def _static(self, x: Tensor, name: str) -> Tensor:
+        weight = self._weights[f"{name}.weight"]
+        if name in self._scales:
+            return _half(QuantisedLinear(self._scales[name], weight, self._weights.get(f"{name}.bias"))(_half(x)))
+        return _half(torch.nn.functional.linear(_half(x), _half(torch.from_numpy(weight)), self._bias(name)))
+
+    def _dequantised(self, name: str) -> Tensor:
+        weight = self._weights[f"{name}.weight"]
+        integers, scale = integer_weights(weight)
+        return torch.from_numpy(np.multiply(integers[: len(weight), : weight.shape[1]], scale[: len(weight), None]))
+
+    def _bias(self, name: str) -> Tensor | None:
+        return None if (bias := self._weights.get(f"{name}.bias")) is None else torch.from_numpy(bias)
+
+
+def _rounded(x: Tensor, axis: int | None, steps: int) -> Tensor:
+    """Asymmetric rounding in which zero stays exact, with one scale along an axis or one for all."""
+    low, high = (x.min(), x.max()) if axis is None else (x.amin(axis, True), x.amax(axis, True))
+    scale = ((high.clamp(min=0) - low.clamp(max=0)) / steps).clamp_(min=1e-20)
+    return (x / scale).round_().mul_(scale)
+
+
+def _half(x: Tensor) -> Tensor:
+    """FP16's precision without its range, since the graph keeps in FP32 whatever would not fit."""
+    return (x.view(torch.int32) + 0x1000).bitwise_and_(~0x1FFF).view(torch.float32)

@@ -1,0 +1,42 @@
+"""One quick pass over the whole product. CI also runs it at the lowest declared version of every dependency."""
+
+import json
+
+import pytest
+
+import swin_deploy
+from swin_deploy.parity.measures import sqnr
+from tests.models import eager, hf_swin, noise, small_swin, torchvision_swin
+
+SMALL = {"size": 32, "window": 4, "embed_dim": 32, "depths": [2, 2], "num_heads": [1, 2]}
+
+
+@pytest.mark.parametrize("task", ["ForImageClassification", "Backbone"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_transformers_folder_is_judged_by_transformers(version, task, tmp_path):
+    model = hf_swin(version, task=task, **SMALL)
+    model.save_pretrained(tmp_path / "source")
+    for source, name in ((tmp_path / "source", "transformers"), (model, "the live")):
+        assert swin_deploy.export(source, tmp_path / "bundle").manifest.parity.reference.startswith(name)
+
+
+@pytest.mark.parametrize("build", [small_swin, torchvision_swin])
+def test_the_other_libraries(build, tmp_path):
+    model, x = build(), noise((32, 32), 1)
+    assert sqnr(eager(model, x), swin_deploy.load(swin_deploy.export(model, tmp_path, size=32)).run(x)["logits"]) >= 90
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_every_command(precision, bundles, photos, cli, tmp_path):
+    bundle = bundles(precision).path
+    assert json.loads(cli("verify", bundle, "--data", photos, "--layers", "--json").stdout)["passed"]
+    assert len(json.loads(cli("predict", bundle, photos, "--json").stdout)) == 12
+    cli("triton", bundle, "--output", tmp_path / "models")
+    cli("report", bundle, "--seconds", 0, "--output", tmp_path / "report.html")
+    assert precision in cli("inspect", bundle).stdout
+    assert "onnxruntime" in cli("doctor").stdout
+
+
+def test_calibration(bundles, photos):
+    options = {"backend": "tensorrt", "engine": "none", "calibration_data": photos}
+    assert bundles("int8", **options).manifest.calibration.int8_layers == 17
