@@ -13,8 +13,10 @@ import torch
 import transformers
 
 import swin_deploy
+from benchmarks.cache import fingerprint, once, our_code
 from swin_deploy.images.feed import Feed
-from swin_deploy.support.progress import log, step, track
+from swin_deploy.sources.files import locate
+from swin_deploy.support.progress import log, track
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.options import DEFAULT_MODEL
 from swin_deploy.values.spec import INPUT_NAME, Array
@@ -22,7 +24,7 @@ from swin_deploy.values.spec import INPUT_NAME, Array
 Run = Callable[[Array], Array]
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 work_option = click.option(
-    "--work", type=click.Path(path_type=Path), default="build/benchmarks", help="Built models are kept and reused here."
+    "--work", type=click.Path(path_type=Path), default="build/benchmarks", help="Built models are kept here."
 )
 
 # Models that are built with seeded random weights, which is enough for timing.
@@ -44,8 +46,8 @@ def source_of(model: str, work: Path) -> str:
     """A hub name or a folder that both transformers and swin-deploy load."""
     if model == "swin-t":
         return DEFAULT_MODEL
-    folder = work / model / "source"
-    if not folder.exists():
+
+    def make(folder: Path) -> None:
         family = "Swinv2" if "v2" in model else "Swin"
         torch.manual_seed(0)
         built = getattr(transformers, f"{family}ForImageClassification")(
@@ -54,7 +56,8 @@ def source_of(model: str, work: Path) -> str:
         for parameter in built.parameters():
             parameter.data += 0.02 * torch.randn_like(parameter)
         built.save_pretrained(folder)
-    return str(folder)
+
+    return str(once(work / model / "source", make))
 
 
 class Logits(torch.nn.Module):
@@ -77,16 +80,14 @@ def eager(
     return run
 
 
-def once(path: Path, make: Callable[[Path], object]) -> Path:
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with step(f"Building {path}"):
-            make(path)
-    return path
-
-
 def our_bundle(source: str, folder: Path, **options: Any) -> Path:
-    return once(folder, lambda path: swin_deploy.export(source, path, **options))
+    inputs = (locate(source), our_code(), *(part for option in sorted(options.items()) for part in option))
+    return once(folder, lambda path: swin_deploy.export(source, path, **options), *inputs)
+
+
+def scales_file(folder: Path, calibration: Path) -> str:
+    """A calibration cache that only these images and this code use. It is text, so that no stamp reads it."""
+    return str(folder / f"scales-{fingerprint(calibration, our_code())[:12]}.json")
 
 
 def stock_export(source: str, path: Path, half: bool = False, batch: int | None = None) -> Path:
@@ -110,7 +111,7 @@ def stock_export(source: str, path: Path, half: bool = False, batch: int | None 
             dynamic_axes=None if batch else {INPUT_NAME: {0: "batch"}, "logits": {0: "batch"}},
         )
 
-    return once(path, make)
+    return once(path, make, locate(source), half, batch)
 
 
 def images_for(bundle: Path, folder: Path | None) -> list[Array]:

@@ -121,7 +121,7 @@ def main(
     common.print_table(
         [
             "",
-            *(title for b in batches for title in (f"Batch {b}, ms", "Time over ours")),
+            *(title for b in batches for title in (f"Batch {b}, ms", "Time ÷ fused INT8")),
             *["Agreement", "SQNR, dB"] * bool(scores),
         ],
         (

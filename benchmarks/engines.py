@@ -23,7 +23,11 @@ RTX: dict[str, Any] = {"backend": "tensorrt", "engine": "tensorrt-rtx", "compute
 def main(calibration: Path, validation: Path | None, work: Path) -> None:
     common.show_progress()
     folder = work / "swin-t/engines"
-    int8 = {"precision": "int8", "calibration_data": calibration, "calibration_cache": folder / "scales.json"}
+    int8 = {
+        "precision": "int8",
+        "calibration_data": calibration,
+        "calibration_cache": common.scales_file(folder, calibration),
+    }
     builds: dict[str, dict[str, Any]] = {
         "FP16, slices": {"precision": "fp16", "lowering": "slices"},
         "FP16, gather": {"precision": "fp16", "lowering": "gather"},

@@ -14,6 +14,7 @@ import torch
 
 import swin_deploy
 from benchmarks import common
+from benchmarks.cache import once
 from swin_deploy.bundle.publish import staged
 from swin_deploy.bundle.store import MODEL, Bundle, open_bundle, seal
 from swin_deploy.exporters.tensorrt import choose_target
@@ -29,7 +30,11 @@ BATCHES = (1, 8, 32)
 def engine_bundles(work: Path, calibration: Path, batch: int, engine: str) -> dict[str, Path]:
     """Every engine is built for its one batch size. The stock graph borrows a manifest, to use the same runner."""
     options: dict[str, Any] = {"backend": "tensorrt", "batch": batch, "engine": engine}
-    int8 = options | {"precision": "int8", "calibration_data": calibration, "calibration_cache": work / "scales.json"}
+    int8 = options | {
+        "precision": "int8",
+        "calibration_data": calibration,
+        "calibration_cache": common.scales_file(work, calibration),
+    }
     fp16 = common.our_bundle(DEFAULT_MODEL, work / f"fp16-{batch}", precision="fp16", **options)
 
     def stock(folder: Path) -> None:
@@ -40,7 +45,7 @@ def engine_bundles(work: Path, calibration: Path, batch: int, engine: str) -> di
             seal(add_plan(Bundle(new, manifest), choose_target(settings), settings))
 
     return {
-        "Stock export on TensorRT, FP16": common.once(work / f"stock-{batch}", stock),
+        "Stock export on TensorRT, FP16": once(work / f"stock-{batch}", stock, fp16),
         "swin-deploy FP16": fp16,
         "swin-deploy INT8": common.our_bundle(DEFAULT_MODEL, work / f"int8-{batch}", **int8),
         "swin-deploy INT8, opset 19": common.our_bundle(DEFAULT_MODEL, work / f"int8-19-{batch}", opset=19, **int8),

@@ -10,7 +10,8 @@ import onnxruntime
 import openvino
 from onnxruntime import quantization
 
-from benchmarks.common import Run, once
+from benchmarks.cache import once
+from benchmarks.common import Run
 from swin_deploy.values.spec import INPUT_NAME, Array
 
 onnxruntime.disable_telemetry_events()
@@ -31,6 +32,7 @@ def ort_dynamic(stock: Path, reduce_range: bool) -> Path:
         lambda path: quantization.quantize_dynamic(
             stock, path, ["MatMul"], per_channel=True, reduce_range=reduce_range
         ),
+        stock,
     )
 
 
@@ -45,6 +47,8 @@ def ort_static(stock: Path, images: Sequence[Array], reduce_range: bool) -> Path
     return once(
         stock.with_name(f"ort-static-{8 - reduce_range}.onnx"),
         lambda path: quantization.quantize_static(stock, path, Reader(), per_channel=True, reduce_range=reduce_range),
+        stock,
+        *images,
     )
 
 
@@ -80,4 +84,4 @@ def openvino_int8(stock: Path, images: Sequence[Array], vnni: bool) -> Path:
         )
         openvino.save_model(model, path, compress_to_fp16=False)
 
-    return once(stock.with_name(f"openvino-int8-{8 if vnni else 7}.xml"), make)
+    return once(stock.with_name(f"openvino-int8-{8 if vnni else 7}.xml"), make, stock, *images)

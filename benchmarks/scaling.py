@@ -16,6 +16,8 @@ import numpy as np
 import swin_deploy
 from benchmarks import common
 from swin_deploy.images.files import find_images
+from swin_deploy.parity.windows import check_windows
+from swin_deploy.sources import load_source
 from swin_deploy.timing.interleave import interleave
 from swin_deploy.values.options import DEFAULT_MODEL
 
@@ -76,6 +78,18 @@ def calibration_costs(work: Path, folder: Path | None) -> None:
     common.print_table(["Calibrated export", "Images", "Seconds", "Peak GB"], rows)
 
 
+def gate_share(work: Path) -> None:
+    """What the stage of blocks adds to an export in a warm process, where imports do not pad the total."""
+    for size in ("224", "224", "800x1344"):
+        start = time.perf_counter()
+        bundle = swin_deploy.export(DEFAULT_MODEL, work / "swin-t/gate", size=size, precision="int8")
+        whole, checkpoint = time.perf_counter() - start, load_source(DEFAULT_MODEL)
+        start = time.perf_counter()
+        check_windows(bundle, checkpoint, None)
+        own = time.perf_counter() - start
+        click.echo(f"At {size} the stage of blocks takes {own:.1f} of {whole:.1f} s, adding {own / (whole - own):.0%}.")
+
+
 def speed(work: Path) -> None:
     timers, pixels = {}, {}
     for size, threads in (("224", 1), ("224", 2), ("800x1344", 2)):
@@ -105,7 +119,7 @@ def memory(work: Path, runs: int) -> None:
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["export", "large", "calibration", "speed", "memory"]))
+@click.argument("parts", nargs=-1, type=click.Choice(["export", "large", "calibration", "gate", "speed", "memory"]))
 @click.option("--runs", default=5000, help="How many runs memory must stay flat over.")
 @click.option("--calibration", type=common.FOLDER, help="About 100 images, for the calibration part.")
 @common.work_option
@@ -115,6 +129,7 @@ def main(parts: tuple[str, ...], runs: int, calibration: Path | None, work: Path
         "export": lambda: export_costs(work, [("swin-t", size) for size in ("224", "560x896")]),
         "large": lambda: export_costs(work, [("swin-l-384", "384")]),
         "calibration": lambda: calibration_costs(work, calibration),
+        "gate": lambda: gate_share(work),
         "speed": lambda: speed(work),
         "memory": lambda: memory(work, runs),
     }
