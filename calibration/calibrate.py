@@ -43,6 +43,8 @@ def calibrate(checkpoint: Checkpoint, signature: Signature, options: Calibration
         fallback, sqnr = choose_fallback(
             model, feed.subset([feed.items[i] for i in held]), layers, options.calibration_sqnr
         )
+    for note in feed.notes:
+        log.warning("%s", note)
     subject = cache.subject_of(checkpoint, signature)
     result = cache.Calibration(
         subject, options.calibration_method, options.calibration_sqnr, count, sqnr, tuple(fallback), layers

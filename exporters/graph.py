@@ -57,8 +57,14 @@ def emit(layers: FloatLayers, signature: Signature, opset: int = 17) -> ModelPro
     if "logits" in signature.outputs:
         g.scope = "head"
         x = layers.norm(g, x, "norm", spec.eps)
-        # ReduceMean's axes became an input at opset 18.
-        x = g.op("ReduceMean", x, axes=[1], keepdims=0) if opset < 18 else g.op("ReduceMean", x, [1], keepdims=0)
+        pool = {"average": "ReduceMean", "max": "ReduceMax"}[spec.pooling]
+        # The axes became an input at opset 18.
+        x = g.op(pool, x, axes=[1], keepdims=0) if opset < 18 else g.op(pool, x, [1], keepdims=0)
+        if spec.neck == "batch":
+            x = g.op("Mul", g.op("Sub", x, layers.weight(g, "neck.mean")), layers.weight(g, "neck.weight"))
+            x = g.op("Add", x, layers.weight(g, "neck.bias"))
+        else:
+            x = layers.norm(g, x, "neck", spec.neck_eps)
         g.rename(layers.dense(g, x, "head", model.weights["head.weight"], model.weights.get("head.bias")), "logits")
     return _assemble(g, layers, signature, opset)
 

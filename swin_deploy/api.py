@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Never
 
 from swin_deploy.errors import require
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from swin_deploy.values.options import InputType, Outputs, RangeMethod
     from swin_deploy.values.recipes import Backend, Lowering, Precision
     from swin_deploy.values.results import ParityReport
-    from swin_deploy.values.spec import Activation, Interpolation, ResizeMode
+    from swin_deploy.values.spec import Activation, CropOffset, Interpolation, Pooling, ResizeMode, Task
 
 _Path = str | os.PathLike[str]
 
@@ -31,6 +31,8 @@ def export(
     input_type: InputType | None = None,
     opset: Literal[17, 19] | None = None,
     lowering: Lowering | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    min_accuracy: float | None = None,
     check_data: _Path | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
@@ -43,10 +45,14 @@ def export(
     workspace_mib: int | None = None,
     timing_cache: _Path | None = None,
     revision: str | None = None,
+    base: _Path | None = None,
     config: _Path | None = None,
     dialect: str | None = None,
     weights: Literal["ema", "raw"] | None = None,
     head: str | None = None,
+    pooling: Pooling | None = None,
+    unused: str | Sequence[str] | None = None,
+    task: Task | None = None,
     window: int | str | Sequence[int] | None = None,
     pretrained_window: int | str | Sequence[int] | None = None,
     built_for: int | str | tuple[int, int] | None = None,
@@ -56,12 +62,17 @@ def export(
     labels: _Path | Sequence[str] | None = None,
     resize: ResizeMode | None = None,
     crop_fraction: float | None = None,
+    crop_offset: CropOffset | None = None,
+    full_scale: float | None = None,
     interpolation: Interpolation | None = None,
     mean: float | str | Sequence[float] | None = None,
     std: float | str | Sequence[float] | None = None,
     **unknown: Never,
 ) -> Bundle:
     """Export a source string, path or `nn.Module`. Every flag of `swin-deploy export` is a keyword.
+
+    `transform` is your evaluation transform, from a PIL image to a tensor. With it the gate judges the whole way
+    from the image file.
 
     Raises GateError, and publishes nothing, if the result does not match eager PyTorch.
     """
@@ -106,7 +117,10 @@ def verify(
     data: _Path | None = None,
     *,
     model: object = None,
+    transform: Callable[[Any], Any] | None = None,
     layers: bool = False,
+    full_scale: float | None = None,
+    min_accuracy: float | None = None,
     provider: str | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,

@@ -4,18 +4,22 @@ import json
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import transformers
+from PIL import Image
 
 import swin_deploy
 from swin_deploy.gpu.flavours import installed_flavours
+from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.timing import bench
 from swin_deploy.timing.interleave import Timings
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.options import DEFAULT_MODEL
 from tests.conftest import LABELS
-from tests.models import hf_swin, saved
+from tests.models import hf_swin, saved, small_swin
 from tests.processes import python
 
 ROOT = Path(__file__).parents[1]
@@ -32,6 +36,7 @@ def desk(tmp_path_factory, photos):
     saved(model, folder / "tuned.pth")
     (folder / "labels.txt").write_text("\n".join(LABELS), "utf-8")
     shutil.copytree(photos / "0", folder / "images/cat")
+    transformers.ViTImageProcessorPil().save_pretrained(folder / DEFAULT_MODEL)
     swin_deploy.export(folder / DEFAULT_MODEL, folder / "bundle", precision="int8", batch="1:8:32", labels=LABELS)
     return folder
 
@@ -45,9 +50,12 @@ def test_commands_run_and_links_resolve(page, desk, tmp_path, monkeypatch, cli):
     # Every contender takes 1 ms, as no test may depend on a speed.
     monkeypatch.setattr(bench, "interleave", lambda timers, _: {name: Timings([[{"wall": 1.0}]]) for name in timers})
     monkeypatch.setattr(bench, "measure_footprint", lambda *arguments, **options: (0.1, 100.0))
+    monkeypatch.setattr(sys, "path", list(sys.path))
     for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
         if language == "python" and "sys.argv" not in block:
             exec(block, {})
+        if named := re.match(r"# (\w+\.py)\n", block):
+            Path(named[1]).write_text(block)
         for line in re.findall(r"(?:^|/bin/)swin-deploy (.*)$", block, re.MULTILINE):
             if "tensorrt" not in page.name or installed_flavours():
                 cli(*shlex.split(line))
@@ -58,9 +66,23 @@ def test_every_dialect_is_in_the_table():
     assert [name for name in DIALECTS if f"`{name}`" not in text] == []
 
 
-@pytest.mark.parametrize("resize", ["squash", "crop"])
-def test_serving_with_nothing_of_ours(resize, bundles, photos, cli):
+@pytest.mark.parametrize(
+    ("channels", "deep", "options"),
+    [
+        (3, False, {"input_type": "uint8", "resize": "squash"}),
+        (3, False, {}),
+        (1, False, {}),
+        (3, True, {"full_scale": 4095}),
+    ],
+)
+def test_serving_with_nothing_of_ours(channels, deep, options, cli, tmp_path):
     (script,) = re.findall(r"```python\n(import json.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
-    bundle, image = bundles(input_type="uint8", resize=resize).path, photos / "1/1.png"
-    printed = python("import sys; sys.modules['swin_deploy'] = None\n" + script, bundle, image).stdout
-    assert printed.strip() == json.loads(cli("predict", bundle, image, "--json").stdout)[0]["classes"][0]["label"]
+    bundle, image = (
+        swin_deploy.export(small_swin(in_chans=channels), tmp_path / "b", **options).path,
+        tmp_path / "a.png",
+    )
+    pixels = dead_leaves(0, (41, 60), 3)
+    Image.fromarray(16 * pixels[..., 0].astype("uint16") if deep else pixels).save(image)
+    label, logit = python("import sys; sys.modules['swin_deploy'] = None\n" + script, bundle, image).stdout.split()
+    best = json.loads(cli("predict", bundle, image, "--json").stdout)[0]["classes"][0]
+    assert (label, float(logit)) == (best["label"], pytest.approx(best["logit"], abs=1e-5))

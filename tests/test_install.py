@@ -45,7 +45,7 @@ def test_a_wheel_carries_the_kernels_which_compile_without_a_warning(repository,
     strict = os.environ | {"SWIN_DEPLOY_REQUIRE_KERNELS": "1"}
     subprocess.run([*PIP, "wheel", *ALONE, "-w", tmp_path, repository], check=True, env=strict)
     subprocess.run([*PIP, "install", *ALONE, "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True)
-    assert "Parity passed.\n" in export_with(tmp_path / "site", checkpoint_file, tmp_path)
+    assert "Parity passed. It rests on" in export_with(tmp_path / "site", checkpoint_file, tmp_path)
 
 
 def test_a_git_url_installs_even_with_no_compiler(repository, checkpoint_file, tmp_path):

@@ -1,10 +1,13 @@
 """One quick pass over the whole product. CI also runs it at the lowest declared version of every dependency."""
 
 import json
+from pathlib import Path
 
+import numpy as np
 import pytest
 
 import swin_deploy
+from swin_deploy.images.decode import read_image
 from swin_deploy.parity.measures import sqnr
 from tests.models import eager, hf_swin, noise, small_swin, torchvision_swin
 
@@ -40,3 +43,11 @@ def test_every_command(precision, bundles, photos, cli, tmp_path):
 def test_calibration(bundles, photos):
     options = {"backend": "tensorrt", "engine": "none", "calibration_data": photos}
     assert bundles("int8", **options).manifest.calibration.int8_layers == 17
+
+
+def test_an_adapter_and_a_tiff(tmp_path):
+    cases = Path(__file__).parent / "cases"
+    runner = swin_deploy.load(swin_deploy.export(cases / "adapter-beside-base", tmp_path, batch=2))
+    expected = np.array(json.loads((cases / "logits.json").read_text())["adapter-beside-base"])
+    assert sqnr(expected, runner.run(noise((224, 224)))["logits"]) >= 80
+    assert read_image(cases / "four-bands.tif", 4).shape == (64, 64, 4)

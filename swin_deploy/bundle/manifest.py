@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any
@@ -13,18 +15,22 @@ from pydantic import TypeAdapter, ValidationError
 from swin_deploy.bundle.upgrade import upgraded
 from swin_deploy.values.builds import Calibrated, Engine
 from swin_deploy.values.checkpoint import SourceKind
+from swin_deploy.values.guesses import Guess, Topic
 from swin_deploy.values.recipes import Backend, Precision, Recipe, recipe_for
 from swin_deploy.values.results import ParityReport
 from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Preprocessing
+from swin_deploy.values.spec import Preprocessing, Task
 
 FORMAT = "swin-deploy bundle"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Source:
-    """Where the model came from. Loading it with `overrides` gives weights with this hash."""
+    """Where the model came from. Loading it with `overrides` gives weights with this hash.
+
+    `topics` has what each of the guesses is about.
+    """
 
     name: str
     sha256: str
@@ -34,6 +40,12 @@ class Source:
     left_out: tuple[str, ...]
     kind: SourceKind = "path"
     revision: str | None = None
+    topics: tuple[Topic, ...] = ()
+
+    @property
+    def topical_guesses(self) -> list[Guess]:
+        topics: Iterable[Topic] = self.topics or itertools.repeat("model")
+        return list(map(Guess, self.guesses, topics))
 
     @property
     def title(self) -> str:
@@ -61,6 +73,15 @@ class Manifest:
     engine: Engine | None = None
     parity: ParityReport | None = None
     files: dict[str, str] = field(default_factory=dict)
+    task: Task = "single-label"
+
+    @property
+    def format_version(self) -> int:
+        """The oldest format whose readers understand this bundle."""
+        settings = self.preprocessing
+        new_pixels = settings.resize in ("squash-crop", "border") or settings.width_fraction or settings.full_scale
+        new_head = self.task != "single-label" or self.source.overrides.get("pooling") == "max"
+        return 2 if new_pixels or new_head else 1
 
     @property
     def recipe(self) -> Recipe:
@@ -75,7 +96,7 @@ class Manifest:
         return self.recipe.half
 
     def to_document(self) -> dict[str, Any]:
-        document = {"format": FORMAT, "format_version": FORMAT_VERSION, **_ADAPTER.dump_python(self, mode="json")}
+        document = {"format": FORMAT, "format_version": self.format_version, **_ADAPTER.dump_python(self, mode="json")}
         return document | {"checksum": _checksum(document)}
 
     @staticmethod

@@ -29,6 +29,7 @@ def check_replaceable(output: Path) -> None:
         return
     try:
         read_document(output)
+        list(os.walk(output, onerror=_refuse_unreadable))
     except InputError as error:
         raise InputError(
             f"{output} exists and is not a bundle that this release can replace, so it is left alone. "
@@ -84,7 +85,14 @@ def staged(output: Path, keep: Callable[[str], bool] = lambda name: False) -> It
             with suppress(OSError):  # A read-only folder cannot be moved, and its links stand in for it.
                 _swap(extra, output / extra.name)
     finally:
+        for root, _, _ in os.walk(folder):
+            with suppress(OSError):  # Nor can it be emptied.
+                os.chmod(root, 0o700)
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    raise error
 
 
 def _kept(folder: Path, keep: Callable[[str], bool]) -> list[Path]:

@@ -70,9 +70,11 @@ def read_document(path: Path) -> dict[str, Any]:
 
 def check_not_in_bundle(path: Path, flag: str, bundle: Path | None = None) -> None:
     """Refuse to write over a file of any bundle, or of the one that `bundle` is about to become."""
-    target = path.resolve()
-    inside = (target.parent / MANIFEST).exists() or (bundle and bundle.resolve() == target.parent)
-    if inside and target.name.lower() in (MANIFEST, *PAYLOAD):
+    names = (MANIFEST, *PAYLOAD)
+    # A bundle's files may be links, as in a hub's cache, so both ends of any link count.
+    ends = (path.parent.resolve() / path.name, path.resolve())
+    own = {(bundle / name).resolve() for name in names} if bundle else set()
+    if any(end in own or (end.name.lower() in names and (end.parent / MANIFEST).exists()) for end in ends):
         raise InputError(f"{flag} {path} would overwrite a file of the bundle. Choose another name.")
 
 

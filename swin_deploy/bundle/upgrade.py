@@ -15,13 +15,21 @@ def upgraded(document: dict[str, Any]) -> dict[str, Any]:
         return document
     document = copy.deepcopy(document)
     name = document["source"]["name"]
-    document["source"]["kind"] = "live" if name[0] == "<" else "path" if re.match(r"/|\\|\w:", name) else "hub"
+    document["source"]["kind"] = "live" if name[0] == "<" else "path" if re.match(r"/|\./|\\|\w:", name) else "hub"
+    if document["signature"]["outputs"].get("logits") == [1]:
+        document["task"] = "regression"  # A softmax over one value said 100% of every image.
     for position, stage in enumerate((document.get("parity") or {}).get("stages", ())):
         if stage["name"] == "FP16 range":
             stage["check"] = "range"
         elif not position and document["precision"] != "fp32":
             stage["check"] = "model"
         else:
-            stage["check"] = "samples" if stage["name"].endswith("stored samples") else "outputs"
+            stage["check"] = (
+                "blocks"
+                if stage["name"].endswith("each block")
+                else "samples"
+                if stage["name"].endswith("stored samples")
+                else "outputs"
+            )
             stage["path"] = next((route for text, route in _ROUTES.items() if text in stage["name"]), "graph")
     return document

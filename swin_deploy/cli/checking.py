@@ -13,7 +13,7 @@ from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.parity.junit import to_junit
 from swin_deploy.support.textfiles import write_file
-from swin_deploy.values.options import MAX_BATCH, MAX_THREADS, Limits
+from swin_deploy.values.options import MAX_BATCH, MAX_THREADS, Depth, Limits
 from swin_deploy.values.results import ParityError, ParityReport, StageResult
 
 
@@ -21,7 +21,7 @@ from swin_deploy.values.results import ParityError, ParityReport, StageResult
 @click.argument("bundle", type=flags.PATH)
 @flags.data
 @flags.moved_model
-@flags.flags_of(Limits)
+@flags.flags_of(Limits, Depth)
 @flags.provider
 @click.option("--layers", is_flag=True, help="Compare block by block, to find where an error starts.")
 @click.option("--junit", type=flags.PATH, help="Also write the result as JUnit XML.")
@@ -52,9 +52,14 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
         raise ParityError(
             report,
             "Do not release it."
-            if options["layers"] or report.first_divergence
+            if options["layers"] or report.first_divergence or not _drifts(report.failures[0])
             else "Add --layers to see where it starts.",
         )
+
+
+def _drifts(stage: StageResult) -> bool:
+    """Whether the graph's numbers are what failed, and not its pixels or its accuracy."""
+    return stage.check in ("samples", "outputs") and (stage.sqnr or 0) < (stage.min_sqnr or 0)
 
 
 @click.command()

@@ -56,7 +56,7 @@ def parity(report: ParityReport) -> None:
     for stage in report.stages:
         for score in stage.accuracy:
             line(
-                f"{stage.name}: top-{score.k} {score.bundle:.2f}%, reference {score.reference:.2f}%; the difference "
+                f"{stage.name}: {score.title} {score.bundle:.2f}%, reference {score.reference:.2f}%; the difference "
                 f"is {score.interval[0]:+.2f} to {score.interval[1]:+.2f} points at 95% confidence"
             )
     if report.blocks:
@@ -93,13 +93,16 @@ def bundle(shown: Bundle) -> None:
         rows.append(("Engine", target + counts * bool(engine.layers)))
     elif manifest.recipe.has_engine:
         rows.append(("Engine", f"not built; on the target, run: swin-deploy build {shown.path}"))
+    if "logits" in signature.outputs and manifest.task != "single-label":
+        rows.append(("Task", manifest.task))
+    rows += [("Assumed", guess) for guess in manifest.source.guesses]
     table(None, rows)
     if manifest.parity:
         parity(manifest.parity)
 
 
 def source(summary: dict[str, Any]) -> None:
-    preprocessing = ", ".join(f"{key} {value}" for key, value in summary["preprocessing"].items())
+    preprocessing = ", ".join(f"{key} {value}" for key, value in summary["preprocessing"].items() if value)
     table(
         None,
         [

@@ -18,7 +18,9 @@ provider = click.option("--provider", type=click.Choice(PROVIDERS), help="Defaul
 kernels = click.option("--kernels/--no-kernels", default=True, help="Use the fused INT8 kernels where they suit.")
 threads = click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Default: all cores.")
 data = click.option("--data", type=PATH, help="Folder of images to compare with eager PyTorch on.")
-moved_model = click.option("--model", metavar="SOURCE", help="The checkpoint, if it has moved since export.")
+moved_model = click.option(
+    "--model", metavar="SOURCE", help="The checkpoint if it has moved, or file.py:function for your own code."
+)
 seconds = click.option(
     "--seconds", type=click.FloatRange(0, 3600), default=3.0, show_default=True, help="Timed runs for each contender."
 )

@@ -26,7 +26,13 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.option("--model", metavar="SOURCE", default=DEFAULT_MODEL, show_default=True, help="File, folder or hub name.")
+@click.option(
+    "--model",
+    metavar="SOURCE",
+    default=DEFAULT_MODEL,
+    show_default=True,
+    help="File, folder, hub name, or file.py:function.",
+)
 @click.option("--output", type=flags.PATH, default="bundle", show_default=True, help="Folder of the bundle.")
 @flags.flags_of(GraphOptions, ExportLimits, CalibrationOptions, EngineOptions, Overrides)
 @flags.as_json
@@ -61,13 +67,13 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     from swin_deploy.sources import load_source
     from swin_deploy.static.summary import summarise
 
-    checkpoint = load_source(source, overrides)
+    checkpoint = load_source(source, overrides, run_code=True)
     summary = summarise(checkpoint, size or checkpoint.spec.size)
     if as_json:
         display.document(summary)
         return
     display.source(summary)
-    for text in checkpoint.left_out_summary:
+    for text in (*checkpoint.left_out_summary, *filter(None, [summary["no_logits"]])):
         display.line(text)
 
 

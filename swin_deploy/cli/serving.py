@@ -11,12 +11,14 @@ import click
 import swin_deploy
 from swin_deploy.cli import display, flags
 from swin_deploy.support.progress import log
+from swin_deploy.values.options import Depth
 
 
 @click.command()
 @click.argument("bundle", type=flags.PATH)
 @click.argument("images", nargs=-1, required=True, type=flags.PATH)
 @click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes to show.")
+@flags.flags_of(Depth)
 @flags.threads
 @flags.provider
 @flags.kernels
@@ -25,16 +27,18 @@ def predict(bundle: Path, images: tuple[Path, ...], top: int, as_json: bool, **o
     """Run a bundle on image files or folders."""
     from swin_deploy.serving.predict import predict as run
 
+    depth = Depth.take(options)
     with swin_deploy.load(bundle, **options) as runner:
         log.info("Running on %s", runner.path)
-        results = run(runner, images, top)
+        results = run(runner, images, top, depth)
     if as_json:
         display.document(results)
         return
     for result in results:
         display.line(result["image"])
         for entry in result.get("classes", ()):
-            display.line(f"  {entry['probability']:6.1%}  {entry['label']}")
+            score = f"{entry['value']:.6g}" if "value" in entry else f"{entry['probability']:6.1%}"
+            display.line(f"  {score}  {entry['label']}")
         for name, output in result.get("outputs", {}).items():
             display.line(
                 f"  {name}  {display.shape(output['shape'])}  mean {output['mean']:.4g}  std {output['std']:.4g}"

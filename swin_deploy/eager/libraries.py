@@ -39,7 +39,7 @@ def library_model(checkpoint: Checkpoint, size: Size, logits: bool) -> tuple[str
     tensors = {
         key: tensor.float()
         for key, tensor in checkpoint.native.tensors.items()
-        if not key.endswith(_BUFFERS) and (logits or not _HEAD.match(key))
+        if not key.endswith(_BUFFERS) and not key.startswith("neck.") and (logits or not _HEAD.match(key))
     }
     try:
         model = build(checkpoint, tensors, size, logits)

@@ -27,13 +27,17 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class PlainSwin:
-    """Calibration replaces `linear` to watch or to quantise the layers of the blocks and merges."""
+    """Calibration replaces `linear` to watch or to quantise the layers of the blocks and merges.
+
+    The gate also replaces `before_norm`, to round what a norm is given.
+    """
 
     def __init__(self, spec: Spec, weights: Arrays, logits: bool, device: str = "cpu") -> None:
         self.spec = spec
         self.logits = logits
         self.weights = {name: torch.from_numpy(array).to(device) for name, array in weights.items()}
         self.linear: Callable[[Tensor, str], Tensor] = self.float_linear
+        self.before_norm: Callable[[Tensor], Tensor] = lambda x: x
 
     def __call__(self, x: Tensor) -> dict[str, Tensor]:
         return self.run_from(0, x)
@@ -76,7 +80,14 @@ class PlainSwin:
             }
         if stage < len(self.spec.stages) - 1:
             return {}
-        return {"logits": self.float_linear(self._norm(x, "norm", self.spec.eps).mean((1, 2)), "head")}
+        x = self._norm(x, "norm", self.spec.eps)
+        x = x.amax((1, 2)) if self.spec.pooling == "max" else x.mean((1, 2))
+        if self.spec.neck == "batch":
+            mean, variance, gain, bias = (self.weights[f"neck.{part}"] for part in ("mean", "var", "weight", "bias"))
+            x = F.batch_norm(x, mean, variance, gain, bias, eps=self.spec.neck_eps)
+        else:
+            x = self._norm(x, "neck", self.spec.neck_eps)
+        return {"logits": self.float_linear(x, "head")}
 
     def float_linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -84,7 +95,9 @@ class PlainSwin:
     def _norm(self, x: Tensor, name: str, eps: float) -> Tensor:
         if f"{name}.weight" not in self.weights:
             return x
-        return F.layer_norm(x, x.shape[-1:], self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], eps)
+        return F.layer_norm(
+            self.before_norm(x), x.shape[-1:], self.weights[f"{name}.weight"], self.weights[f"{name}.bias"], eps
+        )
 
     def _stem(self, x: Tensor) -> Tensor:
         patch, rule = self.spec.patch, self.spec.dialect.stem

@@ -42,10 +42,16 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
     plain = PlainSwin(spec, checkpoint.weights, logits, device)
     forward = live = _live_forward(checkpoint, size, logits)
     if forward:
-        name = f"the live {type(checkpoint.native.module).__name__}"
-    elif built := library_model(checkpoint, size, logits):
+        name = f"the live {type(checkpoint.native.original).__name__}"
+    elif built := library_model(checkpoint, size, logits and spec.usual_head):
         library, model = built
-        name, forward = f"{library} {version(library)}", library_forward(library, model.to(device), spec, logits)
+        name = f"{library} {version(library)}"
+        forward = trunk = library_forward(library, model.to(device), spec, logits and spec.usual_head)
+        if logits and not spec.usual_head:
+            name += " under a plain head"
+
+            def forward(x: torch.Tensor) -> Any:
+                return plain.stage_outputs(len(spec.stages) - 1, trunk(x)[-1].permute(0, 2, 3, 1))
     else:
         return Reference(PLAIN, plain, device)
 
@@ -60,7 +66,8 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
                 "Choose a size that it runs, or export its saved state_dict."
             ) from error
         if logits:
-            return {"logits": _logits_in(result)}
+            scores = _logits_in(result)
+            return {"logits": scores[:, None] if scores.ndim == 1 else scores}  # A lone output is often squeezed.
         # A backbone may return only some stages; the plain model stands in for the others.
         stages = {stage.width: stage_name(i) for i, stage in enumerate(spec.stages)}
         maps = {stages[y.shape[1]]: y for y in (result.values() if isinstance(result, Mapping) else result)}
@@ -86,6 +93,9 @@ def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward |
     if native.module is None:
         return None
     module: Any = copy.deepcopy(native.module).to("cpu", torch.float32).eval()
+    # Logits come from the adapters as the user runs them, which puts our merging to the test.
+    adapted = logits and native.original is not native.module
+    whole = copy.deepcopy(native.original).to("cpu", torch.float32).eval() if adapted else None
     path = native.prefix.split(".")[:-1]
     while path and path[0] in ("module", "_orig_mod"):
         module = module.get_submodule(path.pop(0))
@@ -101,10 +111,12 @@ def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward |
         return None  # Its own copy of Swin has other internals; transformers' Swin stands in.
     if library == "transformers":
         owner = module if logits or hasattr(module, "hidden_states_norms") else trunk
+        if whole is not None:
+            return library_forward(library, whole, spec, logits)
         parent = module.get_submodule(".".join(path[:-1]))
         return library_forward(library, parent if hasattr(parent, "hidden_states_norms") else owner, spec, logits)
     if logits:
-        return module
+        return module if whole is None else whole
     if library and spec.dialect.name.startswith(library):
         return library_forward(library, trunk, spec, logits)
     return trunk if any(f"{stage_name(i)}.norm.weight" in checkpoint.weights for i in range(len(spec.stages))) else None

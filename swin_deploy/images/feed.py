@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
-from swin_deploy.images.files import find_images, open_image
+from swin_deploy.images.decode import read_image, white_level
+from swin_deploy.images.depth import Levels
+from swin_deploy.images.files import list_images
 from swin_deploy.images.preprocess import normalise, resize
 from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.images.transforms import Transform, WrongSize, transformed
 from swin_deploy.support.progress import track
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Preprocessing
@@ -33,13 +37,24 @@ class ImageBatch:
 
 @dataclass(frozen=True)
 class Feed:
-    """An item is an image file, the seed of a synthetic image, or ready pixels."""
+    """An item is an image file, the seed of a synthetic image, or ready pixels.
+
+    With a `transform`, the eager model's input comes from that, and a synthetic image stands for a file.
+    """
 
     description: str
     items: Sequence[Path | int | Array]
     signature: Signature
     preprocessing: Preprocessing
     root: Path | None = None
+    skipped: tuple[str, ...] = ()
+    transform: Transform | None = None
+    levels: Levels = field(default_factory=Levels, compare=False)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know of the images that have been read so far."""
+        return [*self.skipped, *self.levels.warnings(self.signature.input_type == "uint8")]
 
     @classmethod
     def of(cls, folder: Path | None, signature: Signature, preprocessing: Preprocessing) -> Feed:
@@ -47,9 +62,15 @@ class Feed:
         if folder is None:
             count = max(SYNTHETIC_COUNT, min(signature.batch.min, _MOST_SYNTHETIC))
             return cls(f"{count} seeded synthetic images", range(count), signature, preprocessing)
-        paths = find_images(folder)
+        listing = list_images(folder)
+        paths = listing.images
         return cls(
-            f"{len(paths)} images from {printable(folder.resolve().name)}", paths, signature, preprocessing, folder
+            f"{len(paths)} images from {printable(folder.resolve().name)}",
+            paths,
+            signature,
+            preprocessing,
+            folder,
+            listing.notes,
         )
 
     def subset(self, items: Sequence[Path | int | Array]) -> Feed:
@@ -73,18 +94,37 @@ class Feed:
 
     def pixels(self, index: int) -> Array:
         item, signature = self.items[index], self.signature
-        if isinstance(item, Path):
-            return resize(open_image(item, signature.channels), signature.size, self.preprocessing)
+        if isinstance(item, Path) or self.transform:
+            return resize(self.image(index), signature.size, self.preprocessing)
         return dead_leaves(item, signature.size, signature.channels) if isinstance(item, int) else item
+
+    def image(self, index: int) -> Image.Image | Array:
+        """An item before any resizing. Synthetic ones are wide and tall by turns, so that a crop shows."""
+        item, white = self.items[index], self.preprocessing.full_scale
+        if isinstance(item, Path):
+            image = read_image(item, self.signature.channels)
+            if isinstance(image, np.ndarray) and image.dtype != np.uint8:
+                self.levels.add(image, white_level(image, white, item))
+            return image
+        if not isinstance(item, int):
+            return item
+        side = max(*self.signature.size, 64)
+        size = (side * 5 // 4 + item, side * 7 // 4 + 3 * item)
+        pixels = dead_leaves(item, size[::-1] if item % 2 else size, self.signature.channels)
+        return (pixels * (white / 255)).astype(np.uint16 if 255 < white <= 65535 else np.float32) if white else pixels
 
     def _batch(self, indices: list[int]) -> ImageBatch:
         pixels = np.stack([self.pixels(index) for index in indices]).astype(np.float32)
-        names = [self.name(index) for index in indices]
         if self.signature.input_type == "uint8":
             pixels = np.rint(pixels).clip(0, 255).astype(np.uint8)
-            return ImageBatch(names, pixels, normalise(pixels, self.preprocessing))
-        tensor = normalise(pixels, self.preprocessing)
-        return ImageBatch(names, tensor, tensor)
+        tensor = eager = normalise(pixels, self.preprocessing)
+        if self.transform:
+            theirs = [transformed(self.transform, self.image(index)) for index in indices]
+            if other := {image.shape[1:] for image in theirs} - {tensor.shape[2:]}:
+                raise WrongSize(f"your transform gives images of {'x'.join(map(str, other.pop()))}")
+            eager = np.stack(theirs)
+        names = [self.name(index) for index in indices]
+        return ImageBatch(names, pixels if self.signature.input_type == "uint8" else tensor, eager)
 
     def name(self, index: int) -> str:
         item = self.items[index]

@@ -1,51 +1,77 @@
-"""Image files and folders as people keep them."""
+"""Folders of images as people keep them."""
 
 from __future__ import annotations
 
 import os
+from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
 
-from swin_deploy.errors import InputError, first_line
+from swin_deploy.errors import InputError
+from swin_deploy.images.decode import open_image as open_image
 
 _SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 _SUFFIXES |= {".ppm", ".pgm", ".pnm"}
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The images under a folder in a fixed order, and how many other entries there were of each kind."""
+
+    images: list[Path]
+    skipped: Counter[str]
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        kinds = ", ".join(f"{count} {kind}" for kind, count in self.skipped.most_common(5))
+        return (f"Skipped {self.skipped.total()} entries that were not read as images: {kinds}.",) * bool(kinds)
 
 
 def find_images(folder: Path) -> list[Path]:
-    """Every image under a folder, in a fixed order. Hidden and other files are passed over."""
+    return list_images(folder).images
+
+
+def list_images(folder: Path) -> Listing:
+    """A part of the folder that cannot be seen is an error, since a score on the rest would mislead."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a folder of images.")
-    found, visited = [], set()
-    for root, folders, names in os.walk(folder, followlinks=True):
-        visited.add(os.path.realpath(root))
-        folders[:] = sorted(
-            name for name in folders if name[0] != "." and os.path.realpath(Path(root, name)) not in visited
-        )
-        found += [Path(root, name) for name in names if name[0] != "." and Path(name).suffix.lower() in _SUFFIXES]
-    if not found:
-        raise InputError(f"{folder} holds no images. Give a folder with JPEG, PNG, TIFF, BMP or WebP files.")
-    return sorted(found)
 
-
-def open_image(path: Path, channels: int) -> Image.Image:
-    """Decode an image upright, at 8 bits, with the model's channel count."""
-    if channels not in _MODES:
+    def refuse(error: OSError) -> None:
         raise InputError(
-            f"Image files give 1, 3 or 4 channels, and this model takes {channels}. "
-            "Leave out the images, and pass arrays to runner.run."
-        )
+            f"Cannot read {error.filename}: {error.strerror}. Mend its permissions, or move it."
+        ) from error
+
+    found, planes, visited, skipped = [], [], set(), Counter[str]()
+    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        visited.add(os.path.realpath(root))
+        shown = sorted(name for name in folders if name[0] != ".")
+        skipped["hidden"] += len(folders) - len(shown)
+        folders[:] = [name for name in shown if os.path.realpath(Path(root, name)) not in visited]
+        skipped["links to folders already read"] += len(shown) - len(folders)
+        for path in (Path(root, name) for name in names):
+            suffix = path.suffix.lower()
+            if path.name[0] == ".":
+                skipped["hidden"] += 1
+            elif not os.path.exists(path):
+                raise InputError(f"{path} is a dangling link, or cannot be reached. Mend or remove it.")
+            elif path.is_file() and (suffix in _SUFFIXES or (suffix == ".npy" and _axes(path) == 3)):
+                found.append(path)
+            elif path.is_file() and suffix == ".npy" and _axes(path) == 2:
+                planes.append(path)
+            else:
+                skipped[suffix or "with no suffix"] += 1
+    if found:  # Beside images, a matrix is likelier a table of labels or embeddings.
+        skipped[".npy"] += len(planes)
+    elif not planes:
+        raise InputError(f"{folder} holds no images. Give a folder with JPEG, PNG, TIFF, BMP, WebP or .npy files.")
+    return Listing(sorted(found or planes), +skipped)
+
+
+def _axes(path: Path) -> int:
+    """An array's rank. A damaged one counts as an image, so that reading it names the fault."""
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-        if image.mode == "F":
-            raise ValueError("floating-point pixels have no fixed range")
-        if image.mode.startswith("I"):
-            # Pillow's own conversion clips 16-bit values at 255 instead of scaling them.
-            image = Image.fromarray(np.rint(np.asarray(image).clip(0, 65535) / 257).astype(np.uint8))
-        return (image.convert("RGBA") if image.mode == "P" else image).convert(_MODES[channels])
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"Cannot read the image {path} ({first_line(error)}). Replace or remove it.") from error
+        return np.load(path, mmap_mode="r").ndim
+    except (OSError, ValueError, EOFError, AttributeError) as error:
+        return 0 if "Python objects" in str(error) else 3

@@ -8,38 +8,58 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
+from swin_deploy.images.decode import white_level
 from swin_deploy.values.spec import Array, Preprocessing, Size
 
 _MAX_RESIZED_PIXELS = 2**27
 
 
-def resize(image: Image.Image, size: Size, settings: Preprocessing) -> Array:
-    """Bring an image to the input size, as float32 pixels."""
+def resize(image: Image.Image | Array, size: Size, settings: Preprocessing) -> Array:
+    """Bring an image to the input size, as float32 pixels. Deep ones are scaled to 255, and never rounded."""
     height, width = size
+    if isinstance(image, Image.Image):
+        bands = list(image.split())
+    else:
+        if image.dtype != np.uint8:
+            image = image.astype(np.float32) * np.float32(255 / white_level(image, settings.full_scale, "An image"))
+        bands = [Image.fromarray(np.ascontiguousarray(band)) for band in image.transpose(2, 0, 1)]
+    own_columns, own_rows = bands[0].size
 
     def scaled(columns: int, rows: int) -> Array:
         if columns * rows > _MAX_RESIZED_PIXELS:
-            raise InputError(f"An image of {image.width}x{image.height} is too narrow to crop. Remove it.")
+            raise InputError(f"An image of {own_columns}x{own_rows} is too narrow to crop. Remove it.")
         # Band by band, or Pillow would weight the colours by the fourth channel.
         method = Image.Resampling[settings.interpolation.upper()]
-        return np.stack([np.asarray(band.resize((columns, rows), method)) for band in image.split()], axis=-1)
+        return np.stack([np.asarray(band.resize((max(columns, 1), max(rows, 1)), method)) for band in bands], axis=-1)
+
+    def padded(pixels: Array, fill: Array, share: float) -> Array:
+        """At least the input size, with this share of the padding before the image."""
+        canvas = np.full((max(height, len(pixels)), max(width, pixels.shape[1]), len(bands)), fill, np.float32)
+        top, left = (int(share * (outer - inner)) for outer, inner in zip(canvas.shape[:2], pixels.shape, strict=False))
+        canvas[top : top + len(pixels), left : left + pixels.shape[1]] = pixels
+        return canvas
 
     if settings.resize == "squash":
         return scaled(width, height).astype(np.float32)
     if settings.resize == "fit":
-        factor = min(height / image.height, width / image.width)
-        pixels = scaled(*(max(int(side * factor + 0.5), 1) for side in image.size))
-        canvas = np.full((height, width, pixels.shape[2]), 255 * np.array(settings.mean, np.float32))
-        canvas[: len(pixels), : pixels.shape[1]] = pixels
-        return canvas
-    rows, columns = (math.floor(side / settings.crop_fraction + 1e-6) for side in size)
-    if rows * image.width >= columns * image.height:
-        columns = rows * image.width // image.height
+        factor = min(height / own_rows, width / own_columns)
+        pixels = scaled(int(own_columns * factor + 0.5), int(own_rows * factor + 0.5))
+        return padded(pixels, 255 * np.array(settings.mean, np.float32), 0)
+    rows = math.floor(height / settings.crop_fraction + 1e-6)
+    columns = math.floor(width / (settings.width_fraction or settings.crop_fraction) + 1e-6)
+    if settings.resize == "border":
+        ratio = max(own_rows / rows, own_columns / columns)
+        pixels = scaled(round(own_columns / ratio), round(own_rows / ratio))
+        pixels = padded(pixels, np.rint(255 * np.array(settings.mean)), 0.5)
+    elif settings.resize == "squash-crop":
+        pixels = scaled(columns, rows)
+    elif rows * own_columns >= columns * own_rows:
+        pixels = scaled(rows * own_columns // own_rows, rows)
     else:
-        rows = columns * image.height // image.width
+        pixels = scaled(columns, columns * own_rows // own_columns)
     halve = round if settings.crop_offset == "round" else math.floor
-    top, left = halve((rows - height) / 2), halve((columns - width) / 2)
-    return scaled(columns, rows)[top : top + height, left : left + width].astype(np.float32)
+    top, left = halve((len(pixels) - height) / 2), halve((pixels.shape[1] - width) / 2)
+    return pixels[top : top + height, left : left + width].astype(np.float32)
 
 
 def normalise(pixels: Array, settings: Preprocessing) -> Array:

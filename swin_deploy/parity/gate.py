@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from swin_deploy.errors import InputError, UnavailableError, require
 from swin_deploy.gpu.device import find_gpu
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import kernels_available
-from swin_deploy.parity.truth import classes_of
+from swin_deploy.parity.accuracy import Truth
 from swin_deploy.runners import open_runner
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
@@ -26,7 +25,7 @@ from swin_deploy.values.options import Batch
 from swin_deploy.values.recipes import FP32, PROVIDER_ROUTES, RECIPES, Recipe, Route
 from swin_deploy.values.results import Check, StageResult
 from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.values.spec import Array, Arrays, Task
 
 MIN_SQNR = {recipe.precision: recipe.tolerance.outputs for recipe in RECIPES}
 # One image may fall this far below the limit on all of them together.
@@ -51,6 +50,7 @@ class Candidate:
     min_agreement: float | None = None
     route: Route | None = None
     check: Check = "outputs"
+    min_accuracy: float | None = None
 
 
 @contextmanager
@@ -59,8 +59,10 @@ def bundle_paths(
 ) -> Iterator[list[Candidate]]:
     """Every way that users can run a bundle. A provider that is named must work."""
     manifest = bundle.manifest
-    if min_agreement is not None and "logits" not in manifest.signature.outputs:
-        raise InputError("A features bundle has no top-1 class to agree on. Drop --min-agreement.")
+    if min_agreement is not None and ("logits" not in manifest.signature.outputs or manifest.task == "regression"):
+        raise InputError(
+            "A bundle of features or of a regression has no top-1 class to agree on. Drop --min-agreement."
+        )
     recipe = manifest.recipe
     paths: dict[Route, Runner | str] = {}
     with ExitStack() as stack:
@@ -127,15 +129,18 @@ def compare_with_eager(
         results = [reference(image[None]) for image in pixels]
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
-    tallies = _tally(candidates, feed, one_by_one, lambda output: output)
-    truth, notes = None, []
-    if (most := affordable(feed.signature).batch.max) < feed.signature.batch.min:
-        notes.append(f"To bound memory, the graph ran on batches of up to {most}, not {feed.signature.batch.min}.")
-    if feed.root and (shape := feed.signature.outputs.get("logits")):
-        paths = [item for item in feed.items if isinstance(item, Path)]
-        truth, note = classes_of(paths, feed.root, shape[0], bundle.manifest.labels)
-        notes.append(note)
-    return [_judge(candidate, tally, truth) for candidate, tally in zip(candidates, tallies, strict=True)], notes
+    truth = Truth.of(bundle.manifest, feed, required=any(c.min_accuracy is not None for c in candidates))
+    tallies = _tally(candidates, feed, one_by_one, lambda output: output, bundle.manifest.task)
+    judged = list(zip(candidates, tallies, strict=True))
+    last = [tally for candidate, tally in judged if isinstance(candidate.runner, Runner)][-1]
+    return [_judge(candidate, tally, truth.classes) for candidate, tally in judged], [*feed.notes, *truth.notes(last)]
+
+
+def batch_notes(paths: Sequence[Candidate], signature: Signature) -> list[str]:
+    ran = [path.runner.manifest.signature.batch for path in paths if isinstance(path.runner, Runner)]
+    if (most := min(batch.max for batch in ran)) < signature.batch.min:
+        return [f"To bound memory, the graph ran on batches of up to {most}, not {signature.batch.min}."]
+    return []
 
 
 def compare_with_samples(bundle: Bundle, candidates: Sequence[Candidate]) -> list[StageResult]:
@@ -174,9 +179,10 @@ def _tally(
     feed: Feed,
     expected: Callable[[Array, slice], Arrays],
     reduce: Callable[[Array], Array],
+    task: Task = "single-label",
 ) -> list[Tally]:
     # Synthetic images have no clear class, so their top-1 flips on rounding and says nothing.
-    tallies, done = [Tally(classify=feed.root is not None) for _ in candidates], 0
+    tallies, done = [Tally(classify=feed.root is not None, task=task) for _ in candidates], 0
     for batch in replace(feed, signature=affordable(feed.signature)).batches("Comparing"):
         wanted = expected(batch.eager_input, slice(done, done := done + len(batch.names)))
         for candidate, tally in zip(candidates, tallies, strict=True):
@@ -190,7 +196,7 @@ def _judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> Stage
     if isinstance(candidate.runner, str):
         return StageResult(candidate.name, "not run", candidate.runner, check=candidate.check, path=candidate.route)
     limit, outputs, agreement = candidate.min_sqnr, tally.outputs, tally.agreement
-    worst = sorted(tally.images, key=lambda image: image.sqnr)[:_WORST_IMAGES]
+    worst = tally.worst_first()[:_WORST_IMAGES]
     problems = [f"{name} has {value:.1f} dB, below {limit:g}" for name, value in outputs.items() if value < limit]
     if not problems and worst[0].sqnr < limit - IMAGE_ALLOWANCE_DB:
         problems.append(
@@ -198,6 +204,11 @@ def _judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> Stage
         )
     if agreement is not None and agreement < (candidate.min_agreement or 0):
         problems.append(f"agreement is {agreement:.2f}%, below {candidate.min_agreement:g}%")
+    accuracy = tally.accuracy(truth) if truth else ()
+    if accuracy and accuracy[0].bundle < (candidate.min_accuracy or 0):
+        problems.append(
+            f"accuracy ({accuracy[0].title}) is {accuracy[0].bundle:.2f}%, below {candidate.min_accuracy:g}%"
+        )
     return StageResult(
         candidate.name,
         "failed" if problems else "passed",
@@ -207,7 +218,7 @@ def _judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> Stage
         agreement=agreement,
         outputs=outputs,
         worst_images=tuple(worst),
-        accuracy=tally.accuracy(truth) if truth else (),
+        accuracy=accuracy,
         check=candidate.check,
         path=candidate.route,
     )

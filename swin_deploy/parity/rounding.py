@@ -12,6 +12,7 @@ from torch import Tensor
 
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import QuantisedLinear
+from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.exporters.packing import integer_weights
 from swin_deploy.kernels.contract import GROUP
 from swin_deploy.values.checkpoint import Checkpoint
@@ -31,6 +32,12 @@ class Rounding:
         self._gelu = checkpoint.spec.activation == "gelu"
         # Every path runs one half block before any runs the next, and that has two layers.
         self._int8_weight = functools.lru_cache(2)(self._dequantised)
+
+    def prepare(self, model: PlainSwin) -> None:
+        """Round the rest of a model as the graph does. A norm can magnify the rounding of its input."""
+        if self._recipe.half:
+            model.before_norm = _half
+            model.weights |= {name: _half(t) for name, t in model.weights.items() if t.ndim != 2}
 
     def linear(self, kernels: str | None) -> Linear | None:
         """A layer as these kernels or else the standard operators compute it, or None if nothing is rounded."""
@@ -73,4 +80,4 @@ def _rounded(x: Tensor, axis: int | None, steps: int) -> Tensor:
 
 def _half(x: Tensor) -> Tensor:
     """FP16's precision without its range, since the graph keeps in FP32 whatever would not fit."""
-    return (x.view(torch.int32) + 0x1000).bitwise_and_(~0x1FFF).view(torch.float32)
+    return (x.contiguous().view(torch.int32) + 0x1000).bitwise_and_(~0x1FFF).view(torch.float32)

@@ -6,15 +6,19 @@ A bundle travels, so it holds only the name of a checkpoint's file. The whole pa
 from __future__ import annotations
 
 import hashlib
+import json
 import os
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
 
 from swin_deploy.bundle.manifest import Manifest, Source
 from swin_deploy.errors import InputError, require
 from swin_deploy.images.feed import printable
-from swin_deploy.support.textfiles import write_file
+from swin_deploy.support.textfiles import read_text, write_file
 from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.guesses import topic_of
 from swin_deploy.values.options import Overrides
 
 
@@ -31,21 +35,30 @@ def describe_source(checkpoint: Checkpoint, given: Overrides) -> Source:
         "qk_scale": spec.qk_scale,
         "norm_eps": spec.eps if spec.eps == spec.outer_eps else None,
         "activation": spec.activation,
+        "pooling": spec.pooling,
+        "unused": given.unused and list(given.unused),
     }
-    name = printable(Path(checkpoint.name).name) if checkpoint.kind == "path" else checkpoint.name
+    name = _bare(checkpoint.name) if checkpoint.kind == "path" else checkpoint.name
     facts = (checkpoint.guesses, checkpoint.left_out, checkpoint.kind, checkpoint.revision)
-    return Source(name, checkpoint.sha256, spec.version, overrides, *facts)
+    return Source(name, checkpoint.sha256, spec.version, overrides, *facts, tuple(map(topic_of, checkpoint.guesses)))
 
 
-def remember_source(checkpoint: Checkpoint, source: Source) -> None:
-    """Note where a checkpoint lies. Where that cannot be written, `verify` needs --model."""
-    if checkpoint.kind == "path":
-        with suppress(InputError):
-            write_file(_note(source), os.fsencode(checkpoint.name))
+def remember_source(source: Source, place: str, base: str | None = None) -> None:
+    """Note where a checkpoint lies, and an adapter's base. Where that cannot be written, `verify` needs --model."""
+    with suppress(InputError):
+        write_file(_note(source), json.dumps({"place": place, "base": base}).encode())
+
+
+def without_path(source: Source) -> Source:
+    """For a manifest from a release that stored the whole path."""
+    if source.kind != "path" or (bare := replace(source, name=_bare(source.name))) == source:
+        return source
+    remember_source(bare, source.name)
+    return bare
 
 
 def reopen_source(manifest: Manifest, model: object = None) -> Checkpoint:
-    """Load the checkpoint that a bundle was exported from, or `model` if it has moved."""
+    """Load the checkpoint that a bundle was exported from, or `model`. Only the latter can name code to run."""
     require("torch", "Comparing with the eager model")
     from swin_deploy.sources import load_source
 
@@ -53,27 +66,47 @@ def reopen_source(manifest: Manifest, model: object = None) -> Checkpoint:
     remedy = "Pass --model with the checkpoint that the bundle was exported from."
     if model is None and source.kind == "live":
         raise InputError(f"The bundle was exported from a live module. {remedy}")
-    pinned = {"revision": source.revision} if model is None or model == source.name else {}
+    if model is None and source.kind == "function":
+        raise InputError(
+            f"The bundle was exported from {source.name}, and a bundle never runs code. Name it with --model."
+        )
+    noted: dict[str, Any] = {}
+    with suppress(InputError):
+        noted = read_text(_note(source), json.loads)
+    local = [Path(place) for place in (noted.get("place"), source.name) if place and os.path.exists(place)]
+    # The bundle has its own preprocessing, so whatever the source's configs say of that is beside the point.
+    settings = source.overrides | {"resize": "squash", "mean": 0.5, "std": 0.5}
     problem = InputError(f"{source.title}, which the bundle was exported from, is not to be found here.")
-    for place in _places(source) if model is None else [model]:
+    for place in [model] if model is not None else [source.name] if source.kind == "hub" else local:
+        stored = isinstance(place, (str, os.PathLike))
+        own = {"revision": source.revision} if place == source.name and not os.path.exists(source.name) else {}
+        if stored and (model is None or Path(str(place), "adapter_config.json").exists()):
+            own["base"] = noted.get("base")
         try:
-            checkpoint = load_source(place, Overrides.take(source.overrides | pinned))
+            checkpoint = load_source(place, Overrides.take(settings | own), run_code=model is not None)
         except InputError as error:
             problem = error
             continue
-        if checkpoint.sha256 == source.sha256:
+        if checkpoint.head_problem and "logits" in manifest.signature.outputs:
+            raise InputError(f"This bundle's logits are in doubt, so export it again. {checkpoint.head_problem}")
+        if checkpoint.sha256 == source.sha256 or _same_but_for_head(checkpoint, source):
             return checkpoint
         problem = InputError(f"{Path(checkpoint.name).name} holds other weights than the bundle.")
     raise InputError(f"{problem}\n{remedy}") from problem
 
 
-def _places(source: Source) -> list[object]:
-    if source.kind == "hub":
-        return [source.name]
-    paths = [Path(source.name)]
-    with suppress(OSError):
-        paths.insert(0, Path(os.fsdecode(_note(source).read_bytes())))
-    return [path for path in paths if os.path.exists(path)]
+def _same_but_for_head(checkpoint: Checkpoint, source: Source) -> bool:
+    """Earlier releases left out a neck, and at times the head too. The outputs will show if that mattered."""
+    for parts in (("neck.",), ("neck.", "head.")) if source.left_out else ():
+        weights = {name: array for name, array in checkpoint.weights.items() if not name.startswith(parts)}
+        if replace(checkpoint, weights=weights).sha256 == source.sha256:
+            return True
+    return False
+
+
+def _bare(path: str) -> str:
+    """The dot keeps any release from taking a file's name for a hub's."""
+    return f"./{printable(PureWindowsPath(path).name)}"
 
 
 def _note(source: Source) -> Path:

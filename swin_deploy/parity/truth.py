@@ -11,22 +11,57 @@ from pathlib import Path
 
 def classes_of(images: Sequence[Path], root: Path, classes: int, labels: Sequence[str]) -> tuple[list[int] | None, str]:
     """The class of every image and how it was read, or None and the reason."""
+    names, table, how = _reading(images, root, classes, labels)
+    if not table:
+        return None, f"No accuracy: {how}."
+    return [table[name] for name in names], f"Classes were read from folder names as {how}."
+
+
+def in_text_order(images: Sequence[Path], root: Path, classes: int, labels: Sequence[str]) -> list[int] | None:
+    """The classes that ImageFolder would give numbered folders, where it may have been used and would differ."""
+    names, table, _ = _reading(images, root, classes, labels)
+    numbers = sorted(map(str, range(classes)))
+    if not table or not table.keys() <= set(numbers) or _by_label(list(table), labels):
+        return None
+    if _named(labels) and len(table) < classes:  # Training had names, so these are not its folders.
+        return None
+    order = {name: index for index, name in enumerate(numbers)}
+    return [order[name] for name in names] if any(order[name] != index for name, index in table.items()) else None
+
+
+def _reading(
+    images: Sequence[Path], root: Path, classes: int, labels: Sequence[str]
+) -> tuple[list[str], dict[str, int] | None, str]:
+    """Each image's folder, the class of each folder, and how that was found or why it was not."""
     folders = [image.relative_to(root).parts[:-1] for image in images]
     if not all(folders):
-        return None, "No accuracy: not every image is in a class folder."
-    reasons = []
-    for level in (0, -1):
-        names = [parts[level] for parts in folders]
-        table, how = _table(sorted(set(names)), classes, labels)
-        if table:
-            return [table[name] for name in names], f"Classes were read from folder names as {how}."
-        reasons.append(how)
-    return None, f"No accuracy: {reasons[0]}."
+        return [], None, "not every image is in a class folder"
+    levels = [[parts[level] for parts in folders] for level in (0, -1)]
+    readings = [(names, *_table(sorted(set(names)), classes, labels)) for names in levels]
+    if found := next((reading for reading in readings if reading[1]), None):
+        return found
+    if not _named(labels) and len(distinct := sorted(set(levels[0]))) == classes and levels[0] == levels[1]:
+        return levels[0], {name: index for index, name in enumerate(distinct)}, "ImageFolder would, in sorted order"
+    return readings[0]
+
+
+def _named(labels: Sequence[str]) -> bool:
+    """transformers makes up LABEL_0 and so on for a model that has no names."""
+    return any(label != f"LABEL_{index}" for index, label in enumerate(labels))
+
+
+def _by_label(names: list[str], labels: Sequence[str]) -> bool:
+    known = _known(labels)
+    return all(_plain(name) in known for name in names)
+
+
+def _known(labels: Sequence[str]) -> dict[str, int]:
+    return _unique([label.partition(",")[0] for label in labels]) | _unique(labels)
 
 
 def _table(names: list[str], classes: int, labels: Sequence[str]) -> tuple[dict[str, int] | None, str]:
-    known = _unique([label.partition(",")[0] for label in labels]) | _unique(labels)
-    if all(_plain(name) in known for name in names):
+    known = _known(labels)
+    if _by_label(names, labels):
         return {name: known[_plain(name)] for name in names}, "labels"
     if all(name.isdecimal() and int(name) < classes for name in names):
         return {name: int(name) for name in names}, "class indices"

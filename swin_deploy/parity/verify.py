@@ -10,13 +10,14 @@ from typing import Any
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.samples import read_samples, read_scales
 from swin_deploy.bundle.store import Bundle
-from swin_deploy.errors import InputError, require
+from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity import gate
 from swin_deploy.parity.source import reopen_source
 from swin_deploy.support.progress import step
 from swin_deploy.values.checkpoint import Checkpoint
-from swin_deploy.values.options import Limits, reject_unknown
+from swin_deploy.values.guesses import basis_of
+from swin_deploy.values.options import Depth, Limits, reject_unknown
 from swin_deploy.values.recipes import FP32
 from swin_deploy.values.results import BlockResult, ParityReport, StageResult
 
@@ -28,17 +29,18 @@ def verify_bundle(
     model: object = None,
     provider: str | None = None,
     layers: bool = False,
+    transform: object = None,
     **keywords: Any,
 ) -> ParityReport:
     """Only `data`, `model` and `layers` need torch and the checkpoint. Limits default to those of the export."""
     manifest = bundle.manifest
-    limits = Limits.take(keywords)
+    limits, depth = Limits.take(keywords), Depth.take(keywords)
     reject_unknown(keywords)
-    if limits.min_agreement is not None and data is None:
-        raise InputError("Agreement means something only on real images. Add --data, or drop --min-agreement.")
-    feed = Feed.of(None if data is None else Path(data), manifest.signature, manifest.preprocessing)
-    eager = data is not None or model is not None
+    limits.check_images(data is not None, "--data")
+    feed = Feed.of(None if data is None else Path(data), manifest.signature, depth.applied(manifest.preprocessing))
+    eager = data is not None or model is not None or transform is not None
     checkpoint = reopen_source(manifest, model) if eager or layers else None
+    basis = manifest.parity.basis if manifest.parity else None
 
     min_sqnr = manifest.min_sqnr if limits.min_sqnr is None else limits.min_sqnr
     # A limit that is given beside images is meant for those images.
@@ -55,13 +57,18 @@ def verify_bundle(
         compared: list[StageResult] = []
         if checkpoint and eager:
             from swin_deploy.eager.reference import reference_for
+            from swin_deploy.parity.images import compare_on_images, with_transform
 
+            checkpoint = with_transform(checkpoint, transform)
             reference = reference_for(checkpoint, manifest.signature.size, "logits" in manifest.signature.outputs)
             with step(f"Comparing with {reference.name} on {feed.description}"):
-                compared, notes = gate.compare_with_eager(bundle, paths, reference, feed)
+                compared, notes = compare_on_images(bundle, checkpoint, reference, paths, feed, limits.min_accuracy)
             name = reference.name
+            # The source was opened with the export's settings, so the guesses are the export's.
+            basis = basis_of(manifest.source.topical_guesses, reference.own, bool(checkpoint.transform))
         else:
             feed = read_samples(bundle)[0]
+        notes += gate.batch_notes(paths, manifest.signature)
     if checkpoint:
         stages += _each_block(bundle, checkpoint)
     stages += compared
@@ -78,7 +85,7 @@ def verify_bundle(
         faulty = {name for stage in stages for name in stage.faulty}
         blocks = [replace(block, diverges=block.diverges or block.name in faulty) for block in blocks]
         notes.append(f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in {ran}.")
-    return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes))
+    return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes), basis)
 
 
 def _sample_limit(manifest: Manifest, path: gate.Candidate, wanted: float) -> float:

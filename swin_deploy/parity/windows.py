@@ -90,6 +90,7 @@ def _score(
 ) -> dict[Route, list[_Score]]:
     manifest, spec = bundle.manifest, checkpoint.spec
     exact, rounded = (PlainSwin(spec, checkpoint.weights, "logits" in manifest.signature.outputs) for _ in range(2))
+    rounding.prepare(rounded)
     steps = list(exact.half_steps())
     model = ir.load(bundle.path / MODEL)
     values = _step_values(model.graph, [(name, half) for name, half, _, _ in steps])
@@ -121,7 +122,7 @@ def _score(
             signal = _energy(wanted - trace.stream if half else wanted)
             innocent = 0 * signal
             linear = rounding.linear(trace.kernels if producer and producer.domain == DOMAIN else None)
-            if linear and name != "stem":
+            if linear:
                 rounded.linear = linear
                 innocent = _energy(rounded_step(trace.stream).sub_(wanted))
             trace.stream = torch.from_numpy(trace.tensors.pop(f"probe/{value.name}")).reshape(wanted.shape)
@@ -131,6 +132,9 @@ def _score(
             if half == "MLP" and name in ends:
                 for output, y in exact.stage_outputs(ends[name], trace.stream).items():
                     signal, error = (_energy(t).sum() for t in (y, torch.from_numpy(trace.tensors[output]) - y))
+                    if output == "logits":  # A lone logit may be near zero by chance, so take their usual size.
+                        anything = torch.randn(16, 1, 1, wanted.shape[-1], generator=torch.Generator().manual_seed(0))
+                        signal = max(signal, _energy(exact.stage_outputs(ends[name], anything)[output]).mean())
                     limit = -10 * float(np.log10(floor + blur))
                     trace.scores.append(_Score(output, "output", "all", decibels(signal, error), limit))
     return {route: trace.scores for route, trace in traces.items()}

@@ -15,11 +15,13 @@ import onnxruntime
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import check_replaceable, staged_bundle
 from swin_deploy.bundle.store import MODEL, Bundle, check_not_in_bundle, seal
+from swin_deploy.errors import InputError
 from swin_deploy.exporters.graph import signature_of
 from swin_deploy.exporters.simplify import check_file
 from swin_deploy.exporters.tensorrt import choose_target
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.admission import gated
+from swin_deploy.parity.images import with_transform
 from swin_deploy.parity.source import describe_source, remember_source
 from swin_deploy.pipeline.graphs import Job, write_graphs
 from swin_deploy.pipeline.memory import check_memory
@@ -33,6 +35,8 @@ from swin_deploy.version import VERSION
 
 
 def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:
+    keywords = dict(keywords)
+    transform = keywords.pop("transform", None)
     request, output = parse_request(keywords), Path(output)
     options = request.graph
     check_replaceable(output)
@@ -45,10 +49,14 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     target = choose_target(request.engine, request.recipe) if request.builds_plan else None
 
     with step("Loading the checkpoint"):
-        checkpoint = load_source(DEFAULT_MODEL if model is None else model, request.overrides)
+        checkpoint = load_source(DEFAULT_MODEL if model is None else model, request.overrides, run_code=True)
+    checkpoint = with_transform(checkpoint, transform)
     spec = checkpoint.spec
     for line in (*(f"Assuming: {guess}" for guess in checkpoint.guesses), *checkpoint.left_out_summary):
         log.info("  %s", line)
+    # A head that was left out whole leaves a backbone. One that is only in doubt must not vanish unasked.
+    if (problem := checkpoint.head_problem) and (options.outputs == "logits" or not (options.outputs or problem.deep)):
+        raise InputError(str(problem))
     check_memory(checkpoint, options.size or spec.size)
     static = pin(spec, checkpoint.weights, options.size or spec.size)
     outputs = options.outputs or ("logits" if spec.classes else "features")
@@ -65,6 +73,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         opset=options.opset,
         preprocessing=spec.preprocessing,
         labels=spec.labels,
+        task=spec.task,
         tools=_tool_versions(),
         min_sqnr=min_sqnr,
         sample_min_sqnr=min_sqnr,
@@ -80,7 +89,8 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         if target:
             bundle = add_plan(bundle, target, request.engine)
         manifest = seal(gated(bundle, checkpoint, fp32, scales, feed, request.limits))
-    remember_source(checkpoint, manifest.source)
+    if checkpoint.kind == "path" or checkpoint.base:
+        remember_source(manifest.source, checkpoint.name, checkpoint.base)
     return Bundle(output, manifest)
 
 

@@ -12,6 +12,7 @@ from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, check_not_in_
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
 from swin_deploy.parity import gate
+from swin_deploy.parity.source import without_path
 from swin_deploy.support.progress import step
 from swin_deploy.values.options import EngineOptions, reject_unknown
 from swin_deploy.values.results import ParityError
@@ -41,7 +42,10 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
         report = replace(report, stages=(*(s for s in report.stages if s.path != "engine"), *engine))
         if not report.passed:
             raise ParityError(report, "The bundle is unchanged. Try another TensorRT version, or a higher --precision.")
-        return Bundle(old.path, seal(Bundle(folder, replace(bundle.manifest, parity=report))))
+        return Bundle(
+            old.path,
+            seal(Bundle(folder, replace(bundle.manifest, parity=report, source=without_path(old.manifest.source)))),
+        )
 
 
 def add_plan(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:

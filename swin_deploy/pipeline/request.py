@@ -54,8 +54,9 @@ def parse_request(keywords: dict[str, Any]) -> Request:
     for folder in filter(None, (request.limits.check_data, calibration.calibration_data)):
         find_images(folder)
 
-    if request.limits.min_agreement is not None and not request.limits.check_data:
-        raise InputError("Agreement means something only on real images. Add --check-data, or drop --min-agreement.")
+    request.limits.check_images(bool(request.limits.check_data), "--check-data")
+    if request.overrides.full_scale and graph.input_type == "uint8":
+        raise InputError("--input-type uint8 would round deep images to 8 bits. Drop it, or --full-scale.")
     recipe = request.recipe
     if not recipe.has_engine and (given := sorted(request.engine.model_fields_set)):
         raise InputError(f"{flag(given[0])} is for TensorRT. Add --backend tensorrt, or drop it.")

@@ -89,7 +89,7 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
 
 
 def _thumbnail(pixels: np.ndarray) -> str:
-    image = Image.fromarray((pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]).astype(np.uint8))
+    image = Image.fromarray((pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]).clip(0, 255).astype(np.uint8))
     image.thumbnail(_THUMBNAIL)
     image.save(encoded := io.BytesIO(), "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

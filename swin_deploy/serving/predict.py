@@ -9,37 +9,51 @@ from typing import Any
 import numpy as np
 
 from swin_deploy.images.feed import Feed
-from swin_deploy.images.files import find_images
+from swin_deploy.images.files import list_images
 from swin_deploy.runners.base import Runner
-from swin_deploy.values.spec import Array
+from swin_deploy.support.progress import log
+from swin_deploy.values.options import Depth
+from swin_deploy.values.spec import Array, Task
 
 
-def predict(runner: Runner, paths: Sequence[Path], top: int) -> list[dict[str, Any]]:
+def predict(runner: Runner, paths: Sequence[Path], top: int, depth: Depth | None = None) -> list[dict[str, Any]]:
     """For each image, the likeliest classes, or a features bundle's output statistics. Folders are searched."""
     manifest = runner.manifest
-    files = [file for path in paths for file in (find_images(path) if path.is_dir() else [path])]
+    listings = {path: list_images(path) for path in paths if path.is_dir()}
+    files = [file for path in paths for file in (listings[path].images if path in listings else [path])]
+    settings = depth.applied(manifest.preprocessing) if depth else manifest.preprocessing
+    skipped = tuple(note for listing in listings.values() for note in listing.notes)
+    feed = Feed("images", files, manifest.signature, settings, skipped=skipped)
     results: list[dict[str, Any]] = []
-    for batch in Feed("images", files, manifest.signature, manifest.preprocessing).batches("Predicting", [8]):
+    for batch in feed.batches("Predicting", [8]):
         outputs = runner.run_some(batch.graph_input)
         for row, name in enumerate(batch.names):
             if "logits" in outputs:
-                results.append({"image": name, "classes": _likeliest(outputs["logits"][row], manifest.labels, top)})
+                classes = _classes(outputs["logits"][row], manifest.labels, manifest.task, top)
+                results.append({"image": name, "classes": classes})
             else:
                 results.append({"image": name, "outputs": {key: _describe(y[row]) for key, y in outputs.items()}})
+    for note in feed.notes:
+        log.warning("%s", note)
     return results
 
 
-def _likeliest(logits: Array, labels: Sequence[str], top: int) -> list[dict[str, Any]]:
-    weights = np.exp(logits - logits.max())
-    return [
+def _classes(logits: Array, labels: Sequence[str], task: Task, top: int) -> list[dict[str, Any]]:
+    """The likeliest classes. A regression has all its values instead, in their order and with no probability."""
+    entries: list[dict[str, Any]] = [
         {
             "index": index,
             "label": labels[index] if labels else str(index),
-            "probability": float(weights[index] / weights.sum()),
+            "probability": None,
             "logit": float(logits[index]),
         }
-        for index in np.argsort(-logits, kind="stable")[:top].tolist()
+        for index in (range(len(logits)) if task == "regression" else np.argsort(-logits, kind="stable")[:top].tolist())
     ]
+    if task == "regression":
+        return [entry | {"value": entry["logit"]} for entry in entries]
+    weights = np.exp(logits - logits.max())
+    shares = np.exp(-np.logaddexp(0, -logits)) if task == "multi-label" else weights / weights.sum()
+    return [entry | {"probability": float(shares[entry["index"]])} for entry in entries]
 
 
 def _describe(output: Array) -> dict[str, Any]:

@@ -3,81 +3,97 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from torch import nn
-
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.sources import files
 from swin_deploy.sources.architecture import read_architecture
+from swin_deploy.sources.buffers import screened
 from swin_deploy.sources.guesses import complete_spec
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.hub_configs import folder_hints
 from swin_deploy.sources.labels import read_labels
-from swin_deploy.sources.layouts import translate
+from swin_deploy.sources.layouts import Translation, translate
 from swin_deploy.sources.live import module_hints
 from swin_deploy.sources.microsoft_config import config_hints, yaml_hints
-from swin_deploy.values.checkpoint import Checkpoint, Native, SourceKind
+from swin_deploy.sources.origins import Origin, open_source
+from swin_deploy.sources.timm_config import training_hints
+from swin_deploy.values.checkpoint import Checkpoint, Native
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.options import MAX_WINDOW, Overrides
 from swin_deploy.values.spec import Array, Preprocessing, Spec
 
 __all__ = ["load_source"]
 
+# A mean or deviation may pass 1 by a little. One on a scale of 0 to 255 passes this.
+_LARGEST_STATISTIC = 2
 
-def load_source(source: object, overrides: Overrides | None = None) -> Checkpoint:
-    """Load a file, folder, hub name or live module."""
+
+def load_source(source: object, overrides: Overrides | None = None, *, run_code: bool = False) -> Checkpoint:
+    """Load a file, folder, hub name or live module; with `run_code`, also what `file.py:function` returns."""
     overrides = overrides or Overrides.take({})
     stated = _stated_hints(overrides)
-    local = isinstance(source, (str, os.PathLike)) and Path(source).expanduser().exists()
-    kind: SourceKind = "live" if isinstance(source, nn.Module) else "path" if local else "hub"
-    if overrides.revision and kind != "hub":
-        raise InputError("--revision is for a hub name, and this model is not one. Drop it.")
-    if isinstance(source, nn.Module):
-        name, contents = f"<live {type(source).__name__}>", files.Contents(dict(source.state_dict()))
-    elif isinstance(source, (str, os.PathLike)):
-        name = os.fspath(source)
-        path = files.locate(name, overrides.revision)
-        name = os.path.abspath(os.path.expanduser(name)) if local else name
-        contents = files.read(path, overrides.weights)
-    else:
-        raise InputError(f"A {type(source).__name__} is not a model. Give a path, hub name or nn.Module.")
-
-    found = translate(contents.tensors, overrides.head)
+    origin = open_source(source, overrides, run_code)
+    tensors, assumed = screened(origin.contents.tensors, overrides.unused or ())
+    found = translate(tensors, overrides.head, judged=origin.module is not None)
     architecture = read_architecture(found)
     try:
-        if isinstance(source, nn.Module):
-            hints = module_hints(source, found)
-        elif isinstance(contents.config, Mapping) and "MODEL" in contents.config:
-            hints = config_hints(contents.config)
-        else:
-            hints = folder_hints(path.parent, found.layout)
+        hints = _found_hints(origin, found)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"The config of {name} is not supported: {first_line(error)}.") from error
-    if architecture.classes and hints.labels and len(hints.labels) != architecture.classes:
+        raise InputError(f"The config of {origin.name} is not supported: {first_line(error)}.") from error
+    problem = None if found.head_key else found.head_problem
+    if problem or (architecture.classes and hints.labels and len(hints.labels) != architecture.classes):
         hints = replace(hints, labels=None, classes=None)  # The head was replaced, and the config was not told.
-    spec, guesses = complete_spec(architecture, found, hints | stated)
+    if problem and stated.labels:
+        raise InputError(str(problem))
+    hints |= stated
+    spec, guesses = complete_spec(architecture, found, hints)
     if max(stage.window for stage in spec.stages) > MAX_WINDOW or min(s.window for s in spec.stages) < 1:
         raise InputError(f"Windows must have sides of 1 to {MAX_WINDOW}. Check the config or --window.")
+    if hints.inexact and not overrides.resize:
+        if spec.classes:
+            raise InputError(
+                f"The image processor {hints.inexact}, which ours cannot. Choose the nearest with --resize."
+            )
+        guesses.append(
+            Guess(
+                f"{spec.preprocessing.resize} stands in for the processor, which {hints.inexact} (--resize)", "pixels"
+            )
+        )
     spec = replace(spec, preprocessing=_preprocessing(spec, overrides, guesses))
 
     weights = architecture.weights
     if "position" in weights:
         weights["position"] = _position_grid(weights["position"], spec)
-    module = source if isinstance(source, nn.Module) else None
     return Checkpoint(
-        name=name,
+        name=origin.name,
         spec=spec,
         weights=weights,
-        native=Native(found.layout, found.native, module, found.prefix),
-        guesses=(*contents.guesses, *guesses),
-        left_out=found.left_out,
-        kind=kind,
-        revision=path.parent.name if kind == "hub" else None,
+        native=Native(found.layout, found.native, origin.module, found.prefix, origin.original),
+        guesses=(*origin.contents.guesses, *assumed, *guesses),
+        left_out=(*found.left_out, *(key for key in origin.contents.tensors if key not in tensors)),
+        kind=origin.kind,
+        revision=origin.revision,
+        base=origin.base,
+        transform=origin.transform,
+        head_problem=problem,
+        doubt=found.head_problem if found.head_key else None,
     )
+
+
+def _found_hints(origin: Origin, found: Translation) -> Hints:
+    contents = origin.contents
+    if origin.module is not None:
+        return module_hints(origin.module, found)
+    if isinstance(contents.config, Mapping) and "MODEL" in contents.config:
+        return config_hints(contents.config)
+    hints = folder_hints(origin.folders[0], found.layout)
+    if origin.new_head:
+        hints = replace(hints, labels=None, classes=None, task=None)
+    for folder in origin.folders[1:]:
+        hints |= folder_hints(folder, found.layout)
+    return hints | training_hints(contents.arguments or {}, found.layout)
 
 
 def _stated_hints(overrides: Overrides) -> Hints:
@@ -91,24 +107,35 @@ def _stated_hints(overrides: Overrides) -> Hints:
         eps=overrides.norm_eps,
         outer_eps=overrides.norm_eps,
         activation=overrides.activation,
+        pooling=overrides.pooling,
+        task=overrides.task,
         labels=read_labels(labels) if isinstance(labels, Path) else labels,
     )
 
 
 def _preprocessing(spec: Spec, overrides: Overrides, guesses: list[str]) -> Preprocessing:
-    fields = {"resize", "crop_fraction", "interpolation", "mean", "std"}
+    fields = {"resize", "crop_fraction", "crop_offset", "interpolation", "mean", "std", "full_scale"}
     given = overrides.model_dump(include=fields, exclude_none=True)
     if "crop_fraction" in given:
-        given.setdefault("resize", "crop")
+        cropping = spec.preprocessing.resize in ("squash-crop", "border")
+        given |= {
+            "resize": given.get("resize", spec.preprocessing.resize if cropping else "crop"),
+            "width_fraction": None,
+        }
     result = replace(spec.preprocessing, **given)
     for name in ("mean", "std"):
         values = getattr(result, name)
         if not values or not all(math.isfinite(value) and (name == "mean" or value > 0) for value in values):
             raise InputError(f"Images cannot be normalised with the {name} {values}. Give another with --{name}.")
+        if len(values) not in (1, spec.channels) and name in given:
+            raise InputError(f"--{name} has {len(values)} numbers for {spec.channels} channels.")
+        if max(map(abs, values)) > _LARGEST_STATISTIC:
+            raise InputError(
+                f"The {name} {', '.join(f'{value:g}' for value in values)} is not on a scale of 0 to 1. "
+                f"Give --{name} divided by 255, or by the --full-scale of deeper images."
+            )
         if len(values) == spec.channels:
             continue
-        if len(values) > 1 and name in given:
-            raise InputError(f"--{name} has {len(values)} numbers for {spec.channels} channels.")
         if len(values) > 1:
             guesses.append(Guess(f"all {spec.channels} channels use the average RGB {name} (--{name})", "pixels"))
         given[name] = (sum(values) / len(values),) * spec.channels

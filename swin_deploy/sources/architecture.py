@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 
 from swin_deploy.errors import InputError
-from swin_deploy.sources.heads import is_stock
 from swin_deploy.sources.layouts import Translation, unfold_to_concat
 from swin_deploy.values.spec import Array, Arrays, Stage, block_name, merge_name, stage_name
 
@@ -159,6 +158,10 @@ def _take_head(check: _Checker, found: Translation, last_stage: str, width: int)
         check.layer("norm", width)
     if not found.head_key:
         return 0
-    # Only a head that the user swapped in may lack a bias; a stock one that does has lost it.
-    check.layer("head", None, width, bias=is_stock(found.head_key) or "head.bias" in check.arrays)
+    check.layer("head", None, width, bias="head.bias" in check.arrays)
+    if found.neck_key:
+        check.arrays.setdefault("neck.weight", np.ones(width, np.float32))
+        check.arrays.setdefault("neck.bias", np.zeros(width, np.float32))
+        for name in [name for name in check.arrays if name.startswith("neck.")]:
+            check.take(name, width)
     return len(check.weights["head.weight"])

@@ -13,35 +13,36 @@ import torch
 from safetensors.torch import load_file
 
 from swin_deploy.errors import InputError, first_line
+from swin_deploy.sources.copies import choose_copy, flatten
 from swin_deploy.sources.hub import Repository
-from swin_deploy.sources.hub_configs import CONFIG_NAMES
-from swin_deploy.sources.unpickle import load_pickle
+from swin_deploy.sources.hub_configs import CONFIG_NAMES, PROCESSOR
+from swin_deploy.sources.unpickle import attributes_of, load_pickle
 from swin_deploy.support.textfiles import read_text
 
 _SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
-_STANDARD_NAMES = (
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
+STANDARD_NAMES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_EMA_KEYS = ("state_dict_ema", "model_ema", "ema_state_dict", "ema_model", "ema")
-_RAW_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
-_HEAD_KEYS = ("head", "classifier", "fc")
-_TRAINING_STATE = re.compile("optim|sched|scaler|rng|amp")
+_CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 
 @dataclass(frozen=True)
 class Contents:
-    """The tensors of a file, the training config beside them, and any choice made between copies."""
+    """The tensors of a file, the training config and arguments beside them, and any choice made between copies."""
 
     tensors: dict[str, torch.Tensor]
     config: Any = None
     guesses: tuple[str, ...] = ()
+    arguments: Mapping[str, Any] | None = None
 
 
-def locate(source: str, revision: str | None = None) -> Path:
-    """The weights file that a source string means, downloaded if it is a hub name."""
+def locate(source: str, revision: str | None = None, guesses: list[str] | None = None) -> Path:
+    """The weights file that a source string means, downloaded if it is a hub name. It may be an adapter's."""
     path = Path(source).expanduser()
     if path.exists():
         return _weights_in(path) if path.is_dir() else path
@@ -51,7 +52,11 @@ def locate(source: str, revision: str | None = None) -> Path:
     repository = Repository(name if "/" in name else f"timm/{name}", revision)
     for name in CONFIG_NAMES:
         repository.fetch(name)
-    weights = repository.first_of(_STANDARD_NAMES)
+    repository.fetch_rare(PROCESSOR, guesses)
+    adapter = repository.first_of(ADAPTER_NAMES) if repository.fetch_rare(ADAPTER_CONFIG, guesses) else None
+    if adapter and not (adapter.parent / CONFIG_NAMES[0]).exists():
+        return adapter
+    weights = repository.first_of([*STANDARD_NAMES, *ADAPTER_NAMES * bool(adapter)])
     for shard in _shards(weights):
         repository.first_of([shard])
     return weights
@@ -65,10 +70,19 @@ def _shards(path: Path) -> list[str]:
 
 
 def _weights_in(folder: Path) -> Path:
-    for name in _STANDARD_NAMES:
+    for name in (*STANDARD_NAMES, *ADAPTER_NAMES):
         if (folder / name).is_file():
             return folder / name
-    found = sorted(path for path in folder.iterdir() if path.suffix.lower() in _SUFFIXES and path.name[0] != ".")
+    entries = [path for path in folder.iterdir() if path.name[0] != "." and path.name != "training_args.bin"]
+    found = sorted(path for path in entries if path.suffix.lower() in _SUFFIXES)
+    steps = sorted((int(match[1]), path) for path in entries if (match := _CHECKPOINT.fullmatch(path.name)))
+    if steps and not found:
+        latest, state = steps[-1][1], steps[-1][1] / "trainer_state.json"
+        best = read_text(state, lambda text: json.loads(text).get("best_model_checkpoint")) if state.is_file() else None
+        raise InputError(
+            f"{folder} is a Trainer's output folder. Name one of its {len(steps)} checkpoints: the latest is {latest}"
+            + (f", and the best was {folder / Path(str(best)).name}." if best else ".")
+        )
     if len(found) != 1:
         names = ", ".join(path.name for path in found[:5]) or "none"
         raise InputError(f"{folder} should hold one checkpoint (found: {names}). Name the file itself.")
@@ -77,44 +91,19 @@ def _weights_in(folder: Path) -> Path:
 
 def read(path: Path, copy: str | None) -> Contents:
     """Read a weights file or shard index. `copy` picks `ema` or `raw` weights."""
-    if shards := _shards(path):
-        parts = [read(path.parent / shard, copy).tensors for shard in shards]
-        return Contents({key: tensor for part in parts for key, tensor in part.items()})
+    shards = [flatten(_open(path.parent / shard)) for shard in _shards(path)]
+    loaded = {key: tensor for shard in shards for key, tensor in shard.items()} if shards else _open(path)
+    tensors, guesses = choose_copy(loaded, copy)
+    return Contents(tensors, loaded.get("config"), tuple(guesses), attributes_of(loaded.get("args")))
+
+
+def _open(path: Path) -> Mapping[str, Any]:
     try:
         loaded = load_file(path) if path.suffix.lower() == ".safetensors" else load_pickle(path)
     except Exception as error:
         raise InputError(
             f"{path} is truncated or is not a checkpoint ({first_line(error)}). Copy, download or save it again."
         ) from error
-    if not (tensors := _flatten(loaded)):
+    if not flatten(loaded):
         raise InputError(f"{path} holds no named tensors. Save model.state_dict(), not the model itself.")
-    key, guesses = _choose_copy(loaded, copy)
-    if key:
-        others = [str(name) for name, value in loaded.items() if name not in _EMA_KEYS + _RAW_KEYS and _flatten(value)]
-        heads = {name: loaded[name] for name in others if name in _HEAD_KEYS}
-        tensors = _flatten({key: loaded[key], **heads} if heads else loaded[key])
-        if unread := [name for name in others if name not in heads and not _TRAINING_STATE.search(name)]:
-            guesses.append(f"the model is under '{key}', and the tensors under {', '.join(unread)} are no part of it")
-    return Contents(tensors, loaded.get("config"), tuple(guesses))
-
-
-def _choose_copy(loaded: Mapping[str, Any], copy: str | None) -> tuple[str | None, list[str]]:
-    ema, raw = (next((key for key in keys if _flatten(loaded.get(key))), None) for keys in (_EMA_KEYS, _RAW_KEYS))
-    if raw and ema == "ema_state_dict" and ("meta" in loaded or "steps" in loaded[ema]):
-        ema, raw = raw, ema  # mmengine swaps the two when it saves.
-    if copy == "ema" and not ema:
-        raise InputError("The checkpoint holds no EMA weights. Drop --weights ema.")
-    if ema and raw and not copy:
-        return ema, [f"the EMA weights under '{ema}' are the ones to use (--weights)"]
-    return (raw if copy == "raw" and raw else ema or raw), []
-
-
-def _flatten(node: Any, prefix: str = "", depth: int = 4) -> dict[str, torch.Tensor]:
-    tensors = {}
-    if isinstance(node, Mapping) and depth:
-        for key, value in node.items():
-            if isinstance(value, torch.Tensor):
-                tensors[f"{prefix}{key}"] = value
-            else:
-                tensors.update(_flatten(value, f"{prefix}{key}.", depth - 1))
-    return tensors
+    return loaded

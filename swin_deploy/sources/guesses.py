@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ _TORCHVISION_CROPS = {
 def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tuple[Spec, list[str]]:
     """Return the spec, and a line for each guess that names the flag to override it."""
     _check_agreement(model, hints)
-    guesses: list[str] = []
+    guesses = list(hints.guesses or ())
     dialect = _dialect(model, found, hints, guesses)
     stored = [_stored_window(found, i) for i in range(len(model.stages))]
     windows = _windows(model, stored, dialect, hints, guesses)
@@ -55,8 +56,8 @@ def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tupl
         guesses.append("attention is scaled by head width ** -0.5 (--qk-scale)")
     if model.classes and not hints.labels:
         guesses.append(Guess("classes are named by their index (--labels)", "display"))
-    if found.head_key and not is_stock(found.head_key):
-        guesses.append(f"the head is average pooling, then the linear layer {found.head_key} (--head, --outputs)")
+    if model.classes:
+        guesses += _head_guesses(model, found, hints)
     spec = Spec(
         version=model.version,
         dialect=dialect,
@@ -73,17 +74,62 @@ def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tupl
         outer_eps=hints.outer_eps or 1e-5,
         qk_scale=hints.qk_scale,
         activation=hints.activation or "gelu",
-        preprocessing=hints.preprocessing or _usual_preprocessing(model, dialect, size),
+        preprocessing=replace(hints.preprocessing or _usual_preprocessing(model, dialect, size), **hints.pixels or {}),
         labels=hints.labels or (),
+        pooling=hints.pooling or "average",
+        neck=("batch" if "neck.mean" in model.weights else "layer") if found.neck_key else None,
+        neck_eps=hints.neck_eps or 1e-5,
+        task=(hints.task or ("regression" if model.classes == 1 else "single-label"))
+        if model.classes
+        else "single-label",
     )
     return spec, guesses
 
 
+def _head_guesses(model: Architecture, found: Translation, hints: Hints) -> list[str]:
+    guesses = []
+    if not hints.pooling:
+        guesses.append("the head reads the average pooling of the last map (--pooling)")
+    if found.neck_key:
+        kind = "BatchNorm" if "neck.mean" in model.weights else "LayerNorm"
+        epsilon = "" if hints.neck_eps else " of epsilon 1e-5"
+        guesses.append(f"{found.neck_key} is a {kind}{epsilon} between the pooling and the head (--unused)")
+    if (
+        not is_stock(str(found.head_key))
+        or found.neck_key
+        or not (str(found.head_key).startswith(found.prefix) or hints.pooling)
+    ):
+        guesses.append(
+            f"the head is the linear layer {found.head_key}, with no activation around it (--head, --outputs)"
+        )
+    if "head.bias" not in model.weights:
+        guesses.append("the head was built with no bias, and has not lost it")
+    if not hints.task:
+        meaning = "the one output is a value" if model.classes == 1 else "each image has one class"
+        guesses.append(Guess(f"{meaning} (--task)", "display"))
+    return guesses
+
+
+def _shape_of(model: Architecture, stated: dict[str, Any]) -> dict[str, Any]:
+    first, ratio = model.stages[0], stated.get("mlp_ratio", 0)
+    return {
+        "width": first.width,
+        "patch": model.patch,
+        "channels": model.channels,
+        "mlp_ratio": ratio if int(first.width * ratio) == first.hidden else first.hidden / first.width,
+        "qkv_bias": f"{block_name(0, 0)}.qkv.bias" in model.weights,
+        "absolute_position": "position" in model.weights,
+        "patch_norm": "stem.norm.weight" in model.weights,
+    }
+
+
 def _check_agreement(model: Architecture, hints: Hints) -> None:
+    shape = hints.shape or {}
     for name, stated, actual in (
         ("depths", hints.depths, tuple(stage.depth for stage in model.stages)),
         ("heads", hints.heads, tuple(stage.heads for stage in model.stages)),
         ("classes", hints.classes, model.classes),
+        *((name, value, _shape_of(model, shape)[name]) for name, value in shape.items()),
     ):
         if stated is not None and stated != actual:
             raise InputError(
@@ -94,6 +140,10 @@ def _check_agreement(model: Architecture, hints: Hints) -> None:
         raise InputError(
             f"There are {len(hints.labels)} labels for {model.classes} classes. "
             "Pass --labels with one name for each class, and no header."
+        )
+    if hints.task == "single-label" and model.classes == 1:
+        raise InputError(
+            "One output cannot choose among classes. Use --task multi-label for its sigmoid, or regression."
         )
     if hints.qk_scale is not None and model.version == 2:
         raise InputError("V2 uses cosine attention and has no qk scale. Drop --qk-scale.")

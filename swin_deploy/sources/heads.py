@@ -1,19 +1,78 @@
-"""Finding the classification head among the tensors that are no part of the trunk."""
+"""Finding the head among the tensors that are no part of the trunk, and whatever may lie between the two."""
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 
 from swin_deploy.errors import InputError
+from swin_deploy.values.checkpoint import HeadProblem
 
 _NAMED = re.compile(r"(head|classifier)\.")
+# What only training uses.
+_TRAINING = re.compile(r"(^|[._])(criterion|loss|losses|metrics?)[._]|(mask_token|pos_weight|class_weights?)$")
+NECK_PARTS = {"weight": "weight", "bias": "bias", "running_mean": "mean", "running_var": "var"}
+
+Tensors = dict[str, torch.Tensor]
 
 
-def find_head(
-    rest: dict[str, torch.Tensor], prefix: str, parent: str, width: int | None, chosen: str | None
-) -> str | None:
+@dataclass(frozen=True)
+class Head:
+    """The linear layer, the norm before it, and what stands in the way of publishing their logits."""
+
+    layer: str | None = None
+    neck: str | None = None
+    problem: HeadProblem | None = None
+
+
+def read_head(rest: Tensors, prefix: str, parent: str, width: int, pooled: bool, chosen: str | None) -> Head:
+    """`width` is that of the last stage, and `pooled` says whether the trunk has a last norm to pool after."""
+    modules: dict[str, Tensors] = defaultdict(dict)
+    for key, tensor in rest.items():
+        if not _TRAINING.search(key) or key.startswith(f"{chosen}."):
+            owner, _, leaf = key.rpartition(".")
+            modules[owner or key][leaf] = tensor
+    norms = [name for name, own in modules.items() if _is_norm(own, width)]
+    layers = {
+        f"{name}.{leaf}": tensor
+        for name, own in modules.items()
+        if is_stock(name) or ("weight" in own and own["weight"].ndim > 1)
+        for leaf, tensor in own.items()
+    }
+    layer = find_head(layers, prefix, parent, width if pooled else None, chosen)
+    weight = rest.get(f"{layer}.weight")
+    if layer is None or (weight is not None and weight.shape[1:] != (width,)):
+        problem = HeadProblem(
+            f"The head ({_named(modules)}) is not one linear layer on the {width} pooled features, so it was left out",
+            "Run it yourself on --outputs features, or name such a layer with --head",
+            deep=True,
+        )
+        if chosen:
+            raise InputError(str(problem))
+        return Head(problem=problem if modules else None)
+
+    def parallel(own: Tensors) -> bool:
+        """Another head reads the features, and gives nothing that ours could read."""
+        shape = own["weight"].shape if "weight" in own and own.keys() <= {"weight", "bias"} else (0,)
+        return shape[1:] == (width,) and shape[0] != width
+
+    neck = norms[0] if len(norms) == 1 else None
+    if not (between := [name for name, own in modules.items() if name not in (layer, neck) and not parallel(own)]):
+        return Head(layer, neck)
+    problem = HeadProblem(
+        f"The tensors of {_named(between)} may lie between the Swin and its head, so the logits could be wrong",
+        "Use --outputs features; or, if inference does not use them, say so with --unused, or let your own module "
+        "be the judge with --model file.py:function",
+        deep=False,
+    )
+    return Head(layer, neck, problem)
+
+
+def find_head(rest: Tensors, prefix: str, parent: str, width: int | None, chosen: str | None) -> str | None:
     """The layer of a head that is one linear layer, inside the trunk or beside it. A deeper head is left out.
 
     `width` is that of the pooled features, or None if the trunk has no last norm to pool after.
@@ -43,3 +102,15 @@ def _lone_linear(tensors: dict[str, torch.Tensor]) -> str | None:
     layers = {key.rpartition(".")[0] for key in tensors}
     linear = all(tensor.ndim <= 2 and key.endswith((".weight", ".bias")) for key, tensor in tensors.items())
     return layers.pop() if len(layers) == 1 and linear else None
+
+
+def _is_norm(own: Tensors, width: int) -> bool:
+    """A LayerNorm or a BatchNorm of the features. A weight alone could be an RMSNorm or a PReLU."""
+    shapes = {leaf: tensor.shape for leaf, tensor in own.items() if leaf != "num_batches_tracked"}
+    kinds = ({"weight", "bias"}, {"running_mean", "running_var"}, set(NECK_PARTS))
+    return set(shapes) in kinds and set(shapes.values()) == {(width,)}
+
+
+def _named(modules: Iterable[str]) -> str:
+    names = list(modules)
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)

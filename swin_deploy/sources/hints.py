@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields, replace
+from typing import Any
 
-from swin_deploy.values.spec import Activation, Preprocessing, Size
+from swin_deploy.values.spec import Activation, Pooling, Preprocessing, Size, Task
 
 
 @dataclass(frozen=True)
 class Hints:
-    """None means not stated. `depths`, `heads` and `classes` are only checked against the tensors."""
+    """None means not stated. `depths`, `heads` and `classes` are only checked against the tensors.
+
+    So is `shape`, by the names of `_shape_of` in guesses.py. `pixels` holds single fields of the preprocessing, and
+    `inexact` says what of a stated preprocessing ours cannot do.
+    """
 
     dialect: str | None = None
     size: Size | None = None
@@ -26,8 +31,17 @@ class Hints:
     depths: tuple[int, ...] | None = None
     heads: tuple[int, ...] | None = None
     classes: int | None = None
+    shape: dict[str, Any] | None = None
+    pooling: Pooling | None = None
+    neck_eps: float | None = None
+    task: Task | None = None
+    pixels: dict[str, Any] | None = None
+    inexact: str | None = None
+    guesses: tuple[str, ...] | None = None
 
     def __or__(self, other: Hints) -> Hints:
         """Both sets of hints; the right one wins where both speak."""
         stated = {field.name: getattr(other, field.name) for field in fields(other)}
-        return replace(self, **{name: value for name, value in stated.items() if value is not None})
+        stated["guesses"] = (*(self.guesses or ()), *(other.guesses or ()))
+        kept = replace(self, pixels=None, inexact=None) if other.preprocessing else self
+        return replace(kept, **{name: value for name, value in stated.items() if value is not None})

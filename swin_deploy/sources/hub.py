@@ -27,6 +27,18 @@ class Repository:
         self._revision = path.parent.name
         return path
 
+    def fetch_rare(self, file: str, guesses: list[str] | None) -> Path | None:
+        """Few models have this file and most tools never ask for it, so offline a cache that cannot tell is a guess."""
+        from huggingface_hub import constants
+
+        try:
+            return self.fetch(file)
+        except InputError:
+            if not constants.HF_HUB_OFFLINE or guesses is None:
+                raise
+            guesses.append(f"{self._name} has no {file}, which cannot be checked offline")
+            return None
+
     def first_of(self, files: Sequence[str]) -> Path:
         if path := next(filter(None, map(self.fetch, files)), None):
             return path

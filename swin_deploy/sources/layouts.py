@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from swin_deploy.errors import InputError
-from swin_deploy.sources.heads import find_head
+from swin_deploy.sources.heads import NECK_PARTS, read_head
+from swin_deploy.values.checkpoint import HeadProblem
 from swin_deploy.values.spec import Arrays, block_name, merge_name, stage_name
 
 
@@ -115,10 +116,15 @@ class Translation:
     left_out: tuple[str, ...]
     late_merges: bool
     head_key: str | None
+    neck_key: str | None = None
+    head_problem: HeadProblem | None = None
 
 
-def translate(tensors: dict[str, torch.Tensor], head: str | None = None) -> Translation:
-    """Find the Swin under whatever prefixes it has, and rename its tensors. `head` names the head's layer."""
+def translate(tensors: dict[str, torch.Tensor], head: str | None = None, judged: bool = False) -> Translation:
+    """Find the Swin under whatever prefixes it has, and rename its tensors. `head` names the head's layer.
+
+    A head in doubt is left out, unless the user's own module is there for it to be `judged` by.
+    """
     layout, prefix = _find_stem(tensors)
     # Heads and output norms may sit beside the trunk, one level up.
     parent = re.sub(r"[^.]+\.$", "", prefix)
@@ -140,19 +146,28 @@ def translate(tensors: dict[str, torch.Tensor], head: str | None = None) -> Tran
             raise InputError(f"{full} is not part of Swin V1 or V2. Modified blocks cannot be exported.")
     used = {keys[key] for key in names} | set(filter(_IGNORED.search, tensors))
     rest = {key: tensor for key, tensor in tensors.items() if key not in used}
-    pooled = len(tensors[keys[f"{layout.stem}.weight"]]) << len(merges) if "norm.weight" in names.values() else None
-    head = find_head(rest, prefix, parent, pooled, head)
-    for leaf in ("weight", "bias"):
-        if f"{head}.{leaf}" in rest:
-            keys[f"head.{leaf}"], names[f"head.{leaf}"] = f"{head}.{leaf}", f"head.{leaf}"
-            del rest[f"{head}.{leaf}"]
+    width = len(tensors[keys[f"{layout.stem}.weight"]]) << len(merges)
+    found = read_head(rest, prefix, parent, width, "norm.weight" in names.values(), head)
+    head, neck = (found.layer, found.neck) if judged or not found.problem else (None, None)
+    parts = {f"{head}.{leaf}": f"head.{leaf}" for leaf in ("weight", "bias")}
+    parts |= {f"{neck}.{theirs}": f"neck.{ours}" for theirs, ours in NECK_PARTS.items()}
+    for key in parts.keys() & rest.keys():
+        keys[parts[key]], names[parts[key]] = key, parts[key]
+        del rest[key]
+    rest.pop(f"{neck}.num_batches_tracked", None)
 
     native = {key: tensors[keys[key]] for key in names}
     for key, tensor in native.items():
         if not tensor.is_floating_point():
             raise InputError(f"{keys[key]} holds {tensor.dtype}. Give the unquantised checkpoint.")
     arrays = {names[key]: tensor.detach().to("cpu", torch.float32).numpy() for key, tensor in native.items()}
-    return Translation(layout.name, prefix, arrays, native, tuple(rest), late_merges, head)
+    return Translation(layout.name, prefix, arrays, native, tuple(rest), late_merges, head, neck, found.problem)
+
+
+def stem_prefixes(tensors: dict[str, torch.Tensor]) -> list[str]:
+    """The prefix of every patch embedding that has one of the known names."""
+    stems = [f"{layout.stem}.weight" for layout in _LAYOUTS]
+    return [key.removesuffix(stem) for key in tensors for stem in stems if key.endswith(stem)]
 
 
 def _find_stem(tensors: dict[str, torch.Tensor]) -> tuple[Layout, str]:

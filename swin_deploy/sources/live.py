@@ -7,14 +7,33 @@ from typing import Any
 from torch import nn
 
 from swin_deploy.sources.hints import Hints
-from swin_deploy.sources.hub_configs import timm_preprocessing, transformers_hints
+from swin_deploy.sources.hub_configs import transformers_hints
 from swin_deploy.sources.layouts import Translation
+from swin_deploy.sources.timm_config import POOLINGS, timm_preprocessing
 from swin_deploy.values.options import parse_size
-from swin_deploy.values.spec import Activation
+from swin_deploy.values.spec import Activation, Pooling
 
 
 def module_hints(module: nn.Module, found: Translation) -> Hints:
     """Ask the module for what its state dict leaves unsaid."""
+    neck = module.get_submodule(found.neck_key) if found.neck_key else None
+    return _trunk_hints(module, found) | Hints(neck_eps=getattr(neck, "eps", None), pooling=_pooling(module, found))
+
+
+def _pooling(module: nn.Module, found: Translation) -> Pooling | None:
+    """That of the pooling layer beside the head. A forward pass that pools by itself shows nothing."""
+    if not found.head_key:
+        return None
+    kinds: set[Pooling | None] = set()
+    for part in module.get_submodule(found.head_key.rpartition(".")[0]).children():
+        if isinstance(kind := getattr(part, "pool_type", None), str):
+            kinds.add(POOLINGS.get(kind))
+        elif type(part).__name__.startswith(("AdaptiveAvgPool", "AdaptiveMaxPool")):
+            kinds.add("max" if "Max" in type(part).__name__ else "average")
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _trunk_hints(module: nn.Module, found: Translation) -> Hints:
     trunk: Any = module.get_submodule(found.prefix.rstrip("."))
     if found.layout == "huggingface":
         owner = module.get_submodule(found.prefix.rstrip(".").rpartition(".")[0])

@@ -27,7 +27,8 @@ class _Inert(dict[Any, Any]):
         return id(self)
 
     def __setstate__(self, state: Any) -> None:
-        """Drop the object's attributes."""
+        """Keep the attributes apart from the items, where no search for weights goes."""
+        self.state = state
 
     def extend(self, items: Any) -> None:
         """Drop the items of a list subclass."""
@@ -51,6 +52,12 @@ class _Pickle(types.ModuleType):
     @staticmethod
     def load(file: Any, **options: Any) -> Any:
         return _Unpickler(file, **options).load()
+
+
+def attributes_of(item: Any) -> dict[str, Any] | None:
+    """What a pickled namespace held, or a dict as it is."""
+    attributes = getattr(item, "state", item)
+    return attributes if isinstance(attributes, dict) else None
 
 
 def load_pickle(path: Path) -> Any:

@@ -30,7 +30,8 @@ class StaticSwin:
     """Blocks by stage, and the checkpoint's weights with these changes.
 
     Each block has a `position_bias`. V1's attention scale is folded into the query weights, and V2's
-    `logit_scale` is clamped and exponentiated. `position` is [tokens, channels].
+    `logit_scale` is clamped and exponentiated. `position` is [tokens, channels]. A BatchNorm neck's weight is
+    divided by its deviation.
     """
 
     spec: Spec
@@ -57,6 +58,8 @@ def pin(spec: Spec, weights: Arrays, size: Size) -> StaticSwin:
         for key in {f"{name}.qkv.weight", f"{name}.qkv.bias"} & weights.keys():
             folded[key] = weights[key].copy()
             folded[key][: stage.width] *= spec.query_scale(stage)
+    if spec.neck == "batch":
+        folded["neck.weight"] = weights["neck.weight"] / np.sqrt(weights["neck.var"] + np.float32(spec.neck_eps))
     if "position" in weights:
         planes = bicubic(weights["position"], plans[0][0].grid)
         folded["position"] = np.ascontiguousarray(planes.reshape(len(planes), -1).T)

@@ -51,4 +51,8 @@ def summarise(checkpoint: Checkpoint, size: Size) -> dict[str, Any]:
         "stages": stages,
         "guesses": list(checkpoint.guesses),
         "left_out": list(checkpoint.left_out),
+        "task": spec.task,
+        "pooling": spec.pooling,
+        "neck": spec.neck,
+        "no_logits": checkpoint.head_problem and str(checkpoint.head_problem),
     }

@@ -27,7 +27,9 @@ def read_text(path: Path, parse: Callable[[str], T]) -> T:
     try:
         return parse(text)
     except Exception as error:
-        raise InputError(f"Cannot parse {path}: {first_line(error)}. Mend or replace it.") from error
+        mark = getattr(error, "problem_mark", None)  # YAML tells the place only in later lines of its message.
+        cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
+        raise InputError(f"Cannot parse {path}: {cause}. Mend or replace it.") from error
 
 
 def write_file(path: Path, content: bytes) -> None:

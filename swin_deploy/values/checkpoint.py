@@ -7,13 +7,14 @@ Weights are float32, under these names (each layer has `.weight` and perhaps `.b
     stageI.blockJ.table [rows, heads]                     V1
     stageI.blockJ.{logit_scale [heads], cpb1, cpb2}       V2
     stageI.merge.{norm, reduction}, stageI.norm           the latter is a backbone's output norm
-    norm, head
+    norm, neck.{weight, bias, mean, var}, head            the last two of the neck for a BatchNorm
 """
 
 from __future__ import annotations
 
 import hashlib
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
@@ -22,28 +23,42 @@ import numpy as np
 
 from swin_deploy.values.spec import Arrays, Spec
 
-SourceKind = Literal["path", "hub", "live"]
+SourceKind = Literal["path", "hub", "live", "function"]
 
 
 @dataclass(frozen=True)
 class Native:
     """The model as its own library knows it. Only the eager reference looks at this.
 
-    `tensors` keeps the library's keys, less any wrapper prefix. `module` is a live model, and `prefix`
-    is the path from it to the Swin inside.
+    `tensors` keeps the library's keys, less any wrapper prefix. `module` is a live model with its adapters
+    merged, `original` is that model as the user gave it, and `prefix` is the path from `module` to the Swin inside.
     """
 
     layout: str
     tensors: dict[str, Any] = field(repr=False)
     module: Any = field(default=None, repr=False)
     prefix: str = ""
+    original: Any = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class HeadProblem:
+    """Why a checkpoint with a head gives no logits. `deep` means that the head was left out as a whole."""
+
+    cause: str
+    remedy: str
+    deep: bool
+
+    def __str__(self) -> str:
+        return f"{self.cause}. {self.remedy}."
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """Spec and weights, with what the loader guessed and which tensors it left out.
 
-    `revision` is the commit of a hub model.
+    `revision` is the commit of a hub model, and `base` the place of an adapter's base model. `transform` is the
+    user's own preprocessing. `doubt` is a problem with the head that only the user's own module can clear.
     """
 
     name: str
@@ -54,6 +69,10 @@ class Checkpoint:
     left_out: tuple[str, ...] = ()
     kind: SourceKind = "path"
     revision: str | None = None
+    base: str | None = None
+    transform: Callable[[Any], Any] | None = field(default=None, repr=False)
+    head_problem: HeadProblem | None = None
+    doubt: HeadProblem | None = None
 
     @property
     def left_out_summary(self) -> list[str]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Literal, Self
+
+from swin_deploy.values.results import Basis
 
 # What a wrong guess would change: what the model computes, what it is fed, or only how results are shown.
 Topic = Literal["model", "pixels", "display"]
@@ -19,6 +22,13 @@ class Guess(str):
         return guess
 
 
-def is_about(guess: str, *topics: Topic) -> bool:
+def topic_of(guess: str) -> Topic:
     """Plain text counts as a guess about the model."""
-    return getattr(guess, "topic", "model") in topics
+    return guess.topic if isinstance(guess, Guess) else "model"
+
+
+def basis_of(guesses: Iterable[str], own_module: bool, own_transform: bool) -> Basis:
+    """The user's module tests the guesses about the model, and their transform those about the pixels."""
+    untested: dict[Topic, bool] = {"model": not own_module, "pixels": not own_transform}
+    shared = [topic for topic, holds in untested.items() if holds]
+    return Basis(own_module, own_transform, sum(topic_of(guess) in shared for guess in guesses))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 
 from swin_deploy.values.results import Accuracy, ImageResult
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.values.spec import Array, Arrays, Task
 
 # Reports are JSON, which has no infinity: an exact match is +200 dB and a NaN is -200.
 _EXTREME_DB = 200.0
@@ -41,24 +42,38 @@ def relative_error(reference: Arrays, first: Arrays, second: Arrays) -> float:
 
 
 class Tally:
-    """One artifact against the reference."""
+    """One artifact against the reference. `classify` also counts classes, in the way that suits the task."""
 
-    def __init__(self, classify: bool = False) -> None:
-        self._classify = classify
+    def __init__(self, classify: bool = False, task: Task = "single-label") -> None:
+        self._classify, self._task = classify and task != "regression", task
         self.images: list[ImageResult] = []
         self._totals: dict[str, Array] = defaultdict(lambda: np.zeros(2))
-        self._tops: list[Array] = []
+        # For each image and side: the five likeliest classes, or which labels are on.
+        self._choices: list[Array] = []
+        self._lone_errors: list[float] = []
 
     def add(self, names: list[str], reference: Arrays, outputs: Arrays) -> None:
         each = {name: energies(expected, outputs[name]) for name, expected in reference.items()}
         for name, values in each.items():
             self._totals[name] += values.sum(axis=0)
+        if "logits" in reference and reference["logits"].shape[1:] == (1,):
+            self._lone_errors += each["logits"][:, 1].tolist()
         for row, image in enumerate(names):
             classes = []
-            if self._classify and "logits" in reference:
-                self._tops.append(np.stack([np.argsort(-side["logits"][row])[:5] for side in (reference, outputs)]))
-                classes = self._tops[-1][:, 0].tolist()
+            if self._classify and "logits" in reference and reference["logits"].shape == outputs["logits"].shape:
+                both = np.stack([side["logits"][row] for side in (reference, outputs)])
+                self._choices.append(both > 0 if self._task == "multi-label" else np.argsort(-both)[:, :5])
+                classes = both.argmax(axis=1).tolist()
             self.images.append(ImageResult(image, min(decibels(*values[row]) for values in each.values()), *classes))
+
+    def worst_first(self) -> list[ImageResult]:
+        """A lone output may be near zero by chance, so its error is set against its mean square if that is more."""
+        images = self.images
+        if self._lone_errors:
+            usual = self._totals["logits"][0] / len(images)
+            pairs = zip(images, self._lone_errors, strict=True)
+            images = [replace(image, sqnr=max(image.sqnr, decibels(usual, error))) for image, error in pairs]
+        return sorted(images, key=lambda image: image.sqnr)
 
     @property
     def outputs(self) -> dict[str, float]:
@@ -71,12 +86,23 @@ class Tally:
 
     @property
     def agreement(self) -> float | None:
-        same = sum(image.reference_class == image.bundle_class for image in self.images)
-        return 100 * same / len(self.images) if self._tops else None
+        """The share of images with the same top class, or with the very same labels."""
+        if not self._choices:
+            return None
+        chosen = np.stack(self._choices)[..., : None if self._task == "multi-label" else 1]
+        return 100 * int((chosen[:, 0] == chosen[:, 1]).all(axis=1).sum()) / len(chosen)
 
     def accuracy(self, truth: list[int]) -> tuple[Accuracy, ...]:
-        hits = np.stack(self._tops) == np.array(truth)[:, None, None]
-        return tuple(_paired(k, *hits[:, :, :k].any(axis=2).T) for k in (1, 5))
+        """A class folder names one label of an image, and says nothing of its others."""
+        if not self._choices:
+            return ()
+        chosen, wanted = np.stack(self._choices), np.array(truth)
+        if self._task == "single-label":
+            hits = chosen == wanted[:, None, None]
+            return tuple(_paired(k, *hits[:, :, :k].any(axis=2).T) for k in (1, 5))
+        if chosen.shape[2] == 1:
+            return (replace(_paired(1, *(chosen[..., 0] == wanted[:, None]).T), measure="yes or no"),)
+        return (replace(_paired(1, *chosen[np.arange(len(wanted)), :, wanted].T), measure="own label on"),)
 
 
 def _paired(k: int, reference: Array, bundle: Array) -> Accuracy:

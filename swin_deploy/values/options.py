@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,7 +19,16 @@ from pydantic import (
 from swin_deploy.errors import InputError
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.recipes import PROVIDER_ROUTES, Backend, Lowering, Precision
-from swin_deploy.values.spec import Activation, Interpolation, ResizeMode, Size
+from swin_deploy.values.spec import (
+    Activation,
+    CropOffset,
+    Interpolation,
+    Pooling,
+    Preprocessing,
+    ResizeMode,
+    Size,
+    Task,
+)
 
 DEFAULT_MODEL = "microsoft/swin-tiny-patch4-window7-224"
 MAX_SIDE = 4096
@@ -27,6 +36,7 @@ MAX_PIXELS = 2048 * 2048
 MAX_BATCH = 1024
 MAX_WINDOW = 48
 MAX_THREADS = 1024
+FULL_SCALE_HELP = "White level of images that have more than 8 bits, such as 4095."
 PROVIDERS = tuple(PROVIDER_ROUTES)
 
 Outputs = Literal["logits", "features"]
@@ -126,6 +136,9 @@ class Overrides(Options):
     """What a checkpoint's tensors cannot reveal."""
 
     revision: str | None = Field(None, description="Branch, tag or commit of a hub model. Default: main.")
+    base: Annotated[str, BeforeValidator(str)] | None = Field(
+        None, description="Model that an adapter belongs to. Default: the one that its config names."
+    )
     config: Path | None = Field(None, description="Microsoft YAML config of the checkpoint.")
     dialect: Annotated[str, AfterValidator(_known_dialect)] | None = Field(
         None, description=f"Geometry rules: {', '.join(DIALECTS)}."
@@ -134,6 +147,11 @@ class Overrides(Options):
         None, description="Which copy to take from a training checkpoint. Default: ema if present."
     )
     head: str | None = Field(None, description="Name of the linear layer that is the head, where there are several.")
+    pooling: Pooling | None = Field(None, description="How the last map is pooled for the head.")
+    unused: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _Listed] | None = Field(
+        None, description="Modules or tensors that inference does not use, with commas; * matches anything."
+    )
+    task: Task | None = Field(None, description="What the logits mean. Default: the config's problem_type.")
     window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = Field(
         None, description="Window side: one number, or one for each stage with commas."
     )
@@ -151,6 +169,8 @@ class Overrides(Options):
     crop_fraction: Annotated[float, Field(ge=0.1, le=1)] | None = Field(
         None, description="Share of the resized image that the centre crop keeps."
     )
+    crop_offset: CropOffset | None = Field(None, description="How an odd margin is halved.")
+    full_scale: _Positive | None = Field(None, description=FULL_SCALE_HELP)
     interpolation: Interpolation | None = Field(None, description="Resampling filter.")
     mean: Annotated[tuple[float, ...], _Listed] | None = Field(
         None, description="Channel means on a scale of 0 to 1, with commas."
@@ -210,6 +230,25 @@ class Limits(Options):
     min_agreement: Annotated[float, Field(ge=0, le=100)] | None = Field(
         None, description="Least top-1 agreement with the reference, in percent."
     )
+    min_accuracy: Annotated[float, Field(ge=0, le=100)] | None = Field(
+        None, description="Least accuracy on images in class folders, in percent."
+    )
+
+    def check_images(self, given: bool, images_flag: str) -> None:
+        for keyword, measure in (("min_agreement", "Agreement"), ("min_accuracy", "Accuracy")):
+            if getattr(self, keyword) is not None and not given:
+                raise InputError(
+                    f"{measure} means something only on real images. Add {images_flag}, or drop {flag(keyword)}."
+                )
+
+
+class Depth(Options):
+    """For images of another depth than a bundle was exported for."""
+
+    full_scale: _Positive | None = Field(None, description=f"{FULL_SCALE_HELP} Default: the bundle's.")
+
+    def applied(self, settings: Preprocessing) -> Preprocessing:
+        return replace(settings, full_scale=self.full_scale or settings.full_scale)
 
 
 class ExportLimits(Limits):

@@ -10,8 +10,9 @@ from swin_deploy.values.recipes import Route
 
 Status = Literal["passed", "failed", "not run"]
 # What a stage looks at: the bundle's files, the FP32 graph that a lossy one came from, the stored samples,
-# each block by itself, the outputs on images, or the range of FP16 tensors.
-Check = Literal["files", "model", "samples", "blocks", "outputs", "range"]
+# each block by itself, the outputs on images, the range of FP16 tensors, our pixels against those of the user's
+# transform, or the whole way from the file against the user's.
+Check = Literal["files", "model", "samples", "blocks", "outputs", "range", "pixels", "whole"]
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,20 @@ class ImageResult:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Top-k on labelled images. `interval` is the 95% confidence interval of bundle minus reference."""
+    """Top-k on labelled images, unless `measure` names another.
+
+    `interval` is the 95% confidence interval of bundle minus reference.
+    """
 
     k: int
     reference: float
     bundle: float
     interval: tuple[float, float]
+    measure: Literal["top-k", "yes or no", "own label on"] = "top-k"
+
+    @property
+    def title(self) -> str:
+        return f"top-{self.k}" if self.measure == "top-k" else self.measure
 
 
 @dataclass(frozen=True)
@@ -69,12 +78,30 @@ class BlockResult:
 
 
 @dataclass(frozen=True)
+class Basis:
+    """What a verdict rests on: the user's own module and transform, or a reference that shares our guesses."""
+
+    own_module: bool
+    own_transform: bool
+    guesses: int
+
+    def __str__(self) -> str:
+        if self.own_module and self.own_transform:
+            return "your own module and transform"
+        if self.own_module:
+            return "your own module, fed by our preprocessing"
+        shared = f"{self.guesses or 'no'} guess{'es' * (self.guesses != 1)}"
+        return f"{'your own transform, and ' * self.own_transform}a reference that shares {shared} with the export"
+
+
+@dataclass(frozen=True)
 class ParityReport:
     reference: str
     data: str
     stages: tuple[StageResult, ...]
     blocks: tuple[BlockResult, ...] = ()
     notes: tuple[str, ...] = ()
+    basis: Basis | None = None
 
     @property
     def failures(self) -> list[StageResult]:
@@ -90,7 +117,8 @@ class ParityReport:
         if self.failures:
             return f"Parity failed. {self.failures[0].name}: {self.failures[0].detail}."
         skipped = [stage.name for stage in self.stages if stage.status == "not run"]
-        return "Parity passed." + (f" Not run: {'; '.join(skipped)}." if skipped else "")
+        basis = f" It rests on {self.basis}." if self.basis else ""
+        return "Parity passed." + (f" Not run: {'; '.join(skipped)}." if skipped else "") + basis
 
     @property
     def first_divergence(self) -> str | None:

@@ -11,7 +11,10 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 Size = tuple[int, int]
 Activation = Literal["gelu", "gelu-tanh", "relu", "silu"]
-ResizeMode = Literal["squash", "crop", "fit"]
+ResizeMode = Literal["squash", "crop", "fit", "squash-crop", "border"]
+CropOffset = Literal["round", "floor"]
+Pooling = Literal["average", "max"]
+Task = Literal["single-label", "multi-label", "regression"]
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
 INPUT_NAME = "pixel_values"
@@ -50,6 +53,9 @@ class Preprocessing:
 
     `squash` resizes to the input size. `crop` resizes until the input covers `crop_fraction` of the
     image and keeps the centre. `fit` resizes to fit inside the input and pads with the mean.
+    `squash-crop` and `border` aim at the same larger frame as `crop`, by squashing or by fitting and centring.
+    `width_fraction` replaces `crop_fraction` across, where the two differ. `full_scale` is the white level of
+    images that have more than 8 bits.
     """
 
     resize: ResizeMode = "crop"
@@ -57,7 +63,9 @@ class Preprocessing:
     interpolation: Interpolation = "bicubic"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
-    crop_offset: Literal["round", "floor"] = "round"
+    crop_offset: CropOffset = "round"
+    width_fraction: float | None = None
+    full_scale: float | None = None
 
 
 @dataclass(frozen=True)
@@ -78,7 +86,7 @@ class Spec:
 
     `size` is the model's own input size. `built_for` is set where the source fixes its windows and
     shifts for one size and keeps them at any other. `eps` reaches the block norms and the last norm;
-    `outer_eps` reaches the stem, merge and output norms.
+    `outer_eps` reaches the stem, merge and output norms. `neck` is a norm between the pooling and the head.
     """
 
     version: Literal[1, 2]
@@ -95,6 +103,15 @@ class Spec:
     activation: Activation = "gelu"
     preprocessing: Preprocessing = Preprocessing()
     labels: tuple[str, ...] = ()
+    pooling: Pooling = "average"
+    neck: Literal["batch", "layer"] | None = None
+    neck_eps: float = 1e-5
+    task: Task = "single-label"
+
+    @property
+    def usual_head(self) -> bool:
+        """Whether the head is the one that every library has."""
+        return self.pooling == "average" and not self.neck
 
     def query_scale(self, stage: Stage) -> float:
         """The constant factor on attention scores. V2 has a learned one for each head instead."""

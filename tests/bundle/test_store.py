@@ -37,7 +37,7 @@ def edit_manifest(bundle, **changes):
         (lambda bundle: (bundle / "manifest.json").unlink(), "no manifest.json"),
         (lambda bundle: (bundle / "manifest.json").write_text("[]"), "not ours"),
         (lambda bundle: edit_manifest(bundle, labels=["x"]), "changed after export"),
-        (lambda bundle: edit_manifest(bundle, format_version=2), "Upgrade swin-deploy"),
+        (lambda bundle: edit_manifest(bundle, format_version=99), "Upgrade swin-deploy"),
     ],
 )
 @pytest.mark.parametrize("command", ["verify", "bench", "inspect"])

@@ -136,6 +136,13 @@ def test_only_a_failed_gate_exits_with_1(error, status, bundles, tmp_path, cli, 
     assert ElementTree.parse(tmp_path / "out.xml").find("*/*/failure") is not None
 
 
+def test_junit_never_overwrites_what_a_bundle_links_to(own_bundle, cli, tmp_path):
+    (own_bundle / "model.onnx").rename(tmp_path / "blob")
+    (own_bundle / "model.onnx").symlink_to(tmp_path / "blob")
+    for path in (own_bundle / "model.onnx", tmp_path / "blob"):
+        assert "would overwrite" in cli("verify", own_bundle, "--junit", path, status=2).stderr
+
+
 def test_measures():
     assert sqnr(np.array([[3.0, 4.0]]), np.array([[3.0, 4.5]])) == pytest.approx(20)
     assert sqnr(np.ones((1, 2)), np.array([[1, np.nan]])) < 0

@@ -12,7 +12,7 @@ import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.kernels import instruction_set
 from tests.faults import FAULTS, plant_in_shipped_graph
-from tests.models import hf_swin, small_swin
+from tests.models import hf_swin, randomised, small_swin
 
 BUILDS = {
     "fp16": {"precision": "fp16"},
@@ -91,7 +91,14 @@ def idle_blocks():
     return model
 
 
+def offset_stem():
+    model = small_swin()
+    model.patch_embed.proj.bias.data += 25
+    return model
+
+
 HONEST = {
+    "offset stem": offset_stem,
     "sharp V2": sharp_v2,
     "outliers": with_outliers,
     "idle blocks": idle_blocks,
@@ -107,6 +114,12 @@ def test_rounding_alone_never_fails(model, build, photos, tmp_path):
     stages = swin_deploy.export(HONEST[model](), tmp_path, **options).manifest.parity.stages
     passed = [stage.path for stage in stages if stage.check == "blocks" and stage.status == "passed"]
     assert passed == ["graph", "kernels"][: 1 + (build == "int8" and bool(instruction_set()))]
+
+
+@pytest.mark.parametrize("seed", [23, 25, 46])
+def test_a_lone_output_that_is_near_zero_on_one_image(seed, tmp_path):
+    model = randomised(small_swin(num_classes=1, depths=[2, 1]), seed)
+    assert swin_deploy.export(model, tmp_path, precision="fp16").manifest.parity.passed
 
 
 def test_a_calibrated_bundle_that_stores_no_scales_says_so(bundles, photos, tmp_path):

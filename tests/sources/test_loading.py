@@ -17,7 +17,19 @@ from torch.utils.flop_counter import FlopCounterMode
 import swin_deploy
 from swin_deploy.errors import InputError
 from swin_deploy.static.summary import summarise
-from tests.models import hf_swin, load, randomised, saved, small_swin, timm_swin, torchvision_swin
+from swin_deploy.values.measures import sqnr
+from tests.models import (
+    eager,
+    hf_swin,
+    load,
+    noise,
+    randomised,
+    run_fp32,
+    saved,
+    small_swin,
+    timm_swin,
+    torchvision_swin,
+)
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +70,9 @@ def test_half_precision(dtype, state, tmp_path):
         ("state_dict_ema", "state_dict", {}),
         ("ema_state_dict", "model_state_dict", {}),
         ("state_dict", "ema_state_dict", {"meta": {"epoch": 1}}),
+        ("state_dict", "current_model_state", {"averaging_state": {"n_averaged": torch.tensor(3)}}),
+        ("swa_model", "model", {}),
+        ("swa_state_dict", "net", {}),
     ],
 )
 def test_ema_weights_are_the_default_and_raw_ones_an_option(ema_key, raw_key, extra, state, tmp_path):
@@ -66,6 +81,52 @@ def test_ema_weights_are_the_default_and_raw_ones_an_option(ema_key, raw_key, ex
     assert "EMA" in load(path).guesses[0]
     np.testing.assert_array_equal(load(path).weights["head.bias"], state["head.fc.bias"])
     np.testing.assert_array_equal(load(path, weights="raw").weights["head.bias"], raw["head.fc.bias"])
+
+
+@pytest.mark.parametrize(
+    ("ema", "raw"),
+    [
+        ("model_ema.module.", "model."),
+        ("model_ema.", "model."),
+        ("swa_model.module.", ""),
+        ("ema.ema_model.", "ema.online_model."),
+    ],
+)
+def test_an_average_inside_the_state_dict(ema, raw, state, tmp_path):
+    other = randomised(small_swin(), seed=1).state_dict()
+    counter = {f"{ema.partition('.')[0]}.step": torch.tensor(9)}
+    path = saved({"state_dict": prefixed(state, ema) | prefixed(other, raw) | counter}, tmp_path / "m.ckpt")
+    assert "EMA" in load(path).guesses[0]
+    for copy, wanted in ((None, state), ("ema", state), ("raw", other)):
+        np.testing.assert_array_equal(load(path, weights=copy).weights["head.bias"], wanted["head.fc.bias"])
+
+
+def test_a_copy_that_is_not_there(state, tmp_path):
+    for key, copy in (("model_ema", "raw"), ("model", "ema")):
+        with pytest.raises(InputError, match=f"Drop --weights {copy}"):
+            load(saved({key: state}, tmp_path / "m.pth"), weights=copy)
+
+
+def test_a_trainers_output_folder_points_to_its_checkpoints(tmp_path):
+    for step in (500, 1000):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+    (tmp_path / "training_args.bin").touch()
+    (tmp_path / "checkpoint-1000/trainer_state.json").write_text('{"best_model_checkpoint": "out/checkpoint-500"}')
+    with pytest.raises(InputError, match=r"latest is .*checkpoint-1000, and the best was .*checkpoint-500"):
+        load(tmp_path)
+
+
+def test_a_stored_position_index_is_used_or_refused(tmp_path):
+    model, x = torchvision_swin(), noise((224, 224), 1)
+    attention = model.features[1][0].attn
+    attention.relative_position_index = attention.relative_position_index.view(49, 49).T.flatten()
+    checkpoint = load(saved(model, tmp_path / "m.pth"))
+    assert "1 stored position indices differ" in checkpoint.guesses[0]
+    assert sqnr(eager(model, x), run_fp32(checkpoint, x)["logits"]) >= 90
+    attention.relative_position_index[1] = 0
+    with pytest.raises(InputError, match="not Swin's position index"):
+        load(saved(model, tmp_path / "m.pth"))
+    assert load(tmp_path / "m.pth", unused="*.relative_position_index").sha256 == load(torchvision_swin()).sha256
 
 
 def test_old_timm_layout(state, checkpoint_file, tmp_path):
@@ -149,7 +210,8 @@ def test_every_missing_or_misshapen_tensor_is_an_error(build, tmp_path):
     state = build().state_dict()
     for key, tensor in state.items():
         rest = {name: value for name, value in state.items() if name != key}
-        for broken in (rest, rest | {key: torch.cat([tensor, tensor[:1]])}):
+        optional = key in ("head.fc.bias", "classifier.bias")  # A head may be built without one.
+        for broken in (rest, rest | {key: torch.cat([tensor, tensor[:1]])})[optional:]:
             with pytest.raises(InputError):
                 load(saved(broken, tmp_path / "m.pth"), window=4)
 
@@ -226,6 +288,15 @@ def test_config_json_with_a_byte_order_mark(tmp_path):
         ("l.json", '\ufeff["café, noir", "猫"]'),
         ("l.JSON", '{"1": "猫", "0": "café, noir"}'),
         ("l.json", '{"猫": 1, "café, noir": 0}'),
+        ("l.json", '{"猫": "1", "café, noir": "0"}'),
+        ("l.json", '{"0": ["n01", "café, noir"], "1": ["n02", "猫"]}'),
+        ("l.txt", "1 猫\n0 café, noir"),
+        ("l.txt", "猫\t1\ncafé, noir\t0"),
+        ("l.txt", "0: café, noir\n1: 猫"),
+        ("l.txt", "{0: 'café, noir',\n 1: '猫'}"),
+        ("l.csv", 'name,index\n猫,1\n"café, noir",0\n,\n'),
+        ("l.csv", 'class_id;label;;\r\n"1";"猫";;\r\n"0";"café, noir";;\r\n'),
+        ("l.csv", '"café, noir"\n猫\n'),
     ],
 )
 def test_label_files(name, content, tmp_path):
@@ -235,7 +306,16 @@ def test_label_files(name, content, tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("café\nb".encode("cp1252"), "UTF-8"), ("a\nb".encode("utf-16"), "UTF-8"), (b"name\na\nb", "3 labels for 2")],
+    [
+        ("café\nb".encode("cp1252"), "UTF-8"),
+        ("a\nb".encode("utf-16"), "UTF-8"),
+        (b"name\na\nb", "3 labels for 2"),
+        (b"1,a\n2,b", "0 is missing"),
+        (b"1 a\n2 b", "0 is missing"),
+        (b"a,0\nb,0", "1 is missing"),
+        (b"a,0\nb", "line 2"),
+        (b"b,1,seen\na,0,seen", "keep only a column"),
+    ],
 )
 def test_bad_label_files(content, cause, tmp_path):
     (tmp_path / "l.txt").write_bytes(content)
@@ -243,7 +323,15 @@ def test_bad_label_files(content, cause, tmp_path):
         load(small_swin(num_classes=2), labels=tmp_path / "l.txt")
 
 
-@pytest.mark.parametrize(("name", "value"), [("mean", float("nan")), ("std", float("inf")), ("std", 0)])
+@pytest.mark.parametrize("names", [("grade 1", "grade 0"), ("1 star", "2 stars"), ("747 jet", "380 jet"), ("1", "0")])
+def test_numbers_that_are_part_of_the_names(names, tmp_path):
+    (tmp_path / "l.txt").write_text("\n".join(names))
+    assert load(small_swin(num_classes=2), labels=tmp_path / "l.txt").spec.labels == names
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("mean", 123.7), ("std", 58.4), ("mean", float("nan")), ("std", float("inf")), ("std", 0)]
+)
 def test_an_unusable_normalisation_names_its_flag(name, value, tmp_path):
     hf_swin().save_pretrained(tmp_path)
     processor = {"size": 224, "image_mean": [0.5] * 3, "image_std": [0.5] * 3, f"image_{name}": [0.5, value, 0.5]}

@@ -1,0 +1,189 @@
+"""From a file to its pixels: upright, at their full depth, and with the model's channel count."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from swin_deploy.errors import InputError, SwinDeployError, first_line, require
+from swin_deploy.values.spec import Array
+
+# A phone's 200 megapixels fit.
+MAX_FILE_PIXELS = 2**28
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+_ORIENTATION, _BITS, _SAMPLES = 274, 258, 277
+_lifting = threading.RLock()
+
+
+def read_image(path: Path, channels: int) -> Image.Image | Array:
+    """An ordinary image as Pillow holds it. A deeper one, or one of other bands, is [rows, columns, bands]."""
+    try:
+        return _array(path, channels) if path.suffix.lower() == ".npy" else _picture(path, channels)
+    except SwinDeployError:
+        raise
+    except Exception as error:  # Each decoder has errors of its own for a damaged file.
+        raise InputError(f"Cannot read the image {path} ({first_line(error)}). Replace or remove it.") from error
+
+
+def white_level(pixels: Array, full_scale: float | None, name: object) -> float:
+    """The value that stands for white."""
+    if pixels.dtype == np.uint8:
+        return 255.0
+    if full_scale or pixels.dtype.kind != "f":
+        return full_scale or 65535.0
+    if not 0 <= pixels.min() <= pixels.max() <= 1:
+        raise InputError(
+            f"{name} has floating-point pixels from {pixels.min():g} to {pixels.max():g}. "
+            "State the value of white with --full-scale."
+        )
+    return 1.0
+
+
+def open_image(path: Path, channels: int) -> Image.Image:
+    """An image at 8 bits, for showing it."""
+    image = read_image(path, channels)
+    if isinstance(image, Image.Image):
+        return image
+    if channels not in _MODES:
+        raise InputError(f"A picture has 1, 3 or 4 channels, not {channels}. Use read_image.")
+    pixels = np.rint(image * (255 / white_level(image, None, path))).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
+
+
+def _picture(path: Path, channels: int) -> Image.Image | Array:
+    try:
+        with _pillows_limit_lifted():
+            file: Any = Image.open(path)
+    except Image.UnidentifiedImageError:
+        if path.suffix.lower() not in (".tif", ".tiff"):
+            raise
+        return _tiff(path, channels)
+    with file, _pillows_limit_lifted() if math.prod(file.size) > 2**26 else nullcontext():
+        _check_size(file.size)
+        if file.format == "TIFF" and not _pillow_reads_all(file):
+            return _tiff(path, channels)
+        coding = file.tile[0][3] if file.tile else None
+        if file.format == "PPM" and file.mode == "RGB" and isinstance(coding, tuple) and coding[-1] > 255:
+            raise ValueError("colour PPM would be cut to 8 bits; save it as PNG or TIFF")
+        if file.format == "PNG" and coding in ("RGB;16B", "RGBA;16B", "LA;16B"):
+            return _matched(_deep_png(path, coding), channels, "A" in coding, path)
+        image = ImageOps.exif_transpose(file)
+        assert image is not None
+        if image.mode == "F" or image.mode.startswith("I"):
+            return _matched(np.asarray(image)[..., None], channels, False, path)
+        if image.mode in ("P", "PA"):
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        if channels in (1, 3) or (image.mode, channels) == ("RGBA", 4):
+            return image if image.mode == _MODES[channels] else image.convert(_MODES[channels])
+        image = image if image.mode in ("L", "LA", "RGBA") else image.convert("RGB")
+        return _matched(np.atleast_3d(np.asarray(image)), channels, False, path)
+
+
+def _pillow_reads_all(file: Any) -> bool:
+    """Without a word, Pillow drops a TIFF's extra bands and further pages, and cuts deep colour to 8 bits."""
+    bands, bits = file.tag_v2.get(_SAMPLES, 1), max(file.tag_v2.get(_BITS, (1,)))
+    return bands == len(file.getbands()) and (
+        file.mode != "RGBX" and (bits <= 8 or bands == 1) and not file.is_animated
+    )
+
+
+def _deep_png(path: Path, coding: str) -> Array:
+    """Pillow keeps only the high byte of 16-bit colour. Told that the bytes are swapped, it keeps the low one."""
+
+    def decoded(as_if: str) -> Array:
+        file: Any
+        with Image.open(path) as file:
+            tile = file.tile[0]
+            file.tile = [tile._replace(args=as_if) if hasattr(tile, "_replace") else (*tile[:3], as_if)]
+            return np.asarray(ImageOps.exif_transpose(file), np.uint16)
+
+    if coding == "LA;16B":  # Its four bytes pass for one 8-bit colour.
+        both = decoded("RGBA")
+        return both[..., ::2] << 8 | both[..., 1::2]
+    return decoded(coding) << 8 | decoded(coding.replace("16B", "16L"))
+
+
+def _tiff(path: Path, channels: int) -> Array:
+    tifffile = require("tifffile", f"Reading {path}")
+    with tifffile.TiffFile(path) as file:
+        series, page = file.series[0], file.pages[0]
+        _check_size((page.imagewidth, page.imagelength))
+        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            require("imagecodecs", f"The compression of {path}")
+        if page.photometric.name not in ("MINISBLACK", "RGB"):
+            raise ValueError(f"its {page.photometric.name} colours are read only from one page of 8 bits")
+        shape = [length for length in series.shape if length > 1]
+        if len(shape) > 3 or math.prod(shape) > page.imagewidth * page.imagelength * max(channels, 4):
+            raise ValueError(f"it has the shape {series.shape}, and the model takes one image of {channels} channels")
+        pixels = series.asarray()
+        if page.samplesperpixel > 1 or len(shape) == 3:
+            pixels = np.moveaxis(pixels, [series.axes.index(axis) for axis in "YX"], [0, 1])
+        pixels = pixels.reshape(*pixels.shape[:2], -1)
+        if page.samplesperpixel not in (1, pixels.shape[2]) or (
+            page.samplesperpixel == 1 and pixels.shape[2] not in (1, channels)
+        ):
+            raise ValueError(f"it has {len(series.pages)} pages, and the model takes one image of {channels} channels")
+        # Orientations 5 to 8 swap the axes; each group of four then flips none, the columns, both or the rows.
+        turn = int(page.tags.valueof(_ORIENTATION, 1)) - 1
+        pixels = np.flip(pixels.swapaxes(0, 1) if turn >= 4 else pixels, ((), (1,), (0, 1), (0,))[turn % 4])
+        return _matched(pixels, channels, any(page.extrasamples), path)
+
+
+def _array(path: Path, channels: int) -> Array:
+    pixels = np.load(path, mmap_mode="r")
+    if pixels.ndim not in (2, 3) or not pixels.size:
+        raise ValueError(f"its shape {pixels.shape} is not that of one image")
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    elif pixels.shape[0] == pixels.shape[2] == channels:
+        raise ValueError(f"either end of its shape {pixels.shape} could be the channels; save it as TIFF")
+    elif pixels.shape[2] != channels and (pixels.shape[0] == channels or pixels.shape[0] < pixels.shape[2]):
+        pixels = pixels.transpose(1, 2, 0)
+    _check_size(pixels.shape[1::-1])
+    return _matched(np.array(pixels), channels, False, path)
+
+
+def _matched(pixels: Array, channels: int, alpha: bool, path: Path) -> Array:
+    """Grey and colour stand in for each other, and alpha may go. No other band is made up or dropped."""
+    if pixels.dtype.kind not in "uif" or (pixels.dtype.kind == "f" and not np.isfinite(pixels).all()):
+        raise ValueError(f"its {pixels.dtype} pixels are not all finite numbers")
+    if alpha and pixels.shape[2] in (2, 4) and channels in (1, 3):
+        pixels = pixels[..., :-1]
+    bands = pixels.shape[2]
+    if (bands, channels) == (1, 3):
+        return pixels.repeat(3, axis=2)
+    if (bands, channels) == (3, 1):
+        grey = pixels @ _LUMA[:, None]
+        return (grey.clip(pixels.min(), pixels.max()) if pixels.dtype.kind == "f" else np.rint(grey)).astype(
+            pixels.dtype
+        )
+    if bands != channels:
+        raise InputError(
+            f"{path} has {bands} channel{'s' * (bands > 1)}, and the model takes {channels}. "
+            "Save the model's own bands, in its order, as TIFF or .npy."
+        )
+    return pixels
+
+
+def _check_size(size: tuple[int, ...]) -> None:
+    if math.prod(size) > MAX_FILE_PIXELS:
+        raise ValueError(f"it is {size[0]}x{size[1]}, and the limit is {MAX_FILE_PIXELS:,} pixels")
+
+
+@contextmanager
+def _pillows_limit_lifted() -> Iterator[None]:
+    """Pillow's limit is lower than ours and is the whole process's, so it is put back."""
+    with _lifting:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            yield
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit

@@ -1,0 +1,46 @@
+"""Calling the user's own evaluation transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from swin_deploy.errors import InputError, first_line
+from swin_deploy.values.spec import INPUT_NAME, Array
+
+Transform = Callable[[Any], Any]
+
+
+class WrongSize(InputError):
+    """The transform does not give the bundle's input size."""
+
+
+def transformed(transform: Transform, image: Image.Image | Array) -> Array:
+    """[channels, height, width]. The transform gets a PIL image wherever Pillow can hold it, and else the array."""
+    given = image.copy()
+    if isinstance(given, np.ndarray) and given.shape[2] == 1 and given.dtype in (np.uint8, np.uint16, np.float32):
+        given = Image.fromarray(given[..., 0])
+    elif isinstance(given, np.ndarray) and given.shape[2] in (3, 4) and given.dtype == np.uint8:
+        given = Image.fromarray(given)
+    try:
+        result = transform(given)
+        if isinstance(result, Mapping):  # As a transformers processor answers.
+            result = result[INPUT_NAME]
+        tensor = np.asarray(result)
+    except Exception as error:
+        kind = f"a PIL image of mode {given.mode}" if isinstance(given, Image.Image) else f"an array of {given.shape}"
+        raise InputError(
+            f"Your transform fails on {kind} ({type(error).__name__}: {first_line(error)}). "
+            "It must take one image and return one tensor."
+        ) from error
+    tensor = tensor[0] if tensor.ndim == 4 and len(tensor) == 1 else tensor
+    channels = len(image.getbands()) if isinstance(image, Image.Image) else image.shape[2]
+    if tensor.ndim != 3 or len(tensor) != channels or tensor.dtype.kind != "f":
+        raise InputError(
+            f"Your transform gives {tensor.dtype} of shape {tensor.shape}. "
+            f"It must give the model's input for one image: floats of shape ({channels}, height, width)."
+        )
+    return tensor.astype(np.float32)

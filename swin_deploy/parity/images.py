@@ -1,0 +1,54 @@
+"""The stages that run on images, which `export` and `verify --data` share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from swin_deploy.bundle.store import Bundle
+from swin_deploy.eager.reference import Reference
+from swin_deploy.errors import InputError
+from swin_deploy.images.feed import Feed
+from swin_deploy.images.transforms import WrongSize
+from swin_deploy.parity import gate
+from swin_deploy.parity.pixels import check_pixels
+from swin_deploy.runners.base import Runner
+from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.results import StageResult
+
+# Pixels that differ only by rounding to 8 bits leave real Swin-T at about 30 dB.
+_WHOLE_WAY_DB = 20.0
+
+
+def with_transform(checkpoint: Checkpoint, transform: object) -> Checkpoint:
+    """A transform that the caller gives wins over one that their function returned."""
+    if transform is None:
+        return checkpoint
+    if not callable(transform):
+        raise InputError(f"transform is a {type(transform).__name__}. Give a function from a PIL image to a tensor.")
+    return replace(checkpoint, transform=transform)
+
+
+def compare_on_images(
+    bundle: Bundle,
+    checkpoint: Checkpoint,
+    reference: Reference,
+    candidates: Sequence[gate.Candidate],
+    feed: Feed,
+    min_accuracy: float | None,
+) -> tuple[list[StageResult], list[str]]:
+    """Every path on our own pixels and then, with the user's transform, the whole way from the file."""
+    if checkpoint.doubt and "logits" in feed.signature.outputs and not reference.own:
+        raise InputError(f"Your module does not run at this size, so it cannot be the judge. {checkpoint.doubt}")
+    candidates = [c if c.check == "model" else replace(c, min_accuracy=min_accuracy) for c in candidates]
+    stages, notes = gate.compare_with_eager(bundle, candidates, reference, feed)
+    if checkpoint.transform:
+        theirs = replace(feed, transform=checkpoint.transform)
+        stages.append(check_pixels(theirs))
+        path = [candidate for candidate in candidates if isinstance(candidate.runner, Runner)][-1]
+        whole = replace(path, name="Image file to output", check="whole", min_sqnr=min(path.min_sqnr, _WHOLE_WAY_DB))
+        try:
+            stages += gate.compare_with_eager(bundle, [whole], reference, theirs)[0]
+        except WrongSize as error:
+            stages.append(StageResult(whole.name, "failed", str(error), check="whole", path=whole.route))
+    return stages, notes

@@ -1,0 +1,30 @@
+"""Reading one setting of a config, so that a bad value names its key and a quoted one means what it says."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from swin_deploy.values.options import parse_size
+from swin_deploy.values.spec import Size
+
+
+def setting(config: Mapping[str, Any], key: str, kind: Any, default: Any = None) -> Any:
+    """The value as this type, or the default if it is absent or null. A key may be a path with dots."""
+    value: Any = config
+    for part in key.split("."):
+        if not isinstance(value, Mapping):
+            raise ValueError(f"{key} lies in a section that holds no keys")
+        if (value := value.get(part)) is None or (isinstance(value, str) and value == "None"):
+            return default
+    try:
+        return parse_size(value) if kind is Size else TypeAdapter(kind).validate_python(value)
+    except ValueError as error:
+        reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
+        raise ValueError(f"{key} is {value!r:.40}: {reason[0].lower()}{reason[1:]}") from None
+
+
+def stated(**values: Any) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}

@@ -1,0 +1,290 @@
+"""Fine-tuned variants: each matches its own forward pass, is refused with a remedy, or rests on a named guess."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import peft
+import pytest
+import timm
+import torch
+import transformers
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import swin_deploy
+from swin_deploy.cli import main
+from swin_deploy.errors import InputError
+from swin_deploy.values.measures import sqnr
+from tests.models import eager, hf_swin, load, noise, randomised, run_fp32, saved, small_swin
+
+SMALL = {"size": 32, "window": 4, "depths": [2, 1], "num_heads": [1, 2], "embed_dim": 8}
+X = noise((32, 32), 1)
+
+
+class GeM(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.p = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return x.clamp(min=1e-6).pow(self.p + 3).mean((1, 2)).pow(1 / (self.p + 3))
+
+
+NECKS = {
+    None: nn.Identity,
+    "batch": lambda: nn.BatchNorm1d(16),
+    "bare batch": lambda: nn.BatchNorm1d(16, affine=False),
+    "layer": lambda: nn.LayerNorm(16),
+    "group": lambda: nn.GroupNorm(4, 16),
+    "rms": lambda: nn.RMSNorm(16),
+    "linear": lambda: nn.Linear(16, 16),
+    "tanh": nn.Tanh,
+}
+HEADS = {
+    "linear": lambda: nn.Linear(16, 3),
+    "no bias": lambda: nn.Linear(16, 3, bias=False),
+    "dropout": lambda: nn.Sequential(nn.Dropout(), nn.Linear(16, 3)),
+    "deep": lambda: nn.Sequential(nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 3)),
+}
+
+
+class Tuned(nn.Module):
+    def __init__(self, neck=None, pooling="average", head="linear", activation="gelu"):
+        super().__init__()
+        self.backbone = small_swin(num_classes=0, **SMALL)
+        for name, part in self.backbone.named_modules():
+            if name.endswith("mlp") and activation != "gelu":
+                part.act = {"silu": nn.SiLU, "mish": nn.Mish}[activation]()
+        self.pool = {"average": lambda x: x.mean((1, 2)), "max": lambda x: x.amax((1, 2)), "gem": GeM()}[pooling]
+        self.neck, self.head = NECKS[neck](), HEADS[head]()
+        if neck and "batch" in neck:
+            self.neck.running_mean += torch.linspace(-1, 1, 16)
+            self.neck.running_var += torch.linspace(-0.5, 2, 16)
+        randomised(self)
+
+    def forward(self, x):
+        return self.head(self.neck(self.pool(self.backbone.forward_features(x))))
+
+
+def adapted(model, config):
+    """With every trained tensor moved from where it starts, which for most kinds changes nothing."""
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, config)
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter) * parameter.requires_grad
+    return model.eval()
+
+
+def mostly(usual, *others):
+    return st.just(usual) | st.sampled_from(others)
+
+
+@settings(max_examples=70, derandomize=True, deadline=None, database=None)
+@given(
+    neck=mostly(*NECKS),
+    pooling=mostly("average", "max", "gem"),
+    head=mostly(*HEADS),
+    activation=mostly("gelu", "silu", "mish"),
+    adapter=st.booleans(),
+    form=st.sampled_from(["file", "folder", "live"]),
+)
+def test_no_variant_passes_silently(neck, pooling, head, activation, adapter, form):
+    model = Tuned(neck, pooling, head, activation)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, options = Path(temporary), {"size": 32}
+        source = saved(model, folder / "base.pth")
+        if adapter:
+            model = adapted(model, peft.LoraConfig(r=2, lora_alpha=5, target_modules=["qkv", "fc2"]))
+        if form == "live":
+            source = model
+        elif adapter and form == "folder":
+            model.save_pretrained(folder / "adapter")
+            source, options["base"] = folder / "adapter", source
+        else:
+            source = saved(model, folder / "base.pth") if form == "file" else folder
+        supported = neck in (None, "batch", "bare batch", "layer") and (pooling, activation) == ("average", "gelu")
+        try:
+            bundle = swin_deploy.export(source, folder / "bundle", **options)
+        except swin_deploy.SwinDeployError as error:
+            refusal = str(error)
+        else:
+            refusal, summary = "", CliRunner().invoke(main, ["inspect", str(bundle.path)]).stdout
+            logits = swin_deploy.load(bundle).run(X).get("logits")
+    if refusal:
+        assert not supported or (adapter and form == "file"), refusal
+        assert "--" in refusal
+        assert "incomplete" not in refusal
+    elif logits is None:
+        assert head == "deep"
+        assert "features, not logits" in summary
+    elif sqnr(eager(model, X), logits) < 80:
+        assert form != "live"
+        assert not supported
+        needed = {
+            "--pooling": pooling != "average",
+            "--activation": activation != "gelu",
+            "is a LayerNorm": neck == "group",
+        }
+        needed["no activation around it"] = neck == "tanh"
+        assert [guess for guess, wrong in needed.items() if wrong and guess not in summary] == []
+        assert any(needed.values())
+        assert "a reference that shares" in summary
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("neck", ["batch", "layer"])
+def test_max_pooling_by_a_flag_and_a_neck(neck, precision, tmp_path, photos):
+    model = Tuned(neck, "max")
+    bundle = swin_deploy.export(
+        saved(model, tmp_path / "m.pth"), tmp_path / "b", size=32, pooling="max", precision=precision
+    )
+    assert sqnr(eager(model, X), swin_deploy.load(bundle).run(X)["logits"]) >= bundle.manifest.min_sqnr
+    assert swin_deploy.verify(bundle, photos / "0").passed
+
+
+def test_tensors_that_may_lie_before_the_head(tmp_path, cli):
+    model = Tuned()
+    model.projector = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4))
+    path = saved(model, tmp_path / "m.pth")
+    arguments = ("export", "--model", path, "--size", 32, "--output", tmp_path / "b")
+    assert "projector.0 may lie between" in cli(*arguments, status=2).stderr
+    assert "may lie between" in cli("inspect", path).stdout
+    assert "stage2 16x4x4" in cli(*arguments, "--outputs", "features").stdout
+    assert "logits 3" in cli(*arguments, "--unused", "projector").stdout
+    assert "your own module" in swin_deploy.export(model, tmp_path / "b").manifest.parity.verdict
+
+
+def test_a_deep_head_in_a_transformers_folder(tmp_path, cli):
+    model = hf_swin(**SMALL)
+    model.classifier = HEADS["deep"]()
+    model.save_pretrained(tmp_path / "m")
+    arguments = ("export", "--model", tmp_path / "m", "--output", tmp_path / "b")
+    assert "The outputs are features, not logits" in cli(*arguments).stdout
+    for flags in (("--outputs", "logits"), ("--head", "classifier.2")):
+        assert "not one linear layer" in cli(*arguments, *flags, status=2).stderr
+
+
+TARGETS = {"target_modules": ["q_proj", "v_proj", "fc1"], "modules_to_save": ["classifier"]}
+ADAPTERS = {
+    "lora": lambda: peft.LoraConfig(r=2, bias="all", use_rslora=True, rank_pattern={"fc1": 3}, **TARGETS),
+    "dora": lambda: peft.LoraConfig(
+        r=2, use_dora=True, target_modules=["projection", "o_proj"], modules_to_save=["classifier"]
+    ),
+    "pissa": lambda: peft.LoraConfig(r=2, init_lora_weights="pissa", **TARGETS),
+    "ia3": lambda: peft.IA3Config(feedforward_modules=["fc1"], **TARGETS),
+    "loha": lambda: peft.LoHaConfig(r=2, **TARGETS),
+    "lokr": lambda: peft.LoKrConfig(r=2, **TARGETS),
+    "oft": lambda: peft.OFTConfig(oft_block_size=4, **TARGETS),
+    "vera": lambda: peft.VeraConfig(r=4, **TARGETS),
+}
+
+
+@pytest.mark.parametrize("kind", ADAPTERS)
+def test_an_adapter_with_a_new_head_live_and_as_a_folder(kind, tmp_path):
+    hf_swin(**SMALL).save_pretrained(tmp_path / "base")
+    base = transformers.SwinForImageClassification.from_pretrained(
+        tmp_path / "base", num_labels=3, ignore_mismatched_sizes=True
+    )
+    model = adapted(base, ADAPTERS[kind]())
+    model.save_pretrained(tmp_path / "adapter")
+    expected = eager(model, X)
+    for source in (model, tmp_path / "adapter"):
+        assert sqnr(expected, run_fp32(load(source), X)["logits"]) >= 80
+    assert sqnr(expected, eager(model, X)) == 200
+
+
+def test_an_adapters_base_is_found_again_and_never_run(tmp_path, photos, monkeypatch):
+    hf_swin(**SMALL).save_pretrained(tmp_path / "base")
+    model = adapted(hf_swin(**SMALL), ADAPTERS["lora"]())
+    assert swin_deploy.export(model, tmp_path / "b").manifest.parity.reference == "the live PeftModel"
+    model.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(InputError, match="--base"):
+        load(tmp_path / "adapter")
+    bundle = swin_deploy.export(tmp_path / "adapter", tmp_path / "b", base=tmp_path / "base")
+    assert str(tmp_path) not in (bundle.path / "manifest.json").read_text()
+    assert swin_deploy.verify(bundle, photos / "0").passed
+    monkeypatch.chdir(tmp_path)
+    Path("trap.py").write_text("open('marker', 'w')")
+    config = json.loads(Path("adapter/adapter_config.json").read_text())
+    traps = [{"base_model_name_or_path": "trap.py:f"}, {"megatron_config": {"a": 1}, "megatron_core": "trap"}]
+    for trap, cause in zip(traps, ("does not exist", "sets megatron_config"), strict=True):
+        Path("adapter/adapter_config.json").write_text(json.dumps(config | {"base_model_name_or_path": "base"} | trap))
+        with pytest.raises(InputError, match=cause):
+            swin_deploy.export("adapter", "c")
+    assert not Path("marker").exists()
+
+
+def timm_folder(folder, **arguments):
+    small = {"embed_dim": 8, "depths": (2, 1), "num_heads": (1, 2), "num_classes": 3, "img_size": 64, "window_size": 4}
+    model = randomised(timm.create_model("swinv2_tiny_window8_256", **small | arguments))
+    timm.models._hub.save_for_hf(model, folder, model_args=small | arguments, safe_serialization=True)
+    return model
+
+
+@pytest.mark.parametrize("arguments", [{"act_layer": "gelu_tanh"}, {"global_pool": "max"}, {"window_size": [2, 2]}])
+def test_timm_model_args(arguments, tmp_path):
+    model, x = timm_folder(tmp_path, **arguments), noise((64, 64), 1)
+    assert sqnr(eager(model, x), run_fp32(load(tmp_path), x)["logits"]) >= 90
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"qk_norm": True},
+        {"act_layer": "mish"},
+        {"global_pool": "avgmax"},
+        {"norm_layer": "rmsnorm"},
+        {"window_size": [4, 2]},
+    ],
+)
+def test_timm_model_args_that_are_refused_by_name(arguments, tmp_path):
+    timm_folder(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"model_args": config["model_args"] | arguments}))
+    with pytest.raises(InputError, match=next(iter(arguments))):
+        load(tmp_path)
+
+
+def test_the_args_of_a_timm_training_checkpoint(tmp_path):
+    model, x = timm_folder(tmp_path / "m", act_layer="relu", global_pool="max"), noise((64, 64), 1)
+    shutil.rmtree(tmp_path / "m")
+    args = argparse.Namespace(model="swinv2_tiny_window8_256", img_size=64, input_size=None, gp="max", crop_pct=0.8)
+    vars(args).update(mean=[0.5] * 3, std=None, interpolation="", model_kwargs={"act_layer": "relu", "window_size": 4})
+    checkpoint = load(saved({"state_dict": model.state_dict(), "args": args}, tmp_path / "last.pth.tar"))
+    assert sqnr(eager(model, x), run_fp32(checkpoint, x)["logits"]) >= 90
+    pixels = checkpoint.spec.preprocessing
+    assert (checkpoint.spec.size, pixels.crop_fraction, pixels.mean, pixels.std[0]) == (
+        (64, 64),
+        0.8,
+        (0.5,) * 3,
+        0.229,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("MODEL:\n  NAME: swin", "sets nothing"),
+        ("MODEL:\nSWIN:\n  WINDOW_SIZE: 4\nDATA:\n  IMG_SIZE: 32", "SWIN is outside its section"),
+        ("MODEL:\n  SWIN:\n    WINDOWSIZE: 4", "MODEL.SWIN.WINDOWSIZE"),
+        ("MODEL:\n  SWIN:\n    WINDOW_SIZE: four", "MODEL.SWIN.WINDOW_SIZE is 'four'"),
+        ("MODEL:\n  SWIN:\n\tWINDOW_SIZE: 4", "line 3"),
+        ("MODEL:\n  SWIN:\n    EMBED_DIM: 96", "width 96"),
+        ("DATA:\n  INTERPOLATION: cubic", "DATA.INTERPOLATION"),
+        ("TEST:\n  CROP: maybe", "TEST.CROP"),
+    ],
+)
+def test_a_yaml_error_names_its_line_or_key(text, cause, checkpoint_file, tmp_path):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(InputError, match=cause):
+        load(checkpoint_file, config=tmp_path / "c.yaml")
+
+
+def test_a_quoted_false_is_false(checkpoint_file, tmp_path):
+    (tmp_path / "c.yaml").write_text('TEST:\n  CROP: "False"')
+    assert load(checkpoint_file, config=tmp_path / "c.yaml").spec.preprocessing.resize == "squash"
