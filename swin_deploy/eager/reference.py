@@ -73,7 +73,8 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
         maps = {stages[y.shape[1]]: y for y in (result.values() if isinstance(result, Mapping) else result)}
         return maps if len(maps) == len(stages) else plain(x) | maps
 
-    return Reference(name, named, device, own=live is not None)
+    # For features only the Swin runs, which says nothing of the module around it.
+    return Reference(name, named, device, own=live is not None and (logits or not checkpoint.native.wrapped))
 
 
 def _logits_in(result: Any) -> torch.Tensor:

@@ -23,10 +23,13 @@ _ORIENTATION, _BITS, _SAMPLES = 274, 258, 277
 _lifting = threading.RLock()
 
 
-def read_image(path: Path, channels: int) -> Image.Image | Array:
-    """An ordinary image as Pillow holds it. A deeper one, or one of other bands, is [rows, columns, bands]."""
+def read_image(path: Path, channels: int, stretch: bool = True) -> Image.Image | Array:
+    """An ordinary image as Pillow holds it. A deeper one, or one of other bands, is [rows, columns, bands].
+
+    `stretch` lets a PGM's own white level become 65535.
+    """
     try:
-        return _array(path, channels) if path.suffix.lower() == ".npy" else _picture(path, channels)
+        return _array(path, channels) if path.suffix.lower() == ".npy" else _picture(path, channels, stretch)
     except SwinDeployError:
         raise
     except Exception as error:  # Each decoder has errors of its own for a damaged file.
@@ -58,7 +61,7 @@ def open_image(path: Path, channels: int) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
 
 
-def _picture(path: Path, channels: int) -> Image.Image | Array:
+def _picture(path: Path, channels: int, stretch: bool) -> Image.Image | Array:
     try:
         with _pillows_limit_lifted():
             file: Any = Image.open(path)
@@ -77,6 +80,8 @@ def _picture(path: Path, channels: int) -> Image.Image | Array:
             return _matched(_deep_png(path, coding), channels, "A" in coding, path)
         image = ImageOps.exif_transpose(file)
         assert image is not None
+        if file.format == "PPM" and image.mode == "I" and isinstance(coding, tuple) and not stretch:
+            image = Image.fromarray(np.rint(np.asarray(image) * (coding[-1] / 65535)).astype(np.uint16))
         if image.mode == "F" or image.mode.startswith("I"):
             return _matched(np.asarray(image)[..., None], channels, False, path)
         if image.mode in ("P", "PA"):
@@ -90,9 +95,12 @@ def _picture(path: Path, channels: int) -> Image.Image | Array:
 def _pillow_reads_all(file: Any) -> bool:
     """Without a word, Pillow drops a TIFF's extra bands and further pages, and cuts deep colour to 8 bits."""
     bands, bits = file.tag_v2.get(_SAMPLES, 1), max(file.tag_v2.get(_BITS, (1,)))
-    return bands == len(file.getbands()) and (
-        file.mode != "RGBX" and (bits <= 8 or bands == 1) and not file.is_animated
-    )
+    size, stacked = file.size, False
+    if file.is_animated:  # A smaller page is a thumbnail.
+        file.seek(1)
+        stacked = file.size == size
+        file.seek(0)
+    return bands == len(file.getbands()) and file.mode != "RGBX" and (bits <= 8 or bands == 1) and not stacked
 
 
 def _deep_png(path: Path, coding: str) -> Array:
@@ -121,6 +129,11 @@ def _tiff(path: Path, channels: int) -> Array:
         if page.photometric.name not in ("MINISBLACK", "RGB"):
             raise ValueError(f"its {page.photometric.name} colours are read only from one page of 8 bits")
         shape = [length for length in series.shape if length > 1]
+        bands_last = series.shape[2:] == (channels,) and series.shape[0] != channels and channels > 1
+        if series.kind == "shaped" and bands_last and page.samplesperpixel == 1:
+            # Unless told that they are bands, tifffile writes [rows, columns, bands] as one page for each row.
+            _check_size(series.shape[1::-1])
+            return _matched(series.asarray(), channels, False, path)
         if len(shape) > 3 or math.prod(shape) > page.imagewidth * page.imagelength * max(channels, 4):
             raise ValueError(f"it has the shape {series.shape}, and the model takes one image of {channels} channels")
         pixels = series.asarray()

@@ -102,7 +102,7 @@ class Feed:
         """An item before any resizing. Synthetic ones are wide and tall by turns, so that a crop shows."""
         item, white = self.items[index], self.preprocessing.full_scale
         if isinstance(item, Path):
-            image = read_image(item, self.signature.channels)
+            image = read_image(item, self.signature.channels, stretch=not white)
             if isinstance(image, np.ndarray) and image.dtype != np.uint8:
                 self.levels.add(image, white_level(image, white, item))
             return image

@@ -56,7 +56,7 @@ class Truth:
                 f"that way accuracy is {tally.accuracy(self.other)[0].bundle:.2f}%. Export with --labels, the folder "
                 "names in the order of training, to settle it."
             )
-        chance = 1 / self.count
+        chance = tally.share_on if scores[0].measure == "own label on" else 1 / self.count
         luck = max(3 * math.sqrt(chance * (1 - chance) / len(self.classes)), 1.5 * chance)
         if scores[0].bundle <= 100 * (chance + min(luck, (1 - chance) / 4)):
             notes.append(f"Warning: {scores[0].bundle:.1f}% is near chance ({chance:.1%}). Likely causes: {_CAUSES}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,9 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     check_memory(checkpoint, options.size or spec.size)
     static = pin(spec, checkpoint.weights, options.size or spec.size)
     outputs = options.outputs or ("logits" if spec.classes else "features")
+    if outputs == "features" and checkpoint.native.wrapped:
+        guess = f"your module hands the image to {checkpoint.native.prefix.rstrip('.')} as it is (--mean, --std)"
+        checkpoint = replace(checkpoint, guesses=(*checkpoint.guesses, guess))
     signature = signature_of(static, options.batch, outputs, options.input_type)
     feed = Feed.of(request.limits.check_data, signature, spec.preprocessing)
 

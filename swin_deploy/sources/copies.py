@@ -56,10 +56,18 @@ def choose_copy(loaded: Mapping[str, Any], copy: str | None) -> tuple[Tensors, l
         tensors = flatten({key: parts[key], **beside}) if beside else parts[key]
         if unread := [name for name in others if name not in beside]:
             guesses.append(f"the model is under '{key}', and the tensors under {', '.join(unread)} are no part of it")
+    elif any(map(stem_prefixes, parts.values())):  # A bare tensor beside a state_dict is a score or a history.
+        tensors = flatten({key: part for key, part in parts.items() if not _TRAINING_STATE.search(key)})
     else:
-        tensors = flatten(
-            {key: value for key, value in loaded.items() if not (key in parts and _TRAINING_STATE.search(key))}
-        )
+        tensors = flatten(loaded)
+    nameless = next(
+        (key for key, value in loaded.items() if isinstance(value, Mapping) and "shadow_params" in value), None
+    )
+    if nameless and not ema and copy != "raw":
+        cause = f"the average under '{nameless}' is a list without names"
+        if copy:
+            raise InputError(f"The EMA weights cannot be read: {cause}. Save the state_dict after copy_to().")
+        guesses.append(f"the raw weights are the ones to use, as {cause} (--weights raw)")
     if both := _side_by_side(tensors):
         ema, averaged, plain = both
         tensors, raw = plain if copy == "raw" else averaged, "beside it"

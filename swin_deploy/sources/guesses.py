@@ -102,6 +102,8 @@ def _head_guesses(model: Architecture, found: Translation, hints: Hints) -> list
         guesses.append(
             f"the head is the linear layer {found.head_key}, with no activation around it (--head, --outputs)"
         )
+    if others := list(dict.fromkeys(key.rpartition(".")[0] or key for key in found.left_out)):
+        guesses.append(f"the logits do not depend on {', '.join(others[:4])}{' and more' * (len(others) > 4)} (--head)")
     if "head.bias" not in model.weights:
         guesses.append("the head was built with no bias, and has not lost it")
     if not hints.task:

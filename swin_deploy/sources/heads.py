@@ -14,7 +14,7 @@ from swin_deploy.values.checkpoint import HeadProblem
 
 _NAMED = re.compile(r"(head|classifier)\.")
 # What only training uses.
-_TRAINING = re.compile(r"(^|[._])(criterion|loss|losses|metrics?)[._]|(mask_token|pos_weight|class_weights?)$")
+_TRAINING = re.compile(r"(^|[._])(criterion|loss|losses)[._]|(mask_token|pos_weight|class_weights?)$")
 NECK_PARTS = {"weight": "weight", "bias": "bias", "running_mean": "mean", "running_var": "var"}
 
 Tensors = dict[str, torch.Tensor]
@@ -56,11 +56,13 @@ def read_head(rest: Tensors, prefix: str, parent: str, width: int, pooled: bool,
         return Head(problem=problem if modules else None)
 
     def parallel(own: Tensors) -> bool:
-        """Another head reads the features, and gives nothing that ours could read."""
+        """Another head gives nothing that ours could read. One score a token, though, is how attention pools."""
         shape = own["weight"].shape if "weight" in own and own.keys() <= {"weight", "bias"} else (0,)
-        return shape[1:] == (width,) and shape[0] != width
+        return shape[1:] == (width,) and shape[0] != width and (shape[0] > 1 or bool(chosen))
 
-    neck = norms[0] if len(norms) == 1 else None
+    # Where the head is square, a norm that is stored after it would fit on either side.
+    order, square = list(modules), weight is not None and len(weight) == width
+    neck = norms[0] if len(norms) == 1 and not (square and order.index(norms[0]) > order.index(layer)) else None
     if not (between := [name for name, own in modules.items() if name not in (layer, neck) and not parallel(own)]):
         return Head(layer, neck)
     problem = HeadProblem(

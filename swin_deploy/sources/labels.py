@@ -12,14 +12,14 @@ from typing import Any
 from swin_deploy.support.textfiles import read_text
 
 _INDEX = r"""["']?(?P<index>\d{1,9})(?:\.0+)?["']?"""
-_COLUMN = r"\s*[,;:=|\t]\s*"
-# An index before or after the name, first between columns and then after a mere space.
+_COLUMN = r"\s*(?:[,;=|\t]|(?<!\d):|:(?!\d))\s*"
+_FIRST, _LAST = "{index}(?:{gap})(?P<name>.+)", "(?P<name>.+?)(?:{gap}){index}"
+# An index before or after the name, and whether more than a space parts the two.
 _FORMS = [
-    (re.compile(pattern.format(index=_INDEX, gap=gap)), gap == _COLUMN)
-    for gap in (_COLUMN, r"\s+")
-    for pattern in ("{index}{gap}(?P<name>.+)", "(?P<name>.+?){gap}{index}")
+    (re.compile(pattern.format(index=_INDEX, gap=gap)), gap != r"\s+")
+    for pattern, gap in ((_FIRST, rf"{_COLUMN}|[.)]\s+|\s+-\s+"), (_LAST, _COLUMN), (_FIRST, r"\s+"), (_LAST, r"\s+"))
 ]
-_HEADER = re.compile(r"\b(id|idx|index|number|label|class|name|category)\b", re.IGNORECASE)
+_HEADER = re.compile(r"^[,;]|\b(id|idx|index|number|label|class|name|category)s?\b", re.IGNORECASE)
 _LONGEST = 1000
 _AS_JSON = "or, if the numbers are part of the names, give a JSON list"
 
@@ -61,19 +61,15 @@ def _from_text(text: str, table: bool) -> tuple[str, ...]:
 
 def _indexed(lines: list[tuple[int, str]], form: re.Pattern[str], columns: bool) -> tuple[str, ...] | None:
     """The names by index if the lines have this form, or None if they have another."""
-    if (
-        lines
-        and not form.fullmatch(lines[0][1])
-        and _HEADER.search(lines[0][1].replace("_", " "))
-        and re.search(r"[\s,;]", lines[0][1])
-    ):
-        lines = lines[1:]
+    if lines and (not form.fullmatch(first := lines[0][1]) or first[0] in ",;") and re.search(r"[\s,;]", first):
+        lines = lines[bool(_HEADER.search(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", first))) :]
     matches = {number: form.fullmatch(line) for number, line in lines}
     pairs = [(int(match["index"]), _unquoted(match["name"])) for match in matches.values() if match]
     if not columns:
-        # "grade 1" and "grade 2", or "747 jet" and "380 jet", are names with a number in them.
-        alike = len({name.rstrip("s") for _, name in pairs}) == 1
-        if alike or any(index > 2 * len(lines) for index, _ in pairs) or 10 * len(pairs) < 6 * len(lines):
+        # "grade 1" and "grade 2", or "Mazda 3" and "Mazda 6", are names with a number in them.
+        alike, numbers = len({name.rstrip("s") for _, name in pairs}) == 1, sorted({index for index, _ in pairs})
+        counts = numbers == list(range(1, len(lines) + 1)) or (numbers[:1] == [0] and len(numbers) == len(lines))
+        if alike or not counts:
             return None
     if not pairs or 2 * len(pairs) < len(lines):
         return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from swin_deploy.errors import InputError
 from swin_deploy.sources import adapters, files
@@ -54,6 +56,10 @@ def open_source(source: object, overrides: Overrides, run_code: bool) -> Origin:
 def _live(name: str, kind: SourceKind, original: nn.Module) -> Origin:
     module = adapters.merged_module(original)
     tensors = {key: value for key, value in module.state_dict().items() if hasattr(value, "is_floating_point")}
+    if any(map(parametrize.is_parametrized, module.modules())):  # Such as weight_norm. Reading one may update it.
+        tensors = {key: tensor for key, tensor in tensors.items() if ".parametrizations." not in key}
+        for owner, part in copy.deepcopy(module).eval().named_modules():
+            tensors |= {f"{owner}.{key}": getattr(part, key).detach() for key in getattr(part, "parametrizations", ())}
     return Origin(name, kind, files.Contents(tensors), module=module, original=original)
 
 

@@ -40,6 +40,16 @@ class Native:
     prefix: str = ""
     original: Any = field(default=None, repr=False)
 
+    @property
+    def wrapped(self) -> bool:
+        """Whether a live Swin lies inside a module of the user's own, which may change its input."""
+        path = self.prefix.split(".")[:-1]
+        module = self.module
+        while module is not None and path and path[0] in ("module", "_orig_mod"):
+            module = module.get_submodule(path.pop(0))
+        library = type(module).__module__.partition(".")[0] in ("transformers", "timm", "torchvision")
+        return module is not None and bool(path) and not library
+
 
 @dataclass(frozen=True)
 class HeadProblem:

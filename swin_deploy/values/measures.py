@@ -92,6 +92,11 @@ class Tally:
         chosen = np.stack(self._choices)[..., : None if self._task == "multi-label" else 1]
         return 100 * int((chosen[:, 0] == chosen[:, 1]).all(axis=1).sum()) / len(chosen)
 
+    @property
+    def share_on(self) -> float:
+        """How often a multi-label model turns a label on, which is how often luck would get the folder's."""
+        return float(np.mean([choice[1] for choice in self._choices]))
+
     def accuracy(self, truth: list[int]) -> tuple[Accuracy, ...]:
         """A class folder names one label of an image, and says nothing of its others."""
         if not self._choices:

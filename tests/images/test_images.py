@@ -40,6 +40,11 @@ def turned(path):
         ("deep.png", Image.fromarray(np.asarray(GRAY).astype(np.uint16) * 257).save, GRAY),
         ("deep.tiff", Image.fromarray((np.asarray(GRAY).astype(np.uint16) * 257).astype(">u2")).save, GRAY),
         ("turned.png", turned, PICTURE),
+        (
+            "thumbnail.tif",
+            lambda path: PICTURE.save(path, compression="tiff_lzw", save_all=True, append_images=[PICTURE.reduce(2)]),
+            PICTURE,
+        ),
     ],
 )
 def test_image_kinds(name, write, expected, tmp_path):
@@ -167,6 +172,7 @@ def tiff_of(pixels, path, **options):
             6,
             lambda path: tiff_of(np.rot90(DEEP), path, planarconfig="contig", extratags=[(274, "H", 1, 6)]),
         ),
+        ("rows.tif", 6, lambda path: tifffile.imwrite(path, DEEP)),
         ("hwc.npy", 6, lambda path: np.save(path, DEEP)),
         ("chw.npy", 6, lambda path: np.save(path, DEEP.transpose(2, 0, 1))),
         ("plane.npy", 1, lambda path: np.save(path, DEEP[..., 0])),
@@ -201,6 +207,12 @@ def test_two_hundred_megapixels(tmp_path):
     Image.new("L", (16320, 12240), 77).save(tmp_path / "phone.jpg")
     assert read_image(tmp_path / "phone.jpg", 1).getpixel((16319, 12239)) == 77
     assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_pgms_own_white_level_is_not_applied_twice(tmp_path):
+    (tmp_path / "a.pgm").write_bytes(b"P5 2 1 4095 " + struct.pack(">HH", 1000, 4095))
+    assert read_image(tmp_path / "a.pgm", 1).max() == 65535
+    assert read_image(tmp_path / "a.pgm", 1, stretch=False).ravel().tolist() == [1000, 4095]
 
 
 def test_a_satellite_model_is_gated_and_scored_on_real_bands(tmp_path, cli):

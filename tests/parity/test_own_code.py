@@ -168,6 +168,13 @@ def test_a_regression_gives_its_value(tmp_path, photos, cli):
         assert "regression" in cli("verify", bundle, "--data", photos, flag, 50, status=2).stderr
 
 
+def test_a_multi_label_model_that_says_yes_to_everything_is_near_chance(tmp_path, photos):
+    model = small_swin()
+    model.head.fc.bias.data += 20
+    report = swin_deploy.export(model, tmp_path, task="multi-label", check_data=photos).manifest.parity
+    assert "100.0% is near chance (100.0%)" in report.notes[-1]
+
+
 def test_multi_label_measures():
     tally = Tally(classify=True, task="multi-label")
     tally.add(["a", "b"], {"logits": np.array([[2.0, 1], [2, -1]])}, {"logits": np.array([[2.0, -1], [3, -2]])})

@@ -48,6 +48,7 @@ def prefixed(state, prefix):
         lambda s: prefixed(s, "module.") | {"n_averaged": torch.tensor(3)},
         lambda s: {"state_dict": prefixed(s, "encoder."), "args": argparse.Namespace(lr=1), "best": np.float64(3)},
         lambda s: {"anything": s, "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}},
+        lambda s: {"net": s, "acc": torch.tensor(0.9), "history": torch.ones(64)},
         lambda s: {key: tensor.double() for key, tensor in s.items()},
     ],
 )
@@ -99,6 +100,13 @@ def test_an_average_inside_the_state_dict(ema, raw, state, tmp_path):
     assert "EMA" in load(path).guesses[0]
     for copy, wanted in ((None, state), ("ema", state), ("raw", other)):
         np.testing.assert_array_equal(load(path, weights=copy).weights["head.bias"], wanted["head.fc.bias"])
+
+
+def test_an_average_without_names_is_reported(state, tmp_path):
+    path = saved({"model": state, "ema": {"decay": 0.9, "shadow_params": list(state.values())}}, tmp_path / "m.pth")
+    assert "list without names" in load(path).guesses[0]
+    with pytest.raises(InputError, match="copy_to"):
+        load(path, weights="ema")
 
 
 def test_a_copy_that_is_not_there(state, tmp_path):
@@ -292,6 +300,10 @@ def test_config_json_with_a_byte_order_mark(tmp_path):
         ("l.json", '{"0": ["n01", "café, noir"], "1": ["n02", "猫"]}'),
         ("l.txt", "1 猫\n0 café, noir"),
         ("l.txt", "猫\t1\ncafé, noir\t0"),
+        ("l.txt", "1. 猫\n0. café, noir"),
+        ("l.txt", "1 - 猫\n0 - café, noir"),
+        ("l.csv", 'ClassId,SignName\n1,猫\n0,"café, noir"'),
+        ("l.csv", ',0\n1,猫\n0,"café, noir"'),
         ("l.txt", "0: café, noir\n1: 猫"),
         ("l.txt", "{0: 'café, noir',\n 1: '猫'}"),
         ("l.csv", 'name,index\n猫,1\n"café, noir",0\n,\n'),
@@ -323,7 +335,17 @@ def test_bad_label_files(content, cause, tmp_path):
         load(small_swin(num_classes=2), labels=tmp_path / "l.txt")
 
 
-@pytest.mark.parametrize("names", [("grade 1", "grade 0"), ("1 star", "2 stars"), ("747 jet", "380 jet"), ("1", "0")])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("grade 1", "grade 0"),
+        ("1 star", "2 stars"),
+        ("747 jet", "380 jet"),
+        ("1", "0"),
+        ("Mazda 3", "Model 3"),
+        ("4:3", "1:1"),
+    ],
+)
 def test_numbers_that_are_part_of_the_names(names, tmp_path):
     (tmp_path / "l.txt").write_text("\n".join(names))
     assert load(small_swin(num_classes=2), labels=tmp_path / "l.txt").spec.labels == names

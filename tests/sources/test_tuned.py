@@ -159,6 +159,31 @@ def test_tensors_that_may_lie_before_the_head(tmp_path, cli):
     assert "your own module" in swin_deploy.export(model, tmp_path / "b").manifest.parity.verdict
 
 
+@pytest.mark.parametrize(
+    "layers",
+    [
+        {"attention": nn.Linear(16, 1), "head": nn.Linear(16, 3)},
+        {"fc": nn.Linear(16, 8), "metric_fc": nn.Linear(8, 3)},
+        {"head": nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))},
+    ],
+)
+def test_other_heads_that_give_no_logits(layers, tmp_path):
+    model = nn.ModuleDict({"backbone": Tuned().backbone, **layers})
+    assert load(saved(model, tmp_path / "m.pth")).spec.classes == 0
+
+
+def test_a_live_head_under_weight_norm(tmp_path):
+    model = Tuned()
+    randomised(nn.utils.parametrizations.weight_norm(model.head))
+    assert sqnr(eager(model, X), swin_deploy.load(swin_deploy.export(model, tmp_path)).run(X)["logits"]) >= 80
+
+
+def test_the_features_of_a_wrapped_swin_do_not_rest_on_the_wrapper(tmp_path):
+    manifest = swin_deploy.export(Tuned(), tmp_path, outputs="features").manifest
+    assert not manifest.parity.basis.own_module
+    assert "hands the image to backbone as it is" in manifest.source.guesses[-1]
+
+
 def test_a_deep_head_in_a_transformers_folder(tmp_path, cli):
     model = hf_swin(**SMALL)
     model.classifier = HEADS["deep"]()
