@@ -114,6 +114,19 @@ def stock_export(source: str, path: Path, half: bool = False, batch: int | None 
     return once(path, make, locate(source), half, batch)
 
 
+def stock_ranged_export(model: Logits, path: Path) -> Path:
+    """With free height and width. It is traced at a size that pads and shifts everywhere, to keep those steps."""
+
+    def make(target: Path) -> None:
+        names = {"input_names": [INPUT_NAME], "output_names": ["logits"]}
+        axes = {INPUT_NAME: {2: "height", 3: "width"}}
+        torch.onnx.export(
+            model, (torch.zeros(1, 3, 257, 321),), target, dynamo=False, opset_version=17, dynamic_axes=axes, **names
+        )
+
+    return once(path, make, locate(DEFAULT_MODEL))
+
+
 def images_for(bundle: Path, folder: Path | None) -> list[Array]:
     """Each image as a batch of one. With no folder they are synthetic."""
     manifest = swin_deploy.load(bundle, provider="cpu").manifest

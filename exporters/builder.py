@@ -11,7 +11,10 @@ import onnx_ir as ir
 
 from swin_deploy.values.spec import Array, Arrays
 
-Operand = str | float | list[int] | Array
+# Nodes with this tag in their name stay in float32 in an FP16 graph.
+KEEP_FP32 = "fp32"
+
+Operand = str | float | list[int] | Array | None
 
 
 class Graph:
@@ -39,7 +42,7 @@ class Graph:
         self, kind: str, extras: list[str], *operands: Operand, tag: str = "", domain: str = "", **attributes: Any
     ) -> list[str]:
         """As `op`, for a node that has more outputs than one. `extras` names the others."""
-        inputs = [self.value(item if isinstance(item, str) else self.constant(_as_array(item))) for item in operands]
+        inputs = [None if item is None else self._operand(item) for item in operands]
         name = "/".join(filter(None, (self.scope, tag, f"{kind}_{next(self._numbers)}")))
         names = [name, *(f"{name}/{extra}" for extra in extras)]
         outputs = list(map(self.value, names))
@@ -61,10 +64,17 @@ class Graph:
         self.parameters[name] = array
         return name
 
+    def computed(self, name: str, value: str) -> str:
+        """A value of the main graph that stands where a parameter of this name otherwise would."""
+        return value
+
     def constant(self, array: Array) -> str:
         """A shape, an axis or a scalar."""
         array = np.asarray(array, order="C")
         return self._names_by_content.get(_content(array)) or self.parameter(f"constant_{len(self.parameters)}", array)
+
+    def _operand(self, item: str | float | list[int] | Array) -> ir.Value:
+        return self.value(item if isinstance(item, str) else self.constant(_as_array(item)))
 
     def _claim(self, name: str, array: Array) -> tuple[Any, ...]:
         """A second tensor of one name would silently replace the first in every node that reads it."""
@@ -83,12 +93,18 @@ class FunctionBody(Graph):
     def __init__(self, owner: str) -> None:
         super().__init__()
         self.attributes: dict[str, Any] = {}
+        self.arguments: dict[str, str] = {}
         self._owner = owner
 
     def parameter(self, name: str, array: Array) -> str:
         name = name.removeprefix(f"{self._owner}.")
         self.parameters[name] = np.asarray(array, order="C")
         self._claim(name, self.parameters[name])
+        return name
+
+    def computed(self, name: str, value: str) -> str:
+        name = name.removeprefix(f"{self._owner}.")
+        self.arguments[name] = value
         return name
 
     def constant(self, array: Array) -> str:

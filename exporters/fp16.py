@@ -35,7 +35,7 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
     unsafe = {name for name, peak in peaks.items() if not (peak == 0 or _LOWEST <= peak <= _HIGHEST)}
     unsafe |= {str(value.name) for value, array in constants.items() if np.abs(array).max() > _HIGHEST}
     # Opset 19 is the first whose Q/DQ takes FP16.
-    pinned = {"Cast"} | ({"QuantizeLinear", "DequantizeLinear"} if graph.opset_imports[""] < 19 else set())
+    pinned = {"Cast", "Shape"} | ({"QuantizeLinear", "DequantizeLinear"} if graph.opset_imports[""] < 19 else set())
     # Each float tensor, in the element types that it exists in so far.
     copies: dict[ir.Value, dict[ir.DataType, ir.Value]] = {value: {} for value in constants}
     copies |= {value: {_FULL: value} for value in graph.inputs if value.dtype == _FULL}
@@ -56,7 +56,7 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
         for slot, value in enumerate(node.inputs):
             if value in copies:
                 node.replace_input_with(slot, as_type(value, element, node))
-        (output,) = node.outputs
+        output = node.outputs[0]  # Only the geometry's integer nodes have more.
         if output.name not in peaks:
             continue
         copies[output] = {element: output}

@@ -16,7 +16,7 @@ from swin_deploy.exporters.per_image import per_image
 from swin_deploy.kernels.contract import DOMAIN, OPERATORS, PANEL
 from swin_deploy.static.geometry import round_up
 from swin_deploy.static.model import Block, StaticSwin
-from swin_deploy.values.spec import Array, Arrays, Size
+from swin_deploy.values.spec import Array, Size
 
 
 class FusedLayers(IntegerLayers):
@@ -33,11 +33,17 @@ class FusedLayers(IntegerLayers):
         return self._call(g, x, "Embed", "", write, self.spec.outer_eps, size=self.spec.patch)
 
     def attention(self, g: Graph, x: str, block: Block) -> str:
-        write, windows = super().attention, block.windows
-        masks, kinds = windows.masks
-        unused = {"masks": masks, "kinds": kinds, "logit_scale": np.ones(block.stage.heads, np.float32)}
-        variant = "Shifted" * windows.shifted + "Padded" * windows.padded
-        return self._call(g, x, "Attention", variant, lambda b, y: write(b, y, block), self.spec.eps, unused)
+        write = super().attention
+
+        def with_every_input(body: Graph, y: str) -> str:
+            y = write(body, y, block)
+            self.windows.masks(body, block)
+            if self.spec.version == 1:
+                body.parameter(f"{block.name}.logit_scale", np.ones(block.stage.heads, np.float32))
+            return y
+
+        variant = "Shifted" * block.windows.shifted + "Padded" * self.windows.pads(block.windows)
+        return self._call(g, x, "Attention", variant, with_every_input, self.spec.eps)
 
     def mlp(self, g: Graph, x: str, block: Block) -> str:
         write = super().mlp
@@ -49,7 +55,7 @@ class FusedLayers(IntegerLayers):
         write = super().merge
         if f"{name}.norm.weight" not in self.weights:
             return self._separately(g, x, lambda y: write(g, y, name, grid, width))
-        variant = "Padded" * (grid[0] % 2 | grid[1] % 2)
+        variant = "Padded" * self.windows.pads_merge(grid)
         return self._call(g, x, "Merge", variant, lambda b, y: write(b, y, name, grid, width), self.spec.outer_eps)
 
     def stem_filter(self, g: Graph) -> str:
@@ -81,7 +87,6 @@ class FusedLayers(IntegerLayers):
         variant: str,
         write: Callable[[Graph, str], str],
         eps: float,
-        unused: Arrays | None = None,
         size: int = 0,
     ) -> str:
         """Add a fused node. `size` is the patch side of an Embed, or the hidden width of an Mlp."""
@@ -96,6 +101,5 @@ class FusedLayers(IntegerLayers):
         function = ir.Function(DOMAIN, name, graph=graph, attributes=declared)
         if ir.to_proto(self.functions.setdefault(name, function)) != ir.to_proto(function):
             raise AssertionError(f"{g.scope} needs another body for {name} than the blocks before it")
-        arrays = (unused or {}) | body.parameters
-        operands = (g.parameter(f"{g.scope}.{key}", arrays[key]) for key in inputs)
+        operands = (body.arguments.get(key) or g.parameter(f"{g.scope}.{key}", body.parameters[key]) for key in inputs)
         return g.op(name, x, *operands, domain=DOMAIN, **attributes)

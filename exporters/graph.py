@@ -13,7 +13,9 @@ from onnx import ModelProto
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import KEEP_FP32, FloatLayers
+from swin_deploy.static.geometry import plan_windows
 from swin_deploy.static.model import StaticSwin
+from swin_deploy.static.ranges import trial_sizes
 from swin_deploy.values.options import Batch, InputType, Outputs
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import INPUT_NAME, merge_name, stage_name
@@ -26,31 +28,40 @@ _IR_VERSIONS = {17: 8, 19: 9}
 
 def signature_of(model: StaticSwin, batch: Batch, outputs: Outputs, input_type: InputType) -> Signature:
     """The input and outputs that the graph will have."""
+    spec, shapes = model.spec, dict[str, tuple[int, ...]]()
     if outputs == "features":
-        firsts = [blocks[0] for blocks in model.stages]
-        shapes = {stage_name(i): (block.stage.width, *block.windows.grid) for i, block in enumerate(firsts)}
-        return Signature(input_type, model.spec.channels, model.size, batch, dict(shapes))
-    if not model.spec.classes:
+        for i, (windows, _) in enumerate(plan_windows(spec, model.size)):
+            shapes[stage_name(i)] = (spec.stages[i].width, *windows.grid)
+    elif spec.classes:
+        shapes["logits"] = (spec.classes,)
+    else:
         raise InputError("The checkpoint has no linear head, so it has no logits. Use --outputs features.")
-    return Signature(input_type, model.spec.channels, model.size, batch, {"logits": (model.spec.classes,)})
+    trials = trial_sizes(spec, model.sizes) if model.sizes else ()
+    return Signature(input_type, spec.channels, model.size, batch, shapes, model.sizes, trials)
 
 
 def emit(layers: FloatLayers, signature: Signature, opset: int = 17) -> ModelProto:
     """Write the model. The output of the stem, of each block and of each merge carries its name."""
     model, spec = layers.model, layers.spec
     g = Graph("stem")
-    x = layers.embed(g, _pixels(g, model, signature))
+    x = layers.embed(g, layers.windows.whole_patches(g, _pixels(g, model, signature), model))
     if "position" in model.weights:
-        x = g.op("Add", x, layers.weight(g, "position"))
+        x = g.op("Add", x, layers.windows.position(g, model.weights["position"]))
     x = g.rename(x, "stem")
     for i, blocks in enumerate(model.stages):
+        stream = [x]
         for block in blocks:
             g.scope = block.name
-            x = g.rename(layers.mlp(g, layers.attention(g, x, block), block), block.name)
+            stream.append(layers.attention(g, x, block))
+            stream.append(x := g.rename(layers.mlp(g, stream[-1], block), block.name))
+        # Told that these have one shape, ONNX Runtime fuses and reuses their buffers as it does for a fixed size.
+        for value in map(g.value, stream if signature.sizes else ()):
+            value.dtype = ir.DataType.FLOAT
+            value.shape = ir.Shape([_batch(signature), f"{stage_name(i)}_tokens", blocks[0].stage.width])
         if (name := stage_name(i)) in signature.outputs:
             g.scope = name
             y = g.op("Transpose", layers.norm(g, x, f"{name}.norm", spec.outer_eps), perm=[0, 2, 1])
-            g.rename(g.op("Reshape", y, [-1, *signature.outputs[name]]), name)
+            g.rename(layers.windows.as_map(g, y, blocks[0]), name)
         if i + 1 < len(model.stages):
             g.scope = merge_name(i)
             x = g.rename(layers.merge(g, x, g.scope, blocks[0].windows.grid, blocks[0].stage.width), g.scope)
@@ -70,7 +81,7 @@ def emit(layers: FloatLayers, signature: Signature, opset: int = 17) -> ModelPro
 
 
 def _pixels(g: Graph, model: StaticSwin, signature: Signature) -> str:
-    """The normalised image in whole patches. Padding follows normalisation, as it does in the source."""
+    """The normalised image. Padding comes after this, as it does in the source."""
     x = INPUT_NAME
     if signature.input_type == "uint8":
         # TensorRT accepts uint8 only as the input of a Cast.
@@ -78,9 +89,16 @@ def _pixels(g: Graph, model: StaticSwin, signature: Signature) -> str:
         settings = model.spec.preprocessing
         mean, std = (255 * np.array(part, np.float32)[:, None, None] for part in (settings.mean, settings.std))
         x = g.op("Div", g.op("Sub", x, mean, tag=KEEP_FP32), std, tag=KEEP_FP32)
-    grid = model.stages[0][0].windows.grid
-    missing = [max(count * model.spec.patch - side, 0) for count, side in zip(grid, model.size, strict=True)]
-    return g.op("Pad", x, [0, 0, 0, 0, 0, 0, *missing]) if any(missing) else x
+    return x
+
+
+def _batch(signature: Signature) -> int | str:
+    return signature.batch.min if signature.batch.fixed else "batch"
+
+
+def _shape(signature: Signature, name: str) -> ir.Shape:
+    sides = (side if name == INPUT_NAME else f"{name}_{side}" for side in ("height", "width"))
+    return ir.Shape([_batch(signature), *(length or next(sides) for length in signature.declared(name))])
 
 
 def check_fits_one_file(size: int) -> None:
@@ -93,12 +111,11 @@ def check_fits_one_file(size: int) -> None:
 
 def _assemble(g: Graph, layers: FloatLayers, signature: Signature, opset: int) -> ModelProto:
     check_fits_one_file(sum(array.nbytes for array in g.parameters.values()))
-    batch = signature.batch.min if signature.batch.fixed else "batch"
     pixels = g.value(INPUT_NAME)
     pixels.dtype = ir.DataType.from_numpy(np.dtype(signature.input_type))
-    pixels.shape = ir.Shape([batch, *signature.input_shape])
-    for name, shape in signature.outputs.items():
-        g.value(name).dtype, g.value(name).shape = ir.DataType.FLOAT, ir.Shape([batch, *shape])
+    pixels.shape = _shape(signature, INPUT_NAME)
+    for name in signature.outputs:
+        g.value(name).dtype, g.value(name).shape = ir.DataType.FLOAT, _shape(signature, name)
     for name, array in g.parameters.items():
         g.value(name).const_value = ir.tensor(array, name=name)
     functions = list(layers.functions.values())

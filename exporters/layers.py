@@ -7,14 +7,14 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.builder import KEEP_FP32, Graph
+from swin_deploy.exporters.geometry import Geometry
+from swin_deploy.exporters.ranged import Ranged
 from swin_deploy.exporters.windows import Gathers, Slices
 from swin_deploy.static.model import Block, StaticSwin
 from swin_deploy.values.recipes import Lowering
 from swin_deploy.values.spec import Array, Size
 
-# Nodes with this tag in their name stay in float32 in an FP16 graph.
-KEEP_FP32 = "fp32"
 # Up to this many values, a block's bias and masks are stored already added. Swin-T at 224 just fits.
 _MOST_EXPANDED_OFFSETS = 2**19
 
@@ -26,15 +26,14 @@ class FloatLayers:
         self.model = model
         self.spec = model.spec
         self.weights = model.weights
-        self.windows = Slices() if lowering == "slices" else Gathers()
+        self.windows: Geometry = Ranged() if model.sizes else Slices() if lowering == "slices" else Gathers()
         self.functions: dict[str, ir.Function] = {}
 
     def embed(self, g: Graph, x: str) -> str:
         """Patch embedding of [batch, channels, height, width]."""
         bias = self.weight(g, "stem.proj.bias")
         x = g.op("Conv", x, self.stem_filter(g), bias, strides=[self.spec.patch] * 2)
-        first = self.model.stages[0][0]
-        x = g.op("Reshape", x, [-1, first.stage.width, math.prod(first.windows.grid)])
+        x = self.windows.flattened(g, x, self.model.stages[0][0])
         return self.norm(g, g.op("Transpose", x, perm=[0, 2, 1]), "stem.norm", self.spec.outer_eps)
 
     def attention(self, g: Graph, x: str, block: Block) -> str:
@@ -92,9 +91,9 @@ class FloatLayers:
         return self.weight(g, "stem.proj.weight")
 
     def offsets(self, g: Graph, block: Block) -> str:
-        """What is added to the scores: [1, heads, area, area], or [1, windows * heads, area, area] with masks."""
+        """What is added to the scores: [1, heads, area, area], or with masks one such for each window."""
         bias, windows = self.weights[f"{block.name}.position_bias"][None], block.windows
-        if windows.shifted and windows.count * bias.size > _MOST_EXPANDED_OFFSETS:
+        if windows.shifted and (not self.windows.fixed or windows.count * bias.size > _MOST_EXPANDED_OFFSETS):
             return self.masked(g, g.parameter(f"{block.name}.position_bias", bias), block)
         if windows.shifted:
             masks, kinds = windows.masks
@@ -102,30 +101,17 @@ class FloatLayers:
         return g.parameter(f"{block.name}.offsets", bias)
 
     def masked(self, g: Graph, bias: str, block: Block) -> str:
-        """Only the few distinct masks are stored. ONNX Runtime expands them at load, and TensorRT as it runs."""
-        masks, kinds = block.windows.masks
-        tables = g.op("Unsqueeze", g.parameter(f"{block.name}.masks", masks), [1])
-        offsets = g.op("Add", g.op("Gather", tables, g.parameter(f"{block.name}.kinds", kinds)), bias)
-        return g.op("Reshape", offsets, [1, -1, block.windows.area, block.windows.area])
+        return self.windows.masked(g, bias, block)
 
     def _attend(self, g: Graph, x: str, block: Block) -> str:
-        windows, heads = block.windows, block.stage.heads
-        area, depth = windows.area, block.stage.width // heads
-        query, key, value = (g.op("Reshape", part, [-1, area, heads, depth]) for part in self.qkv(g, x, block))
+        query, key, value = (self.windows.by_window(g, part, block) for part in self.qkv(g, x, block))
         if self.spec.version == 2:
-            scale = g.op("Reshape", self.weight(g, f"{block.name}.logit_scale"), [heads, 1])
+            scale = g.op("Reshape", self.weight(g, f"{block.name}.logit_scale"), [block.stage.heads, 1])
             query, key = g.op("Mul", _unit(g, query), scale), _unit(g, key)
-        query, key, value = (g.op("Transpose", part, perm=[0, 2, 1, 3]) for part in (query, key, value))
-        if windows.shifted:
-            # With windows folded into heads, one rank-4 constant serves any batch.
-            shape = [-1, windows.count * heads, area, depth]
-            query, key, value = (g.op("Reshape", part, shape) for part in (query, key, value))
-        scores = g.op("MatMul", query, g.op("Transpose", key, perm=[0, 1, 3, 2]))
+        query, key, value = self.windows.by_head(g, [query, key, value], block)
+        scores = g.op("MatMul", query, self.windows.transposed(g, key))
         x = g.op("MatMul", g.op("Softmax", g.op("Add", scores, self.offsets(g, block)), axis=-1), value)
-        if windows.shifted:
-            x = g.op("Reshape", x, [-1, heads, area, depth])
-        x = g.op("Transpose", x, perm=[0, 2, 1, 3])
-        return g.op("Reshape", x, [-1, windows.count * area, block.stage.width])
+        return self.windows.joined(g, x, block)
 
     def _activate(self, g: Graph, x: str) -> str:
         kind = self.spec.activation

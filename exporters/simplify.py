@@ -8,6 +8,8 @@ from pathlib import Path
 import onnx
 import onnxsim
 
+from swin_deploy.exporters.ranged import SCOPE
+
 # The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice. The softmax one,
 # for windows of one token, writes the batch size into a constant.
 _UNWANTED = [
@@ -30,11 +32,12 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def check_file(path: Path, opset: int) -> None:
-    """Run the full ONNX checker on the written file, and assert its opset and that it is static."""
+    """Run the full ONNX checker on the written file, and assert its opset and that its blocks are static."""
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     written = {entry.domain: entry.version for entry in model.opset_import}
-    kinds = _kinds(model.graph.node).union(*(_kinds(function.node) for function in model.functions))
+    outside = [node for node in model.graph.node if not node.name.startswith(f"{SCOPE}/")]
+    kinds = _kinds(outside).union(*(_kinds(function.node) for function in model.functions))
     foreign = {node.domain for node in model.graph.node} - {"", *(f.domain for f in model.functions)}
     if written[""] != opset or kinds & _SHAPE_LOGIC or foreign:
         raise AssertionError(f"{path} has opsets {written}, {kinds & _SHAPE_LOGIC} and domains {foreign}")

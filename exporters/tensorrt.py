@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import threading
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -105,10 +105,14 @@ def _build(model: Path, signature: Signature, target: Target, options: EngineOpt
     config.clear_flag(trt.BuilderFlag.TF32)  # What the graph keeps in float32 must really be float32.
     if options.workspace_mib:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
-    if not (batch := signature.batch).fixed:
+    if not signature.batch.fixed or signature.sizes:
+        sizes = astuple(signature.sizes) if signature.sizes else (signature.size,) * 3
+        shapes = (
+            (rows, *signature.at(size).input_shape) for rows, size in zip(astuple(signature.batch), sizes, strict=True)
+        )
         profile = builder.create_optimization_profile()
-        profile.set_shape(INPUT_NAME, *((rows, *signature.input_shape) for rows in (batch.min, batch.opt, batch.max)))
-        require(config.add_optimization_profile(profile) >= 0, "add the batch profile")
+        profile.set_shape(INPUT_NAME, *shapes)
+        require(config.add_optimization_profile(profile) >= 0, "add the profile")
     cache = None
     if rtx:
         config.num_compute_capabilities = 1
@@ -124,7 +128,21 @@ def _build(model: Path, signature: Signature, target: Target, options: EngineOpt
     if cache is not None and options.timing_cache:
         write_file(options.timing_cache, bytes(config.get_timing_cache().serialize()))
     counts = _count_layers("\n".join(logger.kept)) if rtx else ()
-    return bytes(plan), Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
+    engine = Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
+    if signature.sizes:
+        layers = (network.get_layer(index) for index in range(network.num_layers))
+        _check_still_fused(engine, sum(layer.type == trt.LayerType.SOFTMAX for layer in layers))
+    return bytes(plan), engine
+
+
+def _check_still_fused(engine: Engine, attentions: int) -> None:
+    if engine.fused_attentions is None:
+        log.warning("This TensorRT does not list its layers, so `bench` the range beside a bundle of one size.")
+    elif engine.fused_attentions < attentions:
+        raise InputError(
+            f"With a range of sizes, {engine.flavour} fuses {engine.fused_attentions} of {attentions} attentions, "
+            "so the engine would be slow. Export one bundle for each size."
+        )
 
 
 def _rtx_name(compute_capability: str) -> str:

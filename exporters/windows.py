@@ -1,18 +1,16 @@
-"""Two ways to write shift, padding and partition: slices and reshapes, or one constant gather.
-
-Tokens are [batch, tokens, channels] before and [batch, windows * area, channels] after.
-"""
+"""Two ways to write shift, padding and partition: slices and reshapes, or one constant gather."""
 
 from __future__ import annotations
 
 import numpy as np
 
 from swin_deploy.exporters.builder import FunctionBody, Graph
+from swin_deploy.exporters.geometry import Geometry
 from swin_deploy.static.geometry import Windows, merge_index, round_up
 from swin_deploy.values.spec import Size
 
 
-class Slices:
+class Slices(Geometry):
     """The roll as constant slices and a concat."""
 
     def partition(self, g: Graph, x: str, windows: Windows, width: int, owner: str) -> str:
@@ -39,7 +37,6 @@ class Slices:
         return g.op("Reshape", x, [-1, windows.grid[0] * windows.grid[1], width])
 
     def neighbours(self, g: Graph, x: str, grid: Size, width: int, owner: str) -> str:
-        """Join each 2x2 group of tokens, for a merge."""
         even = (round_up(grid[0], 2), round_up(grid[1], 2))
         if even != grid:
             x = _pad(g, g.op("Reshape", x, [-1, *grid, width]), grid, even)
@@ -48,7 +45,7 @@ class Slices:
         return g.op("Reshape", x, [-1, even[0] * even[1] // 4, 4 * width])
 
 
-class Gathers:
+class Gathers(Geometry):
     """Everything as one gather. Padding is a zero token appended to the sequence."""
 
     def partition(self, g: Graph, x: str, windows: Windows, width: int, owner: str) -> str:

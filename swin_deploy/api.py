@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from swin_deploy.values.spec import Activation, CropOffset, Interpolation, Pooling, ResizeMode, Task
 
 _Path = str | os.PathLike[str]
+_Size = int | str | tuple[int, int]
 
 
 def export(
     model: object = None,
     output: _Path = "bundle",
     *,
-    size: int | str | tuple[int, int] | None = None,
+    size: int | str | tuple[int, int] | tuple[_Size, _Size, _Size] | None = None,
     precision: Precision | None = None,
     backend: Backend | None = None,
     batch: int | str | tuple[int, int, int] | None = None,
@@ -62,6 +63,8 @@ def export(
     labels: _Path | Sequence[str] | None = None,
     resize: ResizeMode | None = None,
     crop_fraction: float | None = None,
+    shortest_edge: int | None = None,
+    longest_edge: int | None = None,
     crop_offset: CropOffset | None = None,
     full_scale: float | None = None,
     interpolation: Interpolation | None = None,

@@ -81,7 +81,7 @@ class Manifest:
         settings = self.preprocessing
         new_pixels = settings.resize in ("squash-crop", "border") or settings.width_fraction or settings.full_scale
         new_head = self.task != "single-label" or self.source.overrides.get("pooling") == "max"
-        return 2 if new_pixels or new_head else 1
+        return 2 if new_pixels or new_head or self.signature.sizes else 1
 
     @property
     def recipe(self) -> Recipe:

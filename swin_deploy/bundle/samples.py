@@ -23,10 +23,11 @@ _MOST_VALUES = 32768
 _SCALES = "calibration.json"
 
 
-def thin(output: Array) -> Array:
-    """[images, values]: the part of an output that is stored."""
+def thin(output: Array, ranged: bool = False) -> Array:
+    """[images, values]: the part of an output that is stored. For a range, every map gives equally many."""
     rows = output.reshape(len(output), -1)
-    return rows if rows.shape[1] <= _MOST_VALUES else rows[:, np.arange(_MOST_VALUES) * rows.shape[1] // _MOST_VALUES]
+    whole = rows.shape[1] <= _MOST_VALUES and not (ranged and output.ndim > 2)
+    return rows if whole else rows[:, np.arange(_MOST_VALUES) * rows.shape[1] // _MOST_VALUES]
 
 
 def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: bytes | None = None) -> None:
@@ -35,7 +36,8 @@ def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: 
     size = (min(signature.size[0], _TILE), min(signature.size[1], _TILE))
     tiles = np.stack([dead_leaves(_FIRST_SEED + index, size, signature.channels) for index in range(_COUNT)])
     results = [reference(batch.eager_input) for batch in _feed(bundle, tiles).singles("Samples")]
-    outputs = {name: np.concatenate([thin(result[name]) for result in results]) for name in signature.outputs}
+    ranged = bool(signature.sizes)
+    outputs = {name: np.concatenate([thin(result[name], ranged) for result in results]) for name in signature.outputs}
     if scales is not None:
         outputs[_SCALES] = np.frombuffer(scales, np.uint8)
     np.savez_compressed(Path(bundle, SAMPLES), allow_pickle=False, tiles=tiles, **outputs)
@@ -54,6 +56,10 @@ def read_scales(bundle: Bundle) -> bytes | None:
 
 def _feed(bundle: Bundle, tiles: Array) -> Feed:
     manifest = bundle.manifest
-    height, width = manifest.signature.size
-    images = tiles[:, np.arange(height) % tiles.shape[1]][:, :, np.arange(width) % tiles.shape[2]]
-    return Feed(f"{len(tiles)} samples stored in the bundle", list(images), manifest.signature, manifest.preprocessing)
+    # For a range: the three smallest of the gate's sizes, and OPT.
+    sizes = [*manifest.signature.trials[: len(tiles) - 1], *[manifest.signature.size] * len(tiles)]
+    images = [
+        tile[np.arange(height) % len(tile)][:, np.arange(width) % tile.shape[1]]
+        for tile, (height, width) in zip(tiles, sizes, strict=False)
+    ]
+    return Feed(f"{len(tiles)} samples stored in the bundle", images, manifest.signature, manifest.preprocessing)

@@ -13,7 +13,7 @@ from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.parity.junit import to_junit
 from swin_deploy.support.textfiles import write_file
-from swin_deploy.values.options import MAX_BATCH, MAX_THREADS, Depth, Limits
+from swin_deploy.values.options import MAX_BATCH, MAX_THREADS, Depth, Limits, OneSize
 from swin_deploy.values.results import ParityError, ParityReport, StageResult
 
 
@@ -66,6 +66,7 @@ def _drifts(stage: StageResult) -> bool:
 @click.argument("bundles", nargs=-1, required=True, type=flags.PATH)
 @flags.sweep("--batch", MAX_BATCH, "Batch sizes. Default: each bundle's own.")
 @flags.sweep("--threads", MAX_THREADS, "Thread counts. Default: all cores.")
+@flags.flags_of(OneSize)
 @flags.provider
 @flags.kernels
 @click.option("--eager/--no-eager", default=True, help="Also time the first bundle's source in eager PyTorch.")
@@ -78,6 +79,7 @@ def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.timing.bench import Settings, run_benchmark
 
+    options["size"] = OneSize.take(options).size
     opened = [open_bundle(bundle) for bundle in bundles]
     result = run_benchmark(opened, Settings(batch, **options), open_bundle(baseline) if baseline else None)
     if as_json:
@@ -94,6 +96,7 @@ def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as
 @flags.data
 @flags.moved_model
 @flags.sweep("--batch", MAX_BATCH, "Batch sizes. Default: the smallest that all bundles take.")
+@flags.flags_of(OneSize)
 @flags.threads
 @flags.seconds
 def report(
@@ -104,6 +107,7 @@ def report(
     batch: list[int],
     threads: int | None,
     seconds: float,
+    size: str | None,
 ) -> None:
     """Verify and time bundles, and write one self-contained HTML page."""
     from swin_deploy.bundle.store import check_not_in_bundle, open_bundle
@@ -113,7 +117,7 @@ def report(
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} is not an HTML file. Give a name such as report.html.")
     check_not_in_bundle(output, "--output")
-    settings = Settings(batch, [threads] if threads else [], seconds=seconds)
+    settings = Settings(batch, [threads] if threads else [], seconds=seconds, size=OneSize.take({"size": size}).size)
     page, passed = render_report([open_bundle(bundle) for bundle in bundles], data, model, settings)
     write_file(output, page.encode(errors="replace"))
     display.line(f"Wrote {output}")

@@ -11,6 +11,8 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from swin_deploy.values.spec import INPUT_NAME
+
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
     from swin_deploy.timing.bench import Benchmark
@@ -45,8 +47,8 @@ def number(value: float | None, digits: int = 1, unit: str = "") -> str:
     return "" if value is None else f"{value:.{digits}f}{unit}"
 
 
-def shape(sides: Iterable[int]) -> str:
-    return "x".join(map(str, sides))
+def shape(sides: Iterable[int | None]) -> str:
+    return "x".join("?" if side is None else str(side) for side in sides)
 
 
 def parity(report: ParityReport) -> None:
@@ -76,11 +78,12 @@ def parity(report: ParityReport) -> None:
 def bundle(shown: Bundle) -> None:
     manifest = shown.manifest
     signature = manifest.signature
+    sizes = f", size {signature.sizes}" if signature.sizes else ""
     rows = [
         ("Bundle", f"{shown.path}: {manifest.precision} for {manifest.backend}, opset {manifest.opset}"),
         ("Source", f"{manifest.source.title} (V{manifest.source.version}, {manifest.source.overrides['dialect']})"),
-        ("Input", f"{signature.input_type} {shape(signature.input_shape)}, batch {signature.batch}"),
-        ("Outputs", ", ".join(f"{name} {shape(sides)}" for name, sides in signature.outputs.items())),
+        ("Input", f"{signature.input_type} {shape(signature.declared(INPUT_NAME))}, batch {signature.batch}{sizes}"),
+        ("Outputs", ", ".join(f"{name} {shape(signature.declared(name))}" for name in signature.outputs)),
         ("Files", ", ".join(f"{name} {(shown.path / name).stat().st_size / 1e6:.1f} MB" for name in manifest.files)),
     ]
     if calibrated := manifest.calibration:
@@ -130,6 +133,8 @@ def source(summary: dict[str, Any]) -> None:
             for s in summary["stages"]
         ),
     )
+    if sizes := summary.get("sizes"):
+        line(f"The table is for OPT of {sizes['range']}. The gate would run {', '.join(map(shape, sizes['trials']))}.")
     for guess in summary["guesses"]:
         line(f"Guessed: {guess}")
 
@@ -137,7 +142,7 @@ def source(summary: dict[str, Any]) -> None:
 def benchmark(result: Benchmark) -> None:
     hardware = result.hardware
     line(f"{hardware['model']}, {hardware['cores']} cores ({' '.join(hardware['features'])}) {hardware['gpu'] or ''}")
-    for name, path in {row.name: row.path for row in result.results}.items():
+    for name, path in {row.name: f"{row.path}, at {shape(row.size or ())}" for row in result.results}.items():
         line(f"{name}: {path}")
     gpu = any(row.gpu_compute_p50 for row in result.results)
     titles = ["", "Batch", "Threads", "p50 ms", "p90 ms", "p99 ms", "Images/s", "vs eager", "Load s", "Peak MB"]

@@ -13,6 +13,7 @@ from swin_deploy.cli import display, flags
 from swin_deploy.errors import require
 from swin_deploy.values.options import (
     DEFAULT_MODEL,
+    SIZE_HELP,
     CalibrationOptions,
     EngineOptions,
     ExportLimits,
@@ -20,6 +21,7 @@ from swin_deploy.values.options import (
     Overrides,
 )
 from swin_deploy.values.results import ParityError
+from swin_deploy.values.sizes import SizeRange
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
@@ -52,7 +54,7 @@ def build(bundle: Path, as_json: bool, **options: Any) -> None:
 
 @click.command()
 @click.argument("source")
-@click.option("--size", metavar="SIZE", help="Input size: 224 or HxW. Default: the model's own.")
+@click.option("--size", metavar="SIZE", help=SIZE_HELP)
 @flags.flags_of(Overrides)
 @flags.as_json
 def inspect(source: str, as_json: bool, **options: Any) -> None:
@@ -67,7 +69,7 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     from swin_deploy.sources import load_source
     from swin_deploy.static.summary import summarise
 
-    checkpoint = load_source(source, overrides, run_code=True)
+    checkpoint = load_source(source, overrides, run_code=True, ranged=isinstance(size, SizeRange))
     summary = summarise(checkpoint, size or checkpoint.spec.size)
     if as_json:
         display.document(summary)

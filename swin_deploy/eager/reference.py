@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from swin_deploy.eager.libraries import Forward, library_forward, library_model
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays, Size, stage_name
 
 PLAIN = "swin-deploy's plain PyTorch Swin"
@@ -75,6 +77,22 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
 
     # For features only the Swin runs, which says nothing of the module around it.
     return Reference(name, named, device, own=live is not None and (logits or not checkpoint.native.wrapped))
+
+
+def reference_of(checkpoint: Checkpoint, signature: Signature) -> Reference:
+    """The reference for whatever sizes a bundle takes."""
+    logits, spec = "logits" in signature.outputs, checkpoint.spec
+    if not signature.sizes:
+        return reference_for(checkpoint, signature.size, logits)
+    # timm builds a model for one size. Every other takes them all.
+    rebuilt = spec.dialect.name.startswith("timm") and not spec.built_for
+    at = functools.lru_cache(1)(lambda size: reference_for(checkpoint, size, logits))
+    own, largest = at(signature.sizes.min).own, at(signature.sizes.max)
+
+    def forward(x: torch.Tensor) -> dict[str, torch.Tensor]:
+        return (at((x.shape[2], x.shape[3])) if rebuilt else largest).forward(x)
+
+    return Reference(largest.name, forward, "cpu", own and largest.own)
 
 
 def _logits_in(result: Any) -> torch.Tensor:

@@ -13,17 +13,20 @@ from PIL import Image
 from swin_deploy.images.decode import read_image, white_level
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.files import list_images
-from swin_deploy.images.preprocess import normalise, resize
+from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.images.transforms import Transform, WrongSize, transformed
 from swin_deploy.support.progress import track
 from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Array, Preprocessing
+from swin_deploy.values.sizes import size_text
+from swin_deploy.values.spec import Array, Preprocessing, Size
 
 SYNTHETIC_COUNT = 8
 _MOST_SYNTHETIC = 32
 # A graph with a batch range is checked at several sizes, so that a frozen batch cannot pass.
 _BATCH_SIZES = (1, 2, 5)
+# The smallest size of a range comes this many times more, so that it makes a batch.
+_REPEATS = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,9 @@ class Feed:
     @classmethod
     def of(cls, folder: Path | None, signature: Signature, preprocessing: Preprocessing) -> Feed:
         """The images under a folder, or synthetic ones if there is none."""
+        if folder is None and signature.trials:
+            described = f"seeded synthetic images at {', '.join(map(size_text, signature.trials))}"
+            return cls(described, range(len(signature.trials) + _REPEATS), signature, preprocessing)
         if folder is None:
             count = max(SYNTHETIC_COUNT, min(signature.batch.min, _MOST_SYNTHETIC))
             return cls(f"{count} seeded synthetic images", range(count), signature, preprocessing)
@@ -81,22 +87,28 @@ class Feed:
         return self.subset(self.items[:: -(-len(self.items) // most)])
 
     def batches(self, title: str, sizes: Sequence[int] = _BATCH_SIZES) -> Iterator[ImageBatch]:
-        """Batches of the given sizes in turn, each moved into the graph's range. The last may be short."""
-        allowed, indices = self.signature.batch, iter(track(range(len(self.items)), title))
-        for size in itertools.cycle(sizes):
-            if not (chosen := list(itertools.islice(indices, min(max(size, allowed.min), allowed.max)))):
-                return
-            yield self._batch(chosen)
+        """Batches of the given sizes in turn, each moved into the graph's range. One ends early where the size does."""
+        allowed, turns = self.signature.batch, itertools.cycle(sizes)
+        for _, alike in itertools.groupby(self._prepared(title), key=lambda entry: entry[1].shape):
+            while chosen := list(itertools.islice(alike, min(max(next(turns), allowed.min), allowed.max))):
+                yield self._batch(chosen)
 
     def singles(self, title: str) -> Iterator[ImageBatch]:
         """One image at a time, whatever the graph's batch."""
-        return (self._batch([index]) for index in track(range(len(self.items)), title))
+        return (self._batch([entry]) for entry in self._prepared(title))
+
+    def _prepared(self, title: str) -> Iterator[tuple[int, Array]]:
+        return ((index, self.pixels(index)) for index in track(range(len(self.items)), title))
 
     def pixels(self, index: int) -> Array:
         item, signature = self.items[index], self.signature
         if isinstance(item, Path) or self.transform:
-            return resize(self.image(index), signature.size, self.preprocessing)
-        return dead_leaves(item, signature.size, signature.channels) if isinstance(item, int) else item
+            return prepare(self.image(index), signature, self.preprocessing)
+        return dead_leaves(item, self._size(item), signature.channels) if isinstance(item, int) else item
+
+    def _size(self, seed: int) -> Size:
+        trials = self.signature.trials
+        return trials[max(seed - _REPEATS, 0)] if trials else self.signature.size
 
     def image(self, index: int) -> Image.Image | Array:
         """An item before any resizing. Synthetic ones are wide and tall by turns, so that a crop shows."""
@@ -110,11 +122,13 @@ class Feed:
             return item
         side = max(*self.signature.size, 64)
         size = (side * 5 // 4 + item, side * 7 // 4 + 3 * item)
-        pixels = dead_leaves(item, size[::-1] if item % 2 else size, self.signature.channels)
+        size = self._size(item) if self.signature.sizes else size[::-1] if item % 2 else size
+        pixels = dead_leaves(item, size, self.signature.channels)
         return (pixels * (white / 255)).astype(np.uint16 if 255 < white <= 65535 else np.float32) if white else pixels
 
-    def _batch(self, indices: list[int]) -> ImageBatch:
-        pixels = np.stack([self.pixels(index) for index in indices]).astype(np.float32)
+    def _batch(self, entries: list[tuple[int, Array]]) -> ImageBatch:
+        indices = [index for index, _ in entries]
+        pixels = np.stack([own for _, own in entries]).astype(np.float32)
         if self.signature.input_type == "uint8":
             pixels = np.rint(pixels).clip(0, 255).astype(np.uint8)
         tensor = eager = normalise(pixels, self.preprocessing)
@@ -129,7 +143,8 @@ class Feed:
     def name(self, index: int) -> str:
         item = self.items[index]
         if not isinstance(item, Path):
-            return f"synthetic {index}"
+            at = f" at {size_text(self._size(item))}" if self.signature.trials and isinstance(item, int) else ""
+            return f"synthetic {index}{at}"
         return printable(str(item.relative_to(self.root) if self.root else item))
 
 

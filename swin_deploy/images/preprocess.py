@@ -3,15 +3,53 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import white_level
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Array, Preprocessing, Size
 
 _MAX_RESIZED_PIXELS = 2**27
+
+
+def prepare(image: Image.Image | Array, signature: Signature, settings: Preprocessing) -> Array:
+    """An image as float32 pixels of a size that the graph takes."""
+    if not signature.sizes:
+        return resize(image, signature.size, settings)
+    own = (image.height, image.width) if isinstance(image, Image.Image) else (image.shape[0], image.shape[1])
+    size = _in_range(_as_the_processor(own, settings), signature.sizes)
+    pixels = resize(image, size, replace(settings, resize="squash"))
+    # An image that is too long for the range is padded, never stretched.
+    height, width = map(max, size, signature.sizes.min)
+    canvas = np.full((height, width, pixels.shape[2]), 255 * np.array(settings.mean, np.float32))
+    canvas[: size[0], : size[1]] = pixels
+    return canvas
+
+
+def _as_the_processor(size: Size, settings: Preprocessing) -> Size:
+    """The arithmetic, and so the rounding, is that of transformers."""
+    short, long = sorted(size)
+    exact = float(settings.shortest_edge or short)
+    if settings.longest_edge and long / short * exact > settings.longest_edge:
+        exact = settings.longest_edge * short / long
+    if round(exact) != short:
+        short, long = max(round(exact), 1), int(exact * long / short)
+    height, width = (short, long) if size[0] <= size[1] else (long, short)
+    step = settings.size_divisor or 1
+    return -(-height // step) * step, -(-width // step) * step
+
+
+def _in_range(size: Size, sizes: SizeRange) -> Size:
+    enough, most = (
+        extreme(bound[axis] / size[axis] for axis in (0, 1)) for extreme, bound in ((max, sizes.min), (min, sizes.max))
+    )
+    factor = min(max(enough, 1), most)
+    return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
 
 
 def resize(image: Image.Image | Array, size: Size, settings: Preprocessing) -> Array:

@@ -8,7 +8,7 @@ from swin_deploy.bundle.samples import write_samples
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.calibration.cache import LAYERS_JSON
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.eager.reference import Reference, reference_for
+from swin_deploy.eager.reference import Reference, reference_of
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity import gate
 from swin_deploy.parity.images import compare_on_images
@@ -34,7 +34,7 @@ def gated(
     `fp32` is the graph that a lossy one came from, and `scales` are those of its calibrated layers.
     """
     manifest = bundle.manifest
-    reference = reference_for(checkpoint, feed.signature.size, "logits" in feed.signature.outputs)
+    reference = reference_of(checkpoint, feed.signature)
     with (
         step(f"Comparing with {reference.name} on {feed.description}"),
         gate.bundle_paths(bundle, manifest.min_sqnr, limits.min_agreement) as paths,
@@ -65,7 +65,9 @@ def gated(
 
 
 def _remedy(report: ParityReport, checkpoint: Checkpoint, reference: Reference) -> str:
-    first, bug = report.stages[0], "This is a fault in swin-deploy; please report it with the output of `inspect`."
+    failed_model = (s for s in report.failures if s.check == "sizes" and s.min_sqnr == FP32.outputs)
+    first = next(failed_model, report.stages[0])
+    bug = "This is a fault in swin-deploy; please report it with the output of `inspect`."
     if report.first_divergence:
         return f"The graph does not compute {report.first_divergence}. {bug}"
     failure = report.failures[0]

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -146,7 +147,8 @@ def batch_notes(paths: Sequence[Candidate], signature: Signature) -> list[str]:
 def compare_with_samples(bundle: Bundle, candidates: Sequence[Candidate]) -> list[StageResult]:
     """The same judgement from the outputs stored in the bundle."""
     feed, stored = read_samples(bundle)
-    tallies = _tally(candidates, feed, lambda pixels, rows: {name: all_[rows] for name, all_ in stored.items()}, thin)
+    reduce = partial(thin, ranged=bool(feed.signature.sizes))
+    tallies = _tally(candidates, feed, lambda pixels, rows: {name: all_[rows] for name, all_ in stored.items()}, reduce)
     return [
         _judge(replace(candidate, name=f"{candidate.name}, stored samples", check="samples"), tally, None)
         for candidate, tally in zip(candidates, tallies, strict=True)

@@ -42,6 +42,15 @@ def compare_on_images(
         raise InputError(f"Your module does not run at this size, so it cannot be the judge. {checkpoint.doubt}")
     candidates = [c if c.check == "model" else replace(c, min_accuracy=min_accuracy) for c in candidates]
     stages, notes = gate.compare_with_eager(bundle, candidates, reference, feed)
+    if feed.root and feed.signature.sizes:  # The user's images need not reach the ends of the range.
+        trials = Feed.of(None, feed.signature, feed.preprocessing)
+        across = [
+            replace(c, name=f"{c.name}, across the range", min_agreement=None, min_accuracy=None) for c in candidates
+        ]
+        stages += [
+            replace(stage, check="sizes") for stage in gate.compare_with_eager(bundle, across, reference, trials)[0]
+        ]
+        notes.append(f"The range was tried on {trials.description}.")
     if checkpoint.transform:
         theirs = replace(feed, transform=checkpoint.transform)
         stages.append(check_pixels(theirs))

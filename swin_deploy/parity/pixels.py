@@ -14,10 +14,11 @@ from PIL import Image
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import white_level
 from swin_deploy.images.feed import Feed
-from swin_deploy.images.preprocess import normalise, resize
+from swin_deploy.images.preprocess import normalise, prepare, resize
 from swin_deploy.images.transforms import transformed
 from swin_deploy.values.options import flag
 from swin_deploy.values.results import StageResult
+from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array, CropOffset, Interpolation, Preprocessing, ResizeMode, Size
 
 # In levels of 255, root mean square. Resizing in floats and not bytes gives about 0.4, and another filter 2 or more.
@@ -40,23 +41,29 @@ def check_pixels(feed: Feed) -> StageResult:
         theirs = transformed(transform, image)
         if not np.array_equal(theirs, transformed(transform, image), equal_nan=True):
             raise InputError("Your transform is random. Give the one for evaluation, not the one for training.")
-        ours = normalise(resize(image, size, settings)[None], settings)[0]
+        ours = normalise(prepare(image, feed.signature, settings)[None], settings)[0]
         spread = 255 * np.array(settings.std)[:, None, None]
         levels = _rms((ours - theirs) * spread) if ours.shape == theirs.shape else math.inf
         if not levels <= worst:
-            worst, name, pair = levels, feed.name(index), (image, theirs)
+            worst, name, pair, size = levels, feed.name(index), (image, theirs), (ours.shape[1], ours.shape[2])
     if worst <= _MOST_LEVELS:
         return StageResult(
             "Preprocessing", "passed", f"within {worst:.2f} of 255 levels of your transform", check="pixels"
         )
     assert pair
     own_size = (pair[1].shape[1], pair[1].shape[2])
+    if not feed.signature.sizes:
+        advice = _advice(pair, settings, size, own_size)
+    elif own_size == size:  # Keeping an image's shape is squashing it to the size that it then has.
+        advice = _advice(pair, replace(settings, resize="squash"), size, size)
+    else:
+        advice = (
+            f"it gives {size_text(own_size)} and we {size_text(size)}; check --size, --shortest-edge and --longest-edge"
+        )
     fault = (
         f"{worst:.1f} of 255 levels from your transform" if own_size == size else "another size than your transform's"
     )
-    return StageResult(
-        "Preprocessing", "failed", f"{name} is {fault}; {_advice(pair, settings, size, own_size)}", check="pixels"
-    )
+    return StageResult("Preprocessing", "failed", f"{name} is {fault}; {advice}", check="pixels")
 
 
 def _advice(pair: Pair, settings: Preprocessing, size: Size, own_size: Size) -> str:

@@ -51,7 +51,7 @@ def measure_peaks(model: onnx.ModelProto, element: int, feeds: Iterable[Feed]) -
     """The largest magnitude, over all images, of each computed tensor of this element type."""
     types = {value.name: value.type.tensor_type.elem_type for value in (*model.graph.value_info, *model.graph.output)}
     names = [name for node in model.graph.node for name in node.output if types[name] == element]
-    session = open_session(with_outputs(model, names, peaks=True))
+    session = open_session(with_outputs(model, names, peaks=True), ranged=True)
     peaks = np.zeros(len(names))
     for feed in feeds:
         for image in feed.singles("Measuring ranges"):

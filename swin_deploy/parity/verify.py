@@ -56,11 +56,11 @@ def verify_bundle(
         stages += gate.compare_with_samples(bundle, sampled)
         compared: list[StageResult] = []
         if checkpoint and eager:
-            from swin_deploy.eager.reference import reference_for
+            from swin_deploy.eager.reference import reference_of
             from swin_deploy.parity.images import compare_on_images, with_transform
 
             checkpoint = with_transform(checkpoint, transform)
-            reference = reference_for(checkpoint, manifest.signature.size, "logits" in manifest.signature.outputs)
+            reference = reference_of(checkpoint, manifest.signature)
             with step(f"Comparing with {reference.name} on {feed.description}"):
                 compared, notes = compare_on_images(bundle, checkpoint, reference, paths, feed, limits.min_accuracy)
             name = reference.name

@@ -7,7 +7,9 @@ rounding costs that window in the eager model.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +17,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.eager.plain import PlainSwin
@@ -30,7 +33,8 @@ from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import Batch
 from swin_deploy.values.recipes import Route
 from swin_deploy.values.results import StageResult
-from swin_deploy.values.spec import Array, Arrays, block_name
+from swin_deploy.values.sizes import size_text
+from swin_deploy.values.spec import Array, Arrays, Size, block_name
 
 # A window may have this many times the squared error that rounding explains: 6 dB.
 _MARGIN = 4.0
@@ -84,40 +88,71 @@ def check_windows(bundle: Bundle, checkpoint: Checkpoint, scales: dict[str, Laye
     ]
 
 
-@torch.inference_mode()
 def _score(
     bundle: Bundle, checkpoint: Checkpoint, rounding: Rounding, routes: Sequence[Route]
 ) -> dict[Route, list[_Score]]:
-    manifest, spec = bundle.manifest, checkpoint.spec
-    exact, rounded = (PlainSwin(spec, checkpoint.weights, "logits" in manifest.signature.outputs) for _ in range(2))
-    rounding.prepare(rounded)
-    steps = list(exact.half_steps())
+    manifest, signature = bundle.manifest, bundle.manifest.signature
     model = ir.load(bundle.path / MODEL)
+    steps = PlainSwin(checkpoint.spec, checkpoint.weights, False).half_steps()
     values = _step_values(model.graph, [(name, half) for name, half, _, _ in steps])
     add_probes(model, values)
     free_batch(model)
     # The image is synthetic even where there are real ones, since a blank border would hide a dropped mask.
     # It comes second in its batch, which is where a wrong stride between images would show.
-    rows = min(manifest.signature.batch.max, 2)
-    signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
-    images = next(Feed.of(None, signature, manifest.preprocessing).batches("Blocks"))
-    probed, traces = serialised(model), {}
-    for route in routes:
-        with OnnxRuntimeRunner(
-            bundle.taking(signature), model=probed, kernels=route == "kernels", spin=False
-        ) as runner:
-            if route == "graph" or runner.kernels:
+    rows = min(signature.batch.max, 2)
+    signature = replace(signature, batch=Batch(rows, rows, rows))
+    # The corners of a range that are larger than OPT cost most, and are left to the stage of outputs.
+    large = [
+        size
+        for size in (signature.sizes.corners if signature.sizes else ())
+        if math.prod(size) > math.prod(signature.size)
+    ]
+    sizes = [size for size in signature.trials or [signature.size] if size not in large]
+    probed, scores = serialised(model), dict[Route, list[_Score]]()
+    with ExitStack() as stack:
+        runners = {
+            route: stack.enter_context(
+                OnnxRuntimeRunner(bundle.taking(signature), model=probed, kernels=route == "kernels", spin=False)
+            )
+            for route in routes
+        }
+        runners = {route: runner for route, runner in runners.items() if route == "graph" or runner.kernels}
+        del probed
+        for size in sizes:
+            images, traces = next(Feed.of(None, signature.at(size), manifest.preprocessing).batches("Blocks")), {}
+            for route, runner in runners.items():
                 tensors = {name: y[-1:].copy() for name, y in runner.run(images.graph_input).items()}
                 traces[route] = _Trace(tensors, runner.kernels, torch.from_numpy(images.eager_input[-1:]), [])
+                if size == sizes[-1]:
+                    runner.close()
+            _follow(list(traces.values()), values, manifest, checkpoint, rounding, size)
+            at = f" at {size_text(size)}" if signature.sizes else ""
+            for route, trace in traces.items():
+                scores.setdefault(route, []).extend(replace(score, place=score.place + at) for score in trace.scores)
+    return scores
 
-    plans = plan_windows(spec, signature.size)
+
+@torch.inference_mode()
+def _follow(
+    traces: list[_Trace],
+    values: list[ir.Value],
+    manifest: Manifest,
+    checkpoint: Checkpoint,
+    rounding: Rounding,
+    size: Size,
+) -> None:
+    """Score every step of what each path computed for one image."""
+    spec = checkpoint.spec
+    exact, rounded = (PlainSwin(spec, checkpoint.weights, "logits" in manifest.signature.outputs) for _ in range(2))
+    rounding.prepare(rounded)
+    steps, plans = exact.half_steps(), plan_windows(spec, size)
     shifted = {block_name(i, j) for i, stage in enumerate(spec.stages) for j in range(1, stage.depth, 2)}
     ends = {block_name(i, stage.depth - 1): i for i, stage in enumerate(spec.stages)}
     floor = 10 ** (-manifest.recipe.tolerance.window / 10)
     blur = (_STREAM_ROUNDINGS * float(np.finfo(np.float16 if manifest.half else np.float32).eps) / 2) ** 2
     for (name, half, stage, step), (*_, rounded_step), value in zip(steps, rounded.half_steps(), values, strict=True):
         producer = value.producer()
-        for trace in traces.values():
+        for trace in traces:
             wanted = step(trace.stream)
             signal = _energy(wanted - trace.stream if half else wanted)
             innocent = 0 * signal
@@ -137,7 +172,6 @@ def _score(
                         signal = max(signal, _energy(exact.stage_outputs(ends[name], anything)[output]).mean())
                     limit = -10 * float(np.log10(floor + blur))
                     trace.scores.append(_Score(output, "output", "all", decibels(signal, error), limit))
-    return {route: trace.scores for route, trace in traces.items()}
 
 
 def _step_values(graph: ir.Graph, steps: list[tuple[str, str]]) -> list[ir.Value]:

@@ -30,8 +30,10 @@ from swin_deploy.pipeline.rebuild import add_plan
 from swin_deploy.pipeline.request import parse_request
 from swin_deploy.sources import load_source
 from swin_deploy.static.model import pin
+from swin_deploy.static.ranges import check_range, pin_range
 from swin_deploy.support.progress import log, step
 from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.values.sizes import SizeRange
 from swin_deploy.version import VERSION
 
 
@@ -50,7 +52,9 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     target = choose_target(request.engine, request.recipe) if request.builds_plan else None
 
     with step("Loading the checkpoint"):
-        checkpoint = load_source(DEFAULT_MODEL if model is None else model, request.overrides, run_code=True)
+        checkpoint = load_source(
+            DEFAULT_MODEL if model is None else model, request.overrides, run_code=True, ranged=bool(request.sizes)
+        )
     checkpoint = with_transform(checkpoint, transform)
     spec = checkpoint.spec
     for line in (*(f"Assuming: {guess}" for guess in checkpoint.guesses), *checkpoint.left_out_summary):
@@ -58,8 +62,13 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     # A head that was left out whole leaves a backbone. One that is only in doubt must not vanish unasked.
     if (problem := checkpoint.head_problem) and (options.outputs == "logits" or not (options.outputs or problem.deep)):
         raise InputError(str(problem))
-    check_memory(checkpoint, options.size or spec.size)
-    static = pin(spec, checkpoint.weights, options.size or spec.size)
+    if isinstance(size := options.size or spec.size, SizeRange):
+        check_range(spec, checkpoint.weights, size)
+        check_memory(checkpoint, size.max)
+        static = pin_range(spec, checkpoint.weights, size)
+    else:
+        check_memory(checkpoint, size)
+        static = pin(spec, checkpoint.weights, size)
     outputs = options.outputs or ("logits" if spec.classes else "features")
     if outputs == "features" and checkpoint.native.wrapped:
         guess = f"your module hands the image to {checkpoint.native.prefix.rstrip('.')} as it is (--mean, --std)"

@@ -24,6 +24,7 @@ from swin_deploy.static.model import StaticSwin
 from swin_deploy.support.progress import log, step
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.recipes import Layers, Pass
+from swin_deploy.values.sizes import size_text
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,12 @@ class Graphs:
 
 
 def write_graphs(job: Job) -> Graphs:
-    recipe, size = job.request.recipe, job.static.size
+    recipe = job.request.recipe
 
     def graph(layers: Layers) -> onnx.ModelProto:
         return simplify(emit(_LAYERS[layers](job), job.feed.signature, job.request.graph.opset))
 
-    with step(f"Writing the FP32 graph at {size[0]}x{size[1]}"):
+    with step(f"Writing the FP32 graph at {job.static.sizes or size_text(job.static.size)}"):
         graphs = Graphs(graph(recipe.float_layers))
     if not recipe.exact:
         graphs = replace(graphs, fp32=graphs.final.SerializeToString())
@@ -71,7 +72,9 @@ def write_graphs(job: Job) -> Graphs:
 
 
 def _bias_column(job: Job) -> FloatLayers:
-    return (BiasColumnLayers if job.feed.signature.batch.fixed else FloatLayers)(job.static, job.request.lowering)
+    return (BiasColumnLayers if job.feed.signature.batch.fixed and not job.static.sizes else FloatLayers)(
+        job.static, job.request.lowering
+    )
 
 
 def _halve(job: Job, graphs: Graphs) -> Graphs:

@@ -19,6 +19,7 @@ from swin_deploy.values.options import (
     reject_unknown,
 )
 from swin_deploy.values.recipes import FP32, Lowering, Recipe, recipe_for
+from swin_deploy.values.sizes import SizeRange
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,11 @@ class Request:
 
     @property
     def lowering(self) -> Lowering:
-        return self.graph.lowering or self.recipe.lowerings[0]
+        return self.graph.lowering or ("gather" if self.sizes else self.recipe.lowerings[0])
+
+    @property
+    def sizes(self) -> SizeRange | None:
+        return self.graph.size if isinstance(self.graph.size, SizeRange) else None
 
     @property
     def builds_plan(self) -> bool:
@@ -55,6 +60,17 @@ def parse_request(keywords: dict[str, Any]) -> Request:
         find_images(folder)
 
     request.limits.check_images(bool(request.limits.check_data), "--check-data")
+    ranged, given = request.sizes is not None, sorted(request.overrides.model_fields_set)
+    for keyword in given:
+        if keyword in (("resize", "crop_fraction", "crop_offset") if ranged else ("shortest_edge", "longest_edge")):
+            kind = "one size, as a range keeps each image's shape" if ranged else "a range of sizes"
+            raise InputError(f"{flag(keyword)} is for {kind}. Drop it, or change --size.")
+    if ranged and request.recipe.has_engine and not request.recipe.half:
+        raise InputError(
+            "TensorRT fuses no FP32 attention. Use --precision fp16 for a range, or export one bundle for each size."
+        )
+    if ranged and request.lowering != "gather":
+        raise InputError("A range of sizes is always lowered to gathers. Drop --lowering.")
     if request.overrides.full_scale and graph.input_type == "uint8":
         raise InputError("--input-type uint8 would round deep images to 8 bits. Drop it, or --full-scale.")
     recipe = request.recipe

@@ -25,7 +25,13 @@ INSTALL_CUDA_PROVIDER = "pip uninstall -y onnxruntime && pip install 'onnxruntim
 
 
 def open_session(
-    model: Path | bytes, *, threads: int | None = None, provider: str = "cpu", fused: bool = False, spin: bool = False
+    model: Path | bytes,
+    *,
+    threads: int | None = None,
+    provider: str = "cpu",
+    fused: bool = False,
+    spin: bool = False,
+    ranged: bool = False,
 ) -> Any:
     """A session on exactly this provider. Idle threads that `spin` answer sooner, but starve other sessions."""
     name, settings = _PROVIDERS[provider]
@@ -40,6 +46,7 @@ def open_session(
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
     # Q/DQ nodes are meant for TensorRT. Fusing them would test other arithmetic than the graph states.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
+    options.enable_mem_pattern = not ranged  # It would keep a plan for every size that it has seen.
     if fused:
         options.register_custom_ops_library(str(kernel_library_path()))
     try:
@@ -77,7 +84,14 @@ class OnnxRuntimeRunner(Runner):
                 "This INT8 graph is for CPUs, and the CUDA provider would hand most of it back to them. "
                 "Export with --precision fp16, or with --backend tensorrt."
             )
-        start = partial(open_session, model or bundle.path / MODEL, threads=threads, provider=provider, spin=spin)
+        start = partial(
+            open_session,
+            model or bundle.path / MODEL,
+            threads=threads,
+            provider=provider,
+            spin=spin,
+            ranged=bool(manifest.signature.sizes),
+        )
         if manifest.fused and kernels and kernels_available():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import time
@@ -21,7 +22,7 @@ from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 
 class TensorRTRunner(Runner):
-    """One execution context, with buffers for the largest batch. Concurrent calls take turns."""
+    """One execution context, with buffers for the largest input. Concurrent calls take turns."""
 
     def __init__(self, bundle: Bundle) -> None:
         manifest, built = bundle.manifest, bundle.manifest.engine
@@ -66,16 +67,19 @@ class TensorRTRunner(Runner):
             owned.append(engine.create_execution_context(config) if rtx else engine.create_execution_context())
             self._owned, self._logger = owned, logger
             self._check(owned[-1] is not None, "create an execution context")
-            rows = signature.batch.max
-            self._input = device.allocate((rows, *signature.input_shape), signature.input_type)
+            # The buffers are flat, as the rows of a smaller image lie closer together.
+            largest = (signature.batch.max, *signature.at(signature.sizes.max if signature.sizes else None).input_shape)
+            self._input = device.allocate((math.prod(largest),), signature.input_type)
+            self._shapes = self._set_shape(largest)
             self._outputs = {
-                name: device.allocate((rows, *shape), "float32") for name, shape in signature.outputs.items()
+                name: device.allocate((math.prod(shape),), "float32") for name, shape in self._shapes.items()
             }
             for name, buffer in {INPUT_NAME: self._input, **self._outputs}.items():
                 self._check(owned[-1].set_tensor_address(name, buffer.address), f"bind {name}")
             self._events = [device.event() for _ in range(4)]
         self._captures = not rtx
-        self._rows = self._repeats = 0
+        self._shape: tuple[int, ...] = largest
+        self._repeats = 0
         self._replay: Callable[[], None] | None = None
         self._lock = threading.Lock()
 
@@ -110,32 +114,38 @@ class TensorRTRunner(Runner):
     def _infer(self, pixel_values: Array, mark: Callable[[int], None]) -> Arrays:
         if not self._release.alive:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
-        device, rows = self._device, len(pixel_values)
+        device = self._device
         launch = self._launcher(pixel_values.shape)
-        self._input.host[:rows] = pixel_values
+        self._input.host[: pixel_values.size] = pixel_values.ravel()
         mark(0)
-        device.upload(self._input, rows)
+        device.upload(self._input, pixel_values.size)
         mark(1)
         launch()
         mark(2)
-        for buffer in self._outputs.values():
-            device.download(buffer, rows)
+        for name, shape in self._shapes.items():
+            device.download(self._outputs[name], math.prod(shape))
         mark(3)
         device.synchronize()
-        return {name: buffer.host[:rows].copy() for name, buffer in self._outputs.items()}
+        return {name: self._outputs[name].host[: math.prod(s)].reshape(s).copy() for name, s in self._shapes.items()}
 
     def _launcher(self, shape: tuple[int, ...]) -> Callable[[], None]:
         """A graph holds for one shape only, and TensorRT must run that shape once before it is captured."""
-        if shape[0] != self._rows:
+        if shape != self._shape:
             self._graph.close()
-            self._replay, self._rows, self._repeats = None, 0, 0
-            self._check(self._owned[-1].set_input_shape(INPUT_NAME, shape), "set the batch size")
-            self._rows = shape[0]
+            self._replay, self._shape, self._repeats = None, (), 0
+            self._shapes = self._set_shape(shape)
+            self._shape = shape
         self._repeats += 1
         enqueue = partial(_enqueue, self._owned, self._device.stream, self._logger)
         if self._captures and self._repeats == 2:
             self._replay = self._graph.enter_context(self._device.graph(enqueue))
         return self._replay or enqueue
+
+    def _set_shape(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """Returns the shapes that the outputs then have."""
+        context = self._owned[-1]
+        self._check(context.set_input_shape(INPUT_NAME, shape), "set the input's shape")
+        return {name: tuple(context.get_tensor_shape(name)) for name in self.manifest.signature.outputs}
 
     def _check(self, succeeded: bool, action: str) -> None:
         if not succeeded:

@@ -91,19 +91,18 @@ def _config(
     if not batching:
         log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
 
-    def tensor(kind: str, tensor_name: str, element: str, shape: tuple[int, ...], extra: str = "") -> str:
+    def tensor(kind: str, tensor_name: str, element: str, extra: str = "") -> str:
+        shape = [-1 if length is None else length for length in signature.declared(tensor_name)]
         return f'{kind} {{ name: "{tensor_name}" data_type: {element} dims: {[*leading, *shape]}{extra} }}'
 
     lines = [
         f'name: "{name}"',
         f'backend: "{manifest.backend}"',
         f"max_batch_size: {batch.max if batching else 0}",
-        tensor(
-            "input", INPUT_NAME, "TYPE_UINT8" if signature.input_type == "uint8" else "TYPE_FP32", signature.input_shape
-        ),
+        tensor("input", INPUT_NAME, "TYPE_UINT8" if signature.input_type == "uint8" else "TYPE_FP32"),
         *(
-            tensor("output", output, "TYPE_FP32", shape, f' label_filename: "{_LABELS}"' * labelled)
-            for output, shape in signature.outputs.items()
+            tensor("output", output, "TYPE_FP32", f' label_filename: "{_LABELS}"' * labelled)
+            for output in signature.outputs
         ),
     ]
     if batching:

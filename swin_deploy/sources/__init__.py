@@ -30,8 +30,13 @@ __all__ = ["load_source"]
 _LARGEST_STATISTIC = 2
 
 
-def load_source(source: object, overrides: Overrides | None = None, *, run_code: bool = False) -> Checkpoint:
-    """Load a file, folder, hub name or live module; with `run_code`, also what `file.py:function` returns."""
+def load_source(
+    source: object, overrides: Overrides | None = None, *, run_code: bool = False, ranged: bool = False
+) -> Checkpoint:
+    """Load a file, folder, hub name or live module; with `run_code`, also what `file.py:function` returns.
+
+    `ranged` says that the bundle will take a range of sizes, and so neither squashes nor crops.
+    """
     overrides = overrides or Overrides.take({})
     stated = _stated_hints(overrides)
     origin = open_source(source, overrides, run_code)
@@ -51,16 +56,13 @@ def load_source(source: object, overrides: Overrides | None = None, *, run_code:
     spec, guesses = complete_spec(architecture, found, hints)
     if max(stage.window for stage in spec.stages) > MAX_WINDOW or min(s.window for s in spec.stages) < 1:
         raise InputError(f"Windows must have sides of 1 to {MAX_WINDOW}. Check the config or --window.")
-    if hints.inexact and not overrides.resize:
-        if spec.classes:
+    if hints.inexact and not (overrides.resize or (ranged and hints.exact_in_range)):
+        if spec.classes and not ranged:
             raise InputError(
-                f"The image processor {hints.inexact}, which ours cannot. Choose the nearest with --resize."
+                f"The image processor {hints.inexact}, which ours cannot. Choose the nearest with --resize, "
+                "or export a --size range."
             )
-        guesses.append(
-            Guess(
-                f"{spec.preprocessing.resize} stands in for the processor, which {hints.inexact} (--resize)", "pixels"
-            )
-        )
+        guesses.append(Guess(f"our resize stands in for the processor, which {hints.inexact} (--resize)", "pixels"))
     spec = replace(spec, preprocessing=_preprocessing(spec, overrides, guesses))
 
     weights = architecture.weights
@@ -114,7 +116,17 @@ def _stated_hints(overrides: Overrides) -> Hints:
 
 
 def _preprocessing(spec: Spec, overrides: Overrides, guesses: list[str]) -> Preprocessing:
-    fields = {"resize", "crop_fraction", "crop_offset", "interpolation", "mean", "std", "full_scale"}
+    fields = {
+        "resize",
+        "crop_fraction",
+        "crop_offset",
+        "interpolation",
+        "mean",
+        "std",
+        "full_scale",
+        "shortest_edge",
+        "longest_edge",
+    }
     given = overrides.model_dump(include=fields, exclude_none=True)
     if "crop_fraction" in given:
         cropping = spec.preprocessing.resize in ("squash-crop", "border")

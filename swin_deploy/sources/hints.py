@@ -13,7 +13,7 @@ class Hints:
     """None means not stated. `depths`, `heads` and `classes` are only checked against the tensors.
 
     So is `shape`, by the names of `_shape_of` in guesses.py. `pixels` holds single fields of the preprocessing, and
-    `inexact` says what of a stated preprocessing ours cannot do.
+    `inexact` says what of a stated preprocessing ours cannot do, unless it is `exact_in_range` of sizes.
     """
 
     dialect: str | None = None
@@ -37,6 +37,7 @@ class Hints:
     task: Task | None = None
     pixels: dict[str, Any] | None = None
     inexact: str | None = None
+    exact_in_range: bool | None = None
     guesses: tuple[str, ...] | None = None
 
     def __or__(self, other: Hints) -> Hints:

@@ -18,6 +18,7 @@ _KNOWN_STEPS = ("resize", "center_crop", "rescale", "normalize", "convert_rgb", 
 _OTHER_STEPS = ("size_divisor", "keep_aspect_ratio", "rescale_offset", "include_top")
 # From this size on, ConvNeXt's processor squashes and ignores its crop_pct.
 _CONVNEXT_SQUASHES = 384
+OWN_SHAPE = "keeps each image's own shape"
 
 
 def processor_hints(config: dict[str, Any]) -> Hints:
@@ -32,10 +33,11 @@ def processor_hints(config: dict[str, Any]) -> Hints:
         return tuple(part / gain for part in (value if isinstance(value, list) else [value]))
 
     size, mode, fractions, inexact = _geometry(config, family)
+    edges = _edges(config, family) if mode == "fit" else {}
     steps = [
         key for key in config if key.startswith("do_") and key[3:] not in _KNOWN_STEPS and setting(config, key, bool)
     ]
-    if steps := steps + [key for key in _OTHER_STEPS if config.get(key)]:
+    if steps := steps + [key for key in _OTHER_STEPS if config.get(key) and key not in edges]:
         inexact = f"sets {steps[0]}"
     if not 0 <= (resample := setting(config, "resample", int, 2)) < len(get_args(Interpolation)):
         raise ValueError(f"resample is {resample}, which is none of Pillow's filters")
@@ -50,9 +52,14 @@ def processor_hints(config: dict[str, Any]) -> Hints:
         std=per_channel("image_std", 1.0),
         crop_offset="floor",
         width_fraction=None if fractions[1] == fractions[0] else fractions[1],
+        **edges,
     )
     return Hints(
-        size=size, preprocessing=preprocessing, inexact=inexact, guesses=tuple(Guess(g, "pixels") for g in guesses)
+        size=size,
+        preprocessing=preprocessing,
+        inexact=inexact,
+        exact_in_range=mode == "fit" and not steps,
+        guesses=tuple(Guess(g, "pixels") for g in guesses),
     )
 
 
@@ -68,19 +75,25 @@ def _geometry(config: dict[str, Any], family: str) -> tuple[Size | None, ResizeM
     frame = (short, short) if short else _sides(config, "size")
     fraction = setting(config, "crop_pct", float, 0.875 if family == "ConvNext" else None)
     if keyed and (not frame or config["size"].get("longest_edge")):
-        return crop, "fit", (1, 1), "keeps each image's own shape"
+        return crop, "fit", (1, 1), OWN_SHAPE
     if fraction and short and not crop:
         squashes = short >= _CONVNEXT_SQUASHES
         return parse_size(short), "squash" if squashes else "crop", (1, 1) if squashes else (fraction, fraction), None
     if not crop or not frame:
-        return (
-            (None, "fit", (1, 1), "keeps each image's own shape") if short else (crop or frame, "squash", (1, 1), None)
-        )
+        return (None, "fit", (1, 1), OWN_SHAPE) if short else (crop or frame, "squash", (1, 1), None)
     shares = (min(crop[0] / frame[0], 1), min(crop[1] / frame[1], 1))
     inexact = "sets both crop_pct and crop_size" if fraction else None
     if crop[0] > frame[0] or crop[1] > frame[1]:
         inexact = "crops more than it resized to"
     return crop, "crop" if short else "squash" if crop == frame else "squash-crop", shares, inexact
+
+
+def _edges(config: dict[str, Any], family: str) -> dict[str, Any]:
+    """What a bundle with a range of sizes needs in order to scale as this processor does."""
+    if not isinstance(config["size"], dict):
+        return {"shortest_edge": setting(config, "size", int)}
+    edges = {key: setting(config, f"size.{key}", int) for key in ("shortest_edge", "longest_edge")}
+    return edges | ({"size_divisor": setting(config, "size_divisor", int)} if family.endswith("Former") else {})
 
 
 def _sides(config: dict[str, Any], key: str) -> Size | None:

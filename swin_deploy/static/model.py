@@ -13,6 +13,7 @@ from swin_deploy.static.geometry import UnrunnableSize, Windows, plan_windows, s
 from swin_deploy.static.position import bicubic, position_bias
 from swin_deploy.values.dialects import PADDING_RELATIVE
 from swin_deploy.values.options import MAX_SIDE
+from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Arrays, Size, Spec, Stage, block_name
 
 _FOLDED = (".table", ".cpb1.weight", ".cpb1.bias", ".cpb2.weight")
@@ -31,13 +32,15 @@ class StaticSwin:
 
     Each block has a `position_bias`. V1's attention scale is folded into the query weights, and V2's
     `logit_scale` is clamped and exponentiated. `position` is [tokens, channels]. A BatchNorm neck's weight is
-    divided by its deviation.
+    divided by its deviation. With a range of `sizes`, `size` is its OPT, the blocks' grids are not to be relied on,
+    and `position` is still [channels, rows, columns].
     """
 
     spec: Spec
     size: Size
     stages: tuple[tuple[Block, ...], ...]
     weights: Arrays = field(repr=False)
+    sizes: SizeRange | None = None
 
 
 def pin(spec: Spec, weights: Arrays, size: Size) -> StaticSwin:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,13 +20,17 @@ from swin_deploy.timing.eager import EagerContender
 from swin_deploy.timing.footprint import measure_footprint
 from swin_deploy.timing.hardware import describe_cpu, usable_cores
 from swin_deploy.timing.interleave import NOISY_SPREAD, Timed, Timings, interleave
+from swin_deploy.values.spec import Size
 
 EAGER = "eager PyTorch"
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Empty `batches` means each bundle's own, and empty `threads` all cores. `max_regression` is in percent."""
+    """Empty `batches` means each bundle's own, and empty `threads` all cores. `max_regression` is in percent.
+
+    With no `size`, each bundle runs at its own.
+    """
 
     batches: Sequence[int] = ()
     threads: Sequence[int] = ()
@@ -35,6 +39,7 @@ class Settings:
     eager: bool = True
     seconds: float = 3.0
     max_regression: float = 10.0
+    size: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Row:
     gpu_compute_p50: float | None
     load_seconds: float | None
     peak_memory_mb: float | None
+    size: Size | None = None
 
 
 @dataclass
@@ -74,6 +80,8 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
         named[f"{baseline.path} (baseline)"] = baseline
     batches = settings.batches or sorted({bundle.manifest.signature.batch.opt for bundle in bundles})
     _check_batches(named, batches, baseline)
+    sizes = {name: bundle.manifest.signature.at(settings.size).size for name, bundle in named.items()}
+    sizes[EAGER] = sizes[str(bundles[0].path)]
     on_gpu = any((settings.provider or default_provider(bundle)) != "cpu" for bundle in named.values())
     gpu = find_gpu() if on_gpu else None
     benchmark = Benchmark(describe_cpu() | {"gpu": gpu and gpu[0]})
@@ -85,26 +93,27 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
             runners = {name: stack.enter_context(open_runner(bundle, **options)) for name, bundle in named.items()}
             if settings.eager and not benchmark.results:
                 try:
-                    eager = EagerContender(bundles[0], on_gpu)
+                    eager = EagerContender(bundles[0], on_gpu, settings.size)
                 except SwinDeployError as error:
                     benchmark.warnings.append(f"Eager PyTorch was not timed: {first_line(error)}.")
             for batch in batches:
                 taking = {name: bundle for name, bundle in named.items() if batch in bundle.manifest.signature.batch}
                 benchmark.warnings += [f"{name} does not take batch {batch}." for name in named if name not in taking]
                 contenders: dict[str, Timed] = {
-                    name: partial(runners[name].timed, _images(bundle, batch).graph_input)
+                    name: partial(runners[name].timed, _images(bundle, batch, settings.size).graph_input)
                     for name, bundle in taking.items()
                 }
                 if eager:
-                    contenders[EAGER] = eager.timed(_images(bundles[0], batch).eager_input, threads)
+                    contenders[EAGER] = eager.timed(_images(bundles[0], batch, settings.size).eager_input, threads)
                 with step(f"Timing batch {batch} on {threads} thread{'s' * (threads > 1)}"):
                     timings = interleave(contenders, settings.seconds)
                 for name in timings:
                     if eager and name == EAGER:
-                        benchmark.results.append(_row(name, eager.name, batch, threads, timings, (None, None)))
+                        row = _row(name, eager.name, batch, threads, timings, (None, None))
                     else:
-                        footprint = measure_footprint(named[name].path, batch, **options)
-                        benchmark.results.append(_row(name, runners[name].path, batch, threads, timings, footprint))
+                        footprint = measure_footprint(named[name].path, batch, settings.size, **options)
+                        row = _row(name, runners[name].path, batch, threads, timings, footprint)
+                    benchmark.results.append(replace(row, size=sizes[name]))
                 timings.pop(EAGER, None)
                 _judge(
                     benchmark, timings, batch, threads, list(named)[-1] if baseline else None, settings.max_regression
@@ -124,8 +133,8 @@ def _check_batches(named: dict[str, Bundle], batches: Sequence[int], baseline: B
             )
 
 
-def _images(bundle: Bundle, batch: int) -> ImageBatch:
-    feed = Feed.of(None, bundle.manifest.signature, bundle.manifest.preprocessing)
+def _images(bundle: Bundle, batch: int, size: Size | None) -> ImageBatch:
+    feed = Feed.of(None, bundle.manifest.signature.at(size), bundle.manifest.preprocessing)
     one = next(feed.singles("Images"))
     return ImageBatch(one.names * batch, one.graph_input.repeat(batch, 0), one.eager_input.repeat(batch, 0))
 

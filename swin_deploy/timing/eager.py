@@ -6,13 +6,13 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import UnavailableError
 from swin_deploy.parity.source import reopen_source
 from swin_deploy.timing.interleave import Timed, wall_clock
-from swin_deploy.values.spec import Array
+from swin_deploy.values.spec import Array, Size
 
 
 class EagerContender:
     """FP32, on the GPU if the bundles are. Like them, it starts from and ends with host arrays."""
 
-    def __init__(self, bundle: Bundle, on_gpu: bool) -> None:
+    def __init__(self, bundle: Bundle, on_gpu: bool, size: Size | None = None) -> None:
         checkpoint, signature = reopen_source(bundle.manifest), bundle.manifest.signature
         import torch
 
@@ -21,7 +21,7 @@ class EagerContender:
         if on_gpu and not torch.cuda.is_available():
             raise UnavailableError("this build of torch cannot use the GPU")
         device = "cuda" if on_gpu else "cpu"
-        self._reference = reference_for(checkpoint, signature.size, "logits" in signature.outputs, device)
+        self._reference = reference_for(checkpoint, size or signature.size, "logits" in signature.outputs, device)
         self._set_threads = torch.set_num_threads
         self.name = f"{self._reference.name}, {device.upper()}"
 

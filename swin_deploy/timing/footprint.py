@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from swin_deploy.errors import UnavailableError
+from swin_deploy.values.spec import Size
 
 
 def memory_mb(field: str = "VmHWM") -> float | None:
@@ -21,9 +22,20 @@ def memory_mb(field: str = "VmHWM") -> float | None:
     return int(found[1]) * 1024 / 1e6 if found else None
 
 
-def measure_footprint(bundle: Path, batch: int, **load_options: object) -> tuple[float, float | None]:
+def measure_footprint(
+    bundle: Path, batch: int, size: Size | None = None, **load_options: object
+) -> tuple[float, float | None]:
     """Seconds that `load` takes, with its imports, and the peak host memory in MB after a few runs."""
-    command = [sys.executable, "-P", "-m", __name__, str(bundle), str(batch), json.dumps(load_options)]
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        __name__,
+        str(bundle),
+        str(batch),
+        json.dumps(load_options),
+        json.dumps(size),
+    ]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         cause = (done.stderr.strip().splitlines() or [f"signal {-done.returncode}"])[-1]
@@ -32,13 +44,16 @@ def measure_footprint(bundle: Path, batch: int, **load_options: object) -> tuple
     return seconds, peak
 
 
-def _main(bundle: str, batch: str, load_options: str) -> None:
+def _main(bundle: str, batch: str, load_options: str, size: str) -> None:
     start = time.perf_counter()
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.runners import open_runner
 
     runner = open_runner(open_bundle(bundle), **json.loads(load_options))
-    seconds, signature = time.perf_counter() - start, runner.manifest.signature
+    seconds, signature = (
+        time.perf_counter() - start,
+        runner.manifest.signature.at(tuple(json.loads(size) or ()) or None),
+    )
     for _ in range(3):
         runner.run(np.ones((int(batch), *signature.input_shape), signature.input_type))
     print(json.dumps([seconds, memory_mb()]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,12 +13,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
 )
 
 from swin_deploy.errors import InputError
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.recipes import PROVIDER_ROUTES, Backend, Lowering, Precision
+from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import (
     Activation,
     CropOffset,
@@ -36,6 +38,7 @@ MAX_PIXELS = 2048 * 2048
 MAX_BATCH = 1024
 MAX_WINDOW = 48
 MAX_THREADS = 1024
+SIZE_HELP = "Input size: 224, HxW, or a range MIN:OPT:MAX of such sizes. Default: the model's own."
 FULL_SCALE_HELP = "White level of images that have more than 8 bits, such as 4095."
 PROVIDERS = tuple(PROVIDER_ROUTES)
 
@@ -74,16 +77,24 @@ def parse_size(value: Any) -> Size:
     """Read `224`, `"800x1344"` or `(800, 1344)` as (height, width)."""
     parts = _parts(value, "[xX×]")
     if any(part.lower() in ("dynamic", "none", "-1", "?", "h", "w") or ":" in part for part in parts):
-        raise ValueError(
-            "height and width cannot be dynamic, because padding, shifts and masks depend on them and "
-            "are folded into constants. Export one bundle for each size"
-        )
+        raise ValueError("this is one size. An export takes a range as MIN:OPT:MAX, such as 224:800x1216:1344")
     if len(parts) > 2 or not all(part.isdecimal() for part in parts) or not parts:
         raise ValueError("give one whole number or HEIGHTxWIDTH, such as 224 or 800x1344")
     height, width = int(parts[0]), int(parts[-1])
     if not (0 < height <= MAX_SIDE and 0 < width <= MAX_SIDE and height * width <= MAX_PIXELS):
         raise ValueError(f"use sides of 1 to {MAX_SIDE}, with at most {MAX_PIXELS:,} pixels in all")
     return height, width
+
+
+def parse_sizes(value: Any) -> Size | SizeRange:
+    """As `parse_size`, or a range such as `"224:800x1216:1344"` or `(224, (800, 1216), 1344)`."""
+    parts = astuple(value) if isinstance(value, SizeRange) else value.split(":") if isinstance(value, str) else value
+    if not isinstance(parts, (tuple, list)) or len(parts) != 3:
+        return parse_size(value)
+    sizes = SizeRange(*map(parse_size, parts))
+    if sizes.opt not in sizes:
+        raise ValueError("keep MIN <= OPT <= MAX, in height and in width")
+    return sizes.min if sizes.min == sizes.max else sizes
 
 
 def parse_batch(value: Any) -> Batch:
@@ -105,6 +116,7 @@ def _known_dialect(name: str) -> str:
 
 _Listed = BeforeValidator(lambda value: _parts(value, ","))
 _Size = Annotated[Size, BeforeValidator(parse_size)]
+_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 _Positive = Annotated[float, Field(gt=0)]
 _Self = TypeVar("_Self", bound="Options")
 
@@ -170,6 +182,8 @@ class Overrides(Options):
         None, description="Share of the resized image that the centre crop keeps."
     )
     crop_offset: CropOffset | None = Field(None, description="How an odd margin is halved.")
+    shortest_edge: _Side | None = Field(None, description="With a size range: scale each image's shorter side to this.")
+    longest_edge: _Side | None = Field(None, description="With a size range: scale no image's longer side past this.")
     full_scale: _Positive | None = Field(None, description=FULL_SCALE_HELP)
     interpolation: Interpolation | None = Field(None, description="Resampling filter.")
     mean: Annotated[tuple[float, ...], _Listed] | None = Field(
@@ -183,7 +197,7 @@ class Overrides(Options):
 class GraphOptions(Options):
     """The graph to export."""
 
-    size: _Size | None = Field(None, description="Input size: 224 or HxW. Default: the model's own.")
+    size: Annotated[Size | SizeRange, PlainValidator(parse_sizes)] | None = Field(None, description=SIZE_HELP)
     precision: Precision = Field("fp32", description="Arithmetic of the bundle.")
     backend: Backend = Field("onnxruntime", description="Runtime to build for.")
     batch: Annotated[Batch, BeforeValidator(parse_batch)] = Field(Batch(), description="N or MIN:OPT:MAX.")
@@ -240,6 +254,12 @@ class Limits(Options):
                 raise InputError(
                     f"{measure} means something only on real images. Add {images_flag}, or drop {flag(keyword)}."
                 )
+
+
+class OneSize(Options):
+    """For a command that runs bundles at one size."""
+
+    size: _Size | None = Field(None, description="Input size: 224 or HxW. Default: each bundle's own, or its OPT.")
 
 
 class Depth(Options):

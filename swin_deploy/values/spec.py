@@ -56,6 +56,9 @@ class Preprocessing:
     `squash-crop` and `border` aim at the same larger frame as `crop`, by squashing or by fitting and centring.
     `width_fraction` replaces `crop_fraction` across, where the two differ. `full_scale` is the white level of
     images that have more than 8 bits.
+
+    A bundle with a range of sizes neither squashes nor crops. It scales by the two edges, if they are given, then
+    stretches to whole multiples of `size_divisor`, and scales further only to fit its range.
     """
 
     resize: ResizeMode = "crop"
@@ -66,6 +69,9 @@ class Preprocessing:
     crop_offset: CropOffset = "round"
     width_fraction: float | None = None
     full_scale: float | None = None
+    shortest_edge: int | None = None
+    longest_edge: int | None = None
+    size_divisor: int | None = None
 
 
 @dataclass(frozen=True)

@@ -66,3 +66,12 @@ def test_bench_times_with_and_without_copies(bundles, cli):
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_cuda_provider(precision, bundles):
     assert swin_deploy.verify(bundles(precision), provider="cuda").passed
+
+
+def test_an_engine_follows_changing_sizes(binding, tmp_path):
+    model = small_swin(strict_img_size=False)
+    bundle = swin_deploy.export(model, tmp_path, size="32:48:70", batch="1:1:2", backend="tensorrt", precision="fp16")
+    with swin_deploy.load(bundle) as runner:
+        for size, rows in (((70, 70), 2), ((33, 61), 1), ((33, 61), 1), ((33, 61), 1), ((61, 33), 1), ((32, 32), 2)):
+            x = noise(size, rows)
+            assert sqnr(eager(model, x), runner.run(x)["logits"]) >= 40

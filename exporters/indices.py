@@ -1,0 +1,148 @@
+"""Token indices and mask kinds as a subgraph of the grid: what `static.geometry.Windows` computes as constants.
+
+A node costs microseconds however little it does, so partitions with one window shape are computed together. Each has
+a row in a table of its sizes. Every window of them all looks up its row, the arithmetic runs with the windows as the
+last and longest axis, and one Split hands each partition its share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from swin_deploy.exporters.builder import Graph, Operand
+from swin_deploy.static.geometry import Windows
+from swin_deploy.values.spec import Array, Size
+
+
+@dataclass(frozen=True)
+class Partition:
+    """`stops` says that the shift ends on a small map: on that `axis`, on `both`, or nowhere in the range."""
+
+    stage: int
+    windows: Windows
+    stops: str | None = None
+
+
+@dataclass(frozen=True)
+class Indices:
+    gather: str
+    scatter: str
+    kinds: str
+
+
+def stage_grids(g: Graph, grid: str, stages: Sequence[int]) -> str:
+    """[stages, 2], from the first stage's grid."""
+    return _rounded_up(g, grid, 2 ** np.array(stages)[:, None])
+
+
+def merge_indices(g: Graph, grid: str, stages: Sequence[int]) -> list[str]:
+    """For the merge after each of these stages, the tokens that it joins."""
+    layout = _Layout(g, grid, stages, (2, 2))
+    layout.spread()
+    return layout.gathers(layout.tokens_shown(layout.slots, layout.slots, by_column=True))
+
+
+def window_indices(g: Graph, grid: str, partitions: Sequence[Partition]) -> list[Indices]:
+    first = partitions[0].windows
+    layout = _Layout(g, grid, [partition.stage for partition in partitions], first.window)
+    shifts = np.array([partition.windows.shift for partition in partitions])
+    weights = (shifts > 0) * np.array([2, 1])
+    moves: list[Operand] = [shifts, weights]
+    if stops := next(filter(None, (partition.stops for partition in partitions)), None):
+        least = np.array([first.window if partition.stops else (0, 0) for partition in partitions])
+        sides = layout.sides if stops == "axis" else g.op("Min", layout.heights, layout.widths)
+        moving = g.op("Cast", g.op("Greater", sides, least), to=ir.DataType.INT64)
+        moves = [g.op("Mul", moving, move) for move in moves]
+    period = layout.sides if first.roll_first else g.op("Mul", layout.counts, list(first.window))
+    starts = g.op("CumSum", layout.tokens, np.array(0), exclusive=1)
+    shift, weight, period, start = layout.spread((moves[0], 2), (moves[1], 2), (period, 2), (starts, 1))
+
+    sources = g.op("Mod", g.op("Add", layout.slots, shift), period)
+    shown = layout.tokens_shown(sources, layout.slots if first.roll_first else sources)
+    last = g.op("Div", g.op("Add", layout.place, _int(1)), layout.own_counts)
+    kinds = g.op("ReduceSum", g.op("Mul", last, weight), [0, 1], keepdims=0)
+    parts = (layout.gathers(shown), layout.scatters(shown, start), layout.split(kinds, layout.lengths))
+    return list(map(Indices, *parts))
+
+
+class _Layout:
+    """The windows of several partitions, end to end. `spread` adds what each window knows of itself."""
+
+    def __init__(self, g: Graph, grid: str, stages: Sequence[int], window: Size) -> None:
+        self._g, self._window, self._count = g, window, len(stages)
+        # [partitions, 2] or [partitions, 1]
+        self.sides = stage_grids(g, grid, stages)
+        self.counts = _rounded_up(g, self.sides, np.array(window))
+        self.heights, self.widths = _split(g, self.sides, [1, 1], 2, axis=1)
+        down, self._across = _split(g, self.counts, [1, 1], 2, axis=1)
+        self.tokens, self._windows = g.op("Mul", self.heights, self.widths), g.op("Mul", down, self._across)
+        self.lengths = g.op("Reshape", self._windows, [-1])
+
+    def spread(self, *extras: tuple[Operand, int]) -> list[str]:
+        """Give every window its partition's row, and return these further columns of it as [columns, 1, windows]."""
+        g, ones = self._g, np.ones((self._count, 1), np.int64)
+        ends = g.op("CumSum", self._windows, np.array(0))
+        self._total = g.op("ReduceSum", self.lengths, keepdims=0)
+        self._numbers = g.op("Range", np.array(0), self._total, np.array(1))
+        owners = g.op("ReduceSum", g.op("Cast", g.op("GreaterOrEqual", self._numbers, ends), to=ir.DataType.INT32), [0])
+        columns = (g.op("Sub", ends, self._windows), self._across, ones, self.counts, self.sides, self.widths, ones)
+        table = g.op("Concat", *columns, self.tokens, *(column for column, _ in extras), axis=1)
+        rows = g.op("Transpose", g.op("Gather", g.op("Cast", table, to=ir.DataType.INT32), owners), perm=[2, 0, 1])
+        widths = [1, 2, 2, 2, 2, 1, *(width for _, width in extras)]
+        begin, divisors, self.own_counts, self._sides, self._strides, self._tokens, *rest = _split(
+            g, rows, widths, len(widths)
+        )
+        self._numbers = g.op("Cast", self._numbers, to=ir.DataType.INT32)
+        self._local = g.op("Sub", self._numbers, begin)
+        # [2, 1, windows]: each window's row and column. [2, side, windows]: those of its slots.
+        self.place = g.op("Mod", g.op("Div", self._local, divisors), self.own_counts)
+        corner = g.op("Mul", self.place, _int(self._window)[:, None, None])
+        self.slots = g.op("Add", corner, _int(range(max(self._window)))[:, None])
+        return rest
+
+    def tokens_shown(self, sources: str, tested: str, by_column: bool = False) -> str:
+        """[height, width, windows]. A slot is padding, and shows the token count, unless `tested` is inside the map."""
+        g, side = self._g, max(self._window)
+        parts = g.op("Where", g.op("Less", tested, self._sides), g.op("Mul", sources, self._strides), self._tokens)
+        axes = zip(_split(g, parts, [1, 1], 2), self._window, strict=True)
+        outer, inner = [part if n == side else g.op("Slice", part, [0], [n], [1]) for part, n in axes][
+            :: 1 - 2 * by_column
+        ]
+        return g.op("Min", g.op("Add", g.op("Reshape", outer, [self._window[0], 1, -1]), inner), self._tokens)
+
+    def gathers(self, shown: str) -> list[str]:
+        g = self._g
+        slots = g.op("Reshape", g.op("Transpose", shown, perm=[2, 0, 1]), [-1])
+        return self.split(slots, g.op("Mul", self.lengths, [self._window[0] * self._window[1]]))
+
+    def scatters(self, shown: str, start: str) -> list[str]:
+        """Each slot writes its number at its token. Padding writes past the last token, each slot to its own place."""
+        g, area = self._g, self._window[0] * self._window[1]
+        within, lengths = _int(range(area)).reshape(*self._window, 1), g.op("Reshape", self.tokens, [-1])
+        # A negative index counts from the end.
+        spare = g.op("Add", g.op("Mul", self._numbers, _int(-area)), -1 - within)
+        places = g.op("Where", g.op("Less", shown, self._tokens), g.op("Add", shown, start), spare)
+        numbers = g.op("Add", g.op("Mul", self._local, _int(area)), within)
+        lengths = g.op("Concat", lengths, g.op("Mul", self._total, [area]), axis=0)
+        blank = g.op("Expand", _int(0), g.op("ReduceSum", lengths))
+        written = g.op("ScatterElements", blank, *(g.op("Reshape", part, [-1]) for part in (places, numbers)))
+        return _split(g, written, lengths, self._count + 1)[:-1]
+
+    def split(self, joined: str, lengths: str) -> list[str]:
+        return _split(self._g, joined, lengths, self._count)
+
+
+def _split(g: Graph, x: str, lengths: Operand, count: int, axis: int = 0) -> list[str]:
+    return g.multiple("Split", list(map(str, range(1, count))), x, lengths, axis=axis)
+
+
+def _rounded_up(g: Graph, x: str, divisor: Array) -> str:
+    return g.op("Div", g.op("Add", x, divisor - 1), divisor)
+
+
+def _int(values: object) -> Array:
+    return np.asarray(values, np.int32)
