@@ -13,6 +13,7 @@ import onnx_ir as ir
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.integer import IntegerLayers
 from swin_deploy.exporters.per_image import per_image
+from swin_deploy.exporters.ranged import Ranged
 from swin_deploy.kernels.contract import DOMAIN, OPERATORS, PANEL
 from swin_deploy.static.geometry import round_up
 from swin_deploy.static.model import Block, StaticSwin
@@ -25,6 +26,8 @@ class FusedLayers(IntegerLayers):
     def __init__(self, model: StaticSwin, single_image: bool) -> None:
         super().__init__(model, "gather")
         self._single_image = single_image
+        if model.sizes:
+            self.windows = Ranged(for_kernels=True)
 
     def embed(self, g: Graph, x: str) -> str:
         write = super().embed

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.static.geometry import Windows
@@ -30,11 +31,11 @@ class Geometry(ABC):
     def neighbours(self, g: Graph, x: str, grid: Size, width: int, owner: str) -> str:
         """Join each 2x2 group of tokens, for a merge."""
 
-    def whole_patches(self, g: Graph, x: str, model: StaticSwin) -> str:
-        """Pad [batch, channels, height, width] as the stem's rule says. This is the first call for a graph."""
+    def stem(self, g: Graph, x: str, model: StaticSwin, embed: Callable[[str], str]) -> str:
+        """Pad [batch, channels, height, width] as the stem's rule says, and embed it. This is a graph's first call."""
         grid = model.stages[0][0].windows.grid
         missing = [max(count * model.spec.patch - side, 0) for count, side in zip(grid, model.size, strict=True)]
-        return g.op("Pad", x, [0, 0, 0, 0, 0, 0, *missing]) if any(missing) else x
+        return embed(g.op("Pad", x, [0, 0, 0, 0, 0, 0, *missing]) if any(missing) else x)
 
     def flattened(self, g: Graph, x: str, block: Block) -> str:
         """From a block's map in [batch, channels, rows, columns] to [batch, channels, tokens]."""

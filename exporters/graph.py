@@ -44,7 +44,7 @@ def emit(layers: FloatLayers, signature: Signature, opset: int = 17) -> ModelPro
     """Write the model. The output of the stem, of each block and of each merge carries its name."""
     model, spec = layers.model, layers.spec
     g = Graph("stem")
-    x = layers.embed(g, layers.windows.whole_patches(g, _pixels(g, model, signature), model))
+    x = layers.windows.stem(g, _pixels(g, model, signature), model, lambda pixels: layers.embed(g, pixels))
     if "position" in model.weights:
         x = g.op("Add", x, layers.windows.position(g, model.weights["position"]))
     x = g.rename(x, "stem")

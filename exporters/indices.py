@@ -46,7 +46,8 @@ def merge_indices(g: Graph, grid: str, stages: Sequence[int]) -> list[str]:
     return layout.gathers(layout.tokens_shown(layout.slots, layout.slots, by_column=True))
 
 
-def window_indices(g: Graph, grid: str, partitions: Sequence[Partition]) -> list[Indices]:
+def window_indices(g: Graph, grid: str, partitions: Sequence[Partition], blank: bool = False) -> list[Indices]:
+    """With `blank`, each scatter has its length and holds only zeros."""
     first = partitions[0].windows
     layout = _Layout(g, grid, [partition.stage for partition in partitions], first.window)
     shifts = np.array([partition.windows.shift for partition in partitions])
@@ -58,14 +59,18 @@ def window_indices(g: Graph, grid: str, partitions: Sequence[Partition]) -> list
         moving = g.op("Cast", g.op("Greater", sides, least), to=ir.DataType.INT64)
         moves = [g.op("Mul", moving, move) for move in moves]
     period = layout.sides if first.roll_first else g.op("Mul", layout.counts, list(first.window))
-    starts = g.op("CumSum", layout.tokens, np.array(0), exclusive=1)
-    shift, weight, period, start = layout.spread((moves[0], 2), (moves[1], 2), (period, 2), (starts, 1))
+    starts = [] if blank else [(g.op("CumSum", layout.tokens, np.array(0), exclusive=1), 1)]
+    shift, weight, period, *start = layout.spread((moves[0], 2), (moves[1], 2), (period, 2), *starts)
 
     sources = g.op("Mod", g.op("Add", layout.slots, shift), period)
     shown = layout.tokens_shown(sources, layout.slots if first.roll_first else sources)
     last = g.op("Div", g.op("Add", layout.place, _int(1)), layout.own_counts)
     kinds = g.op("ReduceSum", g.op("Mul", last, weight), [0, 1], keepdims=0)
-    parts = (layout.gathers(shown), layout.scatters(shown, start), layout.split(kinds, layout.lengths))
+    parts = (
+        layout.gathers(shown),
+        layout.blanks() if blank else layout.scatters(shown, *start),
+        layout.split(kinds, layout.lengths),
+    )
     return list(map(Indices, *parts))
 
 
@@ -116,7 +121,7 @@ class _Layout:
 
     def gathers(self, shown: str) -> list[str]:
         g = self._g
-        slots = g.op("Reshape", g.op("Transpose", shown, perm=[2, 0, 1]), [-1])
+        slots = g.op("Reshape", g.op("Transpose", g.op("Flatten", shown, axis=2), perm=[1, 0]), [-1])
         return self.split(slots, g.op("Mul", self.lengths, [self._window[0] * self._window[1]]))
 
     def scatters(self, shown: str, start: str) -> list[str]:
@@ -131,6 +136,10 @@ class _Layout:
         blank = g.op("Expand", _int(0), g.op("ReduceSum", lengths))
         written = g.op("ScatterElements", blank, *(g.op("Reshape", part, [-1]) for part in (places, numbers)))
         return _split(g, written, lengths, self._count + 1)[:-1]
+
+    def blanks(self) -> list[str]:
+        lengths = self._g.op("Reshape", self.tokens, [-1])
+        return self.split(self._g.op("Expand", _int(0), self._g.op("ReduceSum", lengths)), lengths)
 
     def split(self, joined: str, lengths: str) -> list[str]:
         return _split(self._g, joined, lengths, self._count)

@@ -5,7 +5,11 @@ The blocks themselves hold no shape arithmetic: in their reshapes 0 keeps the ba
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
 
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
 from swin_deploy.exporters.geometry import Geometry
@@ -19,27 +23,38 @@ SCOPE = "geometry"
 
 
 class Ranged(Geometry):
+    """The fused kernels are quick enough to feel the geometry, so `for_kernels` spares them two things.
+
+    An image of whole patches is not copied. The scatter, which only the standard operators read, is left blank for
+    those to fill in.
+    """
+
     fixed = False
 
-    def __init__(self) -> None:
+    def __init__(self, for_kernels: bool = False) -> None:
+        self._for_kernels = for_kernels
         self._grids: dict[str, str] = {}
         self._indices: dict[str, Indices] = {}
         self._merges: dict[str, str] = {}
 
-    def whole_patches(self, g: Graph, x: str, model: StaticSwin) -> str:
+    def stem(self, g: Graph, x: str, model: StaticSwin, embed: Callable[[str], str]) -> str:
         assert model.sizes
         spec, scope, g.scope = model.spec, g.scope, SCOPE
         size = _guarded(g, g.op("Shape", x, start=2), model.sizes)
         missing = g.op("Mod", g.op("Neg", size), [spec.patch])
         if spec.dialect.stem == "overpad":
-            ragged = g.op("Min", g.op("ReduceSum", missing), [1])
-            missing = g.op("Mul", g.op("Sub", [spec.patch], g.op("Mod", size, [spec.patch])), ragged)
+            either = g.op("Min", g.op("ReduceSum", missing), [1])
+            missing = g.op("Mul", g.op("Sub", [spec.patch], g.op("Mod", size, [spec.patch])), either)
         pads = spec.dialect.stem != "drop"
         grid = g.op("Div", g.op("Add", size, missing) if pads else size, [spec.patch])
         padding = g.op("Concat", [0] * 6, missing, axis=0)
+        ragged = g.op("Cast", g.op("ReduceSum", missing), to=ir.DataType.BOOL)
         self._compute(g, grid, model, model.sizes)
         g.scope = scope
-        return g.op("Pad", x, padding) if pads else x
+        if not (pads and self._for_kernels):
+            return embed(g.op("Pad", x, padding) if pads else x)
+        padded, whole = _branch(g, lambda: embed(g.op("Pad", x, padding))), _branch(g, lambda: embed(x))
+        return g.op("If", ragged, then_branch=padded, else_branch=whole)
 
     def _compute(self, g: Graph, grid: str, model: StaticSwin, sizes: SizeRange) -> None:
         smallest, largest = (plan_windows(model.spec, size) for size in (sizes.min, sizes.max))
@@ -56,7 +71,7 @@ class Ranged(Geometry):
         indices: dict[Partition, Indices] = {}
         for window in dict.fromkeys(partition.windows.window for partition in partitions.values()):
             alike = list(dict.fromkeys(p for p in partitions.values() if p.windows.window == window))
-            indices |= zip(alike, window_indices(g, grid, alike), strict=True)
+            indices |= zip(alike, window_indices(g, grid, alike, blank=self._for_kernels), strict=True)
         self._indices = {name: indices[partition] for name, partition in partitions.items()}
         if merged := range(len(model.stages) - 1):
             self._merges = dict(zip(map(merge_name, merged), merge_indices(g, grid, merged), strict=True))
@@ -65,7 +80,15 @@ class Ranged(Geometry):
         return _gathered(g, x, g.computed(f"{owner}.gather", self._indices[owner].gather))
 
     def restore(self, g: Graph, x: str, windows: Windows, width: int, owner: str) -> str:
-        return g.op("Gather", x, g.computed(f"{owner}.scatter", self._indices[owner].scatter), axis=1)
+        scatter = g.computed(f"{owner}.scatter", self._indices[owner].scatter)
+        if self._for_kernels:
+            # Each slot writes its number at its token. All padding writes to one spare place, which only a sum may do.
+            gather = g.computed(f"{owner}.gather", self._indices[owner].gather)
+            one = np.array(1, np.int32)
+            slots = g.op("CumSum", g.op("Min", g.op("Add", gather, one), one), np.array(0), exclusive=1)
+            written = g.op("ScatterElements", g.op("Pad", scatter, [0, 1]), gather, slots, reduction="add")
+            scatter = g.op("Slice", written, [0], [-1])
+        return g.op("Gather", x, scatter, axis=1)
 
     def neighbours(self, g: Graph, x: str, grid: Size, width: int, owner: str) -> str:
         return g.op("Reshape", _gathered(g, x, g.computed(f"{owner}.gather", self._merges[owner])), [0, -1, 4 * width])
@@ -114,6 +137,13 @@ class Ranged(Geometry):
 
     def joined(self, g: Graph, x: str, block: Block) -> str:
         return g.op("Reshape", g.op("Transpose", x, perm=[0, 1, 3, 2, 4]), [0, -1, block.stage.width])
+
+
+def _branch(g: Graph, write: Callable[[], str]) -> ir.Graph:
+    start, tokens = len(g.nodes), g.value(write())
+    nodes, g.nodes[start:] = g.nodes[start:], []
+    tokens.dtype, tokens.shape = ir.DataType.FLOAT, ir.Shape([None] * 3)
+    return ir.Graph([], [tokens], nodes=nodes, name=tokens.name)
 
 
 def _gathered(g: Graph, x: str, index: str) -> str:

@@ -40,6 +40,12 @@ def test_every_command(precision, bundles, photos, cli, tmp_path):
     assert "onnxruntime" in cli("doctor").stdout
 
 
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_range_of_sizes(precision, tmp_path):
+    bundle = swin_deploy.export(hf_swin(**SMALL), tmp_path, size="32:40x50:70", precision=precision)
+    assert swin_deploy.verify(bundle).passed
+
+
 def test_calibration(bundles, photos):
     options = {"backend": "tensorrt", "engine": "none", "calibration_data": photos}
     assert bundles("int8", **options).manifest.calibration.int8_layers == 17

@@ -85,7 +85,7 @@ def reference_of(checkpoint: Checkpoint, signature: Signature) -> Reference:
     if not signature.sizes:
         return reference_for(checkpoint, signature.size, logits)
     # timm builds a model for one size. Every other takes them all.
-    rebuilt = spec.dialect.name.startswith("timm") and not spec.built_for
+    rebuilt = spec.dialect.name.startswith("timm")
     at = functools.lru_cache(1)(lambda size: reference_for(checkpoint, size, logits))
     own, largest = at(signature.sizes.min).own, at(signature.sizes.max)
 

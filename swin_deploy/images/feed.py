@@ -122,7 +122,9 @@ class Feed:
             return item
         side = max(*self.signature.size, 64)
         size = (side * 5 // 4 + item, side * 7 // 4 + 3 * item)
-        size = self._size(item) if self.signature.sizes else size[::-1] if item % 2 else size
+        size = size[::-1] if item % 2 else size
+        if sizes := self.signature.sizes:  # No transform is meant for the shapes of a range's corners.
+            size = (max(sizes.opt[0] - item, sizes.min[0]), max(sizes.opt[1] - 3 * item, sizes.min[1]))
         pixels = dead_leaves(item, size, self.signature.channels)
         return (pixels * (white / 255)).astype(np.uint16 if 255 < white <= 65535 else np.float32) if white else pixels
 
@@ -143,7 +145,11 @@ class Feed:
     def name(self, index: int) -> str:
         item = self.items[index]
         if not isinstance(item, Path):
-            at = f" at {size_text(self._size(item))}" if self.signature.trials and isinstance(item, int) else ""
+            at = (
+                f" at {size_text(self._size(item))}"
+                if self.signature.trials and isinstance(item, int) and not self.transform
+                else ""
+            )
             return f"synthetic {index}{at}"
         return printable(str(item.relative_to(self.root) if self.root else item))
 

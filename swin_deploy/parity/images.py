@@ -53,6 +53,7 @@ def compare_on_images(
         notes.append(f"The range was tried on {trials.description}.")
     if checkpoint.transform:
         theirs = replace(feed, transform=checkpoint.transform)
+        theirs = theirs.spread(2) if feed.signature.sizes and not feed.root else theirs  # Each is near OPT.
         stages.append(check_pixels(theirs))
         path = [candidate for candidate in candidates if isinstance(candidate.runner, Runner)][-1]
         whole = replace(path, name="Image file to output", check="whole", min_sqnr=min(path.min_sqnr, _WHOLE_WAY_DB))

@@ -31,6 +31,11 @@ def check_range(spec: Spec, weights: Arrays, sizes: SizeRange) -> None:
             f"{refusal}: it runs only maps of whole windows, so no range works. Export one bundle for each size; "
             f"--dialect {PADDING_RELATIVE[dialect.name]} pads instead, which changes the outputs."
         )
+    if dialect.name.startswith("timm") and spec.built_for:
+        raise InputError(
+            f"{refusal}: with strict_img_size=False it runs only whole patches, so no range works. Export its saved "
+            "state_dict without --built-for, which gives what timm gives when it is built for each size."
+        )
     if "position" in weights and dialect.position_resize != "always":
         raise InputError(
             f"{refusal}: its absolute position embedding does not follow every size, so no range works. "

@@ -11,7 +11,7 @@ import pytest
 import swin_deploy
 from swin_deploy.gpu.device import find_gpu, open_device
 from swin_deploy.values.measures import sqnr
-from tests.models import eager, noise, small_swin
+from tests.models import eager, hf_swin, noise, small_swin
 
 pytestmark = pytest.mark.skipif(find_gpu() is None, reason="no NVIDIA GPU")
 
@@ -69,7 +69,7 @@ def test_the_cuda_provider(precision, bundles):
 
 
 def test_an_engine_follows_changing_sizes(binding, tmp_path):
-    model = small_swin(strict_img_size=False)
+    model = hf_swin(2, size=32, window=4, embed_dim=32, depths=[2, 2], num_heads=[2, 4])
     bundle = swin_deploy.export(model, tmp_path, size="32:48:70", batch="1:1:2", backend="tensorrt", precision="fp16")
     with swin_deploy.load(bundle) as runner:
         for size, rows in (((70, 70), 2), ((33, 61), 1), ((33, 61), 1), ((33, 61), 1), ((61, 33), 1), ((32, 32), 2)):
