@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -49,9 +50,12 @@ def run_of(work: Path, precision: str, size: str) -> common.Run:
     return lambda x: runner.run(x)["logits"]
 
 
+def folder_of(work: Path, precision: str, size: str) -> Path:
+    return work / "swin-t" / f"{precision}-{size.replace(':', '-')}"
+
+
 def bundle_of(work: Path, precision: str, size: str) -> Path:
-    folder = work / "swin-t" / f"{precision}-{size.replace(':', '-')}"
-    return common.our_bundle(DEFAULT_MODEL, folder, size=size, precision=precision)
+    return common.our_bundle(DEFAULT_MODEL, folder_of(work, precision, size), size=size, precision=precision)
 
 
 def against_static(work: Path, precision: str, rounds: int) -> None:
@@ -130,10 +134,11 @@ def memory(work: Path, precision: str, count: int) -> None:
 def export_cost(work: Path, precision: str) -> None:
     seconds, sizes = [], []
     for size in (size_text(OPT), RANGE):
+        shutil.rmtree(folder_of(work, precision, size), ignore_errors=True)
         start = time.perf_counter()
-        bundle = swin_deploy.export(DEFAULT_MODEL, work / "swin-t/timed", size=size, precision=precision)
+        bundle = bundle_of(work, precision, size)
         seconds.append(time.perf_counter() - start)
-        sizes.append((bundle.path / "model.onnx").stat().st_size)
+        sizes.append((bundle / "model.onnx").stat().st_size)
     click.echo(
         f"{precision}: a range takes {seconds[1]:.0f} s to export, {seconds[1] / seconds[0]:.2f} times OPT alone, "
         f"and its file is {sizes[1] / sizes[0]:.3f} times the size.\n"
@@ -152,7 +157,7 @@ def main(
 ) -> None:
     common.show_progress()
     click.echo(f"Swin-T at {RANGE}, 2 threads, {json.dumps(describe_cpu())}\n")
-    for part in parts or ("static", "stream", "memory", "export"):
+    for part in parts or ("export", "static", "stream", "memory"):
         if part == "stream":
             on_a_stream(work, list(precisions), count, calibration)
             continue

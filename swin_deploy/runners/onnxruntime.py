@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime
 
 from swin_deploy.bundle.store import MODEL, Bundle
@@ -100,12 +101,27 @@ class OnnxRuntimeRunner(Runner):
         if kinds and "Mlp" not in kinds:
             operators += " but for the MLPs"
         super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}")
+        self._regrows, self._largest = bool(manifest.signature.sizes) and provider == "cpu", 0
         self._names = [output.name for output in self._session.get_outputs()]
 
     def _run(self, pixel_values: Array) -> Arrays:
         if self._session is None:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
+        if self._regrows and pixel_values.size > self._largest:
+            self._make_room(pixel_values.size)
         return dict(zip(self._names, self._session.run(None, {INPUT_NAME: pixel_values}), strict=True))
+
+    def _make_room(self, size: int) -> None:
+        """Free the arena before the largest input yet. Its blocks never merge, so they would lie idle beside new ones.
+
+        ONNX Runtime frees it only at the end of a run, so this makes the smallest one.
+        """
+        earlier, self._largest, signature = self._largest, size, self.manifest.signature
+        if earlier and signature.sizes:
+            options = onnxruntime.RunOptions()
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+            shape = (signature.batch.min, *signature.at(signature.sizes.min).input_shape)
+            self._session.run(None, {INPUT_NAME: np.zeros(shape, signature.input_type)}, options)
 
     def close(self) -> None:
         self._session = None
