@@ -16,6 +16,8 @@ import numpy as np
 
 import swin_deploy
 from benchmarks import common, peers
+from swin_deploy.bundle.store import open_bundle
+from swin_deploy.images.feed import Feed
 from swin_deploy.timing.hardware import describe_cpu
 from swin_deploy.timing.interleave import interleave, wall_clock
 from swin_deploy.values.measures import sqnr
@@ -70,7 +72,9 @@ def against_static(work: Path, precision: str, rounds: int) -> None:
     common.print_table([precision, "Static, ms", "Range ÷ static", "SQNR against static, dB"], rows)
 
 
-def on_a_stream(work: Path, precisions: list[str], count: int, calibration: Path | None) -> None:
+def on_a_stream(
+    work: Path, precisions: list[str], count: int, calibration: Path | None, validation: Path | None
+) -> None:
     """Each contender takes each tenth of the stream in turn. The static bundle runs as many pixels at its own size."""
     source = common.Logits(DEFAULT_MODEL)
     stock = common.stock_ranged_export(source, work / "swin-t/stock-ranged.onnx")
@@ -98,10 +102,12 @@ def on_a_stream(work: Path, precisions: list[str], count: int, calibration: Path
             timed(name, run, inputs)
             if name in statics:
                 timed((name, "static"), statics[name], [fixed] * copies)
-    pixels, check = sum(height * width for height, width in sizes), image((333, 517))
-    expected = common.eager(source)(check)
+    pixels = sum(height * width for height, width in sizes)
+    manifest = open_bundle(bundle_of(work, precisions[0], RANGE)).manifest
+    feed = Feed.of(validation, manifest.signature.at((333, 517)), manifest.preprocessing).spread(50)
+    scores = common.score({"eager": common.eager(source), **runs}, [one.eager_input for one in feed.singles("Images")])
     common.print_table(
-        [f"{count} sizes", "Seconds", "Time a pixel ÷ static", "OpenVINO INT8 ÷ this", "SQNR at 333x517, dB"],
+        [f"{count} sizes", "Seconds", "Time a pixel ÷ static", "OpenVINO INT8 ÷ this", "SQNR, dB", "Agreement"],
         (
             [
                 name,
@@ -110,9 +116,10 @@ def on_a_stream(work: Path, precisions: list[str], count: int, calibration: Path
                 if name in statics
                 else "",
                 f"{seconds['OpenVINO INT8'] / seconds[name]:.2f}",
-                f"{sqnr(expected, run(check)):.1f}",
+                f"{scores[name].sqnr:.1f}",
+                f"{scores[name].agreement:.0f}%",
             ]
-            for name, run in runs.items()
+            for name in runs
         ),
     )
 
@@ -151,15 +158,22 @@ def export_cost(work: Path, precision: str) -> None:
 @click.option("--count", default=200, help="How many sizes the stream has.")
 @click.option("--rounds", default=20)
 @click.option("--calibration", type=common.FOLDER, help="Images that OpenVINO calibrates on. Default: synthetic.")
+@click.option("--validation", type=common.FOLDER, help="50 of these are scored at 333x517. Default: synthetic.")
 @common.work_option
 def main(
-    parts: tuple[str, ...], precisions: tuple[str, ...], count: int, rounds: int, calibration: Path | None, work: Path
+    parts: tuple[str, ...],
+    precisions: tuple[str, ...],
+    count: int,
+    rounds: int,
+    calibration: Path | None,
+    validation: Path | None,
+    work: Path,
 ) -> None:
     common.show_progress()
     click.echo(f"Swin-T at {RANGE}, 2 threads, {json.dumps(describe_cpu())}\n")
     for part in parts or ("export", "static", "stream", "memory"):
         if part == "stream":
-            on_a_stream(work, list(precisions), count, calibration)
+            on_a_stream(work, list(precisions), count, calibration, validation)
             continue
         for precision in precisions:
             {

@@ -41,6 +41,8 @@ class Ranged(Geometry):
         assert model.sizes
         spec, scope, g.scope = model.spec, g.scope, SCOPE
         size = _guarded(g, g.op("Shape", x, start=2), model.sizes)
+        if not self._for_kernels:  # TensorRT must know at build time that there are two sides.
+            size = g.op("Gather", size, [0, 1])
         missing = g.op("Mod", g.op("Neg", size), [spec.patch])
         if spec.dialect.stem == "overpad":
             either = g.op("Min", g.op("ReduceSum", missing), [1])

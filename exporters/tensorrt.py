@@ -98,7 +98,9 @@ def _build(model: Path, signature: Signature, target: Target, options: EngineOpt
     # The flag's bit differs between versions, so it is taken by name.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
-    require(parser.parse(model.read_bytes()), "parse the graph")
+    if not (parsed := parser.parse(model.read_bytes())) and parser.num_errors:
+        logger.errors.insert(0, parser.get_error(0).desc())  # The log's own first line names only the node.
+    require(parsed, "parse the graph")
 
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED

@@ -85,6 +85,11 @@ def test_bad_input_gets_status_2_and_the_cause(flags, cause, checkpoint_file, tm
     assert not list(tmp_path.iterdir())
 
 
+def test_a_shape_with_channels_is_not_a_range():
+    with pytest.raises(swin_deploy.InputError, match="leave out the channels"):
+        swin_deploy.export(size=(3, 224, 224))
+
+
 def test_an_unknown_keyword():
     with pytest.raises(swin_deploy.InputError, match="precison"):
         swin_deploy.export(precison="int8")

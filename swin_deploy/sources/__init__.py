@@ -53,7 +53,7 @@ def load_source(
     if problem and stated.labels:
         raise InputError(str(problem))
     hints |= stated
-    spec, guesses = complete_spec(architecture, found, hints)
+    spec, guesses = complete_spec(architecture, found, hints, ranged)
     if max(stage.window for stage in spec.stages) > MAX_WINDOW or min(s.window for s in spec.stages) < 1:
         raise InputError(f"Windows must have sides of 1 to {MAX_WINDOW}. Check the config or --window.")
     if hints.inexact and not (overrides.resize or (ranged and hints.exact_in_range)):
@@ -62,7 +62,8 @@ def load_source(
                 f"The image processor {hints.inexact}, which ours cannot. Choose the nearest with --resize, "
                 "or export a --size range."
             )
-        guesses.append(Guess(f"our resize stands in for the processor, which {hints.inexact} (--resize)", "pixels"))
+        remedy = "--shortest-edge, --longest-edge" if ranged else "--resize"
+        guesses.append(Guess(f"our resize stands in for the processor, which {hints.inexact} ({remedy})", "pixels"))
     spec = replace(spec, preprocessing=_preprocessing(spec, overrides, guesses))
 
     weights = architecture.weights

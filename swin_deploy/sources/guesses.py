@@ -26,7 +26,9 @@ _TORCHVISION_CROPS = {
 }
 
 
-def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tuple[Spec, list[str]]:
+def complete_spec(
+    model: Architecture, found: Translation, hints: Hints, ranged: bool = False
+) -> tuple[Spec, list[str]]:
     """Return the spec, and a line for each guess that names the flag to override it."""
     _check_agreement(model, hints)
     guesses = list(hints.guesses or ())
@@ -34,14 +36,18 @@ def complete_spec(model: Architecture, found: Translation, hints: Hints) -> tupl
     stored = [_stored_window(found, i) for i in range(len(model.stages))]
     windows = _windows(model, stored, dialect, hints, guesses)
     pretrained = _pretrained_windows(model, found, hints, guesses)
-    size = hints.size or hints.built_for or _size(model, found, dialect, stored, windows, guesses)
+    size = hints.size or hints.built_for or _size(model, found, dialect, stored, windows, [] if ranged else guesses)
     built_for = hints.built_for
     if dialect.small_map == "shrink-by-height" and not built_for:
         raise InputError(
             "Hugging Face V2 fixes its windows from config.image_size, and no config was found. "
             "Put config.json beside the weights, or pass --built-for."
         )
-    if not hints.preprocessing:
+    if ranged and not hints.inexact:
+        guesses.append(Guess("images are scaled only to fit the range (--shortest-edge, --longest-edge)", "pixels"))
+    if ranged and not hints.preprocessing:
+        guesses.append(Guess(f"{dialect.name}'s usual normalisation (--mean, --std, --interpolation)", "pixels"))
+    elif not hints.preprocessing:
         guesses.append(
             Guess(f"{dialect.name}'s usual preprocessing (--resize, --crop-fraction, --mean, --std)", "pixels")
         )

@@ -58,7 +58,7 @@ def processor_hints(config: dict[str, Any]) -> Hints:
         size=size,
         preprocessing=preprocessing,
         inexact=inexact,
-        exact_in_range=mode == "fit" and not steps,
+        exact_in_range=bool(edges.get("shortest_edge")) and not steps,
         guesses=tuple(Guess(g, "pixels") for g in guesses),
     )
 
@@ -93,7 +93,9 @@ def _edges(config: dict[str, Any], family: str) -> dict[str, Any]:
     if not isinstance(config["size"], dict):
         return {"shortest_edge": setting(config, "size", int)}
     edges = {key: setting(config, f"size.{key}", int) for key in ("shortest_edge", "longest_edge")}
-    return edges | ({"size_divisor": setting(config, "size_divisor", int)} if family.endswith("Former") else {})
+    return edges | (
+        {"size_divisor": setting(config, "size_divisor", int, 32)} if family in ("MaskFormer", "Mask2Former") else {}
+    )
 
 
 def _sides(config: dict[str, Any], key: str) -> Size | None:

@@ -43,6 +43,10 @@ def check_range(spec: Spec, weights: Arrays, sizes: SizeRange) -> None:
         )
     if not (cause := _obstacle(spec, sizes)):
         return
+    if any(math.isqrt(len(table)) ** 2 != len(table) for name, table in weights.items() if name.endswith(".table")):
+        raise InputError(
+            f"{refusal}: {cause}. It was trained with an oblong window, so keep that side at its trained length."
+        )
     for side in range(min(sizes.min) + 1, MAX_SIDE):
         low = (max(sizes.min[0], side), max(sizes.min[1], side))
         opt, high = ((max(size[0], low[0]), max(size[1], low[1])) for size in (sizes.opt, sizes.max))

@@ -91,6 +91,8 @@ def parse_sizes(value: Any) -> Size | SizeRange:
     parts = astuple(value) if isinstance(value, SizeRange) else value.split(":") if isinstance(value, str) else value
     if not isinstance(parts, (tuple, list)) or len(parts) != 3:
         return parse_size(value)
+    if all(isinstance(part, int) for part in parts) and int(parts[0]) <= 4:
+        raise ValueError("leave out the channels, and give (height, width)")
     sizes = SizeRange(*map(parse_size, parts))
     if sizes.opt not in sizes:
         raise ValueError("keep MIN <= OPT <= MAX, in height and in width")

@@ -9,7 +9,7 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.gpu.device import find_gpu
-from tests.models import small_swin
+from tests.models import hf_swin, small_swin
 from tests.processes import LEAN, MAIN, python
 
 pytest.importorskip("tensorrt_rtx")
@@ -117,7 +117,8 @@ print(logger.cause())
 )
 def test_a_range_is_a_profile_in_which_attention_still_fuses(precision, options, photos, tmp_path):
     options = RTX | options | {"size": "32:40x50:70", "precision": precision, "calibration_data": photos / "0"}
-    assert swin_deploy.export(small_swin(num_heads=[2, 4]), tmp_path, **options).manifest.engine.fused_attentions == 4
+    model = hf_swin(1 + (precision == "fp16"), size=32, window=4, embed_dim=32, depths=[2, 2], num_heads=[2, 4])
+    assert swin_deploy.export(model, tmp_path, **options).manifest.engine.fused_attentions == 4
 
 
 def test_a_range_in_which_attention_does_not_fuse_is_refused(tmp_path):

@@ -122,6 +122,8 @@ def test_an_axis_of_one_length_may_keep_a_shrunken_window(tmp_path):
     model, x = small_swin(size=(20, 50)), noise((20, 50), 1)
     runner = swin_deploy.load(swin_deploy.export(model, tmp_path, size="20x32:20x50:20x70"))
     assert sqnr(eager(model, x), runner.run(x)["logits"]) >= 90
+    with pytest.raises(InputError, match="oblong window"):
+        swin_deploy.export(model, tmp_path, size="20x32:20x50:70x70")
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
