@@ -53,14 +53,8 @@ def main(calibration: Path, validation: Path | None, work: Path) -> None:
     click.echo("Layers / fused attentions / INT8 multiplies\n")
     common.print_table(["", "Batch 1", "Batch 1:8:32"], ([name, *cells] for name, cells in rows.items()))
 
-    for name in ("FP16, gather", "INT8, gather"):
-        options = builds[name] | (
-            {"calibration_cache": common.scales_file(folder / "range", calibration)} if "INT8" in name else {}
-        )
-        path = common.our_bundle(
-            DEFAULT_MODEL, folder / f"{options['precision']}-range", size="224:256:1344", **RTX, **options
-        )
-        click.echo(f"{name}, at 224:256:1344: {open_bundle(path).manifest.engine}")
+    ranged = common.our_bundle(DEFAULT_MODEL, folder / "fp16-range", size="224:256:1344", precision="fp16", **RTX)
+    click.echo(f"FP16 at 224:256:1344: {open_bundle(ranged).manifest.engine}")
 
     if validation:
         runs = {"eager": common.eager(common.Logits(DEFAULT_MODEL))}
