@@ -58,8 +58,11 @@ class Rounding:
 
     def _static(self, x: Tensor, name: str) -> Tensor:
         weight = self._weights[f"{name}.weight"]
-        if name in self._scales:
-            return _half(QuantisedLinear(self._scales[name], weight, self._weights.get(f"{name}.bias"))(_half(x)))
+        if scales := self._scales.get(name):
+            # A shifted input makes the product and the bias large and opposite, so each is rounded by itself.
+            layer = QuantisedLinear(scales, weight, self._weights.get(f"{name}.bias"))
+            operands = (layer.integers(_half(x)) * scales.scale, layer.weight / scales.scale)
+            return _half(_half(torch.nn.functional.linear(*map(_half, operands))) + _half(layer.bias))
         return _half(torch.nn.functional.linear(_half(x), _half(torch.from_numpy(weight)), self._bias(name)))
 
     def _dequantised(self, name: str) -> Tensor:
