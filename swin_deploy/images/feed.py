@@ -137,7 +137,7 @@ class Feed:
         if self.transform:
             theirs = [transformed(self.transform, self.image(index)) for index in indices]
             if other := {image.shape[1:] for image in theirs} - {tensor.shape[2:]}:
-                raise WrongSize(f"your transform gives images of {'x'.join(map(str, other.pop()))}")
+                raise WrongSize(f"your transform gives images of {size_text(other.pop())}")
             eager = np.stack(theirs)
         names = [self.name(index) for index in indices]
         return ImageBatch(names, pixels if self.signature.input_type == "uint8" else tensor, eager)

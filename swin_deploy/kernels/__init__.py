@@ -34,10 +34,6 @@ def instruction_set() -> str | None:
     return (library.swin_deploy_instruction_set() or b"").decode() or None if library else None
 
 
-def kernels_available() -> bool:
-    return instruction_set() is not None
-
-
 def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:
     """Open a session, and return it with the kernels and the kinds of operator that ONNX Runtime really took."""
     if not (library := _library()):

@@ -16,7 +16,7 @@ from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, require
 from swin_deploy.gpu.device import find_gpu
 from swin_deploy.images.feed import Feed
-from swin_deploy.kernels import kernels_available
+from swin_deploy.kernels import instruction_set
 from swin_deploy.parity.accuracy import Truth
 from swin_deploy.runners import open_runner
 from swin_deploy.runners.base import Runner
@@ -73,7 +73,7 @@ def bundle_paths(
         else:
             paths["graph"] = stack.enter_context(cpu_runner(bundle, kernels=False))
         if recipe.fused:
-            fused = stack.enter_context(cpu_runner(bundle, kernels=True)) if kernels_available() else None
+            fused = stack.enter_context(cpu_runner(bundle, kernels=True)) if instruction_set() else None
             paths["kernels"] = fused if fused and fused.kernels else NO_KERNELS
         if recipe.has_engine and "engine" not in paths:
             try:

@@ -16,7 +16,7 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.results import StageResult
 
-# Pixels that differ only by rounding to 8 bits leave real Swin-T at about 30 dB.
+# The two sides' pixels may differ by rounding to 8 bits, so the limit of an FP32 or FP16 graph cannot hold here.
 _WHOLE_WAY_DB = 20.0
 
 

@@ -21,7 +21,7 @@ from swin_deploy.values.results import StageResult
 from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array, CropOffset, Interpolation, Preprocessing, ResizeMode, Size
 
-# In levels of 255, root mean square. Resizing in floats and not bytes gives about 0.4, and another filter 2 or more.
+# In levels of 255, root mean square. It leaves room for resizing in floats and not in bytes.
 _MOST_LEVELS = 1.0
 _MOST_IMAGES = 16
 _SMALLEST_CROP = 0.65
@@ -76,7 +76,7 @@ def _advice(pair: Pair, settings: Preprocessing, size: Size, own_size: Size) -> 
         reverses = len(theirs) == 3 and _nearest(image, theirs[::-1], settings)[1] <= _MOST_LEVELS
         cause = "it reverses the channels (BGR)" if reverses else "no settings match it"
         return f"{cause}, so export without the transform and give runner.run its tensors"
-    flags = {} if own_size == size else {"size": f"{own_size[0]}x{own_size[1]}"}
+    flags = {} if own_size == size else {"size": size_text(own_size)}
     if (best.resize, best.crop_fraction) != (settings.resize, settings.crop_fraction):
         flags["resize"] = best.resize
         if best.resize not in ("squash", "fit"):

@@ -11,7 +11,7 @@ import onnxruntime
 
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
-from swin_deploy.kernels import kernel_library_path, kernels_available, watched
+from swin_deploy.kernels import instruction_set, kernel_library_path, watched
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.forks import spare_in_forks
 from swin_deploy.values.recipes import PROVIDER_ROUTES
@@ -93,7 +93,7 @@ class OnnxRuntimeRunner(Runner):
             spin=spin,
             ranged=bool(manifest.signature.sizes),
         )
-        if manifest.fused and kernels and kernels_available():
+        if manifest.fused and kernels and instruction_set():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
         else:
             self._session, self.kernels, kinds = start(), None, set()

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from swin_deploy.errors import InputError, SwinDeployError, first_line, require
+from swin_deploy.sources.heads import Tensors
 from swin_deploy.sources.layouts import stem_prefixes
 from swin_deploy.support.textfiles import read_text
 
@@ -28,8 +29,6 @@ _RESPELLED = {
     r"(?<=\d\.)mlp\.fc2\b": "output.dense",
     r"^swin(v2)?\.": "",
 }
-
-Tensors = dict[str, torch.Tensor]
 
 
 def read_config(path: Path) -> dict[str, Any]:

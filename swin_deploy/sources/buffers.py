@@ -9,11 +9,10 @@ from collections.abc import Sequence
 import torch
 
 from swin_deploy.errors import InputError
+from swin_deploy.sources.heads import Tensors
 
 _INDEX = "relative_position_index"
 _UNMERGED = re.compile(r"\.(lora_[AB]|base_layer|modules_to_save)\b")
-
-Tensors = dict[str, torch.Tensor]
 
 
 def screened(tensors: Tensors, unused: Sequence[str]) -> tuple[Tensors, list[str]]:

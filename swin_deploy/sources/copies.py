@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from swin_deploy.errors import InputError
+from swin_deploy.sources.heads import Tensors
 from swin_deploy.sources.layouts import stem_prefixes
 
 _AVERAGED = re.compile(r"(^|[._])(ema|swa|averaged?)([._]|$)", re.IGNORECASE)
@@ -18,8 +19,6 @@ _RAW_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module")
 _LIGHTNING_RAW = "current_model_state"
 _HEAD_KEYS = ("head", "classifier", "fc")
 _TRAINING_STATE = re.compile("optim|sched|scaler|rng|amp|averaging_state")
-
-Tensors = dict[str, torch.Tensor]
 
 
 def flatten(node: Any, prefix: str = "", depth: int = 4) -> Tensors:

@@ -18,7 +18,7 @@ _KNOWN_STEPS = ("resize", "center_crop", "rescale", "normalize", "convert_rgb", 
 _OTHER_STEPS = ("size_divisor", "keep_aspect_ratio", "rescale_offset", "include_top")
 # From this size on, ConvNeXt's processor squashes and ignores its crop_pct.
 _CONVNEXT_SQUASHES = 384
-OWN_SHAPE = "keeps each image's own shape"
+_OWN_SHAPE = "keeps each image's own shape"
 
 
 def processor_hints(config: dict[str, Any]) -> Hints:
@@ -75,12 +75,12 @@ def _geometry(config: dict[str, Any], family: str) -> tuple[Size | None, ResizeM
     frame = (short, short) if short else _sides(config, "size")
     fraction = setting(config, "crop_pct", float, 0.875 if family == "ConvNext" else None)
     if keyed and (not frame or config["size"].get("longest_edge")):
-        return crop, "fit", (1, 1), OWN_SHAPE
+        return crop, "fit", (1, 1), _OWN_SHAPE
     if fraction and short and not crop:
         squashes = short >= _CONVNEXT_SQUASHES
         return parse_size(short), "squash" if squashes else "crop", (1, 1) if squashes else (fraction, fraction), None
     if not crop or not frame:
-        return (None, "fit", (1, 1), OWN_SHAPE) if short else (crop or frame, "squash", (1, 1), None)
+        return (None, "fit", (1, 1), _OWN_SHAPE) if short else (crop or frame, "squash", (1, 1), None)
     shares = (min(crop[0] / frame[0], 1), min(crop[1] / frame[1], 1))
     inexact = "sets both crop_pct and crop_size" if fraction else None
     if crop[0] > frame[0] or crop[1] > frame[1]:
