@@ -40,8 +40,7 @@ def contenders(source: str, folder: Path, calibration: Path | None, threads: int
 
     images = common.images_for(common.our_bundle(source, folder / "int8-1", precision="int8"), calibration)
     stock = common.stock_export(source, folder / "stock.onnx")
-    # Without VNNI the peers' default 8-bit weights saturate, so they get their own remedy for that.
-    vnni = any("vnni" in feature for feature in describe_cpu()["features"])
+    vnni = peers.has_vnni()
     float_type = "bf16" if peers.openvino_has_bf16() else "f32"
 
     def openvino(path: Path, precision: str | None, batch: int) -> Run:

@@ -12,6 +12,8 @@ from onnxruntime import quantization
 
 from benchmarks.cache import once
 from benchmarks.common import Run
+from swin_deploy.kernels import kernel_library_path
+from swin_deploy.timing.hardware import describe_cpu
 from swin_deploy.values.spec import INPUT_NAME, Array
 
 onnxruntime.disable_telemetry_events()
@@ -23,6 +25,20 @@ def ort(path: Path, batch: int, threads: int) -> Run:
     options.add_free_dimension_override_by_name("batch", batch)
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda x: session.run(None, {INPUT_NAME: x})[0]
+
+
+def profiled(path: Path, threads: int, prefix: Path) -> onnxruntime.InferenceSession:
+    """A session with our kernels that times each node."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.enable_profiling, options.profile_file_prefix = True, str(prefix)
+    options.register_custom_ops_library(str(kernel_library_path()))
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def has_vnni() -> bool:
+    """Without it the peers' default 8-bit weights saturate, so they get their own remedy for that."""
+    return any("vnni" in feature for feature in describe_cpu()["features"])
 
 
 def ort_dynamic(stock: Path, reduce_range: bool) -> Path:

@@ -16,6 +16,7 @@ from swin_deploy.values.builds import Calibrated
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.options import RangeMethod
 from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Arrays
 
 FORMAT = "swin-deploy calibration"
 FORMAT_VERSION = 1
@@ -62,8 +63,12 @@ def save(calibration: Calibration, path: Path) -> None:
 
 def load(path: Path, checkpoint: Checkpoint, signature: Signature) -> Calibration:
     """Read a cache, and refuse it unless it was made for this very model and size."""
+    return load_for(path, subject_of(checkpoint, signature), checkpoint.weights)
+
+
+def load_for(path: Path, subject: dict[str, Any], weights: Arrays) -> Calibration:
     calibration = read_text(path, _parse)
-    for key, value in subject_of(checkpoint, signature).items():
+    for key, value in subject.items():
         if (stored := calibration.subject.get(key)) != value:
             raise InputError(
                 f"The calibration cache {path} was made for another {key} ({str(stored)[:40]}, not {str(value)[:40]}). "
@@ -71,7 +76,7 @@ def load(path: Path, checkpoint: Checkpoint, signature: Signature) -> Calibratio
             )
     shapes = {
         name.removesuffix(".weight"): array.shape
-        for name, array in checkpoint.weights.items()
+        for name, array in weights.items()
         if name.endswith((".qkv.weight", ".proj.weight", ".fc1.weight", ".fc2.weight", ".reduction.weight"))
         and array.ndim == 2
     }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from swin_deploy.calibration import cache
 from swin_deploy.calibration.fallback import choose_fallback
 from swin_deploy.calibration.fit import fit_scales
@@ -12,15 +14,27 @@ from swin_deploy.support.progress import log, step
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.options import CalibrationOptions, flag
 from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Preprocessing
 
 _MOST_HELD_OUT = 32
 
 
 def calibrate(checkpoint: Checkpoint, signature: Signature, options: CalibrationOptions) -> cache.Calibration:
+    model, subject = Simulator(checkpoint, signature.kinds), cache.subject_of(checkpoint, signature)
+    return calibrated(model, subject, signature, checkpoint.spec.preprocessing, options)
+
+
+def calibrated(
+    model: Simulator,
+    subject: dict[str, Any],
+    signature: Signature,
+    settings: Preprocessing,
+    options: CalibrationOptions,
+) -> cache.Calibration:
     """A quarter of the images, up to 32, are held out to judge the fallback."""
     path = options.calibration_cache
     if path and path.exists():
-        stored = cache.load(path, checkpoint, signature)
+        stored = cache.load_for(path, subject, model.weights)
         for keyword, made_with in (("calibration_method", stored.method), ("calibration_sqnr", stored.min_sqnr)):
             if keyword in options.model_fields_set and getattr(options, keyword) != made_with:
                 raise InputError(
@@ -30,13 +44,12 @@ def calibrate(checkpoint: Checkpoint, signature: Signature, options: Calibration
         log.info("Using the scales in %s; delete it to calibrate again", path)
         return stored
 
-    feed = Feed.of(options.calibration_data, signature, checkpoint.spec.preprocessing)
+    feed = Feed.of(options.calibration_data, signature, settings)
     count = len(feed.items)
     if count < 2:
         raise InputError("Calibration needs at least 2 images, and about 100 are best. Add to --calibration-data.")
     held = range(1, count, max(4, -(-count // _MOST_HELD_OUT)))
     fitting = feed.subset([item for index, item in enumerate(feed.items) if index not in held])
-    model = Simulator(checkpoint, "logits" in signature.outputs)
     with step(f"Calibrating on {len(fitting.items)} of {feed.description}"):
         layers = fit_scales(model, fitting, options.calibration_method)
     with step(f"Choosing FP16 layers on the other {len(held)}"):
@@ -45,7 +58,6 @@ def calibrate(checkpoint: Checkpoint, signature: Signature, options: Calibration
         )
     for note in feed.notes:
         log.warning("%s", note)
-    subject = cache.subject_of(checkpoint, signature)
     result = cache.Calibration(
         subject, options.calibration_method, options.calibration_sqnr, count, sqnr, tuple(fallback), layers
     )

@@ -24,7 +24,7 @@ class QdqLayers(FloatLayers):
     def __init__(self, model: StaticSwin, lowering: Lowering, calibration: Calibration) -> None:
         super().__init__(model, lowering)
         self.weights = dict(model.weights)
-        self._layers = calibration.int8_layers
+        self._layers = {name: own for name, own in calibration.int8_layers.items() if f"{name}.weight" in self.weights}
         self._folded: set[str] = set()
         for name, scales in self._layers.items():
             owner, _, kind = name.rpartition(".")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.measures import relative_error
+from swin_deploy.values.options import Output
 from swin_deploy.values.spec import Array, Arrays
 
 
@@ -39,7 +40,7 @@ class QuantisedLinear:
 class Simulator:
     """Runs one image at a time. Callbacks get tensors as [tokens, channels]."""
 
-    def __init__(self, checkpoint: Checkpoint, logits: bool) -> None:
+    def __init__(self, checkpoint: Checkpoint, logits: bool | Collection[Output]) -> None:
         self.weights = checkpoint.weights
         self._model = PlainSwin(checkpoint.spec, checkpoint.weights, logits)
 

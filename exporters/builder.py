@@ -20,8 +20,8 @@ Operand = str | float | list[int] | Array | None
 class Graph:
     """Nodes and initializers, with values known by name. Names start with `scope`, so a viewer groups them by block."""
 
-    def __init__(self, scope: str = "") -> None:
-        self.scope = scope
+    def __init__(self, scope: str = "", opset: int = 17) -> None:
+        self.scope, self.opset = scope, opset
         self.nodes: list[ir.Node] = []
         self.parameters: Arrays = {}
         self._values: dict[str, ir.Value] = {}
@@ -48,6 +48,17 @@ class Graph:
         outputs = list(map(self.value, names))
         self.nodes.append(ir.node(kind, inputs, attributes, domain=domain, outputs=outputs, name=name))
         return names
+
+    def reduce(self, kind: str, x: str, axis: int, **attributes: Any) -> str:
+        """The axes of most reductions became an input at opset 18."""
+        return (
+            self.op(kind, x, axes=[axis], **attributes) if self.opset < 18 else self.op(kind, x, [axis], **attributes)
+        )
+
+    def adopt(self, value: ir.Value) -> str:
+        """A value of another graph, which these nodes will join."""
+        self._values[str(value.name)] = value
+        return str(value.name)
 
     def rename(self, value: str, name: str) -> str:
         """Give a node's output a name that other steps can rely on."""
@@ -90,8 +101,8 @@ class FunctionBody(Graph):
     Parameters become inputs and constants become attributes, so blocks of any width share one body.
     """
 
-    def __init__(self, owner: str) -> None:
-        super().__init__()
+    def __init__(self, owner: str, opset: int = 17) -> None:
+        super().__init__(opset=opset)
         self.attributes: dict[str, Any] = {}
         self.arguments: dict[str, str] = {}
         self._owner = owner

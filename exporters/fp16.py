@@ -11,12 +11,20 @@ import onnx
 import onnx_ir as ir
 
 from swin_deploy.exporters.layers import KEEP_FP32
+from swin_deploy.values.network import TRACED
 
 # Images that were not measured may give larger values, so stay this far below the largest FP16 number.
 HEADROOM = 4
 _HIGHEST = float(np.finfo(np.float16).max) / HEADROOM
 # A tensor whose peak is below this has most of its values among the subnormals.
 _LOWEST = 2.0**-11
+# A traced model also computes coordinates and sizes in floats. So only its products become FP16, and these
+# operators where all that they read already is.
+_PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
+_FOLLOWERS = {
+    *("Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "Erf", "Tanh", "Softmax", "BatchNormalization"),
+    *("LayerNormalization", "Resize", "MaxPool", "Reshape", "Transpose", "Concat", "Slice", "Split", "DepthToSpace"),
+}
 _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
@@ -33,7 +41,7 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
         if value.const_value is not None and value.const_value.dtype == _FULL
     }
     unsafe = {name for name, peak in peaks.items() if not (peak == 0 or _LOWEST <= peak <= _HIGHEST)}
-    unsafe |= {str(value.name) for value, array in constants.items() if np.abs(array).max() > _HIGHEST}
+    unsafe |= {str(value.name) for value, array in constants.items() if np.abs(array).max(initial=0) > _HIGHEST}
     # Opset 19 is the first whose Q/DQ takes FP16.
     pinned = {"Cast", "Shape"} | ({"QuantizeLinear", "DequantizeLinear"} if graph.opset_imports[""] < 19 else set())
     # Each float tensor, in the element types that it exists in so far.
@@ -50,24 +58,30 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
                 graph.insert_before(reader, _cast(value, copy, element))
         return copies[value][element]
 
+    captured = {value for node in graph.all_nodes() if node.graph is not graph for value in node.inputs}
     for node in list(graph):
         names = {value.name for value in (*node.inputs, *node.outputs) if value}
-        element = _FULL if node.op_type in pinned or f"/{KEEP_FP32}/" in str(node.name) or unsafe & names else _HALF
+        full = node.op_type in pinned or f"/{KEEP_FP32}/" in str(node.name) or bool(unsafe & names)
+        if str(node.name).startswith(TRACED) and node.op_type not in _PRODUCTS:
+            computed = [value for value in node.inputs if value in copies and value not in constants]
+            follows = computed and all(next(iter(copies[value])) == _HALF for value in computed)
+            full = full or not (follows and node.op_type in _FOLLOWERS)
+        element = _FULL if full or captured.intersection(node.outputs) else _HALF
         for slot, value in enumerate(node.inputs):
             if value in copies:
-                node.replace_input_with(slot, as_type(value, element, node))
-        output = node.outputs[0]  # Only the geometry's integer nodes have more.
-        if output.name not in peaks:
-            continue
-        copies[output] = {element: output}
-        if not output.is_graph_output():
-            output.dtype = element
-        elif element == _HALF:
-            published = copies[output][_FULL] = ir.val(output.name, _FULL, output.shape)
-            graph.outputs[graph.outputs.index(output)] = published
-            output.name, output.dtype = f"{output.name}/fp16", _HALF
-            graph.insert_after(node, _cast(output, published, _FULL))
-    for value in constants:
+                node.replace_input_with(
+                    slot, as_type(value, _FULL if node.op_type == "Resize" and slot else element, node)
+                )
+        for output in (output for output in node.outputs if output.name in peaks):
+            copies[output] = {element: output}
+            if not output.is_graph_output():
+                output.dtype = element
+            elif element == _HALF:
+                published = copies[output][_FULL] = ir.val(output.name, _FULL, output.shape)
+                graph.outputs[graph.outputs.index(output)] = published
+                output.name, output.dtype = f"{output.name}/fp16", _HALF
+                graph.insert_after(node, _cast(output, published, _FULL))
+    for value in constants.keys() - captured:
         del graph.initializers[str(value.name)]
     return ir.to_proto(result), sorted(unsafe)
 

@@ -93,12 +93,12 @@ class FusedLayers(IntegerLayers):
         size: int = 0,
     ) -> str:
         """Add a fused node. `size` is the patch side of an Embed, or the hidden width of an Mlp."""
-        body = FunctionBody(g.scope)
+        body = FunctionBody(g.scope, g.opset)
         body.rename(self._separately(body, "x", lambda y: write(body, y)), "y")
         name, (_, *inputs) = variant + kind, OPERATORS[kind].tensors
         attributes = {"version": self.spec.version, "epsilon": float(eps), "size": size, **body.attributes}
         graph = ir.Graph(
-            list(map(body.value, ["x", *inputs])), [body.value("y")], nodes=body.nodes, opset_imports={"": 17}
+            list(map(body.value, ["x", *inputs])), [body.value("y")], nodes=body.nodes, opset_imports={"": g.opset}
         )
         declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes]
         function = ir.Function(DOMAIN, name, graph=graph, attributes=declared)

@@ -62,9 +62,9 @@ class IntegerLayers(FloatLayers):
         """Something to divide each token by, for the two layers where a few huge tokens would set the scale."""
         if layer == "fc2" and self.spec.activation == "gelu":
             # GELU is never below -0.17, which saves a pass for the absolute values.
-            return g.op("Max", g.op("ReduceMax", x, axes=[-1]), 1.0)
+            return g.op("Max", g.reduce("ReduceMax", x, -1), 1.0)
         if layer in ("fc2", "reduction"):
-            return g.op("Max", g.op("ReduceMax", g.op("Abs", x), axes=[-1]), 1e-30)
+            return g.op("Max", g.reduce("ReduceMax", g.op("Abs", x), -1), 1e-30)
         return None
 
 

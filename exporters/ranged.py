@@ -36,11 +36,12 @@ class Ranged(Geometry):
         self._grids: dict[str, str] = {}
         self._indices: dict[str, Indices] = {}
         self._merges: dict[str, str] = {}
+        self._located: dict[Partition, Indices] = {}
 
     def stem(self, g: Graph, x: str, model: StaticSwin, embed: Callable[[str], str]) -> str:
         assert model.sizes
         spec, scope, g.scope = model.spec, g.scope, SCOPE
-        size = _guarded(g, g.op("Shape", x, start=2), model.sizes)
+        size = guarded(g, g.op("Shape", x, start=2), model.sizes)
         if not self._for_kernels:  # TensorRT must know at build time that there are two sides.
             size = g.op("Gather", size, [0, 1])
         missing = g.op("Mod", g.op("Neg", size), [spec.patch])
@@ -77,6 +78,15 @@ class Ranged(Geometry):
         self._indices = {name: indices[partition] for name, partition in partitions.items()}
         if merged := range(len(model.stages) - 1):
             self._merges = dict(zip(map(merge_name, merged), merge_indices(g, grid, merged), strict=True))
+
+    def locate(self, g: Graph, grid: str, name: str, partition: Partition | None) -> None:
+        """In a traced model, where each map has a grid of its own: the indices of one block, or else of a merge."""
+        if partition is None:
+            (self._merges[name],) = merge_indices(g, grid, [0])
+            return
+        if partition not in self._located:
+            (self._located[partition],) = window_indices(g, grid, [partition], blank=self._for_kernels)
+        self._indices[name] = self._located[partition]
 
     def partition(self, g: Graph, x: str, windows: Windows, width: int, owner: str) -> str:
         return _gathered(g, x, g.computed(f"{owner}.gather", self._indices[owner].gather))
@@ -153,7 +163,7 @@ def _gathered(g: Graph, x: str, index: str) -> str:
     return g.op("Gather", g.op("Pad", x, [0, 0, 0, 0, 1, 0]), index, axis=1)
 
 
-def _guarded(g: Graph, size: str, sizes: SizeRange) -> str:
+def guarded(g: Graph, size: str, sizes: SizeRange) -> str:
     """The size, through a Reshape that cannot succeed outside the range. Every provider checks that, and names it."""
     inside = g.op("Min", g.op("Max", size, list(sizes.min)), list(sizes.max))
     length = g.op("Add", g.op("ReduceSum", g.op("Abs", g.op("Sub", size, inside))), [2])

@@ -9,6 +9,8 @@ import onnx
 import onnxsim
 
 from swin_deploy.exporters.ranged import SCOPE
+from swin_deploy.support.quiet import silenced
+from swin_deploy.values.network import TRACED
 
 # The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice. The softmax one,
 # for windows of one token, writes the batch size into a constant.
@@ -31,12 +33,19 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
     return simplified
 
 
+def fold(model: onnx.ModelProto) -> onnx.ModelProto:
+    """As `simplify`, for a trace: its constants fold, unless the result would be large."""
+    with silenced(2):  # It warns of every node behind one that it chose not to fold.
+        simplified, _ = onnxsim.simplify(model, skipped_optimizers=_UNWANTED, tensor_size_threshold="32MB")
+    return simplified
+
+
 def check_file(path: Path, opset: int) -> None:
     """Run the full ONNX checker on the written file, and assert its opset and that its blocks are static."""
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     written = {entry.domain: entry.version for entry in model.opset_import}
-    outside = [node for node in model.graph.node if not node.name.startswith(f"{SCOPE}/")]
+    outside = [node for node in model.graph.node if not node.name.startswith((f"{SCOPE}/", TRACED))]
     kinds = _kinds(outside).union(*(_kinds(function.node) for function in model.functions))
     foreign = {node.domain for node in model.graph.node} - {"", *(f.domain for f in model.functions)}
     if written[""] != opset or kinds & _SHAPE_LOGIC or foreign:

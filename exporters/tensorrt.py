@@ -18,10 +18,10 @@ from swin_deploy.moved import forwarded
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import write_file
 from swin_deploy.values.builds import Engine
+from swin_deploy.values.network import TRACED
 from swin_deploy.values.options import EngineOptions, Flavour
 from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import INPUT_NAME
 
 __getattr__ = forwarded(__name__, add_plan="pipeline.rebuild")
 
@@ -109,11 +109,11 @@ def _build(model: Path, signature: Signature, target: Target, options: EngineOpt
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     if not signature.batch.fixed or signature.sizes:
         sizes = astuple(signature.sizes) if signature.sizes else (signature.size,) * 3
-        shapes = (
-            (rows, *signature.at(size).input_shape) for rows, size in zip(astuple(signature.batch), sizes, strict=True)
-        )
+        images = zip(astuple(signature.batch), sizes, strict=True)
+        shapes = [signature.input_shapes((rows, *signature.at(size).input_shape)) for rows, size in images]
         profile = builder.create_optimization_profile()
-        profile.set_shape(INPUT_NAME, *shapes)
+        for name in shapes[0]:
+            profile.set_shape(name, *(each[name] for each in shapes))
         require(config.add_optimization_profile(profile) >= 0, "add the profile")
     cache = None
     if rtx:
@@ -133,7 +133,9 @@ def _build(model: Path, signature: Signature, target: Target, options: EngineOpt
     engine = Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
     if signature.sizes:
         layers = (network.get_layer(index) for index in range(network.num_layers))
-        _check_still_fused(engine, sum(layer.type == trt.LayerType.SOFTMAX for layer in layers))
+        _check_still_fused(
+            engine, sum(x.type == trt.LayerType.SOFTMAX and not x.name.startswith(TRACED) for x in layers)
+        )
     return bytes(plan), engine
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Never
 
 from swin_deploy.errors import require
@@ -29,6 +29,7 @@ def export(
     backend: Backend | None = None,
     batch: int | str | tuple[int, int, int] | None = None,
     outputs: Outputs | None = None,
+    example_inputs: _Path | Mapping[str, Any] | None = None,
     input_type: InputType | None = None,
     opset: Literal[17, 19] | None = None,
     lowering: Lowering | None = None,

@@ -16,13 +16,14 @@ from swin_deploy.bundle.upgrade import upgraded
 from swin_deploy.values.builds import Calibrated, Engine
 from swin_deploy.values.checkpoint import SourceKind
 from swin_deploy.values.guesses import Guess, Topic
+from swin_deploy.values.network import Whole
 from swin_deploy.values.recipes import Backend, Precision, Recipe, recipe_for
 from swin_deploy.values.results import ParityReport
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Preprocessing, Task
 
 FORMAT = "swin-deploy bundle"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,23 @@ class Manifest:
     parity: ParityReport | None = None
     files: dict[str, str] = field(default_factory=dict)
     task: Task = "single-label"
+    whole: Whole | None = None
+
+    @property
+    def scores(self) -> str | None:
+        """The output that has one value for each class: the logits, or a whole model's lone output if it has labels."""
+        signature = self.signature
+        name = "output" if self.labels and "output" in signature.outputs else "logits"
+        if name not in signature.outputs:
+            return None
+        port = signature.port(name)
+        return name if port.batched and port.dtype == "float32" and len(port.shape) == 1 and port.shape[0] else None
 
     @property
     def format_version(self) -> int:
         """The oldest format whose readers understand this bundle."""
+        if self.signature.kinds not in (("logits",), ("features",)):
+            return 3
         settings = self.preprocessing
         new_pixels = settings.resize in ("squash-crop", "border") or settings.width_fraction or settings.full_scale
         new_head = self.task != "single-label" or self.source.overrides.get("pooling") == "max"

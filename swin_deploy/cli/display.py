@@ -16,7 +16,9 @@ from swin_deploy.values.spec import INPUT_NAME
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
     from swin_deploy.timing.bench import Benchmark
+    from swin_deploy.values.network import Network, Whole
     from swin_deploy.values.results import ParityReport
+    from swin_deploy.values.signature import Signature
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -75,15 +77,34 @@ def parity(report: ParityReport) -> None:
         line(text)
 
 
+def _ports(signature: Signature) -> list[tuple[str, str]]:
+    def listed(names: Iterable[str]) -> str:
+        ports = {name: signature.port(name) for name in names}
+        return ", ".join(
+            f"{n} {f'{p.dtype} ' * (p.dtype != 'float32')}{shape(p.shape)}".strip() for n, p in ports.items()
+        )
+
+    sizes = f", size {signature.sizes}" if signature.sizes else ""
+    return [
+        ("Input", f"{signature.input_type} {shape(signature.declared(INPUT_NAME))}, batch {signature.batch}{sizes}"),
+        *[("Other inputs", listed(signature.inputs))] * bool(signature.inputs),
+        ("Outputs", listed(signature.outputs)),
+    ]
+
+
+def network(shown: Network, signature: Signature, whole: Whole) -> None:
+    table(None, [("Source", shown.name), *_ports(signature)])
+    for text in (*whole.summary, *(f"Guessed: {guess}" for guess in shown.guesses)):
+        line(text)
+
+
 def bundle(shown: Bundle) -> None:
     manifest = shown.manifest
     signature = manifest.signature
-    sizes = f", size {signature.sizes}" if signature.sizes else ""
     rows = [
         ("Bundle", f"{shown.path}: {manifest.precision} for {manifest.backend}, opset {manifest.opset}"),
         ("Source", f"{manifest.source.title} (V{manifest.source.version}, {manifest.source.overrides['dialect']})"),
-        ("Input", f"{signature.input_type} {shape(signature.declared(INPUT_NAME))}, batch {signature.batch}{sizes}"),
-        ("Outputs", ", ".join(f"{name} {shape(signature.declared(name))}" for name in signature.outputs)),
+        *_ports(signature),
         ("Files", ", ".join(f"{name} {(shown.path / name).stat().st_size / 1e6:.1f} MB" for name in manifest.files)),
     ]
     if calibrated := manifest.calibration:
@@ -96,8 +117,9 @@ def bundle(shown: Bundle) -> None:
         rows.append(("Engine", target + counts * bool(engine.layers)))
     elif manifest.recipe.has_engine:
         rows.append(("Engine", f"not built; on the target, run: swin-deploy build {shown.path}"))
-    if "logits" in signature.outputs and manifest.task != "single-label":
+    if manifest.scores and manifest.task != "single-label":
         rows.append(("Task", manifest.task))
+    rows += [("Blocks", text) for text in (manifest.whole.summary if manifest.whole else ())]
     rows += [("Assumed", guess) for guess in manifest.source.guesses]
     table(None, rows)
     if manifest.parity:

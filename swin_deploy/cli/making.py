@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ import click
 import swin_deploy
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import require
+from swin_deploy.values.network import Whole
 from swin_deploy.values.options import (
     DEFAULT_MODEL,
     SIZE_HELP,
@@ -55,6 +57,8 @@ def build(bundle: Path, as_json: bool, **options: Any) -> None:
 @click.command()
 @click.argument("source")
 @click.option("--size", metavar="SIZE", help=SIZE_HELP)
+@click.option("--outputs", type=click.Choice(["model"]), help="Show which blocks of the whole model ours replace.")
+@click.option("--example-inputs", metavar="INPUTS", help="With --outputs model: an .npz file of the other inputs.")
 @flags.flags_of(Overrides)
 @flags.as_json
 def inspect(source: str, as_json: bool, **options: Any) -> None:
@@ -64,8 +68,19 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     if any(Path(source, name).is_file() for name in (MANIFEST, SAMPLES)):
         _show_result(lambda: open_bundle(source), as_json)
         return
-    size, overrides = GraphOptions.take(options).size, Overrides.take(options)
+    graph, overrides = GraphOptions.take(options), Overrides.take(options)
+    size = graph.size
     require("torch", "Reading a checkpoint")
+    if graph.outputs or graph.example_inputs:
+        from swin_deploy.pipeline.network import survey_source
+
+        network, found = survey_source(source, graph, overrides)
+        if as_json:
+            facts = {"signature": asdict(found.signature), "parts": list(map(asdict, found.parts))}
+            display.document({"source": network.name, **facts, "guesses": network.guesses})
+        else:
+            display.network(network, found.signature, Whole(found.parts))
+        return
     from swin_deploy.sources import load_source
     from swin_deploy.static.summary import summarise
 

@@ -7,13 +7,14 @@ static rewrite, on purpose. Maps are [batch, height, width, channels].
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_deploy.values.options import Output
 from swin_deploy.values.spec import Arrays, Size, Spec, block_name, merge_name, stage_name
 
 Step = tuple[str, Callable[[Tensor], Tensor]]
@@ -29,12 +30,14 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class PlainSwin:
     """Calibration replaces `linear` to watch or to quantise the layers of the blocks and merges.
 
-    The gate also replaces `before_norm`, to round what a norm is given.
+    The gate also replaces `before_norm`, to round what a norm is given. `logits` is true for those, false for
+    features, or else lists the kinds of output.
     """
 
-    def __init__(self, spec: Spec, weights: Arrays, logits: bool, device: str = "cpu") -> None:
+    def __init__(self, spec: Spec, weights: Arrays, logits: bool | Collection[Output], device: str = "cpu") -> None:
         self.spec = spec
         self.logits = logits
+        self._kinds = ["logits" if logits else "features"] if isinstance(logits, bool) else logits
         self.weights = {name: torch.from_numpy(array).to(device) for name, array in weights.items()}
         self.linear: Callable[[Tensor, str], Tensor] = self.float_linear
         self.before_norm: Callable[[Tensor], Tensor] = lambda x: x
@@ -74,20 +77,26 @@ class PlainSwin:
 
     def stage_outputs(self, stage: int, x: Tensor) -> dict[str, Tensor]:
         """The outputs that follow from a stage's last map."""
-        if not self.logits:
-            return {
-                stage_name(stage): self._norm(x, f"{stage_name(stage)}.norm", self.spec.outer_eps).permute(0, 3, 1, 2)
-            }
-        if stage < len(self.spec.stages) - 1:
-            return {}
-        x = self._norm(x, "norm", self.spec.eps)
-        x = x.amax((1, 2)) if self.spec.pooling == "max" else x.mean((1, 2))
+        spec, outputs = self.spec, {}
+        if "features" in self._kinds:
+            outputs[stage_name(stage)] = self._norm(x, f"{stage_name(stage)}.norm", spec.outer_eps).permute(0, 3, 1, 2)
+        if stage == len(spec.stages) - 1 and "embedding" in self._kinds:
+            outputs["embedding"] = self.pooled(x, *spec.embedding_norm(self.weights))
+        if stage == len(spec.stages) - 1 and "logits" in self._kinds:
+            outputs["logits"] = self._head(self.pooled(x, "norm", spec.eps))
+        return outputs
+
+    def pooled(self, x: Tensor, norm: str, eps: float) -> Tensor:
+        x = self._norm(x, norm, eps)
+        return x.amax((1, 2)) if self.spec.pooling == "max" else x.mean((1, 2))
+
+    def _head(self, x: Tensor) -> Tensor:
         if self.spec.neck == "batch":
             mean, variance, gain, bias = (self.weights[f"neck.{part}"] for part in ("mean", "var", "weight", "bias"))
             x = F.batch_norm(x, mean, variance, gain, bias, eps=self.spec.neck_eps)
         else:
             x = self._norm(x, "neck", self.spec.neck_eps)
-        return {"logits": self.float_linear(x, "head")}
+        return self.float_linear(x, "head")
 
     def float_linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
@@ -119,17 +128,20 @@ class PlainSwin:
             return self.linear(self._norm(x, f"{name}.norm", self.spec.outer_eps), f"{name}.reduction")
         return self._norm(self.linear(x, f"{name}.reduction"), f"{name}.norm", self.spec.outer_eps)
 
+    def _name(self, i: int, j: int) -> str:
+        return block_name(i, j)
+
     def _block(self, x: Tensor, i: int, j: int) -> Tensor:
         return self._half_block(self._half_block(x, i, j, 1), i, j, 2)
 
     def _half_block(self, x: Tensor, i: int, j: int, half: int) -> Tensor:
         """Half 1 is the attention and half 2 the MLP, each with its norm and residual."""
         branch = partial(self._shifted_windows if half == 1 else self._mlp, i=i, j=j)
-        norm = partial(self._norm, name=f"{block_name(i, j)}.norm{half}", eps=self.spec.eps)
+        norm = partial(self._norm, name=f"{self._name(i, j)}.norm{half}", eps=self.spec.eps)
         return x + (branch(norm(x)) if self.spec.version == 1 else norm(branch(x)))
 
     def _mlp(self, x: Tensor, i: int, j: int) -> Tensor:
-        name = block_name(i, j)
+        name = self._name(i, j)
         return self.linear(_ACTIVATIONS[self.spec.activation](self.linear(x, f"{name}.fc1")), f"{name}.fc2")
 
     def _window(self, i: int, height: int, width: int) -> tuple[Size, Size]:
@@ -169,7 +181,7 @@ class PlainSwin:
             regions[:, :, columns - across :] += 2
             regions = partition(regions)[0]
             mask = (regions != regions.transpose(1, 2))[:, None] * self.spec.dialect.mask_value
-        x = self._attention(partition(x), i, block_name(i, j), (h, w), mask)
+        x = self._attention(partition(x), i, self._name(i, j), (h, w), mask)
         x = x.reshape(batch, rows // h, columns // w, h, w, channels).transpose(2, 3)
         x = x.reshape(batch, rows, columns, channels)
         if roll_first:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -16,6 +16,7 @@ from swin_deploy.eager.libraries import Forward, library_forward, library_model
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.options import Output
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays, Size, stage_name
 
@@ -79,14 +80,32 @@ def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str 
     return Reference(name, named, device, own=live is not None and (logits or not checkpoint.native.wrapped))
 
 
+def reference_with(checkpoint: Checkpoint, size: Size, kinds: Sequence[Output], device: str = "cpu") -> Reference:
+    """The reference for any mix of outputs. An embedding is pooled from the reference's last map."""
+    if list(kinds) in (["logits"], ["features"]):
+        return reference_for(checkpoint, size, "logits" in kinds, device)
+    spec, plain = checkpoint.spec, PlainSwin(checkpoint.spec, checkpoint.weights, False, device)
+    head = reference_for(checkpoint, size, True, device) if "logits" in kinds else None
+    trunk, (norm, eps) = reference_for(checkpoint, size, False, device), spec.embedding_norm(checkpoint.weights)
+
+    def forward(x: torch.Tensor) -> dict[str, torch.Tensor]:
+        maps, outputs = trunk.forward(x), head.forward(x) if head else {}
+        if "embedding" in kinds:  # The maps have been through their own norms.
+            last = maps[stage_name(len(spec.stages) - 1)].permute(0, 2, 3, 1)
+            outputs["embedding"] = plain.pooled(last, norm if norm == "norm" else "", eps)
+        return outputs | (maps if "features" in kinds else {})
+
+    return replace(head or trunk, forward=forward)
+
+
 def reference_of(checkpoint: Checkpoint, signature: Signature) -> Reference:
     """The reference for whatever sizes a bundle takes."""
-    logits, spec = "logits" in signature.outputs, checkpoint.spec
+    kinds, spec = signature.kinds, checkpoint.spec
     if not signature.sizes:
-        return reference_for(checkpoint, signature.size, logits)
+        return reference_with(checkpoint, signature.size, kinds)
     # timm builds a model for one size. Every other takes them all.
     rebuilt = spec.dialect.name.startswith("timm")
-    at = functools.lru_cache(1)(lambda size: reference_for(checkpoint, size, logits))
+    at = functools.lru_cache(1)(lambda size: reference_with(checkpoint, size, kinds))
     own, largest = at(signature.sizes.min).own, at(signature.sizes.max)
 
     def forward(x: torch.Tensor) -> dict[str, torch.Tensor]:

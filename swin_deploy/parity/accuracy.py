@@ -28,18 +28,18 @@ class Truth:
     def of(cls, manifest: Manifest, feed: Feed, required: bool = False) -> Truth:
         truth = cls._read(manifest, feed)
         if required and truth.classes is None:
-            reason = truth.note or "No accuracy: this bundle gives features."
+            reason = truth.note or "No accuracy: this bundle gives no score for each class."
             raise InputError(f"{reason} Mend that, or drop --min-accuracy.")
         return truth
 
     @classmethod
     def _read(cls, manifest: Manifest, feed: Feed) -> Truth:
-        if not feed.root or "logits" not in feed.signature.outputs:
+        if not feed.root or not manifest.scores:
             return cls()
         if manifest.task == "regression":
             return cls(note="No accuracy: a regression has no classes.")
         # One output stands for two classes, no and yes, and its label names only the second.
-        (outputs,) = feed.signature.outputs["logits"]
+        (outputs,) = feed.signature.outputs[manifest.scores]
         count, labels = (2, ()) if outputs == 1 else (outputs, manifest.labels)
         paths = [item for item in feed.items if isinstance(item, Path)]
         classes, note = classes_of(paths, feed.root, count, labels)

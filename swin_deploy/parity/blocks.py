@@ -31,7 +31,7 @@ def compare_blocks(
     A block diverges if what it adds to the residual stream is below `limit`, given the same input. Its cost
     is how far the outputs move when the eager model takes over after it instead of before it.
     """
-    plain = PlainSwin(checkpoint.spec, checkpoint.weights, "logits" in feed.signature.outputs)
+    plain = PlainSwin(checkpoint.spec, checkpoint.weights, feed.signature.kinds)
     steps = list(plain.steps())
     names = [name for name, _ in steps]
     model = onnx.load(bundle.path / MODEL)

@@ -11,7 +11,8 @@ from functools import partial
 
 import numpy as np
 
-from swin_deploy.bundle.samples import read_samples, thin
+from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.bundle.samples import kept, read_examples, read_samples
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, require
 from swin_deploy.gpu.device import find_gpu
@@ -21,7 +22,7 @@ from swin_deploy.parity.accuracy import Truth
 from swin_deploy.runners import open_runner
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.values.measures import Tally
+from swin_deploy.values.measures import Tally, comparable
 from swin_deploy.values.options import Batch
 from swin_deploy.values.recipes import FP32, PROVIDER_ROUTES, RECIPES, Recipe, Route
 from swin_deploy.values.results import Check, StageResult
@@ -43,7 +44,7 @@ _MOST_PIXELS = 2**20
 
 @dataclass(frozen=True)
 class Candidate:
-    """A way to run the model. Where it cannot run here, `runner` is the reason."""
+    """A way to run the model. Where it cannot run here, `runner` is the reason. `outputs` limits what is judged."""
 
     name: str
     runner: Runner | str
@@ -52,6 +53,7 @@ class Candidate:
     route: Route | None = None
     check: Check = "outputs"
     min_accuracy: float | None = None
+    outputs: tuple[str, ...] | None = None
 
 
 @contextmanager
@@ -60,7 +62,7 @@ def bundle_paths(
 ) -> Iterator[list[Candidate]]:
     """Every way that users can run a bundle. A provider that is named must work."""
     manifest = bundle.manifest
-    if min_agreement is not None and ("logits" not in manifest.signature.outputs or manifest.task == "regression"):
+    if min_agreement is not None and (not manifest.scores or manifest.task == "regression"):
         raise InputError(
             "A bundle of features or of a regression has no top-1 class to agree on. Drop --min-agreement."
         )
@@ -91,6 +93,8 @@ def bundle_paths(
 
 def affordable(signature: Signature) -> Signature:
     """The signature with its batches cut down to those that the gate runs, so that memory follows the image alone."""
+    if signature.whole:  # Traced nodes hold the batch.
+        return signature
     most, batch = max(_MOST_PIXELS // math.prod(signature.size), 2), signature.batch
     least = batch.min if batch.min <= most else 1
     return replace(signature, batch=Batch(least, least, min(batch.max, most)))
@@ -131,10 +135,10 @@ def compare_with_eager(
         return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
     truth = Truth.of(bundle.manifest, feed, required=any(c.min_accuracy is not None for c in candidates))
-    tallies = _tally(candidates, feed, one_by_one, lambda output: output, bundle.manifest.task)
+    tallies = _tally(candidates, feed, one_by_one, lambda name, output: output, bundle.manifest.task)
     judged = list(zip(candidates, tallies, strict=True))
     last = [tally for candidate, tally in judged if isinstance(candidate.runner, Runner)][-1]
-    return [_judge(candidate, tally, truth.classes) for candidate, tally in judged], [*feed.notes, *truth.notes(last)]
+    return [judge(candidate, tally, truth.classes) for candidate, tally in judged], [*feed.notes, *truth.notes(last)]
 
 
 def batch_notes(paths: Sequence[Candidate], signature: Signature) -> list[str]:
@@ -147,12 +151,30 @@ def batch_notes(paths: Sequence[Candidate], signature: Signature) -> list[str]:
 def compare_with_samples(bundle: Bundle, candidates: Sequence[Candidate]) -> list[StageResult]:
     """The same judgement from the outputs stored in the bundle."""
     feed, stored = read_samples(bundle)
-    reduce = partial(thin, ranged=bool(feed.signature.sizes))
+    candidates = [replace(each, name=f"{each.name}, stored samples", check="samples") for each in candidates]
+    candidates = [part for candidate in candidates for part in by_order(candidate, bundle.manifest)]
+    reduce = partial(kept, feed.signature)
     tallies = _tally(candidates, feed, lambda pixels, rows: {name: all_[rows] for name, all_ in stored.items()}, reduce)
-    return [
-        _judge(replace(candidate, name=f"{candidate.name}, stored samples", check="samples"), tally, None)
-        for candidate, tally in zip(candidates, tallies, strict=True)
-    ]
+    return [judge(candidate, tally, None) for candidate, tally in zip(candidates, tallies, strict=True)]
+
+
+def by_order(candidate: Candidate, manifest: Manifest) -> list[Candidate]:
+    """For a reference that made its own choices. What follows from those is judged apart, by its sorted values."""
+    ports = manifest.signature.ports
+    loose = tuple(name for name, port in ports.items() if port.after_choice)
+    if not (loose and manifest.whole and isinstance(candidate.runner, Runner)):
+        return [candidate]
+    firm, limit = tuple(name for name in ports if name not in loose), manifest.whole.unordered_min_sqnr
+    unordered = Candidate(
+        f"{candidate.name}, in any order", candidate.runner, limit, None, candidate.route, "unordered"
+    )
+    return [replace(candidate, outputs=firm)] * bool(firm) + [replace(unordered, outputs=loose)]
+
+
+def add_batch(tally: Tally, names: list[str], wanted: Arrays, outputs: Arrays, only: Sequence[str] | None) -> None:
+    """A whole model's outputs, each with a row for each image."""
+    pairs = {name: comparable(y, outputs[name]) for name, y in wanted.items() if only is None or name in only}
+    tally.add(names, *({name: pair[side] for name, pair in pairs.items()} for side in (0, 1)))
 
 
 def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
@@ -166,7 +188,7 @@ def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
     from swin_deploy.parity.probes import measure_peaks
 
     model = onnx.shape_inference.infer_shapes(onnx.load(bundle.path / MODEL))
-    peaks = measure_peaks(model, onnx.TensorProto.FLOAT16, [feed])
+    peaks = measure_peaks(model, onnx.TensorProto.FLOAT16, [feed], read_examples(bundle))
     for tensor, peak in peaks.items():
         if not peak <= np.finfo(np.float16).max.item():
             detail = f"{tensor} overflows. Export again with these images as --calibration-data"
@@ -180,7 +202,7 @@ def _tally(
     candidates: Sequence[Candidate],
     feed: Feed,
     expected: Callable[[Array, slice], Arrays],
-    reduce: Callable[[Array], Array],
+    reduce: Callable[[str, Array], Array],
     task: Task = "single-label",
 ) -> list[Tally]:
     # Synthetic images have no clear class, so their top-1 flips on rounding and says nothing.
@@ -190,11 +212,15 @@ def _tally(
         for candidate, tally in zip(candidates, tallies, strict=True):
             if isinstance(candidate.runner, Runner):
                 outputs = candidate.runner.run_some(batch.graph_input)
-                tally.add(batch.names, wanted, {name: reduce(output) for name, output in outputs.items()})
+                outputs = {name: reduce(name, output) for name, output in outputs.items()}
+                if feed.signature.whole:
+                    add_batch(tally, batch.names, wanted, outputs, candidate.outputs)
+                else:
+                    tally.add(batch.names, wanted, outputs)
     return tallies
 
 
-def _judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> StageResult:
+def judge(candidate: Candidate, tally: Tally, truth: list[int] | None) -> StageResult:
     if isinstance(candidate.runner, str):
         return StageResult(candidate.name, "not run", candidate.runner, check=candidate.check, path=candidate.route)
     limit, outputs, agreement = candidate.min_sqnr, tally.outputs, tally.agreement

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from swin_deploy.images.feed import Feed
 from swin_deploy.runners.onnxruntime import open_session
-from swin_deploy.values.spec import INPUT_NAME
+from swin_deploy.values.spec import INPUT_NAME, Arrays
 
 
 def add_probes(model: ir.Model, values: Iterable[ir.Value], peaks: bool = False) -> None:
@@ -38,22 +38,29 @@ def serialised(model: ir.Model) -> bytes:
     return ir.to_proto(model).SerializeToString()
 
 
-def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = False) -> bytes:
-    """A copy that takes any batch, with a probe on each of these tensors."""
+def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = False, free: bool = True) -> bytes:
+    """A copy with a probe on each of these tensors. A graph with traced nodes cannot be `free` of its batch."""
     probed = ir.from_proto(model)
     values = {value.name: value for node in probed.graph for value in node.outputs}
     add_probes(probed, (values[name] for name in names), peaks)
-    free_batch(probed)
+    if free:
+        free_batch(probed)
     return serialised(probed)
 
 
-def measure_peaks(model: onnx.ModelProto, element: int, feeds: Iterable[Feed]) -> dict[str, float]:
+def measure_peaks(
+    model: onnx.ModelProto, element: int, feeds: Iterable[Feed], examples: Arrays | None = None
+) -> dict[str, float]:
     """The largest magnitude, over all images, of each computed tensor of this element type."""
     types = {value.name: value.type.tensor_type.elem_type for value in (*model.graph.value_info, *model.graph.output)}
-    names = [name for node in model.graph.node for name in node.output if types[name] == element]
-    session = open_session(with_outputs(model, names, peaks=True), ranged=True)
+    names = [name for node in model.graph.node for name in node.output if types.get(name) == element]
+    feeds = list(feeds)
+    signature = feeds[0].signature
+    session = open_session(with_outputs(model, names, peaks=True, free=not signature.whole), ranged=True)
     peaks = np.zeros(len(names))
     for feed in feeds:
-        for image in feed.singles("Measuring ranges"):
-            peaks = np.maximum(peaks, session.run([f"probe/{name}" for name in names], {INPUT_NAME: image.graph_input}))
+        for images in feed.batches("Measuring ranges", [1]) if signature.whole else feed.singles("Measuring ranges"):
+            x = signature.filled(images.graph_input) if signature.whole else images.graph_input
+            inputs = {INPUT_NAME: x, **signature.repeated(examples or {}, len(x))}
+            peaks = np.maximum(peaks, session.run([f"probe/{name}" for name in names], inputs))
     return dict(zip(names, peaks.tolist(), strict=True))

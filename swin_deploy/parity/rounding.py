@@ -15,8 +15,8 @@ from swin_deploy.calibration.simulate import QuantisedLinear
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.exporters.packing import integer_weights
 from swin_deploy.kernels.contract import GROUP
-from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.recipes import Recipe
+from swin_deploy.values.spec import Arrays, Spec
 
 Linear = Callable[[Tensor, str], Tensor]
 
@@ -27,23 +27,23 @@ _STEPS = {"avx2": 185, "avx512": 185}
 class Rounding:
     """The linear layers of one bundle. `scales` are those of its calibrated layers."""
 
-    def __init__(self, checkpoint: Checkpoint, recipe: Recipe, scales: dict[str, LayerScales]) -> None:
-        self._weights, self._recipe, self._scales = checkpoint.weights, recipe, scales
-        self._gelu = checkpoint.spec.activation == "gelu"
+    def __init__(self, weights: Arrays, spec: Spec, recipe: Recipe, scales: dict[str, LayerScales]) -> None:
+        self._weights, self.recipe, self._scales = weights, recipe, scales
+        self._gelu = spec.activation == "gelu"
         # Every path runs one half block before any runs the next, and that has two layers.
         self._int8_weight = functools.lru_cache(2)(self._dequantised)
 
     def prepare(self, model: PlainSwin) -> None:
         """Round the rest of a model as the graph does. A norm can magnify the rounding of its input."""
-        if self._recipe.half:
+        if self.recipe.half:
             model.before_norm = _half
             model.weights |= {name: _half(t) for name, t in model.weights.items() if t.ndim != 2}
 
     def linear(self, kernels: str | None) -> Linear | None:
         """A layer as these kernels or else the standard operators compute it, or None if nothing is rounded."""
-        if self._recipe.layers == "fused":
+        if self.recipe.layers == "fused":
             return partial(self._dynamic, kernels=kernels)
-        return self._static if self._recipe.half else None
+        return self._static if self.recipe.half else None
 
     def _dynamic(self, x: Tensor, name: str, kernels: str | None) -> Tensor:
         kind = name.rpartition(".")[2]

@@ -13,10 +13,11 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity import gate
-from swin_deploy.parity.source import reopen_source
+from swin_deploy.parity.source import reopen
 from swin_deploy.support.progress import step
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.guesses import basis_of
+from swin_deploy.values.network import Network
 from swin_deploy.values.options import Depth, Limits, reject_unknown
 from swin_deploy.values.recipes import FP32
 from swin_deploy.values.results import BlockResult, ParityReport, StageResult
@@ -39,7 +40,7 @@ def verify_bundle(
     limits.check_images(data is not None, "--data")
     feed = Feed.of(None if data is None else Path(data), manifest.signature, depth.applied(manifest.preprocessing))
     eager = data is not None or model is not None or transform is not None
-    checkpoint = reopen_source(manifest, model) if eager or layers else None
+    checkpoint: Any = reopen(bundle, model) if eager or layers else None
     basis = manifest.parity.basis if manifest.parity else None
 
     min_sqnr = manifest.min_sqnr if limits.min_sqnr is None else limits.min_sqnr
@@ -56,11 +57,12 @@ def verify_bundle(
         stages += gate.compare_with_samples(bundle, sampled)
         compared: list[StageResult] = []
         if checkpoint and eager:
+            from swin_deploy.eager.network import NetworkReference
             from swin_deploy.eager.reference import reference_of
             from swin_deploy.parity.images import compare_on_images, with_transform
 
             checkpoint = with_transform(checkpoint, transform)
-            reference = reference_of(checkpoint, manifest.signature)
+            reference = (NetworkReference if manifest.whole else reference_of)(checkpoint, manifest.signature)
             with step(f"Comparing with {reference.name} on {feed.description}"):
                 compared, notes = compare_on_images(bundle, checkpoint, reference, paths, feed, limits.min_accuracy)
             name = reference.name
@@ -75,7 +77,9 @@ def verify_bundle(
     if manifest.half and eager:
         stages.append(gate.check_fp16_range(bundle, feed))
     blocks: list[BlockResult] = []
-    if checkpoint and layers:
+    if layers and manifest.whole:
+        notes.append("For a whole model, the stage of blocks has each part's worst window. No cost is measured.")
+    elif checkpoint and layers:
         from swin_deploy.eager.reference import PLAIN
         from swin_deploy.parity.blocks import MOST_IMAGES, compare_blocks
 
@@ -98,11 +102,15 @@ def _sample_limit(manifest: Manifest, path: gate.Candidate, wanted: float) -> fl
     )
 
 
-def _each_block(bundle: Bundle, checkpoint: Checkpoint) -> list[StageResult]:
+def _each_block(bundle: Bundle, checkpoint: Checkpoint | Network) -> list[StageResult]:
     require("onnx_ir", "Comparing each block")
     from swin_deploy.calibration.cache import LAYERS_JSON
+    from swin_deploy.cuts.survey import survey
+    from swin_deploy.parity.parts import check_parts
     from swin_deploy.parity.windows import check_windows
 
-    stored = read_scales(bundle)
+    scales = LAYERS_JSON.validate_json(stored) if (stored := read_scales(bundle)) else None
     with step("Comparing each block, window by window"):
-        return check_windows(bundle, checkpoint, LAYERS_JSON.validate_json(stored) if stored else None)
+        if isinstance(checkpoint, Network):
+            return check_parts(bundle, checkpoint, survey(checkpoint, bundle.manifest.signature).cuts, scales)
+        return check_windows(bundle, checkpoint, scales)

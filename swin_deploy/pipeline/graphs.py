@@ -4,41 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import onnx
 
 from swin_deploy.calibration.cache import Calibration
-from swin_deploy.calibration.calibrate import calibrate
 from swin_deploy.calibration.qdq import QdqLayers
 from swin_deploy.exporters.bias_column import BiasColumnLayers
 from swin_deploy.exporters.fp16 import to_fp16
 from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.exporters.graph import emit
 from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.exporters.simplify import simplify
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.probes import measure_peaks
 from swin_deploy.pipeline.request import Request
 from swin_deploy.static.model import StaticSwin
 from swin_deploy.support.progress import log, step
-from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.recipes import Layers, Pass
 from swin_deploy.values.sizes import size_text
+from swin_deploy.values.spec import Arrays
 
 
 @dataclass(frozen=True)
 class Job:
-    """What the layers and passes of a recipe work from. `feed` has the gate's images."""
+    """What the layers and passes of a recipe work from.
 
-    checkpoint: Checkpoint
-    static: StaticSwin
+    `write` makes the graph, given the layers for a static Swin. `feed` has the gate's images.
+    """
+
+    write: Callable[[Callable[[StaticSwin], FloatLayers]], onnx.ModelProto]
+    calibrate: Callable[[], Calibration]
     feed: Feed
     request: Request
+    examples: Arrays | None = None
 
     @cached_property
     def calibration(self) -> Calibration:
-        return calibrate(self.checkpoint, self.feed.signature, self.request.calibration)
+        return self.calibrate()
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,12 @@ class Graphs:
 
 
 def write_graphs(job: Job) -> Graphs:
-    recipe = job.request.recipe
+    recipe, signature = job.request.recipe, job.feed.signature
 
     def graph(layers: Layers) -> onnx.ModelProto:
-        return simplify(emit(_LAYERS[layers](job), job.feed.signature, job.request.graph.opset))
+        return job.write(partial(_LAYERS[layers], job))
 
-    with step(f"Writing the FP32 graph at {job.static.sizes or size_text(job.static.size)}"):
+    with step(f"Writing the FP32 graph at {signature.sizes or size_text(signature.size)}"):
         graphs = Graphs(graph(recipe.float_layers))
     if not recipe.exact:
         graphs = replace(graphs, fp32=graphs.final.SerializeToString())
@@ -71,10 +72,9 @@ def write_graphs(job: Job) -> Graphs:
     return graphs
 
 
-def _bias_column(job: Job) -> FloatLayers:
-    return (BiasColumnLayers if job.feed.signature.batch.fixed and not job.static.sizes else FloatLayers)(
-        job.static, job.request.lowering
-    )
+def _bias_column(job: Job, static: StaticSwin) -> FloatLayers:
+    kind = BiasColumnLayers if job.feed.signature.batch.fixed and not static.sizes else FloatLayers
+    return kind(static, job.request.lowering)
 
 
 def _halve(job: Job, graphs: Graphs) -> Graphs:
@@ -84,16 +84,16 @@ def _halve(job: Job, graphs: Graphs) -> Graphs:
     if folder := job.request.calibration.calibration_data:
         feeds.append(Feed.of(folder, job.feed.signature, job.feed.preprocessing))
     with step("Converting to FP16 where the measured ranges allow"):
-        model, unsafe = to_fp16(graphs.final, measure_peaks(graphs.final, onnx.TensorProto.FLOAT, feeds))
+        model, unsafe = to_fp16(graphs.final, measure_peaks(graphs.final, onnx.TensorProto.FLOAT, feeds, job.examples))
     if unsafe:
         log.info("  %d tensors stay in FP32, starting with %s", len(unsafe), unsafe[0])
     return replace(graphs, final=model, kept_in_fp32=tuple(unsafe))
 
 
-_LAYERS: dict[Layers, Callable[[Job], FloatLayers]] = {
-    "float": lambda job: FloatLayers(job.static, job.request.lowering),
+_LAYERS: dict[Layers, Callable[[Job, StaticSwin], FloatLayers]] = {
+    "float": lambda job, static: FloatLayers(static, job.request.lowering),
     "bias-column": _bias_column,
-    "fused": lambda job: FusedLayers(job.static, single_image=job.feed.signature.batch.max == 1),
-    "qdq": lambda job: QdqLayers(job.static, job.request.lowering, job.calibration),
+    "fused": lambda job, static: FusedLayers(static, single_image=job.feed.signature.batch.max == 1),
+    "qdq": lambda job, static: QdqLayers(static, job.request.lowering, job.calibration),
 }
 _PASSES: dict[Pass, Callable[[Job, Graphs], Graphs]] = {"fp16": _halve}

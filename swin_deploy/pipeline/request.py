@@ -43,6 +43,10 @@ class Request:
         return self.graph.size if isinstance(self.graph.size, SizeRange) else None
 
     @property
+    def whole(self) -> bool:
+        return self.graph.outputs == ("model",)
+
+    @property
     def builds_plan(self) -> bool:
         """Without TensorRT the bundle is still written, for `build` to finish on the target."""
         engine = self.engine.engine
@@ -60,6 +64,8 @@ def parse_request(keywords: dict[str, Any]) -> Request:
         find_images(folder)
 
     request.limits.check_images(bool(request.limits.check_data), "--check-data")
+    if graph.example_inputs is not None and not request.whole:
+        raise InputError("--example-inputs is for a whole model. Add --outputs model, or drop it.")
     ranged, given = request.sizes is not None, sorted(request.overrides.model_fields_set)
     for keyword in given:
         if keyword in (("resize", "crop_fraction", "crop_offset") if ranged else ("shortest_edge", "longest_edge")):

@@ -16,7 +16,7 @@ from swin_deploy.bundle.samples import read_samples
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import SwinDeployError, UnavailableError, first_line
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.source import reopen_source
+from swin_deploy.parity.source import reopen
 from swin_deploy.parity.verify import verify_bundle
 from swin_deploy.report import charts
 from swin_deploy.timing.bench import Benchmark, Settings, run_benchmark
@@ -74,13 +74,13 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
     notes = []
     if data is None and model is None:
         try:
-            reopen_source(bundle.manifest)
+            reopen(bundle)
         except SwinDeployError as error:
             notes.append(f"Error by block was not measured: {first_line(error)}.")
     parity = verify_bundle(bundle, data, model=model, layers=not notes)
-    stage = [stage for stage in parity.stages if stage.check in ("samples", "outputs") and stage.status != "not run"][
-        -1
-    ]
+    ran = [stage for stage in parity.stages if stage.status != "not run"]
+    stage = ([s for s in ran if s.check in ("samples", "outputs")] or [s for s in ran if s.check == "unordered"])[-1]
+    notes += bundle.manifest.whole.summary if bundle.manifest.whole else ()
     manifest = bundle.manifest
     feed = Feed.of(data, manifest.signature, manifest.preprocessing) if data or model else read_samples(bundle)[0]
     places = {feed.name(index): index for index in range(len(feed.items))}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,10 +11,11 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from swin_deploy.bundle.samples import read_examples
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
 from swin_deploy.kernels import instruction_set, kernel_library_path, watched
-from swin_deploy.runners.base import Runner
+from swin_deploy.runners.base import GraphFailure, Runner
 from swin_deploy.runners.forks import spare_in_forks
 from swin_deploy.values.recipes import PROVIDER_ROUTES
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
@@ -79,7 +82,7 @@ class OnnxRuntimeRunner(Runner):
         spin: bool = True,
         model: bytes | None = None,
     ) -> None:
-        manifest = bundle.manifest
+        manifest, self.model, self.provider = bundle.manifest, model, provider
         if PROVIDER_ROUTES[provider] not in manifest.recipe.paths:
             raise InputError(
                 "This INT8 graph is for CPUs, and the CUDA provider would hand most of it back to them. "
@@ -100,16 +103,23 @@ class OnnxRuntimeRunner(Runner):
         operators = f"fused kernels ({self.kernels})" if kinds else "standard operators"
         if kinds and "Mlp" not in kinds:
             operators += " but for the MLPs"
-        super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}")
+        super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}", read_examples(bundle))
         self._regrows, self._largest = bool(manifest.signature.sizes) and provider == "cpu", 0
         self._names = [output.name for output in self._session.get_outputs()]
 
-    def _run(self, pixel_values: Array) -> Arrays:
+    def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
         if self._session is None:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
         if self._regrows and pixel_values.size > self._largest:
             self._make_room(pixel_values.size)
-        return dict(zip(self._names, self._session.run(None, {INPUT_NAME: pixel_values}), strict=True))
+        try:
+            return dict(zip(self._names, self._session.run(None, {INPUT_NAME: pixel_values, **inputs}), strict=True))
+        except Exception as error:
+            if not self.manifest.whole:  # Its inputs have passed every check that matters.
+                raise
+            node = re.search(r"Name:'([^']*)'", str(error))
+            cause = f"in {node[1]}" if node else f"({first_line(error)})"
+            raise GraphFailure(f"The graph fails on an input of shape {pixel_values.shape}, {cause}.") from error
 
     def _make_room(self, size: int) -> None:
         """Free the arena before the largest input yet. Its blocks never merge, so they would lie idle beside new ones.
@@ -121,7 +131,9 @@ class OnnxRuntimeRunner(Runner):
             options = onnxruntime.RunOptions()
             options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
             shape = (signature.batch.min, *signature.at(signature.sizes.min).input_shape)
-            self._session.run(None, {INPUT_NAME: np.zeros(shape, signature.input_type)}, options)
+            inputs = {INPUT_NAME: np.zeros(shape, signature.input_type), **signature.repeated(self.examples, shape[0])}
+            with suppress(Exception):  # A traced model may fail on a blank image, and this run only tidies.
+                self._session.run(None, inputs, options)
 
     def close(self) -> None:
         self._session = None

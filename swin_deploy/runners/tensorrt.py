@@ -12,6 +12,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from swin_deploy.bundle.samples import read_examples
 from swin_deploy.bundle.store import PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.gpu.device import Device, open_device
@@ -50,7 +51,7 @@ class TensorRTRunner(Runner):
         rtx = built.flavour == "tensorrt-rtx"
         if not rtx and device.compute_capability != built.compute_capability:
             raise UnavailableError(f"{origin}, and the {device.name} has {device.compute_capability}. {rebuild}")
-        super().__init__(manifest, f"{built.flavour} {built.version} on {device.name}")
+        super().__init__(manifest, f"{built.flavour} {built.version} on {device.name}", read_examples(bundle))
 
         signature = manifest.signature
         with device.current():
@@ -69,12 +70,16 @@ class TensorRTRunner(Runner):
             self._check(owned[-1] is not None, "create an execution context")
             # The buffers are flat, as the rows of a smaller image lie closer together.
             largest = (signature.batch.max, *signature.at(signature.sizes.max if signature.sizes else None).input_shape)
-            self._input = device.allocate((math.prod(largest),), signature.input_type)
+            self._inputs = {
+                name: device.allocate((math.prod(shape),), signature.port(name).dtype)
+                for name, shape in signature.input_shapes(largest).items()
+            }
             self._shapes = self._set_shape(largest)
             self._outputs = {
-                name: device.allocate((math.prod(shape),), "float32") for name, shape in self._shapes.items()
+                name: device.allocate((math.prod(shape),), signature.port(name).dtype)
+                for name, shape in self._shapes.items()
             }
-            for name, buffer in {INPUT_NAME: self._input, **self._outputs}.items():
+            for name, buffer in (self._inputs | self._outputs).items():
                 self._check(owned[-1].set_tensor_address(name, buffer.address), f"bind {name}")
             self._events = [device.event() for _ in range(4)]
         self._captures = not rtx
@@ -83,17 +88,19 @@ class TensorRTRunner(Runner):
         self._replay: Callable[[], None] | None = None
         self._lock = threading.Lock()
 
-    def _run(self, pixel_values: Array) -> Arrays:
+    def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
         self._check_process()
         with self._lock, self._device.current():
-            return self._infer(pixel_values, lambda index: None)
+            return self._infer({INPUT_NAME: pixel_values, **inputs}, lambda index: None)
 
     def timed(self, pixel_values: Array) -> dict[str, float]:
         self._check_process()
         device, events = self._device, self._events
         start = time.perf_counter()
         with self._lock, device.current():
-            self._infer(self.manifest.signature.checked(pixel_values), lambda index: device.record(events[index]))
+            signature = self.manifest.signature
+            inputs = signature.feeds(pixel_values, signature.repeated(self.examples, len(pixel_values)))
+            self._infer(inputs, lambda index: device.record(events[index]))
             return {
                 "wall": 1e3 * (time.perf_counter() - start),
                 "with_copies": device.elapsed(events[0], events[3]),
@@ -111,14 +118,16 @@ class TensorRTRunner(Runner):
                 "CUDA does not survive a fork. Call swin_deploy.load in the worker, never before it."
             )
 
-    def _infer(self, pixel_values: Array, mark: Callable[[int], None]) -> Arrays:
+    def _infer(self, inputs: Arrays, mark: Callable[[int], None]) -> Arrays:
         if not self._release.alive:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
         device = self._device
-        launch = self._launcher(pixel_values.shape)
-        self._input.host[: pixel_values.size] = pixel_values.ravel()
+        launch = self._launcher(inputs[INPUT_NAME].shape)
+        for name, array in inputs.items():
+            self._inputs[name].host[: array.size] = array.ravel()
         mark(0)
-        device.upload(self._input, pixel_values.size)
+        for name, array in inputs.items():
+            device.upload(self._inputs[name], array.size)
         mark(1)
         launch()
         mark(2)
@@ -144,7 +153,8 @@ class TensorRTRunner(Runner):
     def _set_shape(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
         """Returns the shapes that the outputs then have."""
         context = self._owned[-1]
-        self._check(context.set_input_shape(INPUT_NAME, shape), "set the input's shape")
+        for name, own in self.manifest.signature.input_shapes(shape).items():
+            self._check(context.set_input_shape(name, own), f"set the shape of {name}")
         return {name: tuple(context.get_tensor_shape(name)) for name in self.manifest.signature.outputs}
 
     def _check(self, succeeded: bool, action: str) -> None:

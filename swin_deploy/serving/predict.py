@@ -28,11 +28,12 @@ def predict(runner: Runner, paths: Sequence[Path], top: int, depth: Depth | None
     for batch in feed.batches("Predicting", [8]):
         outputs = runner.run_some(batch.graph_input)
         for row, name in enumerate(batch.names):
-            if "logits" in outputs:
-                classes = _classes(outputs["logits"][row], manifest.labels, manifest.task, top)
+            if manifest.scores:
+                classes = _classes(outputs[manifest.scores][row], manifest.labels, manifest.task, top)
                 results.append({"image": name, "classes": classes})
             else:
-                results.append({"image": name, "outputs": {key: _describe(y[row]) for key, y in outputs.items()}})
+                own = {key: y[row] if manifest.signature.port(key).batched else y for key, y in outputs.items()}
+                results.append({"image": name, "outputs": {key: _describe(y) for key, y in own.items()}})
     for note in feed.notes:
         log.warning("%s", note)
     return results
@@ -57,4 +58,5 @@ def _classes(logits: Array, labels: Sequence[str], task: Task, top: int) -> list
 
 
 def _describe(output: Array) -> dict[str, Any]:
-    return {"shape": list(output.shape), "mean": float(output.mean()), "std": float(output.std())}
+    values = output[np.isfinite(output)] if np.isfinite(output).any() else np.zeros(1)
+    return {"shape": list(output.shape), "mean": float(values.mean()), "std": float(values.std())}

@@ -53,7 +53,7 @@ def write_repository(
         shutil.copyfile(bundle.path / payload, new / "1" / payload)
         if library:
             shutil.copy(library, new / LIBRARY_NAME)
-        labelled = bool(manifest.labels) and "logits" in manifest.signature.outputs
+        labelled = bool(manifest.labels) and bool(manifest.scores)
         if labelled:
             lines = (" ".join(label.splitlines()) + "\n" for label in manifest.labels)
             (new / _LABELS).write_bytes("".join(lines).encode(errors="replace"))
@@ -86,24 +86,27 @@ def _config(
     manifest = bundle.manifest
     signature, batch = manifest.signature, manifest.signature.batch
     # Triton's batcher may form any batch from 1 up, so other graphs state their batch axis instead.
-    batching = batch.min == 1 < batch.max
+    batching = batch.min == 1 < batch.max and all(port.batched for port in signature.inputs.values())
     leading = () if batching else (batch.min if batch.fixed else -1,)
     if not batching:
         log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
 
-    def tensor(kind: str, tensor_name: str, element: str, extra: str = "") -> str:
-        shape = [-1 if length is None else length for length in signature.declared(tensor_name)]
-        return f'{kind} {{ name: "{tensor_name}" data_type: {element} dims: {[*leading, *shape]}{extra} }}'
+    def tensor(kind: str, tensor_name: str) -> str:
+        port = signature.port(tensor_name)
+        dims = [*leading * port.batched, *(-1 if length is None else length for length in port.shape)]
+        # Triton has no scalars in its messages.
+        extra = "" if dims else " reshape { shape: [] }"
+        extra += f' label_filename: "{_LABELS}"' * (labelled and tensor_name == manifest.scores)
+        element = "TYPE_" + port.dtype.upper().replace("FLOAT", "FP")
+        quoted = json.dumps(tensor_name, ensure_ascii=False)
+        return f"{kind} {{ name: {quoted} data_type: {element} dims: {dims or [1]}{extra} }}"
 
     lines = [
         f'name: "{name}"',
         f'backend: "{manifest.backend}"',
         f"max_batch_size: {batch.max if batching else 0}",
-        tensor("input", INPUT_NAME, "TYPE_UINT8" if signature.input_type == "uint8" else "TYPE_FP32"),
-        *(
-            tensor("output", output, "TYPE_FP32", f' label_filename: "{_LABELS}"' * labelled)
-            for output in signature.outputs
-        ),
+        *(tensor("input", each) for each in (INPUT_NAME, *signature.inputs)),
+        *(tensor("output", each) for each in signature.outputs),
     ]
     if batching:
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")

@@ -18,16 +18,14 @@ from swin_deploy.sources.layouts import Translation, translate
 from swin_deploy.sources.live import module_hints
 from swin_deploy.sources.microsoft_config import config_hints, yaml_hints
 from swin_deploy.sources.origins import Origin, open_source
+from swin_deploy.sources.pixels import overridden
 from swin_deploy.sources.timm_config import training_hints
 from swin_deploy.values.checkpoint import Checkpoint, Native
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.options import MAX_WINDOW, Overrides
-from swin_deploy.values.spec import Array, Preprocessing, Spec
+from swin_deploy.values.spec import Array, Spec
 
 __all__ = ["load_source"]
-
-# A mean or deviation may pass 1 by a little. One on a scale of 0 to 255 passes this.
-_LARGEST_STATISTIC = 2
 
 
 def load_source(
@@ -46,7 +44,9 @@ def load_source(
     try:
         hints = _found_hints(origin, found)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise InputError(f"The config of {origin.name} is not supported: {first_line(error)}.") from error
+        raise InputError(
+            f"The config of {origin.name} is not supported: {first_line(error)}. --outputs model may take it."
+        ) from error
     problem = None if found.head_key else found.head_problem
     if problem or (architecture.classes and hints.labels and len(hints.labels) != architecture.classes):
         hints = replace(hints, labels=None, classes=None)  # The head was replaced, and the config was not told.
@@ -64,7 +64,7 @@ def load_source(
             )
         remedy = "--shortest-edge, --longest-edge" if ranged else "--resize"
         guesses.append(Guess(f"our resize stands in for the processor, which {hints.inexact} ({remedy})", "pixels"))
-    spec = replace(spec, preprocessing=_preprocessing(spec, overrides, guesses))
+    spec = replace(spec, preprocessing=overridden(spec.preprocessing, spec.channels, overrides, guesses))
 
     weights = architecture.weights
     if "position" in weights:
@@ -114,45 +114,6 @@ def _stated_hints(overrides: Overrides) -> Hints:
         task=overrides.task,
         labels=read_labels(labels) if isinstance(labels, Path) else labels,
     )
-
-
-def _preprocessing(spec: Spec, overrides: Overrides, guesses: list[str]) -> Preprocessing:
-    fields = {
-        "resize",
-        "crop_fraction",
-        "crop_offset",
-        "interpolation",
-        "mean",
-        "std",
-        "full_scale",
-        "shortest_edge",
-        "longest_edge",
-    }
-    given = overrides.model_dump(include=fields, exclude_none=True)
-    if "crop_fraction" in given:
-        cropping = spec.preprocessing.resize in ("squash-crop", "border")
-        given |= {
-            "resize": given.get("resize", spec.preprocessing.resize if cropping else "crop"),
-            "width_fraction": None,
-        }
-    result = replace(spec.preprocessing, **given)
-    for name in ("mean", "std"):
-        values = getattr(result, name)
-        if not values or not all(math.isfinite(value) and (name == "mean" or value > 0) for value in values):
-            raise InputError(f"Images cannot be normalised with the {name} {values}. Give another with --{name}.")
-        if len(values) not in (1, spec.channels) and name in given:
-            raise InputError(f"--{name} has {len(values)} numbers for {spec.channels} channels.")
-        if max(map(abs, values)) > _LARGEST_STATISTIC:
-            raise InputError(
-                f"The {name} {', '.join(f'{value:g}' for value in values)} is not on a scale of 0 to 1. "
-                f"Give --{name} divided by 255, or by the --full-scale of deeper images."
-            )
-        if len(values) == spec.channels:
-            continue
-        if len(values) > 1:
-            guesses.append(Guess(f"all {spec.channels} channels use the average RGB {name} (--{name})", "pixels"))
-        given[name] = (sum(values) / len(values),) * spec.channels
-    return replace(result, **given)
 
 
 def _position_grid(position: Array, spec: Spec) -> Array:

@@ -48,7 +48,7 @@ def read_head(rest: Tensors, prefix: str, parent: str, width: int, pooled: bool,
     if layer is None or (weight is not None and weight.shape[1:] != (width,)):
         problem = HeadProblem(
             f"The head ({_named(modules)}) is not one linear layer on the {width} pooled features, so it was left out",
-            "Run it yourself on --outputs features, or name such a layer with --head",
+            "Export all of it with --outputs model --model file.py:function, or name such a layer with --head",
             deep=True,
         )
         if chosen:
@@ -67,8 +67,8 @@ def read_head(rest: Tensors, prefix: str, parent: str, width: int, pooled: bool,
         return Head(layer, neck)
     problem = HeadProblem(
         f"The tensors of {_named(between)} may lie between the Swin and its head, so the logits could be wrong",
-        "Use --outputs features; or, if inference does not use them, say so with --unused, or let your own module "
-        "be the judge with --model file.py:function",
+        "Export all of it with --outputs model --model file.py:function, or the Swin alone with --outputs features; "
+        "if inference does not use them, say so with --unused",
         deep=False,
     )
     return Head(layer, neck, problem)

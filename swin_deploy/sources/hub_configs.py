@@ -36,17 +36,12 @@ PROCESSOR = "processor_config.json"
 
 def folder_hints(folder: Path, layout: str) -> Hints:
     """Read the config files of the library that the tensors' layout belongs to, where they exist."""
-    hints = Hints()
-    config, alone, nested = (folder / name for name in (*CONFIG_NAMES, PROCESSOR))
+    hints, config = Hints(), folder / CONFIG_NAMES[0]
     if config.is_file():
         hints = read_text(config, lambda text: _config_hints(json.loads(text), layout))
-    # As in transformers, a processor's own image processor wins over the separate file.
-    inner = nested.is_file() and read_text(nested, lambda text: "image_processor" in json.loads(text))
-    if (processor := nested if inner else alone).is_file() and layout == "huggingface":
-        hints |= read_text(
-            processor, lambda text: processor_hints(json.loads(text)["image_processor"] if inner else json.loads(text))
-        )
-    elif processor.is_file() and not hints.preprocessing:
+    if layout == "huggingface":
+        hints |= folder_processor(folder)
+    elif (processor := _processor_file(folder)).is_file() and not hints.preprocessing:
         hints |= Hints(
             guesses=(
                 Guess(f"{processor.name} is for another model, as this is not transformers' (--resize)", "pixels"),
@@ -55,16 +50,33 @@ def folder_hints(folder: Path, layout: str) -> Hints:
     return hints
 
 
+def folder_processor(folder: Path) -> Hints:
+    """What the folder's image processor states, if it has one."""
+    if not (file := _processor_file(folder)).is_file():
+        return Hints()
+    inner = file.name == PROCESSOR
+    return read_text(
+        file, lambda text: processor_hints(json.loads(text)["image_processor"] if inner else json.loads(text))
+    )
+
+
+def _processor_file(folder: Path) -> Path:
+    """As in transformers, a processor's own image processor wins over the separate file."""
+    nested = folder / PROCESSOR
+    inner = nested.is_file() and read_text(nested, lambda text: "image_processor" in json.loads(text))
+    return nested if inner else folder / CONFIG_NAMES[1]
+
+
 def _config_hints(config: dict[str, Any], layout: str) -> Hints:
     if layout == "huggingface":
         return transformers_hints(config)
     if layout == "microsoft" and "architecture" in config:
         hints = timm_hints(config)
-        return hints | Hints(task=_task(config))
+        return hints | Hints(task=task_of(config))
     return Hints(guesses=("config.json is for another model, as it is not that of this model's library",))
 
 
-def _task(config: dict[str, Any]) -> Task | None:
+def task_of(config: dict[str, Any]) -> Task | None:
     return _TASKS.get(setting(config, "problem_type", Literal[tuple(_TASKS)]))
 
 
@@ -97,5 +109,5 @@ def transformers_hints(config: dict[str, Any]) -> Hints:
         heads=setting(swin, "num_heads", tuple[int, ...]),
         classes=len(names) if classifier and names else None,
         pooling="average" if classifier else None,
-        task=_task(config),
+        task=task_of(config),
     )

@@ -143,7 +143,7 @@ def translate(tensors: dict[str, torch.Tensor], head: str | None = None, judged:
             last = layout.name == "openmmlab" and name.startswith("norm.")
             names[key] = f"{stage_name(len(merges))}.{name}" if last else name
         elif not _IGNORED.search(key) and re.match(layout.trunk, key):
-            raise InputError(f"{full} is not part of Swin V1 or V2. Modified blocks cannot be exported.")
+            raise InputError(f"{full} is not part of Swin V1 or V2. To trace modified blocks, use --outputs model.")
     used = {keys[key] for key in names} | set(filter(_IGNORED.search, tensors))
     rest = {key: tensor for key, tensor in tensors.items() if key not in used}
     width = len(tensors[keys[f"{layout.stem}.weight"]]) << len(merges)
@@ -186,12 +186,13 @@ def _find_stem(tensors: dict[str, torch.Tensor]) -> tuple[Layout, str]:
     if not found:
         raise InputError(
             "This is not a Swin Transformer: no patch embedding followed by window attention was found "
-            f"(the first tensor is {next(iter(tensors), 'missing')}). Give a Swin V1 or V2 checkpoint."
+            f"(the first tensor is {next(iter(tensors), 'missing')}). Give a Swin V1 or V2 checkpoint, or use "
+            "--outputs model."
         )
     if len(found) > 1:
         raise InputError(
             f"The checkpoint holds several Swins ({', '.join(repr(prefix) for _, prefix in found)}). "
-            "Save the one that you want by itself."
+            "Save the one that you want by itself, or use --outputs model."
         )
     return found[0]
 

@@ -26,7 +26,7 @@ def processor_hints(config: dict[str, Any]) -> Hints:
     name = setting(config, "image_processor_type", str) or setting(config, "feature_extractor_type", str, "")
     family = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
     gain = 255 * (setting(config, "rescale_factor", float, 1 / 255) if setting(config, "do_rescale", bool, True) else 1)
-    normalises = setting(config, "do_normalize", bool, True)
+    normalises = setting(config, "do_normalize", bool, family != "Swin2SR")
 
     def per_channel(key: str, idle: float) -> tuple[float, ...]:
         value = setting(config, key, float | list[float], 0.5) if normalises else idle
@@ -66,6 +66,8 @@ def processor_hints(config: dict[str, Any]) -> Hints:
 def _geometry(config: dict[str, Any], family: str) -> tuple[Size | None, ResizeMode, tuple[float, float], str | None]:
     """The input size, the resize, the shares of height and width that the crop keeps, and what does not fit those."""
     crop = _sides(config, "crop_size") if setting(config, "do_center_crop", bool) else None
+    if family == "Swin2SR":
+        return None, "fit", (1, 1), _OWN_SHAPE
     if not setting(config, "do_resize", bool, True):
         return crop, "crop" if crop else "squash", (1, 1), "crops without resizing" if crop else None
     keyed = isinstance(config.get("size"), dict)
@@ -90,7 +92,7 @@ def _geometry(config: dict[str, Any], family: str) -> tuple[Size | None, ResizeM
 
 def _edges(config: dict[str, Any], family: str) -> dict[str, Any]:
     """What a bundle with a range of sizes needs in order to scale as this processor does."""
-    if not isinstance(config["size"], dict):
+    if not isinstance(config.get("size"), dict):
         return {"shortest_edge": setting(config, "size", int)}
     edges = {key: setting(config, f"size.{key}", int) for key in ("shortest_edge", "longest_edge")}
     return edges | (

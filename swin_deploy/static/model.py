@@ -52,21 +52,26 @@ def pin(spec: Spec, weights: Arrays, size: Size) -> StaticSwin:
         for i, (stage, plan) in enumerate(zip(spec.stages, plans, strict=True))
     )
     for block in itertools.chain(*stages):
-        name, stage = block.name, block.stage
-        folded[f"{name}.position_bias"] = position_bias(spec, weights, name, stage, block.windows.window)
-        if spec.version == 2:
-            limit = np.float32(math.log(100))
-            folded[f"{name}.logit_scale"] = np.exp(np.minimum(weights[f"{name}.logit_scale"], limit))
-            continue
-        for key in {f"{name}.qkv.weight", f"{name}.qkv.bias"} & weights.keys():
-            folded[key] = weights[key].copy()
-            folded[key][: stage.width] *= spec.query_scale(stage)
+        folded |= folded_block(spec, weights, block)
     if spec.neck == "batch":
         folded["neck.weight"] = weights["neck.weight"] / np.sqrt(weights["neck.var"] + np.float32(spec.neck_eps))
     if "position" in weights:
         planes = bicubic(weights["position"], plans[0][0].grid)
         folded["position"] = np.ascontiguousarray(planes.reshape(len(planes), -1).T)
     return StaticSwin(spec, size, stages, folded)
+
+
+def folded_block(spec: Spec, weights: Arrays, block: Block) -> Arrays:
+    """The tensors of a block that `StaticSwin` adds or changes."""
+    name, stage = block.name, block.stage
+    folded = {f"{name}.position_bias": position_bias(spec, weights, name, stage, block.windows.window)}
+    if spec.version == 2:
+        limit = np.float32(math.log(100))
+        return folded | {f"{name}.logit_scale": np.exp(np.minimum(weights[f"{name}.logit_scale"], limit))}
+    for key in {f"{name}.qkv.weight", f"{name}.qkv.bias"} & weights.keys():
+        folded[key] = weights[key].copy()
+        folded[key][: stage.width] *= spec.query_scale(stage)
+    return folded
 
 
 def checked_windows(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windows, Windows]]:

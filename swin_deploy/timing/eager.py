@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import UnavailableError
-from swin_deploy.parity.source import reopen_source
+from swin_deploy.parity.source import reopen
 from swin_deploy.timing.interleave import Timed, wall_clock
+from swin_deploy.values.network import Network
 from swin_deploy.values.spec import Array, Size
 
 
@@ -13,15 +14,20 @@ class EagerContender:
     """FP32, on the GPU if the bundles are. Like them, it starts from and ends with host arrays."""
 
     def __init__(self, bundle: Bundle, on_gpu: bool, size: Size | None = None) -> None:
-        checkpoint, signature = reopen_source(bundle.manifest), bundle.manifest.signature
+        checkpoint, signature = reopen(bundle), bundle.manifest.signature
         import torch
 
-        from swin_deploy.eager.reference import reference_for
+        from swin_deploy.eager.network import NetworkReference
+        from swin_deploy.eager.reference import reference_with
 
         if on_gpu and not torch.cuda.is_available():
             raise UnavailableError("this build of torch cannot use the GPU")
         device = "cuda" if on_gpu else "cpu"
-        self._reference = reference_for(checkpoint, size or signature.size, "logits" in signature.outputs, device)
+        self._reference = (
+            NetworkReference(checkpoint, signature, device)
+            if isinstance(checkpoint, Network)
+            else reference_with(checkpoint, size or signature.size, signature.kinds, device)
+        )
         self._set_threads = torch.set_num_threads
         self.name = f"{self._reference.name}, {device.upper()}"
 

@@ -55,7 +55,7 @@ def _main(bundle: str, batch: str, load_options: str, size: str) -> None:
         runner.manifest.signature.at(tuple(json.loads(size) or ()) or None),
     )
     for _ in range(3):
-        runner.run(np.ones((int(batch), *signature.input_shape), signature.input_type))
+        runner.run_some(np.ones((int(batch), *signature.input_shape), signature.input_type))
     print(json.dumps([seconds, memory_mb()]))
 
 

@@ -13,6 +13,7 @@ from swin_deploy.values.spec import Array, Arrays, Task
 
 # Reports are JSON, which has no infinity: an exact match is +200 dB and a NaN is -200.
 _EXTREME_DB = 200.0
+_MASK = 1e4
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -27,11 +28,26 @@ def energies(reference: Array, output: Array) -> Array:
         return np.full((len(reference), 2), np.nan)
     with np.errstate(invalid="ignore", over="ignore"):
         parts = (reference, output - reference)
-        return np.stack([np.square(p.reshape(len(p), -1), dtype=np.float64).sum(axis=1) for p in parts], axis=1)
+        return np.stack([np.square(p.reshape(len(p), p[:1].size), dtype=np.float64).sum(axis=1) for p in parts], axis=1)
 
 
 def sqnr(reference: Array, output: Array) -> float:
     return decibels(*energies(reference, output).sum(axis=0))
+
+
+def comparable(reference: Array, output: Array) -> tuple[Array, Array]:
+    """A whole model's output and its reference, as floats whose SQNR means something.
+
+    Masked places hold infinity or a huge constant, which would drown any error, so they count only where they differ.
+    Integers are equal or not, and a single difference is the worst score.
+    """
+    if reference.shape != output.shape:
+        return reference, output
+    same = reference == output
+    if reference.dtype.kind != "f":
+        return np.ones(same.shape), np.where(same, 1, np.nan)
+    masked = same & (np.abs(reference) >= _MASK)
+    return np.where(masked, 0, reference), np.where(masked, 0, output)
 
 
 def relative_error(reference: Arrays, first: Arrays, second: Arrays) -> float:
@@ -44,7 +60,8 @@ def relative_error(reference: Arrays, first: Arrays, second: Arrays) -> float:
 class Tally:
     """One artifact against the reference. `classify` also counts classes, in the way that suits the task."""
 
-    def __init__(self, classify: bool = False, task: Task = "single-label") -> None:
+    def __init__(self, classify: bool = False, task: Task = "single-label", scores: str | None = "logits") -> None:
+        self._scores = scores or ""
         self._classify, self._task = classify and task != "regression", task
         self.images: list[ImageResult] = []
         self._totals: dict[str, Array] = defaultdict(lambda: np.zeros(2))
@@ -56,21 +73,33 @@ class Tally:
         each = {name: energies(expected, outputs[name]) for name, expected in reference.items()}
         for name, values in each.items():
             self._totals[name] += values.sum(axis=0)
-        if "logits" in reference and reference["logits"].shape[1:] == (1,):
-            self._lone_errors += each["logits"][:, 1].tolist()
+        if (scores := self._scores) in reference and reference[scores].shape[1:] == (1,):
+            self._lone_errors += each[scores][:, 1].tolist()
         for row, image in enumerate(names):
             classes = []
-            if self._classify and "logits" in reference and reference["logits"].shape == outputs["logits"].shape:
-                both = np.stack([side["logits"][row] for side in (reference, outputs)])
+            if self._classify and scores in reference and reference[scores].shape == outputs[scores].shape:
+                both = np.stack([side[scores][row] for side in (reference, outputs)])
                 self._choices.append(both > 0 if self._task == "multi-label" else np.argsort(-both)[:, :5])
                 classes = both.argmax(axis=1).tolist()
-            self.images.append(ImageResult(image, min(decibels(*values[row]) for values in each.values()), *classes))
+            self.images.append(
+                ImageResult(
+                    image, min((decibels(*values[row]) for values in each.values()), default=_EXTREME_DB), *classes
+                )
+            )
+
+    def add_aside(self, name: str, reference: Array, output: Array) -> None:
+        """A tensor that has no row for each image."""
+        self._totals[name] += energies(reference[None], output[None])[0]
+
+    def classify_as(self, other: Tally) -> None:
+        """Take agreement and accuracy from another comparison of the same images."""
+        self._choices = other._choices
 
     def worst_first(self) -> list[ImageResult]:
         """A lone output may be near zero by chance, so its error is set against its mean square if that is more."""
         images = self.images
         if self._lone_errors:
-            usual = self._totals["logits"][0] / len(images)
+            usual = self._totals[self._scores][0] / len(images)
             pairs = zip(images, self._lone_errors, strict=True)
             images = [replace(image, sqnr=max(image.sqnr, decibels(usual, error))) for image, error in pairs]
         return sorted(images, key=lambda image: image.sqnr)

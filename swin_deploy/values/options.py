@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -42,7 +44,9 @@ SIZE_HELP = "Input size: 224, HxW, or a range MIN:OPT:MAX of such sizes. Default
 FULL_SCALE_HELP = "White level of images that have more than 8 bits, such as 4095."
 PROVIDERS = tuple(PROVIDER_ROUTES)
 
-Outputs = Literal["logits", "features"]
+Output = Literal["logits", "features", "embedding", "model"]
+# Several are joined with commas.
+Outputs = Output | str | Sequence[Output]
 InputType = Literal["float32", "uint8"]
 RangeMethod = Literal["max", "percentile", "entropy", "search"]
 Flavour = Literal["tensorrt", "tensorrt-rtx"]
@@ -108,6 +112,24 @@ def parse_batch(value: Any) -> Batch:
     if not 1 <= batch.min <= batch.opt <= batch.max <= MAX_BATCH:
         raise ValueError(f"keep 1 <= MIN <= OPT <= MAX <= {MAX_BATCH}")
     return batch
+
+
+def parse_outputs(value: Any) -> tuple[str, ...]:
+    """Read `"logits"`, `"logits,embedding"` or a list of such names."""
+    names = tuple(dict.fromkeys(_parts(value, ",")))
+    if not names or not set(names) <= set(get_args(Output)):
+        raise ValueError("choose model, or any of logits, features and embedding with commas")
+    if "model" in names and len(names) > 1:
+        raise ValueError("model means the model's own outputs, so give it alone")
+    return names
+
+
+def _examples(value: Any) -> Path | dict[str, Any]:
+    if isinstance(value, (str, os.PathLike)):
+        return Path(value)
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise ValueError("give a dict from each argument's name to its value, or an .npz file")
+    return dict(value)
 
 
 def _known_dialect(name: str) -> str:
@@ -203,7 +225,13 @@ class GraphOptions(Options):
     precision: Precision = Field("fp32", description="Arithmetic of the bundle.")
     backend: Backend = Field("onnxruntime", description="Runtime to build for.")
     batch: Annotated[Batch, BeforeValidator(parse_batch)] = Field(Batch(), description="N or MIN:OPT:MAX.")
-    outputs: Outputs | None = Field(None, description="Default: logits if there is a head.")
+    outputs: Annotated[tuple[Output, ...], BeforeValidator(parse_outputs)] | None = Field(
+        None,
+        description="The first three combine with commas; model is the whole forward pass. Default: logits if any.",
+    )
+    example_inputs: Annotated[Path | dict[str, Any], PlainValidator(_examples)] | None = Field(
+        None, description="With --outputs model: an .npz file of the model's inputs besides the image."
+    )
     input_type: InputType = Field(
         "float32", description="float32 is normalised NCHW; uint8 is NHWC, normalised in the graph."
     )

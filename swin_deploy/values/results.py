@@ -11,8 +11,9 @@ from swin_deploy.values.recipes import Route
 Status = Literal["passed", "failed", "not run"]
 # What a stage looks at: the bundle's files, the FP32 graph that a lossy one came from, the stored samples,
 # each block by itself, the outputs on images, the range of FP16 tensors, our pixels against those of the user's
-# transform, the whole way from the file against the user's, or a range's sizes beside the user's images.
-Check = Literal["files", "model", "samples", "blocks", "outputs", "range", "pixels", "whole", "sizes"]
+# transform, the whole way from the file against the user's, a range's sizes beside the user's images, or the sorted
+# values of outputs that follow a choice.
+Check = Literal["files", "model", "samples", "blocks", "outputs", "range", "pixels", "whole", "sizes", "unordered"]
 
 
 @dataclass(frozen=True)

@@ -2,19 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.values.options import Batch, InputType
+from swin_deploy.values.options import Batch, InputType, Output
 from swin_deploy.values.sizes import SizeRange, size_text
-from swin_deploy.values.spec import INPUT_NAME, Array, Size
+from swin_deploy.values.spec import INPUT_NAME, Array, Arrays, Size
+
+
+@dataclass(frozen=True)
+class Port:
+    """A further input or an output of a whole model. None in a shape follows the image's size or content.
+
+    The shape leaves out the batch axis, if it is `batched`. An output `after_choice` depends on a top-k, an argmax or
+    a threshold, where rounding can tip a near tie.
+    """
+
+    dtype: str
+    shape: tuple[int | None, ...]
+    batched: bool = True
+    after_choice: bool = False
 
 
 @dataclass(frozen=True)
 class Signature:
-    """Shapes leave out the batch axis. Outputs are float32.
+    """Shapes leave out the batch axis. Outputs are float32, but for a whole model's, which are also in `ports`.
 
     With a range of `sizes`, `size` and the shapes are those at its OPT, and `trials` are the sizes that the gate runs.
     """
@@ -26,6 +41,25 @@ class Signature:
     outputs: dict[str, tuple[int, ...]]
     sizes: SizeRange | None = None
     trials: tuple[Size, ...] = ()
+    inputs: dict[str, Port] = field(default_factory=dict)
+    ports: dict[str, Port] = field(default_factory=dict)
+
+    @property
+    def whole(self) -> bool:
+        """Whether the graph is a model's own forward pass."""
+        return bool(self.ports)
+
+    @property
+    def kinds(self) -> tuple[Output, ...]:
+        """What `--outputs` was."""
+        names: dict[Output, str] = {"logits": "logits", "features": "stage1", "embedding": "embedding"}
+        return ("model",) if self.whole else tuple(kind for kind, name in names.items() if name in self.outputs)
+
+    def port(self, name: str) -> Port:
+        """Any input or output."""
+        if found := self.inputs.get(name) or self.ports.get(name):
+            return found
+        return Port(self.input_type if name == INPUT_NAME else "float32", self.declared(name))
 
     def at(self, size: Size | None) -> Signature:
         """For making inputs of one size that the graph takes. None means its own."""
@@ -35,6 +69,8 @@ class Signature:
 
     def declared(self, name: str) -> tuple[int | None, ...]:
         """The shape of the input or of an output, with None for what follows the image."""
+        if found := self.inputs.get(name) or self.ports.get(name):
+            return found.shape
         shape = self.input_shape if name == INPUT_NAME else self.outputs[name]
         if not self.sizes or len(shape) != 3:
             return shape
@@ -55,6 +91,37 @@ class Signature:
         if array.dtype != self.input_type and not (array.dtype.kind == "f" and self.input_type == "float32"):
             raise InputError(f"{INPUT_NAME} is {array.dtype}. This bundle takes {layout} as {self.input_type}.")
         return np.ascontiguousarray(array, self.input_type)
+
+    def feeds(self, pixel_values: object, others: Mapping[str, object]) -> Arrays:
+        """Every input, checked."""
+        feeds = {INPUT_NAME: self.checked(pixel_values)}
+        if others.keys() != self.inputs.keys():
+            raise InputError(
+                f"This bundle takes {', '.join([INPUT_NAME, *self.inputs])}, and was given "
+                f"{', '.join([INPUT_NAME, *others])}. Pass each input but the first by its name."
+            )
+        for name, port in self.inputs.items():
+            array, shape = np.asarray(others[name]), self.input_shapes(feeds[INPUT_NAME].shape)[name]
+            fits = array.dtype.kind in "biuf" and array.shape == shape
+            feeds[name] = np.asarray(array, port.dtype, order="C") if fits else array
+            if not fits or (feeds[name].dtype.kind != "f" and not np.array_equal(feeds[name], array)):
+                raise InputError(
+                    f"{name} is {array.dtype} of shape {array.shape}, but this bundle takes {port.dtype} of shape "
+                    f"{shape}. Pad or convert it, or export with other example inputs."
+                )
+        return feeds
+
+    def input_shapes(self, image: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+        """The whole shape of every input, given that of the image."""
+        others = {name: image[: port.batched] + tuple(n or 0 for n in port.shape) for name, port in self.inputs.items()}
+        return {INPUT_NAME: image, **others}
+
+    def repeated(self, others: Arrays, rows: int) -> Arrays:
+        """The further inputs, with their rows repeated to make this many."""
+        batched = (
+            name for name in others if name in self.inputs and self.inputs[name].batched and np.ndim(others[name])
+        )
+        return others | {name: np.asarray(others[name])[np.arange(rows) % len(others[name])] for name in batched}
 
     def filled(self, pixel_values: Array) -> Array:
         """Repeat rows until there are enough for the smallest batch."""

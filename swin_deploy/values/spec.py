@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -118,6 +119,11 @@ class Spec:
     def usual_head(self) -> bool:
         """Whether the head is the one that every library has."""
         return self.pooling == "average" and not self.neck
+
+    def embedding_norm(self, weights: Container[str]) -> tuple[str, float]:
+        """The norm that the embedding is pooled after, and its epsilon. A backbone has one for its last stage."""
+        own = f"{stage_name(len(self.stages) - 1)}.norm"
+        return (own, self.outer_eps) if f"{own}.weight" in weights else ("norm", self.eps)
 
     def query_scale(self, stage: Stage) -> float:
         """The constant factor on attention scores. V2 has a learned one for each head instead."""

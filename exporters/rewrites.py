@@ -1,0 +1,86 @@
+"""Operators that PyTorch's exporter lacks, written in those that it has. They apply only while a model is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class Rewrites(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _REWRITES.get(getattr(func, "__name__", ""), func)(*args, **kwargs or {})
+
+
+def _adaptive_average(x: Tensor, output_size: Any) -> Tensor:
+    """As two matrix products. The exporter knows only a fixed size that the output divides."""
+    sides = output_size if isinstance(output_size, (tuple, list)) else (output_size, output_size)
+    if all(side == 1 for side in sides):
+        return F.adaptive_avg_pool2d(x, 1)
+
+    def averages(length: Any, cells: int | None) -> Tensor:
+        count = length if cells is None else cells
+        cell, place = torch.arange(count)[:, None], torch.arange(length)[None]
+        inside = ((cell * length < (place + 1) * count) & (place * count < (cell + 1) * length)).float()
+        return inside / inside.sum(1, keepdim=True)
+
+    across = x @ averages(x.shape[-1], sides[1]).T
+    return (across.transpose(-1, -2) @ averages(x.shape[-2], sides[0]).T).transpose(-1, -2)
+
+
+def _isin(elements: Tensor, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    hits = (elements.unsqueeze(-1) == torch.as_tensor(test_elements).flatten()).int().sum(-1)
+    return hits == 0 if invert else hits > 0
+
+
+def _running(extreme: Callable[..., Any]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A cumulative maximum or minimum, from a table of every prefix. It is meant for short axes, such as a prompt."""
+
+    def running(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        x = x.transpose(dim, -1)
+        places = torch.arange(x.shape[-1])
+        prefix = places[None] <= places[:, None]
+        values = extreme(torch.where(prefix, x.unsqueeze(-2), x[..., :1, None]), -1)[0]
+        indices = (((x.unsqueeze(-2) == values.unsqueeze(-1)) & prefix).long() * places).max(-1)[0]
+        return values.transpose(dim, -1), indices.transpose(dim, -1)
+
+    return running
+
+
+def _eye(n: Any, m: Any = None, dtype: torch.dtype = torch.float32, device: Any = None) -> Tensor:
+    """ONNX Runtime's own has no booleans."""
+    return (torch.arange(n)[:, None] == torch.arange(n if m is None else m)[None]).to(dtype)
+
+
+def _keeping_sizes(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A tensor made from a list of sizes. The tracer would take them for constants, and say nothing."""
+
+    def stacked(data: Any, dtype: torch.dtype) -> Tensor:
+        if isinstance(data, (tuple, list)):
+            return torch.stack([stacked(item, dtype) for item in data])
+        return data.reshape(()).to(dtype) if torch.is_tensor(data) else make(data, dtype=dtype)
+
+    def made(data: Any, *args: Any, **kwargs: Any) -> Tensor:
+        plain = make(data, *args, **kwargs)
+        return stacked(data, plain.dtype) if not torch.is_tensor(data) and _holds_tensor(data) else plain
+
+    return made
+
+
+def _holds_tensor(data: Any) -> bool:
+    return any(map(_holds_tensor, data)) if isinstance(data, (tuple, list)) else torch.is_tensor(data)
+
+
+_REWRITES: dict[str, Callable[..., Any]] = {
+    "adaptive_avg_pool2d": _adaptive_average,
+    "isin": _isin,
+    "cummax": _running(torch.max),
+    "cummin": _running(torch.min),
+    "eye": _eye,
+    "tensor": _keeping_sizes(torch.tensor),
+    "as_tensor": _keeping_sizes(torch.as_tensor),
+}

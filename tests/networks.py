@@ -1,0 +1,105 @@
+"""Tiny seeded models with Swin inside, each built by its own library."""
+
+import timm
+import torch
+import transformers as tf
+from torch import nn
+
+from tests.models import randomised, small_swin, torchvision_swin
+
+SWIN = {"embed_dim": 16, "depths": [2, 1, 1, 1], "num_heads": [1, 2, 2, 4], "window_size": 4, "image_size": 64}
+STAGES = {"out_features": ["stage1", "stage2", "stage3", "stage4"]}
+PROMPT = {
+    "input_ids": torch.tensor([[101, 7, 8, 1012, 9, 1012, 102, 0]]),
+    "attention_mask": torch.tensor([[1] * 7 + [0]]),
+}
+
+
+def upernet():
+    config = tf.UperNetConfig(
+        backbone_config=tf.SwinConfig(**SWIN, **STAGES), hidden_size=16, num_labels=5, use_auxiliary_head=False
+    )
+    return tf.UperNetForSemanticSegmentation(config)
+
+
+def mask2former():
+    sizes = dict.fromkeys(
+        ("feature_size", "mask_feature_size", "hidden_dim", "encoder_feedforward_dim", "dim_feedforward"), 32
+    )
+    layers = {"encoder_layers": 1, "decoder_layers": 3, "num_attention_heads": 2, "num_queries": 6, "num_labels": 5}
+    return tf.Mask2FormerForUniversalSegmentation(
+        tf.Mask2FormerConfig(backbone_config=tf.SwinConfig(**SWIN, **STAGES), **sizes, **layers)
+    )
+
+
+def maskformer():
+    decoder = tf.DetrConfig(d_model=32, decoder_layers=1, decoder_ffn_dim=32, decoder_attention_heads=2, num_queries=6)
+    config = tf.MaskFormerConfig(
+        backbone_config=tf.SwinConfig(**SWIN, **STAGES),
+        decoder_config=decoder,
+        fpn_feature_size=32,
+        mask_feature_size=32,
+    )
+    return tf.MaskFormerForInstanceSegmentation(config)
+
+
+def dpt():
+    backbone = tf.Swinv2Config(**SWIN, **STAGES)
+    return tf.DPTForDepthEstimation(
+        tf.DPTConfig(backbone_config=backbone, neck_hidden_sizes=[16, 32, 64, 128], fusion_hidden_size=16)
+    )
+
+
+def swin2sr():
+    config = tf.Swin2SRConfig(image_size=64, embed_dim=24, depths=[2], num_heads=[2], window_size=4, upscale=2)
+    return tf.Swin2SRForImageSuperResolution(config)
+
+
+def donut():
+    return tf.DonutSwinModel(tf.DonutSwinConfig(**SWIN | {"depths": [2, 2], "num_heads": [1, 2]}))
+
+
+def grounding_dino():
+    text = tf.BertConfig(
+        vocab_size=1100, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
+    )
+    config = tf.GroundingDinoConfig(
+        backbone_config=tf.SwinConfig(**SWIN, out_indices=[2, 3, 4]),
+        text_config=text.to_dict(),
+        **dict.fromkeys(("d_model", "encoder_ffn_dim", "decoder_ffn_dim"), 32),
+        **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), 2),
+        **{"encoder_layers": 1, "decoder_layers": 2, "num_queries": 12, "max_text_len": 16},
+    )
+    return tf.GroundingDinoForObjectDetection(config)
+
+
+def timm_features():
+    options = {"img_size": 64, "window_size": 4, "embed_dim": 16, "depths": (2, 1, 1, 1), "num_heads": (1, 2, 2, 4)}
+    return timm.create_model("swin_tiny_patch4_window7_224", features_only=True, **options)
+
+
+class Headed(nn.Module):
+    """A Swin under a two-layer head."""
+
+    def __init__(self, swin=None, width=64):
+        super().__init__()
+        self.swin = swin or small_swin(num_classes=0)
+        self.head = nn.Sequential(nn.Linear(width, 24), nn.ReLU(), nn.Linear(24, 3))
+
+    def forward(self, x):
+        return self.head(self.swin(x))
+
+
+def over_timm():
+    return Headed(small_swin(size=64, num_classes=0))
+
+
+def over_torchvision():
+    swin = torchvision_swin(2, window=4)
+    swin.head = nn.Identity()
+    return Headed(swin)
+
+
+def seeded(build):
+    torch.manual_seed(0)
+    return randomised(build())
