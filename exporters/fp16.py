@@ -66,6 +66,9 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
             computed = [value for value in node.inputs if value in copies and value not in constants]
             follows = computed and all(next(iter(copies[value])) == _HALF for value in computed)
             full = full or not (follows and node.op_type in _FOLLOWERS)
+        elif str(node.name).startswith(TRACED):  # TensorRT fails to build an attention with a cast after its softmax.
+            sources = (value.producer() for value in node.inputs if value in copies and _HALF not in copies[value])
+            full = full or any(source and source.op_type == "Softmax" for source in sources)
         element = _FULL if full or captured.intersection(node.outputs) else _HALF
         for slot, value in enumerate(node.inputs):
             if value in copies:

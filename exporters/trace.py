@@ -169,7 +169,8 @@ class _Root(nn.Module):
 def _guarded(y: Tensor, sizes: list[Tensor]) -> Tensor:
     """`y`, in a graph that fails if one of these changes, as the model would then take another path."""
     changes = [(size.float() != torch.from_numpy(size.float().numpy().copy())).long().sum() for size in sizes]
-    return y.unsqueeze(0).reshape(1 + 2 * torch.stack(changes).sum(), *y.shape).squeeze(0)
+    copies: Any = 1 + torch.stack(changes).sum()
+    return y.unsqueeze(0).reshape(copies, *y.shape).squeeze(0)
 
 
 def _describe_placeholders(graph: ir.Graph, placed: dict[str, tuple[int, ...]], signature: Signature) -> None:

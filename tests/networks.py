@@ -1,5 +1,6 @@
 """Tiny seeded models with Swin inside, each built by its own library."""
 
+from torchvision.models.swin_transformer import SwinTransformerBlock
 import timm
 import torch
 import transformers as tf
@@ -103,3 +104,26 @@ def over_torchvision():
 def seeded(build):
     torch.manual_seed(0)
     return randomised(build())
+
+
+class Restorer(nn.Module):
+    """Blocks outside any backbone, called as SwinIR and Swin-Unet call theirs: with tokens and their grid."""
+
+    class Layer(nn.Module):
+        def __init__(self, shift):
+            super().__init__()
+            self.block = SwinTransformerBlock(16, 2, [4, 4], [shift, shift])
+
+        def forward(self, tokens, grid):
+            return self.block(tokens.unflatten(1, grid)).flatten(1, 2)
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(3, 16, 3, padding=1), nn.Conv2d(16, 3, 3, padding=1)
+        self.layers = nn.ModuleList([self.Layer(0), self.Layer(2)])
+
+    def forward(self, x):
+        tokens = self.first(x).flatten(2).mT
+        for layer in (*self.layers, self.layers[0]):
+            tokens = layer(tokens, x.shape[2:])
+        return x + self.last(tokens.mT.unflatten(2, x.shape[2:]))

@@ -1,0 +1,218 @@
+"""Whole models, against the libraries that define them."""
+
+import json
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+
+import swin_deploy
+from swin_deploy import GateError, InputError
+from swin_deploy.eager.network import call
+from swin_deploy.gpu.flavours import installed_flavours
+from swin_deploy.kernels import instruction_set
+from tests import networks
+from tests.models import hf_swin, noise, small_swin
+from tests.networks import PROMPT, Headed, seeded
+
+needs_tensorrt = pytest.mark.skipif(not installed_flavours(), reason="TensorRT is not installed")
+
+
+def sqnr(wanted, actual):
+    wanted, actual = (np.nan_to_num(np.asarray(y, np.float64), neginf=0) for y in (wanted, actual))
+    return 10 * np.log10((np.square(wanted).sum() + 1e-30) / (np.square(wanted - actual).sum() + 1e-45))
+
+
+def export(model, folder, **options):
+    return swin_deploy.export(model, folder / "bundle", **{"outputs": "model", "size": 32} | options)
+
+
+def worst(bundle, model, size, batch=1, **inputs):
+    """The least SQNR of any output, on an input that the export never saw."""
+    x = noise(size, batch)
+    with torch.no_grad():
+        wanted = call(model, {"pixel_values": torch.from_numpy(x), **inputs}, {})
+    outputs = swin_deploy.load(bundle.path, threads=1).run(x, **{name: y.numpy() for name, y in inputs.items()})
+    assert list(outputs) == list(wanted)
+    return min(sqnr(wanted[name], outputs[name]) for name in wanted)
+
+
+class Finishing(Headed):
+    """A classifier with one more step."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.last = type("Step", (nn.Module,), {"forward": lambda _, y: step(y)})()
+
+    def forward(self, x):
+        return self.last(super().forward(x))
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("upernet", "logits"),
+        ("mask2former", "masks_queries_logits"),
+        ("maskformer", "class_queries_logits"),
+        ("dpt", "predicted_depth"),
+        ("swin2sr", "reconstruction"),
+        ("donut", "pooler_output"),
+        ("timm_features", "output_3"),
+        ("over_timm", "output"),
+        ("over_torchvision", "output"),
+        ("Restorer", "output"),
+    ],
+)
+def test_every_block_is_replaced_and_every_output_matches(name, output, tmp_path):
+    model = seeded(getattr(networks, name))
+    before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    bundle = export(model, tmp_path, size=64, batch="1:2:3")
+    manifest = bundle.manifest
+    assert output in manifest.signature.outputs
+    assert (manifest.opset, manifest.format_version > 2) == (17, True)
+    assert [part for part in manifest.whole.parts if part.reason] == []
+    assert worst(bundle, model, (64, 64), batch=3) > 80
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not any(part._forward_hooks or "forward" in vars(part) for part in model.modules())
+
+
+def test_grounding_dino_follows_another_prompt(tmp_path):
+    model = seeded(networks.grounding_dino)
+    bundle = export(model, tmp_path, size=128, example_inputs=PROMPT)
+    other = {"input_ids": torch.tensor([[101, 5, 1012, 6, 7, 8, 1012, 102]]), "attention_mask": torch.ones(1, 8).long()}
+    assert worst(bundle, model, (128, 128), **other) > 80
+    with pytest.raises(InputError, match="input_ids"):
+        swin_deploy.load(bundle.path).run(noise((128, 128), 1))
+
+
+@pytest.mark.parametrize(("name", "precision", "least"), [("mask2former", "fp32", 80), ("upernet", "int8", 25)])
+def test_a_range_of_sizes(name, precision, least, tmp_path):
+    model = seeded(getattr(networks, name))
+    bundle = export(model, tmp_path, size="64:80:112", precision=precision)
+    for size in ((64, 112), (71, 93), (101, 66)):
+        assert worst(bundle, model, size) > least
+
+
+def test_a_branch_on_the_size_is_never_frozen_silently(tmp_path):
+    class Branching(networks.Restorer):
+        def forward(self, x):
+            return super().forward(x) * (2 if x.shape[2] == self.special else 1)
+
+    model = seeded(Branching)
+    model.special = 48
+    with pytest.raises(InputError, match=r"becomes a Python value in the model \(line \d+ of test_whole.py"):
+        export(model, tmp_path, size="16:24:48")
+    model.special = 0
+    tried = {height for height, _ in export(model, tmp_path, size="16:24:48").manifest.signature.trials}
+    model.special = max(set(range(16, 48)) - tried)
+    runner = swin_deploy.load(export(model, tmp_path, size="16:24:48").path)
+    with pytest.raises(InputError, match="The graph fails"):
+        runner.run(noise((model.special, 20), 1))
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_every_command_takes_a_whole_model(precision, cli, photos, tmp_path):
+    model, bundle = seeded(networks.upernet), tmp_path / "bundle"
+    model.save_pretrained(source := tmp_path / "source")
+    options = ("--size", 64, "--precision", precision, "--batch", "1:2:4", "--input-type", "uint8")
+    cli("export", "--model", source, "--outputs", "model", "--output", bundle, *options)
+    assert "Replaced 5 of 5 Swin blocks" in cli("inspect", bundle).stdout
+    if precision == "int8":
+        assert ("fused kernels" in swin_deploy.load(bundle).path) == bool(instruction_set())
+        assert "Replaced 5 of 5" in cli("inspect", source, "--outputs", "model", "--size", 64).stdout
+        assert "logits" in json.loads(cli("predict", bundle, photos / "0", "--json").stdout)[0]["outputs"]
+        cli("report", bundle, "--data", photos / "0", "--seconds", 0.01, "--output", tmp_path / "report.html")
+        assert "UperNet" in (tmp_path / "report.html").read_text()
+        cli("triton", bundle, "--output", tmp_path / "models")
+        assert "dims: [5, 64, 64]" in (tmp_path / "models/swin/config.pbtxt").read_text()
+        cli("bench", bundle, "--seconds", 0.01)
+    assert swin_deploy.verify(bundle, photos / "0").passed
+    with pytest.raises(InputError):
+        swin_deploy.verify(bundle, photos / "0", model=networks.randomised(model, 1))
+
+
+@needs_tensorrt
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_tensorrt_builds(precision, photos, tmp_path):
+    options = {"backend": "tensorrt", "precision": precision, "calibration_data": photos / "0"}
+    bundle = export(seeded(Headed), tmp_path, **options)
+    assert bundle.manifest.engine.fused_attentions == 4
+    kinds = {node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node}
+    assert ("QuantizeLinear" in kinds) == (precision == "int8")
+
+
+def test_a_changed_block_stays_traced(tmp_path):
+    model = seeded(Headed)
+    model.swin.layers[0].blocks[1].mlp.act = nn.Hardswish()
+    bundle = export(model, tmp_path)
+    assert bundle.manifest.whole.summary[0].startswith("Replaced 3 of 4 Swin blocks")
+    assert "swin.layers.0.blocks.1; no dialect's rules reproduce" in bundle.manifest.whole.summary[1]
+    assert worst(bundle, model, (32, 32)) > 80
+
+
+@pytest.mark.parametrize(
+    "step", [lambda y: y if y.sum() > 0 else -y, lambda y: y / y.max().item(), lambda y: torch.fft.fft(y).real]
+)
+def test_what_cannot_be_traced_is_named(step, tmp_path, capfd):
+    with pytest.raises(InputError, match="The submodule last cannot be traced"):
+        export(seeded(lambda: Finishing(step)), tmp_path)
+    assert list(tmp_path.iterdir()) == []
+    assert capfd.readouterr().out == ""
+
+
+def test_a_trace_that_is_not_the_model_is_refused(tmp_path):
+    with pytest.raises(GateError, match="randomness"):
+        export(seeded(lambda: Finishing(lambda y: y + float(np.random.default_rng().normal()))), tmp_path)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_choices_pass_though_rounding_tips_them(tmp_path):
+    def ranked(y):
+        near_ties = y.repeat(1, 40) * torch.linspace(-1, 1, 120).roll(7)
+        return dict(zip(("values", "order"), near_ties.topk(100), strict=True))
+
+    bundle = export(seeded(lambda: Finishing(ranked)), tmp_path, precision="int8")
+    ports = bundle.manifest.signature.ports
+    assert (ports["order"].dtype, ports["order"].after_choice, ports["values"].after_choice) == ("int64", True, False)
+    assert any("order differs" in note for note in bundle.manifest.parity.notes)
+    assert swin_deploy.verify(bundle.path).passed
+
+
+def test_a_deep_head_is_told_the_remedy_and_it_works(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").write_text("from tests.networks import *\ndef build(): return seeded(Headed)\n")
+    assert "--outputs model" in cli("export", "--model", "mine.py:build", "--outputs", "logits", status=2).output
+    cli("export", "--model", "mine.py:build", "--outputs", "model", "--labels", labels(tmp_path))
+    assert swin_deploy.load("bundle").manifest.scores == "output"
+
+
+def labels(folder):
+    (folder / "labels.txt").write_text("a\nb\nc\n")
+    return folder / "labels.txt"
+
+
+@pytest.mark.parametrize("library", ["timm", "transformers"])
+def test_the_embedding_is_the_librarys_pooled_vector(library, tmp_path):
+    model, x = small_swin() if library == "timm" else hf_swin(size=32, window=4, depths=[2], num_heads=[1]), noise((32, 32), 1)
+    with torch.no_grad():
+        image = torch.from_numpy(x)
+        pooled = model.forward_head(model.forward_features(image), True) if library == "timm" else model.swin(image)[1]
+    outputs = swin_deploy.load(export(model, tmp_path, outputs="logits,embedding").path).run(x)
+    assert list(outputs) == ["logits", "embedding"]
+    assert sqnr(pooled, outputs["embedding"]) > 100
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"outputs": "model,logits"}, "model"),
+        ({"outputs": "logits", "example_inputs": {"a": 1}}, "is for a whole model"),
+        ({"example_inputs": {"nothing": np.zeros(1)}}, "nothing"),
+        ({"window": 4}, "--window"),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(options, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        export(seeded(Headed), tmp_path, **options)
