@@ -3,6 +3,7 @@
 import os
 import platform
 import runpy
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,10 +21,16 @@ REQUIRED = bool(os.environ.get("SWIN_DEPLOY_REQUIRE_KERNELS"))
 AVX512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 ISA_FLAGS = {
     "isa_avx2.cpp": ["-mavx2", "-mfma"],
+    "isa_avx_vnni.cpp": ["-mavx2", "-mfma", "-mavxvnni"],
     "isa_avx512.cpp": AVX512,
     "isa_avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
     "isa_amx.cpp": [*AVX512, "-mavx512vnni"],
 }
+
+
+def sources_for(machine: str) -> list[Path]:
+    """Every instruction set with flags of its own is one of x86's."""
+    return sorted(path for path in SOURCES.glob("*.cpp") if machine == "x86_64" or path.name not in ISA_FLAGS)
 
 
 class BuildKernels(build_ext):
@@ -35,8 +42,13 @@ class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
         runpy.run_path(str(CONTRACT))["write_header"](Path(self.build_temp))
 
+        # GCC knows AVX-VNNI from version 11.
+        probe = [*self.compiler.compiler_so, "-mavxvnni", "-E", "-xc++", os.devnull]
+        unknown = ["-mavxvnni"] if subprocess.run(probe, capture_output=True).returncode else []
+
         def compile_one(source: str) -> str:
             flags = FLAGS + ISA_FLAGS.get(Path(source).name, []) + ["-Werror"] * REQUIRED
+            flags = [flag for flag in flags if flag not in unknown]
             return self.compiler.compile(
                 [source], self.build_temp, include_dirs=[self.build_temp], extra_postargs=flags
             )[0]
@@ -48,11 +60,11 @@ class BuildKernels(build_ext):
 
 KERNELS = Extension(
     "swin_deploy.kernels.libswin_deploy_kernels",
-    sorted(map(str, SOURCES.glob("*.cpp"))),
+    list(map(str, sources_for(platform.machine()))),
     depends=sorted(map(str, [CONTRACT, *SOURCES.glob("*.h")])),
     optional=not REQUIRED,
 )
-SUPPORTED = sys.platform == "linux" and platform.machine() == "x86_64"
+SUPPORTED = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 
 if __name__ == "__main__":  # The tests read the flags above.
     setup(ext_modules=[KERNELS] if SUPPORTED else [], cmdclass={"build_ext": BuildKernels})

@@ -10,14 +10,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from swin_deploy.exporters.halves import HEADROOM as HEADROOM
+from swin_deploy.exporters.halves import HIGHEST, cast, halve_fused, survives
 from swin_deploy.exporters.layers import KEEP_FP32
+from swin_deploy.kernels.contract import DOMAIN
 from swin_deploy.values.network import TRACED
 
-# Images that were not measured may give larger values, so stay this far below the largest FP16 number.
-HEADROOM = 4
-_HIGHEST = float(np.finfo(np.float16).max) / HEADROOM
-# A tensor whose peak is below this has most of its values among the subnormals.
-_LOWEST = 2.0**-11
 # A traced model also computes coordinates and sizes in floats. So only its products become FP16, and these
 # operators where all that they read already is.
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
@@ -31,7 +29,7 @@ _HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
 def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.ModelProto, list[str]]:
     """Return the FP16 graph, and the tensors that were kept in FP32 for their range.
 
-    `peaks` has the largest magnitude of each float tensor that a node computes.
+    `peaks` has the largest magnitude of each float tensor that a node computes, inside fused nodes too.
     """
     result = ir.from_proto(model)
     graph = result.graph
@@ -40,8 +38,17 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
         for value in graph.initializers.values()
         if value.const_value is not None and value.const_value.dtype == _FULL
     }
-    unsafe = {name for name, peak in peaks.items() if not (peak == 0 or _LOWEST <= peak <= _HIGHEST)}
-    unsafe |= {str(value.name) for value, array in constants.items() if np.abs(array).max(initial=0) > _HIGHEST}
+    unsafe = {name for name, peak in peaks.items() if not survives(peak)}
+    unsafe |= {str(value.name) for value, array in constants.items() if np.abs(array).max(initial=0) > HIGHEST}
+
+    def all_safe(node: ir.Node) -> bool:
+        outside = {value.name for value in (*node.inputs, *node.outputs) if value}
+        return not any(name in outside or name.startswith(f"{node.name}/") for name in unsafe)
+
+    halve_fused(result, all_safe)
+    # A fused node takes and gives float32. Around FP16 operators, ONNX Runtime drops each pair of casts that meet.
+    fused = {node for node in graph if node.domain == DOMAIN or node.op_type == "If"}
+    constants = {value: array for value, array in constants.items() if value.is_initializer()}
     # Opset 19 is the first whose Q/DQ takes FP16.
     pinned = {"Cast", "Shape"} | ({"QuantizeLinear", "DequantizeLinear"} if graph.opset_imports[""] < 19 else set())
     # Each float tensor, in the element types that it exists in so far.
@@ -55,13 +62,14 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
                 copy.const_value = ir.tensor(constants[value].astype(element.numpy()), name=copy.name)
                 graph.register_initializer(copy)
             else:
-                graph.insert_before(reader, _cast(value, copy, element))
+                graph.insert_before(reader, cast(value, copy, element))
         return copies[value][element]
 
     captured = {value for node in graph.all_nodes() if node.graph is not graph for value in node.inputs}
     for node in list(graph):
         names = {value.name for value in (*node.inputs, *node.outputs) if value}
         full = node.op_type in pinned or f"/{KEEP_FP32}/" in str(node.name) or bool(unsafe & names)
+        full = full or node in fused or not fused.isdisjoint(node.successors())
         if str(node.name).startswith(TRACED) and node.op_type not in _PRODUCTS:
             computed = [value for value in node.inputs if value in copies and value not in constants]
             follows = computed and all(next(iter(copies[value])) == _HALF for value in computed)
@@ -83,12 +91,7 @@ def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.Model
                 published = copies[output][_FULL] = ir.val(output.name, _FULL, output.shape)
                 graph.outputs[graph.outputs.index(output)] = published
                 output.name, output.dtype = f"{output.name}/fp16", _HALF
-                graph.insert_after(node, _cast(output, published, _FULL))
+                graph.insert_after(node, cast(output, published, _FULL))
     for value in constants.keys() - captured:
         del graph.initializers[str(value.name)]
     return ir.to_proto(result), sorted(unsafe)
-
-
-def _cast(source: ir.Value, result: ir.Value, element: ir.DataType) -> ir.Node:
-    result.dtype, result.shape = element, source.shape
-    return ir.node("Cast", [source], {"to": element}, outputs=[result], name=result.name)

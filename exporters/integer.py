@@ -6,12 +6,12 @@ so a stock session folds them when it loads the graph.
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLayers
 from swin_deploy.exporters.packing import pack_linear
+from swin_deploy.exporters.panels import unpack_qkv
 from swin_deploy.kernels.contract import PANEL, QUAD
 from swin_deploy.static.model import Block
 from swin_deploy.values.spec import Array
@@ -27,22 +27,8 @@ class IntegerLayers(FloatLayers):
         return g.op("Add", g.op("Mul", y, size) if size else y, bias)
 
     def qkv(self, g: Graph, x: str, block: Block) -> list[str]:
-        """The outputs are stored head by head, so that a kernel computes one head from one slab."""
-        name, width, heads = f"{block.name}.qkv", block.stage.width, block.stage.heads
-        order = np.arange(3 * width).reshape(3, heads, -1).swapaxes(0, 1).ravel()
-        bias = self.weights.get(f"{name}.bias")
-        layer = self._unpack(g, name, self.weights[f"{name}.weight"][order], None if bias is None else bias[order])
-        leading: list[list[int]] = [[width], [], []]
-        by_head = [g.op("Reshape", t, [*lead, heads, 3, -1]) for t, lead in zip(layer, leading, strict=True)]
-        quantised = _quantise(g, x)
-        results = []
-        for part in range(3):
-            columns = (g.op("Gather", tensor, [part], axis=-2) for tensor in by_head)
-            matrix, scale, offset = (
-                g.op("Reshape", t, [*lead, width]) for t, lead in zip(columns, leading, strict=True)
-            )
-            results.append(g.op("Add", _multiply(g, quantised, matrix, scale), offset))
-        return results
+        quantised, parts = _quantise(g, x), unpack_qkv(g, self.weights, block, self._unpack)
+        return [g.op("Add", _multiply(g, quantised, matrix, scale), bias) for matrix, scale, bias in parts]
 
     def _unpack(self, g: Graph, name: str, weight: Array, bias: Array | None) -> list[str]:
         """The integer matrix [inputs, outputs], its scales and its bias."""

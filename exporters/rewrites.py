@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 class Rewrites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is Tensor.mT:
+            return args[0].transpose(-1, -2)
         return _REWRITES.get(getattr(func, "__name__", ""), func)(*args, **kwargs or {})
 
 

@@ -108,7 +108,7 @@ def load(bundle: _Path, *, threads: int | None = None, provider: str | None = No
     """Open a bundle for inference, without importing torch.
 
     `provider` is `cpu`, `cuda` or `tensorrt`; the default follows the bundle's backend, and a missing one is
-    an error. `kernels=False` runs an INT8 bundle's standard operators. `runner.path` says what runs.
+    an error. `kernels=False` runs the standard operators. `runner.path` says what runs.
     """
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.runners import open_runner

@@ -1,10 +1,10 @@
 """Tiny seeded models with Swin inside, each built by its own library."""
 
-from torchvision.models.swin_transformer import SwinTransformerBlock
 import timm
 import torch
 import transformers as tf
 from torch import nn
+from torchvision.models.swin_transformer import SwinTransformerBlock
 
 from tests.models import randomised, small_swin, torchvision_swin
 

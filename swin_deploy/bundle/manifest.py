@@ -57,7 +57,10 @@ class Source:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`min_sqnr` is the limit that export applied, and `sample_min_sqnr` the one for the stored samples."""
+    """`min_sqnr` is the limit that export applied, and `sample_min_sqnr` the one for the stored samples.
+
+    `fused_nodes` is false for FP32 and FP16 bundles of earlier releases, which had none.
+    """
 
     source: Source
     signature: Signature
@@ -76,6 +79,7 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)
     task: Task = "single-label"
     whole: Whole | None = None
+    fused_nodes: bool = False
 
     @property
     def scores(self) -> str | None:
@@ -92,6 +96,8 @@ class Manifest:
         """The oldest format whose readers understand this bundle."""
         if self.signature.kinds not in (("logits",), ("features",)):
             return 3
+        if self.half and self.fused:  # An earlier `verify` would not look inside the nodes for overflow.
+            return 3
         settings = self.preprocessing
         new_pixels = settings.resize in ("squash-crop", "border") or settings.width_fraction or settings.full_scale
         new_head = self.task != "single-label" or self.source.overrides.get("pooling") == "max"
@@ -99,7 +105,8 @@ class Manifest:
 
     @property
     def recipe(self) -> Recipe:
-        return recipe_for(self.backend, self.precision)
+        recipe = recipe_for(self.backend, self.precision)
+        return recipe if self.fused_nodes else recipe.unfused
 
     @property
     def fused(self) -> bool:

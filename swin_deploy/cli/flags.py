@@ -15,7 +15,7 @@ Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document and nothing else.")
 provider = click.option("--provider", type=click.Choice(PROVIDERS), help="Default: the bundle's backend.")
-kernels = click.option("--kernels/--no-kernels", default=True, help="Use the fused INT8 kernels where they suit.")
+kernels = click.option("--kernels/--no-kernels", default=True, help="Use the fused kernels where they suit.")
 threads = click.option("--threads", type=click.IntRange(1, MAX_THREADS), help="Default: all cores.")
 data = click.option("--data", type=PATH, help="Folder of images to compare with eager PyTorch on.")
 moved_model = click.option(

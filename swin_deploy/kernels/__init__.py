@@ -1,4 +1,4 @@
-"""The custom-op library that runs an INT8 graph's fused nodes inside ONNX Runtime."""
+"""The custom-op library that runs a graph's fused nodes inside ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import ctypes
 import functools
 import os
 import pkgutil
+import platform
+import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,11 +16,12 @@ from typing import TypeVar
 from swin_deploy.errors import UnavailableError
 from swin_deploy.kernels.contract import DOMAIN as DOMAIN
 from swin_deploy.kernels.contract import OPERATORS
+from swin_deploy.support.progress import log
 
 T = TypeVar("T")
 
 LIBRARY_NAME = "libswin_deploy_kernels.so"
-REBUILD = "Install a C++17 compiler (apt install g++) and reinstall swin-deploy on x86-64 Linux."
+REBUILD = "On x86-64 Linux, install the manylinux wheel, or a C++17 compiler (apt install g++) and then reinstall."
 
 
 def kernel_library_path() -> Path:
@@ -32,6 +35,15 @@ def instruction_set() -> str | None:
     """Which kernels a new session would get, or None if there is no library or the CPU does not suit."""
     library = _library()
     return (library.swin_deploy_instruction_set() or b"").decode() or None if library else None
+
+
+@functools.cache
+def warn_if_missing() -> None:
+    """pip hides a failed build of the library, so say it once in a process, where a remedy exists."""
+    if (sys.platform, platform.machine()) == ("linux", "x86_64") and not _library():
+        log.warning(
+            "swin-deploy was installed without its fused kernels, so slower standard operators run. %s", REBUILD
+        )
 
 
 def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:

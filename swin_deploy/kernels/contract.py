@@ -14,13 +14,17 @@ DOMAIN = "ai.swin_deploy"
 PANEL = 16  # outputs stored side by side
 QUAD = 4  # inputs that one dot-product instruction consumes
 GROUP = 384  # inputs that share one activation scale
+FLOAT, HALF = "Float", "Half"  # prefix the operators whose weights are float32 and float16; the others' are int8
+WIDENED = "Widened"  # the variant whose standard operators compute in float32 from float16 weights
 
-# Each kind of input is one or more tensors, by suffix and element type: f is float, b is int8 and i is int32.
+# Each kind of input is some tensors, by suffix and element type: f is float, h is float16, b is int8, i is int32.
 _TENSORS = {
     "FloatInput": {"": "f"},
     "IndexInput": {"": "i"},
     "AffineInput": {"weight": "f", "bias": "f"},
     "PackedInput": {"weight": "b", "scale": "f", "bias": "f", "sums": "f"},
+    "FloatPanelsInput": {"weight": "f", "bias": "f"},
+    "HalfPanelsInput": {"weight": "h", "bias": "f"},
 }
 
 
@@ -52,19 +56,28 @@ _WINDOWS = {
     "kinds": "IndexInput",
     "logit_scale": "FloatInput",
 }
+
+
+def _layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) -> dict[str, Operator]:
+    shapes = tuple(body + shape for body in bodies for shape in ("", "Shifted", "Padded", "ShiftedPadded"))
+    x = {"x": "FloatInput"}
+    return {
+        f"{prefix}Attention": Operator(
+            x | {"norm1": "AffineInput", "qkv": linear, "proj": linear} | _WINDOWS, shapes, in_place=True
+        ),
+        f"{prefix}Mlp": Operator(x | {"norm2": "AffineInput", "fc1": linear, "fc2": linear}, bodies, True),
+        f"{prefix}Merge": Operator(
+            x | {"norm": "AffineInput", "reduction": linear, "gather": "IndexInput"},
+            tuple(body + shape for body in bodies for shape in ("", "Padded")),
+        ),
+    }
+
+
 OPERATORS = {
     "Embed": Operator({"x": "FloatInput", "norm": "AffineInput", "proj": "AffineInput"}),
-    "Attention": Operator(
-        {"x": "FloatInput", "norm1": "AffineInput", "qkv": "PackedInput", "proj": "PackedInput", **_WINDOWS},
-        variants=("", "Shifted", "Padded", "ShiftedPadded"),
-        in_place=True,
-    ),
-    "Mlp": Operator(
-        {"x": "FloatInput", "norm2": "AffineInput", "fc1": "PackedInput", "fc2": "PackedInput"}, in_place=True
-    ),
-    "Merge": Operator(
-        {"x": "FloatInput", "norm": "AffineInput", "reduction": "PackedInput", "gather": "IndexInput"}, ("", "Padded")
-    ),
+    **_layers("", "PackedInput"),
+    **_layers(FLOAT, "FloatPanelsInput"),
+    **_layers(HALF, "HalfPanelsInput", ("", WIDENED)),
 }
 
 
@@ -81,7 +94,8 @@ def write_header(folder: Path) -> None:
         for field, kind in operator.inputs.items():
             lines.append(f"  {kind} {field}{{{', '.join(str(next(slots)) for _ in _TENSORS[kind])}}};")
         lines.append("};")
-        rest = f'"{"".join(operator.tensors.values())}", run_{name.lower()}, {str(operator.in_place).lower()}'
+        run = f"run_{name.removeprefix(FLOAT).removeprefix(HALF).lower()}<{name}Inputs>"
+        rest = f'"{"".join(operator.tensors.values())}", {run}, {str(operator.in_place).lower()}'
         entries += [f'{{"{variant}{name}", {rest}}}' for variant in operator.variants]
     lines += [f"constexpr size_t kOperatorCount = {len(entries)};", "}", f"#define SWIN_OPERATORS {', '.join(entries)}"]
     folder.mkdir(parents=True, exist_ok=True)

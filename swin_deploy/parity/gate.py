@@ -24,7 +24,7 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.values.measures import Tally, comparable
 from swin_deploy.values.options import Batch
-from swin_deploy.values.recipes import FP32, PROVIDER_ROUTES, RECIPES, Recipe, Route
+from swin_deploy.values.recipes import CPU_ROUTES, FP32, PROVIDER_ROUTES, RECIPES, Recipe, Route
 from swin_deploy.values.results import Check, StageResult
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays, Task
@@ -87,7 +87,9 @@ def bundle_paths(
                     raise  # This is the plan's own GPU, so an engine that does not load is no reason to skip.
                 paths["engine"] = f"the engine itself was not run, only its graph. {error}"
         # An FP32 graph on the CPU is the proof that the graph is the model, which no flag may weaken.
-        limits = dict.fromkeys(paths, min_sqnr) | ({"graph": max(min_sqnr, FP32.outputs)} if recipe.exact else {})
+        limits = {
+            route: max(min_sqnr, FP32.outputs) if recipe.exact and route in CPU_ROUTES else min_sqnr for route in paths
+        }
         yield [Candidate(title(recipe, route), paths[route], limits[route], min_agreement, route) for route in paths]
 
 
@@ -118,7 +120,7 @@ def cpu_runner(bundle: Bundle, kernels: bool, model: bytes | None = None) -> Onn
 
 def title(recipe: Recipe, route: Route) -> str:
     how = {
-        "graph": STANDARD if recipe.fused else "ONNX Runtime CPU",
+        "graph": STANDARD if recipe.layers == "fused" else "ONNX Runtime CPU",
         "kernels": "fused kernels",
         "cuda": "ONNX Runtime CUDA",
     }

@@ -52,7 +52,7 @@ def _score(
 ) -> dict[Route, list[Score]]:
     manifest, signature = bundle.manifest, bundle.manifest.signature
     model = onnx.load(bundle.path / MODEL)
-    fused = {node.output[0] for node in model.graph.node if node.domain == DOMAIN}
+    fused = {node.output[0]: node.op_type for node in model.graph.node if node.domain == DOMAIN}
     probed = with_outputs(model, [name for part, _ in parts for name in part.values], free=False)
     scores: dict[Route, list[Score]] = {}
     for route in routes:
@@ -65,7 +65,7 @@ def _score(
                 grids = _grids(network, signature, images.eager_input[:1], parts) if signature.sizes else {}
                 for part, cut in parts:
                     rounding = Rounding(cut.weights, cut.spec, manifest.recipe, scales)
-                    kernels = [runner.kernels if name in fused else None for name in part.values[1:]]
+                    kernels = [(runner.kernels, fused[n]) if n in fused else (None, "") for n in part.values[1:]]
                     for score in _steps(part, cut, grids.get(part.name, cut.grid), tensors, rounding, kernels):
                         at = f" at {size_text(size)}" if signature.sizes else ""
                         scores.setdefault(route, []).append(replace(score, place=score.place + at))
@@ -74,7 +74,7 @@ def _score(
 
 @torch.inference_mode()
 def _steps(
-    part: Part, cut: Cut, grid: Size, tensors: Arrays, rounding: Rounding, kernels: list[str | None]
+    part: Part, cut: Cut, grid: Size, tensors: Arrays, rounding: Rounding, kernels: list[tuple[str | None, str]]
 ) -> Iterator[Score]:
     exact, rounded = PlainCut(cut), PlainCut(cut)
     rounding.prepare(rounded)
@@ -85,7 +85,7 @@ def _steps(
         exact.halves(), rounded.halves(), results, kernels, strict=True
     ):
         wanted = step(given)
-        if linear := rounding.linear(own):
+        if linear := rounding.linear(*own):
             rounded.linear = linear
         maps = (given, wanted, rounded_step(given) if linear else wanted, given := result.reshape(wanted.shape))
         yield score_step(part.name, half, windows, rounding.recipe, *maps)

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 import onnx
+import onnx.inliner
 import onnx_ir as ir
 
 from swin_deploy.images.feed import Feed
@@ -51,9 +52,14 @@ def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = Fal
 def measure_peaks(
     model: onnx.ModelProto, element: int, feeds: Iterable[Feed], examples: Arrays | None = None
 ) -> dict[str, float]:
-    """The largest magnitude, over all images, of each computed tensor of this element type."""
+    """The largest magnitude, over all images, of each computed tensor of this element type.
+
+    The name of one inside a fused node starts with that of the node.
+    """
+    model, folded = _inlined(model) if model.functions else (model, set())
     types = {value.name: value.type.tensor_type.elem_type for value in (*model.graph.value_info, *model.graph.output)}
     names = [name for node in model.graph.node for name in node.output if types.get(name) == element]
+    names = [name for name in names if name not in folded]
     feeds = list(feeds)
     signature = feeds[0].signature
     session = open_session(with_outputs(model, names, peaks=True, free=not signature.whole), ranged=True)
@@ -64,3 +70,21 @@ def measure_peaks(
             inputs = {INPUT_NAME: x, **signature.repeated(examples or {}, len(x))}
             peaks = np.maximum(peaks, session.run([f"probe/{name}" for name in names], inputs))
     return dict(zip(names, peaks.tolist(), strict=True))
+
+
+def _inlined(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:
+    """The graph as a stock session runs it, and the tensors inside fused nodes that do not depend on the image."""
+    owners = {name: node for node in model.graph.node for name in node.output}
+    flat, renamed, owner = onnx.inliner.inline_local_functions(model), dict[str, str](), ""
+    for node in reversed(flat.graph.node):  # A function's result is its last node's.
+        if node.output[0] in owners:
+            owner = owners[node.output[0]].name
+        else:
+            renamed |= {name: f"{owner}/{name}" for name in node.output}
+    derived = {value.name for value in flat.graph.input} | owners.keys()
+    for node in flat.graph.node:
+        for names in (node.input, node.output):
+            names[:] = [renamed.get(name, name) for name in names]
+        if not derived.isdisjoint(node.input):
+            derived.update(node.output)
+    return onnx.shape_inference.infer_shapes(flat), set(renamed.values()) - derived

@@ -14,7 +14,7 @@ from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import QuantisedLinear
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.exporters.packing import integer_weights
-from swin_deploy.kernels.contract import GROUP
+from swin_deploy.kernels.contract import FLOAT, GROUP, HALF
 from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.spec import Arrays, Spec
 
@@ -39,11 +39,14 @@ class Rounding:
             model.before_norm = _half
             model.weights |= {name: _half(t) for name, t in model.weights.items() if t.ndim != 2}
 
-    def linear(self, kernels: str | None) -> Linear | None:
-        """A layer as these kernels or else the standard operators compute it, or None if nothing is rounded."""
-        if self.recipe.layers == "fused":
+    def linear(self, kernels: str | None, operator: str = "") -> Linear | None:
+        """A layer as these kernels or else the standard operators compute it, or None if nothing is rounded.
+
+        `operator` names the fused node that holds it, if any. int16 rounds about as finely as FP16.
+        """
+        if self.recipe.layers == "fused" and not (HALF in operator or FLOAT in operator):
             return partial(self._dynamic, kernels=kernels)
-        return self._static if self.recipe.half else None
+        return self._static if self.recipe.half or HALF in operator else None
 
     def _dynamic(self, x: Tensor, name: str, kernels: str | None) -> Tensor:
         kind = name.rpartition(".")[2]

@@ -17,7 +17,7 @@ from torch import Tensor
 from swin_deploy.parity.gate import NO_KERNELS, title
 from swin_deploy.static.geometry import Windows
 from swin_deploy.values.measures import decibels
-from swin_deploy.values.recipes import Recipe, Route
+from swin_deploy.values.recipes import CPU_ROUTES, Recipe, Route
 from swin_deploy.values.results import StageResult
 from swin_deploy.values.spec import Array
 
@@ -45,7 +45,7 @@ def block_stages(
     recipe: Recipe, has_scales: bool, score: Callable[[Sequence[Route]], dict[Route, list[Score]]]
 ) -> list[StageResult]:
     """One stage for each path on the CPU. An engine does not show its blocks, so its graph stands for it."""
-    routes = [route for route in recipe.paths if route in ("graph", "kernels")]
+    routes = [route for route in recipe.paths if route in CPU_ROUTES]
     if recipe.calibrated and not has_scales:
         reason, scores = "this bundle does not store its scales; export it again", {}
     else:

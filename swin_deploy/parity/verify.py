@@ -19,7 +19,7 @@ from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.guesses import basis_of
 from swin_deploy.values.network import Network
 from swin_deploy.values.options import Depth, Limits, reject_unknown
-from swin_deploy.values.recipes import FP32
+from swin_deploy.values.recipes import CPU_ROUTES, FP32
 from swin_deploy.values.results import BlockResult, ParityReport, StageResult
 
 
@@ -94,7 +94,7 @@ def verify_bundle(
 
 def _sample_limit(manifest: Manifest, path: gate.Candidate, wanted: float) -> float:
     """An FP32 graph keeps its own limit, less the allowance that it may have needed at export."""
-    if not (manifest.recipe.exact and path.route == "graph"):
+    if not (manifest.recipe.exact and path.route in CPU_ROUTES):
         return wanted
     sound = manifest.min_sqnr >= FP32.outputs
     return max(

@@ -113,10 +113,10 @@ def _follow(
     shifted = {block_name(i, j) for i, stage in enumerate(spec.stages) for j in range(1, stage.depth, 2)}
     ends = {block_name(i, stage.depth - 1): i for i, stage in enumerate(spec.stages)}
     for (name, half, stage, step), (*_, rounded_step), value in zip(steps, rounded.half_steps(), values, strict=True):
-        producer = value.producer()
+        operator = node.op_type if (node := value.producer()) and node.domain == DOMAIN else ""
         for trace in traces:
             given, wanted = trace.stream, step(trace.stream)
-            if linear := rounding.linear(trace.kernels if producer and producer.domain == DOMAIN else None):
+            if linear := rounding.linear(trace.kernels if operator else None, operator):
                 rounded.linear = linear
             trace.stream = torch.from_numpy(trace.tensors.pop(f"probe/{value.name}")).reshape(wanted.shape)
             maps = (given, wanted, rounded_step(given) if linear else wanted, trace.stream)

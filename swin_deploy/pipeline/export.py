@@ -158,6 +158,7 @@ def _publish(
         tools=_tool_versions(),
         min_sqnr=min_sqnr,
         sample_min_sqnr=min_sqnr,
+        fused_nodes=bool(graphs.final.functions),
         kept_in_fp32=graphs.kept_in_fp32,
         calibration=graphs.calibration.summary if graphs.calibration else None,
         **facts,

@@ -12,7 +12,7 @@ from swin_deploy.calibration.cache import Calibration
 from swin_deploy.calibration.qdq import QdqLayers
 from swin_deploy.exporters.bias_column import BiasColumnLayers
 from swin_deploy.exporters.fp16 import to_fp16
-from swin_deploy.exporters.fused import FusedLayers
+from swin_deploy.exporters.fused import FusedFloatLayers, FusedLayers
 from swin_deploy.exporters.layers import FloatLayers
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.probes import measure_peaks
@@ -93,6 +93,7 @@ def _halve(job: Job, graphs: Graphs) -> Graphs:
 _LAYERS: dict[Layers, Callable[[Job, StaticSwin], FloatLayers]] = {
     "float": lambda job, static: FloatLayers(static, job.request.lowering),
     "bias-column": _bias_column,
+    "fused-float": lambda job, static: FusedFloatLayers(static),
     "fused": lambda job, static: FusedLayers(static, single_image=job.feed.signature.batch.max == 1),
     "qdq": lambda job, static: QdqLayers(static, job.request.lowering, job.calibration),
 }

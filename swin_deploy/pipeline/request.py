@@ -32,11 +32,12 @@ class Request:
 
     @property
     def recipe(self) -> Recipe:
-        return recipe_for(self.graph.backend, self.graph.precision)
+        recipe = recipe_for(self.graph.backend, self.graph.precision)
+        return recipe.unfused if self.graph.lowering == "slices" else recipe
 
     @property
     def lowering(self) -> Lowering:
-        return self.graph.lowering or ("gather" if self.sizes else self.recipe.lowerings[0])
+        return self.graph.lowering or self.recipe.lowerings[0]
 
     @property
     def sizes(self) -> SizeRange | None:

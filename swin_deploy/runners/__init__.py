@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError
+from swin_deploy.kernels import warn_if_missing
 from swin_deploy.runners.base import Runner
 from swin_deploy.values.options import MAX_THREADS, PROVIDERS
 
@@ -27,4 +28,6 @@ def open_runner(
         return TensorRTRunner(bundle)
     from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 
+    if kernels and provider == "cpu" and bundle.manifest.fused:
+        warn_if_missing()
     return OnnxRuntimeRunner(bundle, threads=threads, provider=provider, kernels=kernels)

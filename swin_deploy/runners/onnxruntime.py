@@ -96,12 +96,12 @@ class OnnxRuntimeRunner(Runner):
             spin=spin,
             ranged=bool(manifest.signature.sizes),
         )
-        if manifest.fused and kernels and instruction_set():
+        if manifest.fused and kernels and provider == "cpu" and instruction_set():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
         else:
             self._session, self.kernels, kinds = start(), None, set()
         operators = f"fused kernels ({self.kernels})" if kinds else "standard operators"
-        if kinds and "Mlp" not in kinds:
+        if kinds and not any(kind.endswith("Mlp") for kind in kinds):
             operators += " but for the MLPs"
         super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}", read_examples(bundle))
         self._regrows, self._largest = bool(manifest.signature.sizes) and provider == "cpu", 0

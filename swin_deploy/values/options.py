@@ -239,7 +239,7 @@ class GraphOptions(Options):
         17, description="ONNX opset. At 19, TensorRT's INT8 multiplies write FP16."
     )
     lowering: Lowering | None = Field(
-        None, description="How shift and partition are written. Default: the best for the backend."
+        None, description="How shift and partition are written. Default: gather. With slices, no kernels apply."
     )
 
 

@@ -11,10 +11,11 @@ Precision = Literal["fp32", "fp16", "int8"]
 Backend = Literal["onnxruntime", "tensorrt"]
 Lowering = Literal["slices", "gather"]
 # A server reads this table too, so it names the export side's code. pipeline/graphs.py looks the names up.
-Layers = Literal["float", "bias-column", "fused", "qdq"]
+Layers = Literal["float", "bias-column", "fused-float", "fused", "qdq"]
 Pass = Literal["fp16"]
 # The ways to run a bundle: its standard operators on a CPU, our kernels, the CUDA provider, the TensorRT plan.
 Route = Literal["graph", "kernels", "cuda", "engine"]
+CPU_ROUTES: tuple[Route, ...] = ("graph", "kernels")
 PROVIDER_ROUTES: dict[str, Route] = {"cpu": "graph", "cuda": "cuda", "tensorrt": "engine"}
 
 
@@ -50,7 +51,8 @@ class Recipe:
     float_layers: Layers = "float"
     layers: Layers | None = None
     passes: tuple[Pass, ...] = ()
-    lowerings: tuple[Lowering, ...] = ("slices", "gather")
+    # A gather gives TensorRT no more layers than slices do.
+    lowerings: tuple[Lowering, ...] = ("gather", "slices")
     opsets: tuple[int, ...] = (17, 19)
 
     @property
@@ -62,6 +64,13 @@ class Recipe:
     def fused(self) -> bool:
         """Whether the graph has nodes for the kernel library."""
         return "kernels" in self.paths
+
+    @property
+    def unfused(self) -> Recipe:
+        """A float recipe without its fused nodes. They are defined by gathers, so the slices lowering gives this."""
+        if self.float_layers != "fused-float":
+            return self
+        return replace(self, float_layers="float", paths=tuple(path for path in self.paths if path != "kernels"))
 
     @property
     def half(self) -> bool:
@@ -77,9 +86,8 @@ class Recipe:
         return "engine" in self.paths
 
 
-_ONNXRUNTIME = Recipe("onnxruntime", "fp32", FP32, ("cuda", "graph"))
-# A gather gives TensorRT no more layers than slices do.
-_TENSORRT = Recipe("tensorrt", "fp32", FP32, ("cuda", "graph", "engine"), lowerings=("gather", "slices"))
+_ONNXRUNTIME = Recipe("onnxruntime", "fp32", FP32, ("cuda", "graph", "kernels"), "fused-float")
+_TENSORRT = Recipe("tensorrt", "fp32", FP32, ("cuda", "graph", "engine"))
 
 RECIPES = (
     _ONNXRUNTIME,

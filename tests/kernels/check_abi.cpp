@@ -52,6 +52,7 @@ static_assert(sizeof(CustomOp) == offsetof(OrtCustomOp, ReleaseAliasMap) + sizeo
 static_assert(offsetof(OrtApiBase, GetApi) == offsetof(ApiBase, get_api));
 
 static_assert(int(Element::kFloat) == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT);
+static_assert(int(Element::kHalf) == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16);
 static_assert(int(Element::kInt8) == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8);
 static_assert(int(Element::kInt32) == ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32);
 static_assert(int(ErrorCode::kInvalidArgument) == ORT_INVALID_ARGUMENT);

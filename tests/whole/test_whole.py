@@ -73,9 +73,9 @@ def test_every_block_is_replaced_and_every_output_matches(name, output, tmp_path
     assert output in manifest.signature.outputs
     assert (manifest.opset, manifest.format_version > 2) == (17, True)
     assert [part for part in manifest.whole.parts if part.reason] == []
-    assert worst(bundle, model, (64, 64), batch=3) > 80
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not any(part._forward_hooks or "forward" in vars(part) for part in model.modules())
+    assert worst(bundle, model, (64, 64), batch=3) > 80
 
 
 def test_grounding_dino_follows_another_prompt(tmp_path):
@@ -195,7 +195,10 @@ def labels(folder):
 
 @pytest.mark.parametrize("library", ["timm", "transformers"])
 def test_the_embedding_is_the_librarys_pooled_vector(library, tmp_path):
-    model, x = small_swin() if library == "timm" else hf_swin(size=32, window=4, depths=[2], num_heads=[1]), noise((32, 32), 1)
+    model, x = (
+        small_swin() if library == "timm" else hf_swin(size=32, window=4, depths=[2], num_heads=[1]),
+        noise((32, 32), 1),
+    )
     with torch.no_grad():
         image = torch.from_numpy(x)
         pooled = model.forward_head(model.forward_features(image), True) if library == "timm" else model.swin(image)[1]

@@ -8,3 +8,22 @@
 #include "embed.h"
 #include "merge.h"
 #include "mlp.h"
+#include "pack.h"
+
+namespace swin {
+namespace {
+
+template <class Math>
+constexpr Layers layers_in() {
+  Layers layers{attention<Math>, mlp<Math>, merge<Math>, nullptr, nullptr};
+  if constexpr (is<Math, InPairs>) layers.pack = pack;
+  if constexpr (is<Math, InFloats>) layers.embed = embed;
+  return layers;
+}
+
+// A constant, since code that ran as the library loads would use this file's instructions on any CPU.
+template <class Math>
+constexpr Layers kLayers = layers_in<Math>();
+
+}  // namespace
+}  // namespace swin

@@ -23,7 +23,7 @@ inline TileShapes block_shapes(size_t height, size_t depth) {
   for (int tile = kTopLeft; tile <= kRightPanel; ++tile) {
     shapes.rows[tile] = static_cast<uint8_t>(tile >= kLeftPanel ? depth : height);
     shapes.row_bytes[tile] =
-        static_cast<uint16_t>(tile == kTopRows || tile == kBottomRows ? depth * kQuad : kQuadBytes);
+        static_cast<uint16_t>(tile == kTopRows || tile == kBottomRows ? depth * kQuad : kPanelBytes);
   }
   return shapes;
 }
@@ -39,45 +39,45 @@ struct SummedBlock {
     const size_t first = next, last = next = least(end, first + some);
     if (first == last) return;
     with_constant<2>(panels, [&](auto vectors) SWIN_INLINE {
-      dequantise<vectors.value>(slab, scales, [&](const auto& write_row) SWIN_INLINE {
+      dequantise<InBytes, vectors.value>(slab, scales, [&](const auto& write_row) SWIN_INLINE {
         for (size_t r = first; r < last; ++r) write_row(r, sums[r]);
       });
     });
   }
 };
 
-__attribute__((noinline)) void multiply(const QuantisedRows& input, Range rows, const Linear& layer, Range columns,
-                                        const Target* targets) {
+__attribute__((noinline)) void multiply(const QuantisedRows<InBytes>& input, Range rows, const Linear& layer,
+                                        Range columns, const Target* targets) {
   const size_t groups = ceil_div(layer.inputs, kGroup), end = round_up(columns.end(), kPanel), stride = input.stride;
   const size_t blocks = ceil_div(rows.count, 2 * kMostTileRows), height = ceil_div(rows.count, 2 * blocks);
-  const size_t depth = tile_depth(quad_count(layer.inputs));
+  const size_t depth = tile_depth(layer.steps);
   const BorrowedTiles tiles(block_shapes(height, depth));
   SummedBlock summed;
   for (size_t column = columns.first; column < end; column += 2 * kPanel) {
     for (size_t group = 0; group < groups; ++group) {
-      const Slab slab = slab_at(layer, columns, column, group);
-      const int8_t *const left = weights_at(layer, column, group), *const right =
-                                                                       weights_at(layer, column + kPanel, group);
+      const Slab slab = slab_at<InBytes>(layer, columns, column, group);
+      const int8_t *const left = weights_at<InBytes>(layer, column, group), *const right = weights_at<InBytes>(
+                                                                                layer, column + kPanel, group);
       const size_t next_column = group + 1 < groups ? column : column + 2 * kPanel, next_group = (group + 1) % groups;
-      const int8_t* upcoming[] = {weights_at(layer, next_column, next_group),
-                                  weights_at(layer, next_column + kPanel, next_group)};
-      const size_t share = ceil_div(2 * height, slab.quads / depth), lines = ceil_div(depth, blocks);
+      const int8_t* upcoming[] = {weights_at<InBytes>(layer, next_column, next_group),
+                                  weights_at<InBytes>(layer, next_column + kPanel, next_group)};
+      const size_t share = ceil_div(2 * height, slab.steps / depth), lines = ceil_div(depth, blocks);
       for (size_t first = 0; first < rows.count; first += 2 * height) {
         // The last tiles move up rather than read past the end.
         const size_t top = least(first, rows.count - height), bottom = least(first + height, rows.count - height);
-        const uint8_t* const bytes = input.bytes + rows.first * stride + group * kGroup;
+        const uint8_t* const bytes = input.at(rows.first, group);
         zero_tile<kTopLeft>(), zero_tile<kTopRight>(), zero_tile<kBottomLeft>(), zero_tile<kBottomRight>();
-        for (size_t quad = 0; quad < slab.quads; quad += depth) {
+        for (size_t quad = 0; quad < slab.steps; quad += depth) {
           load_tile<kTopRows>(bytes + top * stride + quad * kQuad, height, stride);
-          load_tile<kLeftPanel>(left + quad * kQuadBytes, depth, kQuadBytes);
+          load_tile<kLeftPanel>(left + quad * kPanelBytes, depth, kPanelBytes);
           add_tile_product<kTopLeft, kTopRows, kLeftPanel>();
-          load_tile<kRightPanel>(right + quad * kQuadBytes, depth, kQuadBytes);
+          load_tile<kRightPanel>(right + quad * kPanelBytes, depth, kPanelBytes);
           add_tile_product<kTopRight, kTopRows, kRightPanel>();
           load_tile<kBottomRows>(bytes + bottom * stride + quad * kQuad, height, stride);
           add_tile_product<kBottomLeft, kBottomRows, kLeftPanel>();
           add_tile_product<kBottomRight, kBottomRows, kRightPanel>();
           for (size_t line = 0; line < lines; ++line) {
-            for (const int8_t*& ahead : upcoming) __builtin_prefetch(ahead, 0, 2), ahead += kQuadBytes;
+            for (const int8_t*& ahead : upcoming) __builtin_prefetch(ahead, 0, 2), ahead += kPanelBytes;
           }
           summed.write(share);
         }

@@ -3,6 +3,9 @@
 
 #include <atomic>
 #include <initializer_list>
+#include <map>
+#include <memory>
+#include <mutex>
 
 #include "ort_api.h"
 #include "pool.h"
@@ -28,6 +31,9 @@ struct Node {
   float epsilon;
   // The C API does not tell the pool's size, so we count the threads that turn up.
   std::atomic<size_t> threads_seen{1};
+  // The scales and int16 weights that the first run makes of each float16 input, by its slot.
+  std::map<size_t, std::unique_ptr<CacheLine[]>> packed{};
+  std::mutex packing{};
 };
 
 using Shape = std::initializer_list<size_t>;

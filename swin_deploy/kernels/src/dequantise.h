@@ -1,4 +1,4 @@
-// From a group's integer sums to the floats of a product's output.
+// From a group's sums to the floats of a product's output.
 #pragma once
 
 #include "lanes.h"
@@ -6,8 +6,6 @@
 
 namespace swin {
 namespace {
-
-constexpr size_t kQuadBytes = kPanel * kQuad;  // one quad of one panel
 
 // Where each row of a product goes, and a row that is added to it. Either all rows have one or none has.
 struct Target {
@@ -21,22 +19,26 @@ inline Target* scratch_targets(size_t rows) {
 
 // One group of inputs against a few columns.
 struct Slab {
-  size_t quads;
+  size_t steps;
   size_t column;  // in the targets
   const float *scale, *sums;
   const float* bias;  // null after the first group, when the product adds to the output
 };
 
+template <class Math>
 inline Slab slab_at(const Linear& layer, Range columns, size_t column, size_t group) {
-  return {piece(group, kGroup / kQuad, quad_count(layer.inputs)).count, column - columns.first, layer.scale + column,
-          layer.sums + group * round_up(layer.outputs, kPanel) + column, group ? nullptr : layer.bias + column};
+  return {piece(group, kGroupSteps<Math>, layer.steps).count, column - columns.first,
+          is<Math, InFloats> ? nullptr : layer.scale + column,
+          is<Math, InBytes> ? layer.sums + group * round_up(layer.outputs, kPanel) + column : nullptr,
+          group ? nullptr : layer.bias + column};
 }
 
 // A column past the end gives the last vector of columns.
+template <class Math>
 inline const int8_t* weights_at(const Linear& layer, size_t column, size_t group) {
   column = least(column, round_up(layer.outputs, kPanel) - kLanes);
-  const size_t quad = column / kPanel * quad_count(layer.inputs) + group * (kGroup / kQuad);
-  return layer.weight + quad * kQuadBytes + column % kPanel * kQuad;
+  const size_t step = column / kPanel * layer.steps + group * kGroupSteps<Math>;
+  return layer.weight + step * kPanelBytes + column % kPanel * kStepBytes;
 }
 
 // The rows that meet a slab, from some row on.
@@ -45,26 +47,32 @@ struct RowScales {
   const Target* targets;
 };
 
-inline RowScales scales_at(const QuantisedRows& input, size_t row, size_t group, const Target* targets) {
+template <class Math>
+inline RowScales scales_at(const QuantisedRows<Math>& input, size_t row, size_t group, const Target* targets) {
   return {input.scales + group * input.rows + row, input.zeros + group * input.rows + row, targets};
 }
 
 // Calls for_each_row(write), which must call write(row, sums) with each row's `Vectors` of sums.
-template <size_t Vectors, class ForEachRow>
+template <class Math, size_t Vectors, class ForEachRow>
 SWIN_INLINE inline void dequantise(const Slab& slab, const RowScales rows, const ForEachRow& for_each_row) {
   const auto finish = [&](const auto& addend) SWIN_INLINE {
-    Floats weight_sums[Vectors], weight_scales[Vectors];
-    SWIN_EACH(v, Vectors)
-      weight_sums[v] = load(slab.sums + v * kLanes), weight_scales[v] = load(slab.scale + v * kLanes);
+    Floats weight_sums[Vectors] = {}, weight_scales[Vectors] = {};
+    SWIN_EACH(v, Vectors) {
+      if constexpr (is<Math, InBytes>) weight_sums[v] = load(slab.sums + v * kLanes);
+      if constexpr (!is<Math, InFloats>) weight_scales[v] = load(slab.scale + v * kLanes);
+    }
     const size_t column = slab.column;
-    for_each_row([&](size_t r, const Sums* sums) SWIN_INLINE {
-      const Floats zero = splat(rows.zeros[r]), scale = splat(rows.scales[r]);
+    for_each_row([&](size_t r, const typename Math::Sum* sums) SWIN_INLINE {
+      const Floats zero = splat(is<Math, InBytes> ? rows.zeros[r] : 0);
+      const Floats scale = splat(is<Math, InFloats> ? 1 : rows.scales[r]);
       const Target target = rows.targets[r];
       SWIN_EACH(v, Vectors) {
+        Floats sum = Math::finish(sums[v]);
         // A group's sum is below 2 ** 24, so cancelling the zero point in floats is exact.
-        const Floats exact = fma(zero, weight_sums[v], to_floats(sums[v]));
+        if constexpr (is<Math, InBytes>) sum = fma(zero, weight_sums[v], sum);
+        const Floats rest = addend(target, column, v * kLanes);
         store(target.to + column + v * kLanes,
-              fma(exact * scale, weight_scales[v], addend(target, column, v * kLanes)));
+              is<Math, InFloats> ? sum + rest : fma(sum * scale, weight_scales[v], rest));
       }
     });
   };

@@ -7,7 +7,7 @@
 namespace swin {
 namespace {
 
-void embed(const EmbedProblem& p, Pool& pool) {
+inline void embed(const EmbedProblem& p, Pool& pool) {
   const size_t down = p.height / p.patch, across = p.breadth / p.patch, depth = p.channels * p.patch * p.patch;
   pool.for_each(p.images * down, [&](size_t strip) {
     const Matrix patches = scratch_matrix(Slot::kTask, across, depth);

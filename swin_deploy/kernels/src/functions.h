@@ -1,7 +1,7 @@
-// Polynomial GELU and exponential, each in place on a strip. Both are minimax fits, far finer than an INT8 step.
+// Polynomial GELU and exponential, each in place on a strip. All are minimax fits, finer than their arithmetic.
 #pragma once
 
-#include "lanes.h"
+#include "arithmetic.h"
 
 namespace swin {
 namespace {
@@ -18,24 +18,46 @@ SWIN_INLINE inline void polynomial(const Strip& x, const float (&highest_first)[
   }
 }
 
-// x * Phi(x) = max(x, 0) - |x| * Phi(-|x|), within 5e-4. The fourth root of that tail is nearly a cubic.
-SWIN_INLINE inline void gelu(Strip& x) {
-  static constexpr float kRoot[] = {0.0120449247f, -0.0511716892f, -0.173067972f, 0.84302356f};
+// x * Phi(x) = max(x, 0) - |x| * Phi(-|x|). A root of that tail is nearly a polynomial, up to where it vanishes.
+template <size_t Squarings, size_t N>
+SWIN_INLINE inline void gelu(Strip& x, float reach, const float (&root)[N]) {
   Strip size, tail;
-  SWIN_EACH(i, kStrip) size[i] = min(splat(3.98837637f), abs(x[i]));
-  polynomial(size, kRoot, tail);
-  SWIN_EACH(i, kStrip) tail[i] *= tail[i];
+  SWIN_EACH(i, kStrip) size[i] = min(splat(reach), abs(x[i]));
+  polynomial(size, root, tail);
+  SWIN_EACH(squaring, Squarings - 1) {
+    SWIN_EACH(i, kStrip) tail[i] *= tail[i];
+  }
   SWIN_EACH(i, kStrip) x[i] = fma(-(size[i] * tail[i]), tail[i], max(splat(0), x[i]));
 }
 
-// scale * 2 ** x for x <= 0, within a relative 1e-4. The floor keeps clear of slow subnormals.
+template <class Math>
+SWIN_INLINE inline void gelu(Strip& x) {
+  if constexpr (is<Math, InBytes>) {  // within 5e-4
+    gelu<2>(x, 3.98837637f, {0.0120449247f, -0.0511716892f, -0.173067972f, 0.84302356f});
+  } else if constexpr (is<Math, InPairs>) {  // within 2e-6
+    gelu<3>(x, 5.0f, {-0.000191415447f, 0.0019437209f, -0.00112104508f, -0.0317033695f, -0.0915023091f, 0.917005819f});
+  } else {  // within 1e-7
+    gelu<3>(x, 5.6f,
+            {-2.90628273e-07f, 7.39944112e-06f, -5.97622771e-05f, 3.2692448e-05f, 0.00150728103f, -0.000674951932f,
+             -0.0319264334f, -0.0914578398f, 0.917004045f});
+  }
+}
+
+// scale * 2 ** x for x <= 0, within a relative 1e-4, or 1e-7 in floats. The floor keeps clear of slow subnormals.
+template <class Math>
 SWIN_INLINE inline void scaled_exp2(Strip& x, float scale) {
-  const float terms[] = {0.0551717449f * scale, 0.24261132f * scale, 0.693260975f * scale, 0.999928037f * scale};
   Strip whole, fraction;
   SWIN_EACH(i, kStrip) x[i] = max(splat(-64), x[i]);
   SWIN_EACH(i, kStrip) whole[i] = x[i] + splat(kRounder);
   SWIN_EACH(i, kStrip) fraction[i] = fma(whole[i], splat(-1), splat(kRounder)) + x[i];
-  polynomial(fraction, terms, x);
+  if constexpr (is<Math, InFloats>) {
+    polynomial(fraction,
+               {0.0013276492f * scale, 0.00967554913f * scale, 0.0555071329f * scale, 0.240221196f * scale,
+                0.693146967f * scale, 1.00000007f * scale},
+               x);
+  } else {
+    polynomial(fraction, {0.0551717449f * scale, 0.24261132f * scale, 0.693260975f * scale, 0.999928037f * scale}, x);
+  }
   SWIN_EACH(i, kStrip) x[i] = times_power_of_two(x[i], whole[i]);
 }
 

@@ -33,51 +33,54 @@ inline void set_length(Matrix rows, size_t count, size_t depth, float length) {
   }
 }
 
-// out[query][channel] = the weighted values, times the query's inverse and the channel's step.
+// out[query][channel] = the weighted values, times the query's inverse and the channel's unit.
+template <class Math>
 inline void weigh_values(const Head& head, const float* weights, size_t queries, const float* inverses, Matrix values,
-                         const float* steps, Matrix out) {
+                         const float* units, Matrix out) {
   for (size_t first = 0; first < head.depth; first += kTileColumns) {
     for (size_t run = 0; run * kKeysPerSum < head.area; ++run) {
-      const Range pairs = piece(run, kKeysPerSum / 2, ceil_div(head.area, 2));
-      multiply_small<InPairs>({weights + pairs.first * kScoreStride, 1, kScoreStride}, queries, pairs.count,
-                              values[pairs.first] + first, values.stride, head.depth - first,
-                              [=, to = out.from(0, first), left = head.depth - first](size_t query, size_t i, Floats v)
-                                  SWIN_INLINE {
-                                    const size_t lanes = least(kLanes, left - i);
-                                    v = v * splat(inverses[query]) * load(steps + first + i);
-                                    store(to[query] + i, run ? v + load(to[query] + i, lanes) : v, lanes);
-                                  });
+      const Range steps = piece(run, kKeysPerSum / Math::kInputs, ceil_div(head.area, Math::kInputs));
+      multiply_small<Math>({weights + steps.first * kScoreStride, 1, kScoreStride}, queries, steps.count,
+                           values[steps.first] + first, values.stride, head.depth - first,
+                           [=, to = out.from(0, first), left = head.depth - first](size_t query, size_t i, Floats v)
+                               SWIN_INLINE {
+                                 const size_t lanes = least(kLanes, left - i);
+                                 v = v * splat(inverses[query]) * load(units + first + i);
+                                 store(to[query] + i, run ? v + load(to[query] + i, lanes) : v, lanes);
+                               });
     }
   }
 }
 
-inline void attend(const Head& head, Matrix out) {
-  const size_t area = head.area, depth = head.depth, pairs = paired_width(depth), value_rows = ceil_div(area, 2);
-  const size_t floats = area * kScoreStride + pairs * (kTileColumns + area + 2 * value_rows + 2);
+template <class Math>
+__attribute__((noinline)) void attend(const Head& head, Matrix out) {
+  const size_t area = head.area, depth = head.depth, steps = step_count<Math>(depth);
+  const size_t value_rows = ceil_div(area, Math::kInputs), channels = Math::kInputs * steps;
+  const size_t floats = area * kScoreStride + steps * (kTileColumns + area) + channels * (value_rows + 1);
   auto* const weights = static_cast<float*>(scratch(Slot::kScores, floats * sizeof(float)));
-  const Matrix queries{weights + area * kScoreStride, kTileColumns}, keys{queries[pairs], pairs};
-  const Matrix values{keys[area], 2 * pairs};
-  float* const value_steps = values[value_rows];
+  const Matrix queries{weights + area * kScoreStride, kTileColumns}, keys{queries[steps], steps};
+  const Matrix values{keys[area], channels};
+  float* const value_units = values[value_rows];
 
-  const Floats query_scale = score_steps(depth) / peak(head.query, area, depth);
-  const Floats key_scale = score_steps(depth) / peak(head.key, area, depth);
-  pair_keys(head.key, area, depth, key_scale, keys);
-  pair_values(head.value, area, depth, values, value_steps);
-  const Scoring scoring{keys, area, pairs, head.bias, head.mask, 1 / query_scale[0] / key_scale[0]};
+  const Floats query_scale = score_scale<Math>(head.query, area, depth);
+  const Floats key_scale = score_scale<Math>(head.key, area, depth);
+  lay_keys<Math>(head.key, area, depth, key_scale, keys);
+  lay_values<Math>(head.value, area, depth, values, value_units);
+  const Scoring scoring{keys, area, steps, head.bias, head.mask, 1 / query_scale[0] / key_scale[0]};
 
   const bool lone = area > 1 && area % kLanes == 1;
   const size_t rest = area - lone, step = round_up(ceil_div(rest, ceil_div(rest, kTileColumns)), kLanes);
   for (size_t block = 0; block * step < rest; ++block) {
     Range own = piece(block, step, rest);
     float inverses[kScoreStride];
-    pair_queries(head.query.from(own.first), own.count, depth, query_scale, queries);
-    weigh_queries(scoring, own, queries.data, weights, inverses);
+    lay_queries<Math>(head.query.from(own.first), own.count, depth, query_scale, queries);
+    weigh_queries<Math>(scoring, own, queries.data, weights, inverses);
     if (lone && own.end() == rest) {
-      pair_keys(head.query.from(rest), 1, depth, query_scale, queries);
-      inverses[own.count] = weigh_lone_query(scoring, rest, queries.data, weights + own.count);
+      lay_keys<Math>(head.query.from(rest), 1, depth, query_scale, queries);
+      inverses[own.count] = weigh_lone_query<Math>(scoring, rest, queries.data, weights + own.count);
       ++own.count;
     }
-    weigh_values(head, weights, own.count, inverses, values, value_steps, out.from(own.first));
+    weigh_values<Math>(head, weights, own.count, inverses, values, value_units, out.from(own.first));
   }
 }
 

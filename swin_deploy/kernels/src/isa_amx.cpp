@@ -1,4 +1,5 @@
-// The algorithms for AMX, with AVX-512 VNNI for all but the linear layers. setup.py gives this file its compiler flags.
+// The algorithms for AMX, with AVX-512 VNNI for all but INT8 linear layers. setup.py gives this file its compiler
+// flags.
 #include "problem.h"
 
 // These headers came with the toolchains that can assemble AMX.
@@ -8,7 +9,7 @@
 // The vector layer must come first.
 #include "algorithms.h"
 
-const swin::Kernels swin::kAmxKernels = {"amx", embed, attention, mlp, merge};
+const swin::Kernels swin::kAmxKernels = {"amx", &kLayers<InBytes>, nullptr, nullptr, &kAvx512VnniKernels};
 #else
 const swin::Kernels swin::kAmxKernels = {};
 #endif

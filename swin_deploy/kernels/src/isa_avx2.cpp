@@ -3,4 +3,4 @@
 // The vector layer must come first.
 #include "algorithms.h"
 
-const swin::Kernels swin::kAvx2Kernels = {"avx2", embed, attention, mlp, merge};
+const swin::Kernels swin::kAvx2Kernels = {"avx2", &kLayers<InBytes>, &kLayers<InPairs>, &kLayers<InFloats>, nullptr};

@@ -3,4 +3,5 @@
 // The vector layer must come first.
 #include "algorithms.h"
 
-const swin::Kernels swin::kAvx512Kernels = {"avx512", embed, attention, mlp, merge};
+const swin::Kernels swin::kAvx512Kernels = {"avx512", &kLayers<InBytes>, &kLayers<InPairs>, &kLayers<InFloats>,
+                                            nullptr};

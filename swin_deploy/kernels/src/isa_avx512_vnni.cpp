@@ -3,4 +3,5 @@
 // The vector layer must come first.
 #include "algorithms.h"
 
-const swin::Kernels swin::kAvx512VnniKernels = {"avx512-vnni", embed, attention, mlp, merge};
+const swin::Kernels swin::kAvx512VnniKernels = {"avx512-vnni", &kLayers<InBytes>, &kLayers<InPairs>, nullptr,
+                                                &kAvx512Kernels};

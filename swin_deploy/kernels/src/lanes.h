@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kTileColumns = kTileVectors * kLanes;
 
 // Long chains of dependent instructions run this many at a time, in step, to hide their latency.
-constexpr size_t kStrip = kLanes / 4;
+constexpr size_t kStrip = most(kLanes / 4, 2);
 using Strip = Floats[kStrip];
 
 // A half-open run of rows or columns.

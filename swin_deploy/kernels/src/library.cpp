@@ -51,6 +51,12 @@ ort::Status* create(const ort::CustomOp* registration, const ort::Api* api, cons
     check(api->KernelInfoGetAttribute_int64(info, "size", &node.size));
     check(api->KernelInfoGetAttribute_float(info, "epsilon", &node.epsilon));
     require(node.version == 1 || node.version == 2, "the version attribute must be 1 or 2");
+    for (size_t slot = 0; op.inputs[slot]; ++slot) {
+      int constant = 1;
+      const ort::Value* value = nullptr;
+      if (op.inputs[slot] == 'h') check(api->KernelInfoGetConstantInput_tensor(info, slot, &constant, &value));
+      require(constant, "a float16 weight is converted only once, so it must be a constant");
+    }
     latest_kernels = instance->kernels.name;
     ++nodes_created[&op - kOperators.data()];
     *kernel = instance.release();
@@ -75,7 +81,10 @@ Registration describe(const Operator& op) {
   r.input_count = [](const CustomOp* self) { return std::strlen(operator_of(self).inputs); };
   r.input_type = [](const CustomOp* self, size_t index) {
     const char letter = operator_of(self).inputs[index];
-    return letter == 'f' ? Element::kFloat : letter == 'b' ? Element::kInt8 : Element::kInt32;
+    return letter == 'f'   ? Element::kFloat
+           : letter == 'h' ? Element::kHalf
+           : letter == 'b' ? Element::kInt8
+                           : Element::kInt32;
   };
   r.output_count = [](const CustomOp*) { return size_t{1}; };
   r.output_type = [](const CustomOp*, size_t) { return Element::kFloat; };

@@ -6,6 +6,7 @@
 namespace swin {
 namespace {
 
+template <class Math>
 void merge(const MergeProblem& p, Pool& threads) {
   const size_t width = p.x.width;
   schedule(threads, p.x.images * p.merged, 1, 2 * width, [&](Range tokens, Pool& pool) {
@@ -20,7 +21,7 @@ void merge(const MergeProblem& p, Pool& threads) {
       }
       return spare;
     };
-    const QuantisedRows input = scratch_quantised(Slot::kInput, tokens.count, 4 * width);
+    const auto input = scratch_quantised<Math>(Slot::kInput, tokens.count, 4 * width);
     for_rows(pool, tokens.count, [&](Range rows) { quantise_input(joined, 4 * width, p.norm, input, rows); });
     write_output(pool, input, p.reduction, p.norm, nullptr, p.y, [&](size_t row) { return tokens.first + row; });
   });

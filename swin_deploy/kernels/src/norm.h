@@ -22,10 +22,13 @@ struct RowBlock {
 
 class Normaliser {
  public:
-  // One pass finds both moments. Taking them about a row's first value keeps a large mean from cancelling.
-  Normaliser(const RowBlock& block, size_t width, const Norm& norm) : gain_(norm.gain), bias_(norm.bias) {
+  // One pass finds both moments. Taking them about the mean of a row's first vector keeps a large mean from cancelling.
+  __attribute__((noinline)) Normaliser(const RowBlock& block, size_t width, const Norm& norm)
+      : gain_(norm.gain), bias_(norm.bias) {
     Floats sums[kLanes], squares[kLanes];
-    for (size_t r = 0; r < kLanes; ++r) means_[r] = block.rows[r][0];
+    const size_t lead = least(kLanes, width);
+    SWIN_EACH(r, kLanes) sums[r] = load(block.rows[r], lead);
+    store(means_, sum_each(sums) / splat(static_cast<float>(lead)));
     SWIN_EACH(strip, kLanes / kStrip) {
       const size_t first = strip * kStrip;
       Strip sum{}, square{}, v;
@@ -47,7 +50,7 @@ class Normaliser {
   }
 
   // Gives a function that normalises pieces of the strip that starts at row `first`. Spare lanes end as zero.
-  SWIN_INLINE auto strip(size_t first) const {
+  SWIN_INLINE auto operator()(size_t first) const {
     Strip means, scales;
     SWIN_EACH(r, kStrip) means[r] = splat(means_[first + r]), scales[r] = splat(scales_[first + r]);
     return [means, scales, gain = gain_, bias = bias_](size_t offset, size_t lanes, Strip& v) SWIN_INLINE {
@@ -67,7 +70,7 @@ inline void normalise_rows(Matrix from, Matrix to, size_t count, size_t width, c
     const RowBlock block(least(kLanes, count - start), [&](size_t r) { return from[start + r]; });
     const Normaliser normaliser(block, width, norm);
     for (size_t first = 0; first < block.count; first += kStrip) {
-      const auto normalise = normaliser.strip(first);
+      const auto normalise = normaliser(first);
       for_vectors(width, [&](size_t i, size_t n) SWIN_INLINE {
         Strip v;
         block.read(first, i, n, v);

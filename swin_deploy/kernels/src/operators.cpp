@@ -17,15 +17,46 @@ Norm read_norm(Call& call, AffineInput norm, size_t width) {
           call.input(norm.bias, "the norm's bias", {width}).data, call.node.epsilon, call.node.version == 2};
 }
 
-Linear read_linear(Call& call, PackedInput layer, size_t inputs, size_t outputs) {
+// The kind of a linear layer's input decides the arithmetic.
+const Layers& layers_for(PackedInput, const Kernels& kernels) { return kernels.get(&Kernels::bytes); }
+const Layers& layers_for(HalfPanelsInput, const Kernels& kernels) { return kernels.get(&Kernels::pairs); }
+const Layers& layers_for(FloatPanelsInput, const Kernels& kernels) { return kernels.get(&Kernels::floats); }
+
+Linear read_linear(Call& call, const Layers&, PackedInput layer, size_t inputs, size_t outputs) {
+  const size_t padded = round_up(outputs, kPanel), quads = quad_count(inputs);
+  return {inputs,
+          outputs,
+          quads,
+          call.input<int8_t>(layer.weight, "a packed weight", {padded / kPanel, quads, kPanel, kQuad}).data,
+          call.input(layer.scale, "a weight scale", {padded}).data,
+          call.input(layer.bias, "a bias", {padded}).data,
+          call.input(layer.sums, "a weight sum", {ceil_div(inputs, kGroup), padded}).data};
+}
+
+Linear read_linear(Call& call, const Layers&, FloatPanelsInput layer, size_t inputs, size_t outputs) {
   const size_t padded = round_up(outputs, kPanel);
-  return {
-      inputs,
-      outputs,
-      call.input<int8_t>(layer.weight, "a packed weight", {padded / kPanel, quad_count(inputs), kPanel, kQuad}).data,
-      call.input(layer.scale, "a weight scale", {padded}).data,
-      call.input(layer.bias, "a bias", {padded}).data,
-      call.input(layer.sums, "a weight sum", {ceil_div(inputs, kGroup), padded}).data};
+  const int8_t* const weight = call.input<int8_t>(layer.weight, "a weight", {padded / kPanel, inputs, kPanel}).data;
+  return {inputs, outputs, inputs, weight, nullptr, call.input(layer.bias, "a bias", {padded}).data, nullptr};
+}
+
+Linear read_linear(Call& call, const Layers& layers, HalfPanelsInput layer, size_t inputs, size_t outputs) {
+  const size_t padded = round_up(outputs, kPanel), panels = padded / kPanel, steps = pair_count(inputs);
+  const uint16_t* const halves = call.input<uint16_t>(layer.weight, "a weight", {panels, inputs, kPanel}).data;
+  const std::lock_guard<std::mutex> lock(call.node.packing);
+  std::unique_ptr<CacheLine[]>& kept = call.node.packed[layer.weight];
+  const auto weight = [&](CacheLine* lines) { return reinterpret_cast<int8_t*>(lines + panels); };
+  if (!kept) {
+    std::unique_ptr<CacheLine[]> lines(new CacheLine[panels * (1 + steps)]);
+    layers.pack({inputs, panels, halves, weight(lines.get()), reinterpret_cast<float*>(lines.get())}, call);
+    kept = std::move(lines);
+  }
+  return {inputs,
+          outputs,
+          steps,
+          weight(kept.get()),
+          reinterpret_cast<float*>(kept.get()),
+          call.input(layer.bias, "a bias", {padded}).data,
+          nullptr};
 }
 
 size_t read_size(const Call& call) {
@@ -50,8 +81,9 @@ Tensor<int32_t> read_gather(Call& call, IndexInput index, size_t tokens) {
   return gather;
 }
 
+template <class Inputs>
 void run_embed(Call& call, const Kernels& kernels) {
-  constexpr EmbedInputs in{};
+  constexpr Inputs in{};
   const auto image = call.input(in.x.slot, "the image", {kAnyLength, kAnyLength, kAnyLength, kAnyLength});
   const auto [images, channels, height, breadth] = image.shape;
   const size_t patch = read_size(call);
@@ -59,19 +91,22 @@ void run_embed(Call& call, const Kernels& kernels) {
   const auto gain = call.input(in.norm.weight, "the norm's weight", {kAnyLength});
   const size_t width = gain.shape[0];
   const Norm norm{gain.data, call.input(in.norm.bias, "the norm's bias", {width}).data, call.node.epsilon, true};
-  kernels.embed({image.data, images, channels, height, breadth, patch, width, norm,
-                 call.input(in.proj.weight, "the filter", {channels * patch * patch, round_up(width, kPanel)}).data,
-                 call.input(in.proj.bias, "the bias", {width}).data,
-                 call.output(images, (height / patch) * (breadth / patch), width)},
-                call);
+  kernels.get(&Kernels::floats)
+      .embed({image.data, images, channels, height, breadth, patch, width, norm,
+              call.input(in.proj.weight, "the filter", {channels * patch * patch, round_up(width, kPanel)}).data,
+              call.input(in.proj.bias, "the bias", {width}).data,
+              call.output(images, (height / patch) * (breadth / patch), width)},
+             call);
 }
 
+template <class Inputs>
 void run_attention(Call& call, const Kernels& kernels) {
-  constexpr AttentionInputs in{};
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.qkv, kernels);
   const Stream x = read_stream(call, in.x);
   const Norm norm = read_norm(call, in.norm1, x.width);
-  const Linear qkv = read_linear(call, in.qkv, x.width, 3 * x.width);
-  const Linear projection = read_linear(call, in.proj, x.width, x.width);
+  const Linear qkv = read_linear(call, layers, in.qkv, x.width, 3 * x.width);
+  const Linear projection = read_linear(call, layers, in.proj, x.width, x.width);
   const auto gather = read_gather(call, in.gather, x.tokens);
   call.input<int32_t>(in.scatter.slot, "the scatter index", {x.tokens});  // Only the standard operators need it.
   const auto bias = call.input(in.position_bias.slot, "the position bias", {kAnyLength, kAnyLength, kAnyLength});
@@ -84,29 +119,33 @@ void run_attention(Call& call, const Kernels& kernels) {
     require(static_cast<size_t>(kinds[window]) < masks.shape[0], "a mask kind is out of range");
   }
   const float* const logit_scale = call.input(in.logit_scale.slot, "the logit scale", {heads}).data;
-  kernels.attention({x, norm, qkv, projection, windows, area, heads, gather.data, bias.data, masks.data, kinds,
-                     logit_scale, call.output(x.images, x.tokens, x.width)},
-                    call);
+  layers.attention({x, norm, qkv, projection, windows, area, heads, gather.data, bias.data, masks.data, kinds,
+                    logit_scale, call.output(x.images, x.tokens, x.width)},
+                   call);
 }
 
+template <class Inputs>
 void run_mlp(Call& call, const Kernels& kernels) {
-  constexpr MlpInputs in{};
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.fc1, kernels);
   const Stream x = read_stream(call, in.x);
   const size_t hidden = read_size(call);
-  kernels.mlp({x, read_norm(call, in.norm2, x.width), read_linear(call, in.fc1, x.width, hidden),
-               read_linear(call, in.fc2, hidden, x.width), call.output(x.images, x.tokens, x.width)},
-              call);
+  layers.mlp({x, read_norm(call, in.norm2, x.width), read_linear(call, layers, in.fc1, x.width, hidden),
+              read_linear(call, layers, in.fc2, hidden, x.width), call.output(x.images, x.tokens, x.width)},
+             call);
 }
 
+template <class Inputs>
 void run_merge(Call& call, const Kernels& kernels) {
-  constexpr MergeInputs in{};
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.reduction, kernels);
   const Stream x = read_stream(call, in.x);
   const Norm norm = read_norm(call, in.norm, (call.node.version == 2 ? 2 : 4) * x.width);
-  const Linear reduction = read_linear(call, in.reduction, 4 * x.width, 2 * x.width);
+  const Linear reduction = read_linear(call, layers, in.reduction, 4 * x.width, 2 * x.width);
   const auto gather = read_gather(call, in.gather, x.tokens);
   require(gather.shape[0] % 4 == 0, "the gather index is not in fours");
   const size_t merged = gather.shape[0] / 4;
-  kernels.merge({x, norm, reduction, merged, gather.data, call.output(x.images, merged, 2 * x.width)}, call);
+  layers.merge({x, norm, reduction, merged, gather.data, call.output(x.images, merged, 2 * x.width)}, call);
 }
 
 }  // namespace

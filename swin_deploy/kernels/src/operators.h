@@ -10,7 +10,7 @@ namespace swin {
 
 struct Operator {
   const char* name;
-  const char* inputs;  // one letter each: f is float, b is int8, i is int32
+  const char* inputs;  // one letter each: see kernels/contract.py
   void (*run)(Call&, const Kernels&);
   bool in_place;  // whether y may be x
 };

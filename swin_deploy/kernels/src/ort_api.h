@@ -21,24 +21,25 @@ struct Value;
 struct TensorInfo;
 struct CustomOp;
 
-enum class Element : int { kFloat = 1, kInt8 = 3, kInt32 = 6 };
+enum class Element : int { kFloat = 1, kInt8 = 3, kInt32 = 6, kHalf = 10 };
 enum class ErrorCode : int { kInvalidArgument = 2 };
 
 // ENTRY(position, name, result, parameters...)
-#define SWIN_ORT_ENTRIES(ENTRY)                                                                  \
-  ENTRY(0, CreateStatus, Status*, ErrorCode, const char*)                                        \
-  ENTRY(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                \
-  ENTRY(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                               \
-  ENTRY(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                \
-  ENTRY(51, GetTensorMutableData, Status*, Value*, void**)                                       \
-  ENTRY(61, GetDimensionsCount, Status*, const TensorInfo*, size_t*)                             \
-  ENTRY(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                         \
-  ENTRY(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                          \
-  ENTRY(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)       \
-  ENTRY(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)     \
-  ENTRY(90, KernelContext_GetInput, Status*, const Context*, size_t, const Value**)              \
-  ENTRY(91, KernelContext_GetOutput, Status*, Context*, size_t, const int64_t*, size_t, Value**) \
-  ENTRY(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                    \
+#define SWIN_ORT_ENTRIES(ENTRY)                                                                          \
+  ENTRY(0, CreateStatus, Status*, ErrorCode, const char*)                                                \
+  ENTRY(26, CreateCustomOpDomain, Status*, const char*, Domain**)                                        \
+  ENTRY(27, CustomOpDomain_Add, Status*, Domain*, const CustomOp*)                                       \
+  ENTRY(28, AddCustomOpDomain, Status*, SessionOptions*, Domain*)                                        \
+  ENTRY(51, GetTensorMutableData, Status*, Value*, void**)                                               \
+  ENTRY(61, GetDimensionsCount, Status*, const TensorInfo*, size_t*)                                     \
+  ENTRY(62, GetDimensions, Status*, const TensorInfo*, int64_t*, size_t)                                 \
+  ENTRY(65, GetTensorTypeAndShape, Status*, const Value*, TensorInfo**)                                  \
+  ENTRY(85, KernelInfoGetAttribute_float, Status*, const KernelInfo*, const char*, float*)               \
+  ENTRY(86, KernelInfoGetAttribute_int64, Status*, const KernelInfo*, const char*, int64_t*)             \
+  ENTRY(90, KernelContext_GetInput, Status*, const Context*, size_t, const Value**)                      \
+  ENTRY(91, KernelContext_GetOutput, Status*, Context*, size_t, const int64_t*, size_t, Value**)         \
+  ENTRY(99, ReleaseTensorTypeAndShapeInfo, void, TensorInfo*)                                            \
+  ENTRY(249, KernelInfoGetConstantInput_tensor, Status*, const KernelInfo*, size_t, int*, const Value**) \
   ENTRY(274, KernelContext_ParallelFor, Status*, const Context*, void (*)(void*, size_t), size_t, size_t, void*)
 
 struct Api {

@@ -1,7 +1,7 @@
 // An operator's last layer: multiply, normalise if the model is V2, add the residual and store.
 #pragma once
 
-#include "integer_product.h"
+#include "product.h"
 #include "norm.h"
 #include "schedule.h"
 
@@ -9,17 +9,15 @@ namespace swin {
 namespace {
 
 constexpr size_t kOutputColumns = 96;  // of one task: whole panels and whole tiles
-constexpr size_t kNowhere = ~size_t{0};
 
-// place(row) is the token of `y` that a row belongs to, or kNowhere for padding. `residual` may be null.
-template <class Place>
-inline void write_output(Pool& pool, const QuantisedRows& input, const Linear& layer, const Norm& norm,
+// place(row) is the token of `y` that a row belongs to. `residual` may be null.
+template <class Math, class Place>
+inline void write_output(Pool& pool, const QuantisedRows<Math>& input, const Linear& layer, const Norm& norm,
                          const float* residual, float* y, const Place& place) {
   const size_t width = layer.outputs;
   const auto finish = [&](Matrix branch, Range rows, Range columns) {
     for (size_t r = 0; r < rows.count; ++r) {
       const size_t token = place(rows.first + r);
-      if (token == kNowhere) continue;
       const float* const values = branch[r];
       const float* const before = residual ? residual + token * width + columns.first : nullptr;
       float* const after = y + token * width + columns.first;
@@ -28,16 +26,11 @@ inline void write_output(Pool& pool, const QuantisedRows& input, const Linear& l
       });
     }
   };
-  // Straight into `y`. Rows of padding go to `spare`.
-  const auto multiply_into_place = [&](Range rows, Range columns, float* spare) {
+  const auto multiply_into_place = [&](Range rows, Range columns) {
     Target* const targets = scratch_targets(rows.count);
     for (size_t r = 0; r < rows.count; ++r) {
-      const size_t token = place(rows.first + r), at = token * width + columns.first;
-      if (token == kNowhere) {
-        targets[r] = {spare, residual ? spare : nullptr};
-      } else {
-        targets[r] = {y + at, residual ? residual + at : nullptr};
-      }
+      const size_t at = place(rows.first + r) * width + columns.first;
+      targets[r] = {y + at, residual ? residual + at : nullptr};
     }
     multiply(input, rows, layer, columns, targets);
   };
@@ -47,9 +40,9 @@ inline void write_output(Pool& pool, const QuantisedRows& input, const Linear& l
              [&](Range rows, size_t i) {
                const Range columns = piece(i, kOutputColumns, width);
                if (norm.after) return multiply(input, rows, layer, columns, whole.from(rows.first, columns.first));
-               const Matrix part = scratch_matrix(Slot::kTask, rows.count, columns.count);
                // A product is whole panels wide, and must not run on into the next token.
-               if (columns.count % kPanel == 0) return multiply_into_place(rows, columns, part.data);
+               if (columns.count % kPanel == 0) return multiply_into_place(rows, columns);
+               const Matrix part = scratch_matrix(Slot::kTask, rows.count, columns.count);
                multiply(input, rows, layer, columns, part);
                finish(part, rows, columns);
              });

@@ -12,10 +12,6 @@ class SerialPool final : public Pool {
   }
 };
 
-struct alignas(64) CacheLine {
-  char bytes[64];
-};
-
 }  // namespace
 
 Pool& serial_pool() {

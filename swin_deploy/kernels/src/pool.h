@@ -10,8 +10,7 @@ class Pool {
   // Calls task(0) to task(count - 1) in any order and on any thread, and waits for them.
   template <class Task>
   void for_each(size_t count, const Task& task) {
-    run(
-        count, [](const void* state, size_t i) { (*static_cast<const Task*>(state))(i); }, &task);
+    run(count, [](const void* state, size_t i) { (*static_cast<const Task*>(state))(i); }, &task);
   }
 
   // How many threads to cut work for. It affects speed only, never a result.
@@ -26,8 +25,12 @@ class Pool {
 // Runs everything on the calling thread.
 Pool& serial_pool();
 
+struct alignas(64) CacheLine {
+  char bytes[64];
+};
+
 // Buffers that are alive at the same time take different slots.
-enum class Slot { kInput, kHidden, kBranch, kTask, kScores, kRow, kTargets, kCount };
+enum class Slot { kInput, kHidden, kBranch, kTask, kScores, kRow, kTargets, kPlaces, kCount };
 
 // The calling thread's buffer for a slot: 64-byte aligned, valid until that thread asks for the slot
 // again, and readable for a few vectors past its end.

@@ -17,12 +17,26 @@ static constexpr size_t most(size_t a, size_t b) { return a < b ? b : a; }
 // Inputs are padded with zero weights to an even number of quads.
 static constexpr size_t quad_count(size_t inputs) { return round_up(inputs, 2 * kQuad) / kQuad; }
 
+// Inputs that become int16 are padded with zero weights to two of the widest vectors.
+static constexpr size_t pair_count(size_t inputs) { return round_up(inputs, 2 * kPanel) / 2; }
+
+// A step is four bytes: a quad of int8, a pair of int16 or one float.
+constexpr size_t kStepBytes = 4, kPanelBytes = kPanel * kStepBytes;
+
 struct Linear {
-  size_t inputs, outputs;
-  const int8_t* weight;  // [panels][quads][kPanel][kQuad]
-  const float* scale;    // [padded outputs]
+  size_t inputs, outputs, steps;
+  const int8_t* weight;  // [panels][steps][kPanel][kStepBytes]
+  const float* scale;    // [padded outputs]; not for floats
   const float* bias;     // [padded outputs]
-  const float* sums;     // [groups][padded outputs]
+  const float* sums;     // [groups][padded outputs]; only for int8
+};
+
+// From the float16 weights of a file to the int16 ones of a Linear.
+struct PackProblem {
+  size_t inputs, panels;
+  const uint16_t* halves;  // [panels][inputs][kPanel]
+  int8_t* weight;
+  float* scale;
 };
 
 // V1 normalises a branch's input, and V2 its output.
@@ -78,16 +92,25 @@ struct MergeProblem {
   float* y;
 };
 
-// One instruction set's build of the algorithms.
-struct Kernels {
-  const char* name;
-  void (*embed)(const EmbedProblem&, Pool&);
+// The algorithms in one arithmetic.
+struct Layers {
   void (*attention)(const AttentionProblem&, Pool&);
   void (*mlp)(const MlpProblem&, Pool&);
   void (*merge)(const MergeProblem&, Pool&);
+  void (*pack)(const PackProblem&, Pool&);    // only for pairs
+  void (*embed)(const EmbedProblem&, Pool&);  // only for floats
 };
 
-extern const Kernels kAvx2Kernels, kAvx512Kernels, kAvx512VnniKernels, kAmxKernels;
+// One instruction set's builds. It leaves out those that it would not speed up, and has them from `base`.
+struct Kernels {
+  const char* name;
+  const Layers *bytes, *pairs, *floats;
+  const Kernels* base;
+
+  const Layers& get(const Layers* Kernels::* which) const { return this->*which ? *(this->*which) : base->get(which); }
+};
+
+extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels, kAmxKernels;
 
 // The best build that this CPU runs, or null.
 const Kernels* select_kernels();

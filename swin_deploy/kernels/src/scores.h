@@ -1,11 +1,11 @@
 // Attention weights for a block of queries: scores, bias, mask and softmax.
 //
 // Scores are kept as [key][query], with queries in the vector lanes, so softmax needs no sideways sums.
-// Weights replace them as [pair of keys][query], unnormalised; the caller gets one over their sums.
+// Weights replace them as [step of keys][query], unnormalised; the caller gets one over their sums.
 #pragma once
 
 #include "functions.h"
-#include "pairs.h"
+#include "head_operands.h"
 
 namespace swin {
 namespace {
@@ -14,19 +14,21 @@ namespace {
 constexpr size_t kScoreStride = kTileColumns + kLanes;
 
 struct Scoring {
-  Matrix keys;  // [area][pairs]
-  size_t area, pairs;
+  Matrix keys;  // [area][steps]
+  size_t area, steps;
   const float* bias;  // [key][query]
   const float* mask;  // likewise, or null
-  float step;         // of the integer scores
+  float unit;         // of the scores
 };
 
 // Rounds a run of weights by rounding their running total. One by one, the many faint keys of a large window would
 // each round to zero, and their share would be lost.
+template <class Math>
 struct WeightRounder {
   Floats total = splat(0), rounded = splat(0);
 
   SWIN_INLINE Floats next(Floats weight) {
+    if constexpr (is<Math, InFloats>) return rounded += weight, weight;
     const Floats before = rounded;
     total += weight;
     rounded = nearest(total);
@@ -35,17 +37,20 @@ struct WeightRounder {
 };
 
 // Turns one vector of queries' scores into weights.
+template <class Math>
 SWIN_INLINE inline Floats softmax(float* scores, size_t area, Floats highest) {
   const Floats shift = highest * splat(-kLog2E);
-  WeightRounder rounder;
+  WeightRounder<Math> rounder;
   const auto weigh = [&](size_t key, auto keys) SWIN_INLINE {
     Strip v;
     SWIN_EACH(i, kStrip)
       v[i] = fma(load(scores + (key + least(i, keys.value - 1)) * kScoreStride), splat(kLog2E), shift);
-    scaled_exp2(v, kWeightSteps);
-    SWIN_EACH(i, (keys.value + 1) / 2) {
-      const Floats even = rounder.next(v[2 * i]), odd = 2 * i + 1 < keys.value ? rounder.next(v[2 * i + 1]) : splat(0);
-      store(scores + (key / 2 + i) * kScoreStride, pair_up(even, odd));
+    scaled_exp2<Math>(v, kWeightSteps);
+    SWIN_EACH(i, kStrip) v[i] = i < keys.value ? rounder.next(v[i]) : splat(0);
+    constexpr size_t steps = ceil_div(decltype(keys)::value, Math::kInputs);
+    SWIN_EACH(i, steps) {
+      store(scores + (key / Math::kInputs + i) * kScoreStride,
+            join<Math>([&](size_t part) SWIN_INLINE { return v[Math::kInputs * i + part]; }));
     }
   };
   size_t key = 0;
@@ -54,7 +59,8 @@ SWIN_INLINE inline Floats softmax(float* scores, size_t area, Floats highest) {
   return splat(1) / rounder.rounded;
 }
 
-// `transposed` holds the queries as [pair][kTileColumns].
+// `transposed` holds the queries as [step][kTileColumns].
+template <class Math>
 inline void weigh_queries(const Scoring& s, Range queries, const float* transposed, float* scores, float* inverses) {
   const size_t area = s.area;
   const float* offsets = s.bias + queries.first;
@@ -72,19 +78,21 @@ inline void weigh_queries(const Scoring& s, Range queries, const float* transpos
   }
   Floats highest[kTileVectors];
   for (Floats& v : highest) v = splat(-__builtin_inff());
-  multiply_small<InPairs>({s.keys.data, s.keys.stride, 1}, area, s.pairs, transposed, kTileColumns, queries.count,
-                          [=, step = splat(s.step), &highest](size_t key, size_t i, Floats v) SWIN_INLINE {
-                            v = fma(v, step, load(offsets + key * stride + i));
-                            highest[i / kLanes] = max(highest[i / kLanes], v);
-                            store(scores + key * kScoreStride + i, v);
-                          });
+  multiply_small<Math>({s.keys.data, s.keys.stride, 1}, area, s.steps, transposed, kTileColumns, queries.count,
+                       [=, unit = splat(s.unit), &highest](size_t key, size_t i, Floats v) SWIN_INLINE {
+                         v = fma(v, unit, load(offsets + key * stride + i));
+                         highest[i / kLanes] = max(highest[i / kLanes], v);
+                         store(scores + key * kScoreStride + i, v);
+                       });
   // Passing these through `inverses` lets the tile keep them in registers.
   SWIN_EACH(v, kTileVectors) store(inverses + v * kLanes, highest[v]);
-  for (size_t i = 0; i < queries.count; i += kLanes) store(inverses + i, softmax(scores + i, area, load(inverses + i)));
+  for (size_t i = 0; i < queries.count; i += kLanes)
+    store(inverses + i, softmax<Math>(scores + i, area, load(inverses + i)));
 }
 
 // A 7x7 window leaves one query over, which would cost a whole vector. Here the keys take the lanes instead.
-inline float weigh_lone_query(const Scoring& s, size_t query, const float* paired, float* weights) {
+template <class Math>
+inline float weigh_lone_query(const Scoring& s, size_t query, const float* laid, float* weights) {
   const size_t area = s.area, padded = round_up(area, kStrip * kLanes);
   float* const scores = scratch_matrix(Slot::kRow, 1, padded).data;
   for (size_t key = area / kLanes * kLanes; key < padded; key += kLanes) store(scores + key, splat(-1e30f));
@@ -93,31 +101,32 @@ inline float weigh_lone_query(const Scoring& s, size_t query, const float* paire
   }
   Floats highest = splat(-__builtin_inff());
   for_vectors(area, [&](size_t first, size_t count) SWIN_INLINE {
-    Sums sums[kLanes];
-    SWIN_EACH(key, kLanes) sums[key] = Sums{};
-    for (size_t i = 0; i < s.pairs; i += kLanes) {
+    typename Math::Sum sums[kLanes];
+    SWIN_EACH(key, kLanes) sums[key] = typename Math::Sum{};
+    for (size_t i = 0; i < s.steps; i += kLanes) {
       SWIN_EACH(key, kLanes) {
-        sums[key] = add_pair_dot(sums[key], load(paired + i), load(s.keys[first + least(key, count - 1)] + i));
+        sums[key] = Math::add(sums[key], load(laid + i), load(s.keys[first + least(key, count - 1)] + i));
       }
     }
     Floats dots[kLanes];
-    SWIN_EACH(key, kLanes) dots[key] = to_floats(sums[key]);
-    const Floats v = fma(sum_each(dots), splat(s.step), load(scores + first));
+    SWIN_EACH(key, kLanes) dots[key] = Math::finish(sums[key]);
+    const Floats v = fma(sum_each(dots), splat(s.unit), load(scores + first));
     highest = max(highest, v);
     store(scores + first, v);
   });
   const Floats shift = reduce_all(highest, max) * splat(-kLog2E);
-  WeightRounder rounder;
+  WeightRounder<Math> rounder;
   for (size_t first = 0; first < area; first += kStrip * kLanes) {
     Strip v;
     SWIN_EACH(i, kStrip) v[i] = fma(load(scores + first + i * kLanes), splat(kLog2E), shift);
-    scaled_exp2(v, kWeightSteps);
+    scaled_exp2<Math>(v, kWeightSteps);
     SWIN_EACH(i, kStrip) v[i] = rounder.next(v[i]);
-    for (size_t i = 0; i < kStrip; i += 2) {
-      store(scores + (first + i * kLanes) / 2, pair_up(even_lanes(v[i], v[i + 1]), odd_lanes(v[i], v[i + 1])));
+    for (size_t i = 0; i < kStrip; i += Math::kInputs) {
+      store(scores + (first + i * kLanes) / Math::kInputs,
+            is<Math, InFloats> ? v[i] : pair_up(even_lanes(v[i], v[i | 1]), odd_lanes(v[i], v[i | 1])));
     }
   }
-  for (size_t pair = 0; 2 * pair < area; ++pair) weights[pair * kScoreStride] = scores[pair];
+  for (size_t step = 0; Math::kInputs * step < area; ++step) weights[step * kScoreStride] = scores[step];
   return 1 / reduce_all(rounder.rounded, [](Floats a, Floats b) { return a + b; })[0];
 }
 

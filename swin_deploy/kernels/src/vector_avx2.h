@@ -1,4 +1,4 @@
-// The vector layer for AVX2 with FMA. vector_avx512.h says what each function does.
+// The vector layer for AVX2 with FMA, with or without VNNI. vector_avx512.h says what each function does.
 #pragma once
 
 #include <immintrin.h>
@@ -69,6 +69,17 @@ inline Floats pair_up(Floats a, Floats b) {
   return Floats(_mm256_blend_epi16(_mm256_cvtps_epi32(a), _mm256_slli_epi32(_mm256_cvtps_epi32(b), 16), 0xAA));
 }
 
+// AVX-512 VNNI has the same two instructions in another encoding, which is how a CPU without AVX-VNNI tests this.
+#if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
+inline Sums add_pair_dot(Sums sums, Floats a, Floats b) {
+  return Sums(_mm256_dpwssd_epi32(Ints(sums), Ints(a), Ints(b)));
+}
+constexpr size_t kDotQuads = 1;
+constexpr float kActivationSteps = 255;
+inline Sums add_dot(Sums sums, const Ints* activations, const Ints* weights) {
+  return Sums(_mm256_dpbusd_epi32(Ints(sums), activations[0], weights[0]));
+}
+#else
 inline Sums add_pair_dot(Sums sums, Floats a, Floats b) { return sums + Sums(_mm256_madd_epi16(Ints(a), Ints(b))); }
 constexpr size_t kDotQuads = 2;
 constexpr float kActivationSteps = 185;
@@ -77,6 +88,7 @@ inline Sums add_dot(Sums sums, const Ints* activations, const Ints* weights) {
                                       _mm256_maddubs_epi16(activations[1], weights[1]));
   return sums + Sums(_mm256_madd_epi16(words, _mm256_set1_epi16(1)));
 }
+#endif
 
 }  // namespace
 }  // namespace swin

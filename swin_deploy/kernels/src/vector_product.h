@@ -1,4 +1,4 @@
-// The INT8 product in vector registers.
+// The product in vector registers.
 #pragma once
 
 #include "dequantise.h"
@@ -8,53 +8,61 @@ namespace {
 
 using SlabWeights = const int8_t* [kTileVectors];
 
-// A register tile. Along the way it prefetches as much from `upcoming` as it reads of one panel.
-template <size_t Rows, size_t Vectors>
-__attribute__((noinline)) void integer_tile(const uint8_t* bytes, size_t stride, const SlabWeights& from,
-                                            const int8_t* upcoming, const Slab& slab, const RowScales& rows) {
-  Sums sums[Rows][Vectors];
+// Weights that a later tile will need: a tile prefetches `pace` bytes of them for each of its own steps.
+struct Upcoming {
+  const int8_t* from;
+  size_t pace;
+};
+
+template <class Math, size_t Rows, size_t Vectors>
+__attribute__((noinline)) void tile(const uint8_t* bytes, size_t stride, const SlabWeights& from, Upcoming upcoming,
+                                    const Slab& slab, const RowScales& rows) {
+  typename Math::Sum sums[Rows][Vectors];
   SWIN_EACH(r, Rows) {
-    SWIN_EACH(v, Vectors) sums[r][v] = Sums{};
+    SWIN_EACH(v, Vectors) sums[r][v] = typename Math::Sum{};
   }
   size_t offset = 0;
   do {
-    Ints weights[Vectors][kDotQuads], quads[kDotQuads];
-    SWIN_UNROLL for (size_t q = 0; q < kDotQuads; ++q, offset += kQuadBytes) {
-      SWIN_EACH(v, Vectors) weights[v][q] = load_quads(from[v] + offset);
-      __builtin_prefetch(upcoming + offset, 0, 2);
+    Ints weights[Vectors][Math::kSteps], inputs[Math::kSteps];
+    SWIN_UNROLL for (size_t s = 0; s < Math::kSteps; ++s, offset += kPanelBytes, upcoming.from += upcoming.pace) {
+      SWIN_EACH(v, Vectors) weights[v][s] = load_quads(from[v] + offset);
+      __builtin_prefetch(upcoming.from, 0, 2);
     }
     SWIN_EACH(r, Rows) {
-      SWIN_EACH(q, kDotQuads) quads[q] = splat_quad(bytes + r * stride + q * kQuad);
-      SWIN_EACH(v, Vectors) sums[r][v] = add_dot(sums[r][v], quads, weights[v]);
+      SWIN_EACH(s, Math::kSteps) inputs[s] = splat_quad(bytes + r * stride + s * kStepBytes);
+      SWIN_EACH(v, Vectors) sums[r][v] = Math::add(sums[r][v], inputs, weights[v]);
     }
-    bytes += kDotQuads * kQuad;
-  } while (offset < slab.quads * kQuadBytes);
-  dequantise<Vectors>(slab, rows, [&](const auto& write) SWIN_INLINE {
+    bytes += Math::kSteps * kStepBytes;
+  } while (offset < slab.steps * kPanelBytes);
+  dequantise<Math, Vectors>(slab, rows, [&](const auto& write) SWIN_INLINE {
     SWIN_EACH(r, Rows) write(r, sums[r]);
   });
 }
 
-// A slab stays in the first-level cache while the rows stream past it.
-inline void multiply(const QuantisedRows& input, Range rows, const Linear& layer, Range columns,
-                     const Target* targets) {
-  const size_t groups = ceil_div(layer.inputs, kGroup), end = round_up(columns.end(), kPanel);
+// A slab stays in cache while the rows stream past it. Their tiles share the fetch of the next slab evenly.
+template <class Math>
+__attribute__((noinline)) void multiply(const QuantisedRows<Math>& input, Range rows, const Linear& layer,
+                                        Range columns, const Target* targets) {
+  constexpr size_t panels = kTileColumns / kPanel;
+  const size_t groups = ceil_div(layer.inputs, Math::kGroupInputs), end = round_up(columns.end(), kPanel);
+  const size_t tiles = ceil_div(rows.count, kTileRows), pace = ceil_div(kPanelBytes, most(tiles / panels, 1));
   for (size_t column = columns.first; column < end; column += kTileColumns) {
     for (size_t group = 0; group < groups; ++group) {
-      const Slab slab = slab_at(layer, columns, column, group);
+      const Slab slab = slab_at<Math>(layer, columns, column, group);
       SlabWeights weights, upcoming;
-      for (size_t v = 0; v < kTileVectors; ++v) {
-        const size_t own = column + v * kLanes;
-        weights[v] = weights_at(layer, own, group);
-        upcoming[v] = group + 1 < groups ? weights_at(layer, own, group + 1) : weights_at(layer, own + kTileColumns, 0);
+      for (size_t v = 0; v < kTileVectors; ++v) weights[v] = weights_at<Math>(layer, column + v * kLanes, group);
+      for (size_t i = 0; i < panels; ++i) {
+        const bool last = group + 1 == groups;
+        upcoming[i] = weights_at<Math>(layer, column + i * kPanel + last * kTileColumns, last ? 0 : group + 1);
       }
       with_constant<kTileVectors>((end - column) / kLanes, [&](auto vectors) {
-        for (size_t tile = 0; tile * kTileRows < rows.count; ++tile) {
-          const size_t row = rows.first + tile * kTileRows;
+        for (size_t i = 0; i < tiles; ++i) {
+          const size_t row = rows.first + i * kTileRows, fetched = i / panels * pace;
+          const Upcoming ahead = fetched < kPanelBytes ? Upcoming{upcoming[i % panels] + fetched * slab.steps, pace}
+                                                       : Upcoming{weights[0], 0};
           with_constant<kTileRows>(rows.end() - row, [&](auto height) {
-            integer_tile<height.value, decltype(vectors)::value>(
-                input.bytes + row * input.stride + group * kGroup, input.stride, weights,
-                tile < kTileVectors ? upcoming[tile] : weights[0], slab,
-                scales_at(input, row, group, targets + tile * kTileRows));
+            tile<Math, height.value, decltype(vectors)::value>(input.at(row, group), input.stride, weights, ahead, slab,
+                                                               scales_at(input, row, group, targets + i * kTileRows));
           });
         }
       });

@@ -1,4 +1,4 @@
-// The INT8 matrix product, where most of the time goes.
+// The matrix product, where most of the time goes.
 //
 // multiply(input, rows, layer, columns, targets) writes input[rows] * layer[columns] + bias to the rows' targets.
 // The columns start at a panel and are rounded up to one.
@@ -13,7 +13,8 @@
 namespace swin {
 namespace {
 
-inline void multiply(const QuantisedRows& input, Range rows, const Linear& layer, Range columns, Matrix out) {
+template <class Math>
+inline void multiply(const QuantisedRows<Math>& input, Range rows, const Linear& layer, Range columns, Matrix out) {
   Target* const targets = scratch_targets(rows.count);
   for (size_t r = 0; r < rows.count; ++r) targets[r] = {out[r], nullptr};
   multiply(input, rows, layer, columns, targets);
