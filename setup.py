@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-SOURCES = Path("swin_deploy/kernels/src")
+ROOT = Path(os.path.relpath(Path(__file__).parent))
+SOURCES = ROOT / "swin_deploy/kernels/src"
 CONTRACT = SOURCES.with_name("contract.py")
 # Contraction is off so that every tile shape rounds alike; the kernels write each FMA themselves.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
@@ -58,6 +60,13 @@ class BuildKernels(build_ext):
         self.compiler.link_shared_object(objects, self.get_ext_fullpath(extension.name), target_lang="c++")
 
 
+class AnyPythonWheel(bdist_wheel):
+    """One wheel serves every Python, since the library does not use it."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 KERNELS = Extension(
     "swin_deploy.kernels.libswin_deploy_kernels",
     list(map(str, sources_for(platform.machine()))),
@@ -66,5 +75,10 @@ KERNELS = Extension(
 )
 SUPPORTED = sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64")
 
-if __name__ == "__main__":  # The tests read the flags above.
-    setup(ext_modules=[KERNELS] if SUPPORTED else [], cmdclass={"build_ext": BuildKernels})
+BUILD = {
+    "ext_modules": [KERNELS] if SUPPORTED else [],
+    "cmdclass": {"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+}
+
+if __name__ == "__main__":  # server/setup.py and the tests read the names above.
+    setup(**BUILD)

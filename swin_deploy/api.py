@@ -104,16 +104,19 @@ def build(
     return rebuild(bundle, options)
 
 
-def load(bundle: _Path, *, threads: int | None = None, provider: str | None = None, kernels: bool = True) -> Runner:
+def load(
+    bundle: _Path, *, threads: int | None = None, provider: str | None = None, kernels: bool = True, spin: bool = True
+) -> Runner:
     """Open a bundle for inference, without importing torch.
 
     `provider` is `cpu`, `cuda` or `tensorrt`; the default follows the bundle's backend, and a missing one is
     an error. `kernels=False` runs the standard operators. `runner.path` says what runs.
+    `spin=False` lets idle threads sleep, for a server that shares its cores.
     """
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.runners import open_runner
 
-    return open_runner(open_bundle(bundle), threads=threads, provider=provider, kernels=kernels)
+    return open_runner(open_bundle(bundle), threads=threads, provider=provider, kernels=kernels, spin=spin)
 
 
 def verify(

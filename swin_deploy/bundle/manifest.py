@@ -80,6 +80,7 @@ class Manifest:
     task: Task = "single-label"
     whole: Whole | None = None
     fused_nodes: bool = False
+    kept_in_16_bits: tuple[str, ...] = ()
 
     @property
     def scores(self) -> str | None:

@@ -27,6 +27,30 @@ def document(content: Any) -> None:
     click.echo(json.dumps(content, indent=1))
 
 
+def rows_as_document(rows: Iterable[dict[str, Any]]) -> None:
+    """What `document` gives for a list, a row at a time."""
+    opening = "["
+    for row in rows:
+        click.echo(opening + json.dumps([row], indent=1)[1:-2], nl=False)
+        opening = ","
+    click.echo("\n]" if opening == "," else "[]")
+
+
+def rows(results: Iterable[dict[str, Any]]) -> None:
+    for result in results:
+        line(result["image"])
+        for key, content in result.items():
+            if key == "classes":
+                for entry in content:
+                    score = f"{entry['value']:.6g}" if "value" in entry else f"{entry['probability']:6.1%}"
+                    line(f"  {score}  {entry['label']}")
+            elif key == "outputs":
+                for name, output in content.items():
+                    line(f"  {name}  {shape(output['shape'])}  mean {output['mean']:.4g}  std {output['std']:.4g}")
+            elif key != "image":
+                line(f"  {key}  {content if key == 'error' else f'{len(content)} values'}")
+
+
 def line(text: str) -> None:
     click.echo(_CONTROL.sub(" ", text))
 

@@ -8,41 +8,39 @@ from typing import Any
 
 import click
 
-import swin_deploy
 from swin_deploy.cli import display, flags
-from swin_deploy.support.progress import log
-from swin_deploy.values.options import Depth
+from swin_deploy.errors import InputError
+from swin_deploy.values.options import PROVIDERS, Depth
 
 
 @click.command()
 @click.argument("bundle", type=flags.PATH)
 @click.argument("images", nargs=-1, required=True, type=flags.PATH)
 @click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes to show.")
+@click.option("--output", type=flags.PATH, help="Write a .jsonl, .csv or .parquet file. A killed run resumes.")
+@click.option("--ray", metavar="ADDRESS", help="Score on a Ray cluster: its address, auto, or local to start one.")
 @flags.flags_of(Depth)
 @flags.threads
 @flags.provider
 @flags.kernels
 @flags.as_json
-def predict(bundle: Path, images: tuple[Path, ...], top: int, as_json: bool, **options: Any) -> None:
-    """Run a bundle on image files or folders."""
-    from swin_deploy.serving.predict import predict as run
+def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json: bool, **options: Any) -> None:
+    """Run a bundle on image files, folders, or .txt files that list them."""
+    from swin_deploy.bundle.store import open_bundle
+    from swin_deploy.serving.batch import Job, show_rows, write_rows
 
     depth = Depth.take(options)
-    with swin_deploy.load(bundle, **options) as runner:
-        log.info("Running on %s", runner.path)
-        results = run(runner, images, top, depth)
-    if as_json:
-        display.document(results)
-        return
-    for result in results:
-        display.line(result["image"])
-        for entry in result.get("classes", ()):
-            score = f"{entry['value']:.6g}" if "value" in entry else f"{entry['probability']:6.1%}"
-            display.line(f"  {score}  {entry['label']}")
-        for name, output in result.get("outputs", {}).items():
-            display.line(
-                f"  {name}  {display.shape(output['shape'])}  mean {output['mean']:.4g}  std {output['std']:.4g}"
-            )
+    job = Job(open_bundle(bundle), depth=depth, **options)
+    if output is None:
+        outcome = show_rows(job, images, display.rows_as_document if as_json else display.rows)
+    else:
+        outcome = write_rows(job, images, output)
+        if as_json:
+            display.document({"output": str(output), "images": outcome.images, "failed": outcome.failed})
+        else:
+            display.line(f"Wrote {outcome.images} rows to {output}.")
+    if outcome.failed:
+        raise InputError(f"{outcome.failed} of {outcome.images} images have an error for a row. {outcome.first_error}")
 
 
 @click.command()
@@ -57,6 +55,15 @@ def predict(bundle: Path, images: tuple[Path, ...], top: int, as_json: bool, **o
     show_default=True,
     help="How long to wait for a fuller batch.",
 )
+@click.option(
+    "--provider",
+    type=click.Choice(PROVIDERS),
+    help="cpu gives FP32 and FP16 the fused kernels. Default: a GPU if Triton has one.",
+)
+@click.option("--images", is_flag=True, help="Add NAME_images, which takes encoded images and returns labels.")
+@click.option(
+    "--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes that model returns."
+)
 @flags.threads
 @flags.kernels
 def triton(bundle: Path, output: Path, **options: Any) -> None:
@@ -65,7 +72,7 @@ def triton(bundle: Path, output: Path, **options: Any) -> None:
     from swin_deploy.serving.triton import write_repository
 
     folder = write_repository(open_bundle(bundle), output, **options)
-    display.line(f"Wrote {folder}. No server has run it yet.")
+    display.line(f"Wrote {folder}{f' and {folder}_images' * options['images']}. No server has run it yet.")
     display.line(f"Mount {output} at {options['mount']}, and start: tritonserver --model-repository={options['mount']}")
 
 

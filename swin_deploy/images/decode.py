@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import threading
 from collections.abc import Iterator
@@ -23,17 +24,34 @@ _ORIENTATION, _BITS, _SAMPLES = 274, 258, 277
 _lifting = threading.RLock()
 
 
-def read_image(path: Path, channels: int, stretch: bool = True) -> Image.Image | Array:
+Source = Path | bytes | Image.Image | Array
+
+
+def read_image(path: Source, channels: int, stretch: bool = True, name: object = None) -> Image.Image | Array:
     """An ordinary image as Pillow holds it. A deeper one, or one of other bands, is [rows, columns, bands].
 
-    `stretch` lets a PGM's own white level become 65535.
+    It comes from a file, a file's bytes, or pixels in memory. `stretch` lets a PGM's own white level become 65535.
     """
+    name = path if name is None else name
     try:
-        return _array(path, channels) if path.suffix.lower() == ".npy" else _picture(path, channels, stretch)
+        if isinstance(path, Image.Image):
+            _check_size(path.size)
+            return _converted(ImageOps.exif_transpose(path) or path, channels, name)
+        if isinstance(path, np.ndarray):
+            if stretch and path.dtype.kind == "i":  # A list of numbers gives these, whatever their depth.
+                raise ValueError(f"{path.dtype} does not say what is white; convert it to uint8 or uint16")
+            return _array(path, channels, name)
+        if isinstance(path, bytes):
+            if path.startswith(b"\x93NUMPY"):
+                return _array(np.load(io.BytesIO(path)), channels, name)
+        elif path.suffix.lower() == ".npy":
+            return _array(np.load(path, mmap_mode="r"), channels, name)
+        return _picture(path, channels, stretch, name)
     except SwinDeployError:
         raise
     except Exception as error:  # Each decoder has errors of its own for a damaged file.
-        raise InputError(f"Cannot read the image {path} ({first_line(error)}). Replace or remove it.") from error
+        cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
+        raise InputError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from error
 
 
 def white_level(pixels: Array, full_scale: float | None, name: object) -> float:
@@ -61,35 +79,43 @@ def open_image(path: Path, channels: int) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
 
 
-def _picture(path: Path, channels: int, stretch: bool) -> Image.Image | Array:
+def _opened(source: Path | bytes) -> Path | io.BytesIO:
+    return io.BytesIO(source) if isinstance(source, bytes) else source
+
+
+def _picture(path: Path | bytes, channels: int, stretch: bool, name: object) -> Image.Image | Array:
     try:
         with _pillows_limit_lifted():
-            file: Any = Image.open(path)
+            file: Any = Image.open(_opened(path))
     except Image.UnidentifiedImageError:
-        if path.suffix.lower() not in (".tif", ".tiff"):
+        if not (path[:2] in (b"II", b"MM") if isinstance(path, bytes) else path.suffix.lower() in (".tif", ".tiff")):
             raise
-        return _tiff(path, channels)
+        return _tiff(path, channels, name)
     with file, _pillows_limit_lifted() if math.prod(file.size) > 2**26 else nullcontext():
         _check_size(file.size)
         if file.format == "TIFF" and not _pillow_reads_all(file):
-            return _tiff(path, channels)
+            return _tiff(path, channels, name)
         coding = file.tile[0][3] if file.tile else None
         if file.format == "PPM" and file.mode == "RGB" and isinstance(coding, tuple) and coding[-1] > 255:
             raise ValueError("colour PPM would be cut to 8 bits; save it as PNG or TIFF")
         if file.format == "PNG" and coding in ("RGB;16B", "RGBA;16B", "LA;16B"):
-            return _matched(_deep_png(path, coding), channels, "A" in coding, path)
+            return _matched(_deep_png(path, coding), channels, "A" in coding, name)
         image = ImageOps.exif_transpose(file)
         assert image is not None
         if file.format == "PPM" and image.mode == "I" and isinstance(coding, tuple) and not stretch:
             image = Image.fromarray(np.rint(np.asarray(image) * (coding[-1] / 65535)).astype(np.uint16))
-        if image.mode == "F" or image.mode.startswith("I"):
-            return _matched(np.asarray(image)[..., None], channels, False, path)
-        if image.mode in ("P", "PA"):
-            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-        if channels in (1, 3) or (image.mode, channels) == ("RGBA", 4):
-            return image if image.mode == _MODES[channels] else image.convert(_MODES[channels])
-        image = image if image.mode in ("L", "LA", "RGBA") else image.convert("RGB")
-        return _matched(np.atleast_3d(np.asarray(image)), channels, False, path)
+        return _converted(image, channels, name)
+
+
+def _converted(image: Image.Image, channels: int, name: object) -> Image.Image | Array:
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _matched(np.asarray(image)[..., None], channels, False, name)
+    if image.mode in ("P", "PA"):
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    if channels in (1, 3) or (image.mode, channels) == ("RGBA", 4):
+        return image if image.mode == _MODES[channels] else image.convert(_MODES[channels])
+    image = image if image.mode in ("L", "LA", "RGBA") else image.convert("RGB")
+    return _matched(np.atleast_3d(np.asarray(image)), channels, False, name)
 
 
 def _pillow_reads_all(file: Any) -> bool:
@@ -103,12 +129,12 @@ def _pillow_reads_all(file: Any) -> bool:
     return bands == len(file.getbands()) and file.mode != "RGBX" and (bits <= 8 or bands == 1) and not stacked
 
 
-def _deep_png(path: Path, coding: str) -> Array:
+def _deep_png(path: Path | bytes, coding: str) -> Array:
     """Pillow keeps only the high byte of 16-bit colour. Told that the bytes are swapped, it keeps the low one."""
 
     def decoded(as_if: str) -> Array:
         file: Any
-        with Image.open(path) as file:
+        with Image.open(_opened(path)) as file:
             tile = file.tile[0]
             file.tile = [tile._replace(args=as_if) if hasattr(tile, "_replace") else (*tile[:3], as_if)]
             return np.asarray(ImageOps.exif_transpose(file), np.uint16)
@@ -119,13 +145,13 @@ def _deep_png(path: Path, coding: str) -> Array:
     return decoded(coding) << 8 | decoded(coding.replace("16B", "16L"))
 
 
-def _tiff(path: Path, channels: int) -> Array:
-    tifffile = require("tifffile", f"Reading {path}")
-    with tifffile.TiffFile(path) as file:
+def _tiff(path: Path | bytes, channels: int, name: object) -> Array:
+    tifffile = require("tifffile", f"Reading {name}")
+    with tifffile.TiffFile(_opened(path)) as file:
         series, page = file.series[0], file.pages[0]
         _check_size((page.imagewidth, page.imagelength))
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            require("imagecodecs", f"The compression of {path}")
+            require("imagecodecs", f"The compression of {name}")
         if page.photometric.name not in ("MINISBLACK", "RGB"):
             raise ValueError(f"its {page.photometric.name} colours are read only from one page of 8 bits")
         shape = [length for length in series.shape if length > 1]
@@ -133,7 +159,7 @@ def _tiff(path: Path, channels: int) -> Array:
         if series.kind == "shaped" and bands_last and page.samplesperpixel == 1:
             # Unless told that they are bands, tifffile writes [rows, columns, bands] as one page for each row.
             _check_size(series.shape[1::-1])
-            return _matched(series.asarray(), channels, False, path)
+            return _matched(series.asarray(), channels, False, name)
         if len(shape) > 3 or math.prod(shape) > page.imagewidth * page.imagelength * max(channels, 4):
             raise ValueError(f"it has the shape {series.shape}, and the model takes one image of {channels} channels")
         pixels = series.asarray()
@@ -147,11 +173,10 @@ def _tiff(path: Path, channels: int) -> Array:
         # Orientations 5 to 8 swap the axes; each group of four then flips none, the columns, both or the rows.
         turn = int(page.tags.valueof(_ORIENTATION, 1)) - 1
         pixels = np.flip(pixels.swapaxes(0, 1) if turn >= 4 else pixels, ((), (1,), (0, 1), (0,))[turn % 4])
-        return _matched(pixels, channels, any(page.extrasamples), path)
+        return _matched(pixels, channels, any(page.extrasamples), name)
 
 
-def _array(path: Path, channels: int) -> Array:
-    pixels = np.load(path, mmap_mode="r")
+def _array(pixels: Array, channels: int, name: object) -> Array:
     if pixels.ndim not in (2, 3) or not pixels.size:
         raise ValueError(f"its shape {pixels.shape} is not that of one image")
     if pixels.ndim == 2:
@@ -161,10 +186,10 @@ def _array(path: Path, channels: int) -> Array:
     elif pixels.shape[2] != channels and (pixels.shape[0] == channels or pixels.shape[0] < pixels.shape[2]):
         pixels = pixels.transpose(1, 2, 0)
     _check_size(pixels.shape[1::-1])
-    return _matched(np.array(pixels), channels, False, path)
+    return _matched(np.array(pixels), channels, False, name)
 
 
-def _matched(pixels: Array, channels: int, alpha: bool, path: Path) -> Array:
+def _matched(pixels: Array, channels: int, alpha: bool, name: object) -> Array:
     """Grey and colour stand in for each other, and alpha may go. No other band is made up or dropped."""
     if pixels.dtype.kind not in "uif" or (pixels.dtype.kind == "f" and not np.isfinite(pixels).all()):
         raise ValueError(f"its {pixels.dtype} pixels are not all finite numbers")
@@ -180,7 +205,7 @@ def _matched(pixels: Array, channels: int, alpha: bool, path: Path) -> Array:
         )
     if bands != channels:
         raise InputError(
-            f"{path} has {bands} channel{'s' * (bands > 1)}, and the model takes {channels}. "
+            f"{name} has {bands} channel{'s' * (bands > 1)}, and the model takes {channels}. "
             "Save the model's own bands, in its order, as TIFF or .npy."
         )
     return pixels

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from swin_deploy.images.decode import read_image, white_level
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.files import list_images
+from swin_deploy.images.pixels import as_bytes, decoded
 from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.images.transforms import Transform, WrongSize, transformed
@@ -114,10 +114,7 @@ class Feed:
         """An item before any resizing. Synthetic ones are wide and tall by turns, so that a crop shows."""
         item, white = self.items[index], self.preprocessing.full_scale
         if isinstance(item, Path):
-            image = read_image(item, self.signature.channels, stretch=not white)
-            if isinstance(image, np.ndarray) and image.dtype != np.uint8:
-                self.levels.add(image, white_level(image, white, item))
-            return image
+            return decoded(item, item, self.signature.channels, self.preprocessing, self.levels)
         if not isinstance(item, int):
             return item
         side = max(*self.signature.size, 64)
@@ -132,7 +129,7 @@ class Feed:
         indices = [index for index, _ in entries]
         pixels = np.stack([own for _, own in entries]).astype(np.float32)
         if self.signature.input_type == "uint8":
-            pixels = np.rint(pixels).clip(0, 255).astype(np.uint8)
+            pixels = as_bytes(pixels)
         tensor = eager = normalise(pixels, self.preprocessing)
         if self.transform:
             theirs = [transformed(self.transform, self.image(index)) for index in indices]

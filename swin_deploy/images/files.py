@@ -34,7 +34,15 @@ def find_images(folder: Path) -> list[Path]:
 
 
 def list_images(folder: Path) -> Listing:
-    """A part of the folder that cannot be seen is an error, since a score on the rest would mislead."""
+    names, skipped = list_names(folder)
+    return Listing(list(map(Path, names)), skipped)
+
+
+def list_names(folder: Path) -> tuple[list[str], Counter[str]]:
+    """A part of the folder that cannot be seen is an error, since a score on the rest would mislead.
+
+    The paths are strings, which take a quarter of the memory.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a folder of images.")
 
@@ -57,16 +65,16 @@ def list_images(folder: Path) -> Listing:
             elif not os.path.exists(path):
                 raise InputError(f"{path} is a dangling link, or cannot be reached. Mend or remove it.")
             elif path.is_file() and (suffix in _SUFFIXES or (suffix == ".npy" and _axes(path) == 3)):
-                found.append(path)
+                found.append(str(path))
             elif path.is_file() and suffix == ".npy" and _axes(path) == 2:
-                planes.append(path)
+                planes.append(str(path))
             else:
                 skipped[suffix or "with no suffix"] += 1
     if found:  # Beside images, a matrix is likelier a table of labels or embeddings.
         skipped[".npy"] += len(planes)
     elif not planes:
         raise InputError(f"{folder} holds no images. Give a folder with JPEG, PNG, TIFF, BMP, WebP or .npy files.")
-    return Listing(sorted(found or planes), +skipped)
+    return sorted(found or planes, key=lambda name: name.replace(os.sep, "\0")), +skipped
 
 
 def _axes(path: Path) -> int:

@@ -103,4 +103,7 @@ def resize(image: Image.Image | Array, size: Size, settings: Preprocessing) -> A
 def normalise(pixels: Array, settings: Preprocessing) -> Array:
     """A batch of pixels as the float32 NCHW tensor that the eager model takes."""
     mean, std = (255 * np.array(part, np.float32) for part in (settings.mean, settings.std))
-    return np.ascontiguousarray(((pixels - mean) / std).transpose(0, 3, 1, 2), np.float32)
+    planes = np.array(pixels.transpose(0, 3, 1, 2), np.float32, order="C")  # NumPy is slow along a short last axis.
+    planes -= mean.reshape(-1, 1, 1)
+    planes /= std.reshape(-1, 1, 1)
+    return planes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import onnx
@@ -65,11 +65,17 @@ def measure_peaks(
     session = open_session(with_outputs(model, names, peaks=True, free=not signature.whole), ranged=True)
     peaks = np.zeros(len(names))
     for feed in feeds:
-        for images in feed.batches("Measuring ranges", [1]) if signature.whole else feed.singles("Measuring ranges"):
-            x = signature.filled(images.graph_input) if signature.whole else images.graph_input
-            inputs = {INPUT_NAME: x, **signature.repeated(examples or {}, len(x))}
+        for inputs in single_inputs(feed, examples, "Measuring ranges"):
             peaks = np.maximum(peaks, session.run([f"probe/{name}" for name in names], inputs))
     return dict(zip(names, peaks.tolist(), strict=True))
+
+
+def single_inputs(feed: Feed, examples: Arrays | None, title: str) -> Iterator[Arrays]:
+    """A graph's inputs for each image: a batch of one, or for a whole model its smallest batch."""
+    signature = feed.signature
+    for images in feed.batches(title, [1]) if signature.whole else feed.singles(title):
+        x = signature.filled(images.graph_input) if signature.whole else images.graph_input
+        yield {INPUT_NAME: x, **signature.repeated(examples or {}, len(x))}
 
 
 def _inlined(model: onnx.ModelProto) -> tuple[onnx.ModelProto, set[str]]:

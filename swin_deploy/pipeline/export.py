@@ -151,13 +151,13 @@ def _publish(
 ) -> Bundle:
     """Write the graph, build its plan, and publish the bundle if it passes the gate. `facts` are for the manifest."""
     graphs = write()
-    min_sqnr = request.recipe.tolerance.outputs if request.limits.min_sqnr is None else request.limits.min_sqnr
     manifest = Manifest(
         precision=request.graph.precision,
         backend=request.graph.backend,
         tools=_tool_versions(),
-        min_sqnr=min_sqnr,
-        sample_min_sqnr=min_sqnr,
+        min_sqnr=request.min_sqnr,
+        sample_min_sqnr=request.min_sqnr,
+        kept_in_16_bits=graphs.kept_in_16_bits,
         fused_nodes=bool(graphs.final.functions),
         kept_in_fp32=graphs.kept_in_fp32,
         calibration=graphs.calibration.summary if graphs.calibration else None,

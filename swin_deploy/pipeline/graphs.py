@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -17,6 +17,7 @@ from swin_deploy.exporters.layers import FloatLayers
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.probes import measure_peaks
 from swin_deploy.pipeline.request import Request
+from swin_deploy.pipeline.widening import Step, widen
 from swin_deploy.static.model import StaticSwin
 from swin_deploy.support.progress import log, step
 from swin_deploy.values.recipes import Layers, Pass
@@ -50,6 +51,7 @@ class Graphs:
     fp32: bytes | None = None
     kept_in_fp32: tuple[str, ...] = ()
     calibration: Calibration | None = None
+    kept_in_16_bits: tuple[str, ...] = ()
 
 
 def write_graphs(job: Job) -> Graphs:
@@ -90,11 +92,25 @@ def _halve(job: Job, graphs: Graphs) -> Graphs:
     return replace(graphs, final=model, kept_in_fp32=tuple(unsafe))
 
 
+def _fused(job: Job, static: StaticSwin, wide: Collection[Step] = ()) -> FloatLayers:
+    return FusedLayers(static, job.feed.signature.batch.max == 1, wide)
+
+
+def _widen(job: Job, graphs: Graphs) -> Graphs:
+    def write(wide: set[Step]) -> onnx.ModelProto:
+        with step(f"The attention is too sharp for INT8 alone. Writing {len(wide)} steps in 16 bits"):
+            return job.write(partial(_fused, job, wide=wide))
+
+    assert graphs.fp32
+    model, wide = widen(graphs.final, graphs.fp32, write, job.feed, job.examples, job.request.min_sqnr)
+    return replace(graphs, final=model, kept_in_16_bits=tuple(map(" ".join, wide)))
+
+
 _LAYERS: dict[Layers, Callable[[Job, StaticSwin], FloatLayers]] = {
     "float": lambda job, static: FloatLayers(static, job.request.lowering),
     "bias-column": _bias_column,
     "fused-float": lambda job, static: FusedFloatLayers(static),
-    "fused": lambda job, static: FusedLayers(static, single_image=job.feed.signature.batch.max == 1),
+    "fused": _fused,
     "qdq": lambda job, static: QdqLayers(static, job.request.lowering, job.calibration),
 }
-_PASSES: dict[Pass, Callable[[Job, Graphs], Graphs]] = {"fp16": _halve}
+_PASSES: dict[Pass, Callable[[Job, Graphs], Graphs]] = {"fp16": _halve, "widen": _widen}

@@ -40,6 +40,10 @@ class Request:
         return self.graph.lowering or self.recipe.lowerings[0]
 
     @property
+    def min_sqnr(self) -> float:
+        return self.recipe.tolerance.outputs if self.limits.min_sqnr is None else self.limits.min_sqnr
+
+    @property
     def sizes(self) -> SizeRange | None:
         return self.graph.size if isinstance(self.graph.size, SizeRange) else None
 

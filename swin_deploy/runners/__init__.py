@@ -14,7 +14,7 @@ def default_provider(bundle: Bundle) -> str:
 
 
 def open_runner(
-    bundle: Bundle, threads: int | None = None, provider: str | None = None, kernels: bool = True
+    bundle: Bundle, threads: int | None = None, provider: str | None = None, kernels: bool = True, spin: bool = True
 ) -> Runner:
     """The runner for a provider. The default is the one that the bundle was built for."""
     provider = provider or default_provider(bundle)
@@ -30,4 +30,4 @@ def open_runner(
 
     if kernels and provider == "cpu" and bundle.manifest.fused:
         warn_if_missing()
-    return OnnxRuntimeRunner(bundle, threads=threads, provider=provider, kernels=kernels)
+    return OnnxRuntimeRunner(bundle, threads=threads, provider=provider, kernels=kernels, spin=spin)

@@ -2,61 +2,82 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from swin_deploy.images.feed import Feed
-from swin_deploy.images.files import list_images
-from swin_deploy.runners.base import Runner
+from swin_deploy.errors import InputError
+from swin_deploy.images.depth import Levels
+from swin_deploy.images.pixels import input_row
+from swin_deploy.runners.base import GraphFailure, Runner
+from swin_deploy.serving.inputs import Item, expand
+from swin_deploy.serving.rows import Row, row_of
 from swin_deploy.support.progress import log
 from swin_deploy.values.options import Depth
-from swin_deploy.values.spec import Array, Task
+from swin_deploy.values.spec import Array
 
 
-def predict(runner: Runner, paths: Sequence[Path], top: int, depth: Depth | None = None) -> list[dict[str, Any]]:
-    """For each image, the likeliest classes, or a features bundle's output statistics. Folders are searched."""
-    manifest = runner.manifest
-    listings = {path: list_images(path) for path in paths if path.is_dir()}
-    files = [file for path in paths for file in (listings[path].images if path in listings else [path])]
-    settings = depth.applied(manifest.preprocessing) if depth else manifest.preprocessing
-    skipped = tuple(note for listing in listings.values() for note in listing.notes)
-    feed = Feed("images", files, manifest.signature, settings, skipped=skipped)
-    results: list[dict[str, Any]] = []
-    for batch in feed.batches("Predicting", [8]):
-        outputs = runner.run_some(batch.graph_input)
-        for row, name in enumerate(batch.names):
-            if manifest.scores:
-                classes = _classes(outputs[manifest.scores][row], manifest.labels, manifest.task, top)
-                results.append({"image": name, "classes": classes})
+def predict(runner: Runner, paths: Sequence[Path], top: int, depth: Depth | None = None) -> list[Row]:
+    """For each image, the likeliest classes, or a features bundle's output statistics. A bad image is an error."""
+    scorer, rows = Scorer(runner, top, depth), []
+    for row in scorer.stream(expand(paths), 1):
+        if "error" in row:
+            raise InputError(row["error"])
+        rows.append(row)
+    return rows
+
+
+class Scorer:
+    """Makes rows of images. One that cannot be read or run becomes a row with an `error`."""
+
+    def __init__(self, runner: Runner, top: int, depth: Depth | None = None) -> None:
+        self._runner, self._top, self._levels = runner, top, Levels()
+        self._settings = depth.applied(runner.manifest.preprocessing) if depth else runner.manifest.preprocessing
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of the images so far."""
+        return self._levels.warnings(self._runner.manifest.signature.input_type == "uint8")
+
+    def stream(self, items: Iterable[Item], workers: int) -> Iterator[Row]:
+        """The rows in order. Each worker decodes a batch and then runs it, so one's decoding overlaps another's run."""
+        remaining, ahead = iter(items), deque[Future[list[Row]]]()
+        pool = ThreadPoolExecutor(workers)
+        try:
+            while batch := list(itertools.islice(remaining, self._runner.manifest.signature.bulk)):
+                ahead.append(pool.submit(self.rows, batch))
+                if len(ahead) > 2 * workers:
+                    yield from ahead.popleft().result()
+            for future in ahead:
+                yield from future.result()
+        finally:
+            pool.shutdown(cancel_futures=True)
+        for warning in self.warnings:
+            log.warning("%s", warning)
+
+    def rows(self, items: Sequence[Item]) -> list[Row]:
+        """The rows of at most one batch."""
+        manifest, rows = self._runner.manifest, [Row(image=item.name) for item in items]
+        ready: list[tuple[Row, Array]] = []
+        for row, item in zip(rows, items, strict=True):
+            try:
+                ready.append(
+                    (row, input_row(Path(item.path), item.name, manifest.signature, self._settings, self._levels))
+                )
+            except InputError as error:
+                row["error"] = str(error)
+        for _, group in itertools.groupby(ready, lambda pair: pair[1].shape):
+            alike = list(group)
+            try:
+                outputs = self._runner.run_some(np.stack([x for _, x in alike]))
+            except GraphFailure as error:
+                results = [Row(error=str(error))] * len(alike)
             else:
-                own = {key: y[row] if manifest.signature.port(key).batched else y for key, y in outputs.items()}
-                results.append({"image": name, "outputs": {key: _describe(y) for key, y in own.items()}})
-    for note in feed.notes:
-        log.warning("%s", note)
-    return results
-
-
-def _classes(logits: Array, labels: Sequence[str], task: Task, top: int) -> list[dict[str, Any]]:
-    """The likeliest classes. A regression has all its values instead, in their order and with no probability."""
-    entries: list[dict[str, Any]] = [
-        {
-            "index": index,
-            "label": labels[index] if labels else str(index),
-            "probability": None,
-            "logit": float(logits[index]),
-        }
-        for index in (range(len(logits)) if task == "regression" else np.argsort(-logits, kind="stable")[:top].tolist())
-    ]
-    if task == "regression":
-        return [entry | {"value": entry["logit"]} for entry in entries]
-    weights = np.exp(logits - logits.max())
-    shares = np.exp(-np.logaddexp(0, -logits)) if task == "multi-label" else weights / weights.sum()
-    return [entry | {"probability": float(shares[entry["index"]])} for entry in entries]
-
-
-def _describe(output: Array) -> dict[str, Any]:
-    values = output[np.isfinite(output)] if np.isfinite(output).any() else np.zeros(1)
-    return {"shape": list(output.shape), "mean": float(values.mean()), "std": float(values.std())}
+                results = [row_of(manifest, outputs, index, self._top) for index in range(len(alike))]
+            for (row, _), result in zip(alike, results, strict=True):
+                row.update(result)
+        return rows

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import filecmp
 import hashlib
-import json
 import re
 import shutil
 from pathlib import Path, PurePosixPath
 
+from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import staged
-from swin_deploy.bundle.store import MODEL, PLAN, Bundle
+from swin_deploy.bundle.store import MANIFEST, MODEL, PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
+from swin_deploy.serving.rows import vector_names
+from swin_deploy.serving.triton_config import LABELS, batches, class_outputs, classifies, images_config, model_config
 from swin_deploy.support.progress import log
-from swin_deploy.values.spec import INPUT_NAME
+from swin_deploy.values.recipes import PROVIDER_ROUTES, Route
 
 _CONFIG = "config.pbtxt"
-_LABELS = "labels.txt"
+_IMAGES_MODEL = b"from swin_deploy.serving.triton_images import TritonPythonModel\n"
 
 
 def write_repository(
@@ -27,8 +30,14 @@ def write_repository(
     queue_delay_us: int = 100,
     kernels: bool = True,
     threads: int | None = None,
+    provider: str | None = None,
+    images: bool = False,
+    top: int = 5,
 ) -> Path:
-    """Add or replace one model in a repository, and return its folder. `mount` is where the server sees it."""
+    """Add or replace one model in a repository, and return its folder. `mount` is where the server sees it.
+
+    `images` adds a second model, which takes encoded images and returns the `top` classes.
+    """
     manifest, folder = bundle.manifest, repository / name
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", name):
         raise InputError(f"{name!r} cannot name a Triton model. Use letters, digits, dots, hyphens and underscores.")
@@ -37,11 +46,20 @@ def write_repository(
     if manifest.recipe.has_engine and (manifest.engine is None or manifest.engine.flavour != "tensorrt"):
         raise InputError(
             "Triton's TensorRT backend loads only plans built by its own regular TensorRT. Inside the server's image, "
-            f"run `swin-deploy build {bundle.path} --engine tensorrt` first."
+            f"run `swin-deploy build {bundle.path} --engine tensorrt` with that version first (docs/serving.md)."
         )
-    _check_replaceable(folder)
+    route, front = _route(manifest, provider), repository / f"{name}_images"
+    # A model of images that an earlier run wrote would feed this one with another bundle's preprocessing.
+    stale = not images and (front / "1/model.py").is_file() and (front / "1/model.py").read_bytes() == _IMAGES_MODEL
+    if stale and not filecmp.cmp(front / MANIFEST, bundle.path / MANIFEST, shallow=False):
+        raise InputError(f"{front} was written for another bundle. Add --images to replace it too, or remove it.")
+    if images:
+        _check_takes_images(manifest)
+    for each in (folder, *[front] * images):
+        _check_replaceable(each)
+    _advise(manifest, route, kernels)
     library = None
-    if manifest.fused and kernels:
+    if manifest.fused and kernels and route == "graph":
         try:
             library = kernel_library_path()
         except UnavailableError as error:
@@ -53,14 +71,48 @@ def write_repository(
         shutil.copyfile(bundle.path / payload, new / "1" / payload)
         if library:
             shutil.copy(library, new / LIBRARY_NAME)
-        labelled = bool(manifest.labels) and bool(manifest.scores)
-        if labelled:
+        if classifies(manifest):
             lines = (" ".join(label.splitlines()) + "\n" for label in manifest.labels)
-            (new / _LABELS).write_bytes("".join(lines).encode(errors="replace"))
+            (new / LABELS).write_bytes("".join(lines).encode(errors="replace"))
         library_path = str(PurePosixPath(mount, name, LIBRARY_NAME)) if library else None
-        config = _config(bundle, name, labelled, library_path, queue_delay_us, threads)
+        config = model_config(manifest, name, route, library_path, queue_delay_us, threads)
         (new / _CONFIG).write_bytes(_signed(config.encode()))
+    if images:
+        with staged(front) as new:
+            (new / "1").mkdir()
+            (new / "1/model.py").write_bytes(_IMAGES_MODEL)
+            shutil.copyfile(bundle.path / MANIFEST, new / MANIFEST)
+            (new / _CONFIG).write_bytes(_signed(images_config(manifest, front.name, name, top).encode()))
     return folder
+
+
+def _route(manifest: Manifest, provider: str | None) -> Route | None:
+    recipe = manifest.recipe
+    routes: list[Route] = ["engine"] if recipe.has_engine else [path for path in recipe.paths if path != "kernels"]
+    if provider is None:
+        return routes[0] if len(routes) == 1 else None
+    if PROVIDER_ROUTES[provider] not in routes:
+        raise InputError(f"Triton cannot run this bundle with --provider {provider}. Drop it, or export another.")
+    return PROVIDER_ROUTES[provider]
+
+
+def _check_takes_images(manifest: Manifest) -> None:
+    vectors = vector_names(manifest)
+    if manifest.signature.inputs or not (manifest.scores or vectors) or class_outputs(manifest).keys() & vectors:
+        raise InputError(
+            "--images is for a model that takes only an image, and gives class scores or an embedding. Drop it, or "
+            "export with other --outputs."
+        )
+
+
+def _advise(manifest: Manifest, route: Route | None, kernels: bool) -> None:
+    if not batches(manifest):
+        batch = manifest.signature.batch
+        log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
+    if manifest.labels and manifest.scores and not classifies(manifest):
+        log.warning("Triton's own classification would mix up the rows, so it gets no labels. Use --images for those.")
+    if route is None and manifest.fused and kernels:
+        log.warning("This runs standard operators, on a GPU if there is one. For a CPU server, add --provider cpu.")
 
 
 def _signed(config: bytes) -> bytes:
@@ -72,51 +124,10 @@ def _check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     config = (folder / _CONFIG).read_bytes() if (folder / _CONFIG).is_file() else b""
-    ours = {_CONFIG, _LABELS, LIBRARY_NAME, "1", f"1/{MODEL}", f"1/{PLAN}"}
-    found = {path.relative_to(folder).as_posix() for path in folder.rglob("*")}
-    if config != _signed(config.partition(b"\n")[2]) or found - ours:
+    ours = {MANIFEST, "1/model.py", _CONFIG, LABELS, LIBRARY_NAME, "1", f"1/{MODEL}", f"1/{PLAN}"}
+    found = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if "__pycache__" not in path.parts}
+    edited = "1/model.py" in found and (folder / "1/model.py").read_bytes() != _IMAGES_MODEL
+    if config != _signed(config.partition(b"\n")[2]) or found - ours or edited:
         raise InputError(
             f"{folder} holds files or edits that are not this command's. Choose another --name or --output."
         )
-
-
-def _config(
-    bundle: Bundle, name: str, labelled: bool, library: str | None, queue_delay_us: int, threads: int | None
-) -> str:
-    manifest = bundle.manifest
-    signature, batch = manifest.signature, manifest.signature.batch
-    # Triton's batcher may form any batch from 1 up, so other graphs state their batch axis instead.
-    batching = batch.min == 1 < batch.max and all(port.batched for port in signature.inputs.values())
-    leading = () if batching else (batch.min if batch.fixed else -1,)
-    if not batching:
-        log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
-
-    def tensor(kind: str, tensor_name: str) -> str:
-        port = signature.port(tensor_name)
-        dims = [*leading * port.batched, *(-1 if length is None else length for length in port.shape)]
-        # Triton has no scalars in its messages.
-        extra = "" if dims else " reshape { shape: [] }"
-        extra += f' label_filename: "{_LABELS}"' * (labelled and tensor_name == manifest.scores)
-        element = "TYPE_" + port.dtype.upper().replace("FLOAT", "FP")
-        quoted = json.dumps(tensor_name, ensure_ascii=False)
-        return f"{kind} {{ name: {quoted} data_type: {element} dims: {dims or [1]}{extra} }}"
-
-    lines = [
-        f'name: "{name}"',
-        f'backend: "{manifest.backend}"',
-        f"max_batch_size: {batch.max if batching else 0}",
-        *(tensor("input", each) for each in (INPUT_NAME, *signature.inputs)),
-        *(tensor("output", each) for each in signature.outputs),
-    ]
-    if batching:
-        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us} }}")
-    if manifest.recipe.has_engine:
-        lines += ["instance_group { count: 1 kind: KIND_GPU }", "optimization { cuda { graphs: true } }"]
-    elif manifest.fused:
-        lines.append("instance_group { count: 1 kind: KIND_CPU }")
-    if threads and not manifest.recipe.has_engine:
-        lines.append(f'parameters {{ key: "intra_op_thread_count" value {{ string_value: "{threads}" }} }}')
-    if library:
-        # Triton passes this path to ONNX Runtime as it is, not relative to the model.
-        lines.append(f"model_operations {{ op_library_filename: {json.dumps(library, ensure_ascii=False)} }}")
-    return "\n".join(lines) + "\n"

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import logging
+import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
-
-from rich import progress
-from rich.console import Console
-from rich.markup import escape
 
 T = TypeVar("T")
 
@@ -30,13 +27,32 @@ def step(title: str) -> Iterator[None]:
 
 def track(items: Sequence[T], title: str) -> Iterator[T]:
     """Yield the items, showing how many are done when the logger is at INFO."""
-    console = Console(stderr=True)
-    if console.is_terminal and log.isEnabledFor(logging.INFO):
-        yield from progress.track(items, escape(title), console=console, transient=True)
-        return
-    shown = time.monotonic()
-    for done, item in enumerate(items):
-        if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
-            log.info("  %s: %d of %d", title, done, len(items))
-            shown = time.monotonic()
-        yield item
+    return counted(items, len(items), title)
+
+
+def counted(items: Iterable[T], total: int, title: str, unit: str = "", bar: bool = True) -> Iterator[T]:
+    """As `track`, for a stream. With a `unit`, the rate is shown too. A `bar` must not share its terminal."""
+    start = shown = time.monotonic()
+
+    def state(done: int) -> str:
+        rate = f", {done / max(time.monotonic() - start, 1e-6):.1f} {unit} a second" if unit else ""
+        return f"{title}: {done} of {total}{rate}"
+
+    if bar and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+        from rich.console import Console  # A server that only loads a bundle starts sooner without it.
+        from rich.markup import escape
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+            task = progress.add_task("", total=total)
+            for done, item in enumerate(items):
+                progress.update(task, completed=done, description=escape(state(done)))
+                yield item
+    else:
+        for done, item in enumerate(items):
+            if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+                log.info("  %s", state(done))
+                shown = time.monotonic()
+            yield item
+    if unit and total:
+        log.info("  %s", state(total))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,10 +35,17 @@ def read_text(path: Path, parse: Callable[[str], T]) -> T:
 
 def write_file(path: Path, content: bytes) -> None:
     """Write a file whole or not at all."""
+    with replaced(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def replaced(path: Path) -> Iterator[Path]:
+    """Where to write what then replaces `path` in one step."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
-            path.write_bytes(content)
+            yield path
             return
         target = path.resolve()
         check_writable(target)
@@ -45,7 +53,10 @@ def write_file(path: Path, content: bytes) -> None:
         partial.touch()
         if target.exists():
             inherit_access(target, partial)
-        partial.write_bytes(content)
-        partial.replace(target)
+        try:
+            yield partial
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error

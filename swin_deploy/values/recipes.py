@@ -12,7 +12,7 @@ Backend = Literal["onnxruntime", "tensorrt"]
 Lowering = Literal["slices", "gather"]
 # A server reads this table too, so it names the export side's code. pipeline/graphs.py looks the names up.
 Layers = Literal["float", "bias-column", "fused-float", "fused", "qdq"]
-Pass = Literal["fp16"]
+Pass = Literal["fp16", "widen"]
 # The ways to run a bundle: its standard operators on a CPU, our kernels, the CUDA provider, the TensorRT plan.
 Route = Literal["graph", "kernels", "cuda", "engine"]
 CPU_ROUTES: tuple[Route, ...] = ("graph", "kernels")
@@ -93,7 +93,16 @@ RECIPES = (
     _ONNXRUNTIME,
     replace(_ONNXRUNTIME, precision="fp16", tolerance=FP16, passes=("fp16",)),
     # The kernels read indices, and their functions are part of the bundle format.
-    Recipe("onnxruntime", "int8", INT8, ("graph", "kernels"), layers="fused", lowerings=("gather",), opsets=(17,)),
+    Recipe(
+        "onnxruntime",
+        "int8",
+        INT8,
+        ("graph", "kernels"),
+        layers="fused",
+        passes=("widen",),
+        lowerings=("gather",),
+        opsets=(17,),
+    ),
     _TENSORRT,
     replace(_TENSORRT, precision="fp16", tolerance=FP16, float_layers="bias-column", passes=("fp16",)),
     replace(_TENSORRT, precision="int8", tolerance=INT8, layers="qdq", passes=("fp16",)),

@@ -50,6 +50,11 @@ class Signature:
         return bool(self.ports)
 
     @property
+    def bulk(self) -> int:
+        """A batch for many images: enough to share each fetch of a weight, and small enough in memory."""
+        return min(max(min(8, 2**19 // (self.size[0] * self.size[1])), self.batch.min, self.batch.opt), self.batch.max)
+
+    @property
     def kinds(self) -> tuple[Output, ...]:
         """What `--outputs` was."""
         names: dict[Output, str] = {"logits": "logits", "features": "stage1", "embedding": "embedding"}

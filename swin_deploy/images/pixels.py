@@ -1,0 +1,71 @@
+"""From users' images to a graph's input."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from swin_deploy.errors import InputError
+from swin_deploy.images.decode import Source, read_image, white_level
+from swin_deploy.images.depth import Levels
+from swin_deploy.images.preprocess import normalise, prepare
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Array, Preprocessing
+
+OneImage = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
+Images = OneImage | Iterable[OneImage]
+
+
+def listed(images: Images) -> list[Source]:
+    """One image or several, as a list. An array of four axes is several."""
+    alone = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 4) != 4
+    found: list[Source] = []
+    for image in images if isinstance(images, Iterable) and not alone else [images]:
+        if isinstance(image, (str, os.PathLike)):
+            found.append(Path(image))
+        elif isinstance(image, (bytes, bytearray, memoryview)):
+            found.append(bytes(image))
+        elif isinstance(image, (Image.Image, np.ndarray)):
+            found.append(image)
+        else:
+            kind = type(image).__name__
+            raise InputError(
+                f"Image {len(found)} is a {kind}. Give a path, encoded bytes, a PIL image or a NumPy array."
+            )
+    if not found:
+        raise InputError("There are no images. Give at least one.")
+    return found
+
+
+def decoded(
+    source: Source, name: object, channels: int, settings: Preprocessing, levels: Levels
+) -> Image.Image | Array:
+    """An image before any resizing. `levels` notes how bright a deep one is."""
+    image = read_image(source, channels, not settings.full_scale, name)
+    if isinstance(image, np.ndarray) and image.dtype != np.uint8:
+        levels.add(image, white_level(image, settings.full_scale, name))
+    return image
+
+
+def input_row(source: Source, name: object, signature: Signature, settings: Preprocessing, levels: Levels) -> Array:
+    """One image as the graph takes it, without the batch axis."""
+    pixels = prepare(decoded(source, name, signature.channels, settings, levels), signature, settings)[None]
+    return (as_bytes(pixels) if signature.input_type == "uint8" else normalise(pixels, settings))[0]
+
+
+def as_bytes(pixels: Array) -> Array:
+    return np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+
+def joined(parts: Sequence[Array], what: str) -> Array:
+    """Batches as one."""
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise InputError(
+            f"These images give {what} of {len(shapes)} shapes, as this bundle keeps each image's own size. "
+            "Pass images of one size together."
+        )
+    return np.concatenate(parts)

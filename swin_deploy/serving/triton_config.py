@@ -1,0 +1,97 @@
+"""The text of a Triton model's config.pbtxt."""
+
+from __future__ import annotations
+
+import json
+
+from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.serving.rows import vector_names
+from swin_deploy.values.recipes import Route
+from swin_deploy.values.spec import INPUT_NAME
+
+LABELS = "labels.txt"
+# Each is a process that decodes one request at a time. With several, their requests can share a batch.
+_DECODERS = 2
+
+
+def batches(manifest: Manifest) -> bool:
+    """Triton's batcher may form any batch from 1 up, and splits every tensor. Other graphs state their batch axis."""
+    signature = manifest.signature
+    ports = (*signature.inputs.values(), *signature.ports.values())
+    return signature.batch.min == 1 < signature.batch.max and all(port.batched for port in ports)
+
+
+def classifies(manifest: Manifest) -> bool:
+    """Unless it batches, Triton ranks the scores of all rows together, and its labels would be wrong."""
+    return bool(manifest.labels and manifest.scores) and (batches(manifest) or manifest.signature.batch.max == 1)
+
+
+def model_config(
+    manifest: Manifest, name: str, route: Route | None, library: str | None, queue_delay_us: int, threads: int | None
+) -> str:
+    """With no `route`, Triton takes a GPU if it has one."""
+    signature, batch, batching = manifest.signature, manifest.signature.batch, batches(manifest)
+    leading = () if batching else (batch.min if batch.fixed else -1,)
+
+    def tensor(kind: str, tensor_name: str) -> str:
+        port = signature.port(tensor_name)
+        dims = [*leading * port.batched, *(-1 if length is None else length for length in port.shape)]
+        # Triton has no scalars in its messages.
+        extra = "" if dims else " reshape { shape: [] }"
+        extra += f' label_filename: "{LABELS}"' * (classifies(manifest) and tensor_name == manifest.scores)
+        return _tensor(kind, tensor_name, port.dtype.upper().replace("FLOAT", "FP"), dims or [1], extra)
+
+    lines = [
+        f'name: "{name}"',
+        f'backend: "{manifest.backend}"',
+        f"max_batch_size: {batch.max if batching else 0}",
+        *(tensor("input", each) for each in (INPUT_NAME, *signature.inputs)),
+        *(tensor("output", each) for each in signature.outputs),
+    ]
+    if batching:
+        # CUDA graphs are captured only for 1, the largest and the preferred batches.
+        preferred = f" preferred_batch_size: {sorted({batch.opt, batch.max} - {1})}" * (route == "engine")
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us}{preferred} }}")
+    if route:
+        lines.append(f"instance_group {{ count: 1 kind: {'KIND_CPU' if route == 'graph' else 'KIND_GPU'} }}")
+    if route == "engine":
+        lines.append("optimization { cuda { graphs: true } }")
+    elif route != "graph":  # TF32 would silently cost FP32 products half of their digits.
+        cuda = 'name: "cuda" parameters { key: "use_tf32" value: "0" }'
+        lines.append(f"optimization {{ execution_accelerators {{ gpu_execution_accelerator {{ {cuda} }} }} }}")
+    if threads and route != "engine":
+        lines.append(_parameter("intra_op_thread_count", threads))
+    if library:
+        # Triton passes this path to ONNX Runtime as it is, not relative to the model.
+        lines.append(f"model_operations {{ op_library_filename: {json.dumps(library, ensure_ascii=False)} }}")
+    return "\n".join(lines) + "\n"
+
+
+def class_outputs(manifest: Manifest) -> dict[str, str]:
+    """The keys of a class that the image model returns, with their types."""
+    score = "value" if manifest.task == "regression" else "probability"
+    return {"label": "STRING", "index": "INT32", score: "FP32"} if manifest.scores else {}
+
+
+def images_config(manifest: Manifest, name: str, inner: str, top: int) -> str:
+    """For the Python model that decodes images and calls the model `inner`."""
+    lines = [
+        f'name: "{name}"',
+        'backend: "python"',
+        "max_batch_size: 0",
+        _tensor("input", "image", "STRING", [-1]),
+        *(_tensor("output", key, element, [-1, -1]) for key, element in class_outputs(manifest).items()),
+        *(_tensor("output", key, "FP32", [-1, -1]) for key in vector_names(manifest)),
+        f"instance_group {{ count: {_DECODERS} kind: KIND_CPU }}",
+        _parameter("model", inner),
+        _parameter("top", top),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _tensor(kind: str, name: str, element: str, dims: list[int], extra: str = "") -> str:
+    return f"{kind} {{ name: {json.dumps(name, ensure_ascii=False)} data_type: TYPE_{element} dims: {dims}{extra} }}"
+
+
+def _parameter(key: str, value: object) -> str:
+    return f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}'
