@@ -58,6 +58,12 @@ def _eye(n: Any, m: Any = None, dtype: torch.dtype = torch.float32, device: Any 
     return (torch.arange(n)[:, None] == torch.arange(n if m is None else m)[None]).to(dtype)
 
 
+def _unflatten(x: Tensor, dim: int, sizes: Any) -> Tensor:
+    """Behind the exporter's own, the traced sizes become constants."""
+    sides, dim = list(x.shape), dim % x.ndim
+    return x.reshape(*sides[:dim], *sizes, *sides[dim + 1 :])
+
+
 def _keeping_sizes(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A tensor made from a list of sizes. The tracer would take them for constants, and say nothing."""
 
@@ -83,6 +89,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "cummax": _running(torch.max),
     "cummin": _running(torch.min),
     "eye": _eye,
+    "unflatten": _unflatten,
     "tensor": _keeping_sizes(torch.tensor),
     "as_tensor": _keeping_sizes(torch.as_tensor),
 }

@@ -51,7 +51,10 @@ def plant_in_shipped_graph(monkeypatch, fault, names):
     """The next export's FP32 graph is sound, and the one that it ships is not."""
 
     def write(job):
-        faulty = graphs.write_graphs(replace(job, static=FAULTS[fault](job.static, names)))
+        def spoiled(layers):
+            return job.write(lambda static: layers(FAULTS[fault](static, names)))
+
+        faulty = graphs.write_graphs(replace(job, write=spoiled))
         return replace(faulty, fp32=graphs.write_graphs(job).fp32)
 
     monkeypatch.setattr(export, "write_graphs", write)

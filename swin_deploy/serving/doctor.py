@@ -66,8 +66,8 @@ def _kernels() -> Finding:
     try:
         path = kernels.kernel_library_path()
     except UnavailableError:
-        return Finding("Fused kernels", "not built, so standard operators run", kernels.REBUILD)
+        return Finding("INT8 kernels", "not built, so standard operators run", kernels.REBUILD)
     isa = kernels.instruction_set()
     return Finding(
-        "Fused kernels", f"{isa}, from {path}" if isa else "they need AVX2 and FMA, so standard operators run"
+        "INT8 kernels", f"{isa}, from {path}" if isa else "they need AVX2 and FMA, so standard operators run"
     )

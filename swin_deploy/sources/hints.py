@@ -22,7 +22,6 @@ class Hints:
     window: tuple[int, ...] | None = None
     pretrained_window: tuple[int, ...] | None = None
     qk_scale: float | None = None
-    usual_scale: bool | None = None
     eps: float | None = None
     outer_eps: float | None = None
     activation: Activation | None = None
@@ -31,6 +30,7 @@ class Hints:
     depths: tuple[int, ...] | None = None
     heads: tuple[int, ...] | None = None
     classes: int | None = None
+    usual_scale: bool | None = None
     shape: dict[str, Any] | None = None
     pooling: Pooling | None = None
     neck_eps: float | None = None

@@ -37,7 +37,7 @@ def test_a_fixed_batch_file_is_static_opset_17_and_runs_in_a_stock_session(preci
 
 
 def test_the_roll_is_slices_and_a_concat(bundles):
-    nodes = onnx.load(bundles().path / "model.onnx").graph.node
+    nodes = onnx.load(bundles(lowering="slices").path / "model.onnx").graph.node
     kinds = [node.op_type for node in nodes if node.name.startswith("stage1.block2/")]
     assert (kinds.count("Slice"), kinds.count("Concat")) == (8, 4)
 
@@ -57,21 +57,28 @@ def overflowing_swin():
     return model
 
 
-def test_what_would_overflow_stays_in_fp32(tmp_path):
+@pytest.mark.parametrize("lowering", ["gather", "slices"])
+def test_what_would_overflow_stays_in_fp32(lowering, tmp_path):
     model, x = overflowing_swin(), noise((32, 32), 1)
     assert np.abs(eager(lambda pixels: model.layers[0](model.patch_embed(pixels)), x)).max() > 7e4
-    bundle = swin_deploy.export(model, tmp_path, precision="fp16")
+    bundle = swin_deploy.export(model, tmp_path, precision="fp16", lowering=lowering)
     assert "stage1.block2" in bundle.manifest.kept_in_fp32
     graph = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx")).graph
     types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
-    assert (types["stage1.block2"], types["stage2.block2"]) == (onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16)
+    kinds = {node.output[0]: node.op_type for node in graph.node}
+    assert types["stage1.block2"] == onnx.TensorProto.FLOAT
+    if lowering == "slices":
+        assert types["stage2.block2"] == onnx.TensorProto.FLOAT16
+    else:
+        assert (kinds["stage1.block2"], kinds["stage2.block2"]) == ("FloatMlp", "HalfMlp")
     assert sqnr(eager(model, x), run_in_true_fp16(tmp_path, x)) >= 45
 
 
 def test_the_gate_sees_an_overflow_that_the_cpu_hides(tmp_path, monkeypatch):
     model = overflowing_swin()
     model.layers[0].blocks[1].mlp.fc2.weight.data.clamp_(-6e4, 6e4)
-    monkeypatch.setattr("swin_deploy.exporters.fp16._HIGHEST", np.inf)
+    for module in ("fp16", "halves"):
+        monkeypatch.setattr(f"swin_deploy.exporters.{module}.HIGHEST", np.inf)
     with pytest.raises(swin_deploy.GateError) as caught:
         swin_deploy.export(model, tmp_path, precision="fp16")
     assert "FP16 range" in [stage.name for stage in caught.value.report.failures]

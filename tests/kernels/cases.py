@@ -1,16 +1,19 @@
 """Models whose every size is awkward for a vector unit, and the kernels' arithmetic written plainly."""
 
+import functools
 import runpy
 import subprocess
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 
 from swin_deploy.eager.plain import PlainSwin
-from swin_deploy.exporters.fused import FusedLayers
+from swin_deploy.exporters.fused import FusedFloatLayers, FusedLayers
+from swin_deploy.exporters.halves import halve_fused
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.kernels.contract import GROUP, write_header
@@ -23,9 +26,11 @@ ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "swin_deploy/kernels/src"
 needs_kernels = pytest.mark.skipif(not instruction_set(), reason="the fused kernels are not built, or need AVX2")
 
-# Values of SWIN_DEPLOY_ISA. Each needs the ones before it.
-CAPS = ["avx2", "avx512", "avx512-vnni", "amx"]
-WITH_VNNI = CAPS[2:]
+# Values of SWIN_DEPLOY_ISA.
+CAPS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx"]
+WITH_VNNI = ["portable", "avx-vnni", "avx512-vnni", "amx"]  # Or with as many steps.
+# The least SQNR of a fused node against the plain model. INT8's reference quantises too, so only rare flips remain.
+LIMITS = {"int8": 47, "fp16": 62, "fp32": 115}
 RAGGED = {
     "tiny": {"embed_dim": 5, "num_heads": [1, 2], "window": 2, "size": (9, 14), "patch_size": 2, "in_chans": 1},
     "odd heads": {"embed_dim": 21, "num_heads": [3, 2], "window": 5, "size": (45, 70), "mlp_ratio": 3},
@@ -37,11 +42,23 @@ RAGGED = {
 }
 
 
-def ragged_case(name, version, batch=3):
-    """The checkpoint, its INT8 features graph and an input."""
-    options = RAGGED[name]
-    checkpoint = load(small_swin(version, **options))
-    graph = graph_of(checkpoint, options["size"], "features", lambda static: FusedLayers(static, False))
+def fused_graph(checkpoint, size, precision="int8"):
+    layers = (lambda static: FusedLayers(static, False)) if precision == "int8" else FusedFloatLayers
+    graph = ir.from_proto(graph_of(checkpoint, size, "features", layers))
+    if precision == "fp16":
+        halve_fused(graph)
+    return ir.to_proto(graph)
+
+
+@functools.cache
+def _ragged_checkpoint(name, version):
+    return load(small_swin(version, **RAGGED[name]))
+
+
+def ragged_case(name, version, batch=3, precision="int8"):
+    """The checkpoint, its features graph and an input."""
+    options, checkpoint = RAGGED[name], _ragged_checkpoint(name, version)
+    graph = fused_graph(checkpoint, options["size"], precision)
     return checkpoint, graph, noise(options["size"], batch, options.get("in_chans", 3))
 
 
@@ -79,24 +96,25 @@ def quantised_model(checkpoint, rounded):
     return model
 
 
-def compile_library(folder, sources, flags):
-    """Build sources into a library with the package's own flags, which `flags` may override."""
-    setup = runpy.run_path(str(ROOT / "setup.py"))
-    common = ["g++", *setup["FLAGS"], "-fPIC", "-Werror", f"-I{folder}", *flags]
+def compile_library(folder, sources, flags, compiler="g++", isa_flags=()):
+    """Build sources into a library with the package's own flags, which `flags` and `isa_flags` may override."""
+    own = runpy.run_path(str(ROOT / "setup.py"))
+    common, isa_flags = (
+        [compiler, *own["FLAGS"], "-fPIC", "-Werror", f"-I{folder}", *flags],
+        own["ISA_FLAGS"] | dict(isa_flags),
+    )
     write_header(folder)
     objects = [folder / f"{source.stem}.o" for source in sources]
     for source, target in zip(sources, objects, strict=True):
-        subprocess.run([*common, *setup["ISA_FLAGS"].get(source.name, []), "-c", source, "-o", target], check=True)
+        subprocess.run([*common, *isa_flags.get(source.name, []), "-c", source, "-o", target], check=True)
     subprocess.run([*common, "-shared", *objects, "-o", folder / "kernels.so"], check=True)
     return folder / "kernels.so"
 
 
-def assert_steps_match(checkpoint, x, graph, rounded, fused):
-    """Each fused node's output against the plain model on the same input.
-
-    Quantisation alone leaves about 40 dB. The reference quantises too, so only rare rounding flips remain.
-    """
-    model, steps = quantised_model(checkpoint, rounded), []
+def assert_steps_match(checkpoint, x, graph, rounded, fused, limit=LIMITS["int8"]):
+    """Each fused node's output against the plain model on the same input, with INT8's rounding if there is one."""
+    plain = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)
+    model, steps = quantised_model(checkpoint, rounded) if rounded else plain, []
     for name, step in model.steps():
         halves = [partial(model._half_block, **step.keywords, half=h) for h in (1, 2)] if "block" in name else []
         steps += halves or [step]
@@ -107,4 +125,4 @@ def assert_steps_match(checkpoint, x, graph, rounded, fused):
     for name, step, output in zip(names, steps, seen, strict=True):
         wanted = step(given)
         given = torch.from_numpy(output).reshape(wanted.shape)
-        assert sqnr(wanted.numpy(), given.numpy()) >= (100 if name == "stem" else 47), name
+        assert sqnr(wanted.numpy(), given.numpy()) >= (100 if name == "stem" else limit), name

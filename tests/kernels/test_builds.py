@@ -2,8 +2,10 @@
 
 import itertools
 import os
+import runpy
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -14,8 +16,8 @@ from swin_deploy.exporters import packing
 from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import instruction_set
 from swin_deploy.values.measures import sqnr
-from tests.kernels.cases import CAPS, RAGGED, SOURCES, WITH_VNNI, compile_library, needs_kernels, ragged_case
-from tests.models import eager, graph_of, load, noise, small_swin
+from tests.kernels.cases import CAPS, RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
+from tests.models import eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import python
 
 pytestmark = needs_kernels
@@ -25,9 +27,11 @@ needs_qemu = pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="qemu-us
 # Runs each NAME.onnx in a folder on NAME.npy. Every tensor gets an allocation of its own, and every run a fresh
 # thread with fresh scratch memory, so that a sanitizer sees the true bounds.
 RUN_FOLDER = """
-import concurrent.futures, pathlib, sys, numpy, onnxruntime
+import concurrent.futures, os, pathlib, sys, numpy, onnxruntime
 folder, tag, *libraries = sys.argv[1:]
 for path in pathlib.Path(folder).glob("*.onnx"):
+    if not path.stem.endswith(tuple(os.environ.get("ENDINGS", "").split(" "))):
+        continue
     options = onnxruntime.SessionOptions()
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.intra_op_num_threads = 2
@@ -48,38 +52,80 @@ def outputs_of(folder, name, tag):
     return list(np.load(folder / f"{name}.onnx.{tag}.npz").values())
 
 
-def assert_sanitized_build_equals_installed(folder, sources, caps):
+# How far two builds that round differently may be apart, after a whole model.
+APART = {"int8": 28, "fp16": 58, "fp32": 110}
+
+
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch):
+    """The tiles of AMX are modelled. A CPU without AVX-VNNI runs that source in AVX-512's encoding, if it has that."""
+    native = {}
+    for isa in CAPS:
+        monkeypatch.setenv("SWIN_DEPLOY_ISA", isa)
+        native[isa] = instruction_set() == isa
+    peers = {isa: isa for isa in CAPS if native[isa]}
+    encodings = {} if native["avx-vnni"] else {"isa_avx_vnni.cpp": ["-mavx512vl", "-mavx512vnni", "-mfma"]}
+    if native["avx512-vnni"]:
+        peers = {"avx-vnni": "avx512-vnni", "amx": "avx512-vnni"} | peers
+    copy = shutil.copytree(HERE / "modelled", shutil.copytree(SOURCES, tmp_path / "src"), dirs_exist_ok=True)
     flags = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    library = compile_library(folder, sources, flags)
-    for name, version in itertools.product(RAGGED, (1, 2)):
-        _, graph, x = ragged_case(name, version)
-        x[1], x[2, 0, 0, 0] = np.nan, np.inf
-        write_case(folder, f"{name}{version}", graph, x)
+    library = compile_library(tmp_path, sorted(copy.glob("*.cpp")), flags, isa_flags=encodings)
+    cases = {f"{name}{version}{p}": (name, version, 2, p) for name in RAGGED for version in (1, 2) for p in APART}
+    for key, case in cases.items():
+        _, graph, x = ragged_case(*case)
+        x[1, 0, 0, 0], x[1, 0, -1, -1] = np.nan, np.inf
+        write_case(tmp_path, key, graph, x)
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={n}"], text=True).strip()
         for n in ("libasan.so", "libstdc++.so")
     )
     sanitizers = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
-    for isa in caps:
-        environment = os.environ | {"SWIN_DEPLOY_ISA": isa}
-        python(RUN_FOLDER, folder, "checked", library, env=environment | sanitizers)
-        python(RUN_FOLDER, folder, "installed", swin_deploy.kernel_library_path(), env=environment)
-        for name, version in itertools.product(RAGGED, (1, 2)):
-            checked, installed = (outputs_of(folder, f"{name}{version}", tag)[-1] for tag in ("checked", "installed"))
-            assert np.isfinite(checked[0]).all()
-            np.testing.assert_array_equal(checked[0], installed[0])
+    for isa, peer in peers.items():
+        # Only these have builds of their own; the others' are those of a lower set.
+        own = {"amx": ["int8"], "avx-vnni": ["int8", "fp16"], "avx512-vnni": ["int8", "fp16"]}.get(isa, APART)
+        environment = os.environ | {"SWIN_DEPLOY_ISA": isa, "ENDINGS": " ".join(own)}
+        python(RUN_FOLDER, tmp_path, "checked", library, env=environment | sanitizers)
+        python(
+            RUN_FOLDER,
+            tmp_path,
+            "installed",
+            swin_deploy.kernel_library_path(),
+            env=environment | {"SWIN_DEPLOY_ISA": peer},
+        )
+        for key in (key for key, case in cases.items() if case[-1] in own):
+            checked, installed = (outputs_of(tmp_path, key, tag)[-1][0] for tag in ("checked", "installed"))
+            assert np.isfinite(checked).all()
+            if (isa, peer) == ("avx-vnni", "avx512-vnni"):
+                assert sqnr(installed, checked) >= APART[cases[key][-1]], key
+            else:
+                np.testing.assert_array_equal(checked, installed)
 
 
-def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
-    caps = CAPS[: CAPS.index(instruction_set()) + 1]
-    assert_sanitized_build_equals_installed(tmp_path, sorted(SOURCES.glob("*.cpp")), caps)
-
-
-@pytest.mark.skipif(instruction_set() not in WITH_VNNI, reason="this CPU has no AVX-512 VNNI")
-def test_the_amx_algorithm_on_modelled_tiles_gives_the_bits_of_vnni(tmp_path):
-    copy = shutil.copytree(SOURCES, tmp_path / "src", ignore=shutil.ignore_patterns("isa_avx*"))
-    shutil.copytree(HERE / "modelled_amx", copy, dirs_exist_ok=True)
-    assert_sanitized_build_equals_installed(tmp_path, sorted(copy.glob("*.cpp")), ["avx512-vnni"])
+@pytest.mark.skipif(
+    not (os.environ.get("ONNXRUNTIME_ARM") and shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
+    reason="this needs a cross compiler, qemu-user, and ONNXRUNTIME_ARM to name an unpacked Arm wheel of onnxruntime",
+)
+def test_the_portable_build_on_arm(tmp_path, monkeypatch):
+    prefix, compiler = os.environ["ONNXRUNTIME_ARM"], "aarch64-linux-gnu-g++"
+    library = compile_library(
+        tmp_path, runpy.run_path(str(ROOT / "setup.py"))["sources_for"]("aarch64"), ["-O1"], compiler
+    )
+    (tmp_path / "libonnxruntime.so.1").symlink_to(next(Path(prefix).rglob("libonnxruntime.so.*")))
+    linked = [f"-I{os.environ['ONNXRUNTIME_INCLUDE']}", tmp_path / "libonnxruntime.so.1", f"-Wl,-rpath,{tmp_path}"]
+    subprocess.run(
+        [compiler, HERE / "run_on_arm.cpp", *linked, "-Wl,--allow-shlib-undefined", "-o", tmp_path / "run"], check=True
+    )
+    monkeypatch.setenv("SWIN_DEPLOY_ISA", "portable")
+    arguments, wanted = [], {}
+    for name, version, precision in itertools.product(("tiny", "odd heads", "several groups"), (1, 2), APART):
+        _, graph, x = ragged_case(name, version, 1, precision)
+        onnx.save(graph, path := tmp_path / f"{name}{version}.{precision}")
+        x.tofile(f"{path}.in")
+        arguments += [path, *map(str, x.shape)]
+        wanted[path, precision] = run_graph(graph, x, fused=True)["stage2"]
+    command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", "neoverse-n1", tmp_path / "run", library]
+    assert subprocess.check_output([*command, *arguments], text=True).split() == ["portable"] * len(wanted)
+    for (path, precision), y in wanted.items():
+        assert sqnr(y, np.fromfile(f"{path}.out", np.float32).reshape(y.shape)) >= APART[precision], path.name
 
 
 @pytest.mark.skipif("ONNXRUNTIME_INCLUDE" not in os.environ, reason="ONNXRUNTIME_INCLUDE names no header folder")
@@ -111,5 +157,8 @@ def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_p
 @needs_qemu
 @pytest.mark.parametrize(("cpu", "path"), [("Haswell", "fused kernels (avx2)"), ("IvyBridge", "standard operators")])
 def test_dispatch_on_older_cpus(cpu, path, bundles):
-    code = "import sys, swin_deploy as s; print(s.load(sys.argv[1]).path, s.verify(sys.argv[1]).passed)"
-    assert python(code, bundles("int8").path, prefix=["qemu-x86_64", "-cpu", cpu]).stdout.endswith(f"{path} True\n")
+    code = (
+        "import sys, swin_deploy as s\nfor bundle in sys.argv[1:]: print(s.load(bundle).path, s.verify(bundle).passed)"
+    )
+    done = python(code, *(bundles(precision).path for precision in APART), prefix=["qemu-x86_64", "-cpu", cpu])
+    assert done.stdout == f"ONNX Runtime CPU, {path} True\n" * 3

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+import torch
 
 import swin_deploy
 from swin_deploy.exporters.fused import FusedLayers
@@ -10,49 +11,94 @@ from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.kernels.cases import (
     CAPS,
+    LIMITS,
     RAGGED,
     WITH_VNNI,
     as_kernels,
     assert_steps_match,
+    fused_graph,
     needs_kernels,
     ragged_case,
 )
 from tests.models import eager, graph_of, hf_swin, load, noise, run_graph, small_swin
 
 pytestmark = needs_kernels
-SCATTER_SLOT = 12  # The kernels never read these values.
 
 
-@pytest.fixture(params=CAPS)
-def isa(request, monkeypatch):
-    monkeypatch.setenv("SWIN_DEPLOY_ISA", request.param)
-    if instruction_set() != request.param:
-        pytest.skip(f"this CPU has no {request.param}")
-    return request.param
+@pytest.fixture
+def every_isa(monkeypatch):
+    """Chooses in turn each instruction set that this CPU has."""
+
+    def each():
+        for name in CAPS:
+            monkeypatch.setenv("SWIN_DEPLOY_ISA", name)
+            if instruction_set() == name:
+                yield name
+
+    return each
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", RAGGED)
-def test_each_kernel_matches_a_plain_reference(name, version, isa):
-    checkpoint, graph, x = ragged_case(name, version)
-    assert_steps_match(checkpoint, x, graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
+@pytest.mark.parametrize("precision", LIMITS)
+def test_each_kernel_matches_a_plain_reference(name, version, precision, every_isa):
+    checkpoint, graph, x = ragged_case(name, version, precision=precision)
+    for isa in every_isa():
+        rounded = as_kernels(vnni=isa in WITH_VNNI) if precision == "int8" else None
+        assert_steps_match(checkpoint, x, graph, rounded, True, LIMITS[precision])
+
+
+@pytest.mark.parametrize("spike", [0, 1000])
+def test_int16_sums_cannot_overflow(spike, every_isa):
+    """Every token points the same way as every weight row, so each dot product is the product of two lengths."""
+    model = small_swin(embed_dim=400, depths=[1], num_heads=[4])
+    block, direction = model.layers[0].blocks[0], torch.ones(400)
+    direction[7] += spike
+    block.norm2.weight.data[:], block.norm2.bias.data[:] = 0, direction
+    block.mlp.fc1.weight.data[:], block.mlp.fc1.bias.data[:] = direction / direction.square().sum(), 0
+    block.mlp.fc2.weight.data[:] = -1 / 64
+    checkpoint = load(model)
+    graph = fused_graph(checkpoint, (32, 32), "fp16")
+    assert "HalfMlp" in {node.op_type for node in graph.graph.node}
+    for _ in every_isa():
+        assert_steps_match(checkpoint, noise((32, 32), 1), graph, None, True, 60)
+
+
+def test_a_huge_first_channel_costs_the_norm_no_digits(every_isa):
+    model = small_swin(embed_dim=768, depths=[1], num_heads=[4])
+    model.patch_embed.norm.bias.data[0] = 300
+    model.layers[0].blocks[0].attn.proj.weight.data *= 100
+    checkpoint = load(model)
+    graph = fused_graph(checkpoint, (16, 16), "fp32")
+    for _ in every_isa():
+        assert_steps_match(checkpoint, noise((16, 16), 1), graph, None, True, 115)
+
+
+def test_a_float16_weight_that_could_change_is_refused():
+    _, graph, x = ragged_case("tiny", 1, precision="fp16")
+    weight = next(tensor for tensor in graph.graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT16)
+    graph.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
+    with pytest.raises(swin_deploy.InputError, match="must be a constant"):
+        run_graph(graph, x, fused=True)
 
 
 @pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["odd heads", "several groups", "many chunks"])
-def test_a_row_depends_on_neither_batch_mates_nor_threads(name, version, isa):
-    _, graph, x = ragged_case(name, version, batch=9)
+@pytest.mark.parametrize("precision", LIMITS)
+def test_a_row_depends_on_neither_batch_mates_nor_threads(name, version, precision, every_isa):
+    _, graph, x = ragged_case(name, version, 7, precision)
     x[1], x[2, 0, 0, 0], x[3] = np.nan, np.inf, 1e30
-    solo = run_graph(graph, x[5:6], fused=True)
-    for threads in (1, 2, 7):
-        for output, values in run_graph(graph, x, fused=True, threads=threads).items():
-            np.testing.assert_array_equal(values[5:6], solo[output])
-            assert np.isnan(values[1]).all()
-            assert np.isnan(values[2]).any()
+    for _ in every_isa():
+        solo = run_graph(graph, x[5:6], fused=True)
+        for threads in (1, 2, 7):
+            for output, values in run_graph(graph, x, fused=True, threads=threads).items():
+                np.testing.assert_array_equal(values[5:6], solo[output])
+                assert np.isnan(values[1]).all()
+                assert np.isnan(values[2]).any()
 
 
 @pytest.mark.parametrize("window", [24, 33])
-def test_the_faint_keys_of_a_large_window_keep_their_share(window, isa):
+def test_the_faint_keys_of_a_large_window_keep_their_share(window, every_isa):
     """Each key but the token's own weighs just under half an int16 step, and together they hold 3 to 6%."""
     size, model = (4 * window,) * 2, small_swin(size=4 * window, window=window, depths=[1], num_heads=[1])
     attention = model.layers[0].blocks[0].attn
@@ -61,11 +107,13 @@ def test_the_faint_keys_of_a_large_window_keep_their_share(window, isa):
     attention.qkv.weight.data[:64], attention.qkv.bias.data[64:] = 0, 1
     checkpoint = load(model)
     graph = graph_of(checkpoint, size, "features", lambda static: FusedLayers(static, False))
-    assert_steps_match(checkpoint, noise(size, 1), graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
+    for isa in every_isa():
+        assert_steps_match(checkpoint, noise(size, 1), graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
 
 
-def test_concurrent_runs(bundles):
-    runner = swin_deploy.load(bundles("int8"), threads=3)
+@pytest.mark.parametrize("precision", LIMITS)
+def test_concurrent_runs(precision, bundles):
+    runner = swin_deploy.load(bundles(precision), threads=3)
     inputs = [noise((32, 32), 1 + index % 8) + index for index in range(64)]
     with ThreadPoolExecutor(6) as threads:
         results = list(threads.map(runner.run, inputs))
@@ -73,8 +121,9 @@ def test_concurrent_runs(bundles):
         np.testing.assert_array_equal(result["logits"], runner.run(x)["logits"])
 
 
-def test_load_says_which_path_runs_and_has_a_switch(bundles):
-    on, off = swin_deploy.load(bundles("int8")), swin_deploy.load(bundles("int8"), kernels=False)
+@pytest.mark.parametrize("precision", LIMITS)
+def test_load_says_which_path_runs_and_has_a_switch(precision, bundles):
+    on, off = swin_deploy.load(bundles(precision)), swin_deploy.load(bundles(precision), kernels=False)
     assert f"fused kernels ({instruction_set()})" in on.path
     assert "standard operators" in off.path
     assert not np.array_equal(on.run(noise((32, 32)))["logits"], off.run(noise((32, 32)))["logits"])
@@ -115,26 +164,27 @@ def damaged_graphs(graph):
         for slot, name in enumerate(node.input[1:], 1):
             array = arrays[name]
             faults = [array[..., :-1], array[None]]
-            if array.dtype == np.int32 and slot != SCATTER_SLOT:
+            if array.dtype == np.int32 and slot != len(node.input) - 5:  # The kernels never read the scatter.
                 faults += [np.full_like(array, -1), np.full_like(array, 2**31 - 1)]
             for fault in faults:
                 copy = onnx.ModelProto.FromString(graph.SerializeToString())
                 copy.graph.initializer.append(onnx.numpy_helper.from_array(fault, "fault"))
                 copy.graph.node[position].input[slot] = "fault"
                 yield copy
-        for size in (0, -1, 2**40, 1000) if node.op_type in ("Embed", "Mlp") else ():
+        for size in (0, -1, 2**40, 1000) if node.op_type.endswith(("Embed", "Mlp")) else ():
             copy = onnx.ModelProto.FromString(graph.SerializeToString())
             next(item for item in copy.graph.node[position].attribute if item.name == "size").i = size
             yield copy
 
 
-def test_a_damaged_model_is_an_error_and_never_a_crash():
-    _, graph, x = ragged_case("tiny", 1)
+@pytest.mark.parametrize("precision", LIMITS)
+def test_a_damaged_model_is_an_error_and_never_a_crash(precision):
+    _, graph, x = ragged_case("tiny", 1, precision=precision)
     count = 0
     for count, damaged in enumerate(damaged_graphs(graph), 1):  # noqa: B007
         with pytest.raises(Exception, match=r"swin-deploy \w+: "):
             run_graph(damaged, x, fused=True)
-    assert count > 100
+    assert count > 80
 
 
 def test_a_token_that_is_gathered_twice_is_an_error():

@@ -10,6 +10,7 @@ import pytest
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.kernels import instruction_set
 from swin_deploy.pipeline import export as pipeline
 from swin_deploy.static.model import pin
 from tests.faults import FAULTS
@@ -80,12 +81,10 @@ def test_verify_holds_an_fp32_graph_to_80_db_whatever_the_limit(bundles, photos,
     bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) * 1.01, bias.name))
     onnx.save(model, folder / "model.onnx")
     seal(Bundle(folder, bundle.manifest))
-    assert [stage.check for stage in swin_deploy.verify(folder).failures] == ["samples"]
-    assert [s.check for s in swin_deploy.verify(folder, photos, min_sqnr=1).failures] == [
-        "samples",
-        "blocks",
-        "outputs",
-    ]
+    paths = ["graph", "kernels"][: 1 + bool(instruction_set())]
+    assert [(s.check, s.path) for s in swin_deploy.verify(folder).failures] == [("samples", path) for path in paths]
+    failures = swin_deploy.verify(folder, photos, min_sqnr=1).failures
+    assert [(s.check, s.path) for s in failures] == [(c, p) for c in ("samples", "blocks", "outputs") for p in paths]
 
 
 @pytest.mark.parametrize(("precision", "batch"), [("fp16", "1024"), ("int8", "1024"), ("fp32", "512:1024:1024")])

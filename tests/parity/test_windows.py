@@ -53,7 +53,7 @@ def test_a_large_image_does_not_dilute_a_fault(fault, tmp_path, monkeypatch):
     assert_export_names(name, model, tmp_path, precision="int8")
 
 
-@pytest.mark.parametrize(("build", "tensor"), [("int8", "masks"), ("qdq", "offsets"), ("fp16", "offsets")])
+@pytest.mark.parametrize(("build", "tensor"), [("int8", "masks"), ("qdq", "offsets"), ("fp16", "masks")])
 def test_verify_finds_a_mask_that_was_lost_after_export(build, tensor, bundles, photos, tmp_path, cli):
     bundle = bundles(**options_of(build, photos))
     assert swin_deploy.verify(bundle, photos).passed
@@ -113,7 +113,7 @@ def test_rounding_alone_never_fails(model, build, photos, tmp_path):
     options = options_of(build, photos) | {"min_sqnr": -50, "outputs": "features", "batch": 2}
     stages = swin_deploy.export(HONEST[model](), tmp_path, **options).manifest.parity.stages
     passed = [stage.path for stage in stages if stage.check == "blocks" and stage.status == "passed"]
-    assert passed == ["graph", "kernels"][: 1 + (build == "int8" and bool(instruction_set()))]
+    assert passed == ["graph", "kernels"][: 1 + (build != "qdq" and bool(instruction_set()))]
 
 
 @pytest.mark.parametrize("seed", [23, 25, 46])

@@ -5,7 +5,11 @@
 
 #define SWIN_UNROLL _Pragma("GCC unroll 16")
 #define SWIN_EACH(i, count) SWIN_UNROLL for (size_t i = 0; i < (count); ++i)
+#ifdef __OPTIMIZE__
 #define SWIN_INLINE __attribute__((always_inline))
+#else  // It would only make the sanitizer builds slow to compile.
+#define SWIN_INLINE
+#endif
 
 namespace swin {
 namespace {

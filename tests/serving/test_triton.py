@@ -45,6 +45,29 @@ def test_graphs_that_cannot_take_every_batch_state_the_axis(batch, leading, bund
     assert (config.max_batch_size, config.input[0].dims) == (0, [leading, 32, 32, 3])
     assert config.input[0].data_type == schema.TYPE_UINT8
     assert "no dynamic batching" in result.stderr
+    assert not config.output[0].label_filename
+
+
+def test_a_float_bundle_gets_either_the_kernels_or_a_gpu_without_tf32(bundles, tmp_path, cli):
+    assert "--provider cpu" in cli("triton", bundles().path, "--output", tmp_path).stderr
+    config = config_of(tmp_path)
+    (cuda,) = config.optimization.execution_accelerators.gpu_execution_accelerator
+    assert (cuda.name, dict(cuda.parameters)) == ("cuda", {"use_tf32": "0"})
+    assert not config.instance_group
+    assert not config.model_operations.op_library_filename
+    cli("triton", bundles().path, "--output", tmp_path, "--provider", "cpu")
+    config = config_of(tmp_path)
+    assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_CPU
+    assert bool(config.model_operations.op_library_filename) == bool(instruction_set())
+    cli("triton", bundles("int8").path, "--output", tmp_path, "--provider", "cuda", status=2)
+
+
+def test_a_model_of_images_never_outlives_its_bundle(bundles, tmp_path, cli):
+    cli("triton", bundles().path, "--output", tmp_path, "--images")
+    cli("triton", bundles().path, "--output", tmp_path)
+    assert "another bundle" in cli("triton", bundles("int8").path, "--output", tmp_path, status=2).stderr
+    cli("triton", bundles("int8").path, "--output", tmp_path, "--images")
+    cli("triton", bundles(outputs="features").path, "--output", tmp_path, "--images", status=2)
 
 
 def test_only_regular_tensorrt_plans_are_offered(bundles, tmp_path, cli):
@@ -56,6 +79,7 @@ def test_only_regular_tensorrt_plans_are_offered(bundles, tmp_path, cli):
         cli("triton", folder, "--output", tmp_path / "models", status=status)
     config = config_of(tmp_path / "models")
     assert (config.backend, config.optimization.cuda.graphs) == ("tensorrt", True)
+    assert config.dynamic_batching.preferred_batch_size == [2, 8]
     assert (tmp_path / "models/swin/1/model.plan").exists()
 
 

@@ -1,0 +1,103 @@
+"""The generated repositories in a real Triton core. TRITON_CORE names a folder that .ci/fetch-triton has filled."""
+
+import os
+import shutil
+import site
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tritonclient.grpc as grpc
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+import swin_deploy
+from swin_deploy.serving.predict import predict
+from tests.conftest import LABELS
+
+pytestmark = pytest.mark.skipif("TRITON_CORE" not in os.environ, reason="TRITON_CORE names no folder")
+
+
+@contextmanager
+def serving(repository, folder):
+    core, backends = Path(os.environ["TRITON_CORE"]), folder / "backends"
+    (backends / "onnxruntime").mkdir(parents=True)
+    (backends / "python").symlink_to(core / "pytriton/tritonserver/backends/python")
+    shutil.copy(Path(__file__).with_name("onnxruntime_backend.py"), backends / "onnxruntime/model.py")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [core / "pytriton/tritonserver/bin/tritonserver", f"--model-repository={repository}"]
+    command += [f"--backend-directory={backends}", "--allow-http=0", "--allow-metrics=0", "--exit-timeout-secs=0"]
+    command += [
+        "--grpc-address=127.0.0.1",
+        f"--grpc-port={port}",
+        "--backend-config=python,shm-default-byte-size=1048576",
+    ]
+    paths = [core / "numpy1", Path(swin_deploy.__file__).parents[1], *site.getsitepackages()]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONHOME": sys.base_prefix}
+    with (
+        (folder / "log").open("w") as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
+    ):
+        try:
+            client, deadline = grpc.InferenceServerClient(f"127.0.0.1:{port}"), time.monotonic() + 180
+            while server.poll() is None and time.monotonic() < deadline:
+                with suppress(InferenceServerException):
+                    if client.is_server_ready():
+                        break
+                time.sleep(0.2)
+            else:
+                pytest.fail((folder / "log").read_text())
+            yield client
+        finally:
+            server.terminate()
+
+
+def ask(client, model, name, array, **options):
+    tensor = grpc.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+    return client.infer(model, [tensor.set_data_from_numpy(array)], **options)
+
+
+def test_a_real_core_gives_the_answers_of_load(bundles, photos, tmp_path, cli):
+    models = {
+        "batched": bundles("int8", outputs="logits,embedding"),
+        "fixed": bundles(batch=3, input_type="uint8"),
+        "single": bundles("fp16", batch=1),
+        "ranged": bundles(size="32:48:64"),
+    }
+    repository, files = tmp_path / "models", sorted(photos.rglob("*.png"))
+    for name, bundle in models.items():
+        extras = ["--images", "--top", 3] * (name in ("batched", "fixed")) + ["--provider", "cpu"] * (name != "ranged")
+        cli("triton", bundle.path, "--output", repository, "--mount", repository, "--name", name, *extras)
+    with serving(repository, tmp_path) as client:
+        for name, bundle in models.items():
+            runner = swin_deploy.load(bundle)
+            x = runner.preprocess(files[: 1 if name == "single" else 3])
+            wanted = runner.run(x)["logits"]
+            np.testing.assert_allclose(ask(client, name, "pixel_values", x).as_numpy("logits"), wanted, atol=1e-4)
+            if name != "fixed":
+                best = ask(
+                    client, name, "pixel_values", x, outputs=[grpc.InferRequestedOutput("logits", class_count=1)]
+                )
+                labels = [text.decode().split(":", 2)[2] for text in best.as_numpy("logits").ravel()]
+                assert labels == [LABELS[index] for index in wanted.argmax(1)]
+
+        encoded = np.array([file.read_bytes() for file in files[:11]], object)
+        with pytest.raises(InferenceServerException, match="image at index 1"):
+            ask(client, "batched_images", "image", np.array([encoded[0], b"junk"], object))
+        for name in ("fixed", "batched"):
+            answer, rows = (
+                ask(client, f"{name}_images", "image", encoded),
+                predict(swin_deploy.load(models[name]), files[:11], 3),
+            )
+            labels, indices, shares = (
+                [[entry[key] for entry in row["classes"]] for row in rows] for key in ("label", "index", "probability")
+            )
+            assert [[text.decode() for text in row] for row in answer.as_numpy("label")] == labels
+            assert answer.as_numpy("index").tolist() == indices
+            np.testing.assert_allclose(answer.as_numpy("probability"), shares, atol=1e-5)
+        np.testing.assert_allclose(answer.as_numpy("embedding"), [row["embedding"] for row in rows], atol=1e-5)
