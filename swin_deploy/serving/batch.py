@@ -6,6 +6,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -64,10 +65,12 @@ class Outcome:
 
 
 def show_rows(job: Job, paths: Sequence[Path], show: Callable[[Iterable[Row]], None]) -> Outcome:
-    """Hand the rows to `show` as they come."""
+    """Hand the rows to `show` as they come, or from a cluster at the end."""
     outcome = Outcome()
     with open_journal(None, expand(paths), job.settings) as journal:
-        show(outcome.watch(_scored(job, journal, bar=not sys.stdout.isatty())))
+        if job.ray:
+            _record(job, journal)
+        show(outcome.watch(journal.rows() if job.ray else _scored(job, journal, bar=not sys.stdout.isatty())))
     return outcome
 
 
@@ -82,10 +85,15 @@ def write_rows(job: Job, paths: Sequence[Path], output: Path) -> Outcome:
         if journal.remaining < journal.total:
             log.info("Resuming: %d of %d images are done", journal.total - journal.remaining, journal.total)
         if journal.remaining:
-            journal.record(_scored(job, journal, bar=True))
+            _record(job, journal)
         with replaced(output) as partial:
             write(partial, outcome.watch(journal.rows()), job.bundle.manifest, job.top)
     return outcome
+
+
+def _record(job: Job, journal: Journal) -> None:
+    with redirect_stdout(sys.stderr):  # Ray prints its news of workers.
+        journal.record(_scored(job, journal, bar=True))
 
 
 def _scored(job: Job, journal: Journal, bar: bool) -> Iterator[Row]:

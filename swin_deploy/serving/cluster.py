@@ -6,10 +6,9 @@ import itertools
 import json
 import logging
 import os
-import sys
+import pickle
 import tempfile
 from collections.abc import Iterator
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,22 +28,21 @@ if TYPE_CHECKING:
 
 # Images for each task, and for each dataset: the driver holds the paths of one dataset at a time.
 _BLOCK, _WAVE = 64, 2**18
-# An image that crashes its worker would otherwise be tried for ever.
-_RETRIES = 4
 
 
 class Worker:
     """It gets the bundle from Ray's object store, so only the images must be on shared storage."""
 
-    def __init__(self, job: Job, files: Any) -> None:
+    def __init__(self, parcel: bytes) -> None:
         import ray
 
+        job, files = ray.get(pickle.loads(parcel))
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         self._failure: dict[str, Any] = {}
         try:
             with tempfile.TemporaryDirectory() as folder:
-                for name, reference in files.items():
-                    Path(folder, name).write_bytes(ray.get(reference))
+                for name, content in files.items():
+                    Path(folder, name).write_bytes(content)
                 runner = open_runner(open_bundle(folder), job.threads or 1, job.provider, job.kernels, spin=False)
         except SwinDeployError as error:  # Raised here, it would make Ray start this worker again and again.
             self._failure = {"failure": str(error)}
@@ -68,9 +66,8 @@ def scored_on_ray(job: Job, items: Iterator[Item]) -> Iterator[Row]:
     import ray
 
     try:
-        with redirect_stdout(sys.stderr):
-            local: dict[str, Any] = {"include_dashboard": False} if job.ray == "local" else {}
-            ray.init(job.ray, logging_level=logging.ERROR, log_to_driver=False, **local)
+        local: dict[str, Any] = {"include_dashboard": False} if job.ray == "local" else {}
+        ray.init(job.ray, logging_level=logging.ERROR, log_to_driver=False, **local)
     except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
         raise UnavailableError(f"Cannot join Ray at {job.ray} ({first_line(error)}). Check the address.") from error
     try:
@@ -99,18 +96,20 @@ def _scored(job: Job, items: Iterator[Item]) -> Iterator[Row]:
     context.execution_options.preserve_order, context.enable_progress_bars = True, False
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     bundle, warnings = job.bundle, dict[str, None]()
-    files = {name: ray.put((bundle.path / name).read_bytes()) for name in (MANIFEST, *bundle.manifest.files)}
+    files = {name: (bundle.path / name).read_bytes() for name in (MANIFEST, *bundle.manifest.files)}
+    # A reference that is pickled by hand pins its object, so that a restarted worker still finds it.
+    parcel = ray.cloudpickle.dumps(ray.put((job, files)))
+    del files
     whole = (Item(item.name, os.path.abspath(item.path)) for item in items)
     blocks = map(json.dumps, iter(lambda: list(itertools.islice(whole, _BLOCK)), []))
     while wave := [{"items": block} for block in itertools.islice(blocks, _WAVE // _BLOCK)]:
         dataset = ray.data.from_items(wave, override_num_blocks=len(wave)).map_batches(
             Worker,
             batch_size=None,
-            fn_constructor_args=(job, files),
+            fn_constructor_args=(parcel,),
             compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(most, len(wave))),
             num_cpus=needs["CPU"],
             num_gpus=needs.get("GPU", 0),
-            max_task_retries=_RETRIES,
         )
         for each in dataset.iter_rows():
             result = json.loads(each["result"])

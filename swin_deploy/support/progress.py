@@ -50,7 +50,7 @@ def counted(items: Iterable[T], total: int, title: str, unit: str = "", bar: boo
                 yield item
     else:
         for done, item in enumerate(items):
-            if time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+            if done and time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
                 log.info("  %s", state(done))
                 shown = time.monotonic()
             yield item

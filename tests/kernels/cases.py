@@ -125,4 +125,4 @@ def assert_steps_match(checkpoint, x, graph, rounded, fused, limit=LIMITS["int8"
     for name, step, output in zip(names, steps, seen, strict=True):
         wanted = step(given)
         given = torch.from_numpy(output).reshape(wanted.shape)
-        assert sqnr(wanted.numpy(), given.numpy()) >= (100 if name == "stem" else limit), name
+        assert (found := sqnr(wanted.numpy(), given.numpy())) >= (100 if name == "stem" else limit), (name, found)

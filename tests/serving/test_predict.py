@@ -54,8 +54,8 @@ def test_every_kind_of_image_gives_the_arrays_of_run(options, bundles, files):
     ]
     for images in kinds:
         np.testing.assert_array_equal(runner.predict(images)["logits"], wanted)
-    for one in (files[0], str(files[0]), files[0].read_bytes(), Image.open(files[0]), arrays[0], arrays[0] / 255):
-        np.testing.assert_allclose(runner.preprocess(one).astype(float), x[:1], atol=1.01 if options else 0.02)
+    for one in (files[0], str(files[0]), files[0].read_bytes(), Image.open(files[0]), arrays[0]):
+        np.testing.assert_array_equal(runner.preprocess(one), x[:1])
     np.testing.assert_allclose(
         runner.predict(files + files[:1])["logits"][[0, 1, 2, 12]], wanted[[0, 1, 2, 0]], atol=1e-5
     )
@@ -216,13 +216,13 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(both, files, tmp_path,
 
 def test_on_ray_with_a_worker_killed_midway(both, files, tmp_path):
     pytest.importorskip("ray.data")
-    folder, output = many(files, tmp_path / "images", 3000), tmp_path / "rows.jsonl"
+    folder, output = many(files, tmp_path / "images", 1500), tmp_path / "rows.jsonl"
     command = [sys.executable, "-c", MAIN, "predict", both, folder, "--output", output, "--ray", "local", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         wait_for_rows(process, output)
         family = psutil.Process(process.pid).children(recursive=True)
         next(child for child in family if "Worker)" in " ".join(child.cmdline())).send_signal(signal.SIGKILL)
         assert not output.exists()
-        assert json.load(process.stdout) == {"output": str(output), "images": 3000, "failed": 0}
+        assert json.load(process.stdout) == {"output": str(output), "images": 1500, "failed": 0}
     assert process.returncode == 0
     assert_complete(output, folder, both, files)

@@ -5,8 +5,8 @@ import shutil
 import site
 import socket
 import subprocess
-import sys
 import time
+import venv
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -37,8 +37,11 @@ def serving(repository, folder):
         f"--grpc-port={port}",
         "--backend-config=python,shm-default-byte-size=1048576",
     ]
+    # The Python backend ignores PYTHONPATH, and takes the environment of the first Python on the PATH.
+    venv.create(folder / "venv", symlinks=True)
     paths = [core / "numpy1", Path(swin_deploy.__file__).parents[1], *site.getsitepackages()]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONHOME": sys.base_prefix}
+    next(folder.glob("venv/lib/*/site-packages")).joinpath("ours.pth").write_text("\n".join(map(str, paths)))
+    environment = os.environ | {"PATH": f"{folder}/venv/bin:{os.environ['PATH']}"}
     with (
         (folder / "log").open("w") as log,
         subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,

@@ -68,13 +68,15 @@ class Finishing(Headed):
 def test_every_block_is_replaced_and_every_output_matches(name, output, tmp_path):
     model = seeded(getattr(networks, name))
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
+    hooks = [dict(part._forward_hooks) for part in model.modules()]
     bundle = export(model, tmp_path, size=64, batch="1:2:3")
     manifest = bundle.manifest
     assert output in manifest.signature.outputs
     assert (manifest.opset, manifest.format_version > 2) == (17, True)
     assert [part for part in manifest.whole.parts if part.reason] == []
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
-    assert not any(part._forward_hooks or "forward" in vars(part) for part in model.modules())
+    assert hooks == [part._forward_hooks for part in model.modules()]
+    assert not any("forward" in vars(part) for part in model.modules())
     assert worst(bundle, model, (64, 64), batch=3) > 80
 
 

@@ -34,7 +34,7 @@ inline void embed(const EmbedProblem& p, Pool& pool) {
       multiply_small<InFloats>({patches.data, patches.stride, 1}, across, depth, p.weight + first,
                                round_up(p.width, kPanel), p.width - first, add_bias);
     }
-    normalise_rows(tokens, {y, p.width}, across, p.width, p.norm);
+    normalise_rows(tokens, {y, p.width}, across, p.width, p.norm, true);
   });
 }
 

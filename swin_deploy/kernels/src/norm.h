@@ -22,13 +22,27 @@ struct RowBlock {
 
 class Normaliser {
  public:
-  // One pass finds both moments. Taking them about the mean of a row's first vector keeps a large mean from cancelling.
-  __attribute__((noinline)) Normaliser(const RowBlock& block, size_t width, const Norm& norm)
-      : gain_(norm.gain), bias_(norm.bias) {
+  // One pass finds both moments. Taking them about a row's first value keeps a large mean from cancelling, but can
+  // still lose two digits. A second pass, about the mean, is `exact` to rounding.
+  Normaliser(const RowBlock& block, size_t width, const Norm& norm, bool exact) : gain_(norm.gain), bias_(norm.bias) {
+    for (size_t r = 0; r < kLanes; ++r) means_[r] = block.rows[r][0];
+    measure(block, width, norm);
+    if (exact) measure(block, width, norm);
+  }
+
+  // Gives a function that normalises pieces of the strip that starts at row `first`. Spare lanes end as zero.
+  SWIN_INLINE auto operator()(size_t first) const {
+    Strip means, scales;
+    SWIN_EACH(r, kStrip) means[r] = splat(means_[first + r]), scales[r] = splat(scales_[first + r]);
+    return [means, scales, gain = gain_, bias = bias_](size_t offset, size_t lanes, Strip& v) SWIN_INLINE {
+      const Floats g = load(gain + offset, lanes), b = load(bias + offset, lanes);
+      SWIN_EACH(r, kStrip) v[r] = fma((v[r] - means[r]) * scales[r], g, b);
+    };
+  }
+
+ private:
+  __attribute__((noinline)) void measure(const RowBlock& block, size_t width, const Norm& norm) {
     Floats sums[kLanes], squares[kLanes];
-    const size_t lead = least(kLanes, width);
-    SWIN_EACH(r, kLanes) sums[r] = load(block.rows[r], lead);
-    store(means_, sum_each(sums) / splat(static_cast<float>(lead)));
     SWIN_EACH(strip, kLanes / kStrip) {
       const size_t first = strip * kStrip;
       Strip sum{}, square{}, v;
@@ -49,26 +63,15 @@ class Normaliser {
     store(scales_, splat(1) / sqrt(variance + splat(norm.epsilon)));
   }
 
-  // Gives a function that normalises pieces of the strip that starts at row `first`. Spare lanes end as zero.
-  SWIN_INLINE auto operator()(size_t first) const {
-    Strip means, scales;
-    SWIN_EACH(r, kStrip) means[r] = splat(means_[first + r]), scales[r] = splat(scales_[first + r]);
-    return [means, scales, gain = gain_, bias = bias_](size_t offset, size_t lanes, Strip& v) SWIN_INLINE {
-      const Floats g = load(gain + offset, lanes), b = load(bias + offset, lanes);
-      SWIN_EACH(r, kStrip) v[r] = fma((v[r] - means[r]) * scales[r], g, b);
-    };
-  }
-
- private:
   const float *gain_, *bias_;
   float means_[kLanes], scales_[kLanes];
 };
 
 // Normalises rows of `from` into rows of `to`, which may be the same.
-inline void normalise_rows(Matrix from, Matrix to, size_t count, size_t width, const Norm& norm) {
+inline void normalise_rows(Matrix from, Matrix to, size_t count, size_t width, const Norm& norm, bool exact) {
   for (size_t start = 0; start < count; start += kLanes) {
     const RowBlock block(least(kLanes, count - start), [&](size_t r) { return from[start + r]; });
-    const Normaliser normaliser(block, width, norm);
+    const Normaliser normaliser(block, width, norm, exact);
     for (size_t first = 0; first < block.count; first += kStrip) {
       const auto normalise = normaliser(first);
       for_vectors(width, [&](size_t i, size_t n) SWIN_INLINE {

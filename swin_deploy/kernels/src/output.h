@@ -48,7 +48,7 @@ inline void write_output(Pool& pool, const QuantisedRows<Math>& input, const Lin
              });
   if (!norm.after) return;
   for_rows(pool, input.rows, [&](Range rows) {
-    normalise_rows(whole.from(rows.first), whole.from(rows.first), rows.count, width, norm);
+    normalise_rows(whole.from(rows.first), whole.from(rows.first), rows.count, width, norm, is<Math, InFloats>);
     finish(whole.from(rows.first), rows, {0, width});
   });
 }

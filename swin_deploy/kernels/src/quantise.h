@@ -145,7 +145,7 @@ inline void quantise_input(const Source& source, size_t width, const Norm& norm,
     if (norm.after) {
       quantise_block(block, {0, width}, kUnchanged, to, first);
     } else {
-      quantise_block(block, {0, width}, Normaliser(block, width, norm), to, first);
+      quantise_block(block, {0, width}, Normaliser(block, width, norm, is<Math, InFloats>), to, first);
     }
   }
 }

@@ -42,7 +42,7 @@ inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 inline Floats sqrt(Floats v) { return _mm256_sqrt_ps(v); }
 inline Floats nearest(Floats v) { return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 inline Floats times_power_of_two(Floats v, Floats exponent) {
-  return Floats(Sums(v) + Sums(_mm256_slli_epi32(Ints(exponent), 23)));
+  return Floats(_mm256_add_epi32(Ints(v), _mm256_slli_epi32(Ints(exponent), 23)));
 }
 
 inline Floats abs(Floats v) { return _mm256_andnot_ps(splat(-0.0f), v); }

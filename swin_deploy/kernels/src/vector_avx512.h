@@ -37,7 +37,7 @@ inline Floats sqrt(Floats v) { return _mm512_sqrt_ps(v); }
 inline Floats nearest(Floats v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC); }
 // The exponent is a whole number in the low bits of a float, and the result must be a normal float.
 inline Floats times_power_of_two(Floats v, Floats exponent) {
-  return Floats(Sums(v) + Sums(_mm512_slli_epi32(Ints(exponent), 23)));
+  return Floats(_mm512_add_epi32(Ints(v), _mm512_slli_epi32(Ints(exponent), 23)));
 }
 
 inline Floats abs(Floats v) { return _mm512_abs_ps(v); }
