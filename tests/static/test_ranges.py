@@ -33,8 +33,8 @@ from swin_deploy.values.sizes import SizeRange
 from tests.faults import FAULTS, plant_in_shipped_graph
 from tests.models import eager, hf_swin, load, noise, run_graph, saved, small_swin, torchvision_swin
 from tests.processes import LEAN, MAIN, python
+from tests.serving.test_triton import config_of
 from tests.sources.test_vectors import VECTORS
-from tests.test_triton import config_of
 
 MODELS = {version: load(small_swin(version, embed_dim=8)) for version in (1, 2)}
 RANGE = "32:40x50:70"
