@@ -17,6 +17,7 @@ SOURCES = ROOT / "swin_deploy/kernels/src"
 CONTRACT = SOURCES.with_name("contract.py")
 # Contraction is off so that every tile shape rounds alike; the kernels write each FMA themselves.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
+FLAGS += os.environ.get("SWIN_DEPLOY_CXXFLAGS", "").split()
 # Normally the installation goes on without a compiler, and the standard operators run.
 REQUIRED = bool(os.environ.get("SWIN_DEPLOY_REQUIRE_KERNELS"))
 # GCC 12 reports the deliberately undefined vectors inside its own AVX-512 intrinsics.

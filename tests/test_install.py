@@ -5,6 +5,7 @@ import shutil
 import site
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
@@ -20,8 +21,12 @@ ALONE = ["--no-deps", "--no-build-isolation"]
 def repository(tmp_path):
     """A git repository of the working tree's packaged files."""
     folder = tmp_path / "repository"
-    for name in ("swin_deploy", "exporters", "calibration"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    for name in ("swin_deploy", "exporters", "calibration", "server", ".ci"):
+        shutil.copytree(
+            ROOT / name,
+            folder / name,
+            ignore=shutil.ignore_patterns("*.so", "__pycache__", "work", "build", "*.egg-info"),
+        )
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
@@ -41,11 +46,27 @@ def export_with(installed, checkpoint_file, folder):
 
 
 @pytest.mark.skipif(not instruction_set(), reason="the fused kernels do not build or run here")
-def test_a_wheel_carries_the_kernels_which_compile_without_a_warning(repository, checkpoint_file, tmp_path):
-    strict = os.environ | {"SWIN_DEPLOY_REQUIRE_KERNELS": "1"}
-    subprocess.run([*PIP, "wheel", *ALONE, "-w", tmp_path, repository], check=True, env=strict)
-    subprocess.run([*PIP, "install", *ALONE, "--target", tmp_path / "site", *tmp_path.glob("*.whl")], check=True)
-    assert "Parity passed. It rests on" in export_with(tmp_path / "site", checkpoint_file, tmp_path)
+def test_the_servers_manylinux_wheel_does_all_that_a_server_needs(repository, bundles, photos, tmp_path):
+    """Optimising the kernels would take a minute, and the development install has done that."""
+    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "SWIN_DEPLOY_CXXFLAGS": "-O0"}
+    subprocess.run([repository / ".ci/wheels", tmp_path, "./server"], check=True, env=tools)
+    (wheel,) = tmp_path.glob("swin_deploy_server-*-py3-none-manylinux_2_28_*.whl")
+    venv.create(tmp_path / "venv", symlinks=True)
+    subprocess.run([*PIP, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", wheel], check=True)
+    installed = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/*")}
+    assert installed & {"onnxruntime", "onnx", "torch", "transformers"} == {"onnxruntime"}
+
+    def run(command, *arguments, status=0):
+        line = [tmp_path / "venv/bin/swin-deploy", command, bundles("int8").path, *arguments]
+        done = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == status, done.stderr
+        return done.stdout + done.stderr
+
+    assert "fused kernels" in run("predict", photos, "--output", "rows.csv")
+    assert "pip install pyarrow" in run("predict", photos, "--output", "rows.parquet", status=3)
+    assert "Not run" not in run("verify")
+    assert "fused kernels" in run("bench", "--seconds", "0")
+    assert "swin_images" in run("triton", "--output", "models", "--images")
 
 
 def test_a_git_url_installs_even_with_no_compiler(repository, checkpoint_file, tmp_path):
@@ -55,3 +76,7 @@ def test_a_git_url_installs_even_with_no_compiler(repository, checkpoint_file, t
     assert "Parity passed. Not run: INT8 graph, fused kernels, each block; INT8 graph, fused kernels." in export_with(
         tmp_path / "site", checkpoint_file, tmp_path
     )
+    code = "import swin_deploy; swin_deploy.load('bundle'); swin_deploy.load('bundle')"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "site"), *site.getsitepackages()])}
+    said = subprocess.run([sys.executable, "-S", "-c", code], cwd=tmp_path, env=environment, capture_output=True).stderr
+    assert (said.count(b"without its fused kernels"), said.count(b"apt install g++")) == (1, 1)

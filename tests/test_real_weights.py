@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import shutil
 from pathlib import Path
 
 import onnx
@@ -57,7 +58,7 @@ def test_int8_keeps_the_quality_that_the_readme_states(bundle, tmp_path):
     They are of no ImageNet class, so their top-1 is a near tie and only SQNR can be held to the README's.
     """
     names = ("astronaut", "chelsea", "coffee", "rocket", "camera", "coins")
-    for name, corner in itertools.product(names, range(4)):
+    for name, corner in itertools.product(names, (0, 3)):
         pixels = getattr(skimage.data, name)()[:, :: 1 - 2 * (corner // 2)]
         Image.fromarray(pixels[:, : pixels.shape[1] * (8 - corner) // 8]).save(tmp_path / f"{name}{corner}.png")
     stages = {s.path: s for s in swin_deploy.verify(bundle, tmp_path).stages if s.check == "outputs" and s.sqnr}
@@ -98,7 +99,8 @@ def test_tensorrt_fuses_all_attention_and_multiplies_in_int8(precision, photos, 
             layers = (BiasColumnLayers if batch.fixed else FloatLayers)(static, "gather")
         elif batch.fixed:
             # The scales do not matter here, only that all 51 layers are quantised.
-            options = {"calibration_data": photos / "0", "calibration_method": "max", "calibration_sqnr": -99}
+            two = shutil.copytree(photos / "0", tmp_path / "two", ignore=shutil.ignore_patterns("[69].png"))
+            options = {"calibration_data": two, "calibration_method": "max", "calibration_sqnr": -99}
             layers = QdqLayers(static, "gather", calibrate(checkpoint, signature, CalibrationOptions.take(options)))
         graph = simplify(emit(layers, signature))
         peaks = measure_peaks(

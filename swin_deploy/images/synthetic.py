@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from swin_deploy.values.spec import Array, Size
 
 _LEAVES = 400
+# Each stage of the gate asks for the same few images. Those up to this size are kept.
+_MOST_KEPT_VALUES = 2**18
 
 
 def dead_leaves(seed: int, size: Size, channels: int) -> Array:
@@ -15,6 +19,12 @@ def dead_leaves(seed: int, size: Size, channels: int) -> Array:
     Their edges and sizes are distributed much like a photograph's, so activations stay in a natural range,
     and no two windows look alike, so a geometry fault shows.
     """
+    if size[0] * size[1] * channels > _MOST_KEPT_VALUES:
+        return _drawn(seed, size, channels)
+    return _kept(seed, tuple(size), channels).copy()
+
+
+def _drawn(seed: int, size: Size, channels: int) -> Array:
     random = np.random.RandomState(seed)
     height, width = size
     image = np.full((height, width, channels), 128, np.float32)
@@ -30,3 +40,6 @@ def dead_leaves(seed: int, size: Size, channels: int) -> Array:
         inside = dy**2 + dx**2 <= 1
         patch[inside] = colour + shade[inside][:, None]
     return (image + random.normal(0, 3, (height, width, 1))).clip(0, 255).astype(np.uint8)
+
+
+_kept = functools.lru_cache(256)(_drawn)

@@ -62,7 +62,9 @@ def measure_peaks(
     names = [name for name in names if name not in folded]
     feeds = list(feeds)
     signature = feeds[0].signature
-    session = open_session(with_outputs(model, names, peaks=True, free=not signature.whole), ranged=True)
+    session = open_session(
+        with_outputs(model, names, peaks=True, free=not signature.whole), ranged=True, optimise=False
+    )
     peaks = np.zeros(len(names))
     for feed in feeds:
         for inputs in single_inputs(feed, examples, "Measuring ranges"):

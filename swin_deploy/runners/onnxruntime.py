@@ -36,6 +36,7 @@ def open_session(
     fused: bool = False,
     spin: bool = False,
     ranged: bool = False,
+    optimise: bool = True,
 ) -> Any:
     """A session on exactly this provider. Idle threads that `spin` answer sooner, but starve other sessions."""
     name, settings = _PROVIDERS[provider]
@@ -51,6 +52,8 @@ def open_session(
     # Q/DQ nodes are meant for TensorRT. Fusing them would test other arithmetic than the graph states.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.enable_mem_pattern = not ranged  # It would keep a plan for every size that it has seen.
+    if not optimise:  # For a few runs, it takes longer than it saves.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if fused:
         options.register_custom_ops_library(str(kernel_library_path()))
     try:
