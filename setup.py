@@ -17,7 +17,8 @@ SOURCES = ROOT / "swin_deploy/kernels/src"
 CONTRACT = SOURCES.with_name("contract.py")
 # Contraction is off so that every tile shape rounds alike; the kernels write each FMA themselves.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-Wall", "-Wextra"]
-FLAGS += os.environ.get("SWIN_DEPLOY_CXXFLAGS", "").split()
+# More flags for the algorithms, which take nearly all of the time to compile.
+EXTRA = os.environ.get("SWIN_DEPLOY_ISA_FLAGS", "").split()
 # Normally the installation goes on without a compiler, and the standard operators run.
 REQUIRED = bool(os.environ.get("SWIN_DEPLOY_REQUIRE_KERNELS"))
 # GCC 12 reports the deliberately undefined vectors inside its own AVX-512 intrinsics.
@@ -45,13 +46,17 @@ class BuildKernels(build_ext):
     def build_extension(self, extension: Extension) -> None:
         runpy.run_path(str(CONTRACT))["write_header"](Path(self.build_temp))
 
-        # GCC knows AVX-VNNI from version 11.
-        probe = [*self.compiler.compiler_so, "-mavxvnni", "-E", "-xc++", os.devnull]
-        unknown = ["-mavxvnni"] if subprocess.run(probe, capture_output=True).returncode else []
+        try:  # GCC knows AVX-VNNI from version 11.
+            subprocess.run(
+                [*self.compiler.compiler_so, "-mavxvnni", "-E", "-xc++", os.devnull], capture_output=True, check=True
+            )
+            unknown = []
+        except (OSError, subprocess.CalledProcessError):
+            unknown = ["-mavxvnni"]
 
         def compile_one(source: str) -> str:
             flags = FLAGS + ISA_FLAGS.get(Path(source).name, []) + ["-Werror"] * REQUIRED
-            flags = [flag for flag in flags if flag not in unknown]
+            flags = [flag for flag in flags if flag not in unknown] + EXTRA * Path(source).name.startswith("isa_")
             return self.compiler.compile(
                 [source], self.build_temp, include_dirs=[self.build_temp], extra_postargs=flags
             )[0]

@@ -48,7 +48,7 @@ def export_with(installed, checkpoint_file, folder):
 @pytest.mark.skipif(not instruction_set(), reason="the fused kernels do not build or run here")
 def test_the_servers_manylinux_wheel_does_all_that_a_server_needs(repository, bundles, photos, tmp_path):
     """Optimising the kernels would take a minute, and the development install has done that."""
-    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "SWIN_DEPLOY_CXXFLAGS": "-O0"}
+    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "SWIN_DEPLOY_ISA_FLAGS": "-O0"}
     subprocess.run([repository / ".ci/wheels", tmp_path, "./server"], check=True, env=tools)
     (wheel,) = tmp_path.glob("swin_deploy_server-*-py3-none-manylinux_2_28_*.whl")
     venv.create(tmp_path / "venv", symlinks=True)

@@ -111,6 +111,8 @@ def _advise(manifest: Manifest, route: Route | None, kernels: bool) -> None:
         log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
     if manifest.labels and manifest.scores and not classifies(manifest):
         log.warning("Triton's own classification would mix up the rows, so it gets no labels. Use --images for those.")
+    if manifest.engine:
+        log.warning("The plan loads only in TensorRT %s. Check that it is the server's.", manifest.engine.version)
     if route is None and manifest.fused and kernels:
         log.warning("This runs standard operators, on a GPU if there is one. For a CPU server, add --provider cpu.")
 
