@@ -12,8 +12,8 @@ import numpy as np
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import open_image as open_image
 
-_SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-_SUFFIXES |= {".ppm", ".pgm", ".pnm"}
+SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
+SUFFIXES |= {".ppm", ".pgm", ".pnm"}
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,10 @@ def list_images(folder: Path) -> Listing:
     return Listing(list(map(Path, names)), skipped)
 
 
-def list_names(folder: Path) -> tuple[list[str], Counter[str]]:
+def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter[str]]:
     """A part of the folder that cannot be seen is an error, since a score on the rest would mislead.
 
-    The paths are strings, which take a quarter of the memory.
+    The paths are strings, which take a quarter of the memory. `dangling` lets an image's broken link count as one.
     """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a folder of images.")
@@ -62,9 +62,11 @@ def list_names(folder: Path) -> tuple[list[str], Counter[str]]:
             suffix = path.suffix.lower()
             if path.name[0] == ".":
                 skipped["hidden"] += 1
+            elif dangling and suffix in SUFFIXES and not os.path.exists(path):
+                found.append(str(path))
             elif not os.path.exists(path):
                 raise InputError(f"{path} is a dangling link, or cannot be reached. Mend or remove it.")
-            elif path.is_file() and (suffix in _SUFFIXES or (suffix == ".npy" and _axes(path) == 3)):
+            elif path.is_file() and (suffix in SUFFIXES or (suffix == ".npy" and _axes(path) == 3)):
                 found.append(str(path))
             elif path.is_file() and suffix == ".npy" and _axes(path) == 2:
                 planes.append(str(path))

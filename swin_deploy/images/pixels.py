@@ -21,8 +21,8 @@ Images = OneImage | Iterable[OneImage]
 
 
 def listed(images: Images) -> list[Source]:
-    """One image or several, as a list. An array of four axes is several."""
-    alone = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 4) != 4
+    """One image or several, as a list. An array of four axes is several, and so is a column of paths."""
+    alone = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 1) not in (1, 4)
     found: list[Source] = []
     for image in images if isinstance(images, Iterable) and not alone else [images]:
         if isinstance(image, (str, os.PathLike)):

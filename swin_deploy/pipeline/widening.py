@@ -65,12 +65,13 @@ def widen(
 
 
 def _steps(model: onnx.ModelProto) -> tuple[list[Step], list[Step]]:
-    """The graph's INT8 nodes in order, and the attentions among them that have a sharp head."""
+    """The graph's steps in order, and the attentions among them that have a sharp head."""
     tensors, steps, sharp = {tensor.name: tensor for tensor in model.graph.initializer}, [], []
     for node in model.graph.node:
-        kind = next((kind for kind in ("attention", "mlp", "merge") if node.op_type.lower().endswith(kind)), None)
+        kind = next((kind for kind in ("attention", "merge") if node.op_type.lower().endswith(kind)), None)
         if node.domain == DOMAIN and kind:
             steps.append((node.name.rpartition("/")[0], kind))
             if kind == "attention" and onnx.numpy_helper.to_array(tensors[node.input[-1]]).max() > _SHARP_SCALE:
                 sharp.append(steps[-1])
+            steps += [(steps[-1][0], "mlp")] * (kind == "attention")  # It may not be a fused node.
     return steps, sharp

@@ -50,6 +50,12 @@ class Runner(ABC):
         whole = {name for name, port in signature.ports.items() if not port.batched}
         return {name: y if name in whole else y[: len(pixel_values)] for name, y in outputs.items()}
 
+    @property
+    def default_inputs(self) -> Arrays:
+        """The first row of each example, so that an image's result does not depend on its place in a batch."""
+        ports = self.manifest.signature.inputs
+        return {name: x[:1] if ports.get(name, _SHARED).batched else x for name, x in self.examples.items()}
+
     def preprocess(self, images: Images) -> Array:
         """What `run` takes for these images: paths, encoded bytes, PIL images or arrays of pixels, or just one."""
         from swin_deploy.images.pixels import joined, listed
@@ -59,11 +65,11 @@ class Runner(ABC):
     def predict(self, /, images: Images, **inputs: Array) -> Arrays:
         """As `run` on `preprocess(images)`, for any number of images.
 
-        A whole model's other inputs have one row for all the images or one for each, and default to the examples.
+        A whole model's other inputs have one row for all the images or one for each, or else are the defaults.
         """
         from swin_deploy.images.pixels import joined, listed
 
-        signature, sources = self.manifest.signature, listed(images)
+        signature, sources, inputs = self.manifest.signature, listed(images), self.default_inputs | inputs
         batched = {name: np.atleast_1d(x) for name, x in inputs.items() if signature.inputs.get(name, _SHARED).batched}
         for name, x in batched.items():
             if len(x) not in (1, len(sources)):

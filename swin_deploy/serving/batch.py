@@ -88,6 +88,8 @@ def write_rows(job: Job, paths: Sequence[Path], output: Path) -> Outcome:
             _record(job, journal)
         with replaced(output) as partial:
             write(partial, outcome.watch(journal.rows()), job.bundle.manifest, job.top)
+            if outcome.failed == outcome.images and (output.exists() or journal.holds_results):
+                raise InputError(f"No image could be scored, so earlier results are kept. {outcome.first_error}")
     return outcome
 
 

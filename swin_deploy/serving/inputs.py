@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import printable
-from swin_deploy.images.files import Listing, list_names
+from swin_deploy.images.files import SUFFIXES, Listing, list_names
 from swin_deploy.support.progress import log
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
@@ -25,10 +25,12 @@ class Item(NamedTuple):
 
 def expand(paths: Iterable[Path]) -> Iterator[Item]:
     for path in paths:
+        if not path.exists() and path.suffix.lower() not in (*SUFFIXES, ".npy"):
+            raise InputError(f"{path} does not exist. Give images, folders of them, or a list file.")
         is_list = path.suffix.lower() in LIST_SUFFIXES and not path.is_dir()
         for name, own in _lines(path) if is_list else [(str(path), str(path))]:
             if os.path.isdir(own):
-                names, skipped = list_names(Path(own))
+                names, skipped = list_names(Path(own), dangling=True)
                 yield from (Item(printable(each), each) for each in names)
                 for note in Listing([], skipped).notes:
                     log.warning("%s", note)

@@ -45,6 +45,11 @@ class Journal:
         connection.commit()
         self.total, self.remaining = connection.execute("SELECT count(*), sum(pending) FROM wanted").fetchone()
 
+    @property
+    def holds_results(self) -> bool:
+        """Of this run or of an earlier one."""
+        return _holds_results(self._sql)
+
     def pending(self) -> Iterator[Item]:
         return (Item(name, os.fsdecode(path)) for name, path, _ in self._pending())
 
@@ -80,7 +85,7 @@ def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Ite
                 yield Journal(connection, items, settings)
                 finished = True
             finally:
-                if path and (finished or not connection.execute("SELECT 1 FROM done").fetchone()):
+                if path and (finished or not _holds_results(connection)):
                     path.unlink()
     except sqlite3.Error as error:
         if error.sqlite_errorname == "SQLITE_BUSY":
@@ -89,6 +94,10 @@ def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Ite
             f"Cannot keep the progress in {path or 'a temporary file'} ({error}). Check the folder and its free space, "
             "or remove that file to start again."
         ) from error
+
+
+def _holds_results(connection: sqlite3.Connection) -> bool:
+    return bool(connection.execute("SELECT 1 FROM done WHERE NOT failed").fetchone())
 
 
 def _key(item: Item, settings: str) -> str:

@@ -73,7 +73,7 @@ class Scorer:
         for _, group in itertools.groupby(ready, lambda pair: pair[1].shape):
             alike = list(group)
             try:
-                outputs = self._runner.run_some(np.stack([x for _, x in alike]))
+                outputs = self._runner.run_some(np.stack([x for _, x in alike]), **self._runner.default_inputs)
             except GraphFailure as error:
                 results = [Row(error=str(error))] * len(alike)
             else:

@@ -26,9 +26,7 @@ def vector_names(manifest: Manifest) -> list[str]:
 
 def summary_names(manifest: Manifest) -> list[str]:
     """The outputs of which a row holds only the shape, the mean and the deviation."""
-    return (
-        [] if manifest.scores else [name for name in manifest.signature.outputs if name not in vector_names(manifest)]
-    )
+    return [name for name in manifest.signature.outputs if name not in (manifest.scores, *vector_names(manifest))]
 
 
 def row_of(manifest: Manifest, outputs: Arrays, index: int, top: int) -> Row:
@@ -38,7 +36,7 @@ def row_of(manifest: Manifest, outputs: Arrays, index: int, top: int) -> Row:
     if manifest.scores:
         row["classes"] = classes_of(own[manifest.scores], manifest.labels, manifest.task, top)
     if names := summary_names(manifest):
-        row["outputs"] = {name: _describe(own[name]) for name in names}
+        row["outputs"] = {name: _describe(np.asarray(own[name])) for name in names}
     return row | {name: own[name].tolist() for name in vector_names(manifest)}
 
 

@@ -18,6 +18,8 @@ from swin_deploy.serving.rows import Row, summary_names, vector_names
 Writer = Callable[[Path, Iterable[Row], Manifest, int], None]
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n']")
+# A spreadsheet would change these into numbers or dates. A short whole number looks the same either way.
+_NUMERAL = re.compile(r"(?!(0|[1-9]\d{0,10})$)[\d.][\d\s.,/:%eE+\-]*$")
 _ROW_GROUP = 1024
 
 
@@ -62,7 +64,7 @@ def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula, even in quotes, so that gets an apostrophe."""
     if isinstance(value, list):
         return json.dumps(value, separators=(",", ":"))
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
+    return f"'{value}" if isinstance(value, str) and (_FORMULA.match(value) or _NUMERAL.match(value)) else value
 
 
 def _parquet(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:

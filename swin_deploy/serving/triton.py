@@ -14,7 +14,15 @@ from swin_deploy.bundle.store import MANIFEST, MODEL, PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
 from swin_deploy.serving.rows import vector_names
-from swin_deploy.serving.triton_config import LABELS, batches, class_outputs, classifies, images_config, model_config
+from swin_deploy.serving.triton_config import (
+    LABELS,
+    batches,
+    class_outputs,
+    classifies,
+    images_config,
+    model_config,
+    scalars,
+)
 from swin_deploy.support.progress import log
 from swin_deploy.values.recipes import PROVIDER_ROUTES, Route
 
@@ -53,6 +61,10 @@ def write_repository(
     stale = not images and (front / "1/model.py").is_file() and (front / "1/model.py").read_bytes() == _IMAGES_MODEL
     if stale and not filecmp.cmp(front / MANIFEST, bundle.path / MANIFEST, shallow=False):
         raise InputError(f"{front} was written for another bundle. Add --images to replace it too, or remove it.")
+    if lone := [port for port in scalars(manifest) if images or port in manifest.signature.inputs]:
+        raise InputError(f"Triton cannot carry the scalar {lone[0]}. Give it an axis of length 1, and export again.")
+    if scalars(manifest) == list(manifest.signature.outputs):
+        raise InputError("Triton cannot carry scalars, and the model returns nothing else. Give one an axis.")
     if images:
         _check_takes_images(manifest)
     for each in (folder, *[front] * images):
@@ -111,6 +123,8 @@ def _advise(manifest: Manifest, route: Route | None, kernels: bool) -> None:
         log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
     if manifest.labels and manifest.scores and not classifies(manifest):
         log.warning("Triton's own classification would mix up the rows, so it gets no labels. Use --images for those.")
+    if lone := scalars(manifest):
+        log.warning("Triton cannot carry scalars, so it will not return %s. Give each an axis.", ", ".join(lone))
     if manifest.engine:
         log.warning("The plan loads only in TensorRT %s. Check that it is the server's.", manifest.engine.version)
     if route is None and manifest.fused and kernels:

@@ -21,6 +21,12 @@ def batches(manifest: Manifest) -> bool:
     return signature.batch.min == 1 < signature.batch.max and all(port.batched for port in ports)
 
 
+def scalars(manifest: Manifest) -> list[str]:
+    """The tensors with no axis at all, which Triton cannot carry."""
+    ports = manifest.signature.inputs | manifest.signature.ports
+    return [name for name, port in ports.items() if not port.batched and not port.shape]
+
+
 def classifies(manifest: Manifest) -> bool:
     """Unless it batches, Triton ranks the scores of all rows together, and its labels would be wrong."""
     return bool(manifest.labels and manifest.scores) and (batches(manifest) or manifest.signature.batch.max == 1)
@@ -46,7 +52,7 @@ def model_config(
         f'backend: "{manifest.backend}"',
         f"max_batch_size: {batch.max if batching else 0}",
         *(tensor("input", each) for each in (INPUT_NAME, *signature.inputs)),
-        *(tensor("output", each) for each in signature.outputs),
+        *(tensor("output", each) for each in signature.outputs if each not in scalars(manifest)),
     ]
     if batching:
         # CUDA graphs are captured only for 1, the largest and the preferred batches.

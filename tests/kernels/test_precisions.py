@@ -9,7 +9,7 @@ import pytest
 import swin_deploy
 from swin_deploy.kernels import DOMAIN
 from tests.kernels.cases import needs_kernels
-from tests.models import small_swin, timm_swin
+from tests.models import hf_swin, small_swin, timm_swin
 
 
 def operators(bundle):
@@ -70,3 +70,12 @@ def test_v2_passes_the_int8_gate_at_its_largest_logit_scale(scale, widened, tmp_
     assert "Mlp" in operators(bundle)
     assert min(s.sqnr for s in bundle.manifest.parity.stages if s.check == "outputs" and s.sqnr) >= 19
     assert swin_deploy.verify(bundle, model=model).passed
+
+
+def test_an_mlp_that_is_not_fused_is_widened_too(tmp_path):
+    model = hf_swin(2, 64, 4, embed_dim=32, depths=[2, 2, 2], num_heads=[1, 2, 4], hidden_act="relu")
+    for name, parameter in model.named_parameters():
+        if "logit_scale" in name:
+            parameter.data.fill_(math.log(100))
+    bundle = swin_deploy.export(model, tmp_path, precision="int8", outputs="features", input_type="uint8")
+    assert "stage1.block1 mlp" in bundle.manifest.kept_in_16_bits

@@ -33,7 +33,7 @@ def files(photos):
 
 @pytest.fixture
 def both(bundles):
-    return bundles("int8", outputs="logits,embedding", labels=("=1+1", "-2", *LABELS[2:])).path
+    return bundles("int8", outputs="logits,embedding", labels=("=1+1", "-2", "007", "3-4", "12", *LABELS[5:])).path
 
 
 def lines(path):
@@ -51,6 +51,7 @@ def test_every_kind_of_image_gives_the_arrays_of_run(options, bundles, files):
         [file.read_bytes() for file in files[:3]],
         map(Image.open, files[:3]),
         np.stack(arrays),
+        np.array(files[:3], str),
     ]
     for images in kinds:
         np.testing.assert_array_equal(runner.predict(images)["logits"], wanted)
@@ -127,7 +128,7 @@ def test_each_format_has_the_same_rows_and_a_bad_image_is_one_of_them(both, file
     assert [{key: value for key, value in row.items() if value is not None} for row in table] == rows
     sheet = list(csv.DictReader(io.StringIO(Path("out/rows.csv").read_text("utf-8"))))
     assert [row["image"] for row in sheet] == ["'@SUM(1).png", *names[1:]]
-    assert {sheet[0][f"label_{rank}"] for rank in range(1, 11)} == {"'=1+1", "'-2", *LABELS[2:]}
+    assert {sheet[0][f"label_{rank}"] for rank in range(1, 11)} == {"'=1+1", "'-2", "'007", "'3-4", "12", *LABELS[5:]}
     assert float(sheet[0]["logit_10"]) == rows[0]["classes"][9]["logit"]
     assert (json.loads(sheet[3]["embedding"]), sheet[2]["error"]) == (rows[3]["embedding"], rows[2]["error"])
 
@@ -180,6 +181,16 @@ def test_only_unfinished_or_changed_images_are_scored_again(bundles, photos, tmp
     assert "7 of 12 images are done" in cli(*arguments).stderr
     assert len(scored) == 13
     assert [row["image"] for row in lines(output)] == list(map(str, sorted(folder.rglob("*.png"))))
+
+
+def test_a_mistake_in_the_paths_loses_no_results(bundles, photos, tmp_path, cli):
+    folder, output = shutil.copytree(photos / "0", tmp_path / "images"), tmp_path / "rows.jsonl"
+    (folder / "1.png").symlink_to("gone.png")
+    cli("predict", bundles().path, folder, "--output", output, status=2)
+    assert ["error" in row for row in lines(output)] == [False, True, False, False, False]
+    for mistake, message in (("imags", "does not exist"), ("gone.png", "earlier results are kept")):
+        assert message in cli("predict", bundles().path, tmp_path / mistake, "--output", output, status=2).stderr
+    assert (len(lines(output)), sorted(os.listdir(tmp_path))) == (5, ["images", "rows.jsonl"])
 
 
 def many(files, folder, count):

@@ -221,3 +221,23 @@ def test_the_embedding_is_the_librarys_pooled_vector(library, tmp_path):
 def test_options_that_do_not_fit_are_refused(options, message, tmp_path):
     with pytest.raises(InputError, match=message):
         export(seeded(Headed), tmp_path, **options)
+
+
+def test_every_image_gets_the_same_examples_and_every_output_has_its_place(photos, tmp_path, cli):
+    class Prompted(Headed):
+        def forward(self, x, prior):
+            logits = super().forward(x) + prior
+            return {"logits": logits, "best": logits.amax(-1)}
+
+    bundle = export(seeded(Prompted), tmp_path, batch="1:2:4", example_inputs={"prior": torch.tensor([[0.0], [10.0]])})
+    runner, files = swin_deploy.load(bundle.path), [photos / "0/0.png"] * 3
+    best = runner.predict(files)["best"]
+    np.testing.assert_allclose(runner.predict(files, prior=[[0.0], [1], [2]])["best"] - best[0], [0, 1, 2], atol=1e-5)
+    rows = json.loads(cli("predict", bundle.path, *files, "--json").stdout)
+    np.testing.assert_allclose([best, [row["outputs"]["best"]["mean"] for row in rows]], best[0], atol=1e-5)
+
+
+def test_triton_is_offered_no_scalar(tmp_path, cli):
+    bundle = export(seeded(lambda: Finishing(lambda y: {"scores": y, "mean": y.mean()})), tmp_path)
+    assert "will not return mean" in cli("triton", bundle.path, "--output", tmp_path / "models").stderr
+    assert '"mean"' not in (tmp_path / "models/swin/config.pbtxt").read_text()
