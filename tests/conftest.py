@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -12,10 +13,18 @@ from swin_deploy.cli import main
 from swin_deploy.images.synthetic import dead_leaves
 from tests.models import saved, small_swin
 
-torch.set_num_threads(1)
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Workers and subprocesses inherit these. Threads that spin would take the other worker's core.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
 
 LABELS = ["cat", "<script>alert(1)</script>", "[bold]café[/bold]", "猫", *(f"class {i}" for i in range(4, 10))]
+
+
+def pytest_runtest_setup():
+    torch.set_num_threads(1)  # `bench` changes it.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks torch and transformers.
 
 
 @pytest.fixture(scope="session", autouse=True)
