@@ -27,6 +27,10 @@ def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks torch and transformers.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def notes_of_sources(tmp_path_factory):
     """Keep the tests' notes out of the developer's cache. The hub's own cache stays where it is."""
