@@ -9,7 +9,6 @@ from pathlib import Path
 
 import click
 import numpy as np
-import onnx
 import torch
 import transformers as tf
 from torch import nn
@@ -75,17 +74,6 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], int, str]] = {
 }
 
 
-def narrow_doubles(path: Path) -> None:
-    """PyTorch exports Mask2Former's `linspace` in float64, and ONNX Runtime then refuses the graph."""
-    model = onnx.load(path)
-    for attribute in (attribute for node in model.graph.node for attribute in node.attribute):
-        if attribute.name == "to" and attribute.i == onnx.TensorProto.DOUBLE:
-            attribute.i = onnx.TensorProto.FLOAT
-        elif attribute.t.data_type == onnx.TensorProto.DOUBLE:
-            attribute.t.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(attribute.t).astype("f")))
-    onnx.save(model, path)
-
-
 def swin_time(bundle: Path, x: Array, threads: int) -> Callable[[], dict[str, float]]:
     """A timer for the nodes of the Swin's parts alone, by ONNX Runtime's profiler."""
 
@@ -118,7 +106,6 @@ def measure(name: str, calibration: Path, validation: Path, threads: int, rounds
         with Rewrites():  # PyTorch cannot export UperNet's pooling by itself.
             options = {"dynamo": False, "opset_version": 17, "input_names": [INPUT_NAME]}
             torch.onnx.export(One(model, output), (torch.zeros(1, 3, side, side),), path, **options)
-        narrow_doubles(path)
 
     exact, runner, stock = ours("fp32").manifest, ours("int8"), once(folder / "stock.onnx", export)
     tuning, images = (common.images_for(folder / "int8", each)[:8] for each in (calibration, validation))

@@ -1,4 +1,4 @@
-"""Operators that PyTorch's exporter lacks, written in those that it has. They apply only while a model is traced."""
+"""Operators that PyTorch's exporter lacks or gets wrong, written in others. They apply only while a model is traced."""
 
 from __future__ import annotations
 
@@ -15,7 +15,24 @@ class Rewrites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__self__", None) is Tensor.mT:
             return args[0].transpose(-1, -2)
-        return _REWRITES.get(getattr(func, "__name__", ""), func)(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        if name.removeprefix("__r").strip("_") in _ARITHMETIC and len(args) == 2:
+            args = _promoted(*args)
+        return _REWRITES.get(name, func)(*args, **kwargs or {})
+
+
+_ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod", "remainder"}
+
+
+def _promoted(*operands: Any) -> tuple[Any, ...]:
+    """Integers that meet a Python float become float32, where the exporter would make them float64.
+
+    A single number is left alone: it is usually a size, which Python itself works on in float64.
+    """
+    whole = [torch.is_tensor(x) and x.ndim > 0 and not x.is_floating_point() for x in operands]
+    if not any(whole) or not (dtype := torch.result_type(*operands)).is_floating_point:
+        return operands
+    return tuple(x.to(dtype) if cast else x for x, cast in zip(operands, whole, strict=True))
 
 
 def _adaptive_average(x: Tensor, output_size: Any) -> Tensor:
@@ -58,6 +75,15 @@ def _eye(n: Any, m: Any = None, dtype: torch.dtype = torch.float32, device: Any 
     return (torch.arange(n)[:, None] == torch.arange(n if m is None else m)[None]).to(dtype)
 
 
+def _linspace(start: Any, end: Any, steps: Any, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    """The exporter's own gives float64 if an end comes from a size, and ONNX Runtime lacks many operators for that."""
+    real = torch.float64 if dtype == torch.float64 else torch.float32
+    start, end, last = (torch.as_tensor(number, dtype=real) for number in (start, end, steps - 1))
+    places, step = torch.arange(steps).to(real), (end - start) / last.clamp(min=1)
+    # As in PyTorch, each half counts from its own end, so that both ends are exact.
+    return torch.where(2 * places <= last, start + step * places, end - step * (last - places)).to(dtype or real)
+
+
 def _unflatten(x: Tensor, dim: int, sizes: Any) -> Tensor:
     """Behind the exporter's own, the traced sizes become constants."""
     sides, dim = list(x.shape), dim % x.ndim
@@ -89,6 +115,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "cummax": _running(torch.max),
     "cummin": _running(torch.min),
     "eye": _eye,
+    "linspace": _linspace,
     "unflatten": _unflatten,
     "tensor": _keeping_sizes(torch.tensor),
     "as_tensor": _keeping_sizes(torch.as_tensor),

@@ -48,7 +48,7 @@ def _lines(listing: Path) -> Iterator[tuple[str, str]]:
                     raise not_text
                 if line.strip():
                     count += 1
-                    yield _located(line.rstrip("\n"), listing, number)
+                    yield _located(os.fsdecode(line.rstrip("\n").encode()), listing, number)
     except UnicodeDecodeError as error:
         raise not_text from error
     except OSError as error:

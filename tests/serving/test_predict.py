@@ -23,7 +23,7 @@ import swin_deploy
 from swin_deploy import InputError
 from swin_deploy.serving.predict import Scorer, predict
 from tests.conftest import LABELS
-from tests.processes import MAIN
+from tests.processes import MAIN, python
 
 
 @pytest.fixture
@@ -152,6 +152,9 @@ def test_a_list_file_as_people_save_it(bundles, files, tmp_path, cli, monkeypatc
     rows = json.loads(cli("predict", bundles().path, "set/list.txt", "--json", status=2).stdout)
     assert [row["image"] for row in rows] == ["here.png", "beside é.png", str(files[1]), "gone.png", "here.png"]
     assert ["error" in row for row in rows] == [False, False, False, True, False]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    python(MAIN, "predict", bundles().path, "set/list.txt", "--output", "c.jsonl", status=2, env=ascii_only)
+    assert [json.loads(line) for line in Path("c.jsonl").read_bytes().splitlines()] == rows
     shutil.copy(files[1], "set/here.png")
     assert "Line 1 of set/list.txt could mean" in cli("predict", bundles().path, "set/list.txt", status=2).stderr
     for content, message in (("here.png".encode("utf-16"), "not UTF-8"), (b"\n", "names no images")):

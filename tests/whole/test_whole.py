@@ -145,6 +145,20 @@ def test_tensorrt_builds(precision, photos, tmp_path):
     assert ("QuantizeLinear" in kinds) == (precision == "int8")
 
 
+@pytest.mark.parametrize("size", [32, "24:32:40"])
+def test_a_grid_computed_from_the_size_stays_in_float32(size, tmp_path):
+    class Warping(networks.Restorer):
+        def forward(self, x):
+            height, width = x.shape[2:]
+            down = torch.linspace(0.5, height - 0.5, height, dtype=x.dtype) / height
+            across = (torch.arange(width) + 0.5) / (width - 0.5) + torch.linspace(0.1, 9, 1)
+            grid = torch.stack(torch.meshgrid(across, down, indexing="xy"), -1)[None]
+            return super().forward(nn.functional.grid_sample(x, 1.5 * grid - 0.9, align_corners=False))
+
+    model = seeded(Warping)
+    assert worst(export(model, tmp_path, size=size), model, (32, 32)) > 80
+
+
 def test_a_changed_block_stays_traced(tmp_path):
     model = seeded(Headed)
     model.swin.layers[0].blocks[1].mlp.act = nn.Hardswish()
