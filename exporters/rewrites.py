@@ -18,10 +18,15 @@ class Rewrites(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name.removeprefix("__r").strip("_") in _ARITHMETIC and len(args) == 2:
             args = _promoted(*args)
+        elif name in _CLAMPS and args:  # The exporter would round the bounds to the type of the input.
+            for bound in (*args[1:], *(kwargs or {}).values()):
+                if isinstance(bound, (float, Tensor)):
+                    args = (_promoted(args[0], bound)[0], *args[1:])
         return _REWRITES.get(name, func)(*args, **kwargs or {})
 
 
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "floordiv", "pow", "mod", "remainder"}
+_CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
 
 
 def _promoted(*operands: Any) -> tuple[Any, ...]:

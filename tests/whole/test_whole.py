@@ -159,6 +159,27 @@ def test_a_grid_computed_from_the_size_stays_in_float32(size, tmp_path):
     assert worst(export(model, tmp_path, size=size), model, (32, 32)) > 80
 
 
+def test_integers_that_meet_a_float_become_floats(tmp_path):
+    def mixed(y):
+        whole = torch.arange(3) + (y > 1e9).long()
+        steps = {
+            "clamp": whole.clamp(0.5, 1.5),
+            "clamp_by_name": torch.clamp(whole, max=1.5),
+            "clamp_min": whole.clamp_min(0.5),
+            "clamp_by_tensor": whole.clamp(max=0 * y + 1.5),
+            "clip": whole.clip(0, 1.5),
+            "whole_clamp": whole.clamp(0, 1),
+            "where": torch.where(whole > 0, whole, 0.5),
+            "maximum": torch.maximum(whole, 0 * y + 0.5),
+            "less": whole < 1.5,
+            "equal": whole == 1.5,
+        }
+        return {name: y + step for name, step in steps.items()}
+
+    model = seeded(lambda: Finishing(mixed))
+    assert worst(export(model, tmp_path), model, (32, 32)) > 80
+
+
 def test_a_changed_block_stays_traced(tmp_path):
     model = seeded(Headed)
     model.swin.layers[0].blocks[1].mlp.act = nn.Hardswish()
