@@ -20,7 +20,7 @@ LABELS = ["cat", "<script>alert(1)</script>", "[bold]café[/bold]", "猫", *(f"c
 
 
 def pytest_runtest_setup():
-    torch.set_num_threads(1)  # `bench` changes it.
+    torch.set_num_threads(1)  # Benchmarks change it.
 
 
 def pytest_collection_finish():

@@ -96,6 +96,8 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
                     eager = EagerContender(bundles[0], on_gpu, settings.size)
                 except SwinDeployError as error:
                     benchmark.warnings.append(f"Eager PyTorch was not timed: {first_line(error)}.")
+            if eager:
+                stack.callback(eager.restore_threads)
             for batch in batches:
                 taking = {name: bundle for name, bundle in named.items() if batch in bundle.manifest.signature.batch}
                 benchmark.warnings += [f"{name} does not take batch {batch}." for name in named if name not in taking]

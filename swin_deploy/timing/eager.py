@@ -28,9 +28,13 @@ class EagerContender:
             if isinstance(checkpoint, Network)
             else reference_with(checkpoint, size or signature.size, signature.kinds, device)
         )
-        self._set_threads = torch.set_num_threads
+        self._set_threads, self._callers_threads = torch.set_num_threads, torch.get_num_threads()
         self.name = f"{self._reference.name}, {device.upper()}"
 
     def timed(self, pixel_values: Array, threads: int) -> Timed:
         self._set_threads(threads)
         return wall_clock(lambda: self._reference(pixel_values))
+
+    def restore_threads(self) -> None:
+        """PyTorch has one count for the whole process."""
+        self._set_threads(self._callers_threads)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from swin_deploy.timing import bench
 from swin_deploy.timing.interleave import Timings, interleave
@@ -23,6 +24,7 @@ def test_a_sweep_over_bundles_batches_and_threads(bundles, cli):
     )
     assert result["hardware"]["model"]
     assert len(result["winners"]) == 2
+    assert torch.get_num_threads() == 1
 
 
 def test_a_batch_that_no_bundle_takes(bundles, cli):
