@@ -21,6 +21,8 @@ from swin_deploy.support.progress import log
 T = TypeVar("T")
 
 LIBRARY_NAME = "libswin_deploy_kernels.so"
+# Values of SWIN_DEPLOY_ISA, from the lowest up.
+CAPS = ("portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx")
 REBUILD = "On x86-64 Linux, install the manylinux wheel, or a C++17 compiler (apt install g++) and then reinstall."
 
 
@@ -50,6 +52,8 @@ def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:
     """Open a session, and return it with the kernels and the kinds of operator that ONNX Runtime really took."""
     if not (library := _library()):
         return open_session(), None, set()
+    if (cap := os.environ.get("SWIN_DEPLOY_ISA")) and cap not in CAPS:
+        log.warning("SWIN_DEPLOY_ISA is %r, which caps nothing. Use one of %s.", cap, ", ".join(CAPS))
 
     def counts() -> dict[str, int]:
         return {

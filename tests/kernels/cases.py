@@ -26,8 +26,6 @@ ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "swin_deploy/kernels/src"
 needs_kernels = pytest.mark.skipif(not instruction_set(), reason="the fused kernels are not built, or need AVX2")
 
-# Values of SWIN_DEPLOY_ISA.
-CAPS = ["portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx"]
 WITH_VNNI = ["portable", "avx-vnni", "avx512-vnni", "amx"]  # Or with as many steps.
 # The least SQNR of a fused node against the plain model. INT8's reference quantises too, so only rare flips remain.
 LIMITS = {"int8": 47, "fp16": 62, "fp32": 115}

@@ -14,9 +14,9 @@ import pytest
 import swin_deploy
 from swin_deploy.exporters import packing
 from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.kernels import instruction_set
+from swin_deploy.kernels import CAPS, instruction_set
 from swin_deploy.values.measures import sqnr
-from tests.kernels.cases import CAPS, RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
+from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
 from tests.models import eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import python
 

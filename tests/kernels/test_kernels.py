@@ -7,10 +7,9 @@ import torch
 
 import swin_deploy
 from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.kernels import DOMAIN, instruction_set
+from swin_deploy.kernels import CAPS, DOMAIN, instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.kernels.cases import (
-    CAPS,
     LIMITS,
     RAGGED,
     WITH_VNNI,
@@ -127,6 +126,12 @@ def test_load_says_which_path_runs_and_has_a_switch(precision, bundles):
     assert f"fused kernels ({instruction_set()})" in on.path
     assert "standard operators" in off.path
     assert not np.array_equal(on.run(noise((32, 32)))["logits"], off.run(noise((32, 32)))["logits"])
+
+
+def test_a_misspelt_cap_is_pointed_out(bundles, monkeypatch, caplog):
+    monkeypatch.setenv("SWIN_DEPLOY_ISA", "AVX-2")
+    swin_deploy.load(bundles("int8"))
+    assert "'AVX-2', which caps nothing. Use one of portable, avx2," in caplog.text
 
 
 def test_the_path_is_what_the_session_took_and_not_what_was_asked_for(bundles, tmp_path, monkeypatch):
