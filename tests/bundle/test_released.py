@@ -1,0 +1,59 @@
+"""Bundles and caches that earlier releases wrote still open, run and pass every check."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import swin_deploy
+from swin_deploy.kernels import instruction_set
+from swin_deploy.values.measures import sqnr
+from tests.bundle.released.sources import EXPORTS, TENSORRT_INT8, WHOLE, whole
+from tests.models import noise
+
+RELEASED = Path(__file__).parent / "released"
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_a_released_bundle_passes_every_check_against_its_source(name, photos):
+    build, _, format_version = EXPORTS[name]
+    assert json.loads((RELEASED / name / "manifest.json").read_text())["format_version"] == format_version
+    report = swin_deploy.verify(RELEASED / name, photos / "0", model=build(), layers=True)
+    assert report.passed, report.verdict
+    passed = {(stage.check, stage.path) for stage in report.stages if stage.status == "passed"}
+    assert passed >= {("samples", "graph"), ("blocks", "graph"), ("outputs", "graph")}
+    if instruction_set() and "tensorrt" not in name:
+        assert passed >= {("samples", "kernels"), ("blocks", "kernels"), ("outputs", "kernels")}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+def test_inspect_prints_every_key_that_a_released_bundle_stored(name, cli):
+    def assert_contains(shown, stored):
+        if not isinstance(stored, dict):
+            return
+        for key, value in stored.items():
+            assert_contains(shown[key], value)
+
+    stored = json.loads((RELEASED / name / "manifest.json").read_text())
+    shown = json.loads(cli("inspect", RELEASED / name, "--json").stdout)
+    assert_contains(shown, stored)
+    assert shown["format_version"] == stored["format_version"]
+
+
+def test_a_released_whole_model_runs_with_its_second_input():
+    image = noise((32, 32), 3)
+    prior = torch.ones(3, 6)
+    with torch.no_grad():
+        expected = whole()(torch.from_numpy(image), prior)
+    runner = swin_deploy.load(RELEASED / "int8-whole")
+    assert sqnr(expected["scores"].numpy(), runner.run(image, prior=prior.numpy())["scores"]) >= 25
+    assert runner.manifest.signature.whole
+    assert runner.manifest.whole.summary[0].startswith("Replaced 3 of 3 Swin blocks")
+
+
+def test_a_released_calibration_cache_of_a_whole_model_is_reused(tmp_path):
+    cache = shutil.copy(RELEASED / "whole-calibration.json", tmp_path)
+    bundle = swin_deploy.export(whole(), tmp_path / "bundle", calibration_cache=cache, **WHOLE, **TENSORRT_INT8)
+    assert (bundle.manifest.calibration.images, bundle.manifest.calibration.int8_layers) == (12, 13)
