@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swin_deploy.calibration.ranges import choose_range, smoothing_for
+from swin_deploy.calibration.clipping import choose_range, smoothing_for
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import Simulator
 from swin_deploy.calibration.statistics import Extremes, Histogram

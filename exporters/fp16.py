@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from swin_deploy.exporters.halves import HEADROOM as HEADROOM
-from swin_deploy.exporters.halves import HIGHEST, cast, halve_fused, survives
+from swin_deploy.exporters.fp16_fused import HEADROOM as HEADROOM
+from swin_deploy.exporters.fp16_fused import HIGHEST, cast, halve_fused, survives
 from swin_deploy.exporters.layers import KEEP_FP32
 from swin_deploy.kernels.contract import DOMAIN
 from swin_deploy.values.network import TRACED

@@ -15,7 +15,7 @@ from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import KEEP_FP32, FloatLayers
 from swin_deploy.static.geometry import plan_windows
 from swin_deploy.static.model import StaticSwin
-from swin_deploy.static.ranges import trial_sizes
+from swin_deploy.static.size_range import trial_sizes
 from swin_deploy.values.options import Batch, InputType, Outputs, parse_outputs
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import INPUT_NAME, Preprocessing, merge_name, stage_name

@@ -10,18 +10,37 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_MODULES = {
-    f"swin_deploy.{old}": f"swin_deploy.{package}.{old.rpartition('.')[2]}"
-    for package, names in {
-        "values": ("checkpoint", "dialects", "options", "parity.measures", "results", "signature", "spec"),
-        "support": ("progress", "textfiles"),
-        "gpu": ("runners.device", "runners.flavours"),
-        "parity": ("bundle.source", "runners.probes"),
-        "pipeline": ("rebuild", "request"),
-        "serving": ("doctor", "predict", "triton"),
-    }.items()
-    for old in names
+# Each earlier path and the module that it gives now, both under `swin_deploy`.
+_MOVES = {
+    "bundle.source": "parity.provenance",
+    "calibration.ranges": "calibration.clipping",
+    "checkpoint": "values.checkpoint",
+    "dialects": "values.dialects",
+    "doctor": "serving.doctor",
+    "exporters.halves": "exporters.fp16_fused",
+    "images.pixels": "images.inputs",
+    "options": "values.options",
+    "parity.blocks": "parity.layer_report",
+    "parity.measures": "values.measures",
+    "parity.pixels": "parity.transform_check",
+    "parity.source": "parity.provenance",
+    "parity.truth": "parity.class_folders",
+    "predict": "serving.predict",
+    "progress": "support.progress",
+    "rebuild": "pipeline.rebuild",
+    "request": "pipeline.request",
+    "results": "values.results",
+    "runners.device": "gpu.device",
+    "runners.flavours": "gpu.flavours",
+    "runners.probes": "parity.probes",
+    "signature": "values.signature",
+    "sources.pixels": "sources.preprocessing",
+    "spec": "values.spec",
+    "static.ranges": "static.size_range",
+    "textfiles": "support.textfiles",
+    "triton": "serving.triton",
 }
+_MODULES = {f"swin_deploy.{old}": f"swin_deploy.{new}" for old, new in _MOVES.items()}
 
 
 class _Aliases(MetaPathFinder, Loader):

@@ -18,7 +18,7 @@ from swin_deploy.eager.network import inputs_for, intercepted, run
 from swin_deploy.eager.watcher import CHOSEN, DATA, OWN, Watcher
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.static.ranges import trial_sizes
+from swin_deploy.static.size_range import trial_sizes
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.network import Network, Part
 from swin_deploy.values.options import Batch, InputType

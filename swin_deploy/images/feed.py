@@ -12,7 +12,7 @@ from PIL import Image
 
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.files import list_images
-from swin_deploy.images.pixels import as_bytes, decoded
+from swin_deploy.images.inputs import as_bytes, decoded
 from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.images.transforms import Transform, WrongSize, transformed

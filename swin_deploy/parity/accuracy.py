@@ -9,7 +9,7 @@ from pathlib import Path
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.truth import classes_of, in_text_order
+from swin_deploy.parity.class_folders import classes_of, in_text_order
 from swin_deploy.values.measures import Tally
 
 _CAUSES = "the order of the classes (--labels), the preprocessing, the pooling, or untrained or EMA weights"

@@ -14,7 +14,7 @@ from swin_deploy.images.feed import Feed
 from swin_deploy.images.transforms import WrongSize
 from swin_deploy.parity import gate
 from swin_deploy.parity.network import compare_with_network
-from swin_deploy.parity.pixels import check_pixels
+from swin_deploy.parity.transform_check import check_pixels
 from swin_deploy.runners.base import Runner
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.network import Network

@@ -13,7 +13,7 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity import gate
-from swin_deploy.parity.source import reopen
+from swin_deploy.parity.provenance import reopen
 from swin_deploy.support.progress import step
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.guesses import basis_of
@@ -81,7 +81,7 @@ def verify_bundle(
         notes.append("For a whole model, the stage of blocks has each part's worst window. No cost is measured.")
     elif checkpoint and layers:
         from swin_deploy.eager.reference import PLAIN
-        from swin_deploy.parity.blocks import MOST_IMAGES, compare_blocks
+        from swin_deploy.parity.layer_report import MOST_IMAGES, compare_blocks
 
         kernels = not any(stage.path == "graph" and stage.status == "failed" for stage in stages)
         with step("Comparing block by block"):

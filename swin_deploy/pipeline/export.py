@@ -30,7 +30,7 @@ from swin_deploy.exporters.tensorrt import Target, choose_target
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.admission import gated, gated_network
 from swin_deploy.parity.images import with_transform
-from swin_deploy.parity.source import describe_network, describe_source, remember_source
+from swin_deploy.parity.provenance import describe_network, describe_source, remember_source
 from swin_deploy.pipeline.graphs import Graphs, Job, write_graphs
 from swin_deploy.pipeline.memory import check_memory
 from swin_deploy.pipeline.network import survey_source, trace_for, untrue
@@ -38,7 +38,7 @@ from swin_deploy.pipeline.rebuild import add_plan
 from swin_deploy.pipeline.request import Request, parse_request
 from swin_deploy.sources import load_source
 from swin_deploy.static.model import pin
-from swin_deploy.static.ranges import check_range, pin_range
+from swin_deploy.static.size_range import check_range, pin_range
 from swin_deploy.support.progress import log, step
 from swin_deploy.values.network import Whole
 from swin_deploy.values.options import DEFAULT_MODEL

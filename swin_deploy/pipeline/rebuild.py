@@ -12,7 +12,7 @@ from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, check_not_in_
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
 from swin_deploy.parity import gate
-from swin_deploy.parity.source import without_path
+from swin_deploy.parity.provenance import without_path
 from swin_deploy.support.progress import step
 from swin_deploy.values.options import EngineOptions, reject_unknown
 from swin_deploy.values.results import ParityError

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from swin_deploy.exporters.halves import halve_fused
+from swin_deploy.exporters.fp16_fused import halve_fused
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import DOMAIN
 from swin_deploy.parity.probes import single_inputs, with_outputs

@@ -16,7 +16,7 @@ from swin_deploy.bundle.samples import read_samples
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import SwinDeployError, UnavailableError, first_line
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.source import reopen
+from swin_deploy.parity.provenance import reopen
 from swin_deploy.parity.verify import verify_bundle
 from swin_deploy.report import charts
 from swin_deploy.timing.bench import Benchmark, Settings, run_benchmark

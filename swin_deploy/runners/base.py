@@ -20,7 +20,7 @@ from swin_deploy.values.spec import Array, Arrays
 
 if TYPE_CHECKING:
     from swin_deploy.images.decode import Source
-    from swin_deploy.images.pixels import Images
+    from swin_deploy.images.inputs import Images
 
 _SHARED = Port("", (), batched=False)
 
@@ -58,7 +58,7 @@ class Runner(ABC):
 
     def preprocess(self, images: Images) -> Array:
         """What `run` takes for these images: paths, encoded bytes, PIL images or arrays of pixels, or just one."""
-        from swin_deploy.images.pixels import joined, listed
+        from swin_deploy.images.inputs import joined, listed
 
         return joined([row[None] for row in self._rows(listed(images))], "inputs")
 
@@ -67,7 +67,7 @@ class Runner(ABC):
 
         A whole model's other inputs have one row for all the images or one for each, or else are the defaults.
         """
-        from swin_deploy.images.pixels import joined, listed
+        from swin_deploy.images.inputs import joined, listed
 
         signature, sources, inputs = self.manifest.signature, listed(images), self.default_inputs | inputs
         batched = {name: np.atleast_1d(x) for name, x in inputs.items() if signature.inputs.get(name, _SHARED).batched}
@@ -92,7 +92,7 @@ class Runner(ABC):
         return outputs
 
     def _rows(self, sources: list[Source]) -> Iterator[Array]:
-        from swin_deploy.images.pixels import input_row
+        from swin_deploy.images.inputs import input_row
 
         manifest, levels = self.manifest, Levels()
         for number, source in enumerate(sources):

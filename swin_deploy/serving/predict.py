@@ -12,7 +12,7 @@ import numpy as np
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.depth import Levels
-from swin_deploy.images.pixels import input_row
+from swin_deploy.images.inputs import input_row
 from swin_deploy.runners.base import GraphFailure, Runner
 from swin_deploy.serving.inputs import Item, expand
 from swin_deploy.serving.rows import Row, row_of

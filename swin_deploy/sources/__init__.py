@@ -18,7 +18,7 @@ from swin_deploy.sources.layouts import Translation, translate
 from swin_deploy.sources.live import module_hints
 from swin_deploy.sources.microsoft_config import config_hints, yaml_hints
 from swin_deploy.sources.origins import Origin, open_source
-from swin_deploy.sources.pixels import overridden
+from swin_deploy.sources.preprocessing import overridden
 from swin_deploy.sources.timm_config import training_hints
 from swin_deploy.values.checkpoint import Checkpoint, Native
 from swin_deploy.values.guesses import Guess

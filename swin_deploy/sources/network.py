@@ -20,7 +20,7 @@ from swin_deploy.sources.functions import call_function, names_function
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.hub_configs import folder_processor, task_of
 from swin_deploy.sources.labels import read_labels
-from swin_deploy.sources.pixels import PIXEL_SETTINGS, overridden
+from swin_deploy.sources.preprocessing import PIXEL_SETTINGS, overridden
 from swin_deploy.sources.timm_config import timm_preprocessing
 from swin_deploy.support.textfiles import read_text
 from swin_deploy.values.checkpoint import SourceKind

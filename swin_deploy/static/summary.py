@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from swin_deploy.static.model import checked_windows
-from swin_deploy.static.ranges import check_range, trial_sizes
+from swin_deploy.static.size_range import check_range, trial_sizes
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Size, stage_name

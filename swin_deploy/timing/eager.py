@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import UnavailableError
-from swin_deploy.parity.source import reopen
+from swin_deploy.parity.provenance import reopen
 from swin_deploy.timing.interleave import Timed, wall_clock
 from swin_deploy.values.network import Network
 from swin_deploy.values.spec import Array, Size

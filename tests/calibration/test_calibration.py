@@ -10,8 +10,8 @@ import torch
 import swin_deploy
 from swin_deploy.calibration import cache
 from swin_deploy.calibration.calibrate import calibrate
+from swin_deploy.calibration.clipping import choose_range
 from swin_deploy.calibration.qdq import QdqLayers
-from swin_deploy.calibration.ranges import choose_range
 from swin_deploy.calibration.simulate import Simulator
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError

@@ -77,7 +77,7 @@ def test_what_would_overflow_stays_in_fp32(lowering, tmp_path):
 def test_the_gate_sees_an_overflow_that_the_cpu_hides(tmp_path, monkeypatch):
     model = overflowing_swin()
     model.layers[0].blocks[1].mlp.fc2.weight.data.clamp_(-6e4, 6e4)
-    for module in ("fp16", "halves"):
+    for module in ("fp16", "fp16_fused"):
         monkeypatch.setattr(f"swin_deploy.exporters.{module}.HIGHEST", np.inf)
     with pytest.raises(swin_deploy.GateError) as caught:
         swin_deploy.export(model, tmp_path, precision="fp16")

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from swin_deploy.eager.plain import PlainSwin
+from swin_deploy.exporters.fp16_fused import halve_fused
 from swin_deploy.exporters.fused import FusedFloatLayers, FusedLayers
-from swin_deploy.exporters.halves import halve_fused
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.kernels.contract import GROUP, write_header

@@ -10,7 +10,7 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.exporters.integer import IntegerLayers
-from swin_deploy.parity.truth import classes_of
+from swin_deploy.parity.class_folders import classes_of
 from swin_deploy.values.measures import Tally, sqnr
 from tests.models import randomised, saved, small_swin
 from tests.processes import LEAN, MAIN, python

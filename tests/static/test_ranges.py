@@ -25,7 +25,7 @@ from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.kernels import instruction_set
 from swin_deploy.static.model import pin
-from swin_deploy.static.ranges import pin_range
+from swin_deploy.static.size_range import pin_range
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.measures import sqnr
 from swin_deploy.values.options import Batch, parse_sizes
