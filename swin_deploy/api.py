@@ -30,6 +30,8 @@ def export(
     batch: int | str | tuple[int, int, int] | None = None,
     outputs: Outputs | None = None,
     example_inputs: _Path | Mapping[str, Any] | None = None,
+    per_image_inputs: str | Sequence[str] | None = None,
+    mixes_images: bool = False,
     input_type: InputType | None = None,
     opset: Literal[17, 19] | None = None,
     lowering: Lowering | None = None,

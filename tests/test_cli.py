@@ -5,6 +5,7 @@ import pytest
 
 import swin_deploy
 from swin_deploy.cli import main
+from swin_deploy.values.options import GraphOptions
 from tests.models import small_swin
 from tests.processes import python
 
@@ -88,6 +89,26 @@ def test_bad_input_gets_status_2_and_the_cause(flags, cause, checkpoint_file, tm
 def test_a_shape_with_channels_is_not_a_range():
     with pytest.raises(swin_deploy.InputError, match="leave out the channels"):
         swin_deploy.export(size=(3, 224, 224))
+
+
+@pytest.mark.parametrize(
+    ("given", "names"),
+    [(None, None), ("none", ()), ([], ()), ("ids", ("ids",)), ("ids, mask,ids", ("ids", "mask")), (["ids"], ("ids",))],
+)
+def test_per_image_inputs_are_a_tuple_of_names(given, names):
+    assert GraphOptions.take({"per_image_inputs": given}).per_image_inputs == names
+
+
+@pytest.mark.parametrize("given", ["", "ids,", "none,ids", True])
+def test_per_image_inputs_that_name_nothing_are_refused(given):
+    with pytest.raises(swin_deploy.InputError, match="--per-image-inputs"):
+        GraphOptions.take({"per_image_inputs": given})
+
+
+@pytest.mark.parametrize(("arguments", "mixes"), [([], False), (["--mixes-images"], True)])
+def test_mixes_images_takes_no_value(arguments, mixes):
+    keywords = main.commands["export"].make_context("export", arguments).params
+    assert GraphOptions.take(keywords).mixes_images is mixes
 
 
 def test_an_unknown_keyword():

@@ -31,6 +31,9 @@ def flags_of(*groups: type[Options]) -> Decorator:
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for name, field in reversed([item for group in groups for item in group.model_fields.items()]):
+            if field.annotation is bool:
+                command = click.option(flag(name), is_flag=True, help=field.description)(command)
+                continue
             default = "" if field.default is None else f" Default: {field.default}."
             metavar = "|".join(_choices(field.annotation)) or name.rpartition("_")[2].upper()
             command = click.option(flag(name), metavar=metavar, help=f"{field.description}{default}")(command)

@@ -124,6 +124,18 @@ def parse_outputs(value: Any) -> tuple[str, ...]:
     return names
 
 
+def parse_input_names(value: Any) -> tuple[str, ...]:
+    """Read `"input_ids,attention_mask"` or a list of names. `"none"` and an empty list both mean no names."""
+    if not isinstance(value, (str, tuple, list)):
+        raise ValueError("give the inputs' names with commas, or none")
+    names = tuple(dict.fromkeys(_parts(value, ",")))
+    if names == ("none",):
+        return ()
+    if "" in names or "none" in names:
+        raise ValueError("give the inputs' names with commas, or none alone")
+    return names
+
+
 def _examples(value: Any) -> Path | dict[str, Any]:
     if isinstance(value, (str, os.PathLike)):
         return Path(value)
@@ -231,6 +243,16 @@ class GraphOptions(Options):
     )
     example_inputs: Annotated[Path | dict[str, Any], PlainValidator(_examples)] | None = Field(
         None, description="With --outputs model: an .npz file of the model's inputs besides the image."
+    )
+    per_image_inputs: Annotated[tuple[str, ...], BeforeValidator(parse_input_names)] | None = Field(
+        None,
+        description="With --outputs model: the example inputs whose first axis has one row for each image, "
+        "with commas, or none. Default: export guesses, and lists its guess.",
+    )
+    mixes_images: bool = Field(
+        False,
+        description="With --outputs model: allow a batch above 1 although an image's result depends on the other "
+        "images in its batch.",
     )
     input_type: InputType = Field(
         "float32", description="float32 is normalised NCHW; uint8 is NHWC, normalised in the graph."
