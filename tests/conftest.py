@@ -23,6 +23,11 @@ def pytest_runtest_setup():
     torch.set_num_threads(1)  # Benchmarks change it.
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("real"):
+        item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks torch and transformers.
 
