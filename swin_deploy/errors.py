@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 class SwinDeployError(Exception):
-    """Base class. The message names the cause and the remedy."""
+    """The base class of all errors that users can act on. The message names the cause and the remedy."""
 
     exit_status = 2
 
@@ -35,7 +35,7 @@ def first_line(error: BaseException) -> str:
 
 
 def require(module: str, purpose: str, package: str | None = None) -> ModuleType:
-    """Import a module that a lean installation may lack."""
+    """Import an optional dependency, or raise an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""Commands that judge bundles: verify, bench, report."""
+"""Commands that check or time bundles: verify, bench, report."""
 
 from __future__ import annotations
 
@@ -17,17 +17,28 @@ from swin_deploy.values.options import MAX_BATCH, MAX_THREADS, Depth, Limits, On
 from swin_deploy.values.results import ParityError, ParityReport, StageResult
 
 
-@click.command()
+@click.command(
+    cls=flags.GroupedCommand,
+    headings={
+        "Common options": "--data --model --provider --layers",
+        "Limits": "--min-sqnr --min-agreement --min-accuracy",
+        "Results": "--json --junit",
+    },
+)
 @click.argument("bundle", type=flags.PATH)
 @flags.data
 @flags.moved_model
 @flags.flags_of(Limits, Depth)
 @flags.provider
 @click.option("--layers", is_flag=True, help="Compare block by block, to find where an error starts.")
-@click.option("--junit", type=flags.PATH, help="Also write the result as JUnit XML.")
+@click.option("--junit", type=flags.PATH, metavar="FILE.xml", help="Also write the result as JUnit XML.")
 @flags.as_json
 def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> None:
-    """Check a bundle's files and stored outputs; with --data, also compare it with eager PyTorch."""
+    """Check that a bundle still gives the right outputs.
+
+    This checks the hashes of the bundle's files, and compares its outputs with those stored at export.
+    With --data, it also compares the bundle with the model in PyTorch, on your images.
+    """
     from swin_deploy.bundle.store import check_not_in_bundle
 
     def publish(report: ParityReport) -> None:
@@ -41,41 +52,58 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
     try:
         report = swin_deploy.verify(bundle, **options)
     except BaseException as error:
-        # A pipeline must not find an earlier run's green file.
+        # Write a failed report, or a CI job could read the passing JUnit file of an earlier run.
         cause = str(error) if isinstance(error, SwinDeployError) else f"stopped by {type(error).__name__}"
         publish(ParityReport("none", "no images", (StageResult("Starting the check", "failed", cause, check="files"),)))
         raise
     publish(report)
     if not as_json:
         display.parity(report)
-    if not report.passed:
-        raise ParityError(
-            report,
-            "Do not release it."
-            if options["layers"] or report.first_divergence or not _drifts(report.failures[0])
-            else "Add --layers to see where it starts.",
-        )
+    if report.passed:
+        return
+    if options["layers"] or report.first_divergence or not _sqnr_too_low(report.failures[0]):
+        raise ParityError(report, "Do not release it.")
+    raise ParityError(report, "Add --layers to see where it starts.")
 
 
-def _drifts(stage: StageResult) -> bool:
-    """Whether the graph's numbers are what failed, and not its pixels or its accuracy."""
+def _sqnr_too_low(stage: StageResult) -> bool:
+    """Whether a check failed on the graph's outputs, as opposed to the preprocessing or the accuracy."""
     return stage.check in ("samples", "outputs") and (stage.sqnr or 0) < (stage.min_sqnr or 0)
 
 
-@click.command()
+@click.command(
+    cls=flags.GroupedCommand,
+    headings={
+        "Common options": "--batch --threads --size --seconds --json",
+        "What runs": "--provider --kernels --eager",
+        "Speed gate": "--baseline --max-regression",
+    },
+)
 @click.argument("bundles", nargs=-1, required=True, type=flags.PATH)
-@flags.sweep("--batch", MAX_BATCH, "Batch sizes. Default: each bundle's own.")
-@flags.sweep("--threads", MAX_THREADS, "Thread counts. Default: all cores.")
+@flags.sweep("--batch", MAX_BATCH, "Batch sizes to time. Default: the one that each bundle was tuned for.")
+@flags.sweep("--threads", MAX_THREADS, "Numbers of CPU threads to time. Default: all cores.")
 @flags.flags_of(OneSize)
 @flags.provider
 @flags.kernels
-@click.option("--eager/--no-eager", default=True, help="Also time the first bundle's source in eager PyTorch.")
+@click.option("--eager/--no-eager", default=True, help="Also time the first bundle's model in PyTorch (the default).")
 @flags.seconds
-@click.option("--baseline", type=flags.PATH, help="Fail if a bundle is slower than this one, timed in the same run.")
-@click.option("--max-regression", type=float, default=10.0, show_default=True, help="Allowed slowdown, in percent.")
+@click.option(
+    "--baseline", type=flags.PATH, metavar="BUNDLE", help="Time this bundle too, and fail if another is slower than it."
+)
+@click.option(
+    "--max-regression",
+    type=float,
+    metavar="PERCENT",
+    default=10.0,
+    show_default=True,
+    help="How much slower than the baseline a bundle may be.",
+)
 @flags.as_json
 def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as_json: bool, **options: Any) -> None:
-    """Time bundles in turns: p50, p90, p99, throughput, load time and memory."""
+    """Measure latency, throughput, load time and memory.
+
+    The bundles take turns, so that a change in the machine's load affects all of them alike.
+    """
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.timing.bench import Settings, run_benchmark
 
@@ -92,10 +120,10 @@ def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as
 
 @click.command()
 @click.argument("bundles", nargs=-1, required=True, type=flags.PATH)
-@click.option("--output", type=flags.PATH, required=True, help="The HTML file to write.")
+@click.option("--output", type=flags.PATH, metavar="FILE.html", required=True, help="The page to write.")
 @flags.data
 @flags.moved_model
-@flags.sweep("--batch", MAX_BATCH, "Batch sizes. Default: the smallest that all bundles take.")
+@flags.sweep("--batch", MAX_BATCH, "Batch sizes to time. Default: the smallest that all bundles take.")
 @flags.flags_of(OneSize)
 @flags.threads
 @flags.seconds
@@ -109,7 +137,7 @@ def report(
     seconds: float,
     size: str | None,
 ) -> None:
-    """Verify and time bundles, and write one self-contained HTML page."""
+    """Verify and time bundles, and write one HTML page."""
     from swin_deploy.bundle.store import check_not_in_bundle, open_bundle
     from swin_deploy.report.page import render_report
     from swin_deploy.timing.bench import Settings
@@ -117,7 +145,8 @@ def report(
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} is not an HTML file. Give a name such as report.html.")
     check_not_in_bundle(output, "--output")
-    settings = Settings(batch, [threads] if threads else [], seconds=seconds, size=OneSize.take({"size": size}).size)
+    thread_counts = [threads] if threads else []
+    settings = Settings(batch, thread_counts, seconds=seconds, size=OneSize.take({"size": size}).size)
     page, passed = render_report([open_bundle(bundle) for bundle in bundles], data, model, settings)
     write_file(output, page.encode(errors="replace"))
     display.line(f"Wrote {output}")

@@ -1,8 +1,7 @@
-"""Results on standard output, for people. Labels and file names are never read as markup."""
+"""Prints results on standard output. Labels and file names are plain text, never markup or control codes."""
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from swin_deploy.cli.documents import JsonOutput
 from swin_deploy.values.spec import INPUT_NAME
 
 if TYPE_CHECKING:
@@ -24,16 +24,12 @@ _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def document(content: Any) -> None:
-    click.echo(json.dumps(content, indent=1))
+    JsonOutput.current().print(content)
 
 
 def rows_as_document(rows: Iterable[dict[str, Any]]) -> None:
-    """What `document` gives for a list, a row at a time."""
-    opening = "["
-    for row in rows:
-        click.echo(opening + json.dumps([row], indent=1)[1:-2], nl=False)
-        opening = ","
-    click.echo("\n]" if opening == "," else "[]")
+    """Print the same as `document` does for a list, without holding all rows in memory."""
+    JsonOutput.current().print_list(rows)
 
 
 def rows(results: Iterable[dict[str, Any]]) -> None:
@@ -47,8 +43,10 @@ def rows(results: Iterable[dict[str, Any]]) -> None:
             elif key == "outputs":
                 for name, output in content.items():
                     line(f"  {name}  {shape(output['shape'])}  mean {output['mean']:.4g}  std {output['std']:.4g}")
+            elif key == "error":
+                line(f"  error  {content}")
             elif key != "image":
-                line(f"  {key}  {content if key == 'error' else f'{len(content)} values'}")
+                line(f"  {key}  {len(content)} values")
 
 
 def line(text: str) -> None:
@@ -79,41 +77,48 @@ def shape(sides: Iterable[int | None]) -> str:
 
 def parity(report: ParityReport) -> None:
     line(f"Reference: {report.reference}, on {report.data}")
-    rows = ((s.name, s.status, number(s.agreement, 1, "%"), s.detail) for s in report.stages)
-    table(("Stage", "Result", "Agreement", "Detail"), rows)
-    for stage in report.stages:
-        for score in stage.accuracy:
+    rows = ((check.name, check.status, number(check.agreement, 1, "%"), check.detail) for check in report.stages)
+    table(("Check", "Result", "Agreement", "Detail"), rows)
+    for check in report.stages:
+        for score in check.accuracy:
             line(
-                f"{stage.name}: {score.title} {score.bundle:.2f}%, reference {score.reference:.2f}%; the difference "
+                f"{check.name}: {score.title} {score.bundle:.2f}%, reference {score.reference:.2f}%; the difference "
                 f"is {score.interval[0]:+.2f} to {score.interval[1]:+.2f} points at 95% confidence"
             )
     if report.blocks:
-        table(
-            ("Block", "So far, dB", "Own, dB", "Share of output error", ""),
-            (
-                (b.name, number(b.sqnr), number(b.own_sqnr), number(b.cost, 1, "%"), "diverges" * b.diverges)
-                for b in report.blocks
-            ),
-        )
-        line(f"First block that diverges: {report.first_divergence or 'none'}")
-        line(f"Costliest: {', '.join(f'{block.name} ({block.cost:.0f}%)' for block in report.costliest)}")
+        _blocks(report)
     for text in (*report.notes, report.verdict):
         line(text)
 
 
-def _ports(signature: Signature) -> list[tuple[str, str]]:
-    def listed(names: Iterable[str]) -> str:
-        ports = {name: signature.port(name) for name in names}
-        return ", ".join(
-            f"{n} {f'{p.dtype} ' * (p.dtype != 'float32')}{shape(p.shape)}".strip() for n, p in ports.items()
-        )
+def _blocks(report: ParityReport) -> None:
+    rows = []
+    for block in report.blocks:
+        remark = "diverges" if block.diverges else ""
+        rows.append((block.name, number(block.sqnr), number(block.own_sqnr), number(block.cost, 1, "%"), remark))
+    table(("Block", "SQNR so far, dB", "SQNR alone, dB", "Share of output error", ""), rows)
+    line(f"First block that diverges: {report.first_divergence or 'none'}")
+    costliest = ", ".join(f"{block.name} ({block.cost:.0f}%)" for block in report.costliest)
+    line(f"Costliest: {costliest}")
 
-    sizes = f", size {signature.sizes}" if signature.sizes else ""
-    return [
-        ("Input", f"{signature.input_type} {shape(signature.declared(INPUT_NAME))}, batch {signature.batch}{sizes}"),
-        *[("Other inputs", listed(signature.inputs))] * bool(signature.inputs),
-        ("Outputs", listed(signature.outputs)),
-    ]
+
+def _ports(signature: Signature) -> list[tuple[str, str]]:
+    """Table rows for the graph's inputs and outputs."""
+
+    def described(name: str) -> str:
+        port = signature.port(name)
+        if port.dtype == "float32":
+            return f"{name} {shape(port.shape)}".strip()
+        return f"{name} {port.dtype} {shape(port.shape)}".strip()
+
+    image = f"{signature.input_type} {shape(signature.declared(INPUT_NAME))}, batch {signature.batch}"
+    if signature.sizes:
+        image += f", size {signature.sizes}"
+    rows = [("Input", image)]
+    if signature.inputs:
+        rows.append(("Other inputs", ", ".join(map(described, signature.inputs))))
+    rows.append(("Outputs", ", ".join(map(described, signature.outputs))))
+    return rows
 
 
 def network(shown: Network, signature: Signature, whole: Whole) -> None:
@@ -135,16 +140,19 @@ def bundle(shown: Bundle) -> None:
         kept = ", ".join(calibrated.fp16_layers) or "none"
         rows.append(("INT8", f"{calibrated.int8_layers} linear layers; kept in FP16: {kept}"))
     if engine := manifest.engine:
-        counts = f"; {engine.layers} layers, {engine.fused_attentions} fused attentions"
-        counts += f", {engine.int8_multiplies} INT8 multiplies"
-        target = f"{engine.flavour} {engine.version} for compute capability {engine.compute_capability}"
-        rows.append(("Engine", target + counts * bool(engine.layers)))
+        description = f"{engine.flavour} {engine.version} for compute capability {engine.compute_capability}"
+        if engine.layers:
+            description += (
+                f"; {engine.layers} layers, {engine.fused_attentions} fused attentions, "
+                f"{engine.int8_multiplies} INT8 multiplies"
+            )
+        rows.append(("Engine", description))
     elif manifest.recipe.has_engine:
         rows.append(("Engine", f"not built; on the target, run: swin-deploy build {shown.path}"))
     if manifest.scores and manifest.task != "single-label":
         rows.append(("Task", manifest.task))
     rows += [("Blocks", text) for text in (manifest.whole.summary if manifest.whole else ())]
-    rows += [("Assumed", guess) for guess in manifest.source.guesses]
+    rows += [("Guessed", guess) for guess in manifest.source.guesses]
     table(None, rows)
     if manifest.parity:
         parity(manifest.parity)
@@ -165,22 +173,23 @@ def source(summary: dict[str, Any]) -> None:
             ("Preprocessing", preprocessing),
         ],
     )
-    table(
-        ("Stage", "Map", "Blocks", "Heads", "Window", "Shift", "Padded to", "Output norm"),
+    rows = [
         (
-            (
-                s["name"],
-                shape(s["shape"]),
-                s["depth"],
-                s["heads"],
-                *(shape(s[k]) for k in ("window", "shift", "padded")),
-                "yes" if s["output_norm"] else "no",
-            )
-            for s in summary["stages"]
-        ),
-    )
+            stage["name"],
+            shape(stage["shape"]),
+            stage["depth"],
+            stage["heads"],
+            shape(stage["window"]),
+            shape(stage["shift"]),
+            shape(stage["padded"]),
+            "yes" if stage["output_norm"] else "no",
+        )
+        for stage in summary["stages"]
+    ]
+    table(("Stage", "Map", "Blocks", "Heads", "Window", "Shift", "Padded to", "Output norm"), rows)
     if sizes := summary.get("sizes"):
-        line(f"The table is for OPT of {sizes['range']}. The gate would run {', '.join(map(shape, sizes['trials']))}.")
+        line(f"The table is for the OPT size of {sizes['range']}.")
+        line(f"The gate would run {', '.join(map(shape, sizes['trials']))}.")
     for guess in summary["guesses"]:
         line(f"Guessed: {guess}")
 
@@ -188,21 +197,29 @@ def source(summary: dict[str, Any]) -> None:
 def benchmark(result: Benchmark) -> None:
     hardware = result.hardware
     line(f"{hardware['model']}, {hardware['cores']} cores ({' '.join(hardware['features'])}) {hardware['gpu'] or ''}")
-    for name, path in {row.name: f"{row.path}, at {shape(row.size or ())}" for row in result.results}.items():
-        line(f"{name}: {path}")
-    gpu = any(row.gpu_compute_p50 for row in result.results)
-    titles = ["", "Batch", "Threads", "p50 ms", "p90 ms", "p99 ms", "Images/s", "vs eager", "Load s", "Peak MB"]
-    table(
-        titles + ["GPU with copies", "GPU compute"] * gpu,
-        (
-            [r.name, r.batch, r.threads, *(number(v, 2) for v in (r.p50, r.p90, r.p99)), number(r.images_per_second)]
-            + [number(r.speedup_over_eager, 2, "x"), number(r.load_seconds, 2), number(r.peak_memory_mb, 0)]
-            + [number(r.gpu_with_copies_p50, 3), number(r.gpu_compute_p50, 3)] * gpu
-            for r in result.results
-        ),
-    )
-    for w in result.winners:
-        lead = f"{w['ratio']:.2f} times as fast as {w['over']}" + ("" if w["clear"] else ", which is too close to call")
-        line(f"Fastest at batch {w['batch']}, threads {w['threads']}: {w['name']}, {lead}.")
+    for row in {row.name: row for row in result.results}.values():
+        line(f"{row.name}: {row.path}, at {shape(row.size or ())}")
+    _timings(result)
+    for winner in result.winners:
+        lead = f"{winner['ratio']:.2f} times as fast as {winner['over']}"
+        if not winner["clear"]:
+            lead += ", which is too close to call"
+        line(f"Fastest at batch {winner['batch']}, threads {winner['threads']}: {winner['name']}, {lead}.")
     for warning in result.warnings:
         line(f"Warning: {warning}")
+
+
+def _timings(result: Benchmark) -> None:
+    on_gpu = any(row.gpu_compute_p50 for row in result.results)
+    titles = ["", "Batch", "Threads", "p50 ms", "p90 ms", "p99 ms", "Images/s", "vs eager", "Load s", "Peak MB"]
+    if on_gpu:
+        titles += ["GPU with copies", "GPU compute"]
+    rows = []
+    for row in result.results:
+        cells = [row.name, row.batch, row.threads, number(row.p50, 2), number(row.p90, 2), number(row.p99, 2)]
+        cells += [number(row.images_per_second), number(row.speedup_over_eager, 2, "x")]
+        cells += [number(row.load_seconds, 2), number(row.peak_memory_mb, 0)]
+        if on_gpu:
+            cells += [number(row.gpu_with_copies_p50, 3), number(row.gpu_compute_p50, 3)]
+        rows.append(cells)
+    table(titles, rows)

@@ -28,20 +28,51 @@ from swin_deploy.values.sizes import SizeRange
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
 
+_CHECKPOINT_HEADINGS = {
+    "Preprocessing (by default, what the model's config or library uses)": (
+        "--resize --crop-fraction --interpolation --mean --std --crop-offset --shortest-edge --longest-edge "
+        "--full-scale"
+    ),
+    "Choosing the weights": "--revision --weights --base --head --unused",
+    "Architecture (only if a guess that `inspect` lists is wrong)": (
+        "--config --dialect --window --pretrained-window --built-for --qk-scale --norm-eps --activation --pooling "
+        "--task"
+    ),
+}
 
-@click.command()
+
+@click.command(
+    cls=flags.GroupedCommand,
+    headings={
+        "Common options": "--model --output --size --batch --precision --backend --outputs --labels --json",
+        "Parity gate": "--check-data --min-sqnr --min-agreement --min-accuracy",
+        "Whole models": "--example-inputs --per-image-inputs --mixes-images",
+        **_CHECKPOINT_HEADINGS,
+        "ONNX graph": "--input-type --opset --lowering",
+        "TensorRT engine": "--engine --compute-capability --workspace-mib --timing-cache",
+        "TensorRT INT8 calibration": "--calibration-data --calibration-cache --calibration-method --calibration-sqnr",
+    },
+)
 @click.option(
     "--model",
     metavar="SOURCE",
     default=DEFAULT_MODEL,
-    show_default=True,
-    help="File, folder, hub name, or file.py:function.",
+    help="A checkpoint file, a folder, a Hugging Face hub name, or file.py:function that returns your module. "
+    f"Default: {DEFAULT_MODEL}.",
 )
-@click.option("--output", type=flags.PATH, default="bundle", show_default=True, help="Folder of the bundle.")
+@click.option(
+    "--output", type=flags.PATH, metavar="FOLDER", default="bundle", help="Where to write the bundle. Default: bundle."
+)
 @flags.flags_of(GraphOptions, ExportLimits, CalibrationOptions, EngineOptions, Overrides)
 @flags.as_json
 def export(model: str, output: Path, as_json: bool, **options: Any) -> None:
-    """Export a checkpoint, and publish the bundle if it matches eager PyTorch."""
+    """Export a model as a bundle for ONNX Runtime or TensorRT.
+
+    The bundle is written only if it passes the parity gate, which compares it with the model in PyTorch. For example:
+
+    \b
+        swin-deploy export --model tuned.pth --size 224 --precision int8
+    """
     _show_result(lambda: swin_deploy.export(model, output, **options), as_json)
 
 
@@ -50,19 +81,39 @@ def export(model: str, output: Path, as_json: bool, **options: Any) -> None:
 @flags.flags_of(EngineOptions)
 @flags.as_json
 def build(bundle: Path, as_json: bool, **options: Any) -> None:
-    """Build a TensorRT bundle's plan on this machine, without torch or the checkpoint."""
+    """Build a TensorRT bundle's engine on this machine.
+
+    This needs neither PyTorch nor the checkpoint.
+    """
     _show_result(lambda: swin_deploy.build(bundle, **options), as_json)
 
 
-@click.command()
+@click.command(
+    cls=flags.GroupedCommand,
+    headings={
+        "Common options": "--size --labels --json",
+        "Whole models": "--outputs --example-inputs",
+        **_CHECKPOINT_HEADINGS,
+    },
+)
 @click.argument("source")
 @click.option("--size", metavar="SIZE", help=SIZE_HELP)
-@click.option("--outputs", type=click.Choice(["model"]), help="Show which blocks of the whole model ours replace.")
-@click.option("--example-inputs", metavar="INPUTS", help="With --outputs model: an .npz file of the other inputs.")
+@click.option(
+    "--outputs",
+    type=click.Choice(["model"]),
+    metavar="model",
+    help="Run the model's own forward pass, and show which of its blocks an export would replace.",
+)
+@click.option(
+    "--example-inputs", metavar="FILE.npz", help="With --outputs model: an example of each input besides the image."
+)
 @flags.flags_of(Overrides)
 @flags.as_json
 def inspect(source: str, as_json: bool, **options: Any) -> None:
-    """Describe a checkpoint, with every guess made about it, or a bundle."""
+    """Describe a model or a bundle, and list the guesses about it.
+
+    SOURCE is a bundle's folder, or anything that `export --model` takes.
+    """
     from swin_deploy.bundle.store import MANIFEST, SAMPLES, open_bundle
 
     if any(Path(source, name).is_file() for name in (MANIFEST, SAMPLES)):
@@ -90,11 +141,14 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
         display.document(summary)
         return
     display.source(summary)
-    for text in (*checkpoint.left_out_summary, *filter(None, [summary["no_logits"]])):
+    for text in checkpoint.left_out_summary:
         display.line(text)
+    if summary["no_logits"]:
+        display.line(summary["no_logits"])
 
 
 def _show_result(action: Callable[[], Bundle], as_json: bool) -> None:
+    """Print the bundle that `action` returns, or the parity report if its gate fails."""
     try:
         bundle = action()
     except ParityError as error:

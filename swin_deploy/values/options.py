@@ -40,12 +40,15 @@ MAX_PIXELS = 2048 * 2048
 MAX_BATCH = 1024
 MAX_WINDOW = 48
 MAX_THREADS = 1024
-SIZE_HELP = "Input size: 224, HxW, or a range MIN:OPT:MAX of such sizes. Default: the model's own."
-FULL_SCALE_HELP = "White level of images that have more than 8 bits, such as 4095."
+SIZE_HELP = (
+    "Input size: one side such as 224, HEIGHTxWIDTH, or a range MIN:OPT:MAX of such sizes, where OPT is the size to "
+    "tune for. Default: the model's own size."
+)
+FULL_SCALE_HELP = "The pixel value that means white in images with more than 8 bits, such as 4095 for 12 bits."
 PROVIDERS = tuple(PROVIDER_ROUTES)
 
 Output = Literal["logits", "features", "embedding", "model"]
-# Several are joined with commas.
+# Several outputs are a sequence, or one string with commas.
 Outputs = Output | str | Sequence[Output]
 InputType = Literal["float32", "uint8"]
 RangeMethod = Literal["max", "percentile", "entropy", "search"]
@@ -54,7 +57,7 @@ Flavour = Literal["tensorrt", "tensorrt-rtx"]
 
 @dataclass(frozen=True)
 class Batch:
-    """The batch sizes that a graph accepts, and the one to tune for."""
+    """The range of batch sizes that a graph accepts. `opt` is the one to tune for."""
 
     min: int = 1
     opt: int = 1
@@ -81,7 +84,7 @@ def parse_size(value: Any) -> Size:
     """Read `224`, `"800x1344"` or `(800, 1344)` as (height, width)."""
     parts = _parts(value, "[xX×]")
     if any(part.lower() in ("dynamic", "none", "-1", "?", "h", "w") or ":" in part for part in parts):
-        raise ValueError("this is one size. An export takes a range as MIN:OPT:MAX, such as 224:800x1216:1344")
+        raise ValueError("give one size. Only an export takes a range, as MIN:OPT:MAX, such as 224:800x1216:1344")
     if len(parts) > 2 or not all(part.isdecimal() for part in parts) or not parts:
         raise ValueError("give one whole number or HEIGHTxWIDTH, such as 224 or 800x1344")
     height, width = int(parts[0]), int(parts[-1])
@@ -92,7 +95,11 @@ def parse_size(value: Any) -> Size:
 
 def parse_sizes(value: Any) -> Size | SizeRange:
     """As `parse_size`, or a range such as `"224:800x1216:1344"` or `(224, (800, 1216), 1344)`."""
-    parts = astuple(value) if isinstance(value, SizeRange) else value.split(":") if isinstance(value, str) else value
+    parts = value
+    if isinstance(value, SizeRange):
+        parts = astuple(value)
+    elif isinstance(value, str):
+        parts = value.split(":")
     if not isinstance(parts, (tuple, list)) or len(parts) != 3:
         return parse_size(value)
     if all(isinstance(part, int) for part in parts) and int(parts[0]) <= 4:
@@ -108,7 +115,9 @@ def parse_batch(value: Any) -> Batch:
     parts = _parts(value, ":")
     if len(parts) not in (1, 3) or not all(part.isdecimal() for part in parts):
         raise ValueError("give N or MIN:OPT:MAX, such as 8 or 1:8:32")
-    batch = Batch(*(int(part) for part in (parts * 3)[:3]))
+    if len(parts) == 1:
+        parts *= 3
+    batch = Batch(*map(int, parts))
     if not 1 <= batch.min <= batch.opt <= batch.max <= MAX_BATCH:
         raise ValueError(f"keep 1 <= MIN <= OPT <= MAX <= {MAX_BATCH}")
     return batch
@@ -157,8 +166,13 @@ _Positive = Annotated[float, Field(gt=0)]
 _Self = TypeVar("_Self", bound="Options")
 
 
+def _option(metavar: str | None, description: str, default: Any = None) -> Any:
+    """A field with its `--help` text. The help shows a field with no `metavar` by its list of choices."""
+    return Field(default, description=description, json_schema_extra={"metavar": metavar})
+
+
 class Options(BaseModel):
-    """A group of keywords, each of which is also a flag."""
+    """A group of keywords of the Python API. Each is also a command-line flag."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -181,126 +195,141 @@ def flag(keyword: str) -> str:
 
 
 class Overrides(Options):
-    """What a checkpoint's tensors cannot reveal."""
+    """The user's statements about what a checkpoint's tensors cannot reveal. They win over any config file."""
 
-    revision: str | None = Field(None, description="Branch, tag or commit of a hub model. Default: main.")
-    base: Annotated[str, BeforeValidator(str)] | None = Field(
-        None, description="Model that an adapter belongs to. Default: the one that its config names."
+    revision: str | None = _option("REVISION", "Branch, tag or commit of a hub model. Default: main.")
+    base: Annotated[str, BeforeValidator(str)] | None = _option(
+        "SOURCE", "The base model of a PEFT adapter. Default: the one that the adapter's config names."
     )
-    config: Path | None = Field(None, description="Microsoft YAML config of the checkpoint.")
-    dialect: Annotated[str, AfterValidator(_known_dialect)] | None = Field(
-        None, description=f"Geometry rules: {', '.join(DIALECTS)}."
+    config: Path | None = _option("FILE.yaml", "The YAML config that a Microsoft checkpoint was trained with.")
+    dialect: Annotated[str, AfterValidator(_known_dialect)] | None = _option(
+        "NAME",
+        f"Whose rules for padding and shifting windows the model follows: {', '.join(DIALECTS)}. "
+        "Default: guessed from the tensor names.",
     )
-    weights: Literal["ema", "raw"] | None = Field(
-        None, description="Which copy to take from a training checkpoint. Default: ema if present."
+    weights: Literal["ema", "raw"] | None = _option(
+        None, "Take the averaged (EMA) or the raw weights of a training checkpoint. Default: ema if present."
     )
-    head: str | None = Field(None, description="Name of the linear layer that is the head, where there are several.")
-    pooling: Pooling | None = Field(None, description="How the last map is pooled for the head.")
-    unused: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _Listed] | None = Field(
-        None, description="Modules or tensors that inference does not use, with commas; * matches anything."
+    head: str | None = _option("LAYER", "Name of the linear layer that gives the logits, if there are several.")
+    pooling: Pooling | None = _option(None, "How the last feature map is pooled before the head.")
+    unused: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _Listed] | None = _option(
+        "NAMES", "Modules or tensors that inference does not use, with commas; * matches anything."
     )
-    task: Task | None = Field(None, description="What the logits mean. Default: the config's problem_type.")
-    window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = Field(
-        None, description="Window side: one number, or one for each stage with commas."
+    task: Task | None = _option(None, "What the logits mean. Default: the config's problem_type.")
+    window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = _option(
+        "N[,N...]", "Side of the attention window: one number, or one for each stage."
     )
-    pretrained_window: Annotated[tuple[Annotated[int, Field(ge=0)], ...], _Listed] | None = Field(
-        None, description="V2 pretrained window sides, such as 12,12,12,6."
+    pretrained_window: Annotated[tuple[Annotated[int, Field(ge=0)], ...], _Listed] | None = _option(
+        "N[,N...]", "Swin V2: the window sides that the model was pretrained with, such as 12,12,12,6."
     )
-    built_for: _Size | None = Field(
-        None, description="Size that the source fixed its windows for (Hugging Face V2, timm)."
+    built_for: _Size | None = _option(
+        "SIZE", "The image size that a timm or transformers V2 model was constructed with, which fixes its windows."
     )
-    qk_scale: _Positive | None = Field(None, description="V1 attention scale.")
-    norm_eps: _Positive | None = Field(None, description="Epsilon of every LayerNorm.")
-    activation: Activation | None = Field(None, description="Activation of the MLP.")
-    labels: Path | tuple[str, ...] | None = Field(None, description="UTF-8 file of class names: one a line, or JSON.")
-    resize: ResizeMode | None = Field(None, description="How images are brought to the input size.")
-    crop_fraction: Annotated[float, Field(ge=0.1, le=1)] | None = Field(
-        None, description="Share of the resized image that the centre crop keeps."
+    qk_scale: _Positive | None = _option("NUMBER", "Swin V1: the factor on the attention scores.")
+    norm_eps: _Positive | None = _option("NUMBER", "Epsilon of every LayerNorm.")
+    activation: Activation | None = _option(None, "Activation function of each block's MLP.")
+    labels: Path | tuple[str, ...] | None = _option("FILE", "UTF-8 file of class names: one on each line, or JSON.")
+    resize: ResizeMode | None = _option(None, "How an image is brought to the input size.")
+    crop_fraction: Annotated[float, Field(ge=0.1, le=1)] | None = _option(
+        "FRACTION", "The share of the resized image's side that the centre crop keeps, such as 0.875."
     )
-    crop_offset: CropOffset | None = Field(None, description="How an odd margin is halved.")
-    shortest_edge: _Side | None = Field(None, description="With a size range: scale each image's shorter side to this.")
-    longest_edge: _Side | None = Field(None, description="With a size range: scale no image's longer side past this.")
-    full_scale: _Positive | None = Field(None, description=FULL_SCALE_HELP)
-    interpolation: Interpolation | None = Field(None, description="Resampling filter.")
-    mean: Annotated[tuple[float, ...], _Listed] | None = Field(
-        None, description="Channel means on a scale of 0 to 1, with commas."
+    crop_offset: CropOffset | None = _option(None, "How the centre crop's offset is rounded when the margin is odd.")
+    shortest_edge: _Side | None = _option("PIXELS", "With a size range: scale each image's shorter side to this.")
+    longest_edge: _Side | None = _option("PIXELS", "With a size range: keep each image's longer side within this.")
+    full_scale: _Positive | None = _option("VALUE", FULL_SCALE_HELP)
+    interpolation: Interpolation | None = _option(None, "The filter that resizes images.")
+    mean: Annotated[tuple[float, ...], _Listed] | None = _option(
+        "R,G,B", "The mean to subtract from each channel, on a scale of 0 to 1."
     )
-    std: Annotated[tuple[_Positive, ...], _Listed] | None = Field(
-        None, description="Channel deviations on a scale of 0 to 1, with commas."
+    std: Annotated[tuple[_Positive, ...], _Listed] | None = _option(
+        "R,G,B", "The standard deviation to divide each channel by, on a scale of 0 to 1."
     )
 
 
 class GraphOptions(Options):
-    """The graph to export."""
+    """The shapes, precision and outputs of the graph to export."""
 
-    size: Annotated[Size | SizeRange, PlainValidator(parse_sizes)] | None = Field(None, description=SIZE_HELP)
-    precision: Precision = Field("fp32", description="Arithmetic of the bundle.")
-    backend: Backend = Field("onnxruntime", description="Runtime to build for.")
-    batch: Annotated[Batch, BeforeValidator(parse_batch)] = Field(Batch(), description="N or MIN:OPT:MAX.")
-    outputs: Annotated[tuple[Output, ...], BeforeValidator(parse_outputs)] | None = Field(
+    size: Annotated[Size | SizeRange, PlainValidator(parse_sizes)] | None = _option("SIZE", SIZE_HELP)
+    precision: Precision = _option(None, "The arithmetic that the bundle uses.", default="fp32")
+    backend: Backend = _option(None, "The runtime to build for.", default="onnxruntime")
+    batch: Annotated[Batch, BeforeValidator(parse_batch)] = _option(
+        "N|MIN:OPT:MAX", "A fixed batch size, or a range such as 1:8:32.", default=Batch()
+    )
+    outputs: Annotated[tuple[Output, ...], BeforeValidator(parse_outputs)] | None = _option(
+        "NAMES",
+        "What the graph returns: any of logits, features (each stage's map) and embedding, with commas; or model, "
+        "for your module's whole forward pass. Default: logits, or features if there is no head.",
+    )
+    example_inputs: Annotated[Path | dict[str, Any], PlainValidator(_examples)] | None = _option(
+        "FILE.npz", "With --outputs model: an example of each input besides the image, under its argument's name."
+    )
+    per_image_inputs: Annotated[tuple[str, ...], BeforeValidator(parse_input_names)] | None = _option(
+        "NAMES",
+        "With --outputs model: the example inputs whose first axis has one row for each image, with commas, or none. "
+        "Default: export guesses, and lists its guess.",
+    )
+    mixes_images: bool = _option(
         None,
-        description="The first three combine with commas; model is the whole forward pass. Default: logits if any.",
+        "With --outputs model: allow a batch above 1 although an image's result depends on the other images in its "
+        "batch.",
+        default=False,
     )
-    example_inputs: Annotated[Path | dict[str, Any], PlainValidator(_examples)] | None = Field(
-        None, description="With --outputs model: an .npz file of the model's inputs besides the image."
+    input_type: InputType = _option(
+        None, "float32 takes normalised NCHW; uint8 takes NHWC pixels, which the graph normalises.", default="float32"
     )
-    per_image_inputs: Annotated[tuple[str, ...], BeforeValidator(parse_input_names)] | None = Field(
+    opset: Annotated[Literal[17, 19], BeforeValidator(int)] = _option(
+        None, "The ONNX opset. At 19, TensorRT's INT8 matrix products can write FP16.", default=17
+    )
+    lowering: Lowering | None = _option(
         None,
-        description="With --outputs model: the example inputs whose first axis has one row for each image, "
-        "with commas, or none. Default: export guesses, and lists its guess.",
-    )
-    mixes_images: bool = Field(
-        False,
-        description="With --outputs model: allow a batch above 1 although an image's result depends on the other "
-        "images in its batch.",
-    )
-    input_type: InputType = Field(
-        "float32", description="float32 is normalised NCHW; uint8 is NHWC, normalised in the graph."
-    )
-    opset: Annotated[Literal[17, 19], BeforeValidator(int)] = Field(
-        17, description="ONNX opset. At 19, TensorRT's INT8 multiplies write FP16."
-    )
-    lowering: Lowering | None = Field(
-        None, description="How shift and partition are written. Default: gather. With slices, no kernels apply."
+        "Write the window shift and partition as one Gather, or as Slice and Concat nodes. "
+        "The fused CPU kernels need gather. Default: gather.",
     )
 
 
 class CalibrationOptions(Options):
-    """INT8 calibration for TensorRT."""
+    """How INT8 scales are calibrated for TensorRT."""
 
-    calibration_data: Path | None = Field(None, description="Folder of images for TensorRT INT8.")
-    calibration_cache: Path | None = Field(None, description="File of scales: read if it exists, written if not.")
-    calibration_method: RangeMethod = Field("search", description="How activation ranges are chosen.")
-    calibration_sqnr: float = Field(25.0, description="Keep layers in FP16 until held-out images reach this many dB.")
+    calibration_data: Path | None = _option("FOLDER", "Typical images, from which TensorRT INT8 takes its scales.")
+    calibration_cache: Path | None = _option("FILE", "File of INT8 scales: read if it exists, and written if not.")
+    calibration_method: RangeMethod = _option(None, "How each activation's range is chosen.", default="search")
+    calibration_sqnr: float = _option(
+        "DB", "Keep the most sensitive layers in FP16 until held-out images reach this SQNR.", default=25.0
+    )
 
 
 class EngineOptions(Options):
-    """The TensorRT build."""
+    """How the TensorRT engine is built."""
 
-    engine: Literal["auto", "tensorrt", "tensorrt-rtx", "none"] = Field(
-        "auto", description="Which TensorRT builds the plan. With none, run `build` on the target."
+    engine: Literal["auto", "tensorrt", "tensorrt-rtx", "none"] = _option(
+        None,
+        "Which TensorRT package builds the engine. With none, run `swin-deploy build` on the target machine later.",
+        default="auto",
     )
-    compute_capability: Annotated[str, Field(pattern=r"^\d{1,2}\.\d$")] | None = Field(
-        None, description="Target GPU, such as 8.0. Default: this machine's, or else 8.0."
+    compute_capability: Annotated[str, Field(pattern=r"^\d{1,2}\.\d$")] | None = _option(
+        "MAJOR.MINOR", "The GPU to build for, such as 8.0. Default: this machine's GPU, or 8.0 if it has none."
     )
-    workspace_mib: Annotated[int, Field(ge=1, le=2**20)] | None = Field(
-        None, description="Limit on TensorRT's scratch memory."
-    )
-    timing_cache: Path | None = Field(None, description="File that speeds up later TensorRT builds.")
+    workspace_mib: Annotated[int, Field(ge=1, le=2**20)] | None = _option("MIB", "Limit on TensorRT's scratch memory.")
+    timing_cache: Path | None = _option("FILE", "File of TensorRT's kernel timings, which speeds up later builds.")
 
 
 class Limits(Options):
-    """What the final artifact must reach."""
+    """The least parity that a bundle must reach."""
 
-    min_sqnr: float | None = Field(None, description="Least SQNR in dB. Default: by precision.")
-    min_agreement: Annotated[float, Field(ge=0, le=100)] | None = Field(
-        None, description="Least top-1 agreement with the reference, in percent."
+    min_sqnr: float | None = _option(
+        "DB",
+        "Fail if the outputs' signal-to-noise ratio (SQNR) against PyTorch is below this. "
+        "Default: the precision's own limit.",
     )
-    min_accuracy: Annotated[float, Field(ge=0, le=100)] | None = Field(
-        None, description="Least accuracy on images in class folders, in percent."
+    min_agreement: Annotated[float, Field(ge=0, le=100)] | None = _option(
+        "PERCENT", "Fail if fewer of the images get the same top-1 class as in PyTorch."
+    )
+    min_accuracy: Annotated[float, Field(ge=0, le=100)] | None = _option(
+        "PERCENT", "Fail if the accuracy is below this. The images must be in one folder for each class."
     )
 
     def check_images(self, given: bool, images_flag: str) -> None:
+        """Refuse a limit that needs the user's images, if none were `given` with `images_flag`."""
         for keyword, measure in (("min_agreement", "Agreement"), ("min_accuracy", "Accuracy")):
             if getattr(self, keyword) is not None and not given:
                 raise InputError(
@@ -309,27 +338,31 @@ class Limits(Options):
 
 
 class OneSize(Options):
-    """For a command that runs bundles at one size."""
+    """The input size for a command that runs bundles at one size."""
 
-    size: _Size | None = Field(None, description="Input size: 224 or HxW. Default: each bundle's own, or its OPT.")
+    size: _Size | None = _option(
+        "SIZE", "Input size: 224 or HEIGHTxWIDTH. Default: each bundle's own size, or the OPT of its range."
+    )
 
 
 class Depth(Options):
-    """For images of another depth than a bundle was exported for."""
+    """The white level of images whose bit depth differs from the one that a bundle was exported for."""
 
-    full_scale: _Positive | None = Field(None, description=f"{FULL_SCALE_HELP} Default: the bundle's.")
+    full_scale: _Positive | None = _option("VALUE", f"{FULL_SCALE_HELP} Default: the bundle's.")
 
     def applied(self, settings: Preprocessing) -> Preprocessing:
         return replace(settings, full_scale=self.full_scale or settings.full_scale)
 
 
 class ExportLimits(Limits):
-    """The gate at the end of an export."""
+    """The limits and the images of the parity gate that ends an export."""
 
-    check_data: Path | None = Field(None, description="Folder of images for the gate. Default: synthetic ones.")
+    check_data: Path | None = _option(
+        "FOLDER", "Images on which the bundle is compared with PyTorch. Default: synthetic images."
+    )
 
 
 def reject_unknown(keywords: dict[str, Any]) -> None:
-    """Call this once every group has taken its keywords."""
+    """Refuse any keyword that is left after every group has taken its own."""
     if keywords:
         raise InputError(f"There is no option {next(iter(keywords))!r}. `swin-deploy COMMAND --help` lists them.")
