@@ -1,4 +1,7 @@
-"""Loading any Swin as a spec and weights. Nothing after this step knows the source's key layout."""
+"""Loads a Swin from any library as a `Checkpoint`: a spec, and weights under our own names.
+
+`load_source` lists the steps. Nothing after it knows how the source library named its tensors.
+"""
 
 from __future__ import annotations
 
@@ -31,39 +34,35 @@ __all__ = ["load_source"]
 def load_source(
     source: object, overrides: Overrides | None = None, *, run_code: bool = False, ranged: bool = False
 ) -> Checkpoint:
-    """Load a file, folder, hub name or live module; with `run_code`, also what `file.py:function` returns.
+    """Load a file, folder, hub name or live module. With `run_code`, the source may also be `file.py:function`.
 
-    `ranged` says that the bundle will take a range of sizes, and so neither squashes nor crops.
+    `ranged` says that the bundle will take a range of sizes, so its preprocessing neither squashes nor crops.
     """
     overrides = overrides or Overrides.take({})
-    stated = _stated_hints(overrides)
+    stated = _hints_from_flags(overrides)
     origin = open_source(source, overrides, run_code)
-    tensors, assumed = screened(origin.contents.tensors, overrides.unused or ())
+    tensors, buffer_guesses = screened(origin.contents.tensors, overrides.unused or ())
     found = translate(tensors, overrides.head, judged=origin.module is not None)
     architecture = read_architecture(found)
     try:
-        hints = _found_hints(origin, found)
+        hints = _hints_from_source(origin, found)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(
-            f"The config of {origin.name} is not supported: {first_line(error)}. --outputs model may take it."
+            f"The config of {origin.name} is not supported: {first_line(error)}. "
+            "Try --outputs model, which runs the model's own code."
         ) from error
+
     problem = None if found.head_key else found.head_problem
-    if problem or (architecture.classes and hints.labels and len(hints.labels) != architecture.classes):
-        hints = replace(hints, labels=None, classes=None)  # The head was replaced, and the config was not told.
+    stale_labels = architecture.classes and hints.labels and len(hints.labels) != architecture.classes
+    if problem or stale_labels:
+        hints = replace(hints, labels=None, classes=None)  # The head was replaced, but the config was not updated.
     if problem and stated.labels:
         raise InputError(str(problem))
     hints |= stated
     spec, guesses = complete_spec(architecture, found, hints, ranged)
-    if max(stage.window for stage in spec.stages) > MAX_WINDOW or min(s.window for s in spec.stages) < 1:
+    if not all(1 <= stage.window <= MAX_WINDOW for stage in spec.stages):
         raise InputError(f"Windows must have sides of 1 to {MAX_WINDOW}. Check the config or --window.")
-    if hints.inexact and not (overrides.resize or (ranged and hints.exact_in_range)):
-        if spec.classes and not ranged:
-            raise InputError(
-                f"The image processor {hints.inexact}, which ours cannot. Choose the nearest with --resize, "
-                "or export a --size range."
-            )
-        remedy = "--shortest-edge, --longest-edge" if ranged else "--resize"
-        guesses.append(Guess(f"our resize stands in for the processor, which {hints.inexact} ({remedy})", "pixels"))
+    guesses += _approximate_resize(spec, hints, overrides, ranged)
     spec = replace(spec, preprocessing=overridden(spec.preprocessing, spec.channels, overrides, guesses))
 
     weights = architecture.weights
@@ -74,7 +73,7 @@ def load_source(
         spec=spec,
         weights=weights,
         native=Native(found.layout, found.native, origin.module, found.prefix, origin.original),
-        guesses=(*origin.contents.guesses, *assumed, *guesses),
+        guesses=(*origin.contents.guesses, *buffer_guesses, *guesses),
         left_out=(*found.left_out, *(key for key in origin.contents.tensors if key not in tensors)),
         kind=origin.kind,
         revision=origin.revision,
@@ -85,7 +84,21 @@ def load_source(
     )
 
 
-def _found_hints(origin: Origin, found: Translation) -> Hints:
+def _approximate_resize(spec: Spec, hints: Hints, overrides: Overrides, ranged: bool) -> list[Guess]:
+    """If our resize cannot reproduce the image processor's, report that as a guess, or refuse a classifier."""
+    if not hints.inexact or overrides.resize or (ranged and hints.exact_in_range):
+        return []
+    if spec.classes and not ranged:
+        raise InputError(
+            f"The image processor {hints.inexact}, which swin-deploy cannot reproduce. "
+            "Choose the nearest resize with --resize, or export a --size range."
+        )
+    remedy = "--shortest-edge, --longest-edge" if ranged else "--resize"
+    return [Guess(f"our resize stands in for the processor, which {hints.inexact} ({remedy})", "pixels")]
+
+
+def _hints_from_source(origin: Origin, found: Translation) -> Hints:
+    """What the live module, the checkpoint's own config or the config files beside it state."""
     contents = origin.contents
     if origin.module is not None:
         return module_hints(origin.module, found)
@@ -99,9 +112,11 @@ def _found_hints(origin: Origin, found: Translation) -> Hints:
     return hints | training_hints(contents.arguments or {}, found.layout)
 
 
-def _stated_hints(overrides: Overrides) -> Hints:
+def _hints_from_flags(overrides: Overrides) -> Hints:
+    """What the user states. A flag wins over the file that --config names."""
     labels = overrides.labels
-    return (yaml_hints(overrides.config) if overrides.config else Hints()) | Hints(
+    config = yaml_hints(overrides.config) if overrides.config else Hints()
+    return config | Hints(
         dialect=overrides.dialect,
         built_for=overrides.built_for,
         window=overrides.window,

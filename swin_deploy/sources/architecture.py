@@ -1,4 +1,4 @@
-"""Reading the architecture off the tensors, and insisting that every tensor fits it."""
+"""Infers the architecture from the tensors' shapes, and checks that every tensor fits it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _REMEDY = "The checkpoint is incomplete or mixes two models; save it again."
 
 @dataclass(frozen=True)
 class Architecture:
-    """What the tensors always reveal. The stages' windows are still 0."""
+    """The part of a model's description that its tensors always reveal, with the checked weights.
+
+    The tensors do not always reveal the windows, so each stage's `window` is still 0.
+    """
 
     version: Literal[1, 2]
     channels: int
@@ -28,13 +31,14 @@ class Architecture:
 
 
 class _Checker:
-    """Moves tensors into `weights` as each proves to have the expected shape (None: any length)."""
+    """Checks tensors against expected shapes, and collects them in `weights`. None in a shape means any length."""
 
     def __init__(self, arrays: Arrays) -> None:
         self.arrays = arrays
         self.weights: Arrays = {}
 
     def peek(self, name: str, *shape: int | None) -> Array:
+        """Check a tensor's shape without collecting it."""
         if name not in self.arrays:
             raise InputError(f"The tensor for {name} is missing. {_REMEDY}")
         array = self.arrays[name]
@@ -51,6 +55,7 @@ class _Checker:
         return array
 
     def layer(self, name: str, *shape: int | None, bias: bool = True) -> None:
+        """Take a layer's weight, which has this shape, and its bias."""
         rows = len(self.take(f"{name}.weight", *shape))
         if bias:
             self.take(f"{name}.bias", rows)
@@ -65,14 +70,10 @@ def read_architecture(found: Translation) -> Architecture:
     version: Literal[1, 2] = 2 if check.has(r"\.logit_scale$") else 1
     width, channels, patch, _ = check.peek("stem.proj.weight", None, None, None, None).shape
     check.layer("stem.proj", width, channels, patch, patch)
-    optional = {"microsoft": r"^stem\.norm", "openmmlab": r"(stem|merge)\.norm\."}
-    if check.has(optional.get(found.layout, "")):
+    if _needs_stem_norm(check, found.layout):
         check.layer("stem.norm", width)
 
-    depths: dict[int, int] = {}
-    for name in check.arrays:
-        if match := re.match(r"stage(\d+)\.block(\d+)\.", name):
-            depths[int(match[1]) - 1] = max(depths.get(int(match[1]) - 1, 0), int(match[2]))
+    depths = _depths(check)
     qkv_bias = check.has(r"\.(qkv|q|k|v)\.bias$")
     stages = []
     for i in range(max(depths) + 1):
@@ -88,12 +89,33 @@ def read_architecture(found: Translation) -> Architecture:
 
     classes = _take_head(check, found, stage_name(len(stages) - 1), width)
     if "position" in check.arrays:
-        spatial = check.arrays["position"].ndim == 4
-        check.take("position", *((1, stages[0].width, None, None) if spatial else (1, None, stages[0].width)))
+        if check.arrays["position"].ndim == 4:
+            check.take("position", 1, stages[0].width, None, None)
+        else:
+            check.take("position", 1, None, stages[0].width)
     for name in check.arrays.keys() - check.weights.keys():
         if not name.endswith((".coords", ".mask")):
             raise InputError(f"The tensor for {name} has no place in this model. {_REMEDY}")
     return Architecture(version, channels, patch, tuple(stages), classes, check.weights)
+
+
+def _needs_stem_norm(check: _Checker, layout: str) -> bool:
+    """Only Microsoft's and OpenMMLab's models can be built without one, with patch_norm=False."""
+    if layout == "microsoft":
+        return check.has(r"^stem\.norm")
+    if layout == "openmmlab":
+        return check.has(r"(stem|merge)\.norm\.")
+    return True
+
+
+def _depths(check: _Checker) -> dict[int, int]:
+    """The number of blocks in each stage, by the stage's index from 0."""
+    depths: dict[int, int] = {}
+    for name in check.arrays:
+        if match := re.match(r"stage(\d+)\.block(\d+)\.", name):
+            stage = int(match[1]) - 1
+            depths[stage] = max(depths.get(stage, 0), int(match[2]))
+    return depths
 
 
 def _read_stage(check: _Checker, block: str, width: int, depth: int, version: int) -> Stage:
@@ -129,9 +151,13 @@ def _take_block(check: _Checker, block: str, stage: Stage, version: int, qkv_bia
 
 
 def _join_qkv(check: _Checker, block: str, width: int, version: int, qkv_bias: bool) -> None:
+    """Concatenate separate query, key and value layers into one."""
     if version == 2 and f"{block}.q.bias" in check.arrays:
         check.arrays.setdefault(f"{block}.k.bias", np.zeros(width, np.float32))
-    for leaf, shape in (("weight", (width, width)), ("bias", (width,)))[: 1 + qkv_bias]:
+    shapes: dict[str, tuple[int, ...]] = {"weight": (width, width)}
+    if qkv_bias:
+        shapes["bias"] = (width,)
+    for leaf, shape in shapes.items():
         names = [f"{block}.{part}.{leaf}" for part in "qkv"]
         if any(name in check.arrays for name in names):
             check.arrays[f"{block}.qkv.{leaf}"] = np.concatenate([check.peek(name, *shape) for name in names])
@@ -140,6 +166,7 @@ def _join_qkv(check: _Checker, block: str, width: int, version: int, qkv_bias: b
 
 
 def _take_merge(check: _Checker, merge: str, width: int, version: int, unfolded: bool) -> None:
+    """Take a patch-merging layer. An `unfolded` one is OpenMMLab's, which orders its input channels differently."""
     check.layer(f"{merge}.reduction", 2 * width, 4 * width, bias=False)
     # Only OpenMMLab's patch_norm=False drops the merge norms, and it drops the stem's with them.
     if not unfolded or check.has(r"(stem|merge)\.norm\."):
@@ -151,6 +178,7 @@ def _take_merge(check: _Checker, merge: str, width: int, version: int, unfolded:
 
 
 def _take_head(check: _Checker, found: Translation, last_stage: str, width: int) -> int:
+    """Take the last norm and the head. Returns the number of classes, or 0 if there is no head."""
     if found.head_key and found.layout == "openmmlab":
         for leaf in ("weight", "bias"):
             check.arrays[f"norm.{leaf}"] = check.peek(f"{last_stage}.norm.{leaf}", width)

@@ -1,4 +1,7 @@
-"""Tensors that an export rebuilds or leaves out. One that says something else than we would is used or refused."""
+"""Checks the stored buffers that an export computes again, such as position indices and attention masks.
+
+A buffer that differs from what we would compute is never ignored silently: it is used, reported or refused.
+"""
 
 from __future__ import annotations
 
@@ -16,23 +19,25 @@ _UNMERGED = re.compile(r"\.(lora_[AB]|base_layer|modules_to_save)\b")
 
 
 def screened(tensors: Tensors, unused: Sequence[str]) -> tuple[Tensors, list[str]]:
-    """The tensors without the `unused` ones and with every bias table in the usual order, and what was assumed."""
+    """Drop the `unused` tensors, and put every bias table in the usual order. Returns the tensors and the guesses."""
     kept = {key: tensor for key, tensor in tensors.items() if not any(_within(key, name) for name in unused)}
     if adapter := next(filter(_UNMERGED.search, kept), None):
         raise InputError(
             f"{adapter} belongs to an adapter, whose scale a state_dict does not record. Save the model after "
             "merge_and_unload(), give its save_pretrained() folder, or use --model file.py:function."
         )
-    guesses, reordered = list[str](), 0
+    guesses: list[str] = []
+    reordered = 0
     for key, tensor in list(kept.items()):
         if key.endswith(_INDEX):
-            reordered += _follow_index(kept, key)
+            if _follow_index(kept, key):
+                reordered += 1
         elif key.endswith(".k_bias") and tensor.any():
             raise InputError(
                 f"{key} is not zero, and Swin V2 has no key bias. If inference ignores it, pass --unused '*.k_bias'."
             )
         elif key.endswith("attn_mask") and not set(tensor.unique().tolist()) <= {0, -100} and not guesses:
-            guesses.append(f"the dialect's mask holds, although {key} has other values than 0 and -100 (--dialect)")
+            guesses.append(f"the dialect's mask is right, although {key} has values other than 0 and -100 (--dialect)")
     if reordered:
         guesses.append(
             f"{reordered} stored position indices differ from the usual one, and are used (--unused '*.{_INDEX}')"
@@ -41,15 +46,20 @@ def screened(tensors: Tensors, unused: Sequence[str]) -> tuple[Tensors, list[str
 
 
 def _within(key: str, name: str) -> bool:
+    """Whether a tensor has this name or pattern, or belongs to a module that has."""
     return key == name or any(fnmatch.fnmatchcase(key, pattern) for pattern in (name, f"{name}.*"))
 
 
 def _follow_index(tensors: Tensors, key: str) -> bool:
-    """If an index only reorders its table, reorder the table instead. Returns whether that was needed."""
+    """Reorder a bias table so that the usual position index reads it as the stored one did.
+
+    Returns False if the stored index is the usual one. An index that is not a reordering of it is an error.
+    """
     stored = tensors[key].flatten().to("cpu", torch.long)
     area = round(len(stored) ** 0.5)
-    rows = [height for height in range(1, area + 1) if area % height == 0]
-    heights = sorted(rows, key=lambda height: abs(height * height - area))
+    # The index tells only the window's area, so try every height that divides it, the most square window first.
+    divisors = [height for height in range(1, area + 1) if area % height == 0]
+    heights = sorted(divisors, key=lambda height: abs(height * height - area))
     if any(stored.equal(_usual_index(height, area // height)) for height in heights):
         return False
     usual = _usual_index(heights[0], area // heights[0]) if heights else stored
@@ -60,11 +70,12 @@ def _follow_index(tensors: Tensors, key: str) -> bool:
             tensors[table] = tensors[table][order]
             return True
     raise InputError(
-        f"{key} is not Swin's position index, nor another order of a V1 bias table. "
+        f"{key} is not Swin's position index, and does more than reorder a V1 bias table. "
         f"If the model rebuilds it when it loads, pass --unused '*.{_INDEX}'."
     )
 
 
 def _usual_index(height: int, width: int) -> torch.Tensor:
+    """Swin's relative position index for a window, flattened."""
     places = (torch.arange(height)[:, None] * (2 * width - 1) + torch.arange(width)).flatten()
     return (places[:, None] - places + places[-1]).flatten()

@@ -1,4 +1,4 @@
-"""Choosing between the raw and the averaged weights of a training checkpoint."""
+"""Chooses between the raw and the averaged (EMA) weights of a training checkpoint."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _TRAINING_STATE = re.compile("optim|sched|scaler|rng|amp|averaging_state")
 
 
 def flatten(node: Any, prefix: str = "", depth: int = 4) -> Tensors:
+    """The tensors in nested dicts, under their keys joined with dots."""
     tensors = {}
     if isinstance(node, Mapping) and depth:
         for key, value in node.items():
@@ -33,70 +34,118 @@ def flatten(node: Any, prefix: str = "", depth: int = 4) -> Tensors:
 
 
 def choose_copy(loaded: Mapping[str, Any], copy: str | None) -> tuple[Tensors, list[str]]:
-    """The tensors of one copy, and what was assumed. `copy` is `ema`, `raw`, or None for the former if there is one."""
-    parts = {str(key): tensors for key, value in loaded.items() if (tensors := flatten(value))}
-    raw = next((key for key in _RAW_KEYS if key in parts), None)
-    averages = [
-        key for key in (*_EMA_KEYS, *parts) if key in parts and _AVERAGED.search(key) and stem_prefixes(parts[key])
-    ]
-    ema = next(iter(averages), None)
-    if raw and _LIGHTNING_RAW in parts:
-        ema, raw = raw, _LIGHTNING_RAW
-    elif raw and ema == "ema_state_dict" and ("meta" in loaded or "steps" in loaded[ema]):
-        ema, raw = raw, ema  # mmengine swaps the two when it saves.
-    elif ema and not raw:
-        raw = next((key for key in parts if key not in averages and stem_prefixes(parts[key])), None)
+    """Return the tensors of one copy of the model, and the guesses made.
+
+    `copy` is "ema" or "raw". None means the EMA weights if there are any.
+    """
+    sections = {str(key): tensors for key, value in loaded.items() if (tensors := flatten(value))}
+    ema_key, raw_key = _keys_of_copies(loaded, sections)
+    chosen_key = raw_key if copy == "raw" and raw_key else ema_key or raw_key
     guesses = []
-    if key := (raw if copy == "raw" and raw else ema or raw):
-        others = [name for name in parts if name not in (ema, raw) and not _TRAINING_STATE.search(name)]
-        # Whatever lies beside a headless model may be its head, or come before that.
-        beside = {name: parts[name] for name in others if not stem_prefixes(parts[name])}
-        beside = beside if any(name in _HEAD_KEYS for name in beside) else {}
-        tensors = flatten({key: parts[key], **beside}) if beside else parts[key]
-        if unread := [name for name in others if name not in beside]:
-            guesses.append(f"the model is under '{key}', and the tensors under {', '.join(unread)} are no part of it")
-    elif any(map(stem_prefixes, parts.values())):  # A bare tensor beside a state_dict is a score or a history.
-        tensors = flatten({key: part for key, part in parts.items() if not _TRAINING_STATE.search(key)})
+    if chosen_key:
+        others = [key for key in sections if key not in (ema_key, raw_key) and not _TRAINING_STATE.search(key)]
+        head_sections = _head_sections({key: sections[key] for key in others})
+        tensors = sections[chosen_key]
+        if head_sections:
+            tensors = flatten({chosen_key: tensors, **head_sections})
+        if unread := [key for key in others if key not in head_sections]:
+            guesses.append(
+                f"the model is under '{chosen_key}', and the tensors under {', '.join(unread)} are not part of it"
+            )
+    elif any(map(stem_prefixes, sections.values())):
+        # This leaves out any lone tensor beside the state_dict, which is a score or a history.
+        tensors = flatten({key: section for key, section in sections.items() if not _TRAINING_STATE.search(key)})
     else:
         tensors = flatten(loaded)
-    nameless = next(
-        (key for key, value in loaded.items() if isinstance(value, Mapping) and "shadow_params" in value), None
-    )
-    if nameless and not ema and copy != "raw":
-        cause = f"the average under '{nameless}' is a list without names"
-        if copy:
+
+    if not ema_key and copy != "raw" and (key := _key_of_nameless_average(loaded)):
+        cause = f"the average under '{key}' is a list without names"
+        if copy == "ema":
             raise InputError(f"The EMA weights cannot be read: {cause}. Save the state_dict after copy_to().")
         guesses.append(f"the raw weights are the ones to use, as {cause} (--weights raw)")
-    if both := _side_by_side(tensors):
-        ema, averaged, plain = both
-        tensors, raw = plain if copy == "raw" else averaged, "beside it"
-    if copy == "ema" and not ema:
-        raise InputError("The checkpoint holds no EMA weights under a name that is known. Drop --weights ema.")
-    if copy == "raw" and ema and not raw:
-        raise InputError(f"The checkpoint holds only the EMA weights, under '{ema}'. Drop --weights raw.")
-    if ema and raw and not copy:
-        guesses.insert(0, f"the EMA weights under '{ema}' are the ones to use (--weights)")
+    has_raw = bool(raw_key)
+    if both := _copies_in_one_state_dict(tensors):
+        ema_key, averaged, raw = both
+        tensors = raw if copy == "raw" else averaged
+        has_raw = True
+
+    if copy == "ema" and not ema_key:
+        raise InputError("No EMA weights were found in the checkpoint under any usual name. Drop --weights ema.")
+    if copy == "raw" and ema_key and not has_raw:
+        raise InputError(f"The checkpoint holds only the EMA weights, under '{ema_key}'. Drop --weights raw.")
+    if ema_key and has_raw and not copy:
+        guesses.insert(0, f"the EMA weights under '{ema_key}' are the ones to use (--weights)")
     return tensors, guesses
 
 
-def _side_by_side(tensors: Tensors) -> tuple[str, Tensors, Tensors] | None:
-    """For an average inside the model, as with `model.*` and `model_ema.*`: its name, it, and the raw copy."""
+def _keys_of_copies(loaded: Mapping[str, Any], sections: dict[str, Tensors]) -> tuple[str | None, str | None]:
+    """The top-level keys of the EMA weights and of the raw weights. Either may be None."""
+    swins = [key for key in sections if stem_prefixes(sections[key])]
+    averages = [key for key in (*_EMA_KEYS, *swins) if key in swins and _AVERAGED.search(key)]
+    ema = next(iter(averages), None)
+    raw = next((key for key in _RAW_KEYS if key in sections), None)
+    if raw and _LIGHTNING_RAW in sections:
+        return raw, _LIGHTNING_RAW  # Lightning saves the average as the state_dict.
+    if raw and ema == "ema_state_dict" and ("meta" in loaded or "steps" in loaded[ema]):
+        return raw, ema  # mmengine swaps the two when it saves.
+    if ema and not raw:
+        return ema, next((key for key in swins if key not in averages), None)
+    return ema, raw
+
+
+def _head_sections(others: dict[str, Tensors]) -> dict[str, Tensors]:
+    """If a head is saved beside the model: that head, and every other section that might run before it."""
+    candidates = {key: tensors for key, tensors in others.items() if not stem_prefixes(tensors)}
+    return candidates if any(key in _HEAD_KEYS for key in candidates) else {}
+
+
+def _key_of_nameless_average(loaded: Mapping[str, Any]) -> str | None:
+    """torch-ema and diffusers save the average as `shadow_params`, a list of tensors without their names."""
+    return next((key for key, value in loaded.items() if isinstance(value, Mapping) and "shadow_params" in value), None)
+
+
+def _copies_in_one_state_dict(tensors: Tensors) -> tuple[str, Tensors, Tensors] | None:
+    """Split a state_dict that holds both copies, as in `model.*` and `model_ema.*`.
+
+    Returns the name of the module that holds the average, the averaged tensors and the raw ones. Both sets have the
+    raw copy's names.
+    """
     prefixes = stem_prefixes(tensors)
-    averages = [prefix for prefix in prefixes if _AVERAGED.search(prefix) and _ONLINE not in prefix]
-    plain = sorted(set(prefixes) - set(averages), key=lambda prefix: _ONLINE in prefix)
-    if len(averages) != 1 or not plain:
+    ema_prefixes = [prefix for prefix in prefixes if _AVERAGED.search(prefix) and _ONLINE not in prefix]
+    raw_prefixes = sorted(set(prefixes) - set(ema_prefixes), key=lambda prefix: _ONLINE in prefix)
+    if len(ema_prefixes) != 1 or not raw_prefixes:
         return None
-    # The two roots are what is left of the prefixes without the modules that they share at the end.
-    paths = [prefix.split(".")[:-1] for prefix in (averages[0], plain[0])]
-    shared = max(n for n in range(min(map(len, paths)) + 1) if paths[0][::-1][:n] == paths[1][::-1][:n])
-    average, root = ("".join(f"{part}." for part in path[: len(path) - shared]) for path in paths)
-    holder = next(
-        average[: end.end()] for end in re.finditer(r"\.", average) if _AVERAGED.search(average[: end.start()])
-    )
+    ema_root, raw_root = _roots(ema_prefixes[0], raw_prefixes[0])
+    holder = _holder_of_average(ema_root)
+    raw_inside_holder = raw_root.startswith(holder)
     raw = {
-        key: t
-        for key, t in tensors.items()
-        if not key.startswith(holder) or (root.startswith(holder) and key.startswith(root))
+        key: tensor
+        for key, tensor in tensors.items()
+        if not key.startswith(holder) or (raw_inside_holder and key.startswith(raw_root))
     }
-    averaged = {root + key.removeprefix(average): t for key, t in tensors.items() if key.startswith(average)}
-    return holder.rstrip("."), raw | {key: t for key, t in averaged.items() if key in raw}, raw
+    averaged = dict(raw)
+    for key, tensor in tensors.items():
+        raw_key = raw_root + key.removeprefix(ema_root)
+        if key.startswith(ema_root) and raw_key in raw:
+            averaged[raw_key] = tensor
+    return holder.rstrip("."), averaged, raw
+
+
+def _roots(ema_prefix: str, raw_prefix: str) -> tuple[str, str]:
+    """Remove the modules that both prefixes end with: "ema.backbone." and "net.backbone." give "ema." and "net."."""
+    ema_path = ema_prefix.split(".")[:-1]
+    raw_path = raw_prefix.split(".")[:-1]
+    while ema_path and raw_path and ema_path[-1] == raw_path[-1]:
+        ema_path.pop()
+        raw_path.pop()
+    return "".join(f"{module}." for module in ema_path), "".join(f"{module}." for module in raw_path)
+
+
+def _holder_of_average(ema_root: str) -> str:
+    """The outermost module whose name says that it is an average: "ema.ema_model." gives "ema."."""
+    holder = ""
+    for module in ema_root.split(".")[:-1]:
+        holder += f"{module}."
+        if _AVERAGED.search(module):
+            break
+    return holder

@@ -1,4 +1,4 @@
-"""From a file, folder or hub name to named tensors."""
+"""Finds the weights file of a path or hub name, and reads its tensors."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
 
 @dataclass(frozen=True)
 class Contents:
-    """The tensors of a file, the training config and arguments beside them, and any choice made between copies."""
+    """What a weights file holds: its tensors, and any training config or arguments that were saved with them."""
 
     tensors: dict[str, torch.Tensor]
     config: Any = None
@@ -42,21 +42,28 @@ class Contents:
 
 
 def locate(source: str, revision: str | None = None, guesses: list[str] | None = None) -> Path:
-    """The weights file that a source string means, downloaded if it is a hub name. It may be an adapter's."""
+    """Return the weights file of a path or hub name, after downloading it if needed. It may be an adapter's file."""
     path = Path(source).expanduser()
     if path.exists():
         return _weights_in(path) if path.is_dir() else path
     if path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"(hf[-_]hub:)?\w[\w.-]*(/[\w.-]+)?", source):
         raise InputError(f"{source} does not exist. Give a checkpoint file, a folder or a hub name.")
     name = re.sub(r"^hf[-_]hub:", "", source)
-    repository = Repository(name if "/" in name else f"timm/{name}", revision)
+    return _download(Repository(name if "/" in name else f"timm/{name}", revision), guesses)
+
+
+def _download(repository: Repository, guesses: list[str] | None) -> Path:
+    """Fetch a hub model's weights and configs. Returns the weights file, with the others beside it."""
     for name in CONFIG_NAMES:
         repository.fetch(name)
     repository.fetch_rare(PROCESSOR, guesses)
-    adapter = repository.first_of(ADAPTER_NAMES) if repository.fetch_rare(ADAPTER_CONFIG, guesses) else None
-    if adapter and not (adapter.parent / CONFIG_NAMES[0]).exists():
-        return adapter
-    weights = repository.first_of([*STANDARD_NAMES, *ADAPTER_NAMES * bool(adapter)])
+    candidates = list(STANDARD_NAMES)
+    if repository.fetch_rare(ADAPTER_CONFIG, guesses):
+        adapter = repository.first_of(ADAPTER_NAMES)
+        if not (adapter.parent / CONFIG_NAMES[0]).exists():  # So the base model is in another repository.
+            return adapter
+        candidates += ADAPTER_NAMES
+    weights = repository.first_of(candidates)
     for shard in _shards(weights):
         repository.first_of([shard])
     return weights
@@ -77,16 +84,22 @@ def _weights_in(folder: Path) -> Path:
     found = sorted(path for path in entries if path.suffix.lower() in _SUFFIXES)
     steps = sorted((int(match[1]), path) for path in entries if (match := _CHECKPOINT.fullmatch(path.name)))
     if steps and not found:
-        latest, state = steps[-1][1], steps[-1][1] / "trainer_state.json"
-        best = read_text(state, lambda text: json.loads(text).get("best_model_checkpoint")) if state.is_file() else None
-        raise InputError(
-            f"{folder} is a Trainer's output folder. Name one of its {len(steps)} checkpoints: the latest is {latest}"
-            + (f", and the best was {folder / Path(str(best)).name}." if best else ".")
-        )
+        raise _trainer_folder_error(folder, [path for _, path in steps])
     if len(found) != 1:
         names = ", ".join(path.name for path in found[:5]) or "none"
         raise InputError(f"{folder} should hold one checkpoint (found: {names}). Name the file itself.")
     return found[0]
+
+
+def _trainer_folder_error(folder: Path, checkpoints: list[Path]) -> InputError:
+    latest = checkpoints[-1]
+    message = (
+        f"{folder} is a Trainer's output folder. Name one of its {len(checkpoints)} checkpoints: the latest is {latest}"
+    )
+    state = latest / "trainer_state.json"
+    if state.is_file() and (best := read_text(state, lambda text: json.loads(text).get("best_model_checkpoint"))):
+        message += f", and the best was {folder / Path(str(best)).name}"
+    return InputError(f"{message}.")
 
 
 def read(path: Path, copy: str | None) -> Contents:

@@ -1,10 +1,14 @@
-"""Completing the spec: stated facts first, then what buffers imply, then reported guesses."""
+"""Completes the spec with what the tensors' shapes do not reveal.
+
+Each setting comes from a flag or a config if one states it, and else from the stored buffers. Failing both, it is a
+guess, which is reported with the flag that overrides it.
+"""
 
 from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,10 +19,10 @@ from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.layouts import Translation
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.guesses import Guess
-from swin_deploy.values.spec import Array, Dialect, Preprocessing, Size, Spec, block_name, stage_name
+from swin_deploy.values.spec import Array, Dialect, Preprocessing, Size, Spec, Task, block_name, stage_name
 
 _DETECTION_SIZES = {"microsoft-detection": (800, 1344), "mmdet": (800, 1344), "mmseg": (512, 512)}
-# torchvision's resize and crop, by version, first width and depth of the third stage.
+# The crop fractions of torchvision's released models, by version, width of the first stage and depth of the third.
 _TORCHVISION_CROPS = {
     (1, 96, 18): 224 / 246,
     (1, 128, 18): 224 / 238,
@@ -36,34 +40,22 @@ def complete_spec(
     stored = [_stored_window(found, i) for i in range(len(model.stages))]
     windows = _windows(model, stored, dialect, hints, guesses)
     pretrained = _pretrained_windows(model, found, hints, guesses)
-    size = hints.size or hints.built_for or _size(model, found, dialect, stored, windows, [] if ranged else guesses)
+    size = hints.size or hints.built_for
+    if not size:
+        size = _likely_size(model, found, dialect, stored, windows)
+        if not ranged:
+            guesses.append(Guess(f"the model's own size is {size[0]}x{size[1]} (--size)", "pixels"))
     built_for = hints.built_for
     if dialect.small_map == "shrink-by-height" and not built_for:
         raise InputError(
             "Hugging Face V2 fixes its windows from config.image_size, and no config was found. "
             "Put config.json beside the weights, or pass --built-for."
         )
-    if ranged and not hints.inexact:
-        guesses.append(Guess("images are scaled only to fit the range (--shortest-edge, --longest-edge)", "pixels"))
-    if ranged and not hints.preprocessing:
-        guesses.append(Guess(f"{dialect.name}'s usual normalisation (--mean, --std, --interpolation)", "pixels"))
-    elif not hints.preprocessing:
-        guesses.append(
-            Guess(f"{dialect.name}'s usual preprocessing (--resize, --crop-fraction, --mean, --std)", "pixels")
-        )
-    if hints.eps is None or hints.activation is None:
-        guesses.append("norm epsilon 1e-5 and exact GELU, unless given (--norm-eps, --activation)")
-    if (
-        model.version == 1
-        and hints.qk_scale is None
-        and not hints.usual_scale
-        and found.layout in ("microsoft", "openmmlab")
-    ):
-        guesses.append("attention is scaled by head width ** -0.5 (--qk-scale)")
-    if model.classes and not hints.labels:
-        guesses.append(Guess("classes are named by their index (--labels)", "display"))
+    guesses += _preprocessing_guesses(dialect, hints, ranged)
+    guesses += _block_guesses(model, found, hints)
     if model.classes:
         guesses += _head_guesses(model, found, hints)
+    preprocessing = hints.preprocessing or _usual_preprocessing(model, dialect, size)
     spec = Spec(
         version=model.version,
         dialect=dialect,
@@ -80,38 +72,69 @@ def complete_spec(
         outer_eps=hints.outer_eps or 1e-5,
         qk_scale=hints.qk_scale,
         activation=hints.activation or "gelu",
-        preprocessing=replace(hints.preprocessing or _usual_preprocessing(model, dialect, size), **hints.pixels or {}),
+        preprocessing=replace(preprocessing, **(hints.pixels or {})),
         labels=hints.labels or (),
         pooling=hints.pooling or "average",
-        neck=("batch" if "neck.mean" in model.weights else "layer") if found.neck_key else None,
+        neck=_neck(model, found),
         neck_eps=hints.neck_eps or 1e-5,
-        task=(hints.task or ("regression" if model.classes == 1 else "single-label"))
-        if model.classes
-        else "single-label",
+        task=_task(model, hints),
     )
     return spec, guesses
 
 
-def _head_guesses(model: Architecture, found: Translation, hints: Hints) -> list[str]:
+def _neck(model: Architecture, found: Translation) -> Literal["batch", "layer"] | None:
+    """The kind of norm between the pooling and the head, if there is one."""
+    if not found.neck_key:
+        return None
+    return "batch" if "neck.mean" in model.weights else "layer"
+
+
+def _task(model: Architecture, hints: Hints) -> Task:
+    if model.classes and hints.task:
+        return hints.task
+    return "regression" if model.classes == 1 else "single-label"
+
+
+def _preprocessing_guesses(dialect: Dialect, hints: Hints, ranged: bool) -> list[Guess]:
+    texts = []
+    if ranged and not hints.inexact:
+        texts.append("images are scaled only to fit the range (--shortest-edge, --longest-edge)")
+    if ranged and not hints.preprocessing:
+        texts.append(f"{dialect.name}'s usual normalisation (--mean, --std, --interpolation)")
+    elif not hints.preprocessing:
+        texts.append(f"{dialect.name}'s usual preprocessing (--resize, --crop-fraction, --mean, --std)")
+    return [Guess(text, "pixels") for text in texts]
+
+
+def _block_guesses(model: Architecture, found: Translation, hints: Hints) -> list[str]:
     guesses = []
+    if hints.eps is None or hints.activation is None:
+        guesses.append("norm epsilon 1e-5 and exact GELU, unless given (--norm-eps, --activation)")
+    scale_can_vary = model.version == 1 and found.layout in ("microsoft", "openmmlab")
+    if scale_can_vary and hints.qk_scale is None and not hints.usual_scale:
+        guesses.append("attention is scaled by head width ** -0.5 (--qk-scale)")
+    return guesses
+
+
+def _head_guesses(model: Architecture, found: Translation, hints: Hints) -> list[str]:
+    guesses: list[str] = []
+    if not hints.labels:
+        guesses.append(Guess("classes are named by their index (--labels)", "display"))
     if not hints.pooling:
         guesses.append("the head reads the average pooling of the last map (--pooling)")
     if found.neck_key:
-        kind = "BatchNorm" if "neck.mean" in model.weights else "LayerNorm"
+        kind = "BatchNorm" if _neck(model, found) == "batch" else "LayerNorm"
         epsilon = "" if hints.neck_eps else " of epsilon 1e-5"
         guesses.append(f"{found.neck_key} is a {kind}{epsilon} between the pooling and the head (--unused)")
-    if (
-        not is_stock(str(found.head_key))
-        or found.neck_key
-        or not (str(found.head_key).startswith(found.prefix) or hints.pooling)
-    ):
-        guesses.append(
-            f"the head is the linear layer {found.head_key}, with no activation around it (--head, --outputs)"
-        )
+    head = str(found.head_key)
+    from_library = is_stock(head) and (head.startswith(found.prefix) or hints.pooling)
+    if not from_library or found.neck_key:
+        guesses.append(f"the head is the linear layer {head}, with no activation around it (--head, --outputs)")
     if others := list(dict.fromkeys(key.rpartition(".")[0] or key for key in found.left_out)):
-        guesses.append(f"the logits do not depend on {', '.join(others[:4])}{' and more' * (len(others) > 4)} (--head)")
+        more = " and more" if len(others) > 4 else ""
+        guesses.append(f"the logits do not depend on {', '.join(others[:4])}{more} (--head)")
     if "head.bias" not in model.weights:
-        guesses.append("the head was built with no bias, and has not lost it")
+        guesses.append("the head was built with no bias, so none is missing from the file")
     if not hints.task:
         meaning = "the one output is a value" if model.classes == 1 else "each image has one class"
         guesses.append(Guess(f"{meaning} (--task)", "display"))
@@ -119,7 +142,9 @@ def _head_guesses(model: Architecture, found: Translation, hints: Hints) -> list
 
 
 def _shape_of(model: Architecture, stated: dict[str, Any]) -> dict[str, Any]:
-    first, ratio = model.stages[0], stated.get("mlp_ratio", 0)
+    """The tensors' own values for the settings that `Hints.shape` may state."""
+    first = model.stages[0]
+    ratio = stated.get("mlp_ratio", 0)  # The hidden width is rounded down, so several ratios can be right.
     return {
         "width": first.width,
         "patch": model.patch,
@@ -132,6 +157,7 @@ def _shape_of(model: Architecture, stated: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_agreement(model: Architecture, hints: Hints) -> None:
+    """Refuse a config or a flag that contradicts the tensors."""
     shape = hints.shape or {}
     for name, stated, actual in (
         ("depths", hints.depths, tuple(stage.depth for stage in model.stages)),
@@ -151,7 +177,8 @@ def _check_agreement(model: Architecture, hints: Hints) -> None:
         )
     if hints.task == "single-label" and model.classes == 1:
         raise InputError(
-            "One output cannot choose among classes. Use --task multi-label for its sigmoid, or regression."
+            "A head with one output cannot be single-label. Use --task multi-label for its sigmoid, "
+            "or --task regression for its value."
         )
     if hints.qk_scale is not None and model.version == 2:
         raise InputError("V2 uses cosine attention and has no qk scale. Drop --qk-scale.")
@@ -163,20 +190,22 @@ def _dialect(model: Architecture, found: Translation, hints: Hints, guesses: lis
         name = "huggingface-v2"
     if not hints.dialect:
         unmasked = name == "microsoft" and not any(key.endswith(".mask") for key in found.arrays)
-        note = "; with no attn_mask buffers it may be 'tutorial', which differs" if unmasked else ""
+        note = "; with no attn_mask buffers it may be 'tutorial', which pads and shifts differently" if unmasked else ""
         guesses.append(f"dialect {name}, from the tensor names{note} (--dialect)")
     return DIALECTS[name]
 
 
 def _likely_dialect(model: Architecture, found: Translation) -> str:
-    normed = [f"{stage_name(i)}.norm.weight" in model.weights for i in range(len(model.stages))]
+    has_output_norm = [f"{stage_name(i)}.norm.weight" in model.weights for i in range(len(model.stages))]
     if found.layout == "microsoft":
-        return "timm" if found.late_merges else "microsoft-detection" if any(normed) else "microsoft"
+        if found.late_merges:
+            return "timm"
+        return "microsoft-detection" if any(has_output_norm) else "microsoft"
     if found.layout == "openmmlab":
         if any("decode_head." in key for key in found.left_out):
             return "mmseg"
-        return "mmpretrain" if model.classes or model.version == 2 or not any(normed[:-1]) else "mmdet"
-    return "huggingface-backbone" if any(normed) else found.layout
+        return "mmpretrain" if model.classes or model.version == 2 or not any(has_output_norm[:-1]) else "mmdet"
+    return "huggingface-backbone" if any(has_output_norm) else found.layout
 
 
 def _stored_window(found: Translation, stage: int) -> int:
@@ -184,11 +213,12 @@ def _stored_window(found: Translation, stage: int) -> int:
     block = block_name(stage, 0)
     if (coords := found.arrays.get(f"{block}.coords")) is not None and coords.ndim == 4:
         return (max(coords.shape[1:3]) + 1) // 2
-    rows = len(found.arrays.get(f"{block}.table", ()))
+    rows = len(found.arrays.get(f"{block}.table", ()))  # A V1 bias table has (2 * side - 1) ** 2 rows.
     return (math.isqrt(rows) + 1) // 2 if math.isqrt(rows) ** 2 == rows and rows % 2 else 0
 
 
 def _per_stage(values: tuple[int, ...], model: Architecture, flag: str) -> list[int]:
+    """One value for each stage. A single value applies to all of them."""
     if len(values) not in (1, len(model.stages)) and any(values):
         raise InputError(f"{flag} takes one number or {len(model.stages)}, not {len(values)}.")
     return list(values * len(model.stages))[: len(model.stages)]
@@ -228,38 +258,36 @@ def _pretrained_windows(model: Architecture, found: Translation, hints: Hints, g
 
 
 def _coords_scale(coords: Array, window: int) -> int:
-    """Invert log2(1 + 8 (window - 1) / (P - 1)) / 3, the largest coordinate, for P."""
+    """The pretrained window P of a V2 coordinate table, whose largest entry is log2(1 + 8 (window-1) / (P-1)) / 3."""
     largest = float(np.abs(coords).max())
     return round(1 + 8 * (window - 1) / (8**largest - 1)) if 0 < largest < 8 else window
 
 
-def _size(
-    model: Architecture,
-    found: Translation,
-    dialect: Dialect,
-    stored: list[int],
-    windows: list[int],
-    guesses: list[str],
+def _likely_size(
+    model: Architecture, found: Translation, dialect: Dialect, stored: list[int], windows: list[int]
 ) -> Size:
-    mask, position = found.arrays.get(f"{block_name(0, 1)}.mask"), model.weights.get("position")
+    """The size that the model was trained at, from its mask, its position embedding or its last window."""
+    mask = found.arrays.get(f"{block_name(0, 1)}.mask")
+    position = model.weights.get("position")
     if mask is not None and mask.ndim == 3:
         tokens = mask.shape[0] * mask.shape[1]
     elif position is not None and position.ndim == 3:
         tokens = position.shape[1]
     else:
-        # The released classifiers end on a map of one window, except V2's 12, 16 and 24, which end on half.
-        last = stored[-1] or windows[-1]
-        halved = model.version == 2 and last in (12, 16, 24) and not stored[-1]
-        tokens = ((last // 2 if halved else last) << (len(stored) - 1)) ** 2
+        # The last map of a released classifier is one window. With V2's windows of 12, 16 and 24, it is half of one.
+        last_map = stored[-1] or windows[-1]
+        if model.version == 2 and last_map in (12, 16, 24) and not stored[-1]:
+            last_map //= 2
+        tokens = (last_map * 2 ** (len(stored) - 1)) ** 2
     side = math.isqrt(tokens) * model.patch
     size = (side, side)
     if position is None or dialect.position_resize != "never":
         size = _DETECTION_SIZES.get(dialect.name, size)
-    guesses.append(Guess(f"the model's own size is {size[0]}x{size[1]} (--size)", "pixels"))
     return size
 
 
 def _usual_preprocessing(model: Architecture, dialect: Dialect, size: Size) -> Preprocessing:
+    """The evaluation transform that the dialect's library uses for its released models."""
     large = min(size) >= 384
     if dialect.name in _DETECTION_SIZES:
         return Preprocessing("fit", interpolation="bilinear")

@@ -10,10 +10,17 @@ from swin_deploy.values.spec import Activation, Pooling, Preprocessing, Size, Ta
 
 @dataclass(frozen=True)
 class Hints:
-    """None means not stated. `depths`, `heads` and `classes` are only checked against the tensors.
+    """The settings that one config, module or set of flags states. None means that it does not say.
 
-    So is `shape`, by the names of `_shape_of` in guesses.py. `pixels` holds single fields of the preprocessing, and
-    `inexact` says what of a stated preprocessing ours cannot do, unless it is `exact_in_range` of sizes.
+    Most fields become the `Spec` field of the same name. These are the others:
+
+    - `depths`, `heads`, `classes` and `shape` are only checked against the tensors. `_shape_of` in guesses.py lists
+      the keys of `shape`.
+    - `usual_scale` says that attention is known to have the default scale.
+    - `pixels` holds single fields of the preprocessing, for a source that does not state all of it.
+    - `inexact` describes a step of the source's image processor that ours cannot reproduce. `exact_in_range` says that
+      a bundle with a range of sizes can.
+    - `guesses` lists what had to be guessed in reading the source.
     """
 
     dialect: str | None = None
@@ -41,7 +48,7 @@ class Hints:
     guesses: tuple[str, ...] | None = None
 
     def __or__(self, other: Hints) -> Hints:
-        """Both sets of hints; the right one wins where both speak."""
+        """Combine two sets of hints. Where both state a setting, `other` wins."""
         stated = {field.name: getattr(other, field.name) for field in fields(other)}
         stated["guesses"] = (*(self.guesses or ()), *(other.guesses or ()))
         kept = replace(self, pixels=None, inexact=None) if other.preprocessing else self

@@ -1,4 +1,4 @@
-"""Files of one commit on the Hugging Face hub. They are asked for by name, as a mirror need not list them."""
+"""Downloads files from the Hugging Face hub. Each is requested by name, because a mirror may not list files."""
 
 from __future__ import annotations
 
@@ -9,13 +9,17 @@ from swin_deploy.errors import InputError, first_line
 
 
 class Repository:
-    """The first file that arrives settles the commit, so that a push cannot mix two models."""
+    """One commit of a model's repository on the hub.
+
+    The first download fixes the commit, so a push between two downloads cannot mix the files of two models.
+    """
 
     def __init__(self, name: str, revision: str | None) -> None:
-        self._name, self._revision = name, revision
+        self._name = name
+        self._revision = revision
 
     def fetch(self, file: str) -> Path | None:
-        """A file's path, or None if the hub has said that there is none. Not knowing is an error."""
+        """Return a file's local path, or None if the hub says that it does not exist. Any other failure is an error."""
         from huggingface_hub import hf_hub_download
 
         try:
@@ -28,7 +32,11 @@ class Repository:
         return path
 
     def fetch_rare(self, file: str, guesses: list[str] | None) -> Path | None:
-        """Few models have this file and most tools never ask for it, so offline a cache that cannot tell is a guess."""
+        """As `fetch`, for a file that few models have.
+
+        Most tools never ask for such a file, so a cache that they filled does not record its absence. Offline, it is
+        then taken as absent, and that is added to `guesses`.
+        """
         from huggingface_hub import constants
 
         try:
@@ -40,8 +48,10 @@ class Repository:
             return None
 
     def first_of(self, files: Sequence[str]) -> Path:
-        if path := next(filter(None, map(self.fetch, files)), None):
-            return path
+        """Fetch the first of these files that exists."""
+        for file in files:
+            if path := self.fetch(file):
+                return path
         raise self._refusal(f"it has no {files[0]}")
 
     def _absent(self, file: str, error: Exception) -> bool:

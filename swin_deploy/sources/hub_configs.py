@@ -36,35 +36,34 @@ PROCESSOR = "processor_config.json"
 
 def folder_hints(folder: Path, layout: str) -> Hints:
     """Read the config files of the library that the tensors' layout belongs to, where they exist."""
-    hints, config = Hints(), folder / CONFIG_NAMES[0]
+    hints = Hints()
+    config = folder / CONFIG_NAMES[0]
     if config.is_file():
         hints = read_text(config, lambda text: _config_hints(json.loads(text), layout))
     if layout == "huggingface":
         hints |= folder_processor(folder)
     elif (processor := _processor_file(folder)).is_file() and not hints.preprocessing:
-        hints |= Hints(
-            guesses=(
-                Guess(f"{processor.name} is for another model, as this is not transformers' (--resize)", "pixels"),
-            )
-        )
+        guess = f"{processor.name} does not apply, because these are not transformers' weights (--resize)"
+        hints |= Hints(guesses=(Guess(guess, "pixels"),))
     return hints
 
 
 def folder_processor(folder: Path) -> Hints:
     """What the folder's image processor states, if it has one."""
-    if not (file := _processor_file(folder)).is_file():
+    file = _processor_file(folder)
+    if not file.is_file():
         return Hints()
-    inner = file.name == PROCESSOR
-    return read_text(
-        file, lambda text: processor_hints(json.loads(text)["image_processor"] if inner else json.loads(text))
-    )
+    if file.name == PROCESSOR:
+        return read_text(file, lambda text: processor_hints(json.loads(text)["image_processor"]))
+    return read_text(file, lambda text: processor_hints(json.loads(text)))
 
 
 def _processor_file(folder: Path) -> Path:
-    """As in transformers, a processor's own image processor wins over the separate file."""
-    nested = folder / PROCESSOR
-    inner = nested.is_file() and read_text(nested, lambda text: "image_processor" in json.loads(text))
-    return nested if inner else folder / CONFIG_NAMES[1]
+    """As in transformers, an image processor inside processor_config.json wins over preprocessor_config.json."""
+    combined = folder / PROCESSOR
+    if combined.is_file() and read_text(combined, lambda text: "image_processor" in json.loads(text)):
+        return combined
+    return folder / CONFIG_NAMES[1]
 
 
 def _config_hints(config: dict[str, Any], layout: str) -> Hints:
@@ -73,10 +72,11 @@ def _config_hints(config: dict[str, Any], layout: str) -> Hints:
     if layout == "microsoft" and "architecture" in config:
         hints = timm_hints(config)
         return hints | Hints(task=task_of(config))
-    return Hints(guesses=("config.json is for another model, as it is not that of this model's library",))
+    return Hints(guesses=("config.json does not apply, because it is from another library than the weights",))
 
 
 def task_of(config: dict[str, Any]) -> Task | None:
+    """The task that a config's `problem_type` names."""
     return _TASKS.get(setting(config, "problem_type", Literal[tuple(_TASKS)]))
 
 
@@ -90,14 +90,14 @@ def transformers_hints(config: dict[str, Any]) -> Hints:
     if activation not in _ACTIVATIONS:
         raise ValueError(f"hidden_act {activation!r} is not one of {', '.join(_ACTIVATIONS)}")
     v2 = swin["model_type"] == "swinv2"
-    task = "".join(config.get("architectures") or ())
+    model_class = "".join(config.get("architectures") or ())
+    classifier = model_class.endswith("ForImageClassification")
     names = {index: str(name) for index, name in setting(config, "id2label", dict[int, Any], {}).items()}
-    if sorted(names) != list(range(len(names))) and task.endswith("ForImageClassification"):
+    if classifier and sorted(names) != list(range(len(names))):
         raise ValueError("the indices of id2label do not count from 0 without gaps")
     size = setting(swin, "image_size", Size, (224, 224))
-    classifier = task.endswith("ForImageClassification")
     return Hints(
-        dialect="huggingface-backbone" if not v2 and (nested or task.endswith("Backbone")) else None,
+        dialect="huggingface-backbone" if not v2 and (nested or model_class.endswith("Backbone")) else None,
         size=size,
         built_for=size if v2 else None,
         window=(setting(swin, "window_size", int, 7),),

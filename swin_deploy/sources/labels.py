@@ -1,4 +1,7 @@
-"""Class names from a user's file."""
+"""Reads class names from a user's file: JSON, a printed Python list or dict, or lines of text.
+
+A line may hold a class index beside the name. Numbers that are part of the names, as in "grade 1", are kept.
+"""
 
 from __future__ import annotations
 
@@ -13,80 +16,124 @@ from swin_deploy.support.textfiles import read_text
 
 _INDEX = r"""["']?(?P<index>\d{1,9})(?:\.0+)?["']?"""
 _COLUMN = r"\s*(?:[,;=|\t]|(?<!\d):|:(?!\d))\s*"
-_FIRST, _LAST = "{index}(?:{gap})(?P<name>.+)", "(?P<name>.+?)(?:{gap}){index}"
-# An index before or after the name, and whether more than a space parts the two.
-_FORMS = [
-    (re.compile(pattern.format(index=_INDEX, gap=gap)), gap != r"\s+")
-    for pattern, gap in ((_FIRST, rf"{_COLUMN}|[.)]\s+|\s+-\s+"), (_LAST, _COLUMN), (_FIRST, r"\s+"), (_LAST, r"\s+"))
-]
+_LIST_MARK = r"[.)]\s+|\s+-\s+"
+# An index and a name with a separator between them, as in "0,cat", "0. cat" or "cat: 0".
+_SEPARATED_FORMS = (
+    re.compile(rf"{_INDEX}(?:{_COLUMN}|{_LIST_MARK})(?P<name>.+)"),
+    re.compile(rf"(?P<name>.+?)(?:{_COLUMN}){_INDEX}"),
+)
+# With only a space between them, as in "0 cat" or "cat 0", the number could also be part of the name.
+_SPACED_FORMS = (re.compile(rf"{_INDEX}\s+(?P<name>.+)"), re.compile(rf"(?P<name>.+?)\s+{_INDEX}"))
+_NUMBER_COLUMN = re.compile(rf"(^|[,;\t]){_INDEX}[,;\t]|[,;\t][\d.eE+]+$")
 _HEADER = re.compile(r"^[,;]|\b(id|idx|index|number|label|class|name|category)s?\b", re.IGNORECASE)
 _LONGEST = 1000
-_AS_JSON = "or, if the numbers are part of the names, give a JSON list"
+
+# The lines that are not empty, each with its number in the file.
+_Lines = list[tuple[int, str]]
 
 
 def read_labels(path: Path) -> tuple[str, ...]:
-    """Read one name a line, with or without its index, or a list or map in JSON."""
+    """Read one name from each line, with or without its index, or a list or map in JSON."""
     suffix = path.suffix.lower()
-    return read_text(path, lambda text: _from_json(text) if suffix == ".json" else _from_text(text, suffix == ".csv"))
+    if suffix == ".json":
+        return read_text(path, _from_json)
+    return read_text(path, lambda text: _from_text(text, is_csv=suffix == ".csv"))
 
 
-def _from_text(text: str, table: bool) -> tuple[str, ...]:
+def _from_text(text: str, is_csv: bool) -> tuple[str, ...]:
     if "\0" in text:
         raise ValueError("it holds NUL characters, so it is not UTF-8 text")
     if re.match(r"""\s*(\{\s*["'\d]|\[\s*["'])""", text):  # A printed dict or list.
         return _from_object(ast.literal_eval(text.strip()))
-    # A spreadsheet pads its rows with empty cells.
-    stripped = (line.rstrip(",; \t").strip() if table else line.strip() for line in text.split("\n"))
-    lines = [(number, line) for number, line in enumerate(stripped, 1) if line]
-    if long := next((number for number, line in lines if len(line) > _LONGEST), None):
-        raise ValueError(f"line {long} has more than {_LONGEST} characters, so it is not one name")
-    failure = None
-    for columns in (True, False):
-        readings: set[tuple[str, ...] | None] = set()
-        for form in (form for form, own in _FORMS if own == columns):
-            try:
-                readings |= {_indexed(lines, form, columns)} - {None}
-            except ValueError as error:
-                failure = failure or error
-        if len(readings) > 1:
-            raise ValueError("either column could hold the indices; give a JSON list of the names")
-        if names := next(iter(readings), None):
-            return names
-        if failure:
-            raise failure
-    if 2 * sum(bool(re.search(rf"(^|[,;\t]){_INDEX}[,;\t]|[,;\t][\d.eE+]+$", line)) for _, line in lines) > len(lines):
+    lines = _numbered_lines(text, is_csv)
+    if names := _by_index(lines, _SEPARATED_FORMS) or _by_index(lines, _SPACED_FORMS):
+        return names
+    with_numbers = [line for _, line in lines if _NUMBER_COLUMN.search(line)]
+    if len(with_numbers) > len(lines) / 2:
         raise ValueError("it has numbers in a column; keep only a column of names and one of whole indices")
-    return tuple(_unquoted(line) if table else line for _, line in lines)
+    return tuple(_unquoted(line) if is_csv else line for _, line in lines)
 
 
-def _indexed(lines: list[tuple[int, str]], form: re.Pattern[str], columns: bool) -> tuple[str, ...] | None:
-    """The names by index if the lines have this form, or None if they have another."""
-    if lines and (not form.fullmatch(first := lines[0][1]) or first[0] in ",;") and re.search(r"[\s,;]", first):
-        lines = lines[bool(_HEADER.search(re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", first))) :]
+def _numbered_lines(text: str, is_csv: bool) -> _Lines:
+    lines = []
+    for number, raw_line in enumerate(text.split("\n"), 1):
+        # A spreadsheet pads its rows with empty cells.
+        line = raw_line.rstrip(",; \t").strip() if is_csv else raw_line.strip()
+        if len(line) > _LONGEST:
+            raise ValueError(f"line {number} has more than {_LONGEST} characters, so it is not one name")
+        if line:
+            lines.append((number, line))
+    return lines
+
+
+def _by_index(lines: _Lines, forms: Sequence[re.Pattern[str]]) -> tuple[str, ...] | None:
+    """The names in the order of their indices, or None if the lines have none of these forms."""
+    readings = set()
+    failures = []
+    for form in forms:
+        try:
+            if names := _read_form(lines, form):
+                readings.add(names)
+        except ValueError as error:
+            failures.append(error)
+    if len(readings) > 1:
+        raise ValueError("either column could hold the indices; give a JSON list of the names")
+    if readings:
+        return readings.pop()
+    if failures:
+        raise failures[0]
+    return None
+
+
+def _read_form(lines: _Lines, form: re.Pattern[str]) -> tuple[str, ...] | None:
+    """The names in the order of their indices, or None if most lines do not have this form."""
+    if lines and _is_header(lines[0][1], form):
+        lines = lines[1:]
     matches = {number: form.fullmatch(line) for number, line in lines}
     pairs = [(int(match["index"]), _unquoted(match["name"])) for match in matches.values() if match]
-    if not columns:
-        # "grade 1" and "grade 2", or "Mazda 3" and "Mazda 6", are names with a number in them.
-        alike, numbers = len({name.rstrip("s") for _, name in pairs}) == 1, sorted({index for index, _ in pairs})
-        counts = numbers == list(range(1, len(lines) + 1)) or (numbers[:1] == [0] and len(numbers) == len(lines))
-        if alike or not counts:
-            return None
-    if not pairs or 2 * len(pairs) < len(lines):
+    if not pairs or len(pairs) < len(lines) / 2:
         return None
-    if bare := next((number for number, match in matches.items() if not match), None):
-        raise ValueError(f"line {bare} has no class index and others have; add it {_AS_JSON}")
+    if form in _SPACED_FORMS and not _numbers_are_indices(pairs, len(lines)):
+        return None
+    for number, match in matches.items():
+        if not match:
+            raise ValueError(
+                f"line {number} has no class index, but other lines do; add one, or give a JSON list if the numbers "
+                "are part of the names"
+            )
     return _in_order(pairs)
+
+
+def _is_header(line: str, form: re.Pattern[str]) -> bool:
+    """Whether a first line holds column titles, such as "ClassId,SignName"."""
+    is_entry = form.fullmatch(line) and line[0] not in ",;"
+    if is_entry or not re.search(r"[\s,;]", line):
+        return False
+    words = re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", line)
+    return bool(_HEADER.search(words))
+
+
+def _numbers_are_indices(pairs: Sequence[tuple[int, str]], line_count: int) -> bool:
+    """False for names that have a number in them, such as "grade 1" and "grade 2", or "Mazda 3" and "Model 3"."""
+    if len({name.rstrip("s") for _, name in pairs}) == 1:
+        return False
+    numbers = sorted({index for index, _ in pairs})
+    counts_from_one = numbers == list(range(1, line_count + 1))
+    return counts_from_one or (numbers[0] == 0 and len(numbers) == line_count)
 
 
 def _in_order(pairs: Sequence[tuple[int, str]]) -> tuple[str, ...]:
     names = dict(pairs)
-    if (absent := next((index for index in range(len(pairs)) if index not in names), None)) is not None:
-        raise ValueError(f"its class indices do not count from 0 without gaps or repeats: {absent} is missing")
+    for index in range(len(pairs)):
+        if index not in names:
+            raise ValueError(f"its class indices do not count from 0 without gaps or repeats: {index} is missing")
     return tuple(names[index] for index in range(len(pairs)))
 
 
 def _unquoted(name: str) -> str:
-    quoted = re.fullmatch(r"""(["'])(.*)\1,?""", name := name.strip())
+    """Remove the quotes around a CSV cell, inside which a quote is written twice."""
+    name = name.strip()
+    quoted = re.fullmatch(r"""(["'])(.*)\1,?""", name)
     return quoted[2].replace(quoted[1] * 2, quoted[1]) if quoted else name
 
 
@@ -100,6 +147,7 @@ def _from_json(text: str) -> tuple[str, ...]:
 
 
 def _from_object(names: Any) -> tuple[str, ...]:
+    """Read a list of names, a map from index to name or the reverse, or a transformers config that holds one."""
     if isinstance(names, dict):
         names = next((names[key] for key in ("id2label", "label2id") if isinstance(names.get(key), dict)), names)
         # imagenet_class_index.json has a synset before each name.

@@ -9,14 +9,19 @@ import numpy as np
 import torch
 
 from swin_deploy.errors import InputError
-from swin_deploy.sources.heads import NECK_PARTS, read_head
+from swin_deploy.sources.heads import NECK_PARTS, Head, read_head
 from swin_deploy.values.checkpoint import HeadProblem
 from swin_deploy.values.spec import Arrays, block_name, merge_name, stage_name
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Key patterns of one family. `outer` maps whole layers; `block` and `merge` capture indices."""
+    """How one family of libraries names a Swin's tensors.
+
+    `stem` is the name of the patch embedding's convolution. `trunk` matches any name that must belong to the Swin.
+    `block`, `merge` and `output_norm` match the names inside those layers, and capture their indices and the rest of
+    the name. `outer` maps the remaining layers to our names.
+    """
 
     name: str
     stem: str
@@ -65,12 +70,12 @@ _LAYOUTS = (
         trunk=r"features\.\d",
         block=r"features\.(\d*[13579])\.(\d+)\.(.+)",
         merge=r"features\.(\d*[2468])\.(.+)",
-        output_norm=r"(?!)",
+        output_norm=r"(?!)",  # It has none, and this matches nothing.
         outer={"features.0.2": "stem.norm", "norm": "norm"},
     ),
 )
 
-# Inside a block no spelling means two things, so one table serves every library.
+# Inside a block no name means two things, so one table serves every library. "@" stands for the attention module.
 _ATTENTION = re.compile(r"^(attn\.w_msa|attn|attention\.self|attention)\.")
 _BLOCK_PARTS = {
     "norm1": ("norm1", "layernorm_before"),
@@ -103,10 +108,11 @@ _OTHER_ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Translation:
-    """The Swin found in a state dict.
+    """The Swin that was found in a state_dict, with its tensors renamed.
 
-    `arrays` has our names, and still holds the `coords` and `mask` buffers. `native` has the library's
-    names less the prefix. `late_merges` means that each merge was filed under the stage after it.
+    `arrays` has our names, and still holds the `coords` and `mask` buffers. `native` has the library's names, without
+    the `prefix` of any wrapper. `late_merges` says that the library stores each patch merging in the stage after it.
+    `head_key` and `neck_key` are the checkpoint's names for the head and for the norm before it.
     """
 
     layout: str
@@ -123,45 +129,59 @@ class Translation:
 def translate(tensors: dict[str, torch.Tensor], head: str | None = None, judged: bool = False) -> Translation:
     """Find the Swin under whatever prefixes it has, and rename its tensors. `head` names the head's layer.
 
-    A head in doubt is left out, unless the user's own module is there for it to be `judged` by.
+    If other tensors might run before the head, the head is left out. It is kept if `judged` says that the gate has
+    the user's own module as its reference, since wrong logits would then fail.
     """
     layout, prefix = _find_stem(tensors)
     # Heads and output norms may sit beside the trunk, one level up.
     parent = re.sub(r"[^.]+\.$", "", prefix)
-    keys = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix)}
-    for key in tensors:
-        # MaskFormer numbers these norms from 0, where other models name the stage.
-        if match := re.fullmatch(rf"{re.escape(parent)}hidden_states_norms\.(stage)?(\d)\.(\w+)", key):
-            keys[f"hidden_states_norms.stage{int(match[2]) + (not match[1])}.{match[3]}"] = key
-    merges = {int(match[1]) for key in keys if (match := re.fullmatch(layout.merge, key))}
+    full_keys = _keys_inside(tensors, prefix, parent)
+    merges = {int(match[1]) for key in full_keys if (match := re.fullmatch(layout.merge, key))}
     late_merges = layout.name in ("microsoft", "openmmlab") and min(merges, default=0) == 1
 
-    names = {}
-    for key, full in keys.items():
+    our_names = {}
+    for key, full_key in full_keys.items():
         if name := _rename(key, layout, late_merges):
-            # Early mmpretrain files call the last stage's norm just `norm`.
-            last = layout.name == "openmmlab" and name.startswith("norm.")
-            names[key] = f"{stage_name(len(merges))}.{name}" if last else name
+            if layout.name == "openmmlab" and name.startswith("norm."):
+                name = f"{stage_name(len(merges))}.{name}"  # Early mmpretrain files call the last stage's norm `norm`.
+            our_names[key] = name
         elif not _IGNORED.search(key) and re.match(layout.trunk, key):
-            raise InputError(f"{full} is not part of Swin V1 or V2. To trace modified blocks, use --outputs model.")
-    used = {keys[key] for key in names} | set(filter(_IGNORED.search, tensors))
+            raise InputError(f"{full_key} is not part of Swin V1 or V2. To trace modified blocks, use --outputs model.")
+    used = {full_keys[key] for key in our_names} | set(filter(_IGNORED.search, tensors))
     rest = {key: tensor for key, tensor in tensors.items() if key not in used}
-    width = len(tensors[keys[f"{layout.stem}.weight"]]) << len(merges)
-    found = read_head(rest, prefix, parent, width, "norm.weight" in names.values(), head)
-    head, neck = (found.layer, found.neck) if judged or not found.problem else (None, None)
-    parts = {f"{head}.{leaf}": f"head.{leaf}" for leaf in ("weight", "bias")}
-    parts |= {f"{neck}.{theirs}": f"neck.{ours}" for theirs, ours in NECK_PARTS.items()}
-    for key in parts.keys() & rest.keys():
-        keys[parts[key]], names[parts[key]] = key, parts[key]
-        del rest[key]
-    rest.pop(f"{neck}.num_batches_tracked", None)
 
-    native = {key: tensors[keys[key]] for key in names}
+    last_width = len(tensors[full_keys[f"{layout.stem}.weight"]]) * 2 ** len(merges)
+    found = read_head(rest, prefix, parent, last_width, "norm.weight" in our_names.values(), head)
+    if found.problem and not judged:
+        found = Head(problem=found.problem)
+    head_names = {f"{found.layer}.{leaf}": f"head.{leaf}" for leaf in ("weight", "bias")}
+    head_names |= {f"{found.neck}.{theirs}": f"neck.{ours}" for theirs, ours in NECK_PARTS.items()}
+    for full_key, name in head_names.items():
+        if full_key in rest:
+            full_keys[name] = full_key
+            our_names[name] = name
+            del rest[full_key]
+    rest.pop(f"{found.neck}.num_batches_tracked", None)
+
+    native = {key: tensors[full_keys[key]] for key in our_names}
     for key, tensor in native.items():
         if not tensor.is_floating_point():
-            raise InputError(f"{keys[key]} holds {tensor.dtype}. Give the unquantised checkpoint.")
-    arrays = {names[key]: tensor.detach().to("cpu", torch.float32).numpy() for key, tensor in native.items()}
-    return Translation(layout.name, prefix, arrays, native, tuple(rest), late_merges, head, neck, found.problem)
+            raise InputError(f"{full_keys[key]} holds {tensor.dtype}. Give the unquantised checkpoint.")
+    arrays = {our_names[key]: tensor.detach().to("cpu", torch.float32).numpy() for key, tensor in native.items()}
+    return Translation(
+        layout.name, prefix, arrays, native, tuple(rest), late_merges, found.layer, found.neck, found.problem
+    )
+
+
+def _keys_inside(tensors: dict[str, torch.Tensor], prefix: str, parent: str) -> dict[str, str]:
+    """Map each key of the trunk, without its prefix, to the full key. Output norms beside the trunk are included."""
+    full_keys = {key.removeprefix(prefix): key for key in tensors if key.startswith(prefix)}
+    for key in tensors:
+        if match := re.fullmatch(rf"{re.escape(parent)}hidden_states_norms\.(stage)?(\d)\.(\w+)", key):
+            # MaskFormer numbers these norms from 0, while other models call them stage1 to stage4.
+            stage = int(match[2]) if match[1] else int(match[2]) + 1
+            full_keys[f"hidden_states_norms.stage{stage}.{match[3]}"] = key
+    return full_keys
 
 
 def stem_prefixes(tensors: dict[str, torch.Tensor]) -> list[str]:
@@ -171,6 +191,7 @@ def stem_prefixes(tensors: dict[str, torch.Tensor]) -> list[str]:
 
 
 def _find_stem(tensors: dict[str, torch.Tensor]) -> tuple[Layout, str]:
+    """The layout and the prefix of the one Swin among the tensors."""
     for variant, pattern in _OTHER_ARCHITECTURES.items():
         if any(re.search(pattern, key) for key in tensors):
             raise InputError(f"This is {variant}, which is not supported. Give a Swin V1 or V2.")
@@ -210,17 +231,24 @@ def _lookup(key: str, table: dict[str, str]) -> str | None:
 
 
 def _rename(key: str, layout: Layout, late_merges: bool) -> str | None:
+    """Our name for a tensor of the trunk, or None if it has none."""
+    # torchvision numbers the stem, the stages and the merges between them in one sequence.
     sequential = layout.name == "torchvision"
     if match := re.fullmatch(layout.block, key):
         part = _lookup(_ATTENTION.sub("@", match[3]), _BLOCK_NAMES)
         stage = int(match[1]) // 2 if sequential else int(match[1])
-        return part and f"{block_name(stage, int(match[2]))}.{part}"
+        return f"{block_name(stage, int(match[2]))}.{part}" if part else None
     if match := re.fullmatch(layout.merge, key):
         part = _lookup(match[2], {"norm": "norm", "reduction": "reduction"})
-        stage = int(match[1]) // 2 - 1 if sequential else int(match[1]) - late_merges
-        return part and f"{merge_name(stage)}.{part}"
+        stage = int(match[1])
+        if sequential:
+            stage = stage // 2 - 1
+        elif late_merges:
+            stage -= 1
+        return f"{merge_name(stage)}.{part}" if part else None
     if match := re.fullmatch(layout.output_norm, key):
-        return f"{stage_name(int(match[1]) - (layout.name == 'huggingface'))}.norm.{match[2]}"
+        first_index = 1 if layout.name == "huggingface" else 0
+        return f"{stage_name(int(match[1]) - first_index)}.norm.{match[2]}"
     return _lookup(key, layout.outer | {layout.stem: "stem.proj"})
 
 

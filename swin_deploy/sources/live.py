@@ -15,13 +15,13 @@ from swin_deploy.values.spec import Activation, Pooling
 
 
 def module_hints(module: nn.Module, found: Translation) -> Hints:
-    """Ask the module for what its state dict leaves unsaid."""
+    """Read the settings that a module has as attributes, and that its state_dict lacks."""
     neck = module.get_submodule(found.neck_key) if found.neck_key else None
     return _trunk_hints(module, found) | Hints(neck_eps=getattr(neck, "eps", None), pooling=_pooling(module, found))
 
 
 def _pooling(module: nn.Module, found: Translation) -> Pooling | None:
-    """That of the pooling layer beside the head. A forward pass that pools by itself shows nothing."""
+    """The kind of the pooling layer beside the head. None if there is no such layer, as when `forward` pools."""
     if not found.head_key:
         return None
     kinds: set[Pooling | None] = set()
@@ -37,8 +37,8 @@ def _trunk_hints(module: nn.Module, found: Translation) -> Hints:
     trunk: Any = module.get_submodule(found.prefix.rstrip("."))
     if found.layout == "huggingface":
         owner = module.get_submodule(found.prefix.rstrip(".").rpartition(".")[0])
-        task = type(owner if hasattr(owner, "config") else trunk).__name__
-        return transformers_hints(trunk.config.to_dict() | {"architectures": [task]})
+        model_class = type(owner if hasattr(owner, "config") else trunk).__name__
+        return transformers_hints(trunk.config.to_dict() | {"architectures": [model_class]})
 
     attentions = [part for part in trunk.modules() if hasattr(part, "qkv") and hasattr(part, "window_size")]
     eps = next((part.eps for part in trunk.modules() if isinstance(part, nn.LayerNorm)), None)
@@ -57,23 +57,30 @@ def _trunk_hints(module: nn.Module, found: Translation) -> Hints:
 
 def _timm_hints(trunk: Any, known: Hints) -> Hints:
     blocks = [stage.blocks[0] for stage in trunk.modules() if hasattr(stage, "blocks")]
-    # A window that spans the whole map may have shrunk; the first stage's is then the configured one.
-    sides = [max(block.window_size) for block in blocks]
-    shrunk = [max(block.input_resolution) <= side for block, side in zip(blocks, sides, strict=True)]
+    first_side = max(blocks[0].window_size)
+    windows = []
+    for block in blocks:
+        side = max(block.window_size)
+        # A window that spans the whole map may have shrunk to fit. The first stage's is then the configured one.
+        may_have_shrunk = max(block.input_resolution) <= side
+        windows.append(max(side, first_side) if may_have_shrunk else side)
     flexible = not getattr(trunk.patch_embed, "strict_img_size", True)
     return Hints(
         dialect="timm-always-partition" if getattr(blocks[0], "always_partition", False) else "timm",
         built_for=known.size if flexible else None,
-        window=tuple(max(side, sides[0]) if cut else side for side, cut in zip(sides, shrunk, strict=True)),
+        window=tuple(windows),
         pretrained_window=tuple(getattr(block.attn, "pretrained_window_size", (0,))[0] for block in blocks),
         preprocessing=timm_preprocessing(getattr(trunk, "pretrained_cfg", None) or {}),
     )
 
 
 def _activation(trunk: nn.Module) -> Activation | None:
+    """The MLPs' activation. V2's position bias has a ReLU of its own, in `cpb_mlp`, which does not count."""
     kinds = {type(part).__name__: part for name, part in trunk.named_modules() if "cpb_mlp" not in name}
     if "GELUTanh" in kinds or getattr(kinds.get("GELU"), "approximate", "") == "tanh":
         return "gelu-tanh"
     if "GELU" in kinds:
         return "gelu"
-    return "silu" if "SiLU" in kinds else "relu" if "ReLU" in kinds else None
+    if "SiLU" in kinds:
+        return "silu"
+    return "relu" if "ReLU" in kinds else None

@@ -23,20 +23,27 @@ def yaml_hints(path: Path) -> Hints:
 
     def parse(text: str) -> Hints:
         config = _with_bases(text, path.parent, _MAX_BASES)
-        hints, model = config_hints(config), setting(config, "MODEL", dict, {})
-        others = (setting(config, key, Any) for key in ("DATA.IMG_SIZE", "DATA.INTERPOLATION", "TEST.CROP"))
-        if not (model.get("SWIN") or model.get("SWINV2")) and all(value is None for value in others):
-            raise ValueError(
-                "it sets nothing of MODEL.SWIN, MODEL.SWINV2, DATA.IMG_SIZE, DATA.INTERPOLATION or TEST.CROP"
-            )
-        for key in config.keys() & (_SWIN_KEYS | {"SWIN", "SWINV2", "IMG_SIZE", "CROP"}) | (model.keys() & _SWIN_KEYS):
-            raise ValueError(f"{key} is outside its section, so check the indentation")
+        hints = config_hints(config)
+        _check_sections(config)
         return hints
 
     return read_text(path, parse)
 
 
+def _check_sections(config: dict[str, Any]) -> None:
+    """Refuse a file whose settings would be ignored, as they are when the indentation is wrong."""
+    model = setting(config, "MODEL", dict, {})
+    others = (setting(config, key, Any) for key in ("DATA.IMG_SIZE", "DATA.INTERPOLATION", "TEST.CROP"))
+    if not (model.get("SWIN") or model.get("SWINV2")) and all(value is None for value in others):
+        raise ValueError("it sets nothing of MODEL.SWIN, MODEL.SWINV2, DATA.IMG_SIZE, DATA.INTERPOLATION or TEST.CROP")
+    misplaced = config.keys() & {*_SWIN_KEYS, "SWIN", "SWINV2", "IMG_SIZE", "CROP"}
+    misplaced |= model.keys() & _SWIN_KEYS
+    if misplaced:
+        raise ValueError(f"{min(misplaced)} is outside its section, so check the indentation")
+
+
 def _with_bases(text: str, folder: Path, depth: int) -> dict[str, Any]:
+    """Parse a config, and merge it over its BASE files, which may nest `depth` deep."""
     config = yaml.safe_load(text)
     if not isinstance(config, dict) or not {"MODEL", "DATA", "TEST", "BASE"} & config.keys():
         raise ValueError("it has no MODEL or DATA section, so it is not a Microsoft Swin config")
@@ -61,11 +68,12 @@ def config_hints(config: Mapping[str, Any]) -> Hints:
     kind = setting(config, "MODEL.TYPE", str, "swinv2" if "SWINV2" in model and "SWIN" not in model else "swin")
     if kind not in ("swin", "swinv2"):
         raise ValueError(f"MODEL.TYPE is {kind!r}, and only 'swin' and 'swinv2' are supported")
-    section, other = f"MODEL.{kind.upper()}", "SWIN" if kind == "swinv2" else "SWINV2"
+    section = f"MODEL.{kind.upper()}"
+    other = "SWIN" if kind == "swinv2" else "SWINV2"
     if unknown := sorted(map(str, setting(config, section, dict, {}).keys() - _SWIN_KEYS)):
         raise ValueError(f"{section}.{unknown[0]} is not a setting of Microsoft's Swin")
     if model.get(other) and not model.get(kind.upper()):
-        raise ValueError(f"MODEL.TYPE is {kind!r}, and the settings are under MODEL.{other}")
+        raise ValueError(f"MODEL.TYPE is {kind!r}, but the settings are under MODEL.{other}")
 
     def swin(key: str, type_: Any) -> Any:
         return setting(config, f"{section}.{key}", type_)

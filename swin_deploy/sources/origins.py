@@ -1,10 +1,10 @@
-"""Whatever the user names as a model, opened: its tensors with any adapter merged, and where its configs lie."""
+"""Opens whatever the user names as a model: a module, a function, a file, a folder, a hub name or an adapter."""
 
 from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,12 @@ from swin_deploy.values.options import Overrides
 
 @dataclass(frozen=True)
 class Origin:
-    """Where two `folders` have a config, the later one wins. `new_head` means that the first one's labels are stale."""
+    """An opened source: its tensors with any adapter merged, and where they came from.
+
+    `folders` are searched for config files: the base model's, and then the adapter's, which wins. `new_head` says that
+    the adapter replaced the head, so the base model's labels no longer apply. For a live model, `original` is the
+    user's module, and `module` is that with its adapters merged.
+    """
 
     name: str
     kind: SourceKind
@@ -36,7 +41,7 @@ class Origin:
 
 
 def open_source(source: object, overrides: Overrides, run_code: bool) -> Origin:
-    """Only with `run_code` may the source name a function. No manifest or config ever gets that."""
+    """Open a source. It may name a function only with `run_code`, which is never set for a name read from a file."""
     if isinstance(source, nn.Module):
         origin = _live(f"<live {type(source).__name__}>", "live", source)
     elif not isinstance(source, (str, os.PathLike)):
@@ -56,7 +61,8 @@ def open_source(source: object, overrides: Overrides, run_code: bool) -> Origin:
 def _live(name: str, kind: SourceKind, original: nn.Module) -> Origin:
     module = adapters.merged_module(original)
     tensors = {key: value for key, value in module.state_dict().items() if hasattr(value, "is_floating_point")}
-    if any(map(parametrize.is_parametrized, module.modules())):  # Such as weight_norm. Reading one may update it.
+    if any(map(parametrize.is_parametrized, module.modules())):
+        # Compute weights such as weight_norm's, on a copy, because reading one can update the module's state.
         tensors = {key: tensor for key, tensor in tensors.items() if ".parametrizations." not in key}
         for owner, part in copy.deepcopy(module).eval().named_modules():
             tensors |= {f"{owner}.{key}": getattr(part, key).detach() for key in getattr(part, "parametrizations", ())}
@@ -64,42 +70,67 @@ def _live(name: str, kind: SourceKind, original: nn.Module) -> Origin:
 
 
 def _stored(name: str, overrides: Overrides) -> Origin:
+    """Open a file, folder or hub name."""
     guesses: list[str] = []
-    path, local = files.locate(name, overrides.revision, guesses), _local(name)
-    folder, base = path.parent, None
-    adapter = next(filter(Path.is_file, (folder / file for file in files.ADAPTER_NAMES)), None)
-    if adapter and path.name not in (*files.ADAPTER_NAMES, *files.STANDARD_NAMES):
-        guesses.append(f"{adapter.name} is not for {path.name}; if it is, name it as the model and this file as --base")
-        adapter = None
-    elif not adapter and path.name in files.STANDARD_NAMES and (folder / files.ADAPTER_CONFIG).exists():
-        raise InputError(f"{folder} has {files.ADAPTER_CONFIG} and no adapter_model file. Copy the whole folder.")
-    if adapter:
+    path = files.locate(name, overrides.revision, guesses)
+    folder = path.parent
+    base = None
+    new_head = False
+    if adapter := _adapter_of(path, guesses):
         settings = adapters.read_config(folder / files.ADAPTER_CONFIG)
-        beside = next(filter(Path.is_file, (folder / file for file in files.STANDARD_NAMES)), None)
-        if beside and not overrides.base:
-            path = beside
-            guesses.append(f"the adapter is not yet merged into the {beside.name} beside it (--base)")
-        else:
-            base = overrides.base or _named_base(settings, folder)
-            path = files.locate(base, None if overrides.base else settings.get("revision"), guesses)
-            if path.name in files.ADAPTER_NAMES:
-                raise InputError(f"The adapter's base, {base}, is itself an adapter. Merge that one first.")
-    contents, new_head = files.read(path, overrides.weights), False
-    if adapter:
+        path, base = _locate_base(folder, settings, overrides, guesses)
+        contents = files.read(path, overrides.weights)
         tensors, new_head = adapters.merged_tensors(contents.tensors, files.read(adapter, None).tensors, settings)
         contents = replace(contents, tensors=tensors)
+    else:
+        contents = files.read(path, overrides.weights)
+    local = _local(name)
     return Origin(
         local or name,
         "path" if local else "hub",
         replace(contents, guesses=(*contents.guesses, *guesses)),
         tuple(dict.fromkeys((path.parent, folder))),
-        revision=None if local else folder.name,
-        base=base and (_local(base) or base),
+        revision=None if local else folder.name,  # The hub's cache names each folder after its commit.
+        base=base,
         new_head=new_head and path.parent != folder,
     )
 
 
+def _adapter_of(weights: Path, guesses: list[str]) -> Path | None:
+    """The adapter's file, if `weights` is one or has one beside it."""
+    folder = weights.parent
+    adapter = _first_file(folder, files.ADAPTER_NAMES)
+    if adapter and weights.name not in (*files.ADAPTER_NAMES, *files.STANDARD_NAMES):
+        guesses.append(
+            f"{adapter.name} is not for {weights.name}; if it is, give the adapter as --model and this file as --base"
+        )
+        return None
+    if not adapter and weights.name in files.STANDARD_NAMES and (folder / files.ADAPTER_CONFIG).exists():
+        raise InputError(f"{folder} has {files.ADAPTER_CONFIG} and no adapter_model file. Copy the whole folder.")
+    return adapter
+
+
+def _locate_base(
+    folder: Path, settings: dict[str, Any], overrides: Overrides, guesses: list[str]
+) -> tuple[Path, str | None]:
+    """The weights that the adapter in `folder` belongs to, and their source's name if they are not in that folder."""
+    beside = _first_file(folder, files.STANDARD_NAMES)
+    if beside and not overrides.base:
+        guesses.append(f"the adapter is not yet merged into the {beside.name} beside it (--base)")
+        return beside, None
+    base = overrides.base or _named_base(settings, folder)
+    path = files.locate(base, None if overrides.base else settings.get("revision"), guesses)
+    if path.name in files.ADAPTER_NAMES:
+        raise InputError(f"The adapter's base, {base}, is itself an adapter. Merge that one first.")
+    return path, _local(base) or base
+
+
+def _first_file(folder: Path, names: Sequence[str]) -> Path | None:
+    return next((folder / name for name in names if (folder / name).is_file()), None)
+
+
 def _local(name: str) -> str | None:
+    """The absolute path, if a source's name is a path that exists."""
     path = os.path.expanduser(name)
     return os.path.abspath(path) if os.path.exists(path) else None
 

@@ -1,4 +1,4 @@
-"""The preprocessing, after the user's flags."""
+"""Applies the user's flags to the preprocessing that a source states."""
 
 from __future__ import annotations
 
@@ -21,18 +21,17 @@ PIXEL_SETTINGS = {
     "shortest_edge",
     "longest_edge",
 }
-# A mean or deviation may pass 1 by a little. One on a scale of 0 to 255 passes this.
+# A mean or standard deviation may be a little above 1. A larger one than this is on a scale of 0 to 255.
 _LARGEST_STATISTIC = 2
 
 
 def overridden(stated: Preprocessing, channels: int, overrides: Overrides, guesses: list[str]) -> Preprocessing:
+    """Apply the flags, and give each channel a mean and a standard deviation. Any guess is added to `guesses`."""
     given = overrides.model_dump(include=PIXEL_SETTINGS, exclude_none=True)
     if "crop_fraction" in given:
-        cropping = stated.resize in ("squash-crop", "border")
-        given |= {
-            "resize": given.get("resize", stated.resize if cropping else "crop"),
-            "width_fraction": None,
-        }
+        # A crop fraction needs a resize that crops, and applies to both sides.
+        given.setdefault("resize", stated.resize if stated.resize in ("squash-crop", "border") else "crop")
+        given["width_fraction"] = None
     result = replace(stated, **given)
     for name in ("mean", "std"):
         values = getattr(result, name)
@@ -43,7 +42,7 @@ def overridden(stated: Preprocessing, channels: int, overrides: Overrides, guess
         if max(map(abs, values)) > _LARGEST_STATISTIC:
             raise InputError(
                 f"The {name} {', '.join(f'{value:g}' for value in values)} is not on a scale of 0 to 1. "
-                f"Give --{name} divided by 255, or by the --full-scale of deeper images."
+                f"Give --{name} divided by 255, or by --full-scale for images with more than 8 bits."
             )
         if len(values) == channels:
             continue

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from typing import Any, get_args
 
 from swin_deploy.sources.hints import Hints
@@ -11,96 +12,162 @@ from swin_deploy.values.guesses import Guess
 from swin_deploy.values.options import parse_size
 from swin_deploy.values.spec import Interpolation, Preprocessing, ResizeMode, Size
 
-# These classes do only what their keys say. The second group reads a lone number as the shorter side.
+# A family is a processor's class name without "ImageProcessor". These families do only what their keys say.
+# The first group reads a single number as both sides, and the second as the shorter side.
 _SQUARE = ("ViT", "DeiT", "Beit", "Segformer", "Siglip", "Blip", "")
 _SHORT_SIDE = ("Bit", "CLIP", "ConvNext", "MobileNetV1", "MobileNetV2")
+# The `do_...` keys that we reproduce or that do not change the pixels, and other keys that do change them.
 _KNOWN_STEPS = ("resize", "center_crop", "rescale", "normalize", "convert_rgb", "reduce_labels", "convert_annotations")
 _OTHER_STEPS = ("size_divisor", "keep_aspect_ratio", "rescale_offset", "include_top")
 # From this size on, ConvNeXt's processor squashes and ignores its crop_pct.
 _CONVNEXT_SQUASHES = 384
 _OWN_SHAPE = "keeps each image's own shape"
 
+# What a family normalises with when its file does not say. Any other family uses 0.5 for both.
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_OPENAI = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862954, 0.26130258, 0.27577711]}
+_DEFAULT_STATISTICS = {
+    **dict.fromkeys(("Segformer", "MaskFormer", "Mask2Former", "OneFormer"), _IMAGENET),
+    **dict.fromkeys(("Detr", "ConditionalDetr", "DeformableDetr", "GroundingDino"), _IMAGENET),
+    **dict.fromkeys(("Bit", "Blip", "CLIP"), _OPENAI),
+}
+
+
+@dataclass(frozen=True)
+class _Resize:
+    """How a processor brings an image to the model's size, in our terms.
+
+    `kept` holds the shares of the height and the width that the crop keeps. `inexact` describes anything that the
+    processor does and this resize does not.
+    """
+
+    size: Size | None
+    mode: ResizeMode
+    kept: tuple[float, float] = (1, 1)
+    inexact: str | None = None
+
 
 def processor_hints(config: dict[str, Any]) -> Hints:
-    """The processor's size wins over the config's, which fine-tuning at another size leaves as it was."""
+    """Read an image processor's config. Its size wins over the model's config, which fine-tuning does not update."""
     name = setting(config, "image_processor_type", str) or setting(config, "feature_extractor_type", str, "")
     family = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
-    gain = 255 * (setting(config, "rescale_factor", float, 1 / 255) if setting(config, "do_rescale", bool, True) else 1)
-    normalises = setting(config, "do_normalize", bool, family != "Swin2SR")
+    resize = _resize(config, family)
+    edges = _edges(config, family) if resize.mode == "fit" else {}
+    unsupported = [key for key in _unsupported_steps(config) if key not in edges]
+    inexact = f"sets {unsupported[0]}" if unsupported else resize.inexact
 
-    def per_channel(key: str, idle: float) -> tuple[float, ...]:
-        value = setting(config, key, float | list[float], 0.5) if normalises else idle
-        return tuple(part / gain for part in (value if isinstance(value, list) else [value]))
-
-    size, mode, fractions, inexact = _geometry(config, family)
-    edges = _edges(config, family) if mode == "fit" else {}
-    steps = [
-        key for key in config if key.startswith("do_") and key[3:] not in _KNOWN_STEPS and setting(config, key, bool)
-    ]
-    if steps := steps + [key for key in _OTHER_STEPS if config.get(key) and key not in edges]:
-        inexact = f"sets {steps[0]}"
-    if not 0 <= (resample := setting(config, "resample", int, 2)) < len(get_args(Interpolation)):
-        raise ValueError(f"resample is {resample}, which is none of Pillow's filters")
-    guesses = [f"{name} does only what its keys say (--resize)"] * (family not in _SQUARE + _SHORT_SIDE and not inexact)
-    if not setting(config, "do_resize", bool, True) and not inexact:
-        guesses.append("images of another size are squashed, where the processor would not resize them (--resize)")
+    guesses = []
+    if not inexact and family not in _SQUARE + _SHORT_SIDE:
+        guesses.append(f"{name} does only what the keys of its config say (--resize)")
+    if not inexact and not setting(config, "do_resize", bool, True):
+        guesses.append("images of another size are squashed, although the processor would not resize them (--resize)")
+    kept_height, kept_width = resize.kept
     preprocessing = Preprocessing(
-        resize=mode,
-        crop_fraction=fractions[0],
-        interpolation=get_args(Interpolation)[resample],
-        mean=per_channel("image_mean", 0.0),
-        std=per_channel("image_std", 1.0),
+        resize=resize.mode,
+        crop_fraction=kept_height,
+        interpolation=_interpolation(config),
+        mean=_statistic(config, family, "image_mean", neutral=0.0),
+        std=_statistic(config, family, "image_std", neutral=1.0),
         crop_offset="floor",
-        width_fraction=None if fractions[1] == fractions[0] else fractions[1],
+        width_fraction=None if kept_width == kept_height else kept_width,
         **edges,
     )
     return Hints(
-        size=size,
+        size=resize.size,
         preprocessing=preprocessing,
         inexact=inexact,
-        exact_in_range=bool(edges.get("shortest_edge")) and not steps,
-        guesses=tuple(Guess(g, "pixels") for g in guesses),
+        exact_in_range=bool(edges.get("shortest_edge")) and not unsupported,
+        guesses=tuple(Guess(text, "pixels") for text in guesses),
     )
 
 
-def _geometry(config: dict[str, Any], family: str) -> tuple[Size | None, ResizeMode, tuple[float, float], str | None]:
-    """The input size, the resize, the shares of height and width that the crop keeps, and what does not fit those."""
+def _unsupported_steps(config: dict[str, Any]) -> list[str]:
+    """The keys that turn on a step which a plain resize, crop and normalisation do not reproduce."""
+    switches = [key for key in config if key.startswith("do_") and key.removeprefix("do_") not in _KNOWN_STEPS]
+    return [key for key in switches if setting(config, key, bool)] + [key for key in _OTHER_STEPS if config.get(key)]
+
+
+def _interpolation(config: dict[str, Any]) -> Interpolation:
+    filters: tuple[Interpolation, ...] = get_args(Interpolation)  # In the order of Pillow's numbers.
+    resample: int = setting(config, "resample", int, 2)
+    if not 0 <= resample < len(filters):
+        raise ValueError(f"resample is {resample}, which is none of Pillow's filters")
+    return filters[resample]
+
+
+def _statistic(config: dict[str, Any], family: str, key: str, neutral: float) -> tuple[float, ...]:
+    """The mean or standard deviation for pixels from 0 to 1. It is `neutral` if the processor does not normalise."""
+    value: float | list[float] = neutral
+    if setting(config, "do_normalize", bool, family != "Swin2SR"):
+        default = _DEFAULT_STATISTICS[family][key] if family in _DEFAULT_STATISTICS else 0.5
+        value = setting(config, key, float | list[float], default)
+    white = 255.0  # The value of a white pixel when the processor normalises it.
+    if setting(config, "do_rescale", bool, True):
+        white *= setting(config, "rescale_factor", float, 1 / 255)
+    channels = value if isinstance(value, list) else [value]
+    return tuple(channel / white for channel in channels)
+
+
+def _resize(config: dict[str, Any], family: str) -> _Resize:
     crop = _sides(config, "crop_size") if setting(config, "do_center_crop", bool) else None
     if family == "Swin2SR":
-        return None, "fit", (1, 1), _OWN_SHAPE
+        return _Resize(None, "fit", inexact=_OWN_SHAPE)
     if not setting(config, "do_resize", bool, True):
-        return crop, "crop" if crop else "squash", (1, 1), "crops without resizing" if crop else None
-    keyed = isinstance(config.get("size"), dict)
-    short = setting(config, "size.shortest_edge", int) if keyed else None
-    if not keyed and not isinstance(config.get("size"), list) and (family in _SHORT_SIDE or "crop_pct" in config):
-        short = setting(config, "size", int)
-    frame = (short, short) if short else _sides(config, "size")
-    fraction = setting(config, "crop_pct", float, 0.875 if family == "ConvNext" else None)
-    if keyed and (not frame or config["size"].get("longest_edge")):
-        return crop, "fit", (1, 1), _OWN_SHAPE
-    if fraction and short and not crop:
-        squashes = short >= _CONVNEXT_SQUASHES
-        return parse_size(short), "squash" if squashes else "crop", (1, 1) if squashes else (fraction, fraction), None
-    if not crop or not frame:
-        return (None, "fit", (1, 1), _OWN_SHAPE) if short else (crop or frame, "squash", (1, 1), None)
-    shares = (min(crop[0] / frame[0], 1), min(crop[1] / frame[1], 1))
-    inexact = "sets both crop_pct and crop_size" if fraction else None
-    if crop[0] > frame[0] or crop[1] > frame[1]:
+        return _Resize(crop, "crop", inexact="crops without resizing") if crop else _Resize(None, "squash")
+
+    short_side = _short_side(config, family)
+    resized = (short_side, short_side) if short_side else _sides(config, "size")
+    if family == "Donut" and resized and isinstance(config["size"], list):
+        resized = (resized[1], resized[0])  # Its older configs list the width first.
+    crop_pct = setting(config, "crop_pct", float, 0.875 if family == "ConvNext" else None)
+    if isinstance(config.get("size"), dict) and (not resized or config["size"].get("longest_edge")):
+        return _Resize(crop, "fit", inexact=_OWN_SHAPE)
+    if crop and resized:
+        return _resize_then_crop(resized, crop, bool(short_side), bool(crop_pct))
+    if not short_side:
+        return _Resize(crop or resized, "squash")
+    if not crop_pct:
+        return _Resize(None, "fit", inexact=_OWN_SHAPE)
+    if short_side >= _CONVNEXT_SQUASHES:
+        return _Resize(parse_size(short_side), "squash")
+    return _Resize(parse_size(short_side), "crop", (crop_pct, crop_pct))
+
+
+def _short_side(config: dict[str, Any], family: str) -> int | None:
+    """The length that the processor gives to an image's shorter side, if it resizes in that way."""
+    size = config.get("size")
+    side: int | None = None
+    if isinstance(size, dict):
+        side = setting(config, "size.shortest_edge", int)
+    elif not isinstance(size, list) and (family in _SHORT_SIDE or "crop_pct" in config):
+        side = setting(config, "size", int)
+    return side
+
+
+def _resize_then_crop(resized: Size, crop: Size, keeps_aspect: bool, has_crop_pct: bool) -> _Resize:
+    kept = (min(crop[0] / resized[0], 1), min(crop[1] / resized[1], 1))
+    inexact = None
+    if crop[0] > resized[0] or crop[1] > resized[1]:
         inexact = "crops more than it resized to"
-    return crop, "crop" if short else "squash" if crop == frame else "squash-crop", shares, inexact
+    elif has_crop_pct:
+        inexact = "sets both crop_pct and crop_size"
+    if keeps_aspect:
+        return _Resize(crop, "crop", kept, inexact)
+    return _Resize(crop, "squash" if crop == resized else "squash-crop", kept, inexact)
 
 
 def _edges(config: dict[str, Any], family: str) -> dict[str, Any]:
-    """What a bundle with a range of sizes needs in order to scale as this processor does."""
+    """The settings with which a bundle for a range of sizes scales images as this processor does."""
     if not isinstance(config.get("size"), dict):
         return {"shortest_edge": setting(config, "size", int)}
     edges = {key: setting(config, f"size.{key}", int) for key in ("shortest_edge", "longest_edge")}
-    return edges | (
-        {"size_divisor": setting(config, "size_divisor", int, 32)} if family in ("MaskFormer", "Mask2Former") else {}
-    )
+    if family in ("MaskFormer", "Mask2Former"):
+        edges["size_divisor"] = setting(config, "size_divisor", int, 32)
+    return edges
 
 
 def _sides(config: dict[str, Any], key: str) -> Size | None:
+    """Read a size that is a number, a list, or a dict with a height and a width."""
     if not isinstance(config.get(key), dict):
         return setting(config, key, Size)
     sides = [setting(config, f"{key}.{side}", int) for side in ("height", "width")]

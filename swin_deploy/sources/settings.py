@@ -1,4 +1,4 @@
-"""Reading one setting of a config, so that a bad value names its key and a quoted one means what it says."""
+"""Reads one typed setting from a config. A quoted value such as "False" is converted, and an error names the key."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def setting(config: Mapping[str, Any], key: str, kind: Any, default: Any = None)
     value: Any = config
     for part in key.split("."):
         if not isinstance(value, Mapping):
-            raise ValueError(f"{key} lies in a section that holds no keys")
+            raise ValueError(f"{key} is under something that is not a section")
         if (value := value.get(part)) is None or (isinstance(value, str) and value == "None"):
             return default
     try:
@@ -27,4 +27,5 @@ def setting(config: Mapping[str, Any], key: str, kind: Any, default: Any = None)
 
 
 def stated(**values: Any) -> dict[str, Any]:
+    """The values that are not None."""
     return {name: value for name, value in values.items() if value is not None}

@@ -26,18 +26,15 @@ POOLINGS: dict[str, Pooling] = {
     "fast_max": "max",
 }
 _RESIZES: dict[str, ResizeMode] = {"center": "crop", "squash": "squash-crop", "border": "border"}
-_READ = {
-    "img_size",
-    "window_size",
-    "pretrained_window_sizes",
-    "always_partition",
-    "strict_img_size",
-    "dynamic_img_size",
+# The model arguments whose effect is known. Any other is refused, unless it matches `_HARMLESS`.
+_KNOWN = {
+    *("img_size", "strict_img_size", "dynamic_img_size"),
+    *("window_size", "pretrained_window_sizes", "always_partition"),
+    *("act_layer", "norm_layer", "global_pool"),
+    *("depths", "num_heads", "embed_dim", "patch_size", "in_chans", "qkv_bias", "mlp_ratio"),
 }
-_READ |= {"act_layer", "norm_layer", "global_pool", "depths", "num_heads", "embed_dim", "patch_size", "in_chans"}
-_READ |= {"qkv_bias", "mlp_ratio"}
 # These matter only to training, or show in the shapes of the tensors.
-_IDLE = re.compile(r"\w*drop\w*_rate|weight_init|device|dtype|num_classes|head_dim|features_only|out_indices")
+_HARMLESS = re.compile(r"\w*drop\w*_rate|weight_init|device|dtype|num_classes|head_dim|features_only|out_indices")
 
 
 def timm_hints(config: dict[str, Any]) -> Hints:
@@ -49,7 +46,7 @@ def timm_hints(config: dict[str, Any]) -> Hints:
     size = setting(data, "input_size", tuple[int, int, int])
     hints = Hints(
         dialect="timm",
-        size=size and size[1:],
+        size=size[1:] if size else None,
         preprocessing=timm_preprocessing(data),
         labels=tuple(map(str, names)) if names else None,
     )
@@ -57,9 +54,10 @@ def timm_hints(config: dict[str, Any]) -> Hints:
 
 
 def training_hints(args: Mapping[str, Any], layout: str) -> Hints:
-    """The arguments of the two libraries' own training scripts. Those of any other could mean anything."""
+    """Read the `args` that timm's and torchvision's training scripts save. Those of other scripts are ignored."""
     if layout == "torchvision" and "val_crop_size" in args:
-        crop, side = setting(args, "val_crop_size", int, 224), setting(args, "val_resize_size", int, 256)
+        crop = setting(args, "val_crop_size", int, 224)
+        side = setting(args, "val_resize_size", int, 256)
         method = setting(args, "interpolation", Interpolation, "bilinear")
         return Hints(size=(crop, crop), preprocessing=Preprocessing("crop", min(crop / side, 1), method))
     if layout != "microsoft" or not str(args.get("model")).rpartition("/")[2].startswith("swin"):
@@ -71,28 +69,22 @@ def training_hints(args: Mapping[str, Any], layout: str) -> Hints:
         mean=setting(args, "mean", tuple[float, ...]),
         std=setting(args, "std", tuple[float, ...]),
     )
-    size = (size, size) if isinstance(size, int) else size and size[1:]
+    if isinstance(size, int):
+        size = (size, size)
+    elif size:
+        size = size[1:]  # The channels come first.
     hints = Hints(size=size or setting(args, "img_size", Size), pixels=pixels)
     arguments = stated(global_pool=args.get("gp")) | setting(args, "model_kwargs", dict, {})
     return _with_arguments(hints, args["model"], arguments, "model_kwargs")
 
 
 def _with_arguments(hints: Hints, architecture: str, arguments: dict[str, Any], section: str) -> Hints:
-    if unknown := [key for key in arguments if key not in _READ and not _IDLE.fullmatch(key)]:
+    """Add what timm's model name and constructor arguments state. `section` names the arguments in an error."""
+    if unknown := [key for key in arguments if key not in _KNOWN and not _HARMLESS.fullmatch(key)]:
         raise ValueError(f"{section} sets {unknown[0]}, whose effect is not known")
-    window: tuple[int, ...] | None = None
-    pretrained = None
-    if match := re.search(r"window(\d+)(?:to(\d+))?", architecture):
-        first = int(match[1])
-        window = (int(match[2] or first),)
-        pretrained = (first, first, first, first // 2) if match[2] else (0,)
-    if sides := setting(arguments, "window_size", int | list[int | tuple[int, int]]):
-        # timm reads two numbers as one window's height and width.
-        pairs = [sides] if isinstance(sides, int) or (len(sides) == 2 and isinstance(sides[0], int)) else sides
-        if any(not isinstance(pair, int) and pair[0] != pair[1] for pair in pairs):
-            raise ValueError(f"window_size is {sides}, and only square windows are supported")
-        window = tuple(pair if isinstance(pair, int) else pair[0] for pair in pairs)
-    setting(arguments, "norm_layer", Literal["layernorm"])
+    window, pretrained = _windows_in_name(architecture)
+    window = _window_argument(arguments) or window
+    setting(arguments, "norm_layer", Literal["layernorm"])  # Refuses any other norm.
     pooling = setting(arguments, "global_pool", Literal[(*POOLINGS, "")], "avg")
     size = setting(arguments, "img_size", Size) or hints.size
     flexible = setting(arguments, "dynamic_img_size", bool) or not setting(arguments, "strict_img_size", bool, True)
@@ -119,14 +111,36 @@ def _with_arguments(hints: Hints, architecture: str, arguments: dict[str, Any], 
     )
 
 
+def _windows_in_name(architecture: str) -> tuple[tuple[int, ...] | None, tuple[int, ...] | None]:
+    """The window and the pretrained windows that a name with "window7" or "window12to16" in it states."""
+    match = re.search(r"window(\d+)(?:to(\d+))?", architecture)
+    if not match:
+        return None, None
+    first = int(match[1])
+    if match[2]:
+        return (int(match[2]),), (first, first, first, first // 2)
+    return (first,), (0,)
+
+
+def _window_argument(arguments: dict[str, Any]) -> tuple[int, ...] | None:
+    """The sides that `window_size` states: one for the whole model, or one for each stage."""
+    sides = setting(arguments, "window_size", int | list[int | tuple[int, int]])
+    if not sides:
+        return None
+    # timm reads two numbers as one window's height and width.
+    is_one_window = isinstance(sides, int) or (len(sides) == 2 and isinstance(sides[0], int))
+    windows = [sides] if is_one_window else sides
+    if any(not isinstance(window, int) and window[0] != window[1] for window in windows):
+        raise ValueError(f"window_size is {sides}, and only square windows are supported")
+    return tuple(window if isinstance(window, int) else window[0] for window in windows)
+
+
 def timm_preprocessing(data: dict[str, Any]) -> Preprocessing | None:
     """The evaluation transform of a timm `pretrained_cfg`."""
     if "mean" not in data:
         return None
-    mode, fraction = (
-        setting(data, "crop_mode", Literal[tuple(_RESIZES)], "center"),
-        setting(data, "crop_pct", float, 0.875),
-    )
+    mode = setting(data, "crop_mode", Literal[tuple(_RESIZES)], "center")
+    fraction = setting(data, "crop_pct", float, 0.875)
     if not 0 < fraction <= 1:
         raise ValueError(f"crop_pct is {fraction}, and must be above 0 and at most 1")
     return Preprocessing(

@@ -1,4 +1,4 @@
-"""Opening a PyTorch pickle without running anything that it names."""
+"""Opens a PyTorch pickle without importing or running any code that the file names."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _TENSOR_BUILDERS = {"_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_parameter
 
 
 class _Inert(dict[Any, Any]):
-    """Stands in for any class or function. It keeps dict items, so a yacs config stays readable."""
+    """A stand-in for any class or function, which does nothing. It keeps dict items, so a yacs config is readable."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class _Inert(dict[Any, Any]):
         return id(self)
 
     def __setstate__(self, state: Any) -> None:
-        """Keep the attributes apart from the items, where no search for weights goes."""
+        """Keep the attributes apart from the items, so that the search for weights does not see them."""
         self.state = state
 
     def extend(self, items: Any) -> None:
@@ -35,6 +35,8 @@ class _Inert(dict[Any, Any]):
 
 
 class _Unpickler(pickle.Unpickler):
+    """An unpickler that builds only tensors and plain containers."""
+
     def find_class(self, module: str, name: str) -> Any:
         # A pickle can set attributes on whatever it is given, so it gets throwaway wrappers.
         if (module, name) == ("collections", "OrderedDict"):
@@ -55,7 +57,7 @@ class _Pickle(types.ModuleType):
 
 
 def attributes_of(item: Any) -> dict[str, Any] | None:
-    """What a pickled namespace held, or a dict as it is."""
+    """The attributes of a pickled object such as an argparse namespace. A dict is returned as it is."""
     attributes = getattr(item, "state", item)
     return attributes if isinstance(attributes, dict) else None
 
@@ -68,7 +70,7 @@ def load_pickle(path: Path) -> Any:
             if any(name.lower().endswith("constants.pkl") for name in archive.namelist()):
                 raise ValueError("it is a TorchScript program, not a state_dict")
     with path.open("rb") as file:
-        if file.read(2) != b"PK" and file.seek(0) == 0 and file.read(1) != pickle.PROTO:
+        if not file.read(2).startswith((b"PK", pickle.PROTO)):  # A zip archive, or the older plain pickle.
             raise ValueError("it is neither a PyTorch nor a safetensors file")
         file.seek(0)
         return torch.load(file, map_location="cpu", pickle_module=_Pickle("inert"), weights_only=False)

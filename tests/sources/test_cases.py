@@ -7,22 +7,30 @@ import numpy as np
 import pytest
 
 import swin_deploy
+from swin_deploy.eager.reference import reference_for
 from swin_deploy.images.feed import Feed
 from swin_deploy.sources.labels import read_labels
 from swin_deploy.values.measures import sqnr
 from swin_deploy.values.options import Batch
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Preprocessing
-from tests.models import noise
+from tests.models import load, noise, run_fp32
 
 CASES = Path(__file__).parents[1] / "cases"
 LOGITS = json.loads((CASES / "logits.json").read_text())
 
 
 @pytest.mark.parametrize("name", LOGITS)
-def test_logits(name, tmp_path, photos):
-    bundle = swin_deploy.export(CASES / name, tmp_path, size=224, batch=2)
-    assert sqnr(np.array(LOGITS[name]), swin_deploy.load(bundle).run(noise((224, 224)))["logits"]) >= 80
+def test_logits(name):
+    checkpoint, x = load(CASES / name), noise((224, 224))
+    for outputs in (run_fp32(checkpoint, x), reference_for(checkpoint, (224, 224), logits=True)(x)):
+        assert sqnr(np.array(LOGITS[name]), outputs["logits"]) >= 80
+
+
+def test_verify_merges_the_adapter_beside_a_base_again(tmp_path, photos):
+    bundle = swin_deploy.export(CASES / "adapter-beside-base", tmp_path, size=224, batch=2)
+    logits = swin_deploy.load(bundle).run(noise((224, 224)))["logits"]
+    assert sqnr(np.array(LOGITS["adapter-beside-base"]), logits) >= 80
     assert swin_deploy.verify(bundle, photos / "0").passed
 
 

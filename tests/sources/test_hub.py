@@ -1,6 +1,7 @@
 """The real hub client, against a small server on this machine."""
 
 import hashlib
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -30,7 +31,8 @@ class Hub(BaseHTTPRequestHandler):
         for key, value in headers.items():
             self.send_header(key, value)
         self.end_headers()
-        self.wfile.write(content * (self.command == "GET"))
+        if self.command == "GET":
+            self.wfile.write(content)
 
     do_HEAD = do_GET
 
@@ -38,14 +40,24 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
-    server.root, server.refs, server.failures, server.mirror = tmp_path, {"main": NEW, "v1": OLD}, {}, False
+@pytest.fixture(scope="module")
+def commits(tmp_path_factory):
+    """A folder for each commit. The newer model has another head, and is saved in shards."""
+    folder = tmp_path_factory.mktemp("commits")
     for commit, classes in ((OLD, 2), (NEW, 3)):
         model = hf_swin(num_labels=classes, **SMALL)
         model.config.id2label = {index: f"kind {index}" for index in range(classes)}
-        model.save_pretrained(tmp_path / commit, max_shard_size="10KB" if commit == NEW else "1GB")
+        model.save_pretrained(folder / commit, max_shard_size="10KB" if commit == NEW else "1GB")
+    return folder
+
+
+@pytest.fixture
+def hub(commits, tmp_path, monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.root = shutil.copytree(commits, tmp_path, dirs_exist_ok=True)
+    server.refs = {"main": NEW, "v1": OLD}
+    server.failures = {}
+    server.mirror = False
     address = f"http://127.0.0.1:{server.server_port}"
     settings = {"ENDPOINT": address, "HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": False}
     settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -54,7 +66,7 @@ def hub(tmp_path, monkeypatch):
     template = "HUGGINGFACE_CO_URL_TEMPLATE"  # Older clients hold a copy.
     monkeypatch.setattr(f"huggingface_hub.file_download.{template}", settings[template], raising=False)
     monkeypatch.setattr("time.sleep", lambda seconds: None)  # The client's retries.
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}, daemon=True).start()
     yield server
     server.shutdown()
     server.server_close()

@@ -16,6 +16,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import swin_deploy
 from swin_deploy.errors import InputError
+from swin_deploy.sources.architecture import read_architecture
+from swin_deploy.sources.labels import read_labels
+from swin_deploy.sources.layouts import translate
+from swin_deploy.sources.processors import processor_hints
 from swin_deploy.static.summary import summarise
 from swin_deploy.values.measures import sqnr
 from tests.models import (
@@ -159,8 +163,10 @@ class Wrapper(torch.nn.Module):
 def test_a_head_beside_the_swin(tmp_path):
     model = Wrapper(own_classes=0)
     parts = {"model": model.backbone.state_dict(), "fc": model.fc.state_dict()}
+    x = noise((32, 32))
+    expected = model(torch.from_numpy(x))["logits"].detach().numpy()
     for source in (model, saved(model, tmp_path / "a.pth"), saved(parts, tmp_path / "b.pth")):
-        assert swin_deploy.export(source, tmp_path / "bundle", size=32).manifest.signature.outputs == {"logits": (3,)}
+        assert sqnr(expected, run_fp32(load(source), x)["logits"]) >= 90
     with pytest.raises(InputError, match=r"backbone\.head\.fc and fc .*--head"):
         load(Wrapper(own_classes=10))
     assert swin_deploy.export(Wrapper(own_classes=10), tmp_path / "bundle", head="fc").manifest.parity.passed
@@ -214,14 +220,15 @@ def test_programs_and_whole_models_are_refused(tmp_path):
 @pytest.mark.parametrize(
     "build", [lambda: small_swin(1), lambda: small_swin(2), lambda: hf_swin(depths=[2, 2], num_heads=[1, 2])]
 )
-def test_every_missing_or_misshapen_tensor_is_an_error(build, tmp_path):
+def test_every_missing_or_misshapen_tensor_is_an_error(build):
     state = build().state_dict()
+    assert read_architecture(translate(state)).classes == 10
     for key, tensor in state.items():
-        rest = {name: value for name, value in state.items() if name != key}
-        optional = key in ("head.fc.bias", "classifier.bias")  # A head may be built without one.
-        for broken in (rest, rest | {key: torch.cat([tensor, tensor[:1]])})[optional:]:
+        with pytest.raises(InputError):
+            read_architecture(translate(state | {key: torch.cat([tensor, tensor[:1]])}))
+        if key not in ("head.fc.bias", "classifier.bias"):  # A head may be built without a bias.
             with pytest.raises(InputError):
-                load(saved(broken, tmp_path / "m.pth"), window=4)
+                read_architecture(translate({name: state[name] for name in state if name != key}))
 
 
 def test_a_config_reveals_a_missing_last_block_or_head(tmp_path):
@@ -313,7 +320,7 @@ def test_config_json_with_a_byte_order_mark(tmp_path):
 )
 def test_label_files(name, content, tmp_path):
     (tmp_path / name).write_bytes(content.encode())
-    assert load(small_swin(num_classes=2), labels=tmp_path / name).spec.labels == ("café, noir", "猫")
+    assert read_labels(tmp_path / name) == ("café, noir", "猫")
 
 
 @pytest.mark.parametrize(
@@ -348,7 +355,34 @@ def test_bad_label_files(content, cause, tmp_path):
 )
 def test_numbers_that_are_part_of_the_names(names, tmp_path):
     (tmp_path / "l.txt").write_text("\n".join(names))
-    assert load(small_swin(num_classes=2), labels=tmp_path / "l.txt").spec.labels == names
+    assert read_labels(tmp_path / "l.txt") == names
+
+
+def test_a_label_file_names_the_classes(tmp_path):
+    (tmp_path / "l.txt").write_text("cat\ndog\n")
+    assert load(small_swin(num_classes=2), labels=tmp_path / "l.txt").spec.labels == ("cat", "dog")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("ViT", "DeiT", "Beit", "Siglip", "ConvNext", "MobileNetV1", "MobileNetV2", "Donut", "DPT"),
+        *("Segformer", "MaskFormer", "Mask2Former", "OneFormer", "Bit", "Blip", "CLIP"),
+        *("Detr", "ConditionalDetr", "DeformableDetr", "GroundingDino"),
+    ],
+)
+def test_a_processor_file_without_a_mean_gets_that_of_its_class(family):
+    theirs = getattr(transformers, f"{family}ImageProcessorPil")
+    ours = processor_hints({"image_processor_type": f"{family}ImageProcessor", "size": 224}).preprocessing
+    np.testing.assert_allclose(np.broadcast_to(ours.mean, 3), theirs.image_mean)
+    np.testing.assert_allclose(np.broadcast_to(ours.std, 3), theirs.image_std)
+
+
+@pytest.mark.parametrize("size", [[480, 640], {"height": 640, "width": 480}])
+def test_donut_lists_the_width_first(size):
+    config = {"image_processor_type": "DonutImageProcessor", "size": size}
+    theirs = transformers.DonutImageProcessorPil.from_dict(config).size
+    assert processor_hints(config).size == (theirs.height, theirs.width) == (640, 480)
 
 
 @pytest.mark.parametrize(

@@ -84,56 +84,99 @@ def mostly(usual, *others):
     return st.just(usual) | st.sampled_from(others)
 
 
-@settings(max_examples=70, derandomize=True, deadline=None, database=None)
-@given(
-    neck=mostly(*NECKS),
-    pooling=mostly("average", "max", "gem"),
-    head=mostly(*HEADS),
-    activation=mostly("gelu", "silu", "mish"),
-    adapter=st.booleans(),
-    form=st.sampled_from(["file", "folder", "live"]),
-)
-def test_no_variant_passes_silently(neck, pooling, head, activation, adapter, form):
+def is_supported(neck, pooling, activation):
+    return neck in (None, "batch", "bare batch", "layer") and (pooling, activation) == ("average", "gelu")
+
+
+def with_lora(model):
+    return adapted(model, peft.LoraConfig(r=2, lora_alpha=5, target_modules=["qkv", "fc2"]))
+
+
+def assert_fair_refusal(refusal, supported):
+    """Only an unsupported model is refused, and the message names a flag and does not blame the file."""
+    assert not supported, refusal
+    assert "--" in str(refusal)
+    assert "incomplete" not in str(refusal)
+
+
+VARIANTS = {
+    "neck": mostly(*NECKS),
+    "pooling": mostly("average", "max", "gem"),
+    "head": mostly(*HEADS),
+    "activation": mostly("gelu", "silu", "mish"),
+    "adapter": st.booleans(),
+}
+
+
+@settings(max_examples=24, derandomize=True, deadline=None, database=None)
+@given(**VARIANTS)
+def test_a_live_variant_is_right_or_refused(neck, pooling, head, activation, adapter):
+    """Here the gate is what refuses a wrong guess, so the whole export is the unit."""
     model = Tuned(neck, pooling, head, activation)
-    with tempfile.TemporaryDirectory() as temporary:
-        folder, options = Path(temporary), {"size": 32}
-        source = saved(model, folder / "base.pth")
-        if adapter:
-            model = adapted(model, peft.LoraConfig(r=2, lora_alpha=5, target_modules=["qkv", "fc2"]))
-        if form == "live":
-            source = model
-        elif adapter and form == "folder":
-            model.save_pretrained(folder / "adapter")
-            source, options["base"] = folder / "adapter", source
-        else:
-            source = saved(model, folder / "base.pth") if form == "file" else folder
-        supported = neck in (None, "batch", "bare batch", "layer") and (pooling, activation) == ("average", "gelu")
+    if adapter:
+        model = with_lora(model)
+    with tempfile.TemporaryDirectory() as folder:
         try:
-            bundle = swin_deploy.export(source, folder / "bundle", **options)
+            bundle = swin_deploy.export(model, folder, size=32)
         except swin_deploy.SwinDeployError as error:
-            refusal = str(error)
+            assert_fair_refusal(error, is_supported(neck, pooling, activation))
+            return
+        logits = swin_deploy.load(bundle).run(X).get("logits")
+        if logits is None:
+            assert head == "deep"
+            assert "features, not logits" in CliRunner().invoke(main, ["inspect", folder]).stdout
         else:
-            refusal, summary = "", CliRunner().invoke(main, ["inspect", str(bundle.path)]).stdout
-            logits = swin_deploy.load(bundle).run(X).get("logits")
-    if refusal:
-        assert not supported or (adapter and form == "file"), refusal
-        assert "--" in refusal
-        assert "incomplete" not in refusal
-    elif logits is None:
-        assert head == "deep"
-        assert "features, not logits" in summary
-    elif sqnr(eager(model, X), logits) < 80:
-        assert form != "live"
-        assert not supported
-        needed = {
+            assert sqnr(eager(model, X), logits) >= 80
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(**VARIANTS, as_folder=st.booleans())
+def test_a_stored_variant_is_right_or_refused_or_names_its_guess(neck, pooling, head, activation, adapter, as_folder):
+    """The gate's reference would share the loader's guesses, so the loader is the unit."""
+    model = Tuned(neck, pooling, head, activation)
+    supported = is_supported(neck, pooling, activation)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        file = saved(model, folder / "base.pth")
+        source = folder if as_folder else file
+        base = None
+        if adapter:
+            model = with_lora(model)
+            if as_folder:
+                source, base = folder / "adapter", file
+                model.save_pretrained(source)
+            else:
+                saved(model, file)
+        try:
+            checkpoint = load(source, base=base)
+        except InputError as error:
+            unmerged = adapter and not as_folder
+            assert_fair_refusal(error, supported and not unmerged)
+            return
+
+    if problem := checkpoint.head_problem:
+        assert checkpoint.spec.classes == 0
+        if problem.deep:
+            assert head == "deep"
+        else:
+            assert_fair_refusal(problem, supported)
+    elif sqnr(eager(model, X), run_fp32(checkpoint, X)["logits"]) < 80:
+        wrong = {
             "--pooling": pooling != "average",
             "--activation": activation != "gelu",
             "is a LayerNorm": neck == "group",
+            "no activation around it": neck == "tanh",
         }
-        needed["no activation around it"] = neck == "tanh"
-        assert [guess for guess, wrong in needed.items() if wrong and guess not in summary] == []
-        assert any(needed.values())
-        assert "a reference that shares" in summary
+        needed = [words for words, is_wrong in wrong.items() if is_wrong]
+        assert needed
+        assert [words for words in needed if words not in " ".join(checkpoint.guesses)] == []
+
+
+def test_the_summary_lists_the_guesses_that_the_gate_could_not_test(tmp_path, cli):
+    file = saved(Tuned(pooling="max"), tmp_path / "m.pth")
+    summary = cli("export", "--model", file, "--size", 32, "--output", tmp_path / "b").stdout
+    assert "--pooling" in summary
+    assert "a reference that shares" in summary
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])

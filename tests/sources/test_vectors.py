@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import swin_deploy
+from swin_deploy.eager.reference import reference_for
 from swin_deploy.errors import InputError
 from swin_deploy.values.measures import sqnr
 from tests.models import load, noise, run_fp32, saved
@@ -18,9 +19,23 @@ CASES = json.loads((VECTORS / "index.json").read_text())
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["checkpoint"])
-def test_bundle_matches(case, tmp_path):
-    dialect = "tutorial" if case["checkpoint"] == "tutorial.pth" else None
-    bundle = swin_deploy.export(VECTORS / case["checkpoint"], tmp_path, size=case["size"], batch=2, dialect=dialect)
+def test_the_graph_and_the_reference_match(case):
+    checkpoint = load(
+        VECTORS / case["checkpoint"], dialect="tutorial" if case["checkpoint"] == "tutorial.pth" else None
+    )
+    x, expected = noise(case["size"]), np.load(VECTORS / case["expected"])
+    has_head = bool(checkpoint.spec.classes)
+    graph_outputs = run_fp32(checkpoint, x, "logits" if has_head else "features")
+    for outputs in (graph_outputs, reference_for(checkpoint, x.shape[2:], has_head)(x)):
+        assert list(outputs) == list(case["outputs"])
+        for name, output in outputs.items():
+            assert sqnr(expected[name], output) >= 90
+
+
+@pytest.mark.parametrize("checkpoint", ["microsoft-v2-pretrained-window.pth", "mmdet.pth"])
+def test_the_bundle_of_a_classifier_and_of_a_backbone_match(checkpoint, tmp_path):
+    case = next(case for case in CASES if case["checkpoint"] == checkpoint)
+    bundle = swin_deploy.export(VECTORS / checkpoint, tmp_path, size=case["size"], batch=2)
     outputs, expected = swin_deploy.load(bundle).run(noise(case["size"])), np.load(VECTORS / case["expected"])
     assert list(outputs) == list(case["outputs"])
     for name, output in outputs.items():
@@ -55,11 +70,13 @@ def test_mmpretrain_v2_is_microsofts_model_under_other_names(tmp_path):
 @pytest.mark.parametrize(("name", "shape"), [("microsoft-detection.pth", (1, 8, 5, 5)), ("mmdet.pth", (1, 64, 8))])
 def test_an_absolute_embedding_is_resized_only_where_the_source_does(name, shape, tmp_path):
     state = torch.load(VECTORS / name)["state_dict"] | {"backbone.absolute_pos_embed": torch.randn(shape)}
-    path = saved(state, tmp_path / "m.pth")
-    assert swin_deploy.export(path, tmp_path / "bundle", size=32).manifest.parity.passed
+    checkpoint, x = load(saved(state, tmp_path / "m.pth")), noise((32, 32))
+    expected = reference_for(checkpoint, (32, 32), logits=False)(x)
+    for stage, output in run_fp32(checkpoint, x, "features").items():
+        assert sqnr(expected[stage], output) >= 80
     if name == "mmdet.pth":
         with pytest.raises(InputError, match=r"position embedding does not fit.*--size 32x32"):
-            swin_deploy.export(path, tmp_path / "bundle", size=64)
+            run_fp32(checkpoint, noise((64, 64)), "features")
 
 
 def test_the_tutorial_look_alike_is_reported():
