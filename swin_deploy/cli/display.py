@@ -96,7 +96,7 @@ def _blocks(report: ParityReport) -> None:
     for block in report.blocks:
         remark = "diverges" if block.diverges else ""
         rows.append((block.name, number(block.sqnr), number(block.own_sqnr), number(block.cost, 1, "%"), remark))
-    table(("Block", "SQNR so far, dB", "SQNR alone, dB", "Share of output error", ""), rows)
+    table(("Block", "SQNR so far, dB", "Own SQNR, dB", "Share of output error", ""), rows)
     line(f"First block that diverges: {report.first_divergence or 'none'}")
     costliest = ", ".join(f"{block.name} ({block.cost:.0f}%)" for block in report.costliest)
     line(f"Costliest: {costliest}")

@@ -28,7 +28,11 @@ _THUMBNAIL = (128, 128)
 
 @dataclass(frozen=True)
 class Section:
-    """`stage` is the path that `load` runs by default, or the nearest one that could run here."""
+    """One bundle's part of the page.
+
+    `stage` is the check whose figures are shown first: the outputs as `load` runs the bundle by default, or in the
+    nearest way that this machine can. `thumbnails` maps the names of its worst images to data URLs.
+    """
 
     bundle: Bundle
     parity: ParityReport
@@ -41,12 +45,10 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
     sections = [_examine(bundle, data, model) for bundle in bundles]
     benchmark: Benchmark | None = None
     untimed = ""
-    runnable = [s.bundle for s in sections if not s.bundle.manifest.recipe.has_engine or s.stage.path == "engine"]
+    runnable = [section.bundle for section in sections if _can_run(section)]
     if runnable:
-        shared = max(bundle.manifest.signature.batch.min for bundle in runnable)
-        common = all(shared in bundle.manifest.signature.batch for bundle in runnable)
         try:
-            benchmark = run_benchmark(runnable, replace(settings, batches=settings.batches or [shared] * common))
+            benchmark = run_benchmark(runnable, replace(settings, batches=settings.batches or _shared_batch(runnable)))
         except UnavailableError as error:
             untimed = str(error)
     if skipped := [str(bundle.path) for bundle in bundles if bundle not in runnable]:
@@ -54,6 +56,7 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
 
     rows = benchmark.results if benchmark else []
     scores = {str(section.bundle.path): section.stage.sqnr for section in sections}
+    points = [(row.name, row.p50 / row.batch, sqnr) for row in rows if (sqnr := scores.get(row.name))]
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
@@ -64,13 +67,26 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
         sections=sections,
         benchmark=benchmark,
         untimed=untimed,
-        tradeoff=charts.tradeoff([(row.name, row.p50 / row.batch, s) for row in rows if (s := scores.get(row.name))]),
+        tradeoff=charts.tradeoff(points),
         latency=charts.distributions([(f"{row.name}, batch {row.batch}", row.samples) for row in rows]),
     )
     return page, passed
 
 
+def _can_run(section: Section) -> bool:
+    """False for a TensorRT bundle whose engine did not run on this machine."""
+    return not section.bundle.manifest.recipe.has_engine or section.stage.path == "engine"
+
+
+def _shared_batch(bundles: Sequence[Bundle]) -> list[int]:
+    """The smallest batch size that all bundles take. If there is none, the empty list lets each run at its own."""
+    ranges = [bundle.manifest.signature.batch for bundle in bundles]
+    smallest = max(allowed.min for allowed in ranges)
+    return [smallest] if all(smallest in allowed for allowed in ranges) else []
+
+
 def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
+    """Verify a bundle, block by block if its source model can be opened."""
     notes = []
     if data is None and model is None:
         try:
@@ -79,7 +95,9 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
             notes.append(f"Error by block was not measured: {first_line(error)}.")
     parity = verify_bundle(bundle, data, model=model, layers=not notes)
     ran = [stage for stage in parity.stages if stage.status != "not run"]
-    stage = ([s for s in ran if s.check in ("samples", "outputs")] or [s for s in ran if s.check == "unordered"])[-1]
+    of_outputs = [stage for stage in ran if stage.check in ("samples", "outputs")]
+    of_sorted_outputs = [stage for stage in ran if stage.check == "unordered"]
+    stage = (of_outputs or of_sorted_outputs)[-1]
     notes += bundle.manifest.whole.summary if bundle.manifest.whole else ()
     manifest = bundle.manifest
     feed = Feed.of(data, manifest.signature, manifest.preprocessing) if data or model else read_samples(bundle)[0]
@@ -89,7 +107,10 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
 
 
 def _thumbnail(pixels: np.ndarray) -> str:
-    image = Image.fromarray((pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]).clip(0, 255).astype(np.uint8))
+    """A small JPEG as a data URL: the first three channels in colour, or the first one in grey."""
+    shown = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
+    image = Image.fromarray(shown.clip(0, 255).astype(np.uint8))
     image.thumbnail(_THUMBNAIL)
-    image.save(encoded := io.BytesIO(), "JPEG", quality=80)
+    encoded = io.BytesIO()
+    image.save(encoded, "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()

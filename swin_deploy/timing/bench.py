@@ -1,4 +1,4 @@
-"""Benchmarking bundles side by side, and beside eager PyTorch."""
+"""Times bundles against each other and against eager PyTorch. Each thing that is timed is a contender."""
 
 from __future__ import annotations
 
@@ -23,13 +23,16 @@ from swin_deploy.timing.interleave import NOISY_SPREAD, Timed, Timings, interlea
 from swin_deploy.values.spec import Size
 
 EAGER = "eager PyTorch"
+# The fastest contender is a clear winner if it also beats the second in this share of the rounds.
+_CLEAR_SHARE = 0.9
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Empty `batches` means each bundle's own, and empty `threads` all cores. `max_regression` is in percent.
+    """What to time, and for how long.
 
-    With no `size`, each bundle runs at its own.
+    With no `batches` or no `size`, each bundle runs at its own. With no `threads`, all cores are used.
+    `max_regression` is in percent.
     """
 
     batches: Sequence[int] = ()
@@ -44,7 +47,11 @@ class Settings:
 
 @dataclass(frozen=True)
 class Row:
-    """One contender at one setting. Times are milliseconds; the two GPU ones come from CUDA events."""
+    """The results of one contender at one batch size and thread count.
+
+    Latencies are in milliseconds, and the two for the GPU come from CUDA events. `path` describes how the contender
+    ran, such as "ONNX Runtime CPU". `spread` says how much its rounds differ: see `Timings.spread`.
+    """
 
     name: str
     path: str
@@ -66,6 +73,8 @@ class Row:
 
 @dataclass
 class Benchmark:
+    """All results of one `bench` run. Its fields are the keys of `bench --json`."""
+
     hardware: dict[str, Any]
     results: list[Row] = field(default_factory=list)
     winners: list[dict[str, Any]] = field(default_factory=list)
@@ -74,17 +83,19 @@ class Benchmark:
 
 
 def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundle | None = None) -> Benchmark:
-    """Sweep batch sizes and thread counts. Eager PyTorch is the first bundle's source."""
+    """Time every combination of batch size and thread count. Eager PyTorch runs the first bundle's source model."""
     named = {str(bundle.path): bundle for bundle in bundles}
+    baseline_name = None
     if baseline:
-        named[f"{baseline.path} (baseline)"] = baseline
+        baseline_name = f"{baseline.path} (baseline)"
+        named[baseline_name] = baseline
     batches = settings.batches or sorted({bundle.manifest.signature.batch.opt for bundle in bundles})
     _check_batches(named, batches, baseline)
     sizes = {name: bundle.manifest.signature.at(settings.size).size for name, bundle in named.items()}
     sizes[EAGER] = sizes[str(bundles[0].path)]
     on_gpu = any((settings.provider or default_provider(bundle)) != "cpu" for bundle in named.values())
     gpu = find_gpu() if on_gpu else None
-    benchmark = Benchmark(describe_cpu() | {"gpu": gpu and gpu[0]})
+    benchmark = Benchmark(describe_cpu() | {"gpu": gpu[0] if gpu else None})
 
     eager = None
     for threads in settings.threads or [usable_cores()]:
@@ -107,7 +118,8 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
                 }
                 if eager:
                     contenders[EAGER] = eager.timed(_images(bundles[0], batch, settings.size).eager_input, threads)
-                with step(f"Timing batch {batch} on {threads} thread{'s' * (threads > 1)}"):
+                unit = "thread" if threads == 1 else "threads"
+                with step(f"Timing batch {batch} on {threads} {unit}"):
                     timings = interleave(contenders, settings.seconds)
                 for name in timings:
                     if eager and name == EAGER:
@@ -117,25 +129,29 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
                         row = _row(name, runners[name].path, batch, threads, timings, footprint)
                     benchmark.results.append(replace(row, size=sizes[name]))
                 timings.pop(EAGER, None)
-                _judge(
-                    benchmark, timings, batch, threads, list(named)[-1] if baseline else None, settings.max_regression
-                )
+                _warn_of_noise(benchmark, timings, batch, threads)
+                _name_winner(benchmark, timings, batch, threads)
+                if baseline_name:
+                    _find_regressions(benchmark, timings, batch, threads, baseline_name, settings.max_regression)
     return benchmark
 
 
 def _check_batches(named: dict[str, Bundle], batches: Sequence[int], baseline: Bundle | None) -> None:
+    """Every batch size needs a bundle that takes it, and every bundle a batch size. The baseline must take all."""
     ranges = {name: bundle.manifest.signature.batch for name, bundle in named.items()}
     for name, allowed in ranges.items():
         refused = [batch for batch in batches if batch not in allowed]
-        unwanted = [batch for batch in refused if not any(batch in other for other in ranges.values())]
-        if refused and (unwanted or len(refused) == len(batches) or named[name] is baseline):
+        refused_by_all = [batch for batch in refused if not any(batch in other for other in ranges.values())]
+        if refused and (refused_by_all or len(refused) == len(batches) or named[name] is baseline):
+            batch = (refused_by_all or refused)[0]
             raise InputError(
-                f"{name} was exported with --batch {allowed} and does not take batch {(unwanted or refused)[0]}. "
+                f"{name} was exported with --batch {allowed} and does not take batch {batch}. "
                 "Change --batch, or export with a range such as 1:8:32."
             )
 
 
 def _images(bundle: Bundle, batch: int, size: Size | None) -> ImageBatch:
+    """A batch of copies of one synthetic image."""
     feed = Feed.of(None, bundle.manifest.signature.at(size), bundle.manifest.preprocessing)
     one = next(feed.singles("Images"))
     return ImageBatch(one.names * batch, one.graph_input.repeat(batch, 0), one.eager_input.repeat(batch, 0))
@@ -151,54 +167,63 @@ def _row(
 ) -> Row:
     own = timings[name]
     p50, p90, p99 = np.percentile(own.samples(), [50, 90, 99]).tolist()
-    with_copies, compute = (float(np.median(s)) if (s := own.samples(c)) else None for c in ("with_copies", "compute"))
-    speedup = timings[EAGER].median / p50 if EAGER in timings else None
-    throughput = 1e3 * batch / float(np.mean(own.samples()))
-    samples = [round(sample, 4) for sample in own.samples()]
+    load_seconds, peak_memory_mb = footprint
     return Row(
-        name,
-        path,
-        batch,
-        threads,
-        p50,
-        p90,
-        p99,
-        throughput,
-        own.spread,
-        samples,
-        speedup,
-        with_copies,
-        compute,
-        *footprint,
+        name=name,
+        path=path,
+        batch=batch,
+        threads=threads,
+        p50=p50,
+        p90=p90,
+        p99=p99,
+        images_per_second=1e3 * batch / float(np.mean(own.samples())),
+        spread=own.spread,
+        samples=[round(sample, 4) for sample in own.samples()],
+        speedup_over_eager=timings[EAGER].median / p50 if EAGER in timings else None,
+        gpu_with_copies_p50=_median(own.samples("with_copies")),
+        gpu_compute_p50=_median(own.samples("compute")),
+        load_seconds=load_seconds,
+        peak_memory_mb=peak_memory_mb,
     )
 
 
-def _judge(
-    benchmark: Benchmark, timings: dict[str, Timings], batch: int, threads: int, baseline: str | None, allowed: float
-) -> None:
-    """Name the winner, warn of noise, and compare with the baseline."""
-    setting = f"batch {batch}, threads {threads}"
-    if (spread := max(own.spread for own in timings.values())) > NOISY_SPREAD:
+def _median(samples: list[float]) -> float | None:
+    return float(np.median(samples)) if samples else None
+
+
+def _warn_of_noise(benchmark: Benchmark, timings: dict[str, Timings], batch: int, threads: int) -> None:
+    spread = max(own.spread for own in timings.values())
+    if spread > NOISY_SPREAD:
         benchmark.warnings.append(
-            f"The machine is noisy at {setting}: times drift by {spread:.0%} between rounds, so smaller differences "
-            "mean little. Stop other work, or raise --seconds."
+            f"The machine is noisy at batch {batch}, threads {threads}: times drift by {spread:.0%} between rounds, "
+            "so smaller differences mean little. Stop other work, or raise --seconds."
         )
-    first, *others = sorted(timings, key=lambda name: timings[name].median)
-    if others:
-        won = np.mean(timings[first].round_medians < timings[others[0]].round_medians)
-        ratio = timings[others[0]].median / timings[first].median
-        benchmark.winners.append(
-            {
-                "batch": batch,
-                "threads": threads,
-                "name": first,
-                "over": others[0],
-                "ratio": ratio,
-                "clear": bool(won >= 0.9),
-            }
-        )
+
+
+def _name_winner(benchmark: Benchmark, timings: dict[str, Timings], batch: int, threads: int) -> None:
+    if len(timings) < 2:
+        return
+    first, second = sorted(timings, key=lambda name: timings[name].median)[:2]
+    share_of_rounds_won = np.mean(timings[first].round_medians < timings[second].round_medians)
+    benchmark.winners.append(
+        {
+            "batch": batch,
+            "threads": threads,
+            "name": first,
+            "over": second,
+            "ratio": timings[second].median / timings[first].median,
+            "clear": bool(share_of_rounds_won >= _CLEAR_SHARE),
+        }
+    )
+
+
+def _find_regressions(
+    benchmark: Benchmark, timings: dict[str, Timings], batch: int, threads: int, baseline: str, allowed_percent: float
+) -> None:
     for name, own in timings.items():
-        if baseline and (slower := 100 * (own.median / timings[baseline].median - 1)) > allowed:
+        slower_percent = 100 * (own.median / timings[baseline].median - 1)
+        if slower_percent > allowed_percent:
             benchmark.regressions.append(
-                f"{name} is {slower:.0f}% slower than the baseline at {setting}; {allowed:g}% is allowed."
+                f"{name} is {slower_percent:.0f}% slower than the baseline at batch {batch}, threads {threads}; "
+                f"{allowed_percent:g}% is allowed."
             )

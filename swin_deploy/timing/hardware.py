@@ -1,4 +1,4 @@
-"""The CPU that a figure was measured on."""
+"""Describes the CPU that a benchmark ran on."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _FEATURES = ("avx2", "fma", "avx512f", "avx512bw", "avx512_vnni", "avx_vnni", "a
 
 
 def describe_cpu() -> dict[str, Any]:
+    """The CPU's model, its usable cores, and those of its instruction sets that affect the speed."""
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
     facts = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}

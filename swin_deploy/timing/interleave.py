@@ -12,18 +12,18 @@ import numpy as np
 from swin_deploy.support.progress import track
 
 Key = TypeVar("Key")
-# Runs once, and returns milliseconds by clock. There is always a "wall" clock.
+# Runs a contender once, and returns the milliseconds on each clock. There is always a clock named "wall".
 Timed = Callable[[], dict[str, float]]
 
 ROUNDS = 10
-# The middle half of a contender's rounds may span this share of its median before the run counts as noisy.
+# A benchmark counts as noisy if any contender's `Timings.spread` is above this.
 NOISY_SPREAD = 0.1
 _WARM_UP_RUNS = 3
 
 
 @dataclass
 class Timings:
-    """Every timed run, by round."""
+    """All timed runs of one contender, grouped by round."""
 
     rounds: list[list[dict[str, float]]] = field(default_factory=list)
 
@@ -40,11 +40,14 @@ class Timings:
 
     @property
     def spread(self) -> float:
+        """The interquartile range of the rounds' medians, as a share of the overall median."""
         low, high = np.percentile(self.round_medians, [25, 75])
         return float(high - low) / self.median
 
 
 def wall_clock(call: Callable[[], object]) -> Timed:
+    """Make a contender of a function."""
+
     def timed() -> dict[str, float]:
         start = time.perf_counter()
         call()
@@ -64,7 +67,8 @@ def interleave(contenders: Mapping[Key, Timed], seconds: float, rounds: int = RO
         for key in order:
             _fall_quiet()
             contenders[key]()  # Wakes its threads and refills the caches.
-            runs, deadline = [contenders[key]()], time.perf_counter() + seconds / rounds
+            runs = [contenders[key]()]
+            deadline = time.perf_counter() + seconds / rounds
             while time.perf_counter() < deadline:
                 runs.append(contenders[key]())
             timings[key].rounds.append(runs)
