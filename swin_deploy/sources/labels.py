@@ -61,6 +61,8 @@ def _numbered_lines(text: str, is_csv: bool) -> _Lines:
         line = raw_line.rstrip(",; \t").strip() if is_csv else raw_line.strip()
         if len(line) > _LONGEST:
             raise ValueError(f"line {number} has more than {_LONGEST} characters, so it is not one name")
+        if number == 1 and is_csv and re.fullmatch(r"sep=.?", line):
+            continue  # It only tells Excel the separator.
         if line:
             lines.append((number, line))
     return lines
@@ -87,7 +89,9 @@ def _by_index(lines: _Lines, forms: Sequence[re.Pattern[str]]) -> tuple[str, ...
 
 def _read_form(lines: _Lines, form: re.Pattern[str]) -> tuple[str, ...] | None:
     """The names in the order of their indices, or None if most lines do not have this form."""
+    header = ""
     if lines and _is_header(lines[0][1], form):
+        header = lines[0][1]
         lines = lines[1:]
     matches = {number: form.fullmatch(line) for number, line in lines}
     pairs = [(int(match["index"]), _unquoted(match["name"])) for match in matches.values() if match]
@@ -98,9 +102,11 @@ def _read_form(lines: _Lines, form: re.Pattern[str]) -> tuple[str, ...] | None:
     for number, match in matches.items():
         if not match:
             raise ValueError(
-                f"line {number} has no class index, but other lines do; add one, or give a JSON list if the numbers "
-                "are part of the names"
+                f"line {number} has no class index, but other lines do; add one or remove the line, or give a JSON "
+                "list if the numbers are part of the names"
             )
+    if len(titles := re.split(r"[,;\t]", header)) > 2:  # A third column would become part of every name.
+        raise ValueError(f"its header has {len(titles)} columns; keep only the names and their indices")
     return _in_order(pairs)
 
 

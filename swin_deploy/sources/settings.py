@@ -20,7 +20,11 @@ def setting(config: Mapping[str, Any], key: str, kind: Any, default: Any = None)
         if (value := value.get(part)) is None or (isinstance(value, str) and value == "None"):
             return default
     try:
-        return parse_size(value) if kind is Size else TypeAdapter(kind).validate_python(value)
+        if kind is not Size:
+            return TypeAdapter(kind).validate_python(value)
+        if isinstance(value, (float, list)):  # As for any other whole number, 224.0 means 224.
+            return parse_size(TypeAdapter(int | list[int]).validate_python(value))
+        return parse_size(value)
     except ValueError as error:
         reason = error.errors()[0]["msg"] if isinstance(error, ValidationError) else str(error)
         raise ValueError(f"{key} is {value!r:.40}: {reason[0].lower()}{reason[1:]}") from None

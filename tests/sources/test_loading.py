@@ -20,8 +20,10 @@ from swin_deploy.sources.architecture import read_architecture
 from swin_deploy.sources.labels import read_labels
 from swin_deploy.sources.layouts import translate
 from swin_deploy.sources.processors import processor_hints
+from swin_deploy.sources.settings import setting
 from swin_deploy.static.summary import summarise
 from swin_deploy.values.measures import sqnr
+from swin_deploy.values.spec import Size
 from tests.models import (
     eager,
     hf_swin,
@@ -287,6 +289,16 @@ def test_timm_hub_folder(tmp_path):
     assert spec.stages == load(model).spec.stages
 
 
+@pytest.mark.parametrize(("written", "size"), [(224.0, (224, 224)), ([192.0, 256], (192, 256)), ("224", (224, 224))])
+def test_a_size_may_be_written_with_a_point_or_quotes(written, size):
+    assert setting({"image_size": written}, "image_size", Size) == size
+
+
+def test_a_size_with_a_fraction_is_refused():
+    with pytest.raises(ValueError, match=r"image_size is 224\.5"):
+        setting({"image_size": 224.5}, "image_size", Size)
+
+
 def test_config_json_with_a_byte_order_mark(tmp_path):
     hf_swin(num_labels=2).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text()) | {"id2label": {"1": "猫", "0": "café"}}
@@ -316,6 +328,7 @@ def test_config_json_with_a_byte_order_mark(tmp_path):
         ("l.csv", 'name,index\n猫,1\n"café, noir",0\n,\n'),
         ("l.csv", 'class_id;label;;\r\n"1";"猫";;\r\n"0";"café, noir";;\r\n'),
         ("l.csv", '"café, noir"\n猫\n'),
+        ("l.csv", "sep=;\nindex;name\n0;café, noir\n1;猫\n"),
     ],
 )
 def test_label_files(name, content, tmp_path):
@@ -333,6 +346,7 @@ def test_label_files(name, content, tmp_path):
         (b"1 a\n2 b", "0 is missing"),
         (b"a,0\nb,0", "1 is missing"),
         (b"a,0\nb", "line 2"),
+        (b"index,name,note\n0,a,seen\n1,b,seen", "header has 3 columns"),
         (b"b,1,seen\na,0,seen", "keep only a column"),
     ],
 )
