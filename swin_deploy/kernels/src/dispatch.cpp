@@ -56,7 +56,7 @@ const Kernels* select_kernels() {
   const char* const cap = std::getenv("SWIN_DEPLOY_ISA");
   const Kernels* best = nullptr;
   for (const Choice& choice : kChoices) {
-    if (!choice.kernels.name) continue;  // The compiler was too old for it.
+    if (!choice.kernels.name) continue;  // The toolchain was too old to build it.
     if (choice.suits()) best = &choice.kernels;
     if (cap && !std::strcmp(cap, choice.kernels.name)) return &choice == kChoices ? &choice.kernels : best;
   }

@@ -2,8 +2,7 @@
 // flags.
 #include "problem.h"
 
-// These headers came with the toolchains that can assemble AMX.
-#if __has_include(<amxint8intrin.h>) || __has_include(<amxintrin.h>)
+#ifndef SWIN_LEAVE_OUT  // setup.py defines this if the toolchain cannot build the instruction set.
 #define SWIN_AMX
 #include "vector_avx512.h"
 // The vector layer must come first.

@@ -1,7 +1,7 @@
-// The algorithms for avx-vnni. setup.py gives this file its compiler flags, where the compiler knows them.
+// The algorithms for avx-vnni. setup.py gives this file its compiler flags.
 #include "problem.h"
 
-#if defined(__AVXVNNI__) || defined(__AVX512VNNI__)
+#ifndef SWIN_LEAVE_OUT  // setup.py defines this if the toolchain cannot build the instruction set.
 #include "vector_avx2.h"
 // The vector layer must come first.
 #include "algorithms.h"
