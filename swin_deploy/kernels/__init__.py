@@ -23,7 +23,7 @@ T = TypeVar("T")
 LIBRARY_NAME = "libswin_deploy_kernels.so"
 # Values of SWIN_DEPLOY_ISA, from the lowest up.
 CAPS = ("portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx")
-REBUILD = "On x86-64 Linux, install the manylinux wheel, or a C++17 compiler (apt install g++) and then reinstall."
+REBUILD = "On x86-64 Linux, install a C++17 compiler (apt install g++) and reinstall, or use the manylinux wheel."
 
 
 def kernel_library_path() -> Path:
@@ -34,14 +34,17 @@ def kernel_library_path() -> Path:
 
 
 def instruction_set() -> str | None:
-    """Which kernels a new session would get, or None if there is no library or the CPU does not suit."""
+    """The instruction set that a new session would use, or None if there is no library or the CPU is too old."""
     library = _library()
-    return (library.swin_deploy_instruction_set() or b"").decode() or None if library else None
+    if not library:
+        return None
+    name = library.swin_deploy_instruction_set()
+    return name.decode() if name else None
 
 
 @functools.cache
 def warn_if_missing() -> None:
-    """pip hides a failed build of the library, so say it once in a process, where a remedy exists."""
+    """Warn once if the library is missing on a system that could build it, because pip hides a failed build."""
     if (sys.platform, platform.machine()) == ("linux", "x86_64") and not _library():
         log.warning(
             "swin-deploy was installed without its fused kernels, so slower standard operators run. %s", REBUILD
@@ -49,7 +52,7 @@ def warn_if_missing() -> None:
 
 
 def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:
-    """Open a session, and return it with the kernels and the kinds of operator that ONNX Runtime really took."""
+    """Open a session. Return it, its instruction set, and the operators that ONNX Runtime gave to our kernels."""
     if not (library := _library()):
         return open_session(), None, set()
     if (cap := os.environ.get("SWIN_DEPLOY_ISA")) and cap not in CAPS:
@@ -62,18 +65,21 @@ def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:
         }
 
     with _opening:
-        before, session = counts(), open_session()
+        before = counts()
+        session = open_session()
         kinds = {kind for kind, count in counts().items() if count != before[kind]}
-        return session, library.swin_deploy_latest_kernels().decode() if kinds else None, kinds
+        isa = library.swin_deploy_latest_kernels().decode() if kinds else None
+        return session, isa, kinds
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     try:
         library = ctypes.CDLL(str(kernel_library_path()))
-    except (UnavailableError, OSError):  # The latter if it was built for another system.
+    except (UnavailableError, OSError):  # OSError means that it was built for another system.
         return None
-    library.swin_deploy_instruction_set.restype = library.swin_deploy_latest_kernels.restype = ctypes.c_char_p
+    library.swin_deploy_instruction_set.restype = ctypes.c_char_p
+    library.swin_deploy_latest_kernels.restype = ctypes.c_char_p
     library.swin_deploy_nodes_created.restype = ctypes.c_uint64
     return library
 
@@ -84,11 +90,11 @@ def _new_lock() -> None:
 
 
 _opening = threading.Lock()
-if hasattr(os, "register_at_fork"):  # The thread that holds the lock does not come along.
+if hasattr(os, "register_at_fork"):  # A forked child lacks the thread that would release the lock.
     os.register_at_fork(after_in_child=_new_lock)
 
 
 def _built() -> Path | None:
-    # Run from a checkout, the package also spans the installed copy, which is where the library is.
+    # When Python runs in a checkout, the library may be only in the installed copy of the package, so search both.
     paths = (Path(folder, LIBRARY_NAME) for folder in pkgutil.extend_path(__path__, __name__))
     return next(filter(Path.is_file, paths), None)

@@ -14,10 +14,13 @@ DOMAIN = "ai.swin_deploy"
 PANEL = 16  # outputs stored side by side
 QUAD = 4  # inputs that one dot-product instruction consumes
 GROUP = 384  # inputs that share one activation scale
-FLOAT, HALF = "Float", "Half"  # prefix the operators whose weights are float32 and float16; the others' are int8
+# Prefixes of operator names. An operator with neither has int8 weights.
+FLOAT = "Float"  # float32 weights
+HALF = "Half"  # float16 weights
 WIDENED = "Widened"  # the variant whose standard operators compute in float32 from float16 weights
 
-# Each kind of input is some tensors, by suffix and element type: f is float, h is float16, b is int8, i is int32.
+# The tensors that make up each kind of input, as {name suffix: element type}.
+# The types are f for float32, h for float16, b for int8 and i for int32.
 _TENSORS = {
     "FloatInput": {"": "f"},
     "IndexInput": {"": "i"},
@@ -29,9 +32,11 @@ _TENSORS = {
 
 
 class Operator(NamedTuple):
-    """`variants` prefix the name where the standard-operator bodies differ; they share one kernel.
+    """The signature of one fused operator.
 
-    `in_place` lets y be x, which halves the stream's share of the cache.
+    `inputs` maps the name of each input to its kind, a key of `_TENSORS`.
+    `variants` are prefixes of the operator's name. Each has its own body of standard operators; all share one kernel.
+    `in_place` lets the output overwrite the input, which halves the cache that the activations need.
     """
 
     inputs: dict[str, str]
@@ -59,13 +64,14 @@ _WINDOWS = {
 
 
 def _layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) -> dict[str, Operator]:
+    """The attention, MLP and merge operators for one type of weight. `linear` is the input kind of a linear layer."""
     shapes = tuple(body + shape for body in bodies for shape in ("", "Shifted", "Padded", "ShiftedPadded"))
     x = {"x": "FloatInput"}
     return {
         f"{prefix}Attention": Operator(
             x | {"norm1": "AffineInput", "qkv": linear, "proj": linear} | _WINDOWS, shapes, in_place=True
         ),
-        f"{prefix}Mlp": Operator(x | {"norm2": "AffineInput", "fc1": linear, "fc2": linear}, bodies, True),
+        f"{prefix}Mlp": Operator(x | {"norm2": "AffineInput", "fc1": linear, "fc2": linear}, bodies, in_place=True),
         f"{prefix}Merge": Operator(
             x | {"norm": "AffineInput", "reduction": linear, "gather": "IndexInput"},
             tuple(body + shape for body in bodies for shape in ("", "Padded")),

@@ -21,7 +21,7 @@ constexpr Layers layers_in() {
   return layers;
 }
 
-// A constant, since code that ran as the library loads would use this file's instructions on any CPU.
+// This must be a constant. An initialiser would run at load time, with instructions that the CPU may not have.
 template <class Math>
 constexpr Layers kLayers = layers_in<Math>();
 

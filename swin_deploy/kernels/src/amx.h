@@ -15,7 +15,7 @@ struct alignas(64) TileShapes {
   uint8_t rows[16] = {};
 };
 
-// Sets the thread's tile shapes, and puts the old ones back: ONNX Runtime may set its own only once a thread.
+// A guard that sets the thread's tile shapes and later restores them, since ONNX Runtime may set its own only once.
 class BorrowedTiles {
  public:
   explicit BorrowedTiles(const TileShapes& shapes) {
@@ -35,7 +35,7 @@ inline void zero_tile() {
 
 template <int Tile>
 inline void load_tile(const void* from, [[maybe_unused]] size_t rows, size_t stride) {
-#ifdef __SANITIZE_ADDRESS__  // It cannot see into assembly.
+#ifdef __SANITIZE_ADDRESS__  // The sanitizer does not check assembly, so read the first and last rows here.
   asm volatile("" : : "r"(*static_cast<const char*>(from)), "r"(static_cast<const char*>(from)[(rows - 1) * stride]));
 #endif
   asm volatile("tileloadd (%1,%2,1), %%tmm%c0" : : "i"(Tile), "r"(from), "r"(stride) : "memory");

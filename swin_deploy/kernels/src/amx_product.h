@@ -28,7 +28,7 @@ inline TileShapes block_shapes(size_t height, size_t depth) {
   return shapes;
 }
 
-// A block that has left the tiles, and the rows of it that are still to be written.
+// A block whose sums have been stored from the tiles, with the rows that are still to be dequantised.
 struct SummedBlock {
   Sums sums[2 * kMostTileRows][2];
   Slab slab;

@@ -1,6 +1,7 @@
-// The three ways to multiply. Every algorithm is a template over one of them.
+// The three arithmetics: floats, pairs of int16, and bytes. Every algorithm is a template over one of them.
 //
-// Each adds one step of four bytes to every lane of a sum, so they share their tiles and the layout of their weights.
+// A step is four bytes of inputs: one float, two int16 or four bytes. Each arithmetic adds one step's products to
+// every lane of a sum, so all three share the same register tiles and the same layout of weights.
 #pragma once
 
 #include <type_traits>
@@ -13,8 +14,8 @@ namespace {
 template <class Math, class Other>
 constexpr bool is = std::is_same_v<Math, Other>;
 
-// kInputs fill a step, and kGroupInputs are summed in registers. One call of `add` takes kSteps steps.
-// A head's own products use InHead.
+// Each arithmetic defines kInputs, the inputs in a step; kGroupInputs, the inputs that are summed in registers;
+// kSteps, the steps that one call of `add` takes; and InHead, the arithmetic of the products inside attention.
 struct InFloats {
   using Sum = Floats;
   using InHead = InFloats;
@@ -33,8 +34,8 @@ struct InPairs {
   static Sum add(Sum sum, const Ints* a, const Ints* b) { return add(sum, Floats(*a), Floats(*b)); }
   static Floats finish(Sum sum) { return to_floats(sum); }
 
-  // The step of a group with this largest magnitude and this sum of squares. No partial dot product exceeds the
-  // product of the two lengths. With both at most 46,000, and 10 more from rounding, an int32 cannot overflow.
+  // The quantisation step for a group, from its largest magnitude and sum of squares. No partial dot product exceeds
+  // the product of the two norms. With both at most 46,000, and 10 more from rounding, an int32 cannot overflow.
   static Floats step(Floats peak, Floats squares) {
     const Floats step = max(peak * splat(1 / 32766.0f), sqrt(squares) * splat(1 / 46000.0f));
     return max(splat(1e-20f), fma(step, splat(0), step));  // Integers cannot hold NaN or infinity, so the step is NaN.

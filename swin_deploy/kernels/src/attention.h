@@ -1,5 +1,5 @@
 // The attention half of a block: gather, norm, quantise, QKV, attend, requantise, project, residual.
-// Shift and padding are nothing but the gather's indices.
+// The gather's indices carry out the shift and the padding.
 #pragma once
 
 #include "head.h"
@@ -11,9 +11,9 @@ namespace {
 // The real tokens of a run of windows. Padding is zero after the norm, so only attention itself needs to see it.
 struct Places {
   size_t first_window, count = 0;
-  size_t* tokens;  // of each real row: its token in the stream
-  size_t* slots;   // and its place among all the rows of the windows
-  size_t* starts;  // of each window, and of the end: the first real row
+  size_t* tokens;  // for each real row, its token in the residual stream
+  size_t* slots;   // for each real row, its place among all the rows of the windows
+  size_t* starts;  // for each window, its first real row; then the number of real rows
 
   Places(const AttentionProblem& p, Range windows) : first_window(windows.first) {
     const size_t rows = windows.count * p.area;

@@ -47,7 +47,7 @@ float* Call::output(size_t images, size_t tokens, size_t width) {
   return static_cast<float*>(data);
 }
 
-// At least two, or a first run would make too few tasks for a second thread to be seen.
+// Threads are counted as they take tasks. Assume two at least, or the first run would have no task for a second.
 size_t Call::width() const { return std::max<size_t>(node.threads_seen.load(std::memory_order_relaxed), 2); }
 
 void Call::run(size_t count, Callback callback, const void* state) {

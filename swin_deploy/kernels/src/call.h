@@ -12,7 +12,7 @@
 
 namespace swin {
 
-// A failure that ONNX Runtime reported, on its way back there.
+// An exception that carries an error status from ONNX Runtime, so that the operator can return it.
 struct OrtFailure {
   ort::Status* status;
 };
@@ -29,7 +29,7 @@ struct Node {
   const ort::Api* api;
   int64_t version, size;
   float epsilon;
-  // The C API does not tell the pool's size, so we count the threads that turn up.
+  // The C API does not tell the pool's size, so we count the threads that take a task.
   std::atomic<size_t> threads_seen{1};
   // The scales and int16 weights that the first run makes of each float16 input, by its slot.
   std::map<size_t, std::unique_ptr<CacheLine[]>> packed{};

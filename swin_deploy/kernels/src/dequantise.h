@@ -1,4 +1,4 @@
-// From a group's sums to the floats of a product's output.
+// Converts the integer sums of one group of inputs to the float output of a matrix product.
 #pragma once
 
 #include "lanes.h"
@@ -17,7 +17,7 @@ inline Target* scratch_targets(size_t rows) {
   return static_cast<Target*>(scratch(Slot::kTargets, rows * sizeof(Target)));
 }
 
-// One group of inputs against a few columns.
+// A slab: the part of a layer that belongs to one group of inputs and a few output columns.
 struct Slab {
   size_t steps;
   size_t column;  // in the targets
@@ -41,7 +41,7 @@ inline const int8_t* weights_at(const Linear& layer, size_t column, size_t group
   return layer.weight + step * kPanelBytes + column % kPanel * kStepBytes;
 }
 
-// The rows that meet a slab, from some row on.
+// The input rows that are multiplied by a slab, from some row on.
 struct RowScales {
   const float *scales, *zeros;
   const Target* targets;

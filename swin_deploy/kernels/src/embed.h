@@ -1,4 +1,4 @@
-// Patch embedding and its norm, in floats, one row of patches a task.
+// Patch embedding and its norm, in floats. Each task takes one row of patches.
 #pragma once
 
 #include "small_product.h"
@@ -14,7 +14,7 @@ inline void embed(const EmbedProblem& p, Pool& pool) {
     for (size_t line = 0; line < p.channels * p.patch; ++line) {
       const size_t plane = strip / down * p.channels + line / p.patch;
       const float* const pixels = p.image + (plane * p.height + strip % down * p.patch + line % p.patch) * p.breadth;
-      // A constant length makes the usual patch one move instead of a call.
+      // With a constant length, copying a row of the usual patch is one instruction, not a call.
       const auto copy = [=, next_strip = p.patch * p.breadth](size_t patch) SWIN_INLINE {
         for (size_t column = 0; column < across; ++column) {
           __builtin_memcpy(patches[column] + line * patch, pixels + column * patch, patch * sizeof(float));

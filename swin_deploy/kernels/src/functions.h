@@ -1,4 +1,5 @@
-// Polynomial GELU and exponential, each in place on a strip. All are minimax fits, finer than their arithmetic.
+// Polynomial GELU and exponential, each in place on a strip. All are minimax fits, whose error is
+// below the rounding error of the arithmetic that uses them.
 #pragma once
 
 #include "arithmetic.h"

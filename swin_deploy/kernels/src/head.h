@@ -1,4 +1,4 @@
-// One head of one window: its weights, a block of queries at a time, and the weighted values.
+// Attention for one head of one window. Computes the weights for a block of queries, then the weighted values.
 #pragma once
 
 #include "scores.h"
@@ -33,7 +33,7 @@ inline void set_length(Matrix rows, size_t count, size_t depth, float length) {
   }
 }
 
-// out[query][channel] = the weighted values, times the query's inverse and the channel's unit.
+// out[query][channel] = the weighted values, divided by the query's sum of weights, times the channel's scale.
 template <class Math>
 inline void weigh_values(const Head& head, const float* weights, size_t queries, const float* inverses, Matrix values,
                          const float* units, Matrix out) {

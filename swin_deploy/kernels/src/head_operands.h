@@ -14,7 +14,7 @@ namespace {
 constexpr float kWeightSteps = 8000, kValueSteps = 4095;
 constexpr size_t kKeysPerSum = 64;
 
-// How far queries and keys may reach for their dot product to fit an int32.
+// The largest magnitude of quantised queries and keys at which their dot product still fits an int32.
 inline Floats score_steps(size_t depth) {
   return min(splat(32767), sqrt(splat(2.147e9f / static_cast<float>(depth)))) - splat(1);
 }
@@ -44,7 +44,7 @@ inline Floats score_scale(Matrix from, size_t rows, size_t depth) {
   return is<Math, InFloats> ? splat(1) : score_steps(depth) / peak(from, rows, depth);
 }
 
-// Rows become this many steps.
+// How many steps a row takes once it is converted.
 template <class Math>
 inline size_t step_count(size_t width) {
   return ceil_div(width, Math::kInputs * kLanes) * kLanes;

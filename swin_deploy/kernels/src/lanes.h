@@ -7,7 +7,7 @@
 #define SWIN_EACH(i, count) SWIN_UNROLL for (size_t i = 0; i < (count); ++i)
 #ifdef __OPTIMIZE__
 #define SWIN_INLINE __attribute__((always_inline))
-#else  // It would only make the sanitizer builds slow to compile.
+#else  // Forced inlining would only make the sanitizer builds slow to compile.
 #define SWIN_INLINE
 #endif
 

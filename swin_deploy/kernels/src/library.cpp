@@ -138,7 +138,7 @@ SWIN_EXPORT const char* swin_deploy_instruction_set() {
   return kernels ? kernels->name : nullptr;
 }
 
-// Read before and after a session is made, these two tell what it will run.
+// Python calls these two before and after it opens a session, to learn which operators and kernels the session uses.
 SWIN_EXPORT uint64_t swin_deploy_nodes_created(const char* name) {
   for (size_t i = 0; i < swin::kOperatorCount; ++i) {
     if (!std::strcmp(swin::kOperators[i].name, name)) return swin::nodes_created[i];

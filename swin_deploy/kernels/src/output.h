@@ -8,7 +8,7 @@
 namespace swin {
 namespace {
 
-constexpr size_t kOutputColumns = 96;  // of one task: whole panels and whole tiles
+constexpr size_t kOutputColumns = 96;  // for each task; a multiple of both the panel and the tile width
 
 // place(row) is the token of `y` that a row belongs to. `residual` may be null.
 template <class Math, class Place>

@@ -1,4 +1,4 @@
-// A layer's float16 weights as int16 pairs, with one scale for each output. This runs once for a session.
+// Converts a layer's float16 weights to int16 pairs, with one scale for each output. This runs once in a session.
 #pragma once
 
 #include "arithmetic.h"

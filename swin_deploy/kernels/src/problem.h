@@ -31,7 +31,7 @@ struct Linear {
   const float* sums;     // [groups][padded outputs]; only for int8
 };
 
-// From the float16 weights of a file to the int16 ones of a Linear.
+// The arguments for converting a file's float16 weights to the int16 weights of a Linear.
 struct PackProblem {
   size_t inputs, panels;
   const uint16_t* halves;  // [panels][inputs][kPanel]
@@ -101,7 +101,7 @@ struct Layers {
   void (*embed)(const EmbedProblem&, Pool&);  // only for floats
 };
 
-// One instruction set's builds. It leaves out those that it would not speed up, and has them from `base`.
+// The kernels of one instruction set. An arithmetic that the set would not speed up is null, and comes from `base`.
 struct Kernels {
   const char* name;
   const Layers *bytes, *pairs, *floats;
@@ -112,7 +112,7 @@ struct Kernels {
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels, kAmxKernels;
 
-// The best build that this CPU runs, or null.
+// The best kernels that this CPU runs, or null.
 const Kernels* select_kernels();
 
 }  // namespace swin

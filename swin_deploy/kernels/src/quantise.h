@@ -20,7 +20,7 @@ struct QuantisedRows {
 
 template <class Math>
 inline QuantisedRows<Math> scratch_quantised(Slot slot, size_t rows, size_t width) {
-  // An odd number of lines spreads rows over cache sets.
+  // An odd number of cache lines spreads rows over cache sets.
   const size_t stride = round_up(width * kStepBytes / Math::kInputs, 64) | 64;
   const size_t entries = ceil_div(width, Math::kGroupInputs) * rows;
   auto* bytes = static_cast<uint8_t*>(scratch(slot, rows * stride + 2 * entries * sizeof(float)));

@@ -15,7 +15,7 @@ constexpr size_t kTasksPerThread = 4;
 // Enough tokens to hide the fetch of a layer's weights.
 constexpr size_t kSmallChunkRows = 49;
 
-// Wide layers like more, as long as they stay in the second-level cache.
+// Wide layers run faster with more tokens, as long as those stay in the second-level cache.
 inline size_t chunk_rows(size_t width) { return kSmallChunkRows * least(ceil_div(width, 96), 4); }
 
 // Calls phases(units, pool) so as to cover `total` units of `unit_rows` tokens each.
@@ -24,7 +24,7 @@ inline void schedule(Pool& pool, size_t total, size_t unit_rows, size_t width, c
   const size_t threads = pool.width();
   size_t step = most(chunk_rows(width) / unit_rows, 1);
   if (total < 4 * kTasksPerThread * threads * step) step = most(kSmallChunkRows / unit_rows, 1);
-  // Each thread needs two chunks, and the last round of them may idle for a tenth of the whole at most.
+  // Use chunks only if each thread gets two, and threads that idle in the last round waste a tenth at most.
   const size_t chunks = ceil_div(total, step);
   if (chunks < 2 * threads || 10 * total < 9 * round_up(chunks, threads) * step) return phases(Range{0, total}, pool);
   pool.for_each(chunks, [&](size_t i) { phases(piece(i, step, total), serial_pool()); });

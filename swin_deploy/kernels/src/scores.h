@@ -1,6 +1,6 @@
 // Attention weights for a block of queries: scores, bias, mask and softmax.
 //
-// Scores are kept as [key][query], with queries in the vector lanes, so softmax needs no sideways sums.
+// Scores are kept as [key][query], with queries in the vector lanes, so softmax needs no horizontal sums.
 // Weights replace them as [step of keys][query], unnormalised; the caller gets one over their sums.
 #pragma once
 
@@ -10,7 +10,7 @@
 namespace swin {
 namespace {
 
-// A block is a tile of queries, and perhaps a lone one more.
+// A block is a tile of queries, plus one more if exactly one would be left over.
 constexpr size_t kScoreStride = kTileColumns + kLanes;
 
 struct Scoring {
@@ -21,7 +21,7 @@ struct Scoring {
   float unit;         // of the scores
 };
 
-// Rounds a run of weights by rounding their running total. One by one, the many faint keys of a large window would
+// Rounds a run of weights by rounding their running total. One by one, the many tiny weights of a large window would
 // each round to zero, and their share would be lost.
 template <class Math>
 struct WeightRounder {

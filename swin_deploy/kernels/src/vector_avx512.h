@@ -66,7 +66,7 @@ inline void store_bytes(uint8_t* to, const Floats (&v)[4]) {
   _mm512_storeu_si512(to, _mm512_permutexvar_epi32(order, _mm512_packus_epi16(front, back)));
 }
 
-// Rounds a and b into the two int16 halves of each lane. Such pairs travel in floats, which are only moved.
+// Rounds a and b into the two int16 halves of each lane. The result is typed as Floats only to be moved.
 inline Floats pair_up(Floats a, Floats b) {
   return Floats(
       _mm512_mask_blend_epi16(0xAAAAAAAA, _mm512_cvtps_epi32(a), _mm512_slli_epi32(_mm512_cvtps_epi32(b), 16)));

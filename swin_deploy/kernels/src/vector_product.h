@@ -1,4 +1,4 @@
-// The product in vector registers.
+// The matrix product in vector registers, for every instruction set but AMX.
 #pragma once
 
 #include "dequantise.h"
