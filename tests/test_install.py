@@ -5,27 +5,32 @@ import shutil
 import site
 import subprocess
 import sys
+import tarfile
 import venv
+import zipfile
 from pathlib import Path
 
 import pytest
 
-from swin_deploy.kernels import instruction_set
+from swin_deploy.kernels import CAPS, LIBRARY_NAME, instruction_set
+from tests.processes import old_compiler
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 ALONE = ["--no-deps", "--no-build-isolation"]
+NO_COMPILER = {"CC": "/no/compiler", "CXX": "/no/compiler", "SWIN_DEPLOY_REQUIRE_KERNELS": ""}
 
 
 @pytest.fixture
 def repository(tmp_path):
     """A git repository of the working tree's packaged files."""
     folder = tmp_path / "repository"
-    for name in ("swin_deploy", "exporters", "calibration", "server", ".ci"):
+    for name in ("swin_deploy", "exporters", "calibration", "server"):
         shutil.copytree(
             ROOT / name,
             folder / name,
-            ignore=shutil.ignore_patterns("*.so", "__pycache__", "work", "build", "*.egg-info"),
+            ignore=shutil.ignore_patterns("*.so", "__pycache__", "build", "*.egg-info"),
         )
     for name in ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
@@ -36,7 +41,7 @@ def repository(tmp_path):
 
 
 def export_with(installed, checkpoint_file, folder):
-    """-S keeps the development install out of sight. A user's own calibration.py must not get in the way."""
+    """Run an export from `installed`. -S hides the development install. A user's calibration.py must not be loaded."""
     (folder / "calibration.py").write_text("raise SystemExit('shadowed')")
     path = os.pathsep.join([str(installed), *site.getsitepackages()])
     arguments = ["export", "--model", checkpoint_file, "--size", "32", "--precision", "int8"]
@@ -45,12 +50,45 @@ def export_with(installed, checkpoint_file, folder):
     return subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": f"{folder}:{path}"}, text=True)
 
 
+@pytest.fixture
+def server_sdist(repository, tmp_path):
+    build = "import setuptools.build_meta as backend, sys; backend.build_sdist(sys.argv[1])"
+    subprocess.run([sys.executable, "-c", build, tmp_path], cwd=repository / "server", check=True)
+    (sdist,) = tmp_path.glob("swin_deploy_server-*.tar.gz")
+    return sdist
+
+
+def test_the_servers_sdist_has_the_licence_and_leaves_the_checkout_clean(server_sdist, repository):
+    with tarfile.open(server_sdist) as archive:
+        licence = archive.extractfile(f"{server_sdist.name.removesuffix('.tar.gz')}/LICENSE").read()
+    assert licence == (ROOT / "LICENSE").read_bytes()
+    changes = subprocess.check_output(["git", "status", "--porcelain"], cwd=repository, text=True)
+    assert [line for line in changes.splitlines() if "egg-info" not in line] == []
+
+
+def test_the_server_installs_from_a_checkout(repository, tmp_path):
+    command = [*PIP, "install", *ALONE, "--no-compile", "--target", tmp_path / "site", repository / "server"]
+    subprocess.run(command, check=True, env=os.environ | NO_COMPILER)
+    for name in ("bin/swin-deploy", "swin_deploy/runners/base.py", "swin_deploy/report/page.html"):
+        assert (tmp_path / "site" / name).exists()
+
+
 @pytest.mark.skipif(not instruction_set(), reason="the fused kernels do not build or run here")
-def test_the_servers_manylinux_wheel_does_all_that_a_server_needs(repository, bundles, photos, tmp_path):
-    """Optimising the kernels would take a minute, and the development install has done that."""
-    tools = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "SWIN_DEPLOY_ISA_FLAGS": "-O0"}
-    subprocess.run([repository / ".ci/wheels", tmp_path, "./server"], check=True, env=tools)
+def test_the_servers_manylinux_wheel_does_all_that_a_server_needs(server_sdist, bundles, photos, tmp_path):
+    """The wheel is built from the sdist, with an assembler that knows neither AVX-VNNI nor AMX."""
+    tools = {
+        "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+        "CXX": " ".join(old_compiler(tmp_path, "AVX-VNNI", "AMX")),
+        "SWIN_DEPLOY_ISA_FLAGS": "-O0",  # Optimising takes a minute, and the development install has done it.
+    }
+    subprocess.run([ROOT / ".ci/wheels", tmp_path, server_sdist], check=True, env=os.environ | tools)
     (wheel,) = tmp_path.glob("swin_deploy_server-*-py3-none-manylinux_2_28_*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert any(name.endswith(".dist-info/licenses/LICENSE") for name in archive.namelist())
+        library = archive.read(f"swin_deploy/kernels/{LIBRARY_NAME}")
+    # The library holds the name of each instruction set that it has kernels for.
+    assert {isa for isa in CAPS if f"{isa}\0".encode() not in library} == {"avx-vnni", "amx"}
+
     venv.create(tmp_path / "venv", symlinks=True)
     subprocess.run([*PIP, "--python", tmp_path / "venv/bin/python", "install", "--no-compile", wheel], check=True)
     installed = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/*")}
@@ -70,9 +108,8 @@ def test_the_servers_manylinux_wheel_does_all_that_a_server_needs(repository, bu
 
 
 def test_a_git_url_installs_even_with_no_compiler(repository, checkpoint_file, tmp_path):
-    broken = os.environ | {"CC": "/no/compiler", "CXX": "/no/compiler", "SWIN_DEPLOY_REQUIRE_KERNELS": ""}
     command = [*PIP, "install", *ALONE, "--no-cache-dir", "--target", tmp_path / "site", f"git+{repository.as_uri()}"]
-    subprocess.run(command, check=True, env=broken)
+    subprocess.run(command, check=True, env=os.environ | NO_COMPILER)
     assert "Parity passed. Not run: INT8 graph, fused kernels, each block; INT8 graph, fused kernels." in export_with(
         tmp_path / "site", checkpoint_file, tmp_path
     )
