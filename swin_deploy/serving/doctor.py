@@ -17,24 +17,31 @@ _PACKAGES = (
     ("torch", "torch", "export"),
     ("onnx", "onnx", "export"),
     ("onnxsim", "onnxsim", "export"),
-    ("transformers", "transformers", "its own model as the reference"),
-    ("timm", "timm", "its own model as the reference"),
-    ("torchvision", "torchvision", "its own model as the reference"),
+    ("transformers", "transformers", "checking an export against this library's model"),
+    ("timm", "timm", "checking an export against this library's model"),
+    ("torchvision", "torchvision", "checking an export against this library's model"),
     ("tensorrt", "tensorrt", "engines for data-centre GPUs and Triton"),
     ("tensorrt-rtx", "tensorrt_rtx", "engines built without a GPU"),
     ("cuda-bindings", "cuda", "running engines"),
 )
+_EXPORT_ONLY = ("torch", "onnx", "onnxsim", "transformers", "timm", "torchvision")
+# Our two distributions install the same files, and pip does not notice the conflict.
+_FULL = "swin-deploy"
+_SERVER = "swin-deploy-server"
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of `doctor`'s report: what was looked for, what was found, and what to do if that is a problem."""
+
     name: str
     found: str
     remedy: str | None = None
 
 
 def examine() -> list[Finding]:
-    cpu, gpu = describe_cpu(), find_gpu()
+    """Look at the hardware and the installed packages."""
+    cpu = describe_cpu()
     findings = [
         Finding("CPU", f"{cpu['model']}, {cpu['cores']} cores"),
         Finding("CPU features", " ".join(cpu["features"]) or "none that INT8 uses"),
@@ -42,23 +49,10 @@ def examine() -> list[Finding]:
         Finding("GPU", describe_gpu()),
     ]
     if importlib.util.find_spec("onnxruntime"):
-        import onnxruntime
-
-        from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
-
-        providers = onnxruntime.get_available_providers()
-        wanted = gpu and "CUDAExecutionProvider" not in providers
-        findings.append(Finding("Providers", ", ".join(providers), INSTALL_CUDA_PROVIDER if wanted else None))
-    owners = metadata.packages_distributions()
-    for package, module, purpose in _PACKAGES:
-        versions = [
-            metadata.version(owner) for owner in owners.get(module, ()) if owner.replace("_", "-").startswith(package)
-        ]
-        findings.append(
-            Finding(package, versions[0])
-            if versions
-            else Finding(package, f"missing ({purpose})", f"pip install {package}")
-        )
+        findings.append(_providers())
+    ours = _our_distributions()
+    findings += _packages(server_only=list(ours) == [_SERVER])
+    findings.append(_installation(ours))
     return findings
 
 
@@ -67,7 +61,47 @@ def _kernels() -> Finding:
         path = kernels.kernel_library_path()
     except UnavailableError:
         return Finding("INT8 kernels", "not built, so standard operators run", kernels.REBUILD)
-    isa = kernels.instruction_set()
-    return Finding(
-        "INT8 kernels", f"{isa}, from {path}" if isa else "they need AVX2 and FMA, so standard operators run"
-    )
+    if isa := kernels.instruction_set():
+        return Finding("INT8 kernels", f"{isa}, from {path}")
+    return Finding("INT8 kernels", "they need AVX2 and FMA, so standard operators run")
+
+
+def _providers() -> Finding:
+    import onnxruntime
+
+    from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
+
+    providers = onnxruntime.get_available_providers()
+    gpu_is_unused = find_gpu() and "CUDAExecutionProvider" not in providers
+    return Finding("Providers", ", ".join(providers), INSTALL_CUDA_PROVIDER if gpu_is_unused else None)
+
+
+def _packages(server_only: bool) -> list[Finding]:
+    owners = metadata.packages_distributions()
+    findings = []
+    for package, module, purpose in _PACKAGES:
+        # A variant such as onnxruntime-gpu or tensorrt-cu12 counts too.
+        installed = [owner for owner in owners.get(module, ()) if owner.replace("_", "-").startswith(package)]
+        if installed:
+            findings.append(Finding(package, metadata.version(installed[0])))
+        elif server_only and package in _EXPORT_ONLY:
+            findings.append(Finding(package, f"missing ({purpose})", f"To export, use {_FULL} in another environment."))
+        else:
+            findings.append(Finding(package, f"missing ({purpose})", f"pip install {package}"))
+    return findings
+
+
+def _our_distributions() -> dict[str, str]:
+    """The version of each of our distributions that is installed."""
+    return {name: found.version for name in (_FULL, _SERVER) for found in metadata.distributions(name=name)}
+
+
+def _installation(versions: dict[str, str]) -> Finding:
+    found = " and ".join(f"{name} {version}" for name, version in versions.items())
+    if len(versions) > 1:
+        return Finding(
+            "Installation",
+            f"{found}, which overwrite each other's files",
+            f"Run `pip uninstall {_FULL} {_SERVER}`, then install only one of them.",
+        )
+    return Finding("Installation", found or "not installed; running from a source folder")
