@@ -16,7 +16,8 @@ from swin_deploy.support.progress import step
 
 def once(path: Path, make: Callable[[Path], object], *inputs: object) -> Path:
     """Build `path`, unless a finished build had these inputs, these packages and this benchmark code."""
-    stamp, wanted = path.with_name(f"{path.name}.stamp"), fingerprint(*inputs)
+    stamp = path.with_name(f"{path.name}.stamp")
+    wanted = fingerprint(*inputs)
     if not (path.exists() and stamp.exists() and stamp.read_text() == wanted):
         stamp.unlink(missing_ok=True)
         shutil.rmtree(path, ignore_errors=True)
@@ -28,8 +29,8 @@ def once(path: Path, make: Callable[[Path], object], *inputs: object) -> Path:
 
 
 def fingerprint(*inputs: object) -> str:
-    """Paths and arrays count by their content."""
-    digest = hashlib.sha256(_surroundings())
+    """A hash of the inputs, the installed packages and the benchmark code. Paths and arrays are hashed by content."""
+    digest = hashlib.sha256(_environment())
     for item in inputs:
         if isinstance(item, Path):
             for file in sorted(filter(Path.is_file, [item, *item.rglob("*")])):
@@ -46,6 +47,6 @@ def our_code() -> str:
 
 
 @functools.cache
-def _surroundings() -> bytes:
+def _environment() -> bytes:
     versions = sorted(f"{package.name} {package.version}" for package in metadata.distributions())
     return repr([versions, *(file.read_text() for file in sorted(Path(__file__).parent.glob("*.py")))]).encode()

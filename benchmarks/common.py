@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -61,6 +62,8 @@ def source_of(model: str, work: Path) -> str:
 
 
 class Logits(torch.nn.Module):
+    """A transformers classifier that returns only its logits, in float32."""
+
     def __init__(self, source: str) -> None:
         super().__init__()
         self.model = transformers.AutoModelForImageClassification.from_pretrained(source)
@@ -86,7 +89,10 @@ def our_bundle(source: str, folder: Path, **options: Any) -> Path:
 
 
 def scales_file(folder: Path, calibration: Path) -> str:
-    """A calibration cache that only these images and this code use. It is text, so that no stamp reads it."""
+    """The path of a calibration cache for these images and this code.
+
+    It is a string because `fingerprint` would hash the content of a Path, and the export changes that content.
+    """
     return str(folder / f"scales-{fingerprint(calibration, our_code())[:12]}.json")
 
 
@@ -94,6 +100,8 @@ def stock_export(source: str, path: Path, half: bool = False, batch: int | None 
     """What `torch.onnx.export` makes of the transformers model, with a free batch axis unless one is given."""
 
     class Half(Logits):
+        """The same classifier, for float16 weights and float32 pixels."""
+
         def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
             return super().forward(pixel_values.half())
 
@@ -115,7 +123,7 @@ def stock_export(source: str, path: Path, half: bool = False, batch: int | None 
 
 
 def stock_ranged_export(model: Logits, path: Path) -> Path:
-    """With free height and width. It is traced at a size that pads and shifts everywhere, to keep those steps."""
+    """A stock export with free height and width. Tracing at a size that pads and shifts keeps those steps in it."""
 
     def make(target: Path) -> None:
         names = {"input_names": [INPUT_NAME], "output_names": ["logits"]}
@@ -127,25 +135,33 @@ def stock_ranged_export(model: Logits, path: Path) -> Path:
     return once(path, make, locate(DEFAULT_MODEL))
 
 
-def images_for(bundle: Path, folder: Path | None) -> list[Array]:
-    """Each image as a batch of one. With no folder they are synthetic."""
+def images_for(bundle: Path, folder: Path | None, count: int | None = None) -> list[Array]:
+    """The first `count` images, or all, each as a batch of one. With no folder they are synthetic."""
     manifest = swin_deploy.load(bundle, provider="cpu").manifest
-    return [
-        image.eager_input for image in Feed.of(folder, manifest.signature, manifest.preprocessing).singles("Images")
-    ]
+    images = Feed.of(folder, manifest.signature, manifest.preprocessing).singles("Images")
+    return [image.eager_input for image in itertools.islice(images, count)]
 
 
-def score(runs: dict[str, Run], images: Sequence[Array]) -> dict[str, Tally]:
-    """Every contender against the first."""
-    outputs = {name: np.concatenate([run(x) for x in track(images, f"Scoring {name}")]) for name, run in runs.items()}
-    tallies = {name: Tally(classify=True) for name in runs}
+def logits_on(run: Run, images: Sequence[Array], name: str) -> Array:
+    return np.concatenate([run(x) for x in track(images, f"Scoring {name}")])
+
+
+def compare(logits: dict[str, Array]) -> dict[str, Tally]:
+    """Compare each contender's logits with the first contender's."""
+    reference = next(iter(logits.values()))
+    tallies = {name: Tally(classify=True) for name in logits}
     for name, tally in tallies.items():
-        tally.add([""] * len(images), {"logits": next(iter(outputs.values()))}, {"logits": outputs[name]})
+        tally.add([""] * len(reference), {"logits": reference}, {"logits": logits[name]})
     return tallies
 
 
+def score(runs: dict[str, Run], images: Sequence[Array]) -> dict[str, Tally]:
+    """Run every contender on the images, and compare each with the first."""
+    return compare({name: logits_on(run, images, name) for name, run in runs.items()})
+
+
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Markdown, ready for the docs."""
+    """Print a Markdown table, ready for the docs."""
     for row in (titles, ["---"] * len(titles), *rows):
         click.echo("| " + " | ".join(map(str, row)) + " |")
     click.echo()

@@ -1,4 +1,7 @@
-"""Time and score eager PyTorch, stock ONNX Runtime, OpenVINO and our bundles on this CPU."""
+"""Time and score eager PyTorch, stock ONNX Runtime, OpenVINO and our bundles on this CPU.
+
+Each time, and each lead over a peer, is the median of several fresh processes, with their range.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,10 @@ import os
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
@@ -16,20 +21,31 @@ import torch
 
 import swin_deploy
 from benchmarks import common, peers
+from benchmarks.cache import fingerprint, once, our_code
 from benchmarks.common import Run
 from benchmarks.plot import plot_tradeoff
+from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
 from swin_deploy.sources import load_source
+from swin_deploy.sources.files import locate
 from swin_deploy.static.summary import summarise
 from swin_deploy.timing.footprint import measure_footprint
 from swin_deploy.timing.hardware import describe_cpu
-from swin_deploy.timing.interleave import interleave, wall_clock
+from swin_deploy.timing.interleave import Timed, interleave, wall_clock
 from swin_deploy.values.spec import Array
 
-EAGER, FUSED, OPENVINO = "Eager PyTorch", "swin-deploy INT8", "OpenVINO INT8"
-DYNAMIC, STOCK = "Stock ORT dynamic INT8", "Stock ORT FP32"
+# Milliseconds, by contender.
+Times = dict[str, float]
+# Agreement in percent and SQNR in dB, by contender.
+Scores = dict[str, tuple[float, float]]
+
+EAGER = "Eager PyTorch"
+STOCK = "Stock ORT FP32"
+DYNAMIC = "Stock ORT dynamic INT8"
+OPENVINO = "OpenVINO INT8"
+FUSED = "swin-deploy INT8"
 STANDARD = "swin-deploy INT8, standard operators"
 FEW = (EAGER, DYNAMIC, OPENVINO, STANDARD, FUSED)
-# Each of ours is compared with the fastest of its peers that is there.
+# Each of ours is compared with the fastest of its peers that this CPU can run.
 PEERS = {
     FUSED: (OPENVINO,),
     "swin-deploy FP16": ("OpenVINO BF16", "OpenVINO FP32"),
@@ -38,6 +54,7 @@ PEERS = {
 # Only these are timed at batches above 1.
 RIVALS = {name for ours, theirs in PEERS.items() for name in (ours, *theirs)}
 PEAK = "peak"
+SECONDS_PER_ROUND = 0.2
 STOCK_MEMORY = """
 import sys, numpy, onnxruntime, swin_deploy.timing.footprint as footprint
 options = onnxruntime.SessionOptions()
@@ -49,17 +66,45 @@ print(footprint.memory_mb())
 """
 
 
-def contenders(
-    source: str, folder: Path, calibration: Path | None, threads: int, avx2: bool
-) -> dict[str, Callable[[int], Run]]:
-    """For each name, a function from the batch size to a runner."""
+@dataclass(frozen=True)
+class Settings:
+    """The command's options, as each fresh process receives them."""
+
+    model: str
+    calibration: Path | None
+    validation: Path | None
+    batches: tuple[int, ...]
+    threads: int
+    rounds: int
+    few: bool
+    avx2: bool
+    work: Path
+
+    @property
+    def source(self) -> str:
+        return common.source_of(self.model, self.work)
+
+    @property
+    def folder(self) -> Path:
+        return self.work / self.model
+
+    def images(self, folder: Path | None) -> list[Array]:
+        bundle = common.our_bundle(self.source, self.folder / "int8-1", precision="int8", batch=1)
+        return common.images_for(bundle, folder)
+
+
+def contenders(settings: Settings, images: list[Array]) -> dict[str, Callable[[int], Run]]:
+    """For each name, a function from the batch size to a runner. The peers calibrate on `images`."""
+    source = settings.source
+    folder = settings.folder
+    threads = settings.threads
+    avx2 = settings.avx2
 
     def ours(precision: str, kernels: bool, batch: int) -> Run:
         bundle = common.our_bundle(source, folder / f"{precision}-{batch}", precision=precision, batch=batch)
         runner = swin_deploy.load(bundle, threads=threads, kernels=kernels)
         return lambda x: runner.run(x)["logits"]
 
-    images = common.images_for(common.our_bundle(source, folder / "int8-1", precision="int8"), calibration)
     stock = common.stock_export(source, folder / "stock.onnx")
     vnni = peers.has_vnni() and not avx2
 
@@ -85,8 +130,63 @@ def contenders(
     }
     if avx2 or not peers.openvino_has_bf16():
         del makers["OpenVINO BF16"]
-    # ONNX Runtime's own operators cannot be capped. Eager stays as the reference for quality.
-    return {name: make for name, make in makers.items() if not avx2 or name in {EAGER, *RIVALS} - {STOCK}}
+    if avx2:  # ONNX Runtime's own operators cannot be capped. Eager stays as the reference for quality.
+        makers = {name: make for name, make in makers.items() if name in {EAGER, *RIVALS} - {STOCK}}
+    if settings.few:
+        makers = {name: make for name, make in makers.items() if name in FEW}
+    return makers
+
+
+def build_and_score(settings: Settings) -> tuple[int, Scores]:
+    """Build every model. Return the multiply-adds for one image, and the scores if there are images to score on."""
+    common.show_progress()
+    tuning = settings.images(settings.calibration)
+    makers = contenders(settings, tuning)
+    for batch in {1, *settings.batches}:
+        for name in timed_at(batch, list(makers)):
+            makers[name](batch)
+    checkpoint = load_source(settings.source)
+    macs = summarise(checkpoint, checkpoint.spec.size)["macs"]
+    if not settings.validation:
+        return macs, {}
+
+    images = settings.images(settings.validation)
+    machine = (describe_cpu(), settings.threads, settings.avx2, os.environ.get("SWIN_DEPLOY_ISA"))
+    shared = fingerprint(locate(settings.source), machine, *tuning, "validation", *images)
+
+    def logits(name: str) -> Array:
+        """Scoring takes longer than all the timing, so the logits are kept with the built models."""
+        inputs: list[object] = [shared]
+        if name.startswith("swin-deploy"):
+            inputs += [our_code(), swin_deploy.kernel_library_path()]
+
+        def make(path: Path) -> None:
+            np.save(path, common.logits_on(makers[name](1), images, name))
+
+        return np.load(once(settings.folder / "logits" / f"{name}.npy", make, *inputs))
+
+    tallies = common.compare({name: logits(name) for name in makers})
+    return macs, {name: (tally.agreement, tally.sqnr) for name, tally in tallies.items()}
+
+
+def timed_at(batch: int, names: list[str]) -> list[str]:
+    return [name for name in names if batch == 1 or name in RIVALS]
+
+
+def time_contenders(settings: Settings, macs: int) -> dict[int, Times]:
+    """One process's median times at each batch size."""
+    common.show_progress()
+    images = settings.images(settings.calibration)
+    makers = contenders(settings, images)
+    times = {}
+    for batch in settings.batches:
+        x = np.concatenate([images[index % len(images)] for index in range(batch)])
+        timers = {name: wall_clock(partial(makers[name](batch), x)) for name in timed_at(batch, list(makers))}
+        timers[PEAK] = peak_timer(settings.work, settings.threads, macs * batch)
+        # A larger batch takes long enough that one timed run fills a round.
+        seconds = SECONDS_PER_ROUND * settings.rounds if batch == 1 else 0
+        times[batch] = {name: timing.median for name, timing in interleave(timers, seconds, settings.rounds).items()}
+    return times
 
 
 def print_memory(folder: Path, threads: int) -> None:
@@ -99,18 +199,60 @@ def print_memory(folder: Path, threads: int) -> None:
     click.echo(f"The stock FP32 export peaks at {float(stock):.0f} MB.")
 
 
-def peak_timer(work: Path, threads: int, macs: int) -> Callable[[], dict[str, float]]:
-    """How long the model's multiplies would take at the rate of the bare INT8 instruction."""
-    program = work / "peak"
+def peak_timer(work: Path, threads: int, macs: int) -> Timed:
+    """How long the model's multiplies would take at the rate of the bare INT8 instructions."""
+    program = (work / "peak").absolute()
     subprocess.run(
         ["g++", "-O2", "-march=native", "-pthread", Path(__file__).with_name("peak.cpp"), "-o", program], check=True
     )
     return lambda: {"wall": macs / 1e6 / float(subprocess.check_output([program, str(threads)]))}
 
 
-def time_cells(times: dict[str, float], name: str) -> tuple[str, str]:
-    theirs = [times[peer] for peer in PEERS.get(name, ()) if peer in times]
-    return f"{times[name]:.1f}" if name in times else "", f"{min(theirs) / times[name]:.2f}" if theirs else ""
+def time_cells(processes: list[Times], name: str) -> list[str]:
+    """A contender's time and its lead. Each lead compares two times from the same process."""
+    if name not in processes[0]:
+        return ["", ""]
+    time = f"{Spread.of(times[name] for times in processes):.1f}"
+    rivals = [peer for peer in PEERS.get(name, ()) if peer in processes[0]]
+    if not rivals:
+        return [time, ""]
+    lead = Spread.of(min(times[peer] for peer in rivals) / times[name] for times in processes)
+    return [time, f"{lead:.2f}"]
+
+
+def print_results(by_batch: dict[int, list[Times]], scores: Scores) -> None:
+    titles = [""]
+    for batch in by_batch:
+        titles += [f"Batch {batch}, ms", "Lead over its peer"]
+    if scores:
+        titles += ["Agreement", "SQNR, dB"]
+    # The smallest batch times the most contenders.
+    names = list(scores) or [name for name in by_batch[min(by_batch)][0] if name != PEAK]
+    rows = []
+    for name in names:
+        row = [name]
+        for processes in by_batch.values():
+            row += time_cells(processes, name)
+        if scores and name == EAGER:
+            row += ["", ""]
+        elif scores:
+            agreement, sqnr = scores[name]
+            row += [f"{agreement:.1f}%", f"{sqnr:.1f}"]
+        rows.append(row)
+    common.print_table(titles, rows)
+
+
+def print_share_of_peak(by_batch: dict[int, list[Times]], macs: int) -> None:
+    for batch, processes in by_batch.items():
+        share = Spread.of(times[PEAK] / times[FUSED] for times in processes)
+        rate = Spread.of(macs * batch / times[PEAK] / 1e6 for times in processes)
+        click.echo(f"Batch {batch}: the INT8 kernels reach {share:.0%} of the INT8 peak of {rate:.0f} GMAC/s.")
+
+
+def plot_medians(processes: list[Times], scores: Scores, path: Path) -> None:
+    medians = {name: Spread.of(times[name] for times in processes).median for name in scores}
+    points = {name: (medians[name], sqnr) for name, (_, sqnr) in scores.items() if name in {*RIVALS, DYNAMIC}}
+    plot_tradeoff(points, medians[EAGER], path)
 
 
 @click.command(help=__doc__)
@@ -119,73 +261,31 @@ def time_cells(times: dict[str, float], name: str) -> tuple[str, str]:
 )
 @click.option("--calibration", type=common.FOLDER, help="Images that the peers calibrate on. Default: synthetic.")
 @click.option("--validation", type=common.FOLDER, help="Images to score on. Without them, only speed is measured.")
-@click.option("--batch", "batches", multiple=True, type=int, default=(1, 8))
-@click.option("--threads", default=2)
-@click.option("--rounds", default=20)
+@click.option("--batch", "batches", multiple=True, type=int, default=(1, 8), help="A batch size to time. Repeatable.")
+@click.option("--threads", default=2, show_default=True, help="How many threads each contender gets.")
+@click.option("--rounds", default=4, show_default=True, help="How many turns each contender gets in each process.")
+@repeats_option
 @click.option("--few", is_flag=True, help="Only eager PyTorch, the two usable INT8 peers and our INT8.")
 @click.option("--avx2", is_flag=True, help="Cap our kernels and OpenVINO at AVX2.")
-@click.option("--plot", type=click.Path(path_type=Path), help="Write the speed-against-accuracy plot here.")
+@click.option("--plot", type=click.Path(path_type=Path), help="Plot accuracy against speed here. Needs --validation.")
 @common.work_option
-def main(
-    model: str,
-    calibration: Path | None,
-    validation: Path | None,
-    batches: tuple[int, ...],
-    threads: int,
-    rounds: int,
-    few: bool,
-    avx2: bool,
-    plot: Path | None,
-    work: Path,
-) -> None:
-    common.show_progress()
-    if avx2:
+def main(repeats: int, plot: Path | None, **options: Any) -> None:
+    settings = Settings(**options)
+    if settings.avx2:
         os.environ.update(SWIN_DEPLOY_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
-    source, folder = common.source_of(model, work), work / model
-    makers = contenders(source, folder, calibration, threads, avx2)
-    makers = {name: make for name, make in makers.items() if name in FEW or not few}
-    images: list[Array] = common.images_for(folder / "int8-1", validation)
-    checkpoint = load_source(source)
-    macs = summarise(checkpoint, checkpoint.spec.size)["macs"]
+    macs, scores = in_fresh_process(partial(build_and_score, settings))
+    results = repeat(partial(time_contenders, settings, macs), repeats)
+    by_batch = {batch: [result[batch] for result in results] for batch in settings.batches}
 
-    times = {}
-    for batch in batches:
-        x = np.concatenate([images[index % len(images)] for index in range(batch)])
-        timers = {
-            name: wall_clock(partial(make(batch), x)) for name, make in makers.items() if batch == 1 or name in RIVALS
-        }
-        timings = interleave(timers | {PEAK: peak_timer(work, threads, macs * batch)}, 0.25 * rounds, rounds)
-        times[batch] = {name: timing.median for name, timing in timings.items()}
-    scores = common.score({name: make(1) for name, make in makers.items()}, images) if validation else {}
-
-    click.echo(f"{model}, {threads} threads, {json.dumps(describe_cpu())}\n")
-    common.print_table(
-        [
-            "",
-            *(title for b in batches for title in (f"Batch {b}, ms", "Lead over its peer")),
-            *["Agreement", "SQNR, dB"] * bool(scores),
-        ],
-        (
-            [name, *(cell for t in times.values() for cell in time_cells(t, name))]
-            + (
-                [f"{scores[name].agreement:.1f}%", f"{scores[name].sqnr:.1f}"]
-                if scores and name != EAGER
-                else [""] * 2 * bool(scores)
-            )
-            for name in makers
-        ),
-    )
-    if not (few or avx2):
-        print_memory(folder, threads)
-    for batch, t in () if avx2 else times.items():
-        share, rate = t[PEAK] / t[FUSED], macs * batch / t[PEAK] / 1e6
-        click.echo(f"Batch {batch}: the INT8 kernels reach {share:.0%} of the INT8 peak of {rate:.0f} GMAC/s.")
-    if plot and scores and 1 in times:
-        plot_tradeoff(
-            {name: (times[1][name], scores[name].sqnr) for name in makers if name in {*RIVALS, DYNAMIC}},
-            times[1][EAGER],
-            plot,
-        )
+    click.echo(f"{settings.model}, {settings.threads} threads, {json.dumps(describe_cpu())}")
+    click.echo(f"The median of {repeats} processes, with their range.\n")
+    print_results(by_batch, scores)
+    if not (settings.few or settings.avx2):
+        print_memory(settings.folder, settings.threads)
+    if not settings.avx2:
+        print_share_of_peak(by_batch, macs)
+    if plot and scores and 1 in by_batch:
+        plot_medians(by_batch[1], scores, plot)
 
 
 if __name__ == "__main__":

@@ -39,7 +39,8 @@ def engine_bundles(work: Path, calibration: Path, batch: int, engine: str) -> di
 
     def stock(folder: Path) -> None:
         graph = common.stock_export(DEFAULT_MODEL, work / f"stock-{batch}.onnx", half=True, batch=batch)
-        settings, manifest = EngineOptions.take({"engine": engine}), replace(open_bundle(fp16).manifest, parity=None)
+        settings = EngineOptions.take({"engine": engine})
+        manifest = replace(open_bundle(fp16).manifest, parity=None)
         with staged(folder) as new:
             shutil.copyfile(graph, new / MODEL)
             seal(add_plan(Bundle(new, manifest), choose_target(settings), settings))
@@ -53,7 +54,7 @@ def engine_bundles(work: Path, calibration: Path, batch: int, engine: str) -> di
 
 
 def torch_timer(model: Any, x: np.ndarray, dtype: torch.dtype) -> Timed:
-    """The same two event clocks as our runner, with a pinned input."""
+    """A timer that measures as our runner does: CUDA events with and without the copies, from pinned memory."""
     host = torch.from_numpy(x).pin_memory()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(4)]
 

@@ -21,7 +21,8 @@ onnxruntime.disable_telemetry_events()
 
 def ort(path: Path, batch: int, threads: int) -> Run:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
     options.add_free_dimension_override_by_name("batch", batch)
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda x: session.run(None, {INPUT_NAME: x})[0]
@@ -30,21 +31,23 @@ def ort(path: Path, batch: int, threads: int) -> Run:
 def profiled(path: Path, threads: int, prefix: Path) -> onnxruntime.InferenceSession:
     """A session with our kernels that times each node."""
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    options.enable_profiling, options.profile_file_prefix = True, str(prefix)
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    options.enable_profiling = True
+    options.profile_file_prefix = str(prefix)
     options.register_custom_ops_library(str(kernel_library_path()))
     return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def has_vnni() -> bool:
-    """Without it the peers' default 8-bit weights saturate, so they get their own remedy for that."""
+    """Without VNNI the peers' default 8-bit weights overflow, so each is then given its own 7-bit setting."""
     return any("vnni" in feature for feature in describe_cpu()["features"])
 
 
 def ort_dynamic(stock: Path, reduce_range: bool) -> Path:
     """`reduce_range` gives 7-bit weights, which ONNX Runtime advises on CPUs without VNNI."""
     return once(
-        stock.with_name(f"ort-dynamic-{8 - reduce_range}.onnx"),
+        stock.with_name(f"ort-dynamic-{7 if reduce_range else 8}.onnx"),
         lambda path: quantization.quantize_dynamic(
             stock, path, ["MatMul"], per_channel=True, reduce_range=reduce_range
         ),
@@ -54,6 +57,8 @@ def ort_dynamic(stock: Path, reduce_range: bool) -> Path:
 
 def ort_static(stock: Path, images: Sequence[Array], reduce_range: bool) -> Path:
     class Reader(quantization.CalibrationDataReader):
+        """The calibration images, in the form that ONNX Runtime's quantiser reads."""
+
         def __init__(self) -> None:
             self._inputs = ({INPUT_NAME: x} for x in images)
 
@@ -61,7 +66,7 @@ def ort_static(stock: Path, images: Sequence[Array], reduce_range: bool) -> Path
             return next(self._inputs, None)
 
     return once(
-        stock.with_name(f"ort-static-{8 - reduce_range}.onnx"),
+        stock.with_name(f"ort-static-{7 if reduce_range else 8}.onnx"),
         lambda path: quantization.quantize_static(stock, path, Reader(), per_channel=True, reduce_range=reduce_range),
         stock,
         *images,
@@ -78,7 +83,9 @@ def openvino_run(path: Path, shape: Sequence[int], threads: int, precision: str 
     model.reshape(list(shape))
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "ENABLE_HYPER_THREADING": True}
     # Pinning would also bind the main thread, which the other contenders share.
-    settings |= {"ENABLE_CPU_PINNING": False} | ({"INFERENCE_PRECISION_HINT": precision} if precision else {})
+    settings["ENABLE_CPU_PINNING"] = False
+    if precision:
+        settings["INFERENCE_PRECISION_HINT"] = precision
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda x: request.infer([x], share_inputs=True)[0]
 

@@ -25,7 +25,8 @@ from swin_deploy.values.options import DEFAULT_MODEL
 from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array, Size
 
-RANGE, OPT = "224:800x1216:1344", (800, 1216)
+RANGE = "224:800x1216:1344"
+OPT = (800, 1216)
 SIZES = ((224, 224), (480, 640), (800, 1344))
 _MEMORY = """import json, sys, numpy, swin_deploy
 from swin_deploy.timing.footprint import memory_mb
@@ -63,7 +64,8 @@ def bundle_of(work: Path, precision: str, size: str) -> Path:
 def against_static(work: Path, precision: str, rounds: int) -> None:
     rows = []
     for size in SIZES:
-        runs, x = {key: run_of(work, precision, key) for key in (size_text(size), RANGE)}, image(size)
+        runs = {key: run_of(work, precision, key) for key in (size_text(size), RANGE)}
+        x = image(size)
         timings = interleave({key: wall_clock(partial(run, x)) for key, run in runs.items()}, 0.3 * rounds, rounds)
         static, ranged = (timing.median for timing in timings.values())
         rows.append(
@@ -75,15 +77,19 @@ def against_static(work: Path, precision: str, rounds: int) -> None:
 def on_a_stream(
     work: Path, precisions: list[str], count: int, calibration: Path | None, validation: Path | None
 ) -> None:
-    """Each contender takes each tenth of the stream in turn. The static bundle runs as many pixels at its own size."""
+    """Time a stream of changing sizes, in parts that the contenders take in turn.
+
+    For comparison, a bundle of one fixed size runs a quarter as many pixels after each part.
+    """
     source = common.Logits(DEFAULT_MODEL)
     stock = common.stock_ranged_export(source, work / "swin-t/stock-ranged.onnx")
     images = common.images_for(bundle_of(work, precisions[0], "224x224"), calibration)
-    vnni = any("vnni" in feature for feature in describe_cpu()["features"])
+    vnni = peers.has_vnni()
     runs = {f"swin-deploy {p.upper()}": run_of(work, p, RANGE) for p in precisions}
     runs["OpenVINO INT8"] = peers.openvino_run(peers.openvino_int8(stock, images, vnni), (1, 3, -1, -1), 2)
     statics = {f"swin-deploy {p.upper()}": run_of(work, p, size_text(SIZES[1])) for p in precisions}
-    sizes, fixed = stream(count), image(SIZES[1])
+    sizes = stream(count)
+    fixed = image(SIZES[1])
     seconds = {key: 0.0 for name in runs for key in (name, (name, "static"))}
 
     def timed(key: object, run: Callable[[Array], object], inputs: list[Array]) -> None:
@@ -106,22 +112,17 @@ def on_a_stream(
     manifest = open_bundle(bundle_of(work, precisions[0], RANGE)).manifest
     feed = Feed.of(validation, manifest.signature.at((333, 517)), manifest.preprocessing).spread(50)
     scores = common.score({"eager": common.eager(source), **runs}, [one.eager_input for one in feed.singles("Images")])
-    common.print_table(
-        [f"{count} sizes", "Seconds", "Time a pixel ÷ static", "OpenVINO INT8 ÷ this", "SQNR, dB", "Agreement"],
-        (
-            [
-                name,
-                f"{seconds[name]:.1f}",
-                f"{seconds[name] / pixels / (seconds[name, 'static'] / repeats / fixed[0, 0].size):.3f}"
-                if name in statics
-                else "",
-                f"{seconds['OpenVINO INT8'] / seconds[name]:.2f}",
-                f"{scores[name].sqnr:.1f}",
-                f"{scores[name].agreement:.0f}%",
-            ]
-            for name in runs
-        ),
-    )
+    rows = []
+    for name in runs:
+        against_fixed = ""
+        if name in statics:
+            fixed_per_pixel = seconds[name, "static"] / repeats / fixed[0, 0].size
+            against_fixed = f"{seconds[name] / pixels / fixed_per_pixel:.3f}"
+        lead = seconds["OpenVINO INT8"] / seconds[name]
+        quality = [f"{scores[name].sqnr:.1f}", f"{scores[name].agreement:.0f}%"]
+        rows.append([name, f"{seconds[name]:.1f}", against_fixed, f"{lead:.2f}", *quality])
+    titles = [f"{count} sizes", "Seconds", "Time a pixel ÷ static", "OpenVINO INT8 ÷ this", "SQNR, dB", "Agreement"]
+    common.print_table(titles, rows)
 
 
 def memory(work: Path, precision: str, count: int) -> None:
@@ -131,15 +132,16 @@ def memory(work: Path, precision: str, count: int) -> None:
 
     sizes = stream(count)
     (alone,) = peaks([max(sizes, key=np.prod)] * 3)
-    half, whole = peaks(sizes[: count // 2], sizes[count // 2 :])
+    halfway, at_end = peaks(sizes[: count // 2], sizes[count // 2 :])
     click.echo(
-        f"{precision}: the peak is {half:.0f} MB halfway and {whole:.0f} MB at the end, "
-        f"{whole / alone:.2f} times the largest size's alone.\n"
+        f"{precision}: the peak is {halfway:.0f} MB halfway and {at_end:.0f} MB at the end, "
+        f"{at_end / alone:.2f} times the largest size's alone.\n"
     )
 
 
 def export_cost(work: Path, precision: str) -> None:
-    seconds, sizes = [], []
+    seconds = []
+    sizes = []
     for size in (size_text(OPT), RANGE):
         shutil.rmtree(folder_of(work, precision, size), ignore_errors=True)
         start = time.perf_counter()
@@ -176,11 +178,12 @@ def main(
             on_a_stream(work, list(precisions), count, calibration, validation)
             continue
         for precision in precisions:
-            {
-                "static": partial(against_static, rounds=rounds),
-                "memory": partial(memory, count=count),
-                "export": export_cost,
-            }[part](work, precision)
+            if part == "static":
+                against_static(work, precision, rounds)
+            elif part == "memory":
+                memory(work, precision, count)
+            else:
+                export_cost(work, precision)
 
 
 if __name__ == "__main__":

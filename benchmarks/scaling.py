@@ -49,7 +49,8 @@ def _measure(code: str, *arguments: object) -> list[float]:
 def export_costs(work: Path, cases: list[tuple[str, str]]) -> None:
     rows = []
     for model, size in cases:
-        source, bundle = common.source_of(model, work), work / model / f"int8-{size}"
+        source = common.source_of(model, work)
+        bundle = work / model / f"int8-{size}"
         shutil.rmtree(bundle, ignore_errors=True)
         start = time.perf_counter()
         (peak,) = _measure(_EXPORT, source, bundle, size)
@@ -61,10 +62,11 @@ def export_costs(work: Path, cases: list[tuple[str, str]]) -> None:
 
 
 def calibration_costs(work: Path, folder: Path | None) -> None:
-    """A whole TensorRT INT8 export less the engine. The narrow model takes the images ten times over as well."""
+    """Time a TensorRT INT8 export without its engine build. The narrow model also runs on ten times the images."""
     if folder is None:
         raise click.UsageError("The calibration part needs --calibration.")
-    images, rows = find_images(folder), []
+    images = find_images(folder)
+    rows = []
     for model, repeats in (("swin-t", 1), ("narrow", 1), ("narrow", 10)):
         cache = work / model / "engines/scales.json"
         cache.unlink(missing_ok=True)
@@ -79,24 +81,27 @@ def calibration_costs(work: Path, folder: Path | None) -> None:
 
 
 def gate_share(work: Path) -> None:
-    """What the stage of blocks adds to an export in a warm process, where imports do not pad the total."""
+    """What the block check adds to an export in a warm process, where imports do not pad the total."""
     for size in ("224", "224", "800x1344"):
         start = time.perf_counter()
         bundle = swin_deploy.export(DEFAULT_MODEL, work / "swin-t/gate", size=size, precision="int8")
-        whole, checkpoint = time.perf_counter() - start, load_source(DEFAULT_MODEL)
+        total = time.perf_counter() - start
+        checkpoint = load_source(DEFAULT_MODEL)
         start = time.perf_counter()
         check_windows(bundle, checkpoint, None)
         own = time.perf_counter() - start
-        click.echo(f"At {size} the stage of blocks takes {own:.1f} of {whole:.1f} s, adding {own / (whole - own):.0%}.")
+        click.echo(f"At {size} the block check takes {own:.1f} of {total:.1f} s, adding {own / (total - own):.0%}.")
 
 
 def speed(work: Path) -> None:
-    timers, pixels = {}, {}
+    timers = {}
+    pixels = {}
     for size, threads in (("224", 1), ("224", 2), ("800x1344", 2)):
         bundle = common.our_bundle(DEFAULT_MODEL, work / "swin-t" / f"int8-{size}", size=size, precision="int8")
         runner = swin_deploy.load(bundle, threads=threads)
         x = np.random.RandomState(0).standard_normal((1, *runner.manifest.signature.input_shape)).astype(np.float32)
-        timers[size, threads], pixels[size] = partial(runner.timed, x), x.size
+        timers[size, threads] = partial(runner.timed, x)
+        pixels[size] = x.size
     ms = {key: timing.median for key, timing in interleave(timers, 15, 30).items()}
     per_pixel = ms["800x1344", 2] / pixels["800x1344"] / (ms["224", 2] / pixels["224"])
     click.echo(f"2 threads are {ms['224', 1] / ms['224', 2]:.2f} times as fast as 1.")

@@ -50,8 +50,10 @@ def photographs(validation: Path, folder: Path) -> Path:
 
 
 def rate(bundle: Path, photos: Path, work: Path) -> None:
-    files, runner = find_images(photos), swin_deploy.load(bundle, threads=1)
-    shared, x = swin_deploy.load(bundle, threads=THREADS), runner.preprocess(files[:8])
+    files = find_images(photos)
+    runner = swin_deploy.load(bundle, threads=1)
+    shared = swin_deploy.load(bundle, threads=THREADS)
+    x = runner.preprocess(files[:8])
     torch.set_num_threads(THREADS)
     pipeline = transformers.pipeline("image-classification", DEFAULT_MODEL, device="cpu")
     some = list(map(str, files[:16]))

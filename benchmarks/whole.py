@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,19 +17,22 @@ from torch import nn
 import swin_deploy
 from benchmarks import common, peers
 from benchmarks.cache import once, our_code
-from swin_deploy.bundle.store import MODEL
+from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
+from swin_deploy.bundle.store import MODEL, open_bundle
 from swin_deploy.exporters.rewrites import Rewrites
-from swin_deploy.runners.base import Runner
 from swin_deploy.timing.hardware import describe_cpu
 from swin_deploy.timing.interleave import interleave, wall_clock
 from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import DEFAULT_MODEL
 from swin_deploy.values.spec import INPUT_NAME, Array
 
-OURS, EAGER = "swin-deploy INT8", "Eager PyTorch"
+OURS = "swin-deploy INT8"
+EAGER = "Eager PyTorch"
 
 
 class Headed(nn.Module):
+    """Swin-T with a two-layer classification head."""
+
     def __init__(self) -> None:
         super().__init__()
         self.swin = tf.SwinModel.from_pretrained(DEFAULT_MODEL)
@@ -38,12 +42,13 @@ class Headed(nn.Module):
         return {"logits": self.head(self.swin(pixel_values).pooler_output)}
 
 
-class One(nn.Module):
-    """The peers compute only the output that is scored. We compute every one."""
+class OneOutput(nn.Module):
+    """A model reduced to the one output that is scored. The peers run this; our bundle computes every output."""
 
     def __init__(self, model: nn.Module, output: str) -> None:
         super().__init__()
-        self.model, self.output = model, output
+        self.model = model
+        self.output = output
         self.eval()
 
     def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
@@ -81,7 +86,8 @@ def swin_time(bundle: Path, x: Array, threads: int) -> Callable[[], dict[str, fl
         session = peers.profiled(bundle / MODEL, threads, bundle.with_name("profile"))
         for _ in range(6):
             session.run(None, {INPUT_NAME: x})
-        events = json.loads((file := Path(session.end_profiling())).read_text())
+        file = Path(session.end_profiling())
+        events = json.loads(file.read_text())
         file.unlink()
         times: dict[str, list[int]] = {}
         for event in events:
@@ -92,62 +98,121 @@ def swin_time(bundle: Path, x: Array, threads: int) -> Callable[[], dict[str, fl
     return timer
 
 
-def measure(name: str, calibration: Path, validation: Path, threads: int, rounds: int, folder: Path) -> None:
-    build, side, output = MODELS[name]
-    torch.manual_seed(0)
-    model = build().eval()
+@dataclass(frozen=True)
+class Case:
+    """One model and the command's options, as each fresh process receives them."""
 
-    def ours(precision: str) -> Runner:
+    name: str
+    calibration: Path
+    validation: Path
+    threads: int
+    rounds: int
+    folder: Path
+
+    def model(self) -> nn.Module:
+        build, _, _ = MODELS[self.name]
+        torch.manual_seed(0)
+        return build().eval()
+
+    def bundle(self, precision: str) -> Path:
+        _, side, _ = MODELS[self.name]
         options = {"outputs": "model", "size": side, "precision": precision}
-        bundle = once(folder / precision, lambda path: swin_deploy.export(model, path, **options), our_code())
-        return swin_deploy.load(bundle, threads=threads)
+        return once(self.folder / precision, lambda path: swin_deploy.export(self.model(), path, **options), our_code())
+
+    def bare_bundle(self) -> Path | None:
+        """The same Swin exported alone. Swin2SR has no such counterpart."""
+        if self.name == "swin2sr":
+            return None
+        _, side, _ = MODELS[self.name]
+        return common.our_bundle(DEFAULT_MODEL, self.folder / "bare", size=side, precision="int8", outputs="features")
+
+    def images(self, folder: Path, count: int) -> list[Array]:
+        return common.images_for(self.bundle("int8"), folder, count)
+
+
+def contenders(case: Case) -> dict[str, common.Run]:
+    torch.set_num_threads(case.threads)
+    _, side, output = MODELS[case.name]
+    runner = swin_deploy.load(case.bundle("int8"), threads=case.threads)
+    model = OneOutput(case.model(), output)
+    shape = (1, 3, side, side)
 
     def export(path: Path) -> None:
         with Rewrites():  # PyTorch cannot export UperNet's pooling by itself.
             options = {"dynamo": False, "opset_version": 17, "input_names": [INPUT_NAME]}
-            torch.onnx.export(One(model, output), (torch.zeros(1, 3, side, side),), path, **options)
+            torch.onnx.export(model, (torch.zeros(shape),), path, **options)
 
-    exact, runner, stock = ours("fp32").manifest, ours("int8"), once(folder / "stock.onnx", export)
-    tuning, images = (common.images_for(folder / "int8", each)[:8] for each in (calibration, validation))
-    shape = images[0].shape
-    runs = {
-        EAGER: common.eager(One(model, output)),
-        "Stock ORT FP32": peers.ort(stock, 1, threads),
-        "OpenVINO FP32": peers.openvino_run(stock, shape, threads, "f32"),
-        "OpenVINO INT8": peers.openvino_run(peers.openvino_int8(stock, tuning, peers.has_vnni()), shape, threads),
+    stock = once(case.folder / "stock.onnx", export)
+    quantised = peers.openvino_int8(stock, case.images(case.calibration, 8), peers.has_vnni())
+    return {
+        EAGER: common.eager(model),
+        "Stock ORT FP32": peers.ort(stock, 1, case.threads),
+        "OpenVINO FP32": peers.openvino_run(stock, shape, case.threads, "f32"),
+        "OpenVINO INT8": peers.openvino_run(quantised, shape, case.threads),
         OURS: lambda x: runner.run(x)[output],
     }
-    timings = interleave({key: wall_clock(partial(run, images[0])) for key, run in runs.items()}, 1.0, rounds)
-    results = {key: np.concatenate([np.array(run(x), np.float64) for x in images[:4]]) for key, run in runs.items()}
 
-    def row(key: str) -> list[str]:
-        sqnr = decibels(np.square(results[EAGER]).sum(), np.square(results[key] - results[EAGER]).sum())
-        ratio = timings[key].median / timings[OURS].median
-        return [key, f"{timings[key].median:.1f}", f"{ratio:.2f}", f"{sqnr:.1f}" * (key != EAGER)]
 
-    common.print_table([f"{name} at {side}", "ms", "Time ÷ ours", "SQNR, dB"], map(row, runs))
-    assert exact.parity
-    click.echo(f"Our FP32 bundle's worst output has {min(exact.parity.stages[0].outputs.values()):.1f} dB.")
-    if name != "swin2sr":  # That has no bare Swin.
-        bare = common.our_bundle(DEFAULT_MODEL, folder / "bare", size=side, precision="int8", outputs="features")
-        parts = interleave({str(b): swin_time(b, images[0], threads) for b in (folder / "int8", bare)}, 0, 3)
-        inside, alone = (timing.median for timing in parts.values())
-        click.echo(f"The Swin takes {inside:.1f} ms, and {alone:.1f} as a bare bundle: {inside / alone:.2f} times.\n")
+def build_and_score(case: Case) -> dict[str, float]:
+    """Build every model, and return each contender's SQNR against eager PyTorch."""
+    common.show_progress()
+    case.bundle("fp32")
+    case.bare_bundle()
+    images = case.images(case.validation, 4)
+    runs = contenders(case)
+    outputs = {name: np.concatenate([np.array(run(x), np.float64) for x in images]) for name, run in runs.items()}
+    reference = outputs.pop(EAGER)
+    return {name: decibels(np.square(reference).sum(), np.square(y - reference).sum()) for name, y in outputs.items()}
+
+
+def time_contenders(case: Case) -> tuple[dict[str, float], dict[str, float]]:
+    """One process's median times: of each contender, and of the Swin "inside" our bundle and "alone"."""
+    common.show_progress()
+    (x,) = case.images(case.validation, 1)
+    timers = {name: wall_clock(partial(run, x)) for name, run in contenders(case).items()}
+    times = {name: timing.median for name, timing in interleave(timers, 1.0, case.rounds).items()}
+    if not (bare := case.bare_bundle()):
+        return times, {}
+    timers = {"inside": swin_time(case.bundle("int8"), x, case.threads), "alone": swin_time(bare, x, case.threads)}
+    return times, {name: timer()["wall"] for name, timer in timers.items()}
+
+
+def measure(case: Case, repeats: int) -> None:
+    sqnrs = in_fresh_process(partial(build_and_score, case))
+    processes, swins = zip(*repeat(partial(time_contenders, case), repeats), strict=True)
+    rows = []
+    for name in processes[0]:
+        time = Spread.of(times[name] for times in processes)
+        ratio = Spread.of(times[name] / times[OURS] for times in processes)
+        rows.append([name, f"{time:.1f}", f"{ratio:.2f}", f"{sqnrs[name]:.1f}" if name in sqnrs else ""])
+    _, side, _ = MODELS[case.name]
+    common.print_table([f"{case.name} at {side}", "ms", "Time ÷ ours", "SQNR, dB"], rows)
+
+    parity = open_bundle(case.folder / "fp32").manifest.parity
+    assert parity
+    click.echo(f"Our FP32 bundle's worst output has {min(parity.stages[0].outputs.values()):.1f} dB.")
+    if swins[0]:
+        inside = Spread.of(times["inside"] for times in swins)
+        alone = Spread.of(times["alone"] for times in swins)
+        ratio = Spread.of(times["inside"] / times["alone"] for times in swins)
+        click.echo(f"The Swin takes {inside:.1f} ms, and {alone:.1f} as a bare bundle: {ratio:.2f} times.\n")
 
 
 @click.command(help=__doc__)
 @click.option("--model", "models", multiple=True, type=click.Choice(list(MODELS)), default=list(MODELS))
 @click.option("--calibration", type=common.FOLDER, required=True, help="Images that OpenVINO calibrates on.")
 @click.option("--validation", type=common.FOLDER, required=True, help="Images to score on.")
-@click.option("--threads", default=2)
-@click.option("--rounds", default=5)
+@click.option("--threads", default=2, show_default=True, help="How many threads each contender gets.")
+@click.option("--rounds", default=2, show_default=True, help="How many turns each contender gets in each process.")
+@repeats_option
 @common.work_option
-def main(models: tuple[str, ...], calibration: Path, validation: Path, threads: int, rounds: int, work: Path) -> None:
-    common.show_progress()
-    torch.set_num_threads(threads)
-    click.echo(f"{threads} threads, {json.dumps(describe_cpu())}\n")
+def main(
+    models: tuple[str, ...], calibration: Path, validation: Path, threads: int, rounds: int, repeats: int, work: Path
+) -> None:
+    click.echo(f"{threads} threads, {json.dumps(describe_cpu())}")
+    click.echo(f"The median of {repeats} processes, with their range.\n")
     for name in models:
-        measure(name, calibration, validation, threads, rounds, work / f"whole-{name}")
+        measure(Case(name, calibration, validation, threads, rounds, work / f"whole-{name}"), repeats)
 
 
 if __name__ == "__main__":
