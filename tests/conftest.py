@@ -37,14 +37,14 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def notes_of_sources(tmp_path_factory):
-    """Keep the tests' notes out of the developer's cache. The hub's own cache stays where it is."""
+def private_cache(tmp_path_factory):
+    """Keep what the tests record about sources out of the developer's cache. Hugging Face's cache is still shared."""
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session", autouse=True)
-def no_waiting_for_quiet():
+def no_waiting_for_idle_threads():
     """No test depends on a time, so none waits for idle threads to stop."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("swin_deploy.timing.interleave._fall_quiet", lambda: None)

@@ -42,10 +42,15 @@ def desk(tmp_path_factory, photos):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_run_and_links_resolve(page, desk, tmp_path, monkeypatch, cli):
+def test_links_resolve(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_run(page, desk, tmp_path, monkeypatch, cli):
     text = page.read_text("utf-8")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / target).exists(), target
     monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
     # Every contender takes 1 ms, as no test may depend on a speed.
     monkeypatch.setattr(bench, "interleave", lambda timers, _: {name: Timings([[{"wall": 1.0}]]) for name in timers})
@@ -67,7 +72,7 @@ def test_every_dialect_is_in_the_table():
 
 
 @pytest.mark.parametrize(
-    ("channels", "deep", "options"),
+    ("channels", "sixteen_bits", "options"),
     [
         (3, False, {"input_type": "uint8", "resize": "squash"}),
         (3, False, {}),
@@ -75,14 +80,12 @@ def test_every_dialect_is_in_the_table():
         (3, True, {"full_scale": 4095}),
     ],
 )
-def test_serving_with_nothing_of_ours(channels, deep, options, cli, tmp_path):
+def test_serving_with_nothing_of_ours(channels, sixteen_bits, options, cli, tmp_path):
     (script,) = re.findall(r"```python\n(import json.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
-    bundle, image = (
-        swin_deploy.export(small_swin(in_chans=channels), tmp_path / "b", **options).path,
-        tmp_path / "a.png",
-    )
+    bundle = swin_deploy.export(small_swin(in_chans=channels), tmp_path / "b", **options).path
+    image = tmp_path / "a.png"
     pixels = dead_leaves(0, (41, 60), 3)
-    Image.fromarray(16 * pixels[..., 0].astype("uint16") if deep else pixels).save(image)
+    Image.fromarray(16 * pixels[..., 0].astype("uint16") if sixteen_bits else pixels).save(image)
     label, logit = python("import sys; sys.modules['swin_deploy'] = None\n" + script, bundle, image).stdout.split()
     best = json.loads(cli("predict", bundle, image, "--json").stdout)[0]["classes"][0]
     assert (label, float(logit)) == (best["label"], pytest.approx(best["logit"], abs=1e-5))

@@ -33,11 +33,13 @@ def test_the_page_is_complete_self_contained_and_keeps_text_as_text(page):
     assert set(re.findall(r'(?:src|href)="(\w*)', html)) == {"data"}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
 def test_chromium_renders_it(page, tmp_path):
     flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
     flags += ["--disable-quic", "--disable-sync", "--no-first-run", f"--user-data-dir={tmp_path}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    if os.geteuid() == 0:  # Chromium refuses to start as root with its sandbox.
+        flags.append("--no-sandbox")
     dom = subprocess.run(
         ["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
     ).stdout

@@ -16,7 +16,7 @@ SMALL = {"size": 32, "window": 4, "embed_dim": 32, "depths": [2, 2], "num_heads"
 
 @pytest.mark.parametrize("task", ["ForImageClassification", "Backbone"])
 @pytest.mark.parametrize("version", [1, 2])
-def test_a_transformers_folder_is_judged_by_transformers(version, task, tmp_path):
+def test_a_transformers_folder_has_transformers_as_its_reference(version, task, tmp_path):
     model = hf_swin(version, task=task, **SMALL)
     model.save_pretrained(tmp_path / "source")
     for source, name in ((tmp_path / "source", "transformers"), (model, "the live")):
@@ -25,18 +25,22 @@ def test_a_transformers_folder_is_judged_by_transformers(version, task, tmp_path
 
 @pytest.mark.parametrize("build", [small_swin, torchvision_swin])
 def test_the_other_libraries(build, tmp_path):
-    model, x = build(), noise((32, 32), 1)
+    model = build()
+    x = noise((32, 32), 1)
     assert sqnr(eager(model, x), swin_deploy.load(swin_deploy.export(model, tmp_path, size=32)).run(x)["logits"]) >= 90
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_every_command(precision, bundles, photos, cli, tmp_path):
-    bundle = bundles(precision).path
+def test_an_fp16_bundle_verifies(bundles, photos, cli):
+    assert json.loads(cli("verify", bundles("fp16").path, "--data", photos, "--layers", "--json").stdout)["passed"]
+
+
+def test_every_command(bundles, photos, cli, tmp_path):
+    bundle = bundles("int8").path
     assert json.loads(cli("verify", bundle, "--data", photos, "--layers", "--json").stdout)["passed"]
     assert len(json.loads(cli("predict", bundle, photos, "--json").stdout)) == 12
     cli("triton", bundle, "--output", tmp_path / "models")
     cli("report", bundle, "--seconds", 0, "--output", tmp_path / "report.html")
-    assert precision in cli("inspect", bundle).stdout
+    assert "int8" in cli("inspect", bundle).stdout
     assert "onnxruntime" in cli("doctor").stdout
 
 

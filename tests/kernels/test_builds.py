@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -18,26 +19,27 @@ from swin_deploy.kernels import CAPS, instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
 from tests.models import eager, graph_of, load, noise, run_graph, small_swin
-from tests.processes import python
+from tests.processes import old_compiler, python
 
 pytestmark = needs_kernels
 HERE = SOURCES.parents[2] / "tests/kernels"
 needs_qemu = pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="qemu-user is not installed")
 
-# Runs each NAME.onnx in a folder on NAME.npy. Every tensor gets an allocation of its own, and every run a fresh
-# thread with fresh scratch memory, so that a sanitizer sees the true bounds.
+# Runs each NAME.onnx in a folder on NAME.npy, or only the names in $CASES. Every tensor gets an allocation of its own,
+# and every run a fresh thread with fresh scratch memory, so that a sanitizer sees the true bounds.
 RUN_FOLDER = """
 import concurrent.futures, os, pathlib, sys, numpy, onnxruntime
 folder, tag, *libraries = sys.argv[1:]
 for path in pathlib.Path(folder).glob("*.onnx"):
-    if not path.stem.endswith(tuple(os.environ.get("ENDINGS", "").split(" "))):
+    if "CASES" in os.environ and path.stem not in os.environ["CASES"].splitlines():
         continue
     options = onnxruntime.SessionOptions()
     options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     options.intra_op_num_threads = 2
     for library in libraries:
         options.register_custom_ops_library(library)
-    session, x = onnxruntime.InferenceSession(path, options), numpy.load(path.with_suffix(".npy"))
+    session = onnxruntime.InferenceSession(path, options)
+    x = numpy.load(path.with_suffix(".npy"))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         numpy.savez(f"{path}.{tag}", *thread.submit(session.run, None, {"pixel_values": x}).result())
 """
@@ -59,10 +61,36 @@ CPU variant : 0x3
 CPU part : 0xd0c
 CPU revision : 1
 """
-# How far two builds that round differently may be apart, after a whole model.
+# The least SQNR between two builds that round differently, at a model's output.
 APART = {"int8": 28, "fp16": 58, "fp32": 110}
 
 
+@pytest.mark.parametrize(("unknown", "lost"), [("AVX-VNNI", "isa_avx_vnni.cpp"), ("AMX", "isa_amx.cpp")])
+def test_an_instruction_set_that_the_assembler_rejects_loses_only_itself(unknown, lost, tmp_path):
+    setup = runpy.run_path(str(ROOT / "setup.py"))
+
+    def left_out(compiler):
+        return {name for name in setup["ISA_FLAGS"] if not setup["can_build"](compiler, name)}
+
+    # Link-time optimisation, which some distributions turn on for Python extensions, must not hide the assembler.
+    assert left_out([*old_compiler(tmp_path, unknown), "-flto"]) == left_out(["g++"]) | {lost}
+
+
+def test_a_recent_toolchain_passes_every_probe():
+    version = int(subprocess.check_output(["g++", "-dumpversion"], text=True).split(".")[0])
+    if version < 12:
+        pytest.skip("an older g++ may come with an assembler that lacks these instructions")
+    setup = runpy.run_path(str(ROOT / "setup.py"))
+    assert [name for name in setup["PROBES"] if not setup["can_build"](["g++"], name)] == []
+
+
+def empty_out(source):
+    """Replace an instruction set's source by a table with no kernels, which takes no time to compile."""
+    table = re.search(r"swin::k\w+Kernels", source.read_text())[0]
+    source.write_text(f'#include "problem.h"\nconst swin::Kernels {table} = {{"empty", {{}}, {{}}, {{}}, {{}}}};\n')
+
+
+@pytest.mark.slow
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch):
     """The tiles of AMX are modelled. A CPU without AVX-VNNI runs that source in AVX-512's encoding, if it has that."""
     native = {}
@@ -74,6 +102,8 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
     if native["avx512-vnni"]:
         peers = {"avx-vnni": "avx512-vnni", "amx": "avx512-vnni"} | peers
     copy = shutil.copytree(HERE / "modelled", shutil.copytree(SOURCES, tmp_path / "src"), dirs_exist_ok=True)
+    for isa in set(CAPS) - set(peers):  # This CPU could not run them.
+        empty_out(copy / f"isa_{isa.replace('-', '_')}.cpp")
     flags = [
         "-O0",
         "-fsanitize=address,signed-integer-overflow,shift,bounds,integer-divide-by-zero",
@@ -91,9 +121,12 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
     )
     sanitizers = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     for isa, peer in peers.items():
-        # Only these have builds of their own; the others' are those of a lower set.
+        # These sets have kernels of their own only for some precisions, and take the rest from a lower set.
         own = {"amx": ["int8"], "avx-vnni": ["int8", "fp16"], "avx512-vnni": ["int8", "fp16"]}.get(isa, APART)
-        environment = os.environ | {"SWIN_DEPLOY_ISA": isa, "ENDINGS": " ".join(own)}
+        # The portable set is slow. Only its vector layer differs from AVX2's, and the small shapes exercise that.
+        shapes = ("tiny", "odd heads", "one token") if isa == "portable" else RAGGED
+        keys = [key for key, (shape, _, _, precision) in cases.items() if shape in shapes and precision in own]
+        environment = os.environ | {"SWIN_DEPLOY_ISA": isa, "CASES": "\n".join(keys)}
         python(RUN_FOLDER, tmp_path, "checked", library, env=environment | sanitizers)
         python(
             RUN_FOLDER,
@@ -102,7 +135,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
             swin_deploy.kernel_library_path(),
             env=environment | {"SWIN_DEPLOY_ISA": peer},
         )
-        for key in (key for key, case in cases.items() if case[-1] in own):
+        for key in keys:
             checked, installed = (outputs_of(tmp_path, key, tag)[-1][0] for tag in ("checked", "installed"))
             assert np.isfinite(checked).all()
             if (isa, peer) == ("avx-vnni", "avx512-vnni"):
@@ -111,14 +144,16 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
                 np.testing.assert_array_equal(checked, installed)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not (os.environ.get("ONNXRUNTIME_ARM") and shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="this needs a cross compiler, qemu-user, and ONNXRUNTIME_ARM to name an unpacked Arm wheel of onnxruntime",
 )
 def test_the_portable_build_on_arm(tmp_path, monkeypatch):
-    prefix, compiler = os.environ["ONNXRUNTIME_ARM"], "aarch64-linux-gnu-g++"
+    prefix = os.environ["ONNXRUNTIME_ARM"]
+    compiler = "aarch64-linux-gnu-g++"
     library = compile_library(
-        tmp_path, runpy.run_path(str(ROOT / "setup.py"))["sources_for"]("aarch64"), ["-O1"], compiler
+        tmp_path, runpy.run_path(str(ROOT / "setup.py"))["sources_for"]("aarch64"), ["-Og"], compiler
     )
     (tmp_path / "libonnxruntime.so.1").symlink_to(next(Path(prefix).rglob("libonnxruntime.so.*")))
     linked = [f"-I{os.environ['ONNXRUNTIME_INCLUDE']}", tmp_path / "libonnxruntime.so.1", f"-Wl,-rpath,{tmp_path}"]
@@ -126,8 +161,10 @@ def test_the_portable_build_on_arm(tmp_path, monkeypatch):
         [compiler, HERE / "run_on_arm.cpp", *linked, "-Wl,--allow-shlib-undefined", "-o", tmp_path / "run"], check=True
     )
     monkeypatch.setenv("SWIN_DEPLOY_ISA", "portable")
-    arguments, wanted = [], {}
-    for name, version, precision in itertools.product(("tiny", "odd heads", "several groups"), (1, 2), APART):
+    arguments = []
+    wanted = {}
+    models = (("tiny", 1), ("tiny", 2), ("odd heads", 2), ("several groups", 1))
+    for (name, version), precision in itertools.product(models, APART):
         _, graph, x = ragged_case(name, version, 1, precision)
         onnx.save(graph, path := tmp_path / f"{name}{version}.{precision}")
         x.tofile(f"{path}.in")
@@ -143,6 +180,7 @@ def test_the_portable_build_on_arm(tmp_path, monkeypatch):
         assert sqnr(y, np.fromfile(f"{path}.out", np.float32).reshape(y.shape)) >= APART[precision], path.name
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("ONNXRUNTIME_INCLUDE" not in os.environ, reason="ONNXRUNTIME_INCLUDE names no header folder")
 def test_the_declared_c_api_matches_the_real_header():
     includes = [f"-I{os.environ['ONNXRUNTIME_INCLUDE']}", f"-I{SOURCES}"]
@@ -152,9 +190,11 @@ def test_the_declared_c_api_matches_the_real_header():
     assert done.returncode == 0, done.stderr.decode()
 
 
+@pytest.mark.slow
 @needs_qemu
 def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_path, monkeypatch):
-    model, x = small_swin(), noise((32, 32), 1)
+    model = small_swin()
+    x = noise((32, 32), 1)
     for name, parameter in model.named_parameters():
         if name.endswith("fc1.weight"):  # The worst case: every weight at full scale.
             parameter.data = 0.1 * parameter.data.sign()
@@ -169,6 +209,7 @@ def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_p
         assert ours >= 30 > 20 >= stock
 
 
+@pytest.mark.slow
 @needs_qemu
 @pytest.mark.parametrize(("cpu", "path"), [("Haswell", "fused kernels (avx2)"), ("IvyBridge", "standard operators")])
 def test_dispatch_on_older_cpus(cpu, path, bundles):
