@@ -1,1 +1,1 @@
-"""Progress and text files, for every step."""
+"""Small helpers that every step uses: progress, files, and the number of cores."""

@@ -1,7 +1,8 @@
 """How many cores this process may use."""
 
-import os
-
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The least of the machine's cores, the process's CPU affinity, and the container's CPU quota."""
+    import loky  # type: ignore[import-untyped]  # Imported here, so that loading a bundle does not wait for it.
+
+    return loky.cpu_count()

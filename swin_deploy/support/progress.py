@@ -31,15 +31,19 @@ def track(items: Sequence[T], title: str) -> Iterator[T]:
 
 
 def counted(items: Iterable[T], total: int, title: str, unit: str = "", bar: bool = True) -> Iterator[T]:
-    """As `track`, for a stream. With a `unit`, the rate is shown too. A `bar` must not share its terminal."""
-    start = shown = time.monotonic()
+    """As `track`, for an iterable of known length. With a `unit`, the rate is shown too.
+
+    Pass `bar=False` when other output goes to the same terminal; progress is then logged as plain lines.
+    """
+    start = time.monotonic()
+    last_logged = start
 
     def state(done: int) -> str:
         rate = f", {done / max(time.monotonic() - start, 1e-6):.1f} {unit} a second" if unit else ""
         return f"{title}: {done} of {total}{rate}"
 
     if bar and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
-        from rich.console import Console  # A server that only loads a bundle starts sooner without it.
+        from rich.console import Console  # Imported here, so that loading a bundle does not wait for it.
         from rich.markup import escape
         from rich.progress import Progress
 
@@ -50,9 +54,9 @@ def counted(items: Iterable[T], total: int, title: str, unit: str = "", bar: boo
                 yield item
     else:
         for done, item in enumerate(items):
-            if done and time.monotonic() - shown >= _SECONDS_BETWEEN_LINES:
+            if done and time.monotonic() - last_logged >= _SECONDS_BETWEEN_LINES:
                 log.info("  %s", state(done))
-                shown = time.monotonic()
+                last_logged = time.monotonic()
             yield item
     if unit and total:
         log.info("  %s", state(total))

@@ -1,4 +1,4 @@
-"""What replacing a file owes to the one that was there."""
+"""Respecting the permissions and the owner of a file that is being replaced."""
 
 from __future__ import annotations
 
@@ -12,15 +12,18 @@ from swin_deploy.errors import InputError
 
 
 def check_writable(path: Path) -> None:
-    """A rename ignores the permissions of what it replaces, and root ignores them all, so the mode is read here."""
+    """Refuse a write-protected path. A rename would replace it regardless, and os.access lets root write anything."""
     if path.exists() and not (path.stat().st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):
         raise InputError(f"{path} is write-protected, so it is left alone. Choose another path, or chmod u+w it.")
 
 
 def inherit_access(old: Path, new: Path) -> None:
     """Give `new` the mode of `old`, and its group and owner as far as this user may."""
-    before = old.stat()
-    for owner, group in ((-1, before.st_gid), (before.st_uid, -1)) if hasattr(os, "chown") else ():
+    status = old.stat()
+    if hasattr(os, "chown"):
+        # Two calls, because a user may be allowed to change the group but not the owner.
         with suppress(OSError):
-            os.chown(new, owner, group)
+            os.chown(new, -1, status.st_gid)
+        with suppress(OSError):
+            os.chown(new, status.st_uid, -1)
     shutil.copymode(old, new)

@@ -1,7 +1,10 @@
-"""Reading the text files that users hand us, and writing the files that they ask for."""
+"""Reading the text files that users give, and writing files so that a crash never leaves half of one."""
 
 from __future__ import annotations
 
+import errno
+import os
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,20 +31,20 @@ def read_text(path: Path, parse: Callable[[str], T]) -> T:
     try:
         return parse(text)
     except Exception as error:
-        mark = getattr(error, "problem_mark", None)  # YAML tells the place only in later lines of its message.
+        mark = getattr(error, "problem_mark", None)  # The first line of a YAML error does not say where it is.
         cause = f"line {mark.line + 1}: {getattr(error, 'problem', '')}" if mark else first_line(error)
-        raise InputError(f"Cannot parse {path}: {cause}. Mend or replace it.") from error
+        raise InputError(f"Cannot parse {path}: {cause}. Fix or replace it.") from error
 
 
 def write_file(path: Path, content: bytes) -> None:
-    """Write a file whole or not at all."""
+    """Write a file completely or not at all."""
     with replaced(path) as partial:
         partial.write_bytes(content)
 
 
 @contextmanager
 def replaced(path: Path) -> Iterator[Path]:
-    """Where to write what then replaces `path` in one step."""
+    """Yield a temporary path to write. When the block succeeds, that file is synced to disk and renamed to `path`."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() and not path.is_file():  # Such as /dev/stdout, which must not be replaced.
@@ -49,14 +52,29 @@ def replaced(path: Path) -> Iterator[Path]:
             return
         target = path.resolve()
         check_writable(target)
-        partial = target.with_name(f".{target.name}.partial")
-        partial.touch()
-        if target.exists():
-            inherit_access(target, partial)
-        try:
+        # A folder of its own gives the file a unique path, and the same default permissions as any new file.
+        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=target.parent) as folder:
+            partial = Path(folder, target.name)
+            partial.touch()
+            if target.exists():
+                inherit_access(target, partial)
             yield partial
+            with partial.open("ab") as file:
+                os.fsync(file.fileno())
             partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        _sync_folder(target.parent)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+
+
+def _sync_folder(folder: Path) -> None:
+    """Make a rename in this folder survive a power cut, where the system allows a folder to be synced."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+            raise
