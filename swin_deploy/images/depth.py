@@ -1,4 +1,4 @@
-"""Noticing images that have more than 8 bits, and a white level that does not suit them."""
+"""Warnings about images of more than 8 bits, such as a white level that does not suit them."""
 
 from __future__ import annotations
 
@@ -6,22 +6,27 @@ from dataclasses import dataclass
 
 from swin_deploy.values.spec import Array
 
-# 14-bit data in 16-bit files fills a quarter.
+# 14-bit data in a 16-bit file reaches a quarter of the full scale.
 _SMALL_SHARE = 0.25
-# Glints and clouds may be whiter than white, by some way.
+# In satellite images, glints and clouds can be well above the nominal white.
 _LARGE_SHARE = 3.0
 
 
 @dataclass
 class Levels:
-    """The brightest deep pixel so far, as a share of `white`, which is 0 until there is one."""
+    """Tracks the brightest pixel among images of more than 8 bits.
+
+    `share` is that pixel divided by its image's white level, `white`. Both are 0 until such an image is added.
+    """
 
     share: float = 0.0
     white: float = 0.0
 
     def add(self, pixels: Array, white: float) -> None:
-        if (share := float(pixels.max()) / white) >= self.share or not self.white:
-            self.share, self.white = share, white
+        share = float(pixels.max()) / white
+        if share >= self.share or not self.white:
+            self.share = share
+            self.white = white
 
     def warnings(self, rounded_to_8_bits: bool) -> list[str]:
         found = []
@@ -32,6 +37,7 @@ class Levels:
             )
         if self.white and rounded_to_8_bits:
             found.append(
-                "Warning: this bundle's uint8 input rounds deep images to 8 bits. Export without --input-type."
+                "Warning: these images have more than 8 bits, and this bundle's uint8 input rounds them to 8 bits. "
+                "Export without --input-type."
             )
         return found

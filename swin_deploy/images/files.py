@@ -1,4 +1,4 @@
-"""Folders of images as people keep them."""
+"""Finds the images in a folder."""
 
 from __future__ import annotations
 
@@ -25,8 +25,10 @@ class Listing:
 
     @property
     def notes(self) -> tuple[str, ...]:
+        if not self.skipped:
+            return ()
         kinds = ", ".join(f"{count} {kind}" for kind, count in self.skipped.most_common(5))
-        return (f"Skipped {self.skipped.total()} entries that were not read as images: {kinds}.",) * bool(kinds)
+        return (f"Skipped {self.skipped.total()} entries that were not read as images: {kinds}.",)
 
 
 def find_images(folder: Path) -> list[Path]:
@@ -39,25 +41,27 @@ def list_images(folder: Path) -> Listing:
 
 
 def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter[str]]:
-    """A part of the folder that cannot be seen is an error, since a score on the rest would mislead.
+    """The sorted paths of the images under a folder, and a count of the skipped entries of each kind.
 
-    The paths are strings, which take a quarter of the memory. `dangling` lets an image's broken link count as one.
+    A part of the folder that cannot be read is an error, since a score on the rest would mislead. With `dangling`, a
+    broken link with an image's suffix is listed instead. The paths are strings, at a quarter of a Path's memory.
     """
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Give a folder of images.")
 
     def refuse(error: OSError) -> None:
-        raise InputError(
-            f"Cannot read {error.filename}: {error.strerror}. Mend its permissions, or move it."
-        ) from error
+        raise InputError(f"Cannot read {error.filename}: {error.strerror}. Fix its permissions, or move it.") from error
 
-    found, planes, visited, skipped = [], [], set(), Counter[str]()
+    found = []
+    matrices = []  # Two-dimensional .npy files.
+    visited = set()
+    skipped = Counter[str]()
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         visited.add(os.path.realpath(root))
-        shown = sorted(name for name in folders if name[0] != ".")
-        skipped["hidden"] += len(folders) - len(shown)
-        folders[:] = [name for name in shown if os.path.realpath(Path(root, name)) not in visited]
-        skipped["links to folders already read"] += len(shown) - len(folders)
+        visible = sorted(name for name in folders if name[0] != ".")
+        skipped["hidden"] += len(folders) - len(visible)
+        folders[:] = [name for name in visible if os.path.realpath(Path(root, name)) not in visited]
+        skipped["links to folders already read"] += len(visible) - len(folders)
         for path in (Path(root, name) for name in names):
             suffix = path.suffix.lower()
             if path.name[0] == ".":
@@ -65,22 +69,24 @@ def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter
             elif dangling and suffix in SUFFIXES and not os.path.exists(path):
                 found.append(str(path))
             elif not os.path.exists(path):
-                raise InputError(f"{path} is a dangling link, or cannot be reached. Mend or remove it.")
-            elif path.is_file() and (suffix in SUFFIXES or (suffix == ".npy" and _axes(path) == 3)):
+                raise InputError(f"{path} is a dangling link, or cannot be reached. Fix or remove it.")
+            elif path.is_file() and (suffix in SUFFIXES or (suffix == ".npy" and _rank(path) == 3)):
                 found.append(str(path))
-            elif path.is_file() and suffix == ".npy" and _axes(path) == 2:
-                planes.append(str(path))
+            elif path.is_file() and suffix == ".npy" and _rank(path) == 2:
+                matrices.append(str(path))
             else:
                 skipped[suffix or "with no suffix"] += 1
     if found:  # Beside images, a matrix is likelier a table of labels or embeddings.
-        skipped[".npy"] += len(planes)
-    elif not planes:
+        skipped[".npy"] += len(matrices)
+    elif not matrices:
         raise InputError(f"{folder} holds no images. Give a folder with JPEG, PNG, TIFF, BMP, WebP or .npy files.")
-    return sorted(found or planes, key=lambda name: name.replace(os.sep, "\0")), +skipped
+    # The separator sorts before every character, which gives the order of sorted Path objects.
+    images = sorted(found or matrices, key=lambda name: name.replace(os.sep, "\0"))
+    return images, Counter({kind: count for kind, count in skipped.items() if count})
 
 
-def _axes(path: Path) -> int:
-    """An array's rank. A damaged one counts as an image, so that reading it names the fault."""
+def _rank(path: Path) -> int:
+    """The rank of a .npy file's array. A damaged file counts as an image, so that reading it reports the damage."""
     try:
         return np.load(path, mmap_mode="r").ndim
     except (OSError, ValueError, EOFError, AttributeError) as error:

@@ -21,10 +21,11 @@ Images = OneImage | Iterable[OneImage]
 
 
 def listed(images: Images) -> list[Source]:
-    """One image or several, as a list. An array of four axes is several, and so is a column of paths."""
-    alone = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 1) not in (1, 4)
+    """One image or several, as a list. An array holds several if it is a batch (four axes) or paths (one axis)."""
+    is_one = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 1) not in (1, 4)
+    several = images if isinstance(images, Iterable) and not is_one else [images]
     found: list[Source] = []
-    for image in images if isinstance(images, Iterable) and not alone else [images]:
+    for image in several:
         if isinstance(image, (str, os.PathLike)):
             found.append(Path(image))
         elif isinstance(image, (bytes, bytearray, memoryview)):
@@ -44,8 +45,8 @@ def listed(images: Images) -> list[Source]:
 def decoded(
     source: Source, name: object, channels: int, settings: Preprocessing, levels: Levels
 ) -> Image.Image | Array:
-    """An image before any resizing. `levels` notes how bright a deep one is."""
-    image = read_image(source, channels, not settings.full_scale, name)
+    """An image before any resizing. If it has more than 8 bits, its brightness is added to `levels`."""
+    image = read_image(source, channels, stretch=not settings.full_scale, name=name)
     if isinstance(image, np.ndarray) and image.dtype != np.uint8:
         levels.add(image, white_level(image, settings.full_scale, name))
     return image
@@ -53,8 +54,11 @@ def decoded(
 
 def input_row(source: Source, name: object, signature: Signature, settings: Preprocessing, levels: Levels) -> Array:
     """One image as the graph takes it, without the batch axis."""
-    pixels = prepare(decoded(source, name, signature.channels, settings, levels), signature, settings)[None]
-    return (as_bytes(pixels) if signature.input_type == "uint8" else normalise(pixels, settings))[0]
+    image = decoded(source, name, signature.channels, settings, levels)
+    pixels = prepare(image, signature, settings)
+    if signature.input_type == "uint8":
+        return as_bytes(pixels)
+    return normalise(pixels[None], settings)[0]
 
 
 def as_bytes(pixels: Array) -> Array:
@@ -62,8 +66,9 @@ def as_bytes(pixels: Array) -> Array:
 
 
 def joined(parts: Sequence[Array], what: str) -> Array:
-    """Batches as one."""
-    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+    """Concatenate batches. `what` names them in the error for batches of different shapes."""
+    shapes = {part.shape[1:] for part in parts}
+    if len(shapes) > 1:
         raise InputError(
             f"These images give {what} of {len(shapes)} shapes, as this bundle keeps each image's own size. "
             "Pass images of one size together."

@@ -1,4 +1,4 @@
-"""Seeded stand-ins for photographs."""
+"""Seeded synthetic images, for when the user gives no photographs."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ import numpy as np
 from swin_deploy.values.spec import Array, Size
 
 _LEAVES = 400
-# Each stage of the gate asks for the same few images. Those up to this size are kept.
-_MOST_KEPT_VALUES = 2**18
+# Each check of the parity gate asks for the same few images, so those with up to this many values are cached.
+_MAX_CACHED_VALUES = 2**18
 
 
 def dead_leaves(seed: int, size: Size, channels: int) -> Array:
     """Overlapping shaded discs with light grain, as uint8 pixels.
 
     Their edges and sizes are distributed much like a photograph's, so activations stay in a natural range,
-    and no two windows look alike, so a geometry fault shows.
+    and no two windows look alike, so a wrong shift or partition changes the output.
     """
-    if size[0] * size[1] * channels > _MOST_KEPT_VALUES:
-        return _drawn(seed, size, channels)
-    return _kept(seed, tuple(size), channels).copy()
+    if size[0] * size[1] * channels > _MAX_CACHED_VALUES:
+        return _draw(seed, size, channels)
+    return _draw_cached(seed, tuple(size), channels).copy()
 
 
-def _drawn(seed: int, size: Size, channels: int) -> Array:
+def _draw(seed: int, size: Size, channels: int) -> Array:
     random = np.random.RandomState(seed)
     height, width = size
     image = np.full((height, width, channels), 128, np.float32)
@@ -42,4 +42,4 @@ def _drawn(seed: int, size: Size, channels: int) -> Array:
     return (image + random.normal(0, 3, (height, width, 1))).clip(0, 255).astype(np.uint8)
 
 
-_kept = functools.lru_cache(256)(_drawn)
+_draw_cached = functools.lru_cache(256)(_draw)

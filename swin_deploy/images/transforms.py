@@ -19,7 +19,10 @@ class WrongSize(InputError):
 
 
 def transformed(transform: Transform, image: Image.Image | Array) -> Array:
-    """[channels, height, width]. The transform gets a PIL image wherever Pillow can hold it, and else the array."""
+    """Apply the transform, and return its result as [channels, height, width].
+
+    The transform gets a PIL image if Pillow can hold the pixels, and otherwise the array.
+    """
     given = image.copy()
     if isinstance(given, np.ndarray) and given.shape[2] == 1 and given.dtype in (np.uint8, np.uint16, np.float32):
         given = Image.fromarray(given[..., 0])
@@ -27,7 +30,7 @@ def transformed(transform: Transform, image: Image.Image | Array) -> Array:
         given = Image.fromarray(given)
     try:
         result = transform(given)
-        if isinstance(result, Mapping):  # As a transformers processor answers.
+        if isinstance(result, Mapping):  # A transformers processor returns a mapping.
             result = result[INPUT_NAME]
         tensor = np.asarray(result)
     except Exception as error:
@@ -36,7 +39,8 @@ def transformed(transform: Transform, image: Image.Image | Array) -> Array:
             f"Your transform fails on {kind} ({type(error).__name__}: {first_line(error)}). "
             "It must take one image and return one tensor."
         ) from error
-    tensor = tensor[0] if tensor.ndim == 4 and len(tensor) == 1 else tensor
+    if tensor.ndim == 4 and len(tensor) == 1:
+        tensor = tensor[0]
     channels = len(image.getbands()) if isinstance(image, Image.Image) else image.shape[2]
     if tensor.ndim != 3 or len(tensor) != channels or tensor.dtype.kind != "f":
         raise InputError(
