@@ -25,7 +25,7 @@ _NO_GPU = (
 
 @dataclass(frozen=True)
 class Buffer:
-    """Pinned host memory, and as much on the device."""
+    """An array in pinned host memory, and the address of device memory of the same size."""
 
     host: Array
     address: int
@@ -78,6 +78,8 @@ class Device(ABC):
 
 
 class BindingsDevice(Device):
+    """A GPU driven through NVIDIA's cuda-bindings."""
+
     def __init__(self) -> None:
         super().__init__()
         self._cuda: Any = require("cuda.bindings.runtime", "Running on a GPU", "cuda-bindings")
@@ -99,6 +101,7 @@ class BindingsDevice(Device):
         return results[0] if results else None
 
     def _owned(self, release: str, function: str, *arguments: Any) -> Any:
+        """Create a resource with `function`, and have `close` free it with `release`."""
         handle = self._call(function, *arguments)
         self._cleanup.callback(getattr(self._cuda, release), handle)
         return handle
@@ -114,17 +117,19 @@ class BindingsDevice(Device):
 
     def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        pinned = (ctypes.c_byte * size).from_address(int(self._owned("cudaFreeHost", "cudaMallocHost", size)))
-        return Buffer(
-            np.frombuffer(memoryview(pinned), dtype).reshape(shape), int(self._owned("cudaFree", "cudaMalloc", size))
-        )
+        host_address = int(self._owned("cudaFreeHost", "cudaMallocHost", size))
+        device_address = int(self._owned("cudaFree", "cudaMalloc", size))
+        pinned = (ctypes.c_byte * size).from_address(host_address)
+        return Buffer(np.frombuffer(memoryview(pinned), dtype).reshape(shape), device_address)
 
     def upload(self, buffer: Buffer, rows: int) -> None:
-        host, kind = buffer.host[:rows], self._cuda.cudaMemcpyKind.cudaMemcpyHostToDevice
+        host = buffer.host[:rows]
+        kind = self._cuda.cudaMemcpyKind.cudaMemcpyHostToDevice
         self._call("cudaMemcpyAsync", buffer.address, host.ctypes.data, host.nbytes, kind, self.stream)
 
     def download(self, buffer: Buffer, rows: int) -> None:
-        host, kind = buffer.host[:rows], self._cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
+        host = buffer.host[:rows]
+        kind = self._cuda.cudaMemcpyKind.cudaMemcpyDeviceToHost
         self._call("cudaMemcpyAsync", host.ctypes.data, buffer.address, host.nbytes, kind, self.stream)
 
     def synchronize(self) -> None:
@@ -159,7 +164,7 @@ class BindingsDevice(Device):
 
 
 class PycudaDevice(Device):
-    """pycuda has no stream capture, so this runs without CUDA graphs."""
+    """A GPU driven through pycuda, which cannot capture a stream and so runs without CUDA graphs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -210,14 +215,14 @@ class PycudaDevice(Device):
 
 
 def open_device() -> Device:
-    """Use pycuda if only that is installed, or if SWIN_DEPLOY_CUDA says so."""
+    """Open the GPU through cuda-bindings, or through pycuda if only that is installed or SWIN_DEPLOY_CUDA names it."""
     kinds: dict[str, Callable[[], Device]] = {"cuda-bindings": BindingsDevice, "pycuda": PycudaDevice}
     bindings = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
     default = "pycuda" if not bindings and importlib.util.find_spec("pycuda") else "cuda-bindings"
-    choice = os.environ.get("SWIN_DEPLOY_CUDA", default)
-    if choice not in kinds:
-        raise InputError(f"SWIN_DEPLOY_CUDA is {choice!r}. Set it to cuda-bindings or pycuda.")
-    return kinds[choice]()
+    library = os.environ.get("SWIN_DEPLOY_CUDA", default)
+    if library not in kinds:
+        raise InputError(f"SWIN_DEPLOY_CUDA is {library!r}. Set it to cuda-bindings or pycuda.")
+    return kinds[library]()
 
 
 def find_gpu() -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""Regular TensorRT and TensorRT for RTX: importing either, and listening to it."""
+"""The two flavours of TensorRT, regular and for RTX: importing them, and recording what they log."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _LOGGERS: dict[str, Any] = {}
 
 
 def for_cuda_12(flavour: Flavour) -> str:
+    """A note for an install command, with the packages that an older driver needs."""
     return f"those need CUDA 13; for a driver older than 580, {flavour}-cu12 'cuda-bindings<13'"
 
 
@@ -29,10 +30,10 @@ def import_flavour(flavour: Flavour) -> Any:
 
 
 def recording_logger(trt: Any, keep: str | None = None) -> Any:
-    """The logger, emptied. It keeps errors in `.errors`, and lines that contain `keep` in `.kept`.
+    """The shared logger, cleared. It keeps errors in `.errors`, and lines that contain `keep` in `.kept`.
 
-    TensorRT logs everything to one logger, whichever it was given first among the objects that are alive, and does
-    not own it. So there is one for the whole process, and it is never freed.
+    TensorRT sends all messages to the first logger that any live object was given, and does not keep that logger
+    alive. So there is one for the whole process, and it is never freed.
     """
 
     class Logger(trt.ILogger):
@@ -50,7 +51,8 @@ def recording_logger(trt: Any, keep: str | None = None) -> Any:
 
         def cause(self) -> str:
             """The first error since the last call."""
-            errors, self.errors = self.errors, []
+            errors = self.errors
+            self.errors = []
             return errors[0].strip().partition("\n")[0][:300] if errors else "it gave no reason"
 
     fresh = Logger()
@@ -59,5 +61,6 @@ def recording_logger(trt: Any, keep: str | None = None) -> Any:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(logger))
     logger.errors = []
     if keep is not None:
-        logger.keep, logger.kept = keep, []
+        logger.keep = keep
+        logger.kept = []
     return logger

@@ -16,7 +16,7 @@ def default_provider(bundle: Bundle) -> str:
 def open_runner(
     bundle: Bundle, threads: int | None = None, provider: str | None = None, kernels: bool = True, spin: bool = True
 ) -> Runner:
-    """The runner for a provider. The default is the one that the bundle was built for."""
+    """Open a runner on `provider`, by default the one that the bundle was built for."""
     provider = provider or default_provider(bundle)
     if provider not in PROVIDERS:
         raise InputError(f"There is no provider {provider!r}. Choose one of {', '.join(PROVIDERS)}.")

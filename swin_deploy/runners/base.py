@@ -1,11 +1,9 @@
-"""What every backend's runner offers."""
+"""The base class of every backend's runner."""
 
 from __future__ import annotations
 
-import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
@@ -13,24 +11,24 @@ import numpy as np
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
-from swin_deploy.images.depth import Levels
 from swin_deploy.support.progress import log
-from swin_deploy.values.signature import Port
 from swin_deploy.values.spec import Array, Arrays
 
 if TYPE_CHECKING:
     from swin_deploy.images.decode import Source
     from swin_deploy.images.inputs import Images
-
-_SHARED = Port("", (), batched=False)
+    from swin_deploy.runners.batching import Batcher
 
 
 class GraphFailure(InputError):
-    """A traced graph does not take an input that its signature allows."""
+    """The graph failed while running an input that its signature allows."""
 
 
 class Runner(ABC):
-    """Validates the input once, then calls the backend. `run` may be called from several threads."""
+    """Runs a bundle: it validates the input, then calls a backend. `run` may be called from several threads.
+
+    `path` describes the provider and kernels in use. `examples` are the stored values of a whole model's extra inputs.
+    """
 
     def __init__(self, manifest: Manifest, path: str, examples: Arrays | None = None) -> None:
         self.manifest = manifest
@@ -39,7 +37,7 @@ class Runner(ABC):
         self._warned = False
 
     def run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
-        """Run one batch, and return the outputs by name. A whole model's other inputs go by their names."""
+        """Run one batch, and return the outputs by name. Pass a whole model's extra inputs as keywords."""
         return self._run(**self.manifest.signature.feeds(pixel_values, inputs))
 
     def run_some(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
@@ -47,63 +45,68 @@ class Runner(ABC):
         signature = self.manifest.signature
         filled = signature.filled(pixel_values)
         outputs = self.run(filled, **signature.repeated(self.examples | inputs, len(filled)))
-        whole = {name for name, port in signature.ports.items() if not port.batched}
-        return {name: y if name in whole else y[: len(pixel_values)] for name, y in outputs.items()}
+        unbatched = {name for name, port in signature.ports.items() if not port.batched}
+        return {name: array if name in unbatched else array[: len(pixel_values)] for name, array in outputs.items()}
 
     @property
     def default_inputs(self) -> Arrays:
-        """The first row of each example, so that an image's result does not depend on its place in a batch."""
-        ports = self.manifest.signature.inputs
-        return {name: x[:1] if ports.get(name, _SHARED).batched else x for name, x in self.examples.items()}
+        """The first row of each example, so that an image's result does not depend on its position in a batch."""
+        return {name: array[:1] if self._is_batched_input(name) else array for name, array in self.examples.items()}
 
     def preprocess(self, images: Images) -> Array:
-        """What `run` takes for these images: paths, encoded bytes, PIL images or arrays of pixels, or just one."""
-        from swin_deploy.images.inputs import joined, listed
+        """The input that `run` takes for one image or several: paths, encoded bytes, PIL images or arrays of pixels."""
+        from swin_deploy.images.inputs import joined
 
-        return joined([row[None] for row in self._rows(listed(images))], "inputs")
+        batcher = self._batcher()
+        rows = [batcher.prepare(source, name)[None] for source, name in _named(images)]
+        self._warn_once(batcher.warnings)
+        return joined(rows, "inputs")
 
     def predict(self, /, images: Images, **inputs: Array) -> Arrays:
         """As `run` on `preprocess(images)`, for any number of images.
 
-        A whole model's other inputs have one row for all the images or one for each, or else are the defaults.
+        A whole model's extra inputs have one row for all the images or one for each. They default to `default_inputs`.
         """
-        from swin_deploy.images.inputs import joined, listed
+        named = _named(images)
+        inputs = self.default_inputs | inputs
+        for name, array in inputs.items():
+            rows = len(np.atleast_1d(array))
+            if self._is_batched_input(name) and rows not in (1, len(named)):
+                raise InputError(f"{name} has {rows} rows for {len(named)} images. Give one, or one for each.")
+        batcher = self._batcher()
+        batches = []
+        for result in batcher.run(named, inputs):
+            if result.error:
+                raise result.error
+            batches.append(result.outputs)
+        self._warn_once(batcher.warnings)
+        return {name: self._join_output(name, [batch[name] for batch in batches]) for name in batches[0]}
 
-        signature, sources, inputs = self.manifest.signature, listed(images), self.default_inputs | inputs
-        batched = {name: np.atleast_1d(x) for name, x in inputs.items() if signature.inputs.get(name, _SHARED).batched}
-        for name, x in batched.items():
-            if len(x) not in (1, len(sources)):
-                raise InputError(f"{name} has {len(x)} rows for {len(sources)} images. Give one, or one for each.")
-        results, done = [], 0
-        for _, alike in itertools.groupby(self._rows(sources), np.shape):
-            while rows := list(itertools.islice(alike, signature.bulk)):
-                places = np.arange(done, done := done + len(rows))
-                own = inputs | {name: x[places % len(x)] for name, x in batched.items()}
-                results.append(self.run_some(np.stack(rows), **own))
-        outputs = {}
-        for name, first in results[0].items():
-            parts = [result[name] for result in results]
-            if signature.port(name).batched:
-                outputs[name] = joined(parts, name)
-            elif all(np.array_equal(first, part) for part in parts[1:]):
-                outputs[name] = first
-            else:
-                raise InputError(f"{name} has no row for each image, so batches cannot be joined. Use run.")
-        return outputs
+    def _join_output(self, name: str, batches: list[Array]) -> Array:
+        from swin_deploy.images.inputs import joined
 
-    def _rows(self, sources: list[Source]) -> Iterator[Array]:
-        from swin_deploy.images.inputs import input_row
+        if self.manifest.signature.port(name).batched:
+            return joined(batches, name)
+        if all(np.array_equal(batches[0], other) for other in batches[1:]):
+            return batches[0]
+        raise InputError(f"The output {name} has no row for each image, so batches cannot be joined. Use run.")
 
-        manifest, levels = self.manifest, Levels()
-        for number, source in enumerate(sources):
-            name = source if isinstance(source, Path) else f"at index {number}"
-            yield input_row(source, name, manifest.signature, manifest.preprocessing, levels)
-        if not self._warned and (warnings := levels.warnings(manifest.signature.input_type == "uint8")):
+    def _is_batched_input(self, name: str) -> bool:
+        port = self.manifest.signature.inputs.get(name)
+        return port is not None and port.batched
+
+    def _batcher(self) -> Batcher:
+        from swin_deploy.runners.batching import Batcher  # It imports Pillow, which `run` does not need.
+
+        return Batcher(self, self.manifest.preprocessing)
+
+    def _warn_once(self, warnings: list[str]) -> None:
+        if warnings and not self._warned:
             self._warned = True
             log.warning("%s", " ".join(warnings))
 
     def timed(self, pixel_values: Array) -> dict[str, float]:
-        """Milliseconds for one run: `wall` always, and on a GPU `with_copies` and `compute` from events."""
+        """Time one run, in milliseconds: `wall` always, and on a GPU also `with_copies` and `compute`."""
         start = time.perf_counter()
         self.run(pixel_values, **self.manifest.signature.repeated(self.examples, len(pixel_values)))
         return {"wall": 1e3 * (time.perf_counter() - start)}
@@ -123,3 +126,13 @@ class Runner(ABC):
 
     def __repr__(self) -> str:
         return f"<swin-deploy runner: {self.manifest.precision} on {self.path}>"
+
+
+def _named(images: Images) -> list[tuple[Source, object]]:
+    """Pair each image with what messages call it."""
+    from swin_deploy.images.inputs import listed
+
+    return [
+        (source, source if isinstance(source, Path) else f"at index {index}")
+        for index, source in enumerate(listed(images))
+    ]

@@ -15,6 +15,7 @@ _alive: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def spare_in_forks(owner: object) -> None:
+    """Keep a forked child from ever destroying `owner`."""
     _alive.add(owner)
 
 

@@ -25,6 +25,9 @@ _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
     # TF32 would silently cost an FP32 graph half of its digits.
     "cuda": ("CUDAExecutionProvider", {"use_tf32": "0"}),
 }
+# A failure inside a subgraph names the outer node first.
+_FAILED_NODE = re.compile(r"Name:'(.*?)' Status Message: ", re.DOTALL)
+_OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad[_ ]alloc|out of memory|ALLOC_FAILED|Available memory of")
 INSTALL_CUDA_PROVIDER = "pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
 
 
@@ -38,7 +41,11 @@ def open_session(
     ranged: bool = False,
     optimise: bool = True,
 ) -> Any:
-    """A session on exactly this provider. Idle threads that `spin` answer sooner, but starve other sessions."""
+    """Open a session on this provider, never falling back to another.
+
+    `fused` registers our kernels, and `ranged` says that the input's size varies. With `spin`, idle threads busy-wait,
+    which lowers latency but takes the cores from other sessions.
+    """
     name, settings = _PROVIDERS[provider]
     missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
     if name not in onnxruntime.get_available_providers():
@@ -49,10 +56,10 @@ def open_session(
     options.log_severity_level = 4  # Failures arrive as exceptions.
     options.intra_op_num_threads = threads or 0
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
-    # Q/DQ nodes are meant for TensorRT. Fusing them would test other arithmetic than the graph states.
+    # Q/DQ nodes are meant for TensorRT. Fusing them would run other arithmetic than the graph describes.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.enable_mem_pattern = not ranged  # It would keep a plan for every size that it has seen.
-    if not optimise:  # For a few runs, it takes longer than it saves.
+    if not optimise:  # For only a few runs, optimising takes longer than it saves.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if fused:
         options.register_custom_ops_library(str(kernel_library_path()))
@@ -72,8 +79,30 @@ def open_session(
     return session
 
 
+def explain_failure(error: Exception, shape: tuple[int, ...]) -> GraphFailure:
+    """Describe an error that a session raised for an input of this shape."""
+    *names, reason = _FAILED_NODE.split(str(error))
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(reason):
+        return GraphFailure(
+            f"The graph ran out of memory on an input of shape {shape}. Use a smaller batch or size, or more memory."
+        )
+    node = names[-1] if names else ""
+    reason = first_line(Exception(reason))
+    if not node:
+        cause = f" ({reason})"
+    elif " " in node:  # A guard: its name is a sentence that says what is wrong, and how it fails is beside the point.
+        cause = f": {node.rstrip('.')}"
+    else:
+        cause = f", in the node {node} ({reason})"
+    return GraphFailure(f"The graph fails on an input of shape {shape}{cause}.")
+
+
 class OnnxRuntimeRunner(Runner):
-    """`model` replaces the bundle's own graph with one of the same signature. `kernels` names those that run."""
+    """Runs a bundle in an ONNX Runtime session.
+
+    `model` replaces the bundle's graph with another of the same signature. The attribute `kernels` is the instruction
+    set of the fused kernels in use, or None.
+    """
 
     def __init__(
         self,
@@ -85,10 +114,12 @@ class OnnxRuntimeRunner(Runner):
         spin: bool = True,
         model: bytes | None = None,
     ) -> None:
-        manifest, self.model, self.provider = bundle.manifest, model, provider
+        manifest = bundle.manifest
+        self.model = model
+        self.provider = provider
         if PROVIDER_ROUTES[provider] not in manifest.recipe.paths:
             raise InputError(
-                "This INT8 graph is for CPUs, and the CUDA provider would hand most of it back to them. "
+                "This INT8 graph is for CPUs, and the CUDA provider would run most of it on the CPU. "
                 "Export with --precision fp16, or with --backend tensorrt."
             )
         start = partial(
@@ -102,41 +133,45 @@ class OnnxRuntimeRunner(Runner):
         if manifest.fused and kernels and provider == "cpu" and instruction_set():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
         else:
-            self._session, self.kernels, kinds = start(), None, set()
+            self._session = start()
+            self.kernels = None
+            kinds = set()
         operators = f"fused kernels ({self.kernels})" if kinds else "standard operators"
         if kinds and not any(kind.endswith("Mlp") for kind in kinds):
             operators += " but for the MLPs"
         super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}", read_examples(bundle))
-        self._regrows, self._largest = bool(manifest.signature.sizes) and provider == "cpu", 0
+        self._frees_arena = bool(manifest.signature.sizes) and provider == "cpu"
+        self._largest_input = 0
         self._names = [output.name for output in self._session.get_outputs()]
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
         if self._session is None:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
-        if self._regrows and pixel_values.size > self._largest:
-            self._make_room(pixel_values.size)
+        if self._frees_arena and pixel_values.size > self._largest_input:
+            has_run = self._largest_input > 0
+            self._largest_input = pixel_values.size
+            if has_run:
+                self._free_arena()
         try:
-            return dict(zip(self._names, self._session.run(None, {INPUT_NAME: pixel_values, **inputs}), strict=True))
+            outputs = self._session.run(None, {INPUT_NAME: pixel_values, **inputs})
         except Exception as error:
-            if not self.manifest.whole:  # Its inputs have passed every check that matters.
-                raise
-            node = re.search(r"Name:'([^']*)'", str(error))
-            cause = f"in {node[1]}" if node else f"({first_line(error)})"
-            raise GraphFailure(f"The graph fails on an input of shape {pixel_values.shape}, {cause}.") from error
+            raise explain_failure(error, pixel_values.shape) from error
+        return dict(zip(self._names, outputs, strict=True))
 
-    def _make_room(self, size: int) -> None:
-        """Free the arena before the largest input yet. Its blocks never merge, so they would lie idle beside new ones.
+    def _free_arena(self) -> None:
+        """Release the memory arena before the largest input so far.
 
-        ONNX Runtime frees it only at the end of a run, so this makes the smallest one.
+        The arena never merges its blocks, so the old ones would lie idle beside the new, larger ones. ONNX Runtime
+        shrinks it only at the end of a run, so this runs the smallest input.
         """
-        earlier, self._largest, signature = self._largest, size, self.manifest.signature
-        if earlier and signature.sizes:
-            options = onnxruntime.RunOptions()
-            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-            shape = (signature.batch.min, *signature.at(signature.sizes.min).input_shape)
-            inputs = {INPUT_NAME: np.zeros(shape, signature.input_type), **signature.repeated(self.examples, shape[0])}
-            with suppress(Exception):  # A traced model may fail on a blank image, and this run only tidies.
-                self._session.run(None, inputs, options)
+        signature = self.manifest.signature
+        assert signature.sizes
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        shape = (signature.batch.min, *signature.at(signature.sizes.min).input_shape)
+        inputs = {INPUT_NAME: np.zeros(shape, signature.input_type), **signature.repeated(self.examples, shape[0])}
+        with suppress(Exception):  # A traced model may fail on a blank image, and the result is not needed.
+            self._session.run(None, inputs, options)
 
     def close(self) -> None:
         self._session = None

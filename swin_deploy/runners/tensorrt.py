@@ -23,10 +23,11 @@ from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 
 class TensorRTRunner(Runner):
-    """One execution context, with buffers for the largest input. Concurrent calls take turns."""
+    """Runs a bundle's TensorRT plan in one execution context. Concurrent calls take turns."""
 
     def __init__(self, bundle: Bundle) -> None:
-        manifest, built = bundle.manifest, bundle.manifest.engine
+        manifest = bundle.manifest
+        built = manifest.engine
         if not manifest.recipe.has_engine:
             raise InputError(f"{bundle.path} is for ONNX Runtime. Export it with --backend tensorrt.")
         rebuild = "Run `swin-deploy build` on the bundle, on the machine that will serve it."
@@ -42,7 +43,7 @@ class TensorRTRunner(Runner):
             raise UnavailableError(f"{origin}, and version {trt.__version__} is installed. {rebuild}")
 
         device = self._device = open_device()
-        # Everything that must be released before the device, last first.
+        # What must be released before the device, in reverse order. The execution context is added last.
         owned: list[Any] = []
         self._graph = ExitStack()
         self._release = weakref.finalize(self, _release, device, self._graph, owned, os.getpid())
@@ -56,19 +57,24 @@ class TensorRTRunner(Runner):
         signature = manifest.signature
         with device.current():
             logger = recording_logger(trt)
-            owned.append(runtime := trt.Runtime(logger))
+            runtime = trt.Runtime(logger)
+            owned.append(runtime)
             engine = runtime.deserialize_cuda_engine((bundle.path / PLAN).read_bytes())
             if engine is None:
                 raise UnavailableError(f"{origin}, and does not load on the {device.name}: {logger.cause()}. {rebuild}")
             owned.append(engine)
             if rtx:
                 # RTX captures graphs itself, and again whenever it has compiled better kernels.
-                owned.append(config := engine.create_runtime_config())
+                config = engine.create_runtime_config()
                 config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-            owned.append(engine.create_execution_context(config) if rtx else engine.create_execution_context())
-            self._owned, self._logger = owned, logger
+                owned.append(config)
+                owned.append(engine.create_execution_context(config))
+            else:
+                owned.append(engine.create_execution_context())
+            self._owned = owned
+            self._logger = logger
             self._check(owned[-1] is not None, "create an execution context")
-            # The buffers are flat, as the rows of a smaller image lie closer together.
+            # The buffers hold the largest input. They are flat, so that a smaller one fills their start.
             largest = (signature.batch.max, *signature.at(signature.sizes.max if signature.sizes else None).input_shape)
             self._inputs = {
                 name: device.allocate((math.prod(shape),), signature.port(name).dtype)
@@ -95,7 +101,8 @@ class TensorRTRunner(Runner):
 
     def timed(self, pixel_values: Array) -> dict[str, float]:
         self._check_process()
-        device, events = self._device, self._events
+        device = self._device
+        events = self._events
         start = time.perf_counter()
         with self._lock, device.current():
             signature = self.manifest.signature
@@ -119,6 +126,7 @@ class TensorRTRunner(Runner):
             )
 
     def _infer(self, inputs: Arrays, mark: Callable[[int], None]) -> Arrays:
+        """Upload, run and download. `mark` is called with 0 to 3 before, between and after those steps."""
         if not self._release.alive:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
         device = self._device
@@ -135,13 +143,21 @@ class TensorRTRunner(Runner):
             device.download(self._outputs[name], math.prod(shape))
         mark(3)
         device.synchronize()
-        return {name: self._outputs[name].host[: math.prod(s)].reshape(s).copy() for name, s in self._shapes.items()}
+        return {
+            name: self._outputs[name].host[: math.prod(shape)].reshape(shape).copy()
+            for name, shape in self._shapes.items()
+        }
 
     def _launcher(self, shape: tuple[int, ...]) -> Callable[[], None]:
-        """A graph holds for one shape only, and TensorRT must run that shape once before it is captured."""
+        """The call that launches the engine. From the second run of a shape on, it replays a CUDA graph.
+
+        A CUDA graph is valid for one shape only, and TensorRT must run that shape once before it is captured.
+        """
         if shape != self._shape:
             self._graph.close()
-            self._replay, self._shape, self._repeats = None, (), 0
+            self._replay = None
+            self._repeats = 0
+            self._shape = ()  # If setting the shape fails, the next call must set it again.
             self._shapes = self._set_shape(shape)
             self._shape = shape
         self._repeats += 1
@@ -151,10 +167,10 @@ class TensorRTRunner(Runner):
         return self._replay or enqueue
 
     def _set_shape(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """Returns the shapes that the outputs then have."""
+        """Set the input's shape, and return the shapes that the outputs then have."""
         context = self._owned[-1]
-        for name, own in self.manifest.signature.input_shapes(shape).items():
-            self._check(context.set_input_shape(name, own), f"set the shape of {name}")
+        for name, input_shape in self.manifest.signature.input_shapes(shape).items():
+            self._check(context.set_input_shape(name, input_shape), f"set the shape of {name}")
         return {name: tuple(context.get_tensor_shape(name)) for name in self.manifest.signature.outputs}
 
     def _check(self, succeeded: bool, action: str) -> None:
