@@ -16,18 +16,29 @@ from swin_deploy.values.options import PROVIDERS, Depth
 @click.command()
 @click.argument("bundle", type=flags.PATH)
 @click.argument("images", nargs=-1, required=True, type=flags.PATH)
-@click.option("--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes to show.")
-@click.option("--output", type=flags.PATH, help="Write a .jsonl, .csv or .parquet file. A killed run resumes.")
-@click.option("--ray", metavar="ADDRESS", help="Score on a Ray cluster: its address, auto, or local to start one.")
+@click.option(
+    "--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes to give for each image."
+)
+@click.option(
+    "--output",
+    type=flags.PATH,
+    help="Write the rows to a .jsonl, .csv or .parquet file. If the run is interrupted, the same command resumes it.",
+)
+@click.option(
+    "--ray",
+    metavar="ADDRESS",
+    help="Score on a Ray cluster. Give its address, 'auto' to find a running one, or 'local' to start one here.",
+)
 @flags.flags_of(Depth)
 @flags.threads
 @flags.provider
 @flags.kernels
 @flags.as_json
 def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json: bool, **options: Any) -> None:
-    """Run a bundle on image files, folders, or .txt files that list them."""
+    """Score images with a bundle. IMAGES are image files, folders, or .txt files that list them."""
     from swin_deploy.bundle.store import open_bundle
-    from swin_deploy.serving.batch import Job, show_rows, write_rows
+    from swin_deploy.serving.batch import show_rows, write_rows
+    from swin_deploy.serving.job import Job
 
     depth = Depth.take(options)
     job = Job(open_bundle(bundle), depth=depth, **options)
@@ -40,12 +51,17 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
         else:
             display.line(f"Wrote {outcome.images} rows to {output}.")
     if outcome.failed:
-        raise InputError(f"{outcome.failed} of {outcome.images} images have an error for a row. {outcome.first_error}")
+        raise InputError(
+            f"{outcome.failed} of {outcome.images} images could not be scored; see `error` in their rows. "
+            f"The first is {outcome.first_error}"
+        )
 
 
 @click.command()
 @click.argument("bundle", type=flags.PATH)
-@click.option("--output", type=flags.PATH, required=True, help="The model repository; other models in it are kept.")
+@click.option(
+    "--output", type=flags.PATH, required=True, help="The model repository to write into. Other models in it are kept."
+)
 @click.option("--name", default="swin", show_default=True, help="The model's name.")
 @click.option("--mount", default="/models", show_default=True, help="The repository's path inside the server.")
 @click.option(
@@ -53,16 +69,18 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
     type=click.IntRange(0, 10**7),
     default=100,
     show_default=True,
-    help="How long to wait for a fuller batch.",
+    help="How many microseconds Triton may hold a request to fill a batch.",
 )
 @click.option(
     "--provider",
     type=click.Choice(PROVIDERS),
-    help="cpu gives FP32 and FP16 the fused kernels. Default: a GPU if Triton has one.",
+    help="Where Triton runs the model. With cpu, FP32 and FP16 get the fused kernels. Default: a GPU if there is one.",
 )
-@click.option("--images", is_flag=True, help="Add NAME_images, which takes encoded images and returns labels.")
 @click.option(
-    "--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes that model returns."
+    "--images", is_flag=True, help="Also write the model NAME_images, which takes encoded images and returns labels."
+)
+@click.option(
+    "--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes NAME_images returns."
 )
 @flags.threads
 @flags.kernels
@@ -72,7 +90,8 @@ def triton(bundle: Path, output: Path, **options: Any) -> None:
     from swin_deploy.serving.triton import write_repository
 
     folder = write_repository(open_bundle(bundle), output, **options)
-    display.line(f"Wrote {folder}{f' and {folder}_images' * options['images']}. No server has run it yet.")
+    written = f"{folder} and {folder}_images" if options["images"] else str(folder)
+    display.line(f"Wrote {written}. This command does not test the repository in a server.")
     display.line(f"Mount {output} at {options['mount']}, and start: tritonserver --model-repository={options['mount']}")
 
 

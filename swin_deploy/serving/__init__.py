@@ -1,1 +1,1 @@
-"""What the serving machine does with a bundle: predict, Triton, doctor."""
+"""The commands for a machine that serves a bundle: predict, triton and doctor."""

@@ -1,4 +1,4 @@
-"""Scoring on Ray Data. Ray places the work, and does again what a lost worker had."""
+"""Scores images on Ray Data, which schedules the work and redoes that of a worker that dies."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ import logging
 import os
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -18,104 +19,154 @@ from swin_deploy.bundle.store import MANIFEST, open_bundle
 from swin_deploy.errors import SwinDeployError, UnavailableError, first_line, require
 from swin_deploy.runners import open_runner
 from swin_deploy.serving.inputs import Item
+from swin_deploy.serving.job import Job, Scored
 from swin_deploy.serving.predict import Scorer
-from swin_deploy.serving.rows import Row
 from swin_deploy.support.progress import log
 from swin_deploy.values.spec import Arrays
 
-if TYPE_CHECKING:
-    from swin_deploy.serving.batch import Job
-
-# Images for each task, and for each dataset: the driver holds the paths of one dataset at a time.
-_BLOCK, _WAVE = 64, 2**18
+_IMAGES_PER_TASK = 64
+# The driver holds the paths of one dataset at a time, so a long run is split into several datasets.
+_TASKS_PER_DATASET = 4096
 
 
 class Worker:
-    """It gets the bundle from Ray's object store, so only the images must be on shared storage."""
+    """A Ray actor that scores images. It gets the bundle from Ray, so only the images must be on shared storage."""
 
-    def __init__(self, parcel: bytes) -> None:
+    def __init__(self, job_reference: bytes) -> None:
         import ray
 
-        job, files = ray.get(pickle.loads(parcel))
+        job, files = ray.get(pickle.loads(job_reference))
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        self._failure: dict[str, Any] = {}
+        self._failure: str | None = None
         try:
             with tempfile.TemporaryDirectory() as folder:
                 for name, content in files.items():
                     Path(folder, name).write_bytes(content)
                 runner = open_runner(open_bundle(folder), job.threads or 1, job.provider, job.kernels, spin=False)
-        except SwinDeployError as error:  # Raised here, it would make Ray start this worker again and again.
-            self._failure = {"failure": str(error)}
+        except SwinDeployError as error:
+            self._failure = str(error)  # Raising here would make Ray restart this worker for ever.
         else:
+            self._runtime = runner.path
             self._scorer = Scorer(runner, job.top, job.depth)
 
-    def __call__(self, block: Arrays) -> Arrays:
-        results = []
-        for text in block["items"]:
-            items = itertools.starmap(Item, json.loads(text))
-            result = self._failure or {"rows": list(self._scorer.stream(items, 1)), "warnings": self._scorer.warnings}
-            results.append(json.dumps(result))
-        return {"result": np.array(results, object)}
+    def __call__(self, tasks: Arrays) -> Arrays:
+        return {"reply": np.array([self.reply(task) for task in tasks["task"]], object)}
+
+    def reply(self, task: str) -> str:
+        """Score a JSON list of items, and answer in JSON."""
+        if self._failure:
+            return json.dumps({"failure": self._failure})
+        items = [Item(name, path) for name, path in json.loads(task)]
+        rows = self._scorer.rows(items)
+        return json.dumps({"rows": rows, "runtime": self._runtime, "warnings": self._scorer.warnings})
 
 
-def scored_on_ray(job: Job, items: Iterator[Item]) -> Iterator[Row]:
-    """The rows in order."""
+class Cluster:
+    """A job on a Ray cluster that this process has joined."""
+
+    def __init__(self, job: Job) -> None:
+        import ray
+
+        cpus = job.threads or 1
+        gpus = 0 if job.on_cpu else 1
+        self._resources = {"num_cpus": cpus, "num_gpus": gpus}
+        self._most_workers = _count_workers(cpus, gpus)
+        log.info("Running on up to %d Ray workers", self._most_workers)
+        context = ray.data.DataContext.get_current()
+        context.execution_options.preserve_order = True
+        context.enable_progress_bars = False
+        logging.getLogger("ray.data").setLevel(logging.ERROR)
+        files = {name: (job.bundle.path / name).read_bytes() for name in (MANIFEST, *job.bundle.manifest.files)}
+        # Pickling the reference ourselves pins its object, so that a restarted worker still finds it.
+        self._job_reference = ray.cloudpickle.dumps(ray.put((job, files)))
+
+    def runtime(self) -> str:
+        """Ask a worker, since its CPU or GPU may differ from this machine's."""
+        import ray
+
+        ask = ray.remote(**self._resources)(_reply_to_no_images)
+        return _parse_reply(ray.get(ask.remote(self._job_reference)))["runtime"]
+
+    def score(self, items: Iterator[Item]) -> Generator[Scored]:
+        warnings: list[str] = []
+        runtimes = set()
+        for reply in self._replies(items):
+            warnings = reply["warnings"] or warnings
+            runtimes.add(reply["runtime"])
+            for row in reply["rows"]:
+                yield Scored(row, reply["runtime"])
+        for warning in warnings:
+            log.warning("%s", warning)
+        if len(runtimes) > 1:
+            log.warning("The nodes differ, so their scores may differ slightly: %s.", "; ".join(sorted(runtimes)))
+
+    def _replies(self, items: Iterator[Item]) -> Iterator[dict[str, Any]]:
+        import ray
+
+        remaining = _tasks(items)
+        while tasks := list(itertools.islice(remaining, _TASKS_PER_DATASET)):
+            dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
+                Worker,
+                batch_size=1,  # One task, which already holds many images. Ray requires a number when GPUs are used.
+                fn_constructor_args=(self._job_reference,),
+                compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(self._most_workers, len(tasks))),
+                **self._resources,
+            )
+            for record in dataset.iter_rows():
+                yield _parse_reply(record["reply"])
+
+
+@contextmanager
+def open_cluster(job: Job) -> Iterator[Cluster]:
+    """Join the cluster at `job.ray`, or start one on this machine if that is "local"."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     for module in ("ray", "ray.data"):
         require(module, "--ray", "'ray[data]'")
     import ray
 
+    options: dict[str, Any] = {"include_dashboard": False} if job.ray == "local" else {}
     try:
-        local: dict[str, Any] = {"include_dashboard": False} if job.ray == "local" else {}
-        ray.init(job.ray, logging_level=logging.ERROR, log_to_driver=False, **local)
+        ray.init(job.ray, logging_level=logging.ERROR, log_to_driver=False, **options)
     except (ConnectionError, ValueError, RuntimeError, ImportError) as error:
         raise UnavailableError(f"Cannot join Ray at {job.ray} ({first_line(error)}). Check the address.") from error
     try:
-        yield from _scored(job, items)
+        yield Cluster(job)
     except ray.exceptions.RayError as error:
         cause = first_line(getattr(error, "cause", None) or error)
         raise UnavailableError(
-            f"Ray could not finish ({cause}). Check that each node has this swin-deploy and enough memory."
+            f"Ray could not finish ({cause}). Check that each node has this version of swin-deploy and enough memory."
         ) from error
     finally:
         ray.shutdown()
 
 
-def _scored(job: Job, items: Iterator[Item]) -> Iterator[Row]:
+def _count_workers(cpus: int, gpus: int) -> int:
+    """How many workers of this size fit on the live nodes."""
     import ray
 
-    needs = {"CPU": job.threads or 1} | ({} if job.on_cpu else {"GPU": 1})
-    most = sum(
-        min(int(node["Resources"].get(k, 0)) // n for k, n in needs.items()) for node in ray.nodes() if node["Alive"]
-    )
-    if not most:
+    needs = {"CPU": cpus, "GPU": gpus} if gpus else {"CPU": cpus}
+    workers = 0
+    for node in ray.nodes():
+        if node["Alive"]:
+            workers += min(int(node["Resources"].get(kind, 0)) // count for kind, count in needs.items())
+    if not workers:
         wanted = " and ".join(f"{count} {kind}" for kind, count in needs.items())
         raise UnavailableError(f"No node of the cluster has {wanted}. Add one, or change --threads or --provider.")
-    log.info("Running on up to %d Ray workers", most)
-    context = ray.data.DataContext.get_current()
-    context.execution_options.preserve_order, context.enable_progress_bars = True, False
-    logging.getLogger("ray.data").setLevel(logging.ERROR)
-    bundle, warnings = job.bundle, dict[str, None]()
-    files = {name: (bundle.path / name).read_bytes() for name in (MANIFEST, *bundle.manifest.files)}
-    # A reference that is pickled by hand pins its object, so that a restarted worker still finds it.
-    parcel = ray.cloudpickle.dumps(ray.put((job, files)))
-    del files
-    whole = (Item(item.name, os.path.abspath(item.path)) for item in items)
-    blocks = map(json.dumps, iter(lambda: list(itertools.islice(whole, _BLOCK)), []))
-    while wave := [{"items": block} for block in itertools.islice(blocks, _WAVE // _BLOCK)]:
-        dataset = ray.data.from_items(wave, override_num_blocks=len(wave)).map_batches(
-            Worker,
-            batch_size=None,
-            fn_constructor_args=(parcel,),
-            compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(most, len(wave))),
-            num_cpus=needs["CPU"],
-            num_gpus=needs.get("GPU", 0),
-        )
-        for each in dataset.iter_rows():
-            result = json.loads(each["result"])
-            if "failure" in result:
-                raise UnavailableError(f"On a Ray worker: {result['failure']}")
-            warnings = dict.fromkeys(result["warnings"]) or warnings
-            yield from result["rows"]
-    for warning in warnings:
-        log.warning("%s", warning)
+    return workers
+
+
+def _tasks(items: Iterator[Item]) -> Iterator[dict[str, str]]:
+    """Group the items into tasks. Their paths become absolute, because a worker has another working folder."""
+    while chunk := list(itertools.islice(items, _IMAGES_PER_TASK)):
+        yield {"task": json.dumps([(item.name, os.path.abspath(item.path)) for item in chunk])}
+
+
+def _reply_to_no_images(job_reference: bytes) -> str:
+    return Worker(job_reference).reply("[]")
+
+
+def _parse_reply(text: str) -> dict[str, Any]:
+    reply = json.loads(text)
+    if "failure" in reply:
+        raise UnavailableError(f"On a Ray worker: {reply['failure']}")
+    return reply

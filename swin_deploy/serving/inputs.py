@@ -3,69 +3,112 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.feed import printable
 from swin_deploy.images.files import SUFFIXES, Listing, list_names
 from swin_deploy.support.progress import log
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
+_IMAGE_SUFFIXES = (*SUFFIXES, ".npy")
 _LONGEST_LINE = 2**15
+# A backslash in a file's name that could be mistaken for the start of one of `row_name`'s escapes.
+_LOOKS_ESCAPED = re.compile(r"\\(?=x(5c|[89a-f][0-9a-f]))")
 
 
 class Item(NamedTuple):
-    """`name` is what the image's row calls it."""
+    """One image to score: the name that its row shows, and the path to open."""
 
     name: str
     path: str
 
 
 def expand(paths: Iterable[Path]) -> Iterator[Item]:
+    """The images in these files, folders and list files, in order. A missing image is yielded, to get an error row."""
     for path in paths:
-        if not path.exists() and path.suffix.lower() not in (*SUFFIXES, ".npy"):
+        suffix = path.suffix.lower()
+        if not path.exists() and suffix not in _IMAGE_SUFFIXES:
             raise InputError(f"{path} does not exist. Give images, folders of them, or a list file.")
-        is_list = path.suffix.lower() in LIST_SUFFIXES and not path.is_dir()
-        for name, own in _lines(path) if is_list else [(str(path), str(path))]:
-            if os.path.isdir(own):
-                names, skipped = list_names(Path(own), dangling=True)
-                yield from (Item(printable(each), each) for each in names)
-                for note in Listing([], skipped).notes:
-                    log.warning("%s", note)
-            else:
-                yield Item(printable(name), own)
+        if suffix in LIST_SUFFIXES and not path.is_dir():
+            for written, location in _read_list(path):
+                yield from _images_at(written, location)
+        else:
+            yield from _images_at(str(path), str(path))
 
 
-def _lines(listing: Path) -> Iterator[tuple[str, str]]:
-    """Each path as written, and where it is: under the working folder, or under the list's own."""
-    count, not_text = 0, InputError(f"{listing} is not UTF-8 text with one path on each line. Save it so.")
+def row_name(path: str) -> str:
+    """A path as valid text. A byte that is not UTF-8 becomes an escape such as \\xe9, so names stay distinct."""
+    if os.sep != "\\":
+        path = _LOOKS_ESCAPED.sub(r"\\x5c", path)
+    return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def check_folder_remains(path: str) -> None:
+    """Raise if the image at `path` is gone together with every other image in its folder.
+
+    That is what a deleted, renamed or unmounted folder looks like. One missing image is only an error row.
+    """
+    if os.path.exists(path):
+        return
+    folder = os.path.dirname(os.path.realpath(path))
+    with suppress(OSError), os.scandir(folder) as entries:
+        if any(entry.name.lower().endswith(_IMAGE_SUFFIXES) for entry in entries):
+            return
+    raise InputError(
+        f"The images in {row_name(folder)} disappeared during the run. Earlier results and the progress are kept: "
+        "restore the folder, and run the same command to resume."
+    )
+
+
+def _images_at(name: str, location: str) -> Iterator[Item]:
+    if not os.path.isdir(location):
+        yield Item(row_name(name), location)
+        return
+    images, skipped = list_names(Path(location), dangling=True)
+    for image in images:
+        yield Item(row_name(image), image)
+    for note in Listing([], skipped).notes:
+        log.warning("%s", note)
+
+
+def _read_list(list_file: Path) -> Iterator[tuple[str, str]]:
+    """Yield each path as it is written in the list, and where it was found."""
+    not_text = InputError(f"{list_file} is not UTF-8 text. Save it as UTF-8, with one path on each line.")
+    is_empty = True
     try:
-        with listing.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+        with list_file.open(encoding="utf-8-sig") as file:
+            lines = iter(lambda: file.readline(_LONGEST_LINE), "")
+            for number, line in enumerate(lines, 1):
                 if "\0" in line or len(line) == _LONGEST_LINE:
                     raise not_text
                 if line.strip():
-                    count += 1
-                    yield _located(os.fsdecode(line.rstrip("\n").encode()), listing, number)
+                    is_empty = False
+                    # The list is UTF-8 whatever encoding the locale gives to file names.
+                    path = os.fsdecode(line.rstrip("\n").encode())
+                    yield _locate(path, list_file, number)
     except UnicodeDecodeError as error:
         raise not_text from error
     except OSError as error:
-        raise InputError(f"Cannot read {listing}: {error.strerror}. Check the path.") from error
-    if not count:
-        raise InputError(f"{listing} names no images. Write one path on each line.")
+        raise InputError(f"Cannot read {list_file}: {error.strerror}. Check the path.") from error
+    if is_empty:
+        raise InputError(f"{list_file} names no images. Write one path on each line.")
 
 
-def _located(line: str, listing: Path, number: int) -> tuple[str, str]:
-    tidy = line.strip().strip('"')  # File managers copy paths in quotes.
-    for name in (line, tidy):
-        found = [path for path in (name, os.path.join(listing.parent, name)) if os.path.exists(path)]
-        if found and not os.path.samefile(found[0], found[-1]):
+def _locate(line: str, list_file: Path, number: int) -> tuple[str, str]:
+    """Look for a line's file under the working folder and under the list's own folder."""
+    trimmed = line.strip().strip('"')  # File managers copy paths in quotes.
+    for name in (line, trimmed):
+        found = [path for path in (name, os.path.join(list_file.parent, name)) if os.path.exists(path)]
+        if len(found) == 2 and not os.path.samefile(*found):
+            first, second = map(os.path.abspath, found)
             raise InputError(
-                f"Line {number} of {listing} could mean {os.path.abspath(found[0])} or {os.path.abspath(found[1])}. "
-                "Write whole paths, or run this in the list's folder."
+                f"Line {number} of {list_file} could mean {first} or {second}. "
+                "Write absolute paths, or run the command in the list's folder."
             )
         if found:
             return name, found[0]
-    return tidy, tidy
+    return trimmed, trimmed

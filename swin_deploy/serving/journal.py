@@ -1,9 +1,10 @@
-"""A scoring run's images and finished rows, kept in SQLite so that memory stays flat and a killed run can go on."""
+"""The progress of a `predict` run, kept in SQLite so that memory stays flat and a killed run can resume."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import sqlite3
 import time
@@ -12,100 +13,140 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from swin_deploy.errors import InputError
-from swin_deploy.serving.inputs import Item
+from swin_deploy.serving.inputs import Item, check_folder_remains
+from swin_deploy.serving.job import Scored
 from swin_deploy.serving.rows import Row
 
 _SECONDS_BETWEEN_COMMITS = 0.5
-# The lock is then held from the first write until the end, which keeps a second run out.
+# `scored` holds the finished rows, and outlives a killed run. `wanted` lists this run's images in order.
+# In exclusive mode the lock is held from the first write until the end, which keeps a second run out.
 _SETUP = """
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA cache_size = -256;
 BEGIN EXCLUSIVE;
-CREATE TABLE IF NOT EXISTS done (key TEXT PRIMARY KEY, failed INTEGER, row TEXT);
+CREATE TABLE IF NOT EXISTS scored (key TEXT PRIMARY KEY, runtime TEXT, failed INTEGER, row TEXT);
 COMMIT;
-CREATE TEMP TABLE wanted (place INTEGER PRIMARY KEY, name TEXT, path BLOB, key TEXT, pending INTEGER);
+CREATE TEMP TABLE wanted (
+    position INTEGER PRIMARY KEY, name TEXT, path BLOB, key TEXT, existed INTEGER, pending INTEGER DEFAULT 1
+);
 PRAGMA temp.cache_size = -256;
 """
 
 
 class Journal:
-    """A row is reused only for the same `settings`, and for a file of the same path, size and time."""
+    """The images that a run must score, and the rows that it or an earlier run has finished.
 
-    def __init__(self, connection: sqlite3.Connection, items: Iterable[Item], settings: str) -> None:
+    A row is reused only for the same `settings` and runtime, and for a file with the same path, size and modification
+    time. A `resumable` journal stops the run if a folder of images disappears, so that its rows can be scored later.
+    """
+
+    def __init__(self, connection: sqlite3.Connection, items: Iterable[Item], settings: str, resumable: bool) -> None:
         self._sql = connection
+        self._resumable = resumable
         connection.executescript(_SETUP)
-        connection.execute("DELETE FROM done WHERE failed")  # The cause may have passed.
+        connection.execute("DELETE FROM scored WHERE failed")  # Try them again, as the cause may be gone.
         connection.executemany(
-            "INSERT INTO wanted VALUES (NULL, ?, ?, ?, 1)",
-            ((item.name, os.fsencode(item.path), _key(item, settings)) for item in items),
-        )
-        connection.execute(
-            "UPDATE wanted SET pending = 0 WHERE EXISTS (SELECT 1 FROM done WHERE done.key = wanted.key)"
+            "INSERT INTO wanted (name, path, key, existed) VALUES (?, ?, ?, ?)",
+            (_wanted_entry(item, settings) for item in items),
         )
         connection.commit()
-        self.total, self.remaining = connection.execute("SELECT count(*), sum(pending) FROM wanted").fetchone()
+        (self.total,) = connection.execute("SELECT count(*) FROM wanted").fetchone()
+        self.remaining = self.total
 
     @property
     def holds_results(self) -> bool:
-        """Of this run or of an earlier one."""
+        """Whether any image was scored without an error, by this run or an earlier one."""
         return _holds_results(self._sql)
 
-    def pending(self) -> Iterator[Item]:
-        return (Item(name, os.fsdecode(path)) for name, path, _ in self._pending())
+    def sample(self, count: int) -> list[Item]:
+        """At most `count` of the images, evenly spread."""
+        stride = math.ceil(self.total / count)
+        found = self._sql.execute("SELECT name, path FROM wanted WHERE (position - 1) % ? = 0", (stride,))
+        return [Item(name, os.fsdecode(path)) for name, path in found]
 
-    def record(self, rows: Iterable[Row]) -> None:
-        """`rows` are those of `pending`, in its order."""
-        committed = 0.0
+    def other_runtimes(self, runtime: str) -> list[str]:
+        """The runtimes, apart from this one, that scored any of the wanted images."""
+        query = "SELECT DISTINCT runtime FROM wanted CROSS JOIN scored USING (key) WHERE runtime != ?"
+        return [other for (other,) in self._sql.execute(query, (runtime,))]
+
+    def reuse_rows(self, runtime: str) -> None:
+        """Mark as done the images that an earlier run scored on this runtime."""
+        reused = self._sql.execute(
+            "UPDATE wanted SET pending = 0 "
+            "WHERE EXISTS (SELECT 1 FROM scored WHERE scored.key = wanted.key AND runtime = ?)",
+            (runtime,),
+        )
+        self.remaining = self.total - reused.rowcount
+        self._sql.commit()
+
+    def pending(self) -> Iterator[Item]:
+        """The images that are still to be scored, in order."""
+        found = self._sql.execute("SELECT name, path FROM wanted WHERE pending ORDER BY position")
+        return (Item(name, os.fsdecode(path)) for name, path in found)
+
+    def record(self, results: Iterable[Scored]) -> None:
+        """Store the results for the images of `pending`, which must come in the same order."""
+        pending = self._sql.execute("SELECT path, key, existed FROM wanted WHERE pending ORDER BY position")
+        last_commit = 0.0
         try:
-            for (_, _, key), row in zip(self._pending(), rows, strict=True):
+            for (path, key, existed), (row, runtime) in zip(pending, results, strict=True):
+                failed = "error" in row
+                if failed and existed and self._resumable:
+                    check_folder_remains(os.fsdecode(path))
                 self._sql.execute(
-                    "INSERT OR REPLACE INTO done VALUES (?, ?, ?)", (key, "error" in row, json.dumps(row))
+                    "INSERT OR REPLACE INTO scored VALUES (?, ?, ?, ?)",
+                    (key, runtime, failed, json.dumps(row, allow_nan=False)),
                 )
-                if time.monotonic() - committed > _SECONDS_BETWEEN_COMMITS:
+                if time.monotonic() - last_commit > _SECONDS_BETWEEN_COMMITS:
                     self._sql.commit()
-                    committed = time.monotonic()
+                    last_commit = time.monotonic()
         finally:
+            pending.close()
             self._sql.commit()
+        if self._resumable:
+            # A folder that was being deleted still held some images when its first ones failed.
+            query = "SELECT path FROM wanted CROSS JOIN scored USING (key) WHERE failed AND existed"
+            for (path,) in self._sql.execute(query):
+                check_folder_remains(os.fsdecode(path))
 
     def rows(self) -> Iterator[Row]:
-        found = self._sql.execute("SELECT row FROM wanted CROSS JOIN done USING (key) ORDER BY place")
+        """The rows of the wanted images, in order."""
+        found = self._sql.execute("SELECT row FROM wanted CROSS JOIN scored USING (key) ORDER BY position")
         return (json.loads(row) for (row,) in found)
-
-    def _pending(self) -> sqlite3.Cursor:
-        return self._sql.execute("SELECT name, path, key FROM wanted WHERE pending ORDER BY place")
 
 
 @contextmanager
 def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Iterator[Journal]:
-    """The file is removed once the block ends well, or if it holds nothing. With no path, nothing is kept."""
+    """The file is deleted when the block succeeds, or if it holds no results. With no path, it is temporary."""
     try:
         with closing(sqlite3.connect(path or "", timeout=0)) as connection:
             finished = False
             try:
-                yield Journal(connection, items, settings)
+                yield Journal(connection, items, settings, resumable=path is not None)
                 finished = True
             finally:
                 if path and (finished or not _holds_results(connection)):
-                    path.unlink()
+                    path.unlink(missing_ok=True)
     except sqlite3.Error as error:
         if error.sqlite_errorname == "SQLITE_BUSY":
             raise InputError(f"Another run is using {path}. Wait for it, or choose another --output.") from error
         raise InputError(
-            f"Cannot keep the progress in {path or 'a temporary file'} ({error}). Check the folder and its free space, "
+            f"Cannot save the progress in {path or 'a temporary file'} ({error}). Check the folder and its free space, "
             "or remove that file to start again."
         ) from error
 
 
 def _holds_results(connection: sqlite3.Connection) -> bool:
-    return bool(connection.execute("SELECT 1 FROM done WHERE NOT failed").fetchone())
+    return bool(connection.execute("SELECT 1 FROM scored WHERE NOT failed").fetchone())
 
 
-def _key(item: Item, settings: str) -> str:
+def _wanted_entry(item: Item, settings: str) -> tuple[str, bytes, str, bool]:
+    """The name, the path, the key under which the row is stored, and whether the file exists now."""
     try:
         status = os.stat(item.path)
         stamp = (status.st_size, status.st_mtime_ns)
     except OSError:
-        stamp = (0, 0)
-    return hashlib.sha256(json.dumps([settings, item.name, os.path.abspath(item.path), stamp]).encode()).hexdigest()[
-        :32
-    ]
+        stamp = None
+    identity = json.dumps([settings, item.name, os.path.abspath(item.path), stamp])
+    key = hashlib.sha256(identity.encode()).hexdigest()[:32]
+    return item.name, os.fsencode(item.path), key, stamp is not None

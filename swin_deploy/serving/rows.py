@@ -1,7 +1,12 @@
-"""What `predict` says of one image, from the model's outputs."""
+"""Turns a model's outputs into the row that `predict` writes for one image.
+
+A row is always strict JSON, so it holds no NaN and no infinity. Models use minus infinity to mask a class or a
+position, and that is written as null. An output that has no right JSON form makes the row an error.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,53 +16,109 @@ from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.values.spec import Array, Arrays, Task
 
 Row = dict[str, Any]
-# A whole model's output may be called anything.
+# A row's own keys. A whole model's output with one of these names is summarised under "outputs".
 _RESERVED = ("image", "error", "classes", "outputs")
 
 
+class _NotFinite(ValueError):
+    """An output that cannot be written. The message completes the sentence "The output ..."."""
+
+
 def vector_names(manifest: Manifest) -> list[str]:
-    """The outputs that a row holds in full: an embedding, or any other of one axis that is not the class scores."""
-    ports = {name: manifest.signature.port(name) for name in manifest.signature.outputs}
-    vectors = (
-        name for name, port in ports.items() if port.batched and len(port.shape) == 1 and port.dtype == "float32"
-    )
-    return [name for name in vectors if name not in (manifest.scores, *_RESERVED)]
+    """The outputs that a row holds in full: float32 vectors, such as an embedding, other than the class scores."""
+    names = []
+    for name in manifest.signature.outputs:
+        port = manifest.signature.port(name)
+        is_vector = port.batched and len(port.shape) == 1 and port.dtype == "float32"
+        if is_vector and name not in (manifest.scores, *_RESERVED):
+            names.append(name)
+    return names
 
 
 def summary_names(manifest: Manifest) -> list[str]:
-    """The outputs of which a row holds only the shape, the mean and the deviation."""
-    return [name for name in manifest.signature.outputs if name not in (manifest.scores, *vector_names(manifest))]
+    """The outputs for which a row holds only the shape, the mean and the standard deviation."""
+    written_otherwise = (manifest.scores, *vector_names(manifest))
+    return [name for name in manifest.signature.outputs if name not in written_otherwise]
 
 
 def row_of(manifest: Manifest, outputs: Arrays, index: int, top: int) -> Row:
-    """The results of one image of a batch."""
-    own = {name: y[index] if manifest.signature.port(name).batched else y for name, y in outputs.items()}
+    """The results for the image at `index` in a batch, or a row with only an `error`."""
+    vectors = vector_names(manifest)
+    results: dict[str, Any] = {}
+    for name, batch in outputs.items():
+        output = np.asarray(batch[index] if manifest.signature.port(name).batched else batch)
+        try:
+            if np.isnan(output).any():
+                raise _NotFinite("contains NaN")
+            if name == manifest.scores:
+                results[name] = classes_of(output, manifest.labels, manifest.task, top)
+            elif name in vectors:
+                _check_only_masked(output)
+                results[name] = [_number(value) for value in output.tolist()]
+            else:
+                results[name] = _summary(output)
+        except _NotFinite as problem:
+            return {"error": f"The output {name} {problem}. Check what the original model gives for this image."}
+
     row: Row = {}
     if manifest.scores:
-        row["classes"] = classes_of(own[manifest.scores], manifest.labels, manifest.task, top)
-    if names := summary_names(manifest):
-        row["outputs"] = {name: _describe(np.asarray(own[name])) for name in names}
-    return row | {name: own[name].tolist() for name in vector_names(manifest)}
+        row["classes"] = results[manifest.scores]
+    if summaries := summary_names(manifest):
+        row["outputs"] = {name: results[name] for name in summaries}
+    return row | {name: results[name] for name in vectors}
 
 
 def classes_of(logits: Array, labels: Sequence[str], task: Task, top: int) -> list[dict[str, Any]]:
-    """The likeliest classes. A regression has all its values instead, in their order and with no probability."""
-    entries: list[dict[str, Any]] = [
-        {
-            "index": index,
-            "label": labels[index] if labels else str(index),
-            "probability": None,
-            "logit": float(logits[index]),
-        }
-        for index in (range(len(logits)) if task == "regression" else np.argsort(-logits, kind="stable")[:top].tolist())
-    ]
+    """The `top` likeliest classes. A regression gives all its values instead, in order and with no probability."""
+
+    def entry(index: int, probability: float | None) -> dict[str, Any]:
+        label = labels[index] if labels else str(index)
+        return {"index": index, "label": label, "probability": probability, "logit": _number(float(logits[index]))}
+
     if task == "regression":
-        return [entry | {"value": entry["logit"]} for entry in entries]
-    weights = np.exp(logits - logits.max())
-    shares = np.exp(-np.logaddexp(0, -logits)) if task == "multi-label" else weights / weights.sum()
-    return [entry | {"probability": float(shares[entry["index"]])} for entry in entries]
+        if np.isinf(logits).any():
+            raise _NotFinite("contains infinity")
+        return [entry(index, None) | {"value": float(value)} for index, value in enumerate(logits)]
+    if task == "multi-label":
+        _check_no_positive_infinity(logits)
+        probabilities = np.exp(-np.logaddexp(0, -logits))  # A sigmoid that cannot overflow.
+    else:
+        _check_only_masked(logits)
+        weights = np.exp(logits - logits.max())
+        probabilities = weights / weights.sum()
+    likeliest = np.argsort(-logits, kind="stable")[:top].tolist()
+    return [entry(index, float(probabilities[index])) for index in likeliest]
 
 
-def _describe(output: Array) -> dict[str, Any]:
-    values = output[np.isfinite(output)] if np.isfinite(output).any() else np.zeros(1)
-    return {"shape": list(output.shape), "mean": float(values.mean()), "std": float(values.std())}
+def _summary(output: Array) -> dict[str, Any]:
+    """The shape, and statistics of the finite values. Infinite ones are taken for masked positions."""
+    if not output.size:
+        return {"shape": list(output.shape), "mean": 0.0, "std": 0.0}
+    _check_some_finite(output)
+    values = output[np.isfinite(output)]
+    with np.errstate(over="ignore", invalid="ignore"):
+        mean = float(values.mean(dtype=np.float64))
+        std = float(values.std(dtype=np.float64))
+    if not (math.isfinite(mean) and math.isfinite(std)):
+        raise _NotFinite("has values too large to average")
+    return {"shape": list(output.shape), "mean": mean, "std": std}
+
+
+def _check_only_masked(output: Array) -> None:
+    """Allow minus infinity beside finite values, and no other infinity."""
+    _check_no_positive_infinity(output)
+    _check_some_finite(output)
+
+
+def _check_no_positive_infinity(output: Array) -> None:
+    if np.isposinf(output).any():
+        raise _NotFinite("contains infinity")
+
+
+def _check_some_finite(output: Array) -> None:
+    if output.size and not np.isfinite(output).any():
+        raise _NotFinite("has only infinite values")
+
+
+def _number(value: float) -> float | None:
+    return None if value == -math.inf else value

@@ -17,6 +17,7 @@ from swin_deploy.serving.rows import Row, summary_names, vector_names
 
 Writer = Callable[[Path, Iterable[Row], Manifest, int], None]
 
+# Text that a spreadsheet would run as a formula, or that already starts with the escaping apostrophe.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n']")
 # A spreadsheet would change these into numbers or dates. A short whole number looks the same either way.
 _NUMERAL = re.compile(r"(?!(0|[1-9]\d{0,10})$)[\d.][\d\s.,/:%eE+\-]*$")
@@ -24,7 +25,7 @@ _ROW_GROUP = 1024
 
 
 def writer_for(path: Path) -> Writer:
-    """By the suffix. It fails now for whatever would fail at the end."""
+    """The writer for a file's suffix. A missing package is reported now, before any image is scored."""
     if not (writer := _WRITERS.get(path.suffix.lower())):
         raise InputError(f"--output {path} must end in one of {', '.join(_WRITERS)}. Rename it.")
     if writer is _parquet and not importlib.util.find_spec("pyarrow"):
@@ -34,45 +35,50 @@ def writer_for(path: Path) -> Writer:
 
 def _json_lines(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(row) + "\n" for row in rows)
+        file.writelines(json.dumps(row, allow_nan=False) + "\n" for row in rows)
 
 
 def _csv(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
-    fields = (
-        ("label", "index", "value") if manifest.task == "regression" else ("label", "index", "probability", "logit")
-    )
-    count = manifest.signature.outputs[manifest.scores][0] if manifest.scores else 0
-    ranks = range(1, 1 + (count if manifest.task == "regression" else min(top, count)))
+    classes = manifest.signature.outputs[manifest.scores][0] if manifest.scores else 0
+    if manifest.task == "regression":
+        class_fields = ["label", "index", "value"]
+    else:
+        class_fields = ["label", "index", "probability", "logit"]
+        classes = min(top, classes)
     vectors = vector_names(manifest)
-    columns = ["image", "error", *(f"{field}_{rank}" for rank in ranks for field in fields), *vectors]
+    columns = ["image", "error"]
+    columns += [f"{field}_{rank}" for rank in range(1, classes + 1) for field in class_fields]
+    columns += vectors
     columns += [f"{name}_{field}" for name in summary_names(manifest) for field in ("shape", "mean", "std")]
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
         writer.writerow(map(_cell, columns))
         for row in rows:
-            cells = [
-                row["image"],
-                row.get("error"),
-                *(entry[key] for entry in row.get("classes", ()) for key in fields),
-            ]
+            cells = [row["image"], row.get("error")]
+            cells += [entry[field] for entry in row.get("classes", ()) for field in class_fields]
             cells += [row.get(name) for name in vectors]
             cells += [value for summary in row.get("outputs", {}).values() for value in summary.values()]
-            writer.writerow(map(_cell, cells + [None] * (len(columns) - len(cells))))
+            cells += [None] * (len(columns) - len(cells))  # An error row has no results.
+            writer.writerow(map(_cell, cells))
 
 
 def _cell(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, even in quotes, so that gets an apostrophe."""
+    """A list becomes JSON. Text that a spreadsheet would run or convert, even in quotes, gets an apostrophe."""
     if isinstance(value, list):
-        return json.dumps(value, separators=(",", ":"))
-    return f"'{value}" if isinstance(value, str) and (_FORMULA.match(value) or _NUMERAL.match(value)) else value
+        return json.dumps(value, separators=(",", ":"), allow_nan=False)
+    if isinstance(value, str) and (_FORMULA.match(value) or _NUMERAL.match(value)):
+        return f"'{value}"
+    return value
 
 
 def _parquet(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
-    pa, parquet = require("pyarrow", "Parquet"), require("pyarrow.parquet", "Parquet", "pyarrow")
+    pa = require("pyarrow", "Parquet")
+    parquet = require("pyarrow.parquet", "Parquet", "pyarrow")
     columns = {"image": pa.string(), "error": pa.string()}
     if manifest.scores:
-        numbers = ("probability", "logit", *["value"] * (manifest.task == "regression"))
-        entry = [("index", pa.int32()), ("label", pa.string()), *((name, pa.float32()) for name in numbers)]
+        entry = [("index", pa.int32()), ("label", pa.string()), ("probability", pa.float32()), ("logit", pa.float32())]
+        if manifest.task == "regression":
+            entry.append(("value", pa.float32()))
         columns["classes"] = pa.list_(pa.struct(entry))
     if names := summary_names(manifest):
         summary = pa.struct([("shape", pa.list_(pa.int64())), ("mean", pa.float64()), ("std", pa.float64())])

@@ -44,31 +44,28 @@ def write_repository(
 ) -> Path:
     """Add or replace one model in a repository, and return its folder. `mount` is where the server sees it.
 
-    `images` adds a second model, which takes encoded images and returns the `top` classes.
+    `images` adds the images model, NAME_images, which takes encoded images and returns the `top` classes.
     """
-    manifest, folder = bundle.manifest, repository / name
+    manifest = bundle.manifest
+    folder = repository / name
+    images_folder = repository / f"{name}_images"
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,127}", name):
         raise InputError(f"{name!r} cannot name a Triton model. Use letters, digits, dots, hyphens and underscores.")
     if not PurePosixPath(mount).is_absolute():
         raise InputError(f"--mount {mount} is not absolute. Give the repository's path inside the server.")
     if manifest.recipe.has_engine and (manifest.engine is None or manifest.engine.flavour != "tensorrt"):
         raise InputError(
-            "Triton's TensorRT backend loads only plans built by its own regular TensorRT. Inside the server's image, "
+            "Triton loads only plans built by its own version of regular TensorRT. Inside the server's image, "
             f"run `swin-deploy build {bundle.path} --engine tensorrt` with that version first (docs/serving.md)."
         )
-    route, front = _route(manifest, provider), repository / f"{name}_images"
-    # A model of images that an earlier run wrote would feed this one with another bundle's preprocessing.
-    stale = not images and (front / "1/model.py").is_file() and (front / "1/model.py").read_bytes() == _IMAGES_MODEL
-    if stale and not filecmp.cmp(front / MANIFEST, bundle.path / MANIFEST, shallow=False):
-        raise InputError(f"{front} was written for another bundle. Add --images to replace it too, or remove it.")
-    if lone := [port for port in scalars(manifest) if images or port in manifest.signature.inputs]:
-        raise InputError(f"Triton cannot carry the scalar {lone[0]}. Give it an axis of length 1, and export again.")
-    if scalars(manifest) == list(manifest.signature.outputs):
-        raise InputError("Triton cannot carry scalars, and the model returns nothing else. Give one an axis.")
+    route = _route(manifest, provider)
+    _check_scalars(manifest, images)
+    _check_replaceable(folder)
     if images:
         _check_takes_images(manifest)
-    for each in (folder, *[front] * images):
-        _check_replaceable(each)
+        _check_replaceable(images_folder)
+    else:
+        _check_not_stale(images_folder, bundle)
     _advise(manifest, route, kernels)
     library = None
     if manifest.fused and kernels and route == "graph":
@@ -90,30 +87,55 @@ def write_repository(
         config = model_config(manifest, name, route, library_path, queue_delay_us, threads)
         (new / _CONFIG).write_bytes(_signed(config.encode()))
     if images:
-        with staged(front) as new:
+        with staged(images_folder) as new:
             (new / "1").mkdir()
             (new / "1/model.py").write_bytes(_IMAGES_MODEL)
             shutil.copyfile(bundle.path / MANIFEST, new / MANIFEST)
-            (new / _CONFIG).write_bytes(_signed(images_config(manifest, front.name, name, top).encode()))
+            (new / _CONFIG).write_bytes(_signed(images_config(manifest, images_folder.name, name, top).encode()))
     return folder
 
 
 def _route(manifest: Manifest, provider: str | None) -> Route | None:
+    """How the model will run, or None to let Triton decide between the CPU and a GPU."""
     recipe = manifest.recipe
     routes: list[Route] = ["engine"] if recipe.has_engine else [path for path in recipe.paths if path != "kernels"]
     if provider is None:
         return routes[0] if len(routes) == 1 else None
     if PROVIDER_ROUTES[provider] not in routes:
-        raise InputError(f"Triton cannot run this bundle with --provider {provider}. Drop it, or export another.")
+        raise InputError(f"Triton cannot run this bundle with --provider {provider}. Remove that flag.")
     return PROVIDER_ROUTES[provider]
+
+
+def _check_not_stale(images_folder: Path, bundle: Bundle) -> None:
+    """An images model left by an earlier run would feed the new model with another bundle's preprocessing."""
+    script = images_folder / "1/model.py"
+    is_ours = script.is_file() and script.read_bytes() == _IMAGES_MODEL
+    if is_ours and not filecmp.cmp(images_folder / MANIFEST, bundle.path / MANIFEST, shallow=False):
+        raise InputError(
+            f"{images_folder} was written for another bundle. Add --images to replace it too, or remove it."
+        )
+
+
+def _check_scalars(manifest: Manifest, images: bool) -> None:
+    """A scalar output can be left out, unless it is all there is, or the images model needs it."""
+    names = scalars(manifest)
+    for name in names:
+        if images or name in manifest.signature.inputs:
+            raise InputError(
+                f"Triton does not support the scalar {name}. Give it an axis of length 1, and export again."
+            )
+    if names == list(manifest.signature.outputs):
+        raise InputError("Triton does not support scalars, and the model returns nothing else. Give an output an axis.")
 
 
 def _check_takes_images(manifest: Manifest) -> None:
     vectors = vector_names(manifest)
-    if manifest.signature.inputs or not (manifest.scores or vectors) or class_outputs(manifest).keys() & vectors:
+    has_results = manifest.scores or vectors
+    names_clash = class_outputs(manifest).keys() & vectors
+    if manifest.signature.inputs or not has_results or names_clash:
         raise InputError(
-            "--images is for a model that takes only an image, and gives class scores or an embedding. Drop it, or "
-            "export with other --outputs."
+            "--images needs a model that takes only an image, and gives class scores or an embedding. Remove the "
+            "flag, or export with other --outputs."
         )
 
 
@@ -122,17 +144,17 @@ def _advise(manifest: Manifest, route: Route | None, kernels: bool) -> None:
         batch = manifest.signature.batch
         log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
     if manifest.labels and manifest.scores and not classifies(manifest):
-        log.warning("Triton's own classification would mix up the rows, so it gets no labels. Use --images for those.")
-    if lone := scalars(manifest):
-        log.warning("Triton cannot carry scalars, so it will not return %s. Give each an axis.", ", ".join(lone))
+        log.warning("Without dynamic batching, Triton cannot label each image's classes. Use --images to get labels.")
+    if names := scalars(manifest):
+        log.warning("Triton does not support scalars, so it will not return %s. Give each an axis.", ", ".join(names))
     if manifest.engine:
         log.warning("The plan loads only in TensorRT %s. Check that it is the server's.", manifest.engine.version)
     if route is None and manifest.fused and kernels:
-        log.warning("This runs standard operators, on a GPU if there is one. For a CPU server, add --provider cpu.")
+        log.warning("Triton will run standard operators, on a GPU if it has one. For a CPU server, add --provider cpu.")
 
 
 def _signed(config: bytes) -> bytes:
-    """The config under a line with its hash, by which a later run tells whether someone has edited it."""
+    """Put the config's hash in a first line, so that a later run can tell whether someone has edited it."""
     return f"# Written by swin-deploy triton; {hashlib.sha256(config).hexdigest()[:16]}\n".encode() + config
 
 
@@ -145,5 +167,5 @@ def _check_replaceable(folder: Path) -> None:
     edited = "1/model.py" in found and (folder / "1/model.py").read_bytes() != _IMAGES_MODEL
     if config != _signed(config.partition(b"\n")[2]) or found - ours or edited:
         raise InputError(
-            f"{folder} holds files or edits that are not this command's. Choose another --name or --output."
+            f"{folder} has files or edits that this command did not write. Choose another --name or --output."
         )

@@ -10,42 +10,48 @@ from swin_deploy.values.recipes import Route
 from swin_deploy.values.spec import INPUT_NAME
 
 LABELS = "labels.txt"
-# Each is a process that decodes one request at a time. With several, their requests can share a batch.
+# Instances of the images model. Each decodes one request at a time, so it takes several to fill a shared batch.
 _DECODERS = 2
 
 
 def batches(manifest: Manifest) -> bool:
-    """Triton's batcher may form any batch from 1 up, and splits every tensor. Other graphs state their batch axis."""
+    """Whether Triton may batch requests. Its batcher forms any batch from 1 up, and needs a batch axis everywhere."""
     signature = manifest.signature
     ports = (*signature.inputs.values(), *signature.ports.values())
     return signature.batch.min == 1 < signature.batch.max and all(port.batched for port in ports)
 
 
 def scalars(manifest: Manifest) -> list[str]:
-    """The tensors with no axis at all, which Triton cannot carry."""
+    """The tensors with no axis at all, which Triton does not support."""
     ports = manifest.signature.inputs | manifest.signature.ports
     return [name for name, port in ports.items() if not port.batched and not port.shape]
 
 
 def classifies(manifest: Manifest) -> bool:
-    """Unless it batches, Triton ranks the scores of all rows together, and its labels would be wrong."""
+    """Whether Triton's own classification gives right labels. Without batching, it ranks all rows' scores together."""
     return bool(manifest.labels and manifest.scores) and (batches(manifest) or manifest.signature.batch.max == 1)
 
 
 def model_config(
     manifest: Manifest, name: str, route: Route | None, library: str | None, queue_delay_us: int, threads: int | None
 ) -> str:
-    """With no `route`, Triton takes a GPU if it has one."""
-    signature, batch, batching = manifest.signature, manifest.signature.batch, batches(manifest)
-    leading = () if batching else (batch.min if batch.fixed else -1,)
+    """The config of the bundle's own model. With no `route`, Triton uses a GPU if it has one."""
+    signature = manifest.signature
+    batch = signature.batch
+    batching = batches(manifest)
 
     def tensor(kind: str, tensor_name: str) -> str:
         port = signature.port(tensor_name)
-        dims = [*leading * port.batched, *(-1 if length is None else length for length in port.shape)]
-        # Triton has no scalars in its messages.
-        extra = "" if dims else " reshape { shape: [] }"
-        extra += f' label_filename: "{LABELS}"' * (classifies(manifest) and tensor_name == manifest.scores)
-        return _tensor(kind, tensor_name, port.dtype.upper().replace("FLOAT", "FP"), dims or [1], extra)
+        dims = [-1 if length is None else length for length in port.shape]
+        if port.batched and not batching:  # When Triton batches, it adds this axis itself.
+            dims.insert(0, batch.min if batch.fixed else -1)
+        extra = ""
+        if not dims:  # One number for each image travels as a vector of length 1.
+            dims = [1]
+            extra += " reshape { shape: [] }"
+        if classifies(manifest) and tensor_name == manifest.scores:
+            extra += f' label_filename: "{LABELS}"'
+        return _tensor(kind, tensor_name, port.dtype.upper().replace("FLOAT", "FP"), dims, extra)
 
     lines = [
         f'name: "{name}"',
@@ -55,8 +61,9 @@ def model_config(
         *(tensor("output", each) for each in signature.outputs if each not in scalars(manifest)),
     ]
     if batching:
-        # CUDA graphs are captured only for 1, the largest and the preferred batches.
-        preferred = f" preferred_batch_size: {sorted({batch.opt, batch.max} - {1})}" * (route == "engine")
+        preferred = ""
+        if route == "engine":  # CUDA graphs are captured only for batch 1, the largest and the preferred batches.
+            preferred = f" preferred_batch_size: {sorted({batch.opt, batch.max} - {1})}"
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us}{preferred} }}")
     if route:
         lines.append(f"instance_group {{ count: 1 kind: {'KIND_CPU' if route == 'graph' else 'KIND_GPU'} }}")
@@ -74,13 +81,13 @@ def model_config(
 
 
 def class_outputs(manifest: Manifest) -> dict[str, str]:
-    """The keys of a class that the image model returns, with their types."""
+    """The keys of a class that the images model returns, with their types."""
     score = "value" if manifest.task == "regression" else "probability"
     return {"label": "STRING", "index": "INT32", score: "FP32"} if manifest.scores else {}
 
 
 def images_config(manifest: Manifest, name: str, inner: str, top: int) -> str:
-    """For the Python model that decodes images and calls the model `inner`."""
+    """The config of the images model, which decodes images and calls the model named `inner`."""
     lines = [
         f'name: "{name}"',
         'backend: "python"',

@@ -1,4 +1,4 @@
-"""The model for Triton's Python backend that takes encoded images. It imports only inside that backend."""
+"""The images model: a Triton Python model that takes encoded images. It can be imported only inside Triton."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _ELEMENTS = {"STRING": object, "INT32": np.int32, "FP32": np.float32}
 
 
 class _Served(Runner):
-    """Another model of the same server."""
+    """A runner that calls another model of the same Triton server. Its `path` is that model's name."""
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
         names = list(self.manifest.signature.outputs)
@@ -40,28 +40,38 @@ class _Served(Runner):
 
 
 class TritonPythonModel:
+    """The class that Triton's Python backend loads. It decodes images, calls the bundle's model, and ranks classes."""
+
     def initialize(self, arguments: dict[str, str]) -> None:
-        settings = {
-            key: item["string_value"] for key, item in json.loads(arguments["model_config"])["parameters"].items()
-        }
+        parameters = json.loads(arguments["model_config"])["parameters"]
         manifest = Manifest.from_document(read_document(Path(arguments["model_repository"])))
-        self._runner, self._top = _Served(manifest, settings["model"]), int(settings["top"])
+        self._runner = _Served(manifest, parameters["model"]["string_value"])
+        self._top = int(parameters["top"]["string_value"])
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
-        manifest, images = self._runner.manifest, backend.get_input_tensor_by_name(request, "image").as_numpy()
+        images = backend.get_input_tensor_by_name(request, "image").as_numpy()
         try:
-            outputs = self._runner.predict([bytes(image) for image in images])
+            results = self._score([bytes(image) for image in images])
         except SwinDeployError as error:
             code = backend.TritonError.INVALID_ARG if isinstance(error, InputError) else backend.TritonError.INTERNAL
             return backend.InferenceResponse(error=backend.TritonError(str(error), code))
-        results = {name: outputs[name] for name in vector_names(manifest)}
+        return backend.InferenceResponse([backend.Tensor(name, array) for name, array in results.items()])
+
+    def _score(self, images: list[bytes]) -> Arrays:
+        """A response has no place for an error row, so one image that cannot be scored fails its request."""
+        manifest = self._runner.manifest
+        outputs = self._runner.predict(images)
         rows = [row_of(manifest, outputs, index, self._top) for index in range(len(images))]
+        for index, row in enumerate(rows):
+            if "error" in row:
+                raise InputError(f"Cannot score the image at index {index}. {row['error']}")
+        results = {name: outputs[name] for name in vector_names(manifest)}
         for key, element in class_outputs(manifest).items():
             values = [[entry[key] for entry in row["classes"]] for row in rows]
             if element == "STRING":
                 values = [[text.encode(errors="replace") for text in row] for row in values]
             results[key] = np.array(values, _ELEMENTS[element])
-        return backend.InferenceResponse([backend.Tensor(name, array) for name, array in results.items()])
+        return results

@@ -21,9 +21,14 @@ from PIL import Image
 
 import swin_deploy
 from swin_deploy import InputError
+from swin_deploy.kernels import instruction_set
+from swin_deploy.serving.inputs import row_name
 from swin_deploy.serving.predict import Scorer, predict
 from tests.conftest import LABELS
 from tests.processes import MAIN, python
+
+# With a full scale of 1, these pixels overflow float32, and the model returns NaN.
+OVERFLOWING = np.full((32, 32, 3), 3e38, np.float32)
 
 
 @pytest.fixture
@@ -37,7 +42,28 @@ def both(bundles):
 
 
 def lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
+    """Read JSON Lines strictly: NaN and Infinity are not JSON."""
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+
+
+def interrupt_after(count, monkeypatch, action):
+    """Call `action` once, before the first batch that follows `count` scored images. Returns the names scored."""
+    scored = []
+    actions = [action]
+    score = Scorer.rows
+
+    def rows(self, items):
+        if len(scored) >= count and actions:
+            actions.pop()()
+        scored.extend(item.name for item in items)
+        return score(self, items)
+
+    monkeypatch.setattr(Scorer, "rows", rows)
+    return scored
+
+
+def press_control_c():
+    raise KeyboardInterrupt
 
 
 @pytest.mark.parametrize("options", [{}, {"batch": 3, "input_type": "uint8"}])
@@ -164,17 +190,11 @@ def test_a_list_file_as_people_save_it(bundles, files, tmp_path, cli, monkeypatc
 
 
 def test_only_unfinished_or_changed_images_are_scored_again(bundles, photos, tmp_path, cli, monkeypatch):
-    folder, output, scored = shutil.copytree(photos, tmp_path / "images"), tmp_path / "rows.jsonl", []
+    folder = shutil.copytree(photos, tmp_path / "images")
+    output = tmp_path / "rows.jsonl"
     output.write_text("earlier")
-    arguments, rows = ("predict", bundles().path, folder, "--output", output, "--threads", 1), Scorer.rows
-
-    def failing(self, items):
-        if len(scored) == 8 and output.read_text() == "earlier" and not (folder / "0/0.png").stat().st_mtime == 1:
-            raise KeyboardInterrupt
-        scored.extend(item.name for item in items)
-        return rows(self, items)
-
-    monkeypatch.setattr(Scorer, "rows", failing)
+    arguments = ("predict", bundles().path, folder, "--output", output, "--threads", 1)
+    scored = interrupt_after(8, monkeypatch, press_control_c)
     cli(*arguments, status=130)
     assert output.read_text() == "earlier"
     with sqlite3.connect(f"{output}.progress") as other:
@@ -196,6 +216,99 @@ def test_a_mistake_in_the_paths_loses_no_results(bundles, photos, tmp_path, cli)
     assert (len(lines(output)), sorted(os.listdir(tmp_path))) == (5, ["images", "rows.jsonl"])
 
 
+@pytest.mark.skipif(not instruction_set(), reason="the fused kernels do not run here")
+@pytest.mark.parametrize("change", ["--no-kernels", "another instruction set"])
+def test_a_resumed_run_never_mixes_kernels(change, both, photos, tmp_path, cli, monkeypatch):
+    arguments = ["predict", both, photos, "--threads", 1]
+    interrupt_after(8, monkeypatch, press_control_c)
+    cli(*arguments, "--output", tmp_path / "resumed.jsonl", status=130)
+    if change == "--no-kernels":
+        arguments.append(change)
+    else:
+        monkeypatch.setenv("SWIN_DEPLOY_ISA", "portable")
+    log = cli(*arguments, "--output", tmp_path / "resumed.jsonl").stderr
+    assert "are scored again" in log
+    assert "Resuming" not in log
+    cli(*arguments, "--output", tmp_path / "fresh.jsonl")
+    assert lines(tmp_path / "resumed.jsonl") == lines(tmp_path / "fresh.jsonl")
+
+
+@pytest.mark.parametrize("leaves_mount_point", [False, True])
+def test_a_vanished_folder_keeps_the_file_and_the_progress(leaves_mount_point, both, files, tmp_path, cli, monkeypatch):
+    folder = tmp_path / "images"
+    folder.mkdir()
+    for file in files:
+        shutil.copy(file, folder)
+    output = tmp_path / "rows.jsonl"
+    arguments = ("predict", both, folder, "--output", output, "--threads", 1)
+    cli(*arguments)
+    complete = output.read_bytes()
+
+    def vanish():
+        folder.rename(tmp_path / "away")
+        if leaves_mount_point:
+            folder.mkdir()
+
+    interrupt_after(8, monkeypatch, vanish)
+    assert "disappeared during the run" in cli(*arguments, status=2).stderr
+    assert output.read_bytes() == complete
+    (tmp_path / "away").rename(folder)
+    assert "8 of 12 images are done" in cli(*arguments).stderr
+    assert output.read_bytes() == complete
+
+
+def test_one_image_deleted_during_the_run_is_an_error_row(bundles, photos, tmp_path, cli, monkeypatch):
+    folder = shutil.copytree(photos / "0", tmp_path / "images")
+    interrupt_after(0, monkeypatch, (folder / "3.png").unlink)
+    cli("predict", bundles().path, folder, "--output", tmp_path / "rows.jsonl", status=2)
+    assert ["error" in row for row in lines(tmp_path / "rows.jsonl")] == [False, True, False, False]
+
+
+def test_the_output_is_on_disk_before_the_progress_is_deleted(bundles, files, tmp_path, cli, monkeypatch):
+    bundle = bundles().path
+    output = tmp_path / "rows.jsonl"
+    synced = []
+    fsync = os.fsync
+
+    def recording_fsync(descriptor):
+        synced.append((os.fstat(descriptor).st_ino, output.exists(), Path(f"{output}.progress").exists()))
+        fsync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", recording_fsync)
+    cli("predict", bundle, files[0], "--output", output)
+    assert synced == [(output.stat().st_ino, False, True), (tmp_path.stat().st_ino, True, True)]
+
+
+def test_names_that_are_not_utf_8_stay_distinct(bundles, files, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in (b"caf\xe8.png", b"caf\xe9.png"):
+        shutil.copy(files[0], os.fsdecode(name))
+    for suffix in ("jsonl", "csv", "parquet"):
+        cli("predict", bundles().path, ".", "--output", f"rows.{suffix}")
+    wanted = [r"caf\xe8.png", r"caf\xe9.png"]
+    assert [row["image"] for row in lines(Path("rows.jsonl"))] == wanted
+    assert [row["image"] for row in csv.DictReader(Path("rows.csv").read_text().splitlines())] == wanted
+    assert pyarrow.parquet.read_table("rows.parquet")["image"].to_pylist() == wanted
+    assert row_name(r"caf\xe9.png") == r"caf\x5cxe9.png"
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_nan_output_is_an_error_row_in_every_format(bundles, files, tmp_path, cli):
+    np.save(tmp_path / "overflows.npy", OVERFLOWING)
+    arguments = ("predict", bundles().path, files[0], tmp_path / "overflows.npy", "--full-scale", 1)
+    for suffix in ("jsonl", "csv", "parquet"):
+        cli(*arguments, "--output", tmp_path / f"rows.{suffix}", status=2)
+    for good, bad in (
+        lines(tmp_path / "rows.jsonl"),
+        csv.DictReader((tmp_path / "rows.csv").read_text().splitlines()),
+        pyarrow.parquet.read_table(tmp_path / "rows.parquet").to_pylist(),
+        json.loads(cli(*arguments, "--json", status=2).stdout, parse_constant=pytest.fail),
+    ):
+        assert not good.get("error")
+        assert "logits contains NaN" in bad["error"]
+        assert [key for key, value in bad.items() if value] == ["image", "error"]
+
+
 def many(files, folder, count):
     folder.mkdir()
     for index in range(count):
@@ -204,10 +317,14 @@ def many(files, folder, count):
 
 
 def wait_for_rows(process, output):
-    """Until the journal has grown past its empty tables."""
+    """Wait until the journal has grown past its empty tables."""
     journal = Path(f"{output}.progress")
+    deadline = time.monotonic() + 180
     while not journal.exists() or journal.stat().st_size < 2**16:
         assert process.poll() is None
+        if time.monotonic() > deadline:
+            process.send_signal(signal.SIGINT)
+            pytest.fail("The run recorded no rows in three minutes.")
         time.sleep(0.01)
 
 
@@ -228,6 +345,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(both, files, tmp_path,
     assert_complete(output, folder, both, files)
 
 
+@pytest.mark.slow
 def test_on_ray_with_a_worker_killed_midway(both, files, tmp_path):
     pytest.importorskip("ray.data")
     folder, output = many(files, tmp_path / "images", 1500), tmp_path / "rows.jsonl"
@@ -237,6 +355,25 @@ def test_on_ray_with_a_worker_killed_midway(both, files, tmp_path):
         family = psutil.Process(process.pid).children(recursive=True)
         next(child for child in family if "Worker)" in " ".join(child.cmdline())).send_signal(signal.SIGKILL)
         assert not output.exists()
-        assert json.load(process.stdout) == {"output": str(output), "images": 1500, "failed": 0}
+        try:
+            document, _ = process.communicate(timeout=300)
+        finally:
+            process.kill()
     assert process.returncode == 0
+    assert json.loads(document) == {"output": str(output), "images": 1500, "failed": 0}
     assert_complete(output, folder, both, files)
+
+
+@pytest.mark.slow
+def test_ray_resumes_a_local_run_and_gives_error_rows(bundles, photos, tmp_path, cli, monkeypatch):
+    pytest.importorskip("ray.data")
+    np.save(tmp_path / "overflows.npy", OVERFLOWING)
+    output = tmp_path / "rows.jsonl"
+    arguments = ["predict", bundles().path, photos, tmp_path / "overflows.npy", "--output", output]
+    arguments += ["--full-scale", 1, "--threads", 1]
+    interrupt_after(8, monkeypatch, press_control_c)
+    cli(*arguments, status=130)
+    assert "8 of 13 images are done" in python(MAIN, *arguments, "--ray", "local", status=2, timeout=300).stderr
+    *good, bad = lines(output)
+    assert [list(row) for row in good] == [["image", "classes"]] * 12
+    assert "logits contains NaN" in bad["error"]

@@ -1,5 +1,6 @@
 """The generated repositories in a real Triton core. TRITON_CORE names a folder that .ci/fetch-triton has filled."""
 
+import io
 import os
 import shutil
 import site
@@ -19,7 +20,10 @@ import swin_deploy
 from swin_deploy.serving.predict import predict
 from tests.conftest import LABELS
 
-pytestmark = pytest.mark.skipif("TRITON_CORE" not in os.environ, reason="TRITON_CORE names no folder")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif("TRITON_CORE" not in os.environ, reason="TRITON_CORE names no folder"),
+]
 
 
 @contextmanager
@@ -70,11 +74,16 @@ def test_a_real_core_gives_the_answers_of_load(bundles, photos, tmp_path, cli):
         "batched": bundles("int8", outputs="logits,embedding"),
         "fixed": bundles(batch=3, input_type="uint8"),
         "single": bundles("fp16", batch=1),
+        "floats": bundles(full_scale=1),
         "ranged": bundles(size="32:48:64"),
     }
     repository, files = tmp_path / "models", sorted(photos.rglob("*.png"))
     for name, bundle in models.items():
-        extras = ["--images", "--top", 3] * (name in ("batched", "fixed")) + ["--provider", "cpu"] * (name != "ranged")
+        extras = []
+        if name in ("batched", "fixed", "floats"):
+            extras += ["--images", "--top", 3]
+        if name != "ranged":
+            extras += ["--provider", "cpu"]
         cli("triton", bundle.path, "--output", repository, "--mount", repository, "--name", name, *extras)
     with serving(repository, tmp_path) as client:
         for name, bundle in models.items():
@@ -92,6 +101,10 @@ def test_a_real_core_gives_the_answers_of_load(bundles, photos, tmp_path, cli):
         encoded = np.array([file.read_bytes() for file in files[:11]], object)
         with pytest.raises(InferenceServerException, match="image at index 1"):
             ask(client, "batched_images", "image", np.array([encoded[0], b"junk"], object))
+        overflowing = io.BytesIO()
+        np.save(overflowing, np.full((32, 32, 3), 3e38, np.float32))
+        with pytest.raises(InferenceServerException, match=r"image at index 1\. The output logits contains NaN"):
+            ask(client, "floats_images", "image", np.array([encoded[0], overflowing.getvalue()], object))
         for name in ("fixed", "batched"):
             answer, rows = (
                 ask(client, f"{name}_images", "image", encoded),
