@@ -62,6 +62,13 @@ def test_a_float_bundle_gets_either_the_kernels_or_a_gpu_without_tf32(bundles, t
     cli("triton", bundles("int8").path, "--output", tmp_path, "--provider", "cuda", status=2)
 
 
+def test_a_range_of_sizes_turns_memory_patterns_off(bundles, tmp_path, cli):
+    cli("triton", bundles().path, "--output", tmp_path)
+    assert "enable_mem_pattern" not in config_of(tmp_path).parameters
+    cli("triton", bundles(size="32:48:64").path, "--output", tmp_path)
+    assert config_of(tmp_path).parameters["enable_mem_pattern"].string_value == "0"
+
+
 def test_a_model_of_images_never_outlives_its_bundle(bundles, tmp_path, cli):
     cli("triton", bundles().path, "--output", tmp_path, "--images")
     cli("triton", bundles().path, "--output", tmp_path)
