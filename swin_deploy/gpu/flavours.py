@@ -37,6 +37,8 @@ def recording_logger(trt: Any, keep: str | None = None) -> Any:
     """
 
     class Logger(trt.ILogger):
+        """A TensorRT logger that stores messages instead of printing them."""
+
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
             self.errors: list[str] = []

@@ -136,6 +136,13 @@ def open_cluster(job: Job) -> Iterator[Cluster]:
         raise UnavailableError(
             f"Ray could not finish ({cause}). Check that each node has this version of swin-deploy and enough memory."
         ) from error
+    except RuntimeError as error:
+        if not str(job.ray).startswith("ray://"):
+            raise
+        raise UnavailableError(
+            f"Ray Data failed through Ray Client, which it supports only in part ({first_line(error)}). "
+            "Run this command on a node of the cluster, with --ray auto."
+        ) from error
     finally:
         ray.shutdown()
 

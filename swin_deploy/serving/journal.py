@@ -16,6 +16,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.serving.inputs import Item, check_folder_remains
 from swin_deploy.serving.job import Scored
 from swin_deploy.serving.rows import Row
+from swin_deploy.support.progress import log
 
 _SECONDS_BETWEEN_COMMITS = 0.5
 # `scored` holds the finished rows, and outlives a killed run. `wanted` lists this run's images in order.
@@ -44,6 +45,7 @@ class Journal:
         self._sql = connection
         self._resumable = resumable
         connection.executescript(_SETUP)
+        _discard_earlier_format(connection)
         connection.execute("DELETE FROM scored WHERE failed")  # Try them again, as the cause may be gone.
         connection.executemany(
             "INSERT INTO wanted (name, path, key, existed) VALUES (?, ?, ?, ?)",
@@ -134,6 +136,13 @@ def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Ite
             f"Cannot save the progress in {path or 'a temporary file'} ({error}). Check the folder and its free space, "
             "or remove that file to start again."
         ) from error
+
+
+def _discard_earlier_format(connection: sqlite3.Connection) -> None:
+    """Earlier releases kept rows in the table `done`, without the runtime that scored them."""
+    if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'done'").fetchone():
+        log.warning("The saved progress is from an earlier release, so every image is scored again.")
+        connection.execute("DROP TABLE done")
 
 
 def _holds_results(connection: sqlite3.Connection) -> bool:

@@ -10,7 +10,9 @@ import sqlite3
 import subprocess
 import sys
 import time
+from contextlib import closing, contextmanager
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -206,6 +208,18 @@ def test_only_unfinished_or_changed_images_are_scored_again(bundles, photos, tmp
     assert [row["image"] for row in lines(output)] == list(map(str, sorted(folder.rglob("*.png"))))
 
 
+def test_progress_from_an_earlier_release_is_scored_again(bundles, files, tmp_path, cli):
+    output = tmp_path / "rows.jsonl"
+    with closing(sqlite3.connect(f"{output}.progress")) as earlier:
+        earlier.executescript(
+            "CREATE TABLE done (key TEXT PRIMARY KEY, failed INTEGER, row TEXT);"
+            """INSERT INTO done VALUES ('0123', 0, '{"image": "a.png", "embedding": [NaN]}');"""
+        )
+    assert "from an earlier release" in cli("predict", bundles().path, files[0], "--output", output).stderr
+    assert [row["image"] for row in lines(output)] == [str(files[0])]
+    assert os.listdir(tmp_path) == ["rows.jsonl"]
+
+
 def test_a_mistake_in_the_paths_loses_no_results(bundles, photos, tmp_path, cli):
     folder, output = shutil.copytree(photos / "0", tmp_path / "images"), tmp_path / "rows.jsonl"
     (folder / "1.png").symlink_to("gone.png")
@@ -316,15 +330,27 @@ def many(files, folder, count):
     return folder
 
 
+@contextmanager
+def running(*arguments):
+    """A command in another process, which is stopped at the end. Control-C comes first, so that Ray shuts down."""
+    with subprocess.Popen([sys.executable, "-c", MAIN, *arguments], stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(30)
+            finally:
+                process.kill()
+
+
 def wait_for_rows(process, output):
     """Wait until the journal has grown past its empty tables."""
     journal = Path(f"{output}.progress")
     deadline = time.monotonic() + 180
     while not journal.exists() or journal.stat().st_size < 2**16:
         assert process.poll() is None
-        if time.monotonic() > deadline:
-            process.send_signal(signal.SIGINT)
-            pytest.fail("The run recorded no rows in three minutes.")
+        assert time.monotonic() < deadline, "The run recorded no rows in three minutes."
         time.sleep(0.01)
 
 
@@ -334,10 +360,11 @@ def assert_complete(output, folder, bundle, files):
     np.testing.assert_allclose([row["embedding"] for row in rows], wanted[np.arange(len(rows)) % len(files)], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_with_no_row_lost_or_doubled(both, files, tmp_path, cli):
     folder, output = many(files, tmp_path / "images", 3000), tmp_path / "rows.jsonl"
     arguments = ["predict", both, folder, "--output", output]
-    with subprocess.Popen([sys.executable, "-c", MAIN, *arguments]) as process:
+    with running(*arguments) as process:
         wait_for_rows(process, output)
         process.kill()
     assert not output.exists()
@@ -349,16 +376,12 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(both, files, tmp_path,
 def test_on_ray_with_a_worker_killed_midway(both, files, tmp_path):
     pytest.importorskip("ray.data")
     folder, output = many(files, tmp_path / "images", 1500), tmp_path / "rows.jsonl"
-    command = [sys.executable, "-c", MAIN, "predict", both, folder, "--output", output, "--ray", "local", "--json"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    with running("predict", both, folder, "--output", output, "--ray", "local", "--json") as process:
         wait_for_rows(process, output)
         family = psutil.Process(process.pid).children(recursive=True)
         next(child for child in family if "Worker)" in " ".join(child.cmdline())).send_signal(signal.SIGKILL)
         assert not output.exists()
-        try:
-            document, _ = process.communicate(timeout=300)
-        finally:
-            process.kill()
+        document, _ = process.communicate(timeout=300)
     assert process.returncode == 0
     assert json.loads(document) == {"output": str(output), "images": 1500, "failed": 0}
     assert_complete(output, folder, both, files)
@@ -377,3 +400,14 @@ def test_ray_resumes_a_local_run_and_gives_error_rows(bundles, photos, tmp_path,
     *good, bad = lines(output)
     assert [list(row) for row in good] == [["image", "classes"]] * 12
     assert "logits contains NaN" in bad["error"]
+
+
+def test_a_failure_through_ray_client_says_to_run_on_a_node(bundles, files, cli, monkeypatch):
+    ray = mock.MagicMock()
+    ray.exceptions.RayError = type("RayError", (Exception,), {})
+    ray.nodes.return_value = [{"Alive": True, "Resources": {"CPU": 2}}]
+    ray.data.from_items.side_effect = RuntimeError("Global node is not initialized.")
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setitem(sys.modules, "ray.data", ray.data)
+    result = cli("predict", bundles().path, files[0], "--ray", "ray://head.invalid:10001", status=3)
+    assert "on a node of the cluster" in result.stderr

@@ -62,6 +62,9 @@ def serving(repository, folder):
             yield client
         finally:
             server.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                server.wait(60)
+            server.kill()
 
 
 def ask(client, model, name, array, **options):

@@ -43,7 +43,7 @@ def test_overlapping_silences_restore_the_descriptor(tmp_path):
             thread.start()
             second_is_inside.wait(0.2)  # Only without the lock does it get in.
         first_has_left.set()
-        thread.join()
+        thread.join(10)
         file.write(b"kept")
     assert (tmp_path / "log").read_bytes() == b"kept"
 
