@@ -16,8 +16,8 @@ import numpy as np
 import swin_deploy
 from benchmarks import common
 from swin_deploy.images.files import find_images
-from swin_deploy.parity.windows import check_windows
-from swin_deploy.sources import load_source
+from swin_deploy.loaders import reopen_model
+from swin_deploy.parity.block_check import check_blocks
 from swin_deploy.timing.interleave import interleave
 from swin_deploy.values.options import DEFAULT_MODEL
 
@@ -86,9 +86,9 @@ def gate_share(work: Path) -> None:
         start = time.perf_counter()
         bundle = swin_deploy.export(DEFAULT_MODEL, work / "swin-t/gate", size=size, precision="int8")
         total = time.perf_counter() - start
-        checkpoint = load_source(DEFAULT_MODEL)
+        model = reopen_model(bundle)
         start = time.perf_counter()
-        check_windows(bundle, checkpoint, None)
+        check_blocks(bundle, model, None)
         own = time.perf_counter() - start
         click.echo(f"At {size} the block check takes {own:.1f} of {total:.1f} s, adding {own / (total - own):.0%}.")
 

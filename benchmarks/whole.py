@@ -19,9 +19,9 @@ from benchmarks import common, peers
 from benchmarks.cache import once, our_code
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
 from swin_deploy.bundle.store import MODEL, open_bundle
-from swin_deploy.exporters.rewrites import Rewrites
 from swin_deploy.timing.hardware import describe_cpu
 from swin_deploy.timing.interleave import interleave, wall_clock
+from swin_deploy.tracing.rewrites import Rewrites
 from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import DEFAULT_MODEL
 from swin_deploy.values.spec import INPUT_NAME, Array

@@ -1,1 +1,1 @@
-"""Static INT8 for TensorRT: statistics, ranges, sensitivity, fallback and the Q/DQ graph."""
+"""Tuning on images: INT8 scales for TensorRT, FP16 ranges, and the search for the precision plan."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ from pydantic import TypeAdapter
 
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.errors import InputError
+from swin_deploy.moved import forwarded
 from swin_deploy.support.textfiles import read_text, write_file
 from swin_deploy.values.builds import Calibrated
-from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.values.layers import Linear
 from swin_deploy.values.options import RangeMethod
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Arrays
+
+__getattr__ = forwarded(__name__, subject_of="loaders.checkpoint", load="compat.calibration")
 
 FORMAT = "swin-deploy calibration"
 FORMAT_VERSION = 1
@@ -24,7 +26,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Calibration:
-    """`subject` is everything that the scales depend on, other than the images."""
+    """The scales of every linear layer, and which layers stay in FP16.
+
+    `subject` is everything that the scales depend on, other than the images.
+    """
 
     subject: dict[str, Any]
     method: RangeMethod
@@ -43,46 +48,27 @@ class Calibration:
         return Calibrated(self.method, self.images, self.held_out_sqnr, len(self.int8_layers), self.fp16_layers)
 
 
-def subject_of(checkpoint: Checkpoint, signature: Signature) -> dict[str, Any]:
-    spec = checkpoint.spec
-    return {
-        "model": checkpoint.sha256,
-        "size": list(signature.size),
-        "outputs": list(signature.outputs),
-        "dialect": spec.dialect.name,
-        "windows": [[stage.window, stage.pretrained_window] for stage in spec.stages] + [list(spec.built_for or ())],
-        "numerics": [spec.qk_scale, spec.eps, spec.outer_eps, spec.activation],
-        "normalisation": [list(spec.preprocessing.mean), list(spec.preprocessing.std)],
-    }
-
-
 def save(calibration: Calibration, path: Path) -> None:
     document = {"format": FORMAT, "format_version": FORMAT_VERSION, **_ADAPTER.dump_python(calibration, mode="json")}
     write_file(path, json.dumps(document).encode())
 
 
-def load(path: Path, checkpoint: Checkpoint, signature: Signature) -> Calibration:
+def load_for(
+    path: Path, subject: dict[str, Any], layers: Iterable[Linear], earlier_hashes: Collection[str] = ()
+) -> Calibration:
     """Read a cache, and refuse it unless it was made for this very model and size."""
-    return load_for(path, subject_of(checkpoint, signature), checkpoint.weights)
-
-
-def load_for(path: Path, subject: dict[str, Any], weights: Arrays) -> Calibration:
     calibration = read_text(path, _parse)
     for key, value in subject.items():
-        if (stored := calibration.subject.get(key)) != value:
+        stored = calibration.subject.get(key)
+        if stored != value and not (key == "model" and stored in earlier_hashes):
             raise InputError(
                 f"The calibration cache {path} was made for another {key} ({str(stored)[:40]}, not {str(value)[:40]}). "
                 "Name a new --calibration-cache, and give --calibration-data."
             )
-    shapes = {
-        name.removesuffix(".weight"): array.shape
-        for name, array in weights.items()
-        if name.endswith((".qkv.weight", ".proj.weight", ".fc1.weight", ".fc2.weight", ".reduction.weight"))
-        and array.ndim == 2
-    }
+    shapes = {layer.name: layer.weight.shape for layer in layers}
     stored_shapes = {name: (len(layer.correction), len(layer.smoothing)) for name, layer in calibration.layers.items()}
     sound = all(layer.plausible for layer in calibration.layers.values())
-    if shapes != stored_shapes or not sound or not set(calibration.fp16_layers) <= shapes.keys():
+    if not (sound and shapes.items() <= stored_shapes.items() and set(calibration.fp16_layers) <= stored_shapes.keys()):
         raise InputError(f"The calibration cache {path} is damaged. Delete it, and give --calibration-data.")
     return calibration
 

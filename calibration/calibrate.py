@@ -2,64 +2,60 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from swin_deploy.calibration import cache
-from swin_deploy.calibration.fallback import choose_fallback
 from swin_deploy.calibration.fit import fit_scales
-from swin_deploy.calibration.simulate import Simulator
+from swin_deploy.calibration.search import choose_fallback
+from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
+from swin_deploy.model.model import Model
+from swin_deploy.moved import forwarded
 from swin_deploy.support.progress import log, step
-from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.options import CalibrationOptions, flag
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Preprocessing
+
+__getattr__ = forwarded(__name__, calibrate="compat.calibration")
 
 _MOST_HELD_OUT = 32
 
 
-def calibrate(checkpoint: Checkpoint, signature: Signature, options: CalibrationOptions) -> cache.Calibration:
-    model, subject = Simulator(checkpoint, signature.kinds), cache.subject_of(checkpoint, signature)
-    return calibrated(model, subject, signature, checkpoint.spec.preprocessing, options)
-
-
-def calibrated(
-    model: Simulator,
-    subject: dict[str, Any],
-    signature: Signature,
-    settings: Preprocessing,
-    options: CalibrationOptions,
-) -> cache.Calibration:
-    """A quarter of the images, up to 32, are held out to judge the fallback."""
+def calibrate_model(model: Model, options: CalibrationOptions, feed: Feed) -> cache.Calibration:
+    """A quarter of the images, up to 32, are held out to choose the layers that stay in FP16."""
+    simulation = Simulation(model.parts, model.surroundings)
     path = options.calibration_cache
     if path and path.exists():
-        stored = cache.load_for(path, subject, model.weights)
+        stored = cache.load_for(path, model.calibration_subject, simulation.layers.values(), model.earlier_hashes)
         for keyword, made_with in (("calibration_method", stored.method), ("calibration_sqnr", stored.min_sqnr)):
             if keyword in options.model_fields_set and getattr(options, keyword) != made_with:
                 raise InputError(
                     f"The calibration cache {path} was made with {flag(keyword)} {made_with}. "
-                    "Drop the flag, or name a new --calibration-cache."
+                    "Remove the flag, or name a new --calibration-cache."
                 )
         log.info("Using the scales in %s; delete it to calibrate again", path)
         return stored
 
-    feed = Feed.of(options.calibration_data, signature, settings)
     count = len(feed.items)
     if count < 2:
-        raise InputError("Calibration needs at least 2 images, and about 100 are best. Add to --calibration-data.")
+        raise InputError(
+            "Calibration needs at least 2 images that the gate does not judge, and about 100 are best. "
+            "Add to --calibration-data."
+        )
     held = range(1, count, max(4, -(-count // _MOST_HELD_OUT)))
     fitting = feed.subset([item for index, item in enumerate(feed.items) if index not in held])
+    held_out = feed.subset([feed.items[index] for index in held])
     with step(f"Calibrating on {len(fitting.items)} of {feed.description}"):
-        layers = fit_scales(model, fitting, options.calibration_method)
+        layers = fit_scales(simulation, fitting, options.calibration_method)
     with step(f"Choosing FP16 layers on the other {len(held)}"):
-        fallback, sqnr = choose_fallback(
-            model, feed.subset([feed.items[i] for i in held]), layers, options.calibration_sqnr
-        )
+        fallback, sqnr = choose_fallback(simulation, held_out, layers, options.calibration_sqnr)
     for note in feed.notes:
         log.warning("%s", note)
     result = cache.Calibration(
-        subject, options.calibration_method, options.calibration_sqnr, count, sqnr, tuple(fallback), layers
+        subject=model.calibration_subject,
+        method=options.calibration_method,
+        min_sqnr=options.calibration_sqnr,
+        images=count,
+        held_out_sqnr=sqnr,
+        fp16_layers=tuple(fallback),
+        layers=layers,
     )
     if path:
         cache.save(result, path)

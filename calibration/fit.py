@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swin_deploy.calibration.clipping import choose_range, smoothing_for
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.calibration.simulate import Simulator
+from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
@@ -22,23 +22,23 @@ _CORRECTION_IMAGES = 32
 _SENSITIVITY_IMAGES = 10
 
 
-def fit_scales(model: Simulator, feed: Feed, method: RangeMethod) -> dict[str, LayerScales]:
+def fit_scales(model: Simulation, feed: Feed, method: RangeMethod) -> dict[str, LayerScales]:
     layers = _ranges(model, feed, method)
     layers = _with_correction(model, feed.spread(_CORRECTION_IMAGES), layers)
     return _with_sensitivity(model, feed.spread(_SENSITIVITY_IMAGES), layers)
 
 
-def _ranges(model: Simulator, feed: Feed, method: RangeMethod) -> dict[str, LayerScales]:
+def _ranges(model: Simulation, feed: Feed, method: RangeMethod) -> dict[str, LayerScales]:
     extremes: dict[str, Extremes] = defaultdict(Extremes)
     for image in feed.singles("Channel ranges"):
         model.watch(image.eager_input, lambda name, x: extremes[name].add(x))
     if not all(seen.high.isfinite().all() for seen in extremes.values()):
         raise InputError("The model gives NaN or infinity on the calibration images. Check --mean and --std.")
-    # Most of fc2's inputs fire on few images, so their ranges on the calibration set say little about the next image.
+    # Most activations fire on few images, so their ranges on the calibration set say little about the next image.
     smoothing = {
         name: np.ones_like(seen.magnitude)
-        if name.endswith(".fc2")
-        else smoothing_for(seen.magnitude, model.weights[f"{name}.weight"])
+        if model.layers[name].one_sided
+        else smoothing_for(seen.magnitude, model.layers[name].weight)
         for name, seen in extremes.items()
     }
     histograms = {name: Histogram(seen, smoothing[name]) for name, seen in extremes.items()}
@@ -47,13 +47,14 @@ def _ranges(model: Simulator, feed: Feed, method: RangeMethod) -> dict[str, Laye
             model.watch_gradients(image.eager_input, lambda name, x, g: histograms[name].add(x, g))
         else:
             model.watch(image.eager_input, lambda name, x: histograms[name].add(x))
-    return {
-        name: LayerScales(tuple(smoothing[name].tolist()), *choose_range(histogram, method, name.endswith(".fc2")))
-        for name, histogram in histograms.items()
-    }
+    layers = {}
+    for name, histogram in histograms.items():
+        scale, shift = choose_range(histogram, method, model.layers[name].one_sided)
+        layers[name] = LayerScales(tuple(smoothing[name].tolist()), scale, shift)
+    return layers
 
 
-def _with_correction(model: Simulator, feed: Feed, layers: dict[str, LayerScales]) -> dict[str, LayerScales]:
+def _with_correction(model: Simulation, feed: Feed, layers: dict[str, LayerScales]) -> dict[str, LayerScales]:
     """A linear layer's mean error follows from the means of its float and its integer input.
 
     What clipping cuts off is left out: it belongs to a few outlier tokens, and a bias would spread it over all.
@@ -74,7 +75,7 @@ def _with_correction(model: Simulator, feed: Feed, layers: dict[str, LayerScales
     return corrected
 
 
-def _with_sensitivity(model: Simulator, feed: Feed, layers: dict[str, LayerScales]) -> dict[str, LayerScales]:
+def _with_sensitivity(model: Simulation, feed: Feed, layers: dict[str, LayerScales]) -> dict[str, LayerScales]:
     """Quantise one layer at a time and measure. A gradient would miss what a clipped outlier does."""
     quantised = {name: model.quantised(name, scales) for name, scales in layers.items()}
     errors = dict.fromkeys(layers, 0.0)

@@ -1,20 +1,23 @@
-"""The eager model with its linear layers watched or quantised."""
+"""A model in PyTorch, with its parts' linear layers watched or quantised."""
 
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.eager.plain import PlainSwin
-from swin_deploy.values.checkpoint import Checkpoint
+from swin_deploy.model.model import ComputePart, Surroundings
+from swin_deploy.moved import forwarded
+from swin_deploy.parts.base import EXACT, Part, Rounding
+from swin_deploy.values.layers import Linear
 from swin_deploy.values.measures import relative_error
-from swin_deploy.values.options import Output
 from swin_deploy.values.spec import Array, Arrays
+
+__getattr__ = forwarded(__name__, Simulator="compat.calibration")
 
 
 class QuantisedLinear:
@@ -37,68 +40,106 @@ class QuantisedLinear:
         return torch.nn.functional.linear(self.integers(x), self.weight, self.bias)
 
 
-class Simulator:
-    """Runs one image at a time. Callbacks get tensors as [tokens, channels]."""
+class _WithLinear(Rounding):
+    """Exact arithmetic, but for the linear layers, which a function computes."""
 
-    def __init__(self, checkpoint: Checkpoint, logits: bool | Collection[Output]) -> None:
-        self.weights = checkpoint.weights
-        self._model = PlainSwin(checkpoint.spec, checkpoint.weights, logits)
+    def __init__(self, function: Callable[[Tensor, Linear], Tensor]) -> None:
+        self._function = function
+
+    def linear(self, x: Tensor, layer: Linear) -> Tensor:
+        return self._function(x, layer)
+
+
+class Simulation:
+    """Runs a model one image at a time, for tuning. Callbacks get tensors as [tokens, channels]."""
+
+    def __init__(self, parts: Sequence[Part], surroundings: Surroundings) -> None:
+        self.parts = parts
+        self.layers = {layer.name: layer for part in parts for layer in part.layers}
+        self._surroundings = surroundings
 
     def quantised(self, name: str, scales: LayerScales) -> QuantisedLinear:
-        return QuantisedLinear(scales, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        return QuantisedLinear(scales, self.layers[name].weight, self.layers[name].bias)
 
     def float_linear(self, x: Tensor, name: str) -> Tensor:
-        return self._model.float_linear(x, name)
+        return EXACT.linear(x, self.layers[name])
 
     def run(self, image: Array, layers: dict[str, QuantisedLinear]) -> Arrays:
-        """The outputs with these layers in INT8."""
-        return self._forward(image, self._mixed(layers))
+        """The results with these layers in INT8."""
+        return self.run_with(image, _quantising(layers))
 
-    @torch.no_grad()
+    def run_with(self, image: Array, rounding: Rounding) -> Arrays:
+        return self._run(image, lambda part, x: part.compute(x, rounding))
+
     def solo_errors(self, image: Array, layers: dict[str, QuantisedLinear]) -> Iterator[tuple[str, float]]:
-        """The relative squared error at the outputs with each layer alone in INT8. Earlier blocks are not rerun."""
-        exact, x = self.run(image, {}), torch.from_numpy(image)
-        for index, (owner, step) in enumerate(self._model.steps()):
-            for name in (name for name in layers if name.startswith(f"{owner}.")):
-                self._model.linear = self._mixed({name: layers[name]})
-                outputs = self._model.run_from(index + 1, step(x))
-                yield name, relative_error(exact, exact, exact | {key: y.numpy() for key, y in outputs.items()})
-            self._model.linear = self.float_linear
-            x = step(x)
+        """The relative squared error of the results with each layer alone in INT8. Earlier parts are not rerun."""
+        exact = self.run(image, {})
+        earlier: dict[str, Tensor] = {}
+
+        def error_with(owner: Part, rounding: Rounding) -> float:
+            def compute(part: Part, x: Tensor) -> Tensor:
+                if part is owner:
+                    return part.compute(x, rounding)
+                if part.name in earlier:
+                    return earlier[part.name]
+                y = part.compute(x)
+                if self.parts.index(part) < self.parts.index(owner):
+                    earlier[part.name] = y
+                return y
+
+            return relative_error(exact, exact, self._run(image, compute))
+
+        for part in self.parts:
+            for layer in part.layers:
+                if layer.name in layers:
+                    yield layer.name, error_with(part, _quantising({layer.name: layers[layer.name]}))
 
     def watch(self, image: Array, on_input: Callable[[str, Tensor], None]) -> None:
         """Show each linear layer's float input."""
 
-        def linear(x: Tensor, name: str) -> Tensor:
-            on_input(name, x.flatten(0, -2))
-            return self.float_linear(x, name)
+        def linear(x: Tensor, layer: Linear) -> Tensor:
+            on_input(layer.name, x.flatten(0, -2))
+            return EXACT.linear(x, layer)
 
-        self._forward(image, linear)
+        self.run_with(image, _WithLinear(linear))
 
     def watch_gradients(self, image: Array, callback: Callable[[str, Tensor, Tensor], None]) -> None:
         """Show each layer's input, with its gradient.
 
-        The gradient is that of a random projection of the model's outputs. Its product with an error, squared,
-        is then an unbiased estimate of the relative squared error that reaches the outputs.
+        The gradient is that of a random projection of the results. Its product with an error, squared, is then an
+        unbiased estimate of the relative squared error that reaches them.
         """
+        # These have no path from the image, as when the model runs its Swin under `no_grad`.
+        detached: list[Tensor] = []
 
-        def linear(x: Tensor, name: str) -> Tensor:
+        def linear(x: Tensor, layer: Linear) -> Tensor:
             x = x.view_as(x)
             values = x.detach().flatten(0, -2)
-            x.register_hook(lambda gradient: callback(name, values, gradient.flatten(0, -2)))
-            return self.float_linear(x, name)
+            x.register_hook(lambda gradient: callback(layer.name, values, gradient.flatten(0, -2)))
+            return EXACT.linear(x, layer)
 
-        self._model.linear = linear
+        @torch.enable_grad()
+        def compute(part: Part, x: Tensor) -> Tensor:
+            if not x.requires_grad:
+                x = x.detach().requires_grad_()
+                detached.append(x)
+            return part.compute(x, _WithLinear(linear))
+
         generator = torch.Generator().manual_seed(zlib.crc32(image.data))
         with torch.enable_grad():
-            outputs = self._model(torch.from_numpy(image).requires_grad_()).values()
+            x = torch.from_numpy(image).requires_grad_()
+            outputs = self._results(x, compute).values()
             projections = [(y * torch.randn(y.shape, generator=generator)).sum() / y.detach().norm() for y in outputs]
-            torch.stack(projections).sum().backward()
+            # `backward` would leave gradients in the user's parameters.
+            torch.autograd.grad(torch.stack(projections).sum(), [x, *detached], allow_unused=True)
 
-    def _mixed(self, layers: dict[str, QuantisedLinear]) -> Callable[[Tensor, str], Tensor]:
-        return lambda x, name: layers[name](x) if name in layers else self.float_linear(x, name)
-
-    def _forward(self, image: Array, linear: Callable[[Tensor, str], Tensor]) -> Arrays:
-        self._model.linear = linear
+    def _run(self, image: Array, compute: ComputePart) -> Arrays:
         with torch.no_grad():
-            return {name: y.numpy() for name, y in self._model(torch.from_numpy(image)).items()}
+            return {name: y.numpy() for name, y in self._results(torch.from_numpy(image), compute).items()}
+
+    def _results(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+        return self._surroundings.run_for_tuning(image, compute)
+
+
+def _quantising(layers: dict[str, QuantisedLinear]) -> Rounding:
+    return _WithLinear(lambda x, layer: layers[layer.name](x) if layer.name in layers else EXACT.linear(x, layer))

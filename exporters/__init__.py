@@ -1,1 +1,1 @@
-"""From the static Swin to ONNX graphs and TensorRT plans."""
+"""The tools that write ONNX nodes, rewrite graphs and build TensorRT plans. They know nothing of a model's parts."""

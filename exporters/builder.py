@@ -4,30 +4,50 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from swin_deploy.exporters import metadata
 from swin_deploy.values.spec import Array, Arrays
 
-# Nodes with this tag in their name stay in float32 in an FP16 graph.
+# A node that is written with this tag stays in float32 in an FP16 graph.
 KEEP_FP32 = "fp32"
 
 Operand = str | float | list[int] | Array | None
 
 
 class Graph:
-    """Nodes and initializers, with values known by name. Names start with `scope`, so a viewer groups them by block."""
+    """A growing list of ONNX nodes and initializers, whose values are known by name.
 
-    def __init__(self, scope: str = "", opset: int = 17) -> None:
-        self.scope, self.opset = scope, opset
+    A node's name starts with `scope`, so that a viewer groups nodes by block. Nothing reads facts from names.
+    `taken` has the names of another graph that these nodes will join.
+    """
+
+    def __init__(self, scope: str = "", opset: int = 17, taken: Collection[str] = ()) -> None:
+        self.scope = scope
+        self.opset = opset
         self.nodes: list[ir.Node] = []
         self.parameters: Arrays = {}
+        self._taken = taken
+        self._origin: metadata.Origin | None = None
         self._values: dict[str, ir.Value] = {}
         self._numbers = itertools.count()
         self._names_by_content: dict[tuple[Any, ...], str] = {}
         self._contents_by_name: dict[str, tuple[Any, ...]] = {}
+
+    @contextmanager
+    def geometry(self) -> Iterator[None]:
+        """Nodes that are written inside this context may compute with shapes, which no others of ours may."""
+        before = self.scope, self._origin
+        self.scope = self._origin = "geometry"
+        try:
+            yield
+        finally:
+            self.scope, self._origin = before
 
     def value(self, name: str) -> ir.Value:
         if name not in self._values:
@@ -43,17 +63,37 @@ class Graph:
     ) -> list[str]:
         """As `op`, for a node that has more outputs than one. `extras` names the others."""
         inputs = [None if item is None else self._operand(item) for item in operands]
-        name = "/".join(filter(None, (self.scope, tag, f"{kind}_{next(self._numbers)}")))
+        name = self._unused_name("/".join(filter(None, (self.scope, tag, kind))))
         names = [name, *(f"{name}/{extra}" for extra in extras)]
-        outputs = list(map(self.value, names))
-        self.nodes.append(ir.node(kind, inputs, attributes, domain=domain, outputs=outputs, name=name))
+        node = ir.node(kind, inputs, attributes, domain=domain, outputs=list(map(self.value, names)), name=name)
+        if tag == KEEP_FP32:
+            metadata.keep_in_fp32(node)
+        if self._origin:
+            metadata.set_origin(node, self._origin)
+        self.nodes.append(node)
         return names
 
     def reduce(self, kind: str, x: str, axis: int, **attributes: Any) -> str:
         """The axes of most reductions became an input at opset 18."""
-        return (
-            self.op(kind, x, axes=[axis], **attributes) if self.opset < 18 else self.op(kind, x, [axis], **attributes)
-        )
+        if self.opset < 18:
+            return self.op(kind, x, axes=[axis], **attributes)
+        return self.op(kind, x, [axis], **attributes)
+
+    def epsilon(self, value: float) -> float | ir.Attr:
+        """What a LayerNormalization node takes as its epsilon."""
+        return value
+
+    def take_nodes_from(self, start: int) -> list[ir.Node]:
+        """Remove and return the nodes from this position on, for a subgraph."""
+        taken = self.nodes[start:]
+        del self.nodes[start:]
+        return taken
+
+    def initializers(self) -> list[ir.Value]:
+        """The parameters, as values that hold their tensors."""
+        for name, array in self.parameters.items():
+            self.value(name).const_value = ir.tensor(array, name=name)
+        return list(map(self.value, self.parameters))
 
     def adopt(self, value: ir.Value) -> str:
         """A value of another graph, which these nodes will join."""
@@ -82,7 +122,11 @@ class Graph:
     def constant(self, array: Array) -> str:
         """A shape, an axis or a scalar."""
         array = np.asarray(array, order="C")
-        return self._names_by_content.get(_content(array)) or self.parameter(f"constant_{len(self.parameters)}", array)
+        return self._names_by_content.get(_content(array)) or self.parameter(self._unused_name("constant"), array)
+
+    def _unused_name(self, stem: str) -> str:
+        names = (f"{stem}_{number}" for number in self._numbers)
+        return next(name for name in names if name not in self._taken)
 
     def _operand(self, item: str | float | list[int] | Array) -> ir.Value:
         return self.value(item if isinstance(item, str) else self.constant(_as_array(item)))
@@ -106,6 +150,10 @@ class FunctionBody(Graph):
         self.attributes: dict[str, Any] = {}
         self.arguments: dict[str, str] = {}
         self._owner = owner
+
+    def epsilon(self, value: float) -> float | ir.Attr:
+        """A reference to the calling node's `epsilon`, so that blocks may differ in it."""
+        return ir.RefAttr("epsilon", "epsilon", ir.AttributeType.FLOAT)
 
     def parameter(self, name: str, array: Array) -> str:
         name = name.removeprefix(f"{self._owner}.")

@@ -6,92 +6,120 @@ the FP32 graph. Inputs and outputs stay float32.
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
-import onnx
 import onnx_ir as ir
 
+from swin_deploy.exporters import metadata
 from swin_deploy.exporters.fp16_fused import HEADROOM as HEADROOM
-from swin_deploy.exporters.fp16_fused import HIGHEST, cast, halve_fused, survives
-from swin_deploy.exporters.layers import KEEP_FP32
+from swin_deploy.exporters.fp16_fused import HIGHEST, cast, survives
 from swin_deploy.kernels.contract import DOMAIN
-from swin_deploy.values.network import TRACED
+from swin_deploy.moved import forwarded
+from swin_deploy.values.spec import Array
+
+__getattr__ = forwarded(__name__, to_fp16="compat.graphs")
 
 # A traced model also computes coordinates and sizes in floats. So only its products become FP16, and these
-# operators where all that they read already is.
+# other operators where all that they read already is.
 _PRODUCTS = {"Conv", "ConvTranspose", "Gemm", "MatMul"}
 _FOLLOWERS = {
     *("Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "Erf", "Tanh", "Softmax", "BatchNormalization"),
     *("LayerNormalization", "Resize", "MaxPool", "Reshape", "Transpose", "Concat", "Slice", "Split", "DepthToSpace"),
 }
-_HALF, _FULL = ir.DataType.FLOAT16, ir.DataType.FLOAT
+_HALF = ir.DataType.FLOAT16
+_FULL = ir.DataType.FLOAT
 
 
-def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.ModelProto, list[str]]:
-    """Return the FP16 graph, and the tensors that were kept in FP32 for their range.
+def out_of_range(model: ir.Model, peaks: dict[str, float]) -> set[str]:
+    """The tensors that FP16 cannot hold: computed ones by their measured peaks, and constants by their values."""
+    computed = {name for name, peak in peaks.items() if not survives(peak)}
+    constants = _float_constants(model.graph)
+    return computed | {str(value.name) for value, array in constants.items() if np.abs(array).max(initial=0) > HIGHEST}
 
-    `peaks` has the largest magnitude of each float tensor that a node computes, inside fused nodes too.
-    """
-    result = ir.from_proto(model)
-    graph = result.graph
-    constants = {
-        value: value.const_value.numpy()
-        for value in graph.initializers.values()
-        if value.const_value is not None and value.const_value.dtype == _FULL
-    }
-    unsafe = {name for name, peak in peaks.items() if not survives(peak)}
-    unsafe |= {str(value.name) for value, array in constants.items() if np.abs(array).max(initial=0) > HIGHEST}
 
-    def all_safe(node: ir.Node) -> bool:
-        outside = {value.name for value in (*node.inputs, *node.outputs) if value}
-        return not any(name in outside or name.startswith(f"{node.name}/") for name in unsafe)
+def touches(node: ir.Node, tensors: Collection[str]) -> bool:
+    """Whether the node reads or writes any of these tensors."""
+    return any(value.name in tensors for value in (*node.inputs, *node.outputs) if value)
 
-    halve_fused(result, all_safe)
-    # A fused node takes and gives float32. Around FP16 operators, ONNX Runtime drops each pair of casts that meet.
-    fused = {node for node in graph if node.domain == DOMAIN or node.op_type == "If"}
-    constants = {value: array for value, array in constants.items() if value.is_initializer()}
-    # Opset 19 is the first whose Q/DQ takes FP16.
-    pinned = {"Cast", "Shape"} | ({"QuantizeLinear", "DequantizeLinear"} if graph.opset_imports[""] < 19 else set())
-    # Each float tensor, in the element types that it exists in so far.
-    copies: dict[ir.Value, dict[ir.DataType, ir.Value]] = {value: {} for value in constants}
-    copies |= {value: {_FULL: value} for value in graph.inputs if value.dtype == _FULL}
 
-    def as_type(value: ir.Value, element: ir.DataType, reader: ir.Node) -> ir.Value:
-        if element not in copies[value]:
-            copy = copies[value][element] = ir.val(f"{value.name}/{'fp16' if element == _HALF else 'float'}")
-            if value in constants:
-                copy.const_value = ir.tensor(constants[value].astype(element.numpy()), name=copy.name)
-                graph.register_initializer(copy)
+def convert_to_fp16(model: ir.Model, floats: Collection[str], kept_in_fp32: Collection[str]) -> None:
+    """Convert the standard operators of the main graph. `floats` names the float tensors that its nodes compute."""
+    _Converter(model.graph, floats, kept_in_fp32).run()
+
+
+def _float_constants(graph: ir.Graph) -> dict[ir.Value, Array]:
+    tensors = {value: value.const_value for value in graph.initializers.values()}
+    return {value: tensor.numpy() for value, tensor in tensors.items() if tensor is not None and tensor.dtype == _FULL}
+
+
+class _Converter:
+    """One pass over a graph that gives each node a float type, and adds a Cast wherever two types meet."""
+
+    def __init__(self, graph: ir.Graph, floats: Collection[str], kept_in_fp32: Collection[str]) -> None:
+        self._graph = graph
+        self._floats = floats
+        self._kept_in_fp32 = kept_in_fp32
+        self._constants = _float_constants(graph)
+        # These take and give float32. Around FP16 operators, ONNX Runtime drops each pair of casts that meet.
+        self._fused = {node for node in graph if node.domain == DOMAIN or node.op_type == "If"}
+        self._read_by_subgraphs = {
+            value for node in graph.all_nodes() if node.graph is not graph for value in node.inputs
+        }
+        self._always_fp32 = {"Cast", "Shape"}
+        if graph.opset_imports[""] < 19:  # That is the first opset whose Q/DQ takes FP16.
+            self._always_fp32 |= {"QuantizeLinear", "DequantizeLinear"}
+        # Each float tensor, in the types that it exists in so far. The first is the one that it is computed in.
+        self._copies: dict[ir.Value, dict[ir.DataType, ir.Value]] = {value: {} for value in self._constants}
+        self._copies |= {value: {_FULL: value} for value in graph.inputs if value.dtype == _FULL}
+
+    def run(self) -> None:
+        for node in list(self._graph):
+            element = _FULL if self._stays_in_fp32(node) else _HALF
+            for slot, value in enumerate(node.inputs):
+                if value in self._copies:
+                    is_resize_setting = node.op_type == "Resize" and slot > 0
+                    node.replace_input_with(slot, self._as_type(value, _FULL if is_resize_setting else element, node))
+            for output in node.outputs:
+                if output.name in self._floats:
+                    self._set_type(node, output, element)
+        for value in self._constants.keys() - self._read_by_subgraphs:
+            del self._graph.initializers[str(value.name)]
+
+    def _stays_in_fp32(self, node: ir.Node) -> bool:
+        if node.op_type in self._always_fp32 or metadata.is_kept_in_fp32(node) or touches(node, self._kept_in_fp32):
+            return True
+        if node in self._fused or not self._fused.isdisjoint(node.successors()):
+            return True
+        if not self._read_by_subgraphs.isdisjoint(node.outputs):
+            return True
+        return metadata.origin_of(node) == "traced" and not self._traced_node_suits_fp16(node)
+
+    def _traced_node_suits_fp16(self, node: ir.Node) -> bool:
+        computed = [value for value in node.inputs if value and value in self._copies and value not in self._constants]
+        if node.op_type in _PRODUCTS:
+            # TensorRT fails to build an attention with a cast after its softmax.
+            producers = (value.producer() for value in computed if _HALF not in self._copies[value])
+            return not any(producer and producer.op_type == "Softmax" for producer in producers)
+        types = {next(iter(self._copies[value])) for value in computed}
+        return node.op_type in _FOLLOWERS and types == {_HALF}
+
+    def _as_type(self, value: ir.Value, element: ir.DataType, reader: ir.Node) -> ir.Value:
+        copies = self._copies[value]
+        if element not in copies:
+            copy = copies[element] = ir.val(f"{value.name}/{'fp16' if element == _HALF else 'float'}")
+            if value in self._constants:
+                copy.const_value = ir.tensor(self._constants[value].astype(element.numpy()), name=copy.name)
+                self._graph.register_initializer(copy)
             else:
-                graph.insert_before(reader, cast(value, copy, element))
-        return copies[value][element]
+                self._graph.insert_before(reader, cast(value, copy, element))
+        return copies[element]
 
-    captured = {value for node in graph.all_nodes() if node.graph is not graph for value in node.inputs}
-    for node in list(graph):
-        names = {value.name for value in (*node.inputs, *node.outputs) if value}
-        full = node.op_type in pinned or f"/{KEEP_FP32}/" in str(node.name) or bool(unsafe & names)
-        full = full or node in fused or not fused.isdisjoint(node.successors())
-        if str(node.name).startswith(TRACED) and node.op_type not in _PRODUCTS:
-            computed = [value for value in node.inputs if value in copies and value not in constants]
-            follows = computed and all(next(iter(copies[value])) == _HALF for value in computed)
-            full = full or not (follows and node.op_type in _FOLLOWERS)
-        elif str(node.name).startswith(TRACED):  # TensorRT fails to build an attention with a cast after its softmax.
-            sources = (value.producer() for value in node.inputs if value in copies and _HALF not in copies[value])
-            full = full or any(source and source.op_type == "Softmax" for source in sources)
-        element = _FULL if full or captured.intersection(node.outputs) else _HALF
-        for slot, value in enumerate(node.inputs):
-            if value in copies:
-                node.replace_input_with(
-                    slot, as_type(value, _FULL if node.op_type == "Resize" and slot else element, node)
-                )
-        for output in (output for output in node.outputs if output.name in peaks):
-            copies[output] = {element: output}
-            if not output.is_graph_output():
-                output.dtype = element
-            elif element == _HALF:
-                published = copies[output][_FULL] = ir.val(output.name, _FULL, output.shape)
-                graph.outputs[graph.outputs.index(output)] = published
-                output.name, output.dtype = f"{output.name}/fp16", _HALF
-                graph.insert_after(node, cast(output, published, _FULL))
-    for value in constants.keys() - captured:
-        del graph.initializers[str(value.name)]
-    return ir.to_proto(result), sorted(unsafe)
+    def _set_type(self, node: ir.Node, output: ir.Value, element: ir.DataType) -> None:
+        self._copies[output] = {element: output}
+        if output.is_graph_output() and element == _HALF:
+            published = self._copies[output][_FULL] = ir.val(output.name, _FULL, output.shape)
+            self._graph.outputs[self._graph.outputs.index(output)] = published
+            output.name = f"{output.name}/fp16"
+            self._graph.insert_after(node, cast(output, published, _FULL))
+        output.dtype = element

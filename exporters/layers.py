@@ -1,134 +1,79 @@
-"""Swin's layers in standard float32 operators. The INT8 graphs override the parts that they change."""
+"""Linear layers, norms and activations in standard float32 operators."""
 
 from __future__ import annotations
 
 import math
 
 import numpy as np
-import onnx_ir as ir
 
+from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
-from swin_deploy.exporters.geometry import Geometry
-from swin_deploy.exporters.ranged import Ranged
-from swin_deploy.exporters.windows import Gathers, Slices
-from swin_deploy.static.model import Block, StaticSwin
-from swin_deploy.values.recipes import Lowering
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.moved import forwarded
+from swin_deploy.values.layers import Linear, Norm, Qkv
+from swin_deploy.values.spec import Activation, Array
 
-# Up to this many values, a block's bias and masks are stored already added. Swin-T at 224 just fits.
-_MOST_EXPANDED_OFFSETS = 2**19
+__getattr__ = forwarded(__name__, FloatLayers="compat.graphs")
 
 
-class FloatLayers:
-    """Each method takes and returns tokens as [batch, tokens, channels], unless it says otherwise."""
+class FloatLinears:
+    """Writes linear layers as MatMul and Add. Each other way to write them is a subclass."""
 
-    def __init__(self, model: StaticSwin, lowering: Lowering) -> None:
-        self.model = model
-        self.spec = model.spec
-        self.weights = model.weights
-        self.windows: Geometry = Ranged() if model.sizes else Slices() if lowering == "slices" else Gathers()
-        self.functions: dict[str, ir.Function] = {}
+    # Whether one scale is shared by a layer's whole input, so that a batch must go through an image at a time.
+    mixes_images = False
 
-    def embed(self, g: Graph, x: str) -> str:
-        """Patch embedding of [batch, channels, height, width]."""
-        bias = self.weight(g, "stem.proj.bias")
-        x = g.op("Conv", x, self.stem_filter(g), bias, strides=[self.spec.patch] * 2)
-        x = self.windows.flattened(g, x, self.model.stages[0][0])
-        return self.norm(g, g.op("Transpose", x, perm=[0, 2, 1]), "stem.norm", self.spec.outer_eps)
+    def linear(self, g: Graph, x: str, layer: Linear) -> str:
+        return dense(g, x, layer, layer.name, layer.weight, layer.bias)
 
-    def attention(self, g: Graph, x: str, block: Block) -> str:
-        """The first half of a block, with its residual."""
-        name, width = block.name, block.stage.width
-        y = self.norm(g, x, f"{name}.norm1", self.spec.eps) if self.spec.version == 1 else x
-        y = self.windows.partition(g, y, block.windows, width, name)
-        y = self.linear(g, self._attend(g, y, block), f"{name}.proj")
-        y = self.windows.restore(g, y, block.windows, width, name)
-        if self.spec.version == 2:
-            y = self.norm(g, y, f"{name}.norm1", self.spec.eps)
-        return g.op("Add", x, y)
+    def qkv(self, g: Graph, x: str, qkv: Qkv) -> list[str]:
+        """The queries, keys and values. Three products save a split, and TensorRT joins them again by itself."""
+        layer = qkv.layer
+        weights = np.split(layer.weight, 3)
+        biases = [None] * 3 if layer.bias is None else np.split(layer.bias, 3)
+        thirds = zip("qkv", weights, biases, strict=True)
+        return [dense(g, x, layer, f"{layer.name}_{letter}", weight, bias) for letter, weight, bias in thirds]
 
-    def mlp(self, g: Graph, x: str, block: Block) -> str:
-        """The second half of a block, with its residual."""
-        name = block.name
-        y = self.norm(g, x, f"{name}.norm2", self.spec.eps) if self.spec.version == 1 else x
-        y = self.linear(g, self._activate(g, self.linear(g, y, f"{name}.fc1")), f"{name}.fc2")
-        if self.spec.version == 2:
-            y = self.norm(g, y, f"{name}.norm2", self.spec.eps)
-        return g.op("Add", x, y)
-
-    def merge(self, g: Graph, x: str, name: str, grid: Size, width: int) -> str:
-        """Patch merging."""
-        x = self.windows.neighbours(g, x, grid, width, name)
-        if self.spec.version == 1:
-            return self.linear(g, self.norm(g, x, f"{name}.norm", self.spec.outer_eps), f"{name}.reduction")
-        return self.norm(g, self.linear(g, x, f"{name}.reduction"), f"{name}.norm", self.spec.outer_eps)
-
-    def norm(self, g: Graph, x: str, name: str, eps: float) -> str:
-        """A LayerNorm, if the model has one of this name."""
-        if f"{name}.weight" not in self.weights:
-            return x
-        gain, bias = self.weight(g, f"{name}.weight"), self.weight(g, f"{name}.bias")
-        return g.op("LayerNormalization", x, gain, bias, axis=-1, epsilon=eps)
-
-    def linear(self, g: Graph, x: str, name: str) -> str:
-        return self.dense(g, x, name, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
-
-    def qkv(self, g: Graph, x: str, block: Block) -> list[str]:
-        """Three products, not one: that saves a split, and TensorRT joins them again by itself."""
-        name = f"{block.name}.qkv"
-        weights, bias = np.split(self.weights[f"{name}.weight"], 3), self.weights.get(f"{name}.bias")
-        biases = [None] * 3 if bias is None else np.split(bias, 3)
-        return [self.dense(g, x, f"{name}_{part}", w, b) for part, w, b in zip("qkv", weights, biases, strict=True)]
-
-    def dense(self, g: Graph, x: str, name: str, weight: Array, bias: Array | None) -> str:
-        x = g.op("MatMul", x, g.parameter(f"{name}.weight", weight.T), tag=name.rpartition(".")[2])
-        return x if bias is None else g.op("Add", x, g.parameter(f"{name}.bias", bias))
-
-    def weight(self, g: Graph, name: str) -> str:
-        return g.parameter(name, self.weights[name])
-
-    def stem_filter(self, g: Graph) -> str:
-        return self.weight(g, "stem.proj.weight")
-
-    def offsets(self, g: Graph, block: Block) -> str:
-        """What is added to the scores: [1, heads, area, area], or with masks one such for each window."""
-        bias, windows = self.weights[f"{block.name}.position_bias"][None], block.windows
-        if windows.shifted and (not self.windows.fixed or windows.count * bias.size > _MOST_EXPANDED_OFFSETS):
-            return self.masked(g, g.parameter(f"{block.name}.position_bias", bias), block)
-        if windows.shifted:
-            masks, kinds = windows.masks
-            bias = (masks[kinds, None] + bias).reshape(1, -1, windows.area, windows.area)
-        return g.parameter(f"{block.name}.offsets", bias)
-
-    def masked(self, g: Graph, bias: str, block: Block) -> str:
-        return self.windows.masked(g, bias, block)
-
-    def _attend(self, g: Graph, x: str, block: Block) -> str:
-        query, key, value = (self.windows.by_window(g, part, block) for part in self.qkv(g, x, block))
-        if self.spec.version == 2:
-            scale = g.op("Reshape", self.weight(g, f"{block.name}.logit_scale"), [block.stage.heads, 1])
-            query, key = g.op("Mul", _unit(g, query), scale), _unit(g, key)
-        query, key, value = self.windows.by_head(g, [query, key, value], block)
-        scores = g.op("MatMul", query, self.windows.transposed(g, key))
-        x = g.op("MatMul", g.op("Softmax", g.op("Add", scores, self.offsets(g, block)), axis=-1), value)
-        return self.windows.joined(g, x, block)
-
-    def _activate(self, g: Graph, x: str) -> str:
-        kind = self.spec.activation
-        if kind == "relu":
-            return g.op("Relu", x)
-        if kind == "silu":
-            return g.op("Mul", x, g.op("Sigmoid", x))
-        if kind == "gelu":
-            gate = g.op("Erf", g.op("Div", x, math.sqrt(2)))
-        else:
-            cubic = g.op("Mul", x, g.op("Add", g.op("Mul", g.op("Mul", x, x), 0.044715), 1.0))
-            gate = g.op("Tanh", g.op("Mul", cubic, math.sqrt(2 / math.pi)))
-        return g.op("Mul", g.op("Mul", x, g.op("Add", gate, 1.0)), 0.5)
+    def norm_before(self, g: Graph, x: str, norm: Norm | None, layer: Linear) -> str:
+        """A norm whose result only this layer reads, so that a subclass may move a factor between the two."""
+        return layer_norm(g, x, norm)
 
 
-def _unit(g: Graph, x: str) -> str:
-    """Normalise the last axis. A padded token's key is zero, and the floor of 1e-12 is zero in FP16."""
+def dense(g: Graph, x: str, layer: Linear, name: str, weight: Array, bias: Array | None) -> str:
+    """A product with these tensors, stored under `name`, that computes all or some of a layer."""
+    x = product(g, x, g.parameter(f"{name}.weight", weight.T), layer)
+    return x if bias is None else g.op("Add", x, g.parameter(f"{name}.bias", bias))
+
+
+def product(g: Graph, x: str, matrix: str, layer: Linear) -> str:
+    """A MatMul node that is marked as this layer's."""
+    y = g.op("MatMul", x, matrix, tag=layer.name.rpartition(".")[2])
+    metadata.set_layers(g.nodes[-1], [layer.name])
+    return y
+
+
+def layer_norm(g: Graph, x: str, norm: Norm | None) -> str:
+    """A LayerNorm, or nothing if there is none."""
+    if norm is None:
+        return x
+    weight = g.parameter(f"{norm.name}.weight", norm.weight)
+    bias = g.parameter(f"{norm.name}.bias", norm.bias)
+    return g.op("LayerNormalization", x, weight, bias, axis=-1, epsilon=g.epsilon(norm.eps))
+
+
+def activate(g: Graph, x: str, activation: Activation) -> str:
+    if activation == "relu":
+        return g.op("Relu", x)
+    if activation == "silu":
+        return g.op("Mul", x, g.op("Sigmoid", x))
+    if activation == "gelu":
+        gate = g.op("Erf", g.op("Div", x, math.sqrt(2)))
+    else:
+        cubic = g.op("Mul", x, g.op("Add", g.op("Mul", g.op("Mul", x, x), 0.044715), 1.0))
+        gate = g.op("Tanh", g.op("Mul", cubic, math.sqrt(2 / math.pi)))
+    return g.op("Mul", g.op("Mul", x, g.op("Add", gate, 1.0)), 0.5)
+
+
+def unit_length(g: Graph, x: str) -> str:
+    """Normalise the last axis. This stays in FP32: a padded token's key is zero, and 1e-12 is zero in FP16."""
     length = g.op("ReduceSum", g.op("Mul", x, x, tag=KEEP_FP32), [-1], tag=KEEP_FP32)
     length = g.op("Max", g.op("Sqrt", length, tag=KEEP_FP32), 1e-12, tag=KEEP_FP32)
     return g.op("Div", x, length, tag=KEEP_FP32)

@@ -6,52 +6,57 @@ The nodes that unpack them have only constant inputs, so a stock session folds t
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from swin_deploy.exporters.builder import FunctionBody, Graph
-from swin_deploy.exporters.layers import FloatLayers
+from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.kernels.contract import PANEL
-from swin_deploy.static.model import Block
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.values.layers import Linear, Qkv
 
-Unpack = Callable[[Graph, str, Array, Array | None], list[str]]
-
-
-class PanelLayers(FloatLayers):
-    """Outside a fused node, no kernel reads a weight, so it keeps its usual order."""
-
-    def linear(self, g: Graph, x: str, name: str) -> str:
-        if not isinstance(g, FunctionBody):
-            return super().linear(g, x, name)
-        return _affine(g, x, *_unpack(g, name, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")))
-
-    def qkv(self, g: Graph, x: str, block: Block) -> list[str]:
-        return [_affine(g, x, *part) for part in unpack_qkv(g, self.weights, block, _unpack)]
+# Stores a layer in the kernels' order, and returns its matrix [inputs, outputs] and then its vectors [outputs].
+Unpack = Callable[[Graph, Linear], list[str]]
 
 
-def unpack_qkv(g: Graph, weights: Arrays, block: Block, unpack: Unpack) -> Iterator[list[str]]:
-    """The matrix and the vectors of the query, the key and the value.
+class PanelLinears(FloatLinears):
+    """Writes the float layers inside a fused node. A panel is the `PANEL` outputs that a kernel computes at once."""
+
+    def linear(self, g: Graph, x: str, layer: Linear) -> str:
+        return _affine(g, x, *_unpack(g, layer))
+
+    def qkv(self, g: Graph, x: str, qkv: Qkv) -> list[str]:
+        return [_affine(g, x, *third) for third in unpack_qkv(g, qkv, _unpack)]
+
+
+def unpack_qkv(g: Graph, qkv: Qkv, unpack: Unpack) -> Iterator[list[str]]:
+    """The matrix and the vectors of the queries, then of the keys, then of the values.
 
     The outputs are stored head by head, so that a kernel computes one head from one slab.
     """
-    name, width, heads = f"{block.name}.qkv", block.stage.width, block.stage.heads
-    order, bias = np.arange(3 * width).reshape(3, heads, -1).swapaxes(0, 1).ravel(), weights.get(f"{name}.bias")
-    layer = unpack(g, name, weights[f"{name}.weight"][order], None if bias is None else bias[order])
-    by_head = [g.op("Reshape", t, [width] * (i == 0) + [heads, 3, -1]) for i, t in enumerate(layer)]
-    for part in range(3):
-        columns = (g.op("Gather", tensor, [part], axis=-2) for tensor in by_head)
-        yield [g.op("Reshape", t, [width] * (i == 0) + [width]) for i, t in enumerate(columns)]
+    layer = qkv.layer
+    width = qkv.width
+    order = np.arange(3 * width).reshape(3, qkv.heads, -1).swapaxes(0, 1).ravel()
+    reordered = replace(layer, weight=layer.weight[order], bias=None if layer.bias is None else layer.bias[order])
+    matrix, *vectors = unpack(g, reordered)
+    matrix = g.op("Reshape", matrix, [width, qkv.heads, 3, -1])
+    vectors = [g.op("Reshape", vector, [qkv.heads, 3, -1]) for vector in vectors]
+    for third in range(3):
+        own_matrix = g.op("Reshape", g.op("Gather", matrix, [third], axis=-2), [width, width])
+        own_vectors = [g.op("Reshape", g.op("Gather", vector, [third], axis=-2), [width]) for vector in vectors]
+        yield [own_matrix, *own_vectors]
 
 
-def _unpack(g: Graph, name: str, weight: Array, bias: Array | None) -> list[str]:
-    """The matrix [inputs, outputs], stored as [panels, inputs, PANEL], and the bias."""
-    outputs, inputs = weight.shape
+def _unpack(g: Graph, layer: Linear) -> list[str]:
+    """The matrix, which is stored as [panels, inputs, PANEL], and the bias."""
+    outputs, inputs = layer.weight.shape
     missing = -outputs % PANEL
-    panels = np.pad(weight, ((0, missing), (0, 0))).reshape(-1, PANEL, inputs).swapaxes(1, 2)
-    matrix = g.op("Reshape", g.op("Transpose", g.parameter(f"{name}.weight", panels), perm=[1, 0, 2]), [inputs, -1])
-    padded = g.parameter(f"{name}.bias", np.pad(np.zeros(outputs, np.float32) if bias is None else bias, (0, missing)))
-    return [g.op("Slice", tensor, [0], [outputs], [-1]) for tensor in (matrix, padded)]
+    panels = np.pad(layer.weight, ((0, missing), (0, 0))).reshape(-1, PANEL, inputs).swapaxes(1, 2)
+    stored = g.parameter(f"{layer.name}.weight", panels)
+    matrix = g.op("Reshape", g.op("Transpose", stored, perm=[1, 0, 2]), [inputs, -1])
+    bias = np.zeros(outputs, np.float32) if layer.bias is None else layer.bias
+    padded_bias = g.parameter(f"{layer.name}.bias", np.pad(bias, (0, missing)))
+    return [g.op("Slice", tensor, [0], [outputs], [-1]) for tensor in (matrix, padded_bias)]
 
 
 def _affine(g: Graph, x: str, matrix: str, bias: str) -> str:

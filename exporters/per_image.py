@@ -15,11 +15,12 @@ from swin_deploy.exporters.builder import Graph
 
 def per_image(g: Graph, x: str, write: Callable[[str], str]) -> str:
     """Put the nodes that derive tokens from `x` in a Scan. The rest stay outside, where they fold at load."""
-    start, image = len(g.nodes), f"{x}/image"
+    start = len(g.nodes)
+    image = f"{x}/image"
     result = write(image)
-    written, g.nodes[start:] = g.nodes[start:], []
-    derived, inside = {g.value(image)}, []
-    for node in written:
+    derived = {g.value(image)}
+    inside = []
+    for node in g.take_nodes_from(start):
         if derived.isdisjoint(node.inputs):
             g.nodes.append(node)
         else:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import onnx
+import onnx_ir as ir
 import onnxsim
 
-from swin_deploy.exporters.ranged import SCOPE
+from swin_deploy.exporters import metadata
 from swin_deploy.support.quiet import silenced
-from swin_deploy.values.network import TRACED
+
+_Graph = TypeVar("_Graph", ir.Model, onnx.ModelProto)
 
 # The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice. The softmax one,
 # for windows of one token, writes the batch size into a constant.
@@ -23,36 +25,53 @@ _UNWANTED = [
 _SHAPE_LOGIC = {"Shape", "Range", "Where", "ScatterND"}
 
 
-def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
+def simplify(model: _Graph) -> _Graph:
     """Drop no-op nodes and record every tensor's shape.
 
     Constant folding is off: the only constants left to fold are the masks, which would grow with the
     image, and the dequantised weights.
     """
-    simplified, _ = onnxsim.simplify(model, skip_constant_folding=True, skipped_optimizers=_UNWANTED)
-    return simplified
+    if isinstance(model, onnx.ModelProto):
+        return ir.to_proto(simplify(ir.from_proto(model)))
+    return _through_onnxsim(model, skip_constant_folding=True)
 
 
-def fold(model: onnx.ModelProto) -> onnx.ModelProto:
+def fold(model: ir.Model) -> ir.Model:
     """As `simplify`, for a trace: its constants fold, unless the result would be large."""
     with silenced(2):  # It warns of every node behind one that it chose not to fold.
-        simplified, _ = onnxsim.simplify(model, skipped_optimizers=_UNWANTED, tensor_size_threshold="32MB")
-    return simplified
+        return _through_onnxsim(model, tensor_size_threshold="32MB")
+
+
+def with_shapes(model: ir.Model) -> ir.Model:
+    """Record every tensor's type and shape, and change no node."""
+    return ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(model)))
+
+
+def _through_onnxsim(model: ir.Model, **options: Any) -> ir.Model:
+    simplified, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_UNWANTED, **options)
+    result = ir.from_proto(simplified)
+    metadata.carry_over(model, result)
+    return result
+
+
+def save(model: ir.Model, path: Path) -> None:
+    """Write the file, after asserting that our own layers hold no shape logic. The model loses its metadata."""
+    ours = [node for node in model.graph if not metadata.origin_of(node)]
+    for function in model.functions.values():
+        ours.extend(function)
+    operators = {node.op_type for node in ir.traversal.RecursiveGraphIterator(ours)}  # type: ignore[arg-type]
+    if operators & _SHAPE_LOGIC:
+        raise AssertionError(f"our layers hold shape logic: {operators & _SHAPE_LOGIC}")
+    metadata.strip(model)
+    ir.save(model, path)
+    check_file(path, model.opset_imports[""])
 
 
 def check_file(path: Path, opset: int) -> None:
-    """Run the full ONNX checker on the written file, and assert its opset and that its blocks are static."""
+    """Run the full ONNX checker on a file. Assert its opset, and that it defines each operator of ours that it uses."""
     onnx.checker.check_model(path, full_check=True)
     model = onnx.load(path)
     written = {entry.domain: entry.version for entry in model.opset_import}
-    outside = [node for node in model.graph.node if not node.name.startswith((f"{SCOPE}/", TRACED))]
-    kinds = _kinds(outside).union(*(_kinds(function.node) for function in model.functions))
-    foreign = {node.domain for node in model.graph.node} - {"", *(f.domain for f in model.functions)}
-    if written[""] != opset or kinds & _SHAPE_LOGIC or foreign:
-        raise AssertionError(f"{path} has opsets {written}, {kinds & _SHAPE_LOGIC} and domains {foreign}")
-
-
-def _kinds(nodes: Sequence[onnx.NodeProto]) -> set[str]:
-    """The operators in use, inside subgraphs too."""
-    inner = (_kinds(item.g.node) for node in nodes for item in node.attribute)
-    return {node.op_type for node in nodes}.union(*inner)
+    foreign = {node.domain for node in model.graph.node} - {"", *(function.domain for function in model.functions)}
+    if written[""] != opset or foreign:
+        raise AssertionError(f"{path} has the opsets {written} and the undefined domains {foreign}")

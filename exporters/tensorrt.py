@@ -18,7 +18,6 @@ from swin_deploy.moved import forwarded
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import write_file
 from swin_deploy.values.builds import Engine
-from swin_deploy.values.network import TRACED
 from swin_deploy.values.options import EngineOptions, Flavour
 from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.signature import Signature
@@ -37,13 +36,16 @@ _building = threading.Lock()
 
 @dataclass(frozen=True)
 class Target:
+    """Which TensorRT builds the plan, and for which GPU architecture."""
+
     flavour: Flavour
     compute_capability: str
 
 
 def choose_target(options: EngineOptions, recipe: Recipe | None = None) -> Target:
     """Regular TensorRT where it can build, which is only for the GPU at hand; otherwise RTX."""
-    gpu, installed = find_gpu(), installed_flavours()
+    gpu = find_gpu()
+    installed = installed_flavours()
     wanted = options.compute_capability or (gpu[1] if gpu else A100)
     local = gpu is not None and gpu[1] == wanted
     flavour: Flavour
@@ -57,7 +59,7 @@ def choose_target(options: EngineOptions, recipe: Recipe | None = None) -> Targe
     if flavour == "tensorrt" and not local:
         raise UnavailableError(
             f"Regular TensorRT builds only on a GPU of its target capability {wanted}, and here {describe_gpu()}. "
-            "Mend that, or export with --engine none and run `swin-deploy build` on the target."
+            "Build on such a GPU, or export with --engine none and run `swin-deploy build` on the target."
         )
     if flavour == "tensorrt-rtx" and not local and _rtx_name(wanted) not in trt.ComputeCapability.__members__:
         known = [f"{name[2:-1]}.{name[-1]}" for name in trt.ComputeCapability.__members__ if name.startswith("SM")]
@@ -67,24 +69,28 @@ def choose_target(options: EngineOptions, recipe: Recipe | None = None) -> Targe
     return Target(flavour, wanted)
 
 
-def build_plan(model: Path, signature: Signature, target: Target, options: EngineOptions) -> tuple[bytes, Engine]:
-    """Build an ONNX file into a plan."""
+def build_plan(
+    model: Path, signature: Signature, target: Target, options: EngineOptions, blocks: int | None = None
+) -> tuple[bytes, Engine]:
+    """Build an ONNX file into a plan. `blocks` is how many Swin blocks we wrote; None means one for each softmax."""
     with _building:
-        return _build(model, signature, target, options)
+        return _build(model, signature, target, options, blocks)
 
 
-def _build(model: Path, signature: Signature, target: Target, options: EngineOptions) -> tuple[bytes, Engine]:
-    trt, rtx = import_flavour(target.flavour), target.flavour == "tensorrt-rtx"
+def _build(
+    model: Path, signature: Signature, target: Target, options: EngineOptions, blocks: int | None
+) -> tuple[bytes, Engine]:
+    trt = import_flavour(target.flavour)
+    rtx = target.flavour == "tensorrt-rtx"
     logger = recording_logger(trt, keep="LayerType: ")
 
     def require(succeeded: object, action: str) -> None:
         if not succeeded:
-            cause, remedy = (
-                logger.cause(),
-                f"Try another TensorRT version, or {_REGULAR if rtx else 'another --precision.'}",
-            )
+            cause = logger.cause()
+            remedy = f"Try another TensorRT version, or {_REGULAR if rtx else 'another --precision.'}"
             if "FP32 GEMM" in cause:
-                cause, remedy = "a layer had to stay in FP32 for its range", f"{_NO_FP32} Use {_REGULAR}"
+                cause = "a layer had to stay in FP32 for its range"
+                remedy = f"{_NO_FP32} Use {_REGULAR}"
             elif re.search("memory|workspace", cause, re.IGNORECASE):
                 remedy = "Check --workspace-mib and the GPU's free memory."
             raise UnavailableError(f"{target.flavour} {trt.__version__} could not {action}: {cause}. {remedy}")
@@ -132,10 +138,9 @@ def _build(model: Path, signature: Signature, target: Target, options: EngineOpt
     counts = _count_layers("\n".join(logger.kept)) if rtx else ()
     engine = Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
     if signature.sizes:
-        layers = (network.get_layer(index) for index in range(network.num_layers))
-        _check_still_fused(
-            engine, sum(x.type == trt.LayerType.SOFTMAX and not x.name.startswith(TRACED) for x in layers)
-        )
+        if blocks is None:
+            blocks = sum(network.get_layer(index).type == trt.LayerType.SOFTMAX for index in range(network.num_layers))
+        _check_still_fused(engine, blocks)
     return bytes(plan), engine
 
 

@@ -1,60 +1,73 @@
-"""Faults to plant in a static Swin. Each takes the names of the steps to spoil."""
+"""Faults to plant in a model's parts. Each gives a part that is written wrongly."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
+from swin_deploy.parts.kinds.block import Block
 from swin_deploy.pipeline import export, graphs
 
 
-def _with_windows(change):
-    def plant(static, names):
-        def spoil(block):
-            return replace(block, windows=replace(block.windows, **change(block.windows)))
-
-        stages = tuple(tuple(spoil(b) if b.name in names else b for b in blocks) for blocks in static.stages)
-        return replace(static, stages=stages)
-
-    return plant
+def _with_windows(block, **changes):
+    return replace(block, rules=replace(block.rules, windows=replace(block.rules.windows, **changes)))
 
 
-def _transposed_bias(static, names):
-    keys = [f"{name}.position_bias" for name in names]
-    return replace(static, weights=static.weights | {key: static.weights[key].swapaxes(1, 2) for key in keys})
+def _shifted_further(block):
+    down, across = block.rules.windows.shift
+    return _with_windows(block, shift=(down, across + 1))
 
 
-def _swapped_merge(static, names):
+@dataclass(frozen=True, eq=False)
+class _TransposedBias(Block):
+    def folded_weights(self):
+        folded = super().folded_weights()
+        return folded | {"position_bias": folded["position_bias"].swapaxes(1, 2)}
+
+
+def _swapped_merge(merge):
     """The same as joining the tokens in the other order."""
-    weights = dict(static.weights)
-    for name in names:
-        joined = weights[f"{name}.reduction.weight"].shape[1]
-        for key, array in static.weights.items():
-            if key.startswith(name) and array.shape[-1] == joined:
-                weights[key] = array.reshape(-1, 4, joined // 4)[:, [0, 2, 1, 3]].reshape(array.shape)
-    return replace(static, weights=weights)
+    joined = 4 * merge.widths[0]
+    swapped = {
+        key: array.reshape(-1, 4, joined // 4)[:, [0, 2, 1, 3]].reshape(array.shape)
+        for key, array in merge.weights.items()
+        if array.shape[-1] == joined
+    }
+    return replace(merge, weights=merge.weights | swapped)
 
 
 FAULTS = {
-    "dropped mask": _with_windows(lambda windows: {"mask_value": 0.0}),
-    "shift off by one": _with_windows(lambda windows: {"shift": (windows.shift[0], windows.shift[1] + 1)}),
-    "transposed bias": _transposed_bias,
+    "dropped mask": lambda block: _with_windows(block, mask_value=0.0),
+    "shift off by one": _shifted_further,
+    "transposed bias": lambda block: _TransposedBias(block.name, block.weights, block.grid, block.rules),
     "swapped merge order": _swapped_merge,
 }
 
 
-def targets(fault, static):
-    """Every step that can have this fault."""
+def targets(fault, model):
+    """The name of every part that can have this fault."""
     if "merge" in fault:
-        return [f"stage{i}.merge" for i in range(1, len(static.stages))]
-    return [block.name for blocks in static.stages for block in blocks if block.windows.shifted or "bias" in fault]
+        return [part.name for part in model.parts if part.kind == "merge"]
+    blocks = [part for part in model.parts if part.kind == "block"]
+    return [block.name for block in blocks if block.checked_windows(block.grid).shifted or "bias" in fault]
+
+
+def spoiled(model, fault, names):
+    return replace(model, parts=tuple(FAULTS[fault](part) if part.name in names else part for part in model.parts))
+
+
+def plant_in_every_graph(monkeypatch, fault, names):
+    """The next export writes the fault into its FP32 graph and into the one that it ships."""
+    monkeypatch.setattr(
+        export, "write_graphs", lambda model, *others: graphs.write_graphs(spoiled(model, fault, names), *others)
+    )
 
 
 def plant_in_shipped_graph(monkeypatch, fault, names):
     """The next export's FP32 graph is sound, and the one that it ships is not."""
+    write_graph = graphs.write_graph
 
-    def write(job):
-        def spoiled(layers):
-            return job.write(lambda static: layers(FAULTS[fault](static, names)))
+    def write_graphs(model, request, images):
+        sound = graphs.write_graphs(model, request, images).fp32
+        with monkeypatch.context() as patch:
+            patch.setattr(graphs, "write_graph", lambda model, style: write_graph(spoiled(model, fault, names), style))
+            return replace(graphs.write_graphs(model, request, images), fp32=sound)
 
-        faulty = graphs.write_graphs(replace(job, write=spoiled))
-        return replace(faulty, fp32=graphs.write_graphs(job).fp32)
-
-    monkeypatch.setattr(export, "write_graphs", write)
+    monkeypatch.setattr(export, "write_graphs", write_graphs)

@@ -1,19 +1,27 @@
 """Tiny seeded Swins, built by the real libraries, and short ways to run them through the product."""
 
 import numpy as np
+import onnx
 import timm.models
 import torch
 import transformers
 from torchvision.models import swin_transformer as tv
 
-from swin_deploy.exporters.graph import emit, signature_of
-from swin_deploy.exporters.layers import FloatLayers
+from swin_deploy.exporters.integer import IntegerLinears
+from swin_deploy.exporters.probes import probed
+from swin_deploy.exporters.writer import Style
+from swin_deploy.loaders.checkpoint import checkpoint_model
+from swin_deploy.loaders.checkpoint_parts import checkpoint_parts
+from swin_deploy.loaders.checkpoint_surroundings import checkpoint_signature
+from swin_deploy.model.assembly import assemble
 from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.sources import load_source
-from swin_deploy.static.model import pin
 from swin_deploy.values.options import Batch, Overrides
 
 DEPTHS, HEADS = [2, 2, 2, 2], [1, 2, 2, 4]
+SLICES = Style(lowering="slices")
+FUSED_INT8 = Style(IntegerLinears(), fused=True)
+ANY_BATCH = Batch(1, 2, 64)
 
 
 def randomised(model, seed=0):
@@ -77,9 +85,21 @@ def eager(model, x):
     return getattr(result, "logits", result).numpy()
 
 
-def graph_of(checkpoint, size, outputs="logits", layers=lambda static: FloatLayers(static, "slices")):
-    static = pin(checkpoint.spec, checkpoint.weights, size)
-    return emit(layers(static), signature_of(static, Batch(1, 2, 64), outputs, "float32"))
+def model_of(checkpoint, size, outputs="logits", batch=ANY_BATCH):
+    checkpoint_parts(checkpoint.spec, checkpoint.weights, size)  # It refuses a size that the source cannot run.
+    return checkpoint_model(checkpoint, checkpoint_signature(checkpoint.spec, size, batch, outputs, "float32"))
+
+
+def assembled(model, style):
+    return assemble(model.parts, model.surroundings, model.signature, style)
+
+
+def as_proto(graph):
+    return onnx.load_from_string(probed(graph, [], any_batch=False))
+
+
+def graph_of(checkpoint, size, outputs="logits", style=SLICES):
+    return as_proto(assembled(model_of(checkpoint, size, outputs), style))
 
 
 def run_graph(graph, x, **options):

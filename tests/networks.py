@@ -4,7 +4,10 @@ import timm
 import torch
 import transformers as tf
 from torch import nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.swin_transformer import SwinTransformerBlock
+from torchvision.ops import Permute
 
 from tests.models import randomised, small_swin, torchvision_swin
 
@@ -72,6 +75,13 @@ def grounding_dino():
         **{"encoder_layers": 1, "decoder_layers": 2, "num_queries": 12, "max_text_len": 16},
     )
     return tf.GroundingDinoForObjectDetection(config)
+
+
+def faster_rcnn():
+    backbone = nn.Sequential(torchvision_swin(window=4).features[:4], Permute([0, 3, 1, 2]))
+    backbone.out_channels = 16
+    anchors = AnchorGenerator(((16, 32),), ((1.0,),))
+    return FasterRCNN(backbone, 3, 64, 64, rpn_anchor_generator=anchors, rpn_post_nms_top_n_test=10)
 
 
 def timm_features():

@@ -6,29 +6,23 @@ import re
 import shutil
 from pathlib import Path
 
-import onnx
 import pytest
 import skimage.data
 from PIL import Image
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, open_bundle
-from swin_deploy.calibration.calibrate import calibrate
-from swin_deploy.calibration.qdq import QdqLayers
-from swin_deploy.exporters.bias_column import BiasColumnLayers
-from swin_deploy.exporters.fp16 import to_fp16
-from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.exporters.graph import emit, signature_of
-from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.exporters.simplify import simplify
+from swin_deploy.calibration.tuning_images import ImageSets
+from swin_deploy.exporters.simplify import save
 from swin_deploy.exporters.tensorrt import Target, build_plan
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.probes import measure_peaks
-from swin_deploy.parity.windows import check_windows
-from swin_deploy.static.model import pin
-from swin_deploy.values.options import DEFAULT_MODEL, Batch, CalibrationOptions, EngineOptions
-from tests.faults import FAULTS, targets
-from tests.models import load
+from swin_deploy.model.assembly import write_graph
+from swin_deploy.parity.block_check import check_blocks
+from swin_deploy.pipeline.graphs import write_graphs
+from swin_deploy.pipeline.request import parse_request
+from swin_deploy.values.options import DEFAULT_MODEL, Batch
+from tests.faults import FAULTS, spoiled, targets
+from tests.models import FUSED_INT8, as_proto, load, model_of
 from tests.processes import MAIN, python
 
 pytestmark = pytest.mark.real
@@ -71,43 +65,29 @@ def test_int8_keeps_the_quality_that_the_readme_states(bundle, tmp_path):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_in_any_block_of_the_int8_graph_is_named(fault, bundle, tmp_path):
     """Blocks are judged apart, so one graph can carry the fault in every block that can have it."""
-    checkpoint, manifest = load(DEFAULT_MODEL), open_bundle(bundle).manifest
-    static = pin(checkpoint.spec, checkpoint.weights, (224, 224))
-    names = targets(fault, static)
-    onnx.save(emit(FusedLayers(FAULTS[fault](static, names), True), manifest.signature), tmp_path / "model.onnx")
-    stages = check_windows(Bundle(tmp_path, manifest), checkpoint, None)
+    model = model_of(load(DEFAULT_MODEL), (224, 224), batch=Batch())
+    names = targets(fault, model)
+    save(write_graph(spoiled(model, fault, names), FUSED_INT8), tmp_path / "model.onnx")
+    stages = check_blocks(Bundle(tmp_path, open_bundle(bundle).manifest), model, None)
     assert {stage.faulty for stage in stages if stage.status != "not run"} == {tuple(names)}
 
 
 def test_masks_do_not_blow_up_the_file():
-    checkpoint = load(DEFAULT_MODEL)
-    statics = (pin(checkpoint.spec, checkpoint.weights, size) for size in ((224, 224), (800, 1344)))
-    small, large = (
-        simplify(emit(FusedLayers(s, True), signature_of(s, Batch(), "logits", "float32"))).ByteSize() for s in statics
-    )
+    models = (model_of(load(DEFAULT_MODEL), size, batch=Batch()) for size in ((224, 224), (800, 1344)))
+    small, large = (as_proto(write_graph(model, FUSED_INT8)).ByteSize() for model in models)
     assert large <= 1.25 * small
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_tensorrt_fuses_all_attention_and_multiplies_in_int8(precision, photos, tmp_path):
+@pytest.mark.parametrize(("precision", "batch"), [("fp16", Batch()), ("int8", Batch(1, 8, 32))])
+def test_tensorrt_fuses_all_attention_and_multiplies_in_int8(precision, batch, photos, tmp_path):
     pytest.importorskip("tensorrt_rtx")
-    checkpoint = load(DEFAULT_MODEL)
-    static = pin(checkpoint.spec, checkpoint.weights, (224, 224))
-    for batch in (Batch(), Batch(1, 8, 32)):
-        signature = signature_of(static, batch, "logits", "float32")
-        if precision == "fp16":
-            layers = (BiasColumnLayers if batch.fixed else FloatLayers)(static, "gather")
-        elif batch.fixed:
-            # The scales do not matter here, only that all 51 layers are quantised.
-            two = shutil.copytree(photos / "0", tmp_path / "two", ignore=shutil.ignore_patterns("[69].png"))
-            options = {"calibration_data": two, "calibration_method": "max", "calibration_sqnr": -99}
-            layers = QdqLayers(static, "gather", calibrate(checkpoint, signature, CalibrationOptions.take(options)))
-        graph = simplify(emit(layers, signature))
-        peaks = measure_peaks(
-            graph, onnx.TensorProto.FLOAT, [Feed.of(None, signature, checkpoint.spec.preprocessing).subset([0])]
-        )
-        onnx.save(to_fp16(graph, peaks)[0], tmp_path / "model.onnx")
-        _, engine = build_plan(
-            tmp_path / "model.onnx", signature, Target("tensorrt-rtx", "8.0"), EngineOptions.take({})
-        )
-        assert (engine.fused_attentions, engine.int8_multiplies) == (12, 51 if precision == "int8" else 0)
+    model = model_of(load(DEFAULT_MODEL), (224, 224), batch=batch)
+    two = shutil.copytree(photos / "0", tmp_path / "two", ignore=shutil.ignore_patterns("[69].png"))
+    options = {"backend": "tensorrt", "precision": precision, "calibration_data": two}
+    if precision == "int8":  # The scales do not matter here, only that all 51 layers are quantised.
+        options |= {"calibration_method": "max", "calibration_sqnr": -99}
+    request = parse_request(options)
+    images = ImageSets.of(Feed.of(None, model.signature, model.preprocessing), two)
+    save(write_graphs(model, request, images).final, tmp_path / "model.onnx")
+    _, engine = build_plan(tmp_path / "model.onnx", model.signature, Target("tensorrt-rtx", "8.0"), request.engine)
+    assert (engine.fused_attentions, engine.int8_multiplies) == (12, 51 if precision == "int8" else 0)

@@ -16,14 +16,15 @@ from swin_deploy.bundle.upgrade import upgraded
 from swin_deploy.values.builds import Calibrated, Engine
 from swin_deploy.values.checkpoint import SourceKind
 from swin_deploy.values.guesses import Guess, Topic
-from swin_deploy.values.network import Whole
+from swin_deploy.values.plan import PlannedPart
 from swin_deploy.values.recipes import Backend, Precision, Recipe, recipe_for
 from swin_deploy.values.results import ParityReport
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Preprocessing, Task
+from swin_deploy.values.whole_model import Whole
 
 FORMAT = "swin-deploy bundle"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,11 @@ class Source:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`min_sqnr` is the limit that export applied, and `sample_min_sqnr` the one for the stored samples.
+    """All that is known about a bundle.
 
-    `fused_nodes` is false for FP32 and FP16 bundles of earlier releases, which had none.
+    min_sqnr: the limit that export applied. `sample_min_sqnr` is the one for the stored samples.
+    fused_nodes: false for FP32 and FP16 bundles of earlier releases, which had none.
+    plan: the precision plan. Bundles of earlier releases have none.
     """
 
     source: Source
@@ -81,6 +84,16 @@ class Manifest:
     whole: Whole | None = None
     fused_nodes: bool = False
     kept_in_16_bits: tuple[str, ...] = ()
+    plan: tuple[PlannedPart, ...] | None = None
+
+    @property
+    def selections(self) -> tuple[str, ...]:
+        """The graph's names for the scores that feed each top-k, argmax or threshold."""
+        return self.whole.choices if self.whole else ()
+
+    def sorted_limit(self, min_sqnr: float) -> float:
+        """The limit for the smoke check of sorted values, beside outputs that are held to `min_sqnr`."""
+        return min(min_sqnr, self.whole.unordered_min_sqnr) if self.whole else min_sqnr
 
     @property
     def scores(self) -> str | None:
@@ -95,6 +108,8 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The oldest format whose readers understand this bundle."""
+        if self.whole and self.plan is not None:  # Its source's hash covers buffers, which an earlier one's did not.
+            return 4
         if self.signature.kinds not in (("logits",), ("features",)):
             return 3
         if self.half and self.fused:  # An earlier `verify` would not look inside the nodes for overflow.

@@ -6,46 +6,70 @@ input is one tile repeated, and a large output is kept only at evenly spaced pla
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from swin_deploy.bundle.store import SAMPLES, Bundle
-from swin_deploy.images.feed import Feed
+from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.values.signature import Signature
+from swin_deploy.values.signature import Signature, repeat_rows
 from swin_deploy.values.spec import Array, Arrays
+
+# The key of the reference's own selections, among those that followed a route's.
+OWN_SELECTIONS = "reference"
 
 _COUNT = 4
 _FIRST_SEED = 1000
 _TILE = 227  # a prime, so that the repeats never line up with the windows
 _MOST_VALUES = 32768
-_MOST_WHOLE_VALUES = 8192
+_MOST_TRACED_VALUES = 8192
 _SCALES = "calibration.json"
 
 
+@dataclass(frozen=True)
+class Selected:
+    """The reference's outputs that follow a selection, unsorted, when it made the selections that one route made.
+
+    `rounding` identifies that route's arithmetic on the exporting machine. The same arithmetic selects the same items.
+    """
+
+    outputs: Arrays
+    rounding: str = ""
+
+
 def thin(output: Array, ranged: bool = False) -> Array:
-    """[images, values]: the part of an output that is stored. For a range, every map gives equally many."""
+    """[images, values]: the part of a bare Swin's output that is stored. For a range, every map gives equally many."""
     rows = output.reshape(len(output), -1)
-    whole = rows.shape[1] <= _MOST_VALUES and not (ranged and output.ndim > 2)
-    return rows if whole else rows[:, np.arange(_MOST_VALUES) * rows.shape[1] // _MOST_VALUES]
+    if rows.shape[1] <= _MOST_VALUES and not (ranged and output.ndim > 2):
+        return rows
+    return rows[:, np.arange(_MOST_VALUES) * rows.shape[1] // _MOST_VALUES]
 
 
-def kept(signature: Signature, name: str, output: Array) -> Array:
-    """As `thin`, for any output. One that follows a choice is sorted, as another machine may choose otherwise."""
-    port = signature.port(name)
-    if not signature.whole:
+def stored_values(signature: Signature, name: str, output: Array, in_place: bool = False) -> Array:
+    """As `thin`, for any output with a row for each image. What follows a selection is sorted, unless `in_place`."""
+    if name not in signature.ports:
         return thin(output, bool(signature.sizes))
-    rows = output.reshape(len(output) if port.batched else 1, -1 if output.size else 0)
-    rows = np.sort(rows, axis=1).astype(np.float32) if port.after_choice else rows
-    count = _MOST_WHOLE_VALUES if None in port.shape else min(rows.shape[1], _MOST_WHOLE_VALUES)
-    places = np.arange(count) * (rows.shape[1] - 1) // max(count - 1, 1)
-    return rows[:, places] if rows.size else np.zeros((len(rows), count), rows.dtype)
+    port = signature.ports[name]
+    rows = output.reshape(len(output), -1 if output.size else 0)
+    if port.after_choice and not in_place:
+        rows = np.sort(rows, axis=1).astype(np.float32)
+    count = _MOST_TRACED_VALUES if None in port.shape else min(rows.shape[1], _MOST_TRACED_VALUES)
+    if not rows.size:
+        return np.zeros((len(rows), count), rows.dtype)
+    return rows[:, np.arange(count) * (rows.shape[1] - 1) // max(count - 1, 1)]
+
+
+def sample_batches(feed: Feed) -> Iterator[ImageBatch]:
+    """The samples as a graph is given them. Each is alone if its result would depend on the others."""
+    return feed.singles("Samples") if feed.signature.mixes_images else feed.batches("Samples")
 
 
 def write_examples(bundle: Bundle, examples: Arrays) -> None:
-    """A whole model's other inputs, which the gate needs before there are samples."""
+    """Store the inputs besides the image. A runner needs them before there are samples."""
     np.savez(Path(bundle, SAMPLES), allow_pickle=False, **{f"input/{name}": array for name, array in examples.items()})
 
 
@@ -57,15 +81,18 @@ def read_examples(bundle: Bundle) -> Arrays:
 
 
 def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: bytes | None = None) -> None:
-    """`scales` describes the calibrated layers, for the gate's stage of blocks."""
+    """`scales` describes the calibrated layers, for the block check."""
     signature = bundle.manifest.signature
     size = (min(signature.size[0], _TILE), min(signature.size[1], _TILE))
     tiles = np.stack([dead_leaves(_FIRST_SEED + index, size, signature.channels) for index in range(_COUNT)])
-    results = [
-        {name: kept(signature, name, y) for name, y in reference(batch.eager_input).items()}
-        for batch in _feed(bundle, tiles).singles("Samples")
-    ]
-    arrays = {_key(bundle, name): np.concatenate([result[name] for result in results]) for name in signature.outputs}
+    feed = _feed(bundle, tiles)
+    rows = defaultdict(list)
+    for batch in sample_batches(feed) if signature.holds_batch else feed.singles("Samples"):
+        count = len(batch.names)
+        outputs = reference(repeat_rows(batch.eager_input, max(count, signature.least_rows)))
+        for name, output in signature.by_image(outputs, count).items():
+            rows[_key(signature, name)].append(stored_values(signature, name, output))
+    arrays = {key: np.concatenate(values) for key, values in rows.items()}
     arrays |= {f"input/{name}": array for name, array in read_examples(bundle).items()}
     if scales is not None:
         arrays[_SCALES] = np.frombuffer(scales, np.uint8)
@@ -73,19 +100,41 @@ def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: 
 
 
 def read_samples(bundle: Bundle) -> tuple[Feed, Arrays]:
-    """The inputs, and the thinned outputs of all of them."""
+    """The inputs, and the stored values of each output for all of them."""
+    signature = bundle.manifest.signature
     with np.load(Path(bundle, SAMPLES)) as file:
-        outputs = {name: file[_key(bundle, name)] for name in bundle.manifest.signature.outputs}
+        outputs = {name: file[_key(signature, name)] for name in signature.outputs}
         return _feed(bundle, file["tiles"]), outputs
 
 
-def _key(bundle: Bundle, output: str) -> str:
-    return f"output/{output}" if bundle.manifest.whole else output
+def write_selected(bundle: Bundle, by_route: dict[str, Selected]) -> None:
+    with np.load(Path(bundle, SAMPLES)) as file:
+        arrays = dict(file)
+    for route, selected in by_route.items():
+        arrays[f"rounding/{route}"] = np.array(selected.rounding)
+        arrays |= {f"selected/{route}/{name}": values for name, values in selected.outputs.items()}
+    np.savez_compressed(Path(bundle, SAMPLES), allow_pickle=False, **arrays)
+
+
+def read_selected(bundle: Bundle, route: str | None) -> Selected | None:
+    """Those of a route, or the reference's own if that route did not run at export. Format 3 has neither."""
+    with np.load(Path(bundle, SAMPLES)) as file:
+        for key in (route, OWN_SELECTIONS):
+            if f"rounding/{key}" in file:
+                prefix = f"selected/{key}/"
+                outputs = {name.removeprefix(prefix): file[name] for name in file if name.startswith(prefix)}
+                return Selected(outputs, str(file[f"rounding/{key}"]))
+    return None
 
 
 def read_scales(bundle: Bundle) -> bytes | None:
     with np.load(Path(bundle, SAMPLES)) as file:
         return file[_SCALES].tobytes() if _SCALES in file else None
+
+
+def _key(signature: Signature, output: str) -> str:
+    """A traced output has the user's name, which must not collide with ours."""
+    return f"output/{output}" if output in signature.ports else output
 
 
 def _feed(bundle: Bundle, tiles: Array) -> Feed:

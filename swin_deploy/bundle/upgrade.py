@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 _ROUTES = {"TensorRT engine": "engine", "fused kernels": "kernels", "ONNX Runtime CUDA": "cuda"}
+_CHECKS = {"each block": "blocks", "stored samples": "samples"}
 
 
 def upgraded(document: dict[str, Any]) -> dict[str, Any]:
@@ -15,7 +16,7 @@ def upgraded(document: dict[str, Any]) -> dict[str, Any]:
         return document
     document = copy.deepcopy(document)
     name = document["source"]["name"]
-    document["source"]["kind"] = "live" if name[0] == "<" else "path" if re.match(r"/|\./|\\|\w:", name) else "hub"
+    document["source"]["kind"] = _source_kind(name)
     if document["signature"]["outputs"].get("logits") == [1]:
         document["task"] = "regression"  # A softmax over one value said 100% of every image.
     for position, stage in enumerate((document.get("parity") or {}).get("stages", ())):
@@ -24,12 +25,12 @@ def upgraded(document: dict[str, Any]) -> dict[str, Any]:
         elif not position and document["precision"] != "fp32":
             stage["check"] = "model"
         else:
-            stage["check"] = (
-                "blocks"
-                if stage["name"].endswith("each block")
-                else "samples"
-                if stage["name"].endswith("stored samples")
-                else "outputs"
-            )
+            stage["check"] = next((check for text, check in _CHECKS.items() if stage["name"].endswith(text)), "outputs")
             stage["path"] = next((route for text, route in _ROUTES.items() if text in stage["name"]), "graph")
     return document
+
+
+def _source_kind(name: str) -> str:
+    if name.startswith("<"):
+        return "live"
+    return "path" if re.match(r"/|\./|\\|\w:", name) else "hub"

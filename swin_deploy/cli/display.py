@@ -16,9 +16,10 @@ from swin_deploy.values.spec import INPUT_NAME
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
     from swin_deploy.timing.bench import Benchmark
-    from swin_deploy.values.network import Network, Whole
+    from swin_deploy.values.loaded_module import LoadedModule
     from swin_deploy.values.results import ParityReport
     from swin_deploy.values.signature import Signature
+    from swin_deploy.values.whole_model import Whole
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -121,7 +122,7 @@ def _ports(signature: Signature) -> list[tuple[str, str]]:
     return rows
 
 
-def network(shown: Network, signature: Signature, whole: Whole) -> None:
+def network(shown: LoadedModule, signature: Signature, whole: Whole) -> None:
     table(None, [("Source", shown.name), *_ports(signature)])
     for text in (*whole.summary, *(f"Guessed: {guess}" for guess in shown.guesses)):
         line(text)

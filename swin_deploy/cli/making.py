@@ -12,7 +12,6 @@ import click
 import swin_deploy
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import require
-from swin_deploy.values.network import Whole
 from swin_deploy.values.options import (
     DEFAULT_MODEL,
     SIZE_HELP,
@@ -24,6 +23,7 @@ from swin_deploy.values.options import (
 )
 from swin_deploy.values.results import ParityError
 from swin_deploy.values.sizes import SizeRange
+from swin_deploy.values.whole_model import Whole
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
@@ -119,24 +119,34 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     if any(Path(source, name).is_file() for name in (MANIFEST, SAMPLES)):
         _show_result(lambda: open_bundle(source), as_json)
         return
-    graph, overrides = GraphOptions.take(options), Overrides.take(options)
-    size = graph.size
+    graph = GraphOptions.take(options)
+    overrides = Overrides.take(options)
     require("torch", "Reading a checkpoint")
     if graph.outputs or graph.example_inputs:
-        from swin_deploy.pipeline.network import survey_source
+        _inspect_module(source, graph, overrides, as_json)
+    else:
+        _inspect_checkpoint(source, graph, overrides, as_json)
 
-        network, found = survey_source(source, graph, overrides)
-        if as_json:
-            facts = {"signature": asdict(found.signature), "parts": list(map(asdict, found.parts))}
-            display.document({"source": network.name, **facts, "guesses": network.guesses})
-        else:
-            display.network(network, found.signature, Whole(found.parts))
-        return
+
+def _inspect_module(source: str, graph: GraphOptions, overrides: Overrides, as_json: bool) -> None:
+    from swin_deploy.loaders.module import survey_module
+
+    surveyed = survey_module(source, graph, overrides)
+    loaded = surveyed.loaded
+    found = surveyed.survey
+    if as_json:
+        facts = {"signature": asdict(found.signature), "parts": list(map(asdict, found.found))}
+        display.document({"source": loaded.name, **facts, "guesses": loaded.guesses})
+    else:
+        display.network(loaded, found.signature, Whole(found.found))
+
+
+def _inspect_checkpoint(source: str, graph: GraphOptions, overrides: Overrides, as_json: bool) -> None:
     from swin_deploy.sources import load_source
     from swin_deploy.static.summary import summarise
 
-    checkpoint = load_source(source, overrides, run_code=True, ranged=isinstance(size, SizeRange))
-    summary = summarise(checkpoint, size or checkpoint.spec.size)
+    checkpoint = load_source(source, overrides, run_code=True, ranged=isinstance(graph.size, SizeRange))
+    summary = summarise(checkpoint, graph.size or checkpoint.spec.size)
     if as_json:
         display.document(summary)
         return

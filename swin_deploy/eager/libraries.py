@@ -25,7 +25,8 @@ _HEAD = re.compile(r"^head\.(?=weight|bias)")
 
 def library_model(checkpoint: Checkpoint, size: Size, logits: bool) -> tuple[str, nn.Module] | None:
     """The library's name and its model, or None if it is not installed or does not apply."""
-    spec, layout = checkpoint.spec, checkpoint.native.layout
+    spec = checkpoint.spec
+    layout = checkpoint.native.layout
     choices = {
         "microsoft": ("timm", "timm", _timm),
         "torchvision": ("torchvision", "torchvision", _torchvision),
@@ -60,7 +61,8 @@ def library_forward(library: str, model: Any, spec: Spec, logits: bool) -> Forwa
         if library == "torchvision":
             for index, part in enumerate(model.features):
                 x = part(x)
-                maps += [x] * (index % 2)
+                if index % 2:  # The stages alternate with the embedding and the merges.
+                    maps.append(x)
         else:
             x = model.patch_embed(x)
             maps = [x := stage(x) for stage in model.modules() if hasattr(stage, "blocks")]
@@ -95,7 +97,8 @@ def _common(spec: Spec, checkpoint: Checkpoint) -> tuple[dict[str, Any], bool]:
 
 def _stock(checkpoint: Checkpoint) -> bool:
     """Whether the model uses only what timm's and torchvision's constructors offer."""
-    spec, weights = checkpoint.spec, checkpoint.weights
+    spec = checkpoint.spec
+    weights = checkpoint.weights
     extras = any(re.fullmatch(r"position|stage\d+\.norm\.weight", name) for name in weights)
     return spec.activation == "gelu" and spec.eps == spec.outer_eps and "stem.norm.weight" in weights and not extras
 
@@ -115,7 +118,7 @@ def _timm(checkpoint: Checkpoint, tensors: dict[str, Tensor], size: Size, logits
         strict_img_size=not spec.built_for,
         patch_size=spec.patch,
         in_chans=spec.channels,
-        num_classes=spec.classes * logits,
+        num_classes=spec.classes if logits else 0,
         window_size=[(stage.window, stage.window) for stage in spec.stages],
         always_partition=spec.dialect.small_map == "keep",
         qkv_bias=qkv_bias,
@@ -152,7 +155,8 @@ def _torchvision(checkpoint: Checkpoint, tensors: dict[str, Tensor], size: Size,
 def _transformers(checkpoint: Checkpoint, tensors: dict[str, Tensor], size: Size, logits: bool) -> nn.Module | None:
     import transformers
 
-    spec, weights = checkpoint.spec, checkpoint.weights
+    spec = checkpoint.spec
+    weights = checkpoint.weights
     window = spec.stages[0].window
     rows = {len(array) for name, array in weights.items() if name.endswith(".table")}
     if spec.outer_eps != 1e-5 or {stage.window for stage in spec.stages} != {window}:
@@ -206,7 +210,8 @@ def _transformers_forward(model: Any, spec: Spec, logits: bool, x: Tensor) -> An
         # A V1 layer overwrites its window and shift on a small map, and keeps them for later calls.
         for stage, settings in zip(trunk.encoder.layers, spec.stages, strict=True):
             for index, block in enumerate(stage.blocks):
-                block.window_size, block.shift_size = settings.window, index % 2 * (settings.window // 2)
+                block.window_size = settings.window
+                block.shift_size = settings.window // 2 if index % 2 else 0
     resize = {"interpolate_pos_encoding": True} if trunk.embeddings.position_embeddings is not None else {}
     if logits:
         return model(x, **resize)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -12,6 +11,7 @@ from typing import Any
 
 import torch
 
+from swin_deploy.eager.borrowing import Borrowed
 from swin_deploy.eager.libraries import Forward, library_forward, library_model
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.errors import InputError, first_line
@@ -38,12 +38,16 @@ class Reference:
             outputs = self.forward(torch.from_numpy(pixel_values).to(self.device))
             return {name: y.cpu().numpy() for name, y in outputs.items()}
 
+    def following(self, pixel_values: Array, scores: Arrays) -> tuple[Arrays, Arrays]:
+        """A bare Swin makes no selections."""
+        return self(pixel_values), {}
+
 
 def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str = "cpu") -> Reference:
-    """Build a fresh reference for one size. A live module is copied, never changed."""
+    """Build a fresh reference for one size. A live module is left as it was."""
     spec = checkpoint.spec
     plain = PlainSwin(spec, checkpoint.weights, logits, device)
-    forward = live = _live_forward(checkpoint, size, logits)
+    forward = live = _borrowed_forward(checkpoint, size, logits)
     if forward:
         name = f"the live {type(checkpoint.native.original).__name__}"
     elif built := library_model(checkpoint, size, logits and spec.usual_head):
@@ -84,12 +88,15 @@ def reference_with(checkpoint: Checkpoint, size: Size, kinds: Sequence[Output], 
     """The reference for any mix of outputs. An embedding is pooled from the reference's last map."""
     if list(kinds) in (["logits"], ["features"]):
         return reference_for(checkpoint, size, "logits" in kinds, device)
-    spec, plain = checkpoint.spec, PlainSwin(checkpoint.spec, checkpoint.weights, False, device)
+    spec = checkpoint.spec
+    plain = PlainSwin(spec, checkpoint.weights, False, device)
     head = reference_for(checkpoint, size, True, device) if "logits" in kinds else None
-    trunk, (norm, eps) = reference_for(checkpoint, size, False, device), spec.embedding_norm(checkpoint.weights)
+    trunk = reference_for(checkpoint, size, False, device)
+    norm, eps = spec.embedding_norm(checkpoint.weights)
 
     def forward(x: torch.Tensor) -> dict[str, torch.Tensor]:
-        maps, outputs = trunk.forward(x), head.forward(x) if head else {}
+        maps = trunk.forward(x)
+        outputs = head.forward(x) if head else {}
         if "embedding" in kinds:  # The maps have been through their own norms.
             last = maps[stage_name(len(spec.stages) - 1)].permute(0, 2, 3, 1)
             outputs["embedding"] = plain.pooled(last, norm if norm == "norm" else "", eps)
@@ -100,13 +107,14 @@ def reference_with(checkpoint: Checkpoint, size: Size, kinds: Sequence[Output], 
 
 def reference_of(checkpoint: Checkpoint, signature: Signature) -> Reference:
     """The reference for whatever sizes a bundle takes."""
-    kinds, spec = signature.kinds, checkpoint.spec
+    kinds = signature.kinds
     if not signature.sizes:
         return reference_with(checkpoint, signature.size, kinds)
     # timm builds a model for one size. Every other takes them all.
-    rebuilt = spec.dialect.name.startswith("timm")
+    rebuilt = checkpoint.spec.dialect.name.startswith("timm")
     at = functools.lru_cache(1)(lambda size: reference_with(checkpoint, size, kinds))
-    own, largest = at(signature.sizes.min).own, at(signature.sizes.max)
+    own = at(signature.sizes.min).own
+    largest = at(signature.sizes.max)
 
     def forward(x: torch.Tensor) -> dict[str, torch.Tensor]:
         return (at((x.shape[2], x.shape[3])) if rebuilt else largest).forward(x)
@@ -126,14 +134,27 @@ def _logits_in(result: Any) -> torch.Tensor:
     return result
 
 
-def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward | None:
-    native, spec = checkpoint.native, checkpoint.spec
-    if native.module is None:
+def _borrowed_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward | None:
+    """The live module's forward pass. Each call starts from the state that the module came in."""
+    native = checkpoint.native
+    forward = None if native.module is None else _live_forward(checkpoint, size, logits)
+    if forward is None:
         return None
-    module: Any = copy.deepcopy(native.module).to("cpu", torch.float32).eval()
+    borrowed = Borrowed(native.original if logits else native.module)
+
+    def run(x: torch.Tensor) -> Any:
+        with borrowed.lent():
+            return forward(x)
+
+    return run
+
+
+def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward | None:
+    native = checkpoint.native
+    spec = checkpoint.spec
+    module: Any = native.module
     # Logits come from the adapters as the user runs them, which puts our merging to the test.
-    adapted = logits and native.original is not native.module
-    whole = copy.deepcopy(native.original).to("cpu", torch.float32).eval() if adapted else None
+    adapted = native.original if logits and native.original is not module else None
     path = native.prefix.split(".")[:-1]
     while path and path[0] in ("module", "_orig_mod"):
         module = module.get_submodule(path.pop(0))
@@ -149,12 +170,12 @@ def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward |
         return None  # Its own copy of Swin has other internals; transformers' Swin stands in.
     if library == "transformers":
         owner = module if logits or hasattr(module, "hidden_states_norms") else trunk
-        if whole is not None:
-            return library_forward(library, whole, spec, logits)
+        if adapted is not None:
+            return library_forward(library, adapted, spec, logits)
         parent = module.get_submodule(".".join(path[:-1]))
         return library_forward(library, parent if hasattr(parent, "hidden_states_norms") else owner, spec, logits)
     if logits:
-        return module if whole is None else whole
+        return module if adapted is None else adapted
     if library and spec.dialect.name.startswith(library):
         return library_forward(library, trunk, spec, logits)
     return trunk if any(f"{stage_name(i)}.norm.weight" in checkpoint.weights for i in range(len(spec.stages))) else None

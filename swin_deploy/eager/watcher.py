@@ -1,145 +1,256 @@
-"""Following the inputs' values through a forward pass.
+"""Following the inputs' values through a forward pass, to see two things that a trace hides.
 
-That shows two things which a trace hides. An *escape* turns a value into a Python one, which a trace would freeze. A
-*choice* turns scores into something discrete, as a top-k or a threshold does, so that rounding can tip the result.
+An *escape* is a tensor's value or length becoming a Python value, which tracing would fix in the graph. A *selection*
+turns scores into something discrete, as a top-k, an argmax or a threshold does, so that rounding can tip the result.
 """
 
 from __future__ import annotations
 
-import linecache
-import sys
+import enum
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from swin_deploy.values.network import CHOICE
+from swin_deploy.eager.code_lines import CodeLine, deciding_line, running_line
 from swin_deploy.values.spec import Arrays
 
-# What a tensor depends on, as bits: an input's values, a choice, and the input of the part being examined.
-DATA, CHOSEN, OWN = 1, 2, 4
 
-_ESCAPES = {
-    "__bool__",
-    "__int__",
-    "__float__",
-    "__index__",
-    "__array__",
-    "item",
-    "tolist",
-    "numpy",
-    "equal",
-    "allclose",
+class Depends(enum.Flag):
+    """What a tensor's values depend on."""
+
+    NOTHING = 0
+    INPUT = enum.auto()
+    SELECTION = enum.auto()
+    # The input of the submodule that is being matched.
+    PART_INPUT = enum.auto()
+    EARLIER_CALL = enum.auto()
+
+
+@dataclass(frozen=True)
+class Escape:
+    """A tensor whose value went to Python, in the submodule at `path`. While a model is traced, sizes are tensors too.
+
+    `from_input` is true where the value is known to depend on an input's values.
+    """
+
+    path: str
+    line: CodeLine
+    value: Tensor
+    from_input: bool
+
+    @property
+    def place(self) -> str:
+        return f"{self.path or 'the model'} ({self.line})"
+
+
+# These tell nothing of a tensor's values. Any other call that returns something besides tensors is an escape.
+_DESCRIPTIONS = {
+    *("size", "shape", "numel", "nelement", "dim", "ndim", "ndimension", "_shape_as_tensor", "stride"),
+    *("dtype", "device", "layout", "type", "element_size", "itemsize", "result_type", "get_device", "names"),
+    *("requires_grad", "grad", "grad_fn", "_base", "_version", "__hash__", "storage_offset", "output_nr"),
 }
-_SHAPE_ONLY = {"size", "shape", "numel", "nelement", "dim", "__len__", "_shape_as_tensor", "stride"}
-_FIRST_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
-_STEPS = {"round", "floor", "ceil", "trunc", "sign", "floor_divide", "__floordiv__"}
+# These take only the type or the shape from their second argument.
+_FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
+_STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "floor_divide", "__floordiv__"}
+# What peft's wrappers add to a path. Without it, a selection has one name whether or not the adapters are merged.
+_ADAPTER_WRAPPERS = re.compile(r"\bbase_model(\.model|$)\.?|\.base_layer\b|\.original_module\b|\.modules_to_save\.\w+")
 
 
 class Watcher(TorchFunctionMode):
-    """Where scores are `given`, each choice is made from those. `scores` then holds the model's own."""
+    """Sees every PyTorch call of a lent module, and marks each tensor with what it depends on.
+
+    Where scores are `given`, each selection is made from those. `scores` always holds the model's own.
+    """
 
     def __init__(self, module: nn.Module, given: Arrays | None = None) -> None:
         super().__init__()
         self.scores: dict[str, Tensor] = {}
-        # The submodule and the place in the code of each escape: of a value, and of a size.
-        self.escapes: list[tuple[str, str]] = []
-        self.size_escapes: list[tuple[str, str]] = []
-        self.escaped_sizes: list[Tensor] = []
-        self.stack = [""]
-        self._given, self._marks, self._counts = given or {}, WeakIdKeyDictionary(), Counter[str]()
+        self.escapes: list[Escape] = []
+        # The first line that computed with a tensor from an earlier call.
+        self.stale_line: CodeLine | None = None
+        self._paths = [""]
+        self._given = given or {}
+        self._marks = WeakIdKeyDictionary()
+        self._selection_counts = Counter[str]()
         self._paused = False
         for path, part in module.named_modules():
             if not isinstance(part, torch.jit.ScriptModule):
-                part.register_forward_pre_hook(lambda _, args, path=path: self.stack.append(path), prepend=True)
-                part.register_forward_hook(lambda *_: self.stack.__delitem__(-1))
+                plain_path = _ADAPTER_WRAPPERS.sub("", path) if hasattr(module, "peft_config") else path
+                part.register_forward_pre_hook(lambda *_, path=plain_path: self._paths.append(path), prepend=True)
+                part.register_forward_hook(self._leave)
 
-    def mark(self, tensor: Tensor, bits: int) -> None:
-        self._marks[tensor] = bits
-
-    def marks(self, *values: Any) -> int:
-        bits = 0
-        for tensor in _tensors(values):
-            bits |= self._marks.get(tensor, 0) | (0 if tensor._base is None else self._marks.get(tensor._base, 0))
-        return bits
+    @property
+    def path(self) -> str:
+        """The submodule that is running."""
+        return self._paths[-1]
 
     @contextmanager
-    def paused(self, paused: bool = True) -> Iterator[None]:
-        before, self._paused = self._paused, paused
+    def watching(self, inputs: dict[str, Tensor]) -> Iterator[None]:
+        """Watch one call. What an earlier one computed from its inputs is marked as such."""
+        for tensor in list(self._marks):
+            self._marks[tensor] = Depends.EARLIER_CALL
+        for tensor in inputs.values():
+            self.mark(tensor, Depends.INPUT)
+        with self:
+            yield
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before = self._paused
+        self._paused = True
         try:
             yield
         finally:
             self._paused = before
 
+    def mark(self, tensor: Tensor, marks: Depends) -> None:
+        self._marks[tensor] = marks
+
+    def marks(self, *values: Any) -> Depends:
+        """Those of all the tensors in these values, and of the tensors that they are views of."""
+        marks = Depends.NOTHING
+        for tensor in _tensors(values):
+            marks |= self._marks.get(tensor, Depends.NOTHING)
+            if tensor._base is not None:
+                marks |= self._marks.get(tensor._base, Depends.NOTHING)
+        return marks
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        name = getattr(func.__self__, "__name__", name) if name == "__get__" else name.removesuffix(".default")
-        if self._paused or name in _SHAPE_ONLY:
+        kwargs = kwargs or {}
+        name = _name_of(func)
+        if self._paused or name in _DESCRIPTIONS or (name.startswith("is_") and name != "is_nonzero"):
             return func(*args, **kwargs)
-        if name.endswith("_like") or name.startswith("new_"):
-            bits = self.marks(args[1:], kwargs)
-        else:
-            bits = self.marks(args[0]) if name in _FIRST_ONLY else self.marks(args, kwargs)
-        if name in _ESCAPES and (place := _place()):
-            (self.escapes if bits else self.size_escapes).append((self.stack[-1], place))
-            self.escaped_sizes += [] if bits else [args[0]]
+        if torch.jit.is_tracing() and (count := _python_count(name, args, kwargs)) is not None:
+            self._note_escape(count)
+        if name == "__len__":
+            return func(*args, **kwargs)
+
+        read = _values_read(name, args, kwargs)
+        marks = self.marks(read)
+        uses = _traced_uses(read[1:])
         result = func(*args, **kwargs)
-        if not bits:
+        if name == "tolist" or not _is_tensors(result):
+            escaped = read
+        else:  # A tensor that is passed where PyTorch wants a plain number becomes a constant of the trace.
+            escaped = [tensor for tensor, count in uses if _use_count(tensor) == count]
+        for tensor in escaped:
+            self._note_escape(tensor)
+        if not marks:
             return result
-        discrete = name in _STEPS or any(not tensor.is_floating_point() for tensor in _tensors(result))
-        scored = [
-            t for t in _tensors(args[:1] if name in _FIRST_ONLY else args) if t.is_floating_point() and self.marks(t)
-        ]
-        if chooses := discrete and bool(scored):
-            result = self._choose(name, func, args, kwargs, scored, result)
-        written = [args[0]] if name == "__setitem__" or (args and result is args[0]) else []
-        for tensor in (*_tensors(result), *written, *(t._base for t in written if t._base is not None)):
+        if Depends.EARLIER_CALL in marks and not self.stale_line:
+            self.stale_line = running_line()
+
+        positional = _tensors(args[:1] if name in _FIRST_ARGUMENT_ONLY else args)
+        scores = [tensor for tensor in positional if tensor.is_floating_point() and self.marks(tensor)]
+        is_discrete = name in _STEP_FUNCTIONS or any(not tensor.is_floating_point() for tensor in _tensors(result))
+        selects = is_discrete and bool(scores)
+        if selects:
+            result = self._select(name, func, args, kwargs, scores, result)
+        for tensor in _written(name, args, result):
+            self._marks[tensor] = self._marks.get(tensor, Depends.NOTHING) | marks
             # The values of a max or a sort move smoothly, whichever element wins.
-            tips = chooses and (name in _STEPS or not tensor.is_floating_point())
-            self._marks[tensor] = self._marks.get(tensor, 0) | bits | CHOSEN * tips
+            if selects and (name in _STEP_FUNCTIONS or not tensor.is_floating_point()):
+                self._marks[tensor] |= Depends.SELECTION
+        if name == "copy_" and args[0]._base is None:  # Nothing of its earlier values is left.
+            self._marks[args[0]] = marks
         return result
 
-    def _choose(
-        self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, scored: list[Tensor], result: Any
+    def _leave(self, *_: Any) -> None:
+        self._paths.pop()
+
+    def _note_escape(self, value: Tensor) -> None:
+        if line := deciding_line():
+            self.escapes.append(Escape(self.path, line, value, bool(self.marks(value))))
+
+    def _select(
+        self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, scores: list[Tensor], result: Any
     ) -> Any:
-        theirs = {}
-        for tensor in scored:
-            place = f"{CHOICE}{self.stack[-1]}/{name.strip('_')}"
-            self._counts[place] += 1
-            key = f"{place}_{self._counts[place]}"
+        """Record a selection's scores, and make it again from the given ones if there are any."""
+        replacements = {}
+        for tensor in scores:
+            place = f"choice/{self.path}/{name.strip('_')}"
+            self._selection_counts[place] += 1
+            key = f"{place}_{self._selection_counts[place]}"
             self.scores[key] = tensor.clone()
             if key in self._given and self._given[key].shape == tensor.shape:
-                theirs[id(tensor)] = torch.from_numpy(self._given[key]).to(tensor.dtype)
-        if not theirs:
+                replacements[id(tensor)] = torch.from_numpy(self._given[key]).to(tensor.dtype)
+        if not replacements:
             return result
-        args = tree_map(lambda item: theirs.get(id(item), item), args)
+        args = tree_map(lambda item: replacements.get(id(item), item), args)
         return _IN_ONNX_ORDER.get(name, func)(*args, **kwargs)
 
 
+def _name_of(func: Any) -> str:
+    name = getattr(func, "__name__", "")
+    if name == "__get__":  # A property.
+        return getattr(func.__self__, "__name__", name)
+    return name.removesuffix(".default")
+
+
+def _leaves(value: Any) -> list[Any]:
+    """What nested arguments or results hold. A slice's bounds may be tensors too."""
+    if isinstance(value, (tuple, list)):
+        return [leaf for item in value for leaf in _leaves(item)]
+    if isinstance(value, dict):
+        return _leaves(list(value.values()))
+    return [value.start, value.stop, value.step] if isinstance(value, slice) else [value]
+
+
 def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _leaves(values) if isinstance(leaf, Tensor)]
 
 
-def _place() -> str | None:
-    """The line that is running, or None if it only asserts something, which the graph can do without."""
-    frame: Any = sys._getframe(1)
-    while frame.f_back and (
-        frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").partition(".")[0] == "torch"
-    ):
-        if frame.f_code.co_name.startswith(("_check", "_assert")):
-            return None
-        frame = frame.f_back
-    file, number = frame.f_code.co_filename, frame.f_lineno
-    line, following = (linecache.getline(file, number + step).strip() for step in (0, 1))
-    if line.startswith("assert ") or (line.startswith("if ") and following.startswith("raise ")):
-        return None
-    return f"line {number} of {file.replace(chr(92), '/').rpartition('/')[2]}"
+def _is_tensors(result: Any) -> bool:
+    return all(leaf is None or leaf is NotImplemented or isinstance(leaf, Tensor) for leaf in _leaves(result))
+
+
+def _values_read(name: str, args: Any, kwargs: Any) -> list[Tensor]:
+    """The tensors among a call's arguments whose values it reads."""
+    if name.endswith("_like") or name.startswith("new_") or name == "copy_":
+        return _tensors((args[1:], kwargs))
+    return _tensors(args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs))
+
+
+def _written(name: str, args: Any, result: Any) -> list[Tensor]:
+    """A call's results and, if it works in place, its first argument and the tensor that this is a view of."""
+    written = _tensors(result)
+    if name == "__setitem__" or (args and result is args[0] and isinstance(result, Tensor)):
+        written.append(args[0])
+        if args[0]._base is not None:
+            written.append(args[0]._base)
+    return written
+
+
+def _python_count(name: str, args: Any, kwargs: Any) -> Tensor | None:
+    """The number that a traced call hands to Python: a length, or how many pieces it cuts a tensor into."""
+    if name == "__len__" and args[0].ndim:
+        return args[0].size(0)
+    if name == "unbind" and args:
+        return args[0].size(args[1] if args[1:] else kwargs.get("dim", 0))
+    if name == "split" and args[1:] and isinstance(args[1], int):
+        length = args[0].size(args[2] if args[2:] else kwargs.get("dim", 0))
+        return torch.div(length + args[1] - 1, args[1], rounding_mode="floor")
+    return None
+
+
+def _traced_uses(tensors: list[Tensor]) -> list[tuple[Tensor, int]]:
+    """While a model is traced: each single number among these tensors, with how many nodes read it so far."""
+    if not torch.jit.is_tracing():
+        return []
+    return [(tensor, _use_count(tensor)) for tensor in tensors if tensor.ndim == 0]
+
+
+def _use_count(tensor: Tensor) -> int:
+    return len(torch._C._get_value_trace(tensor).uses())  # type: ignore[attr-defined]
 
 
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:

@@ -40,9 +40,11 @@ class ImageBatch:
 
 @dataclass(frozen=True)
 class Feed:
-    """An item is an image file, the seed of a synthetic image, or ready pixels.
+    """The images that one check or one calibration runs on.
 
-    With a `transform`, the eager model's input comes from that, and a synthetic image stands for a file.
+    items: each is an image file, the number of a synthetic image, or ready pixels.
+    transform: if given, the eager model's input comes from it, and a synthetic image stands for a file.
+    first_seed: the seed of synthetic image 0.
     """
 
     description: str
@@ -53,6 +55,7 @@ class Feed:
     skipped: tuple[str, ...] = ()
     transform: Transform | None = None
     levels: Levels = field(default_factory=Levels, compare=False)
+    first_seed: int = 0
 
     @property
     def notes(self) -> list[str]:
@@ -88,7 +91,8 @@ class Feed:
 
     def batches(self, title: str, sizes: Sequence[int] = _BATCH_SIZES) -> Iterator[ImageBatch]:
         """Batches of the given sizes in turn, each moved into the graph's range. One ends early where the size does."""
-        allowed, turns = self.signature.batch, itertools.cycle(sizes)
+        allowed = self.signature.batch
+        turns = itertools.cycle(sizes)
         for _, alike in itertools.groupby(self._prepared(title), key=lambda entry: entry[1].shape):
             while chosen := list(itertools.islice(alike, min(max(next(turns), allowed.min), allowed.max))):
                 yield self._batch(chosen)
@@ -101,18 +105,22 @@ class Feed:
         return ((index, self.pixels(index)) for index in track(range(len(self.items)), title))
 
     def pixels(self, index: int) -> Array:
-        item, signature = self.items[index], self.signature
+        item = self.items[index]
+        signature = self.signature
         if isinstance(item, Path) or self.transform:
             return prepare(self.image(index), signature, self.preprocessing)
-        return dead_leaves(item, self._size(item), signature.channels) if isinstance(item, int) else item
+        if isinstance(item, int):
+            return dead_leaves(self.first_seed + item, self._size(item), signature.channels)
+        return item
 
-    def _size(self, seed: int) -> Size:
+    def _size(self, number: int) -> Size:
         trials = self.signature.trials
-        return trials[max(seed - _REPEATS, 0)] if trials else self.signature.size
+        return trials[max(number - _REPEATS, 0)] if trials else self.signature.size
 
     def image(self, index: int) -> Image.Image | Array:
         """An item before any resizing. Synthetic ones are wide and tall by turns, so that a crop shows."""
-        item, white = self.items[index], self.preprocessing.full_scale
+        item = self.items[index]
+        white = self.preprocessing.full_scale
         if isinstance(item, Path):
             return decoded(item, item, self.signature.channels, self.preprocessing, self.levels)
         if not isinstance(item, int):
@@ -122,7 +130,7 @@ class Feed:
         size = size[::-1] if item % 2 else size
         if sizes := self.signature.sizes:  # No transform is meant for the shapes of a range's corners.
             size = (max(sizes.opt[0] - item, sizes.min[0]), max(sizes.opt[1] - 3 * item, sizes.min[1]))
-        pixels = dead_leaves(item, size, self.signature.channels)
+        pixels = dead_leaves(self.first_seed + item, size, self.signature.channels)
         return (pixels * (white / 255)).astype(np.uint16 if 255 < white <= 65535 else np.float32) if white else pixels
 
     def _batch(self, entries: list[tuple[int, Array]]) -> ImageBatch:
@@ -141,14 +149,11 @@ class Feed:
 
     def name(self, index: int) -> str:
         item = self.items[index]
-        if not isinstance(item, Path):
-            at = (
-                f" at {size_text(self._size(item))}"
-                if self.signature.trials and isinstance(item, int) and not self.transform
-                else ""
-            )
-            return f"synthetic {index}{at}"
-        return printable(str(item.relative_to(self.root) if self.root else item))
+        if isinstance(item, Path):
+            return printable(str(item.relative_to(self.root) if self.root else item))
+        if self.signature.trials and isinstance(item, int) and not self.transform:
+            return f"synthetic {index} at {size_text(self._size(item))}"
+        return f"synthetic {index}"
 
 
 def printable(name: str) -> str:

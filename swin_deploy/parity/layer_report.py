@@ -1,72 +1,126 @@
-"""Block-by-block comparison: where an error starts, and which blocks cost most."""
+"""`verify --layers`: where an error starts, and which blocks cost most."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import torch
+from torch import Tensor
 
 from swin_deploy.bundle.store import MODEL, Bundle
-from swin_deploy.eager.plain import PlainSwin
+from swin_deploy.exporters.probes import probe_name, probed
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.probes import with_outputs
+from swin_deploy.model.model import Model
+from swin_deploy.moved import forwarded
+from swin_deploy.parity.block_check import graph_input
+from swin_deploy.parity.compare import run_batch
+from swin_deploy.parity.stored_plan import plan_of
+from swin_deploy.parts.base import Part
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.values.checkpoint import Checkpoint
-from swin_deploy.values.measures import decibels, energies, relative_error
+from swin_deploy.values.measures import comparable, decibels, energies
 from swin_deploy.values.options import Batch
+from swin_deploy.values.plan import PlannedPart
 from swin_deploy.values.results import BlockResult
-from swin_deploy.values.spec import Arrays
+from swin_deploy.values.signature import repeat_rows
+from swin_deploy.values.spec import Array, Arrays
+
+__getattr__ = forwarded(__name__, compare_blocks="compat.calibration")
 
 # Each image costs about one eager run for every two blocks.
 MOST_IMAGES = 4
 
 
-def compare_blocks(
-    bundle: Bundle, checkpoint: Checkpoint, feed: Feed, limit: float, kernels: bool
+def compare_parts(
+    bundle: Bundle, model: Model, feed: Feed, limit: float, kernels: bool
 ) -> tuple[list[BlockResult], str]:
-    """Compare the stem, each block, each merge and the outputs with the plain eager model, and say what ran.
+    """Compare each part, and the outputs, with plain PyTorch. Also returns what the graph ran on.
 
-    A block diverges if what it adds to the residual stream is below `limit`, given the same input. Its cost
-    is how far the outputs move when the eager model takes over after it instead of before it.
+    A part diverges if what it adds is below `limit`, given the same input. Its cost is how far the outputs move when
+    PyTorch takes over after it instead of before it.
     """
-    plain = PlainSwin(checkpoint.spec, checkpoint.weights, feed.signature.kinds)
-    steps = list(plain.steps())
-    names = [name for name, _ in steps]
-    model = onnx.load(bundle.path / MODEL)
-    written = {name for node in model.graph.node for name in node.output}
-    assert written >= set(names), f"the graph lost the names {set(names) - written}"
-    drift, own = np.zeros((2, len(steps) + 1, 2))
-    costs = np.zeros(len(steps) + 1)
-
-    single = bundle.taking(replace(bundle.manifest.signature, batch=Batch()))
-    runner = OnnxRuntimeRunner(single, model=with_outputs(model, names), kernels=kernels, spin=False)
-    with runner, torch.inference_mode():
+    signature = bundle.manifest.signature
+    graph = ir.load(bundle.path / MODEL)
+    plan = {part.name: part for part in plan_of(bundle.manifest, model, graph.graph, ())}
+    names = [name for part in plan.values() for name in (part.input, part.results[-1]) if name]
+    with_probes = probed(graph, names, any_batch=not signature.holds_batch)
+    rows = signature.least_rows
+    smallest = bundle.taking(replace(signature, batch=Batch(rows, rows, rows)))
+    totals = _Totals(model, plan)
+    with OnnxRuntimeRunner(smallest, model=with_probes, kernels=kernels, spin=False) as runner, torch.no_grad():
         for image in feed.spread(MOST_IMAGES).singles("Blocks"):
-            seen = runner.run_some(image.graph_input)
-            exact = given = torch.from_numpy(image.eager_input)
-            reference = finished = _arrays(plain(exact))
-            for index, (name, step) in enumerate(steps):
-                exact, wanted = step(exact), step(given)
-                actual = torch.from_numpy(seen[f"probe/{name}"]).reshape(wanted.shape)
-                before = given if ".block" in name else 0
-                drift[index] += energies(exact.numpy(), actual.numpy())[0]
-                own[index] += energies((wanted - before).numpy(), (actual - before).numpy())[0]
-                previous, finished = finished, finished | _arrays(plain.run_from(index + 1, actual))
-                costs[index] += relative_error(reference, previous, finished)
-                given = actual
-            drift[-1] += sum(energies(reference[name], seen[name])[0] for name in reference)
-            own[-1] += sum(energies(finished[name], seen[name])[0] for name in reference)
-            costs[-1] += relative_error(reference, finished, seen)
+            totals.add(torch.from_numpy(repeat_rows(image.eager_input, rows)), run_batch(runner, image))
 
-    costs = np.nan_to_num(costs, nan=0, posinf=0)
+    costs = np.nan_to_num(totals.costs, nan=0, posinf=0)
     shares = 100 * costs / (costs.sum() or 1)
-    return [
-        BlockResult(name, decibels(*drift[i]), decibels(*own[i]), float(shares[i]), decibels(*own[i]) < limit)
-        for i, name in enumerate([*names, "outputs"])
-    ], runner.path
+    results = []
+    for index, name in enumerate([*(part.name for part in model.parts), "outputs"]):
+        own = decibels(*totals.own[index])
+        results.append(BlockResult(name, decibels(*totals.drift[index]), own, float(shares[index]), own < limit))
+    return results, runner.path
 
 
-def _arrays(tensors: dict[str, torch.Tensor]) -> Arrays:
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
+class _Totals:
+    """For each part and then for the outputs: the energies of signal and error, so far and its own, and its cost."""
+
+    def __init__(self, model: Model, plan: dict[str, PlannedPart]) -> None:
+        self._model = model
+        self._plan = plan
+        self.drift = np.zeros((len(model.parts) + 1, 2))
+        self.own = np.zeros((len(model.parts) + 1, 2))
+        self.costs = np.zeros(len(model.parts) + 1)
+
+    def add(self, image: Tensor, tensors: Arrays) -> None:
+        """One image, with all that the graph computed for it."""
+        parts = self._model.parts
+
+        def graph_result(part: Part, x: Tensor) -> Tensor:
+            result = torch.from_numpy(tensors[probe_name(self._plan[part.name].results[-1])])
+            return result.reshape(len(x), *part.grid_after(x.shape[1:3]), -1)
+
+        def exactly(part: Part, x: Tensor) -> Tensor:
+            y = part.compute(x)
+            self.drift[parts.index(part)] += _energies(y.numpy(), graph_result(part, x).numpy())
+            return y
+
+        def outputs_after(last: int) -> Arrays:
+            def compute(part: Part, x: Tensor) -> Tensor:
+                index = parts.index(part)
+                if index > last:
+                    return part.compute(x)
+                if index == last:
+                    given = graph_input(self._plan[part.name], part, tensors, x)
+                    before = given if all(step.residual for step in part.steps) else 0
+                    updates = (part.compute(given) - before, graph_result(part, x) - before)
+                    self.own[index] += _energies(updates[0].numpy(), updates[1].numpy())
+                return graph_result(part, x)
+
+            return self._measured(self._model.surroundings.run(image, compute))
+
+        reference = self._measured(self._model.surroundings.run(image, exactly))
+        previous = reference
+        for index in range(len(parts)):
+            outputs = outputs_after(index)
+            self.costs[index] += _distance(reference, previous, outputs)
+            previous = outputs
+        self.costs[-1] += _distance(reference, previous, tensors)
+        for name in reference:
+            if not self._model.signature.port(name).after_choice:
+                self.drift[-1] += _energies(reference[name], tensors[name])
+                self.own[-1] += _energies(previous[name], tensors[name])
+
+    def _measured(self, outputs: dict[str, Tensor]) -> Arrays:
+        """The float outputs. Those that follow a selection jump where a tie tips, and count only if all do."""
+        floats = {name: output.numpy() for name, output in outputs.items() if output.is_floating_point()}
+        return {name: y for name, y in floats.items() if not self._model.signature.port(name).after_choice} or floats
+
+
+def _energies(reference: Array, output: Array) -> Array:
+    return energies(*comparable(reference[None], output[None]))[0]
+
+
+def _distance(reference: Arrays, first: Arrays, second: Arrays) -> float:
+    """The squared distance between two results, with each output weighed by the reference's energy."""
+    terms = (_energies(first[name], second[name])[1] / (_energies(y, y)[0] or 1) for name, y in reference.items())
+    return float(np.nansum(list(terms)))

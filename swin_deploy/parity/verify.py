@@ -5,22 +5,24 @@ from __future__ import annotations
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.samples import read_samples, read_scales
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity import gate
-from swin_deploy.parity.provenance import reopen
+from swin_deploy.parity.fp16_range import check_fp16_range
+from swin_deploy.parity.paths import Candidate, batch_notes, bundle_paths
+from swin_deploy.parity.samples import SAMPLE_ALLOWANCE_DB, compare_with_samples
 from swin_deploy.support.progress import step
-from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.guesses import basis_of
-from swin_deploy.values.network import Network
 from swin_deploy.values.options import Depth, Limits, reject_unknown
 from swin_deploy.values.recipes import CPU_ROUTES, FP32
 from swin_deploy.values.results import BlockResult, ParityReport, StageResult
+
+if TYPE_CHECKING:
+    from swin_deploy.model.model import Model
 
 
 def verify_bundle(
@@ -35,82 +37,85 @@ def verify_bundle(
 ) -> ParityReport:
     """Only `data`, `model` and `layers` need torch and the checkpoint. Limits default to those of the export."""
     manifest = bundle.manifest
-    limits, depth = Limits.take(keywords), Depth.take(keywords)
+    limits = Limits.take(keywords)
+    depth = Depth.take(keywords)
     reject_unknown(keywords)
     limits.check_images(data is not None, "--data")
     feed = Feed.of(None if data is None else Path(data), manifest.signature, depth.applied(manifest.preprocessing))
-    eager = data is not None or model is not None or transform is not None
-    checkpoint: Any = reopen(bundle, model) if eager or layers else None
-    basis = manifest.parity.basis if manifest.parity else None
+    against_eager = data is not None or model is not None or transform is not None
+    source = reopened(bundle, model, transform) if against_eager or layers else None
 
     min_sqnr = manifest.min_sqnr if limits.min_sqnr is None else limits.min_sqnr
     # A limit that is given beside images is meant for those images.
-    sample_limit = min(min_sqnr, manifest.sample_min_sqnr) if eager or limits.min_sqnr is None else min_sqnr
-    stages = [
-        StageResult(
-            "File hashes", "passed", f"the manifest and {len(manifest.files)} files are unchanged", check="files"
-        )
-    ]
-    name, notes = manifest.parity.reference if manifest.parity else "stored outputs", list[str]()
-    with gate.bundle_paths(bundle, min_sqnr, limits.min_agreement, provider) as paths:
+    for_samples = None if against_eager else limits.min_sqnr
+    sample_limit = min(min_sqnr, manifest.sample_min_sqnr) if for_samples is None else for_samples
+    files = f"the manifest and {len(manifest.files)} files are unchanged"
+    stages = [StageResult("File hashes", "passed", files, check="files")]
+    name = manifest.parity.reference if manifest.parity else "stored outputs"
+    basis = manifest.parity.basis if manifest.parity else None
+    on_images: list[StageResult] = []
+    notes: list[str] = []
+    with bundle_paths(bundle, min_sqnr, limits.min_agreement, provider) as paths:
         sampled = [replace(path, min_sqnr=_sample_limit(manifest, path, sample_limit)) for path in paths]
-        stages += gate.compare_with_samples(bundle, sampled)
-        compared: list[StageResult] = []
-        if checkpoint and eager:
-            from swin_deploy.eager.network import NetworkReference
-            from swin_deploy.eager.reference import reference_of
-            from swin_deploy.parity.images import compare_on_images, with_transform
+        stages += compare_with_samples(bundle, sampled, for_samples)
+        if source and against_eager:
+            from swin_deploy.parity.images import compare_on_images
 
-            checkpoint = with_transform(checkpoint, transform)
-            reference = (NetworkReference if manifest.whole else reference_of)(checkpoint, manifest.signature)
-            with step(f"Comparing with {reference.name} on {feed.description}"):
-                compared, notes = compare_on_images(bundle, checkpoint, reference, paths, feed, limits.min_accuracy)
-            name = reference.name
+            name = source.reference.name
+            with step(f"Comparing with {name} on {feed.description}"):
+                on_images, notes = compare_on_images(bundle, source, paths, feed, limits.min_accuracy)
             # The source was opened with the export's settings, so the guesses are the export's.
-            basis = basis_of(manifest.source.topical_guesses, reference.own, bool(checkpoint.transform))
+            basis = basis_of(manifest.source.topical_guesses, source.reference.own, bool(source.transform))
         else:
-            feed = read_samples(bundle)[0]
-        notes += gate.batch_notes(paths, manifest.signature)
-    if checkpoint:
-        stages += _each_block(bundle, checkpoint)
-    stages += compared
-    if manifest.half and eager:
-        stages.append(gate.check_fp16_range(bundle, feed))
+            feed, _ = read_samples(bundle)
+        notes += batch_notes(paths, manifest.signature)
+    if source:
+        stages += _each_block(bundle, source)
+    stages += on_images
+    if manifest.half and against_eager:
+        stages.append(check_fp16_range(bundle, feed))
     blocks: list[BlockResult] = []
-    if layers and manifest.whole:
-        notes.append("For a whole model, the stage of blocks has each part's worst window. No cost is measured.")
-    elif checkpoint and layers:
-        from swin_deploy.eager.reference import PLAIN
-        from swin_deploy.parity.layer_report import MOST_IMAGES, compare_blocks
-
-        kernels = not any(stage.path == "graph" and stage.status == "failed" for stage in stages)
-        with step("Comparing block by block"):
-            blocks, ran = compare_blocks(bundle, checkpoint, feed, manifest.recipe.tolerance.update, kernels)
-        faulty = {name for stage in stages for name in stage.faulty}
-        blocks = [replace(block, diverges=block.diverges or block.name in faulty) for block in blocks]
-        notes.append(f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in {ran}.")
+    if source and layers:
+        blocks, note = _layer_report(bundle, source, feed, stages)
+        notes.append(note)
     return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes), basis)
 
 
-def _sample_limit(manifest: Manifest, path: gate.Candidate, wanted: float) -> float:
+def reopened(bundle: Bundle, model: object = None, transform: object = None) -> Model:
+    """The model that a bundle was exported from. A machine that only serves is told what it lacks."""
+    for package in ("torch", "onnx", "onnx_ir", "onnxsim"):
+        require(package, "Comparing with the eager model")
+    from swin_deploy.loaders import reopen_model
+
+    return reopen_model(bundle, model, transform)
+
+
+def _sample_limit(manifest: Manifest, path: Candidate, wanted: float) -> float:
     """An FP32 graph keeps its own limit, less the allowance that it may have needed at export."""
     if not (manifest.recipe.exact and path.route in CPU_ROUTES):
         return wanted
-    sound = manifest.min_sqnr >= FP32.outputs
-    return max(
-        wanted, min(manifest.sample_min_sqnr, FP32.outputs) if sound else FP32.outputs - gate.SAMPLE_ALLOWANCE_DB
-    )
+    if manifest.min_sqnr < FP32.outputs:
+        return max(wanted, FP32.outputs - SAMPLE_ALLOWANCE_DB)
+    return max(wanted, min(manifest.sample_min_sqnr, FP32.outputs))
 
 
-def _each_block(bundle: Bundle, checkpoint: Checkpoint | Network) -> list[StageResult]:
-    require("onnx_ir", "Comparing each block")
+def _each_block(bundle: Bundle, model: Model) -> list[StageResult]:
     from swin_deploy.calibration.cache import LAYERS_JSON
-    from swin_deploy.cuts.survey import survey
-    from swin_deploy.parity.parts import check_parts
-    from swin_deploy.parity.windows import check_windows
+    from swin_deploy.parity.block_check import check_blocks
 
-    scales = LAYERS_JSON.validate_json(stored) if (stored := read_scales(bundle)) else None
+    stored = read_scales(bundle)
     with step("Comparing each block, window by window"):
-        if isinstance(checkpoint, Network):
-            return check_parts(bundle, checkpoint, survey(checkpoint, bundle.manifest.signature).cuts, scales)
-        return check_windows(bundle, checkpoint, scales)
+        return check_blocks(bundle, model, LAYERS_JSON.validate_json(stored) if stored else None)
+
+
+def _layer_report(bundle: Bundle, model: Model, feed: Feed, stages: list[StageResult]) -> tuple[list[BlockResult], str]:
+    """The rows, and a note on what was compared."""
+    from swin_deploy.eager.reference import PLAIN
+    from swin_deploy.parity.layer_report import MOST_IMAGES, compare_parts
+
+    kernels = not any(stage.path == "graph" and stage.status == "failed" for stage in stages)
+    with step("Comparing block by block"):
+        blocks, ran = compare_parts(bundle, model, feed, bundle.manifest.recipe.tolerance.update, kernels)
+    faulty = {name for stage in stages for name in stage.faulty}
+    blocks = [replace(block, diverges=block.diverges or block.name in faulty) for block in blocks]
+    return blocks, f"Blocks were compared with {PLAIN} on up to {MOST_IMAGES} of the images, in {ran}."

@@ -1,116 +1,138 @@
-"""Following a recipe: from the static Swin to the FP32 graph and to the one that ships."""
+"""Following a recipe: from a model to its precision plan, its FP32 graph and the graph that ships."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
 
-import onnx
+import onnx_ir as ir
 
 from swin_deploy.calibration.cache import Calibration
-from swin_deploy.calibration.qdq import QdqLayers
-from swin_deploy.exporters.bias_column import BiasColumnLayers
-from swin_deploy.exporters.fp16 import to_fp16
-from swin_deploy.exporters.fused import FusedFloatLayers, FusedLayers
-from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.images.feed import Feed
-from swin_deploy.parity.probes import measure_peaks
+from swin_deploy.calibration.calibrate import calibrate_model
+from swin_deploy.calibration.peaks import Peaks, measure_peaks
+from swin_deploy.calibration.qdq import QdqLinears
+from swin_deploy.calibration.search import choose_wide_steps, magnifies_errors
+from swin_deploy.calibration.simulate import Simulation
+from swin_deploy.calibration.tuning_images import ImageSets
+from swin_deploy.exporters import metadata
+from swin_deploy.exporters.bias_column import BiasColumnLinears
+from swin_deploy.exporters.fp16 import convert_to_fp16, out_of_range, touches
+from swin_deploy.exporters.fp16_fused import convert_fused_nodes, weights_survive
+from swin_deploy.exporters.integer import IntegerLinears
+from swin_deploy.exporters.layers import FloatLinears
+from swin_deploy.exporters.probes import probed
+from swin_deploy.exporters.writer import Style
+from swin_deploy.kernels.contract import DOMAIN
+from swin_deploy.model.assembly import write_graph
+from swin_deploy.model.model import Model, result_names
 from swin_deploy.pipeline.request import Request
-from swin_deploy.pipeline.widening import Step, widen
-from swin_deploy.static.model import StaticSwin
 from swin_deploy.support.progress import log, step
-from swin_deploy.values.recipes import Layers, Pass
+from swin_deploy.values.plan import Arithmetic, LayerPlan, PlannedPart, narrowest
+from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.sizes import size_text
-from swin_deploy.values.spec import Arrays
-
-
-@dataclass(frozen=True)
-class Job:
-    """What the layers and passes of a recipe work from.
-
-    `write` makes the graph, given the layers for a static Swin. `feed` has the gate's images.
-    """
-
-    write: Callable[[Callable[[StaticSwin], FloatLayers]], onnx.ModelProto]
-    calibrate: Callable[[], Calibration]
-    feed: Feed
-    request: Request
-    examples: Arrays | None = None
-
-    @cached_property
-    def calibration(self) -> Calibration:
-        return self.calibrate()
 
 
 @dataclass(frozen=True)
 class Graphs:
-    """The final graph, and the FP32 graph that it came from if that is another."""
+    """The graph that ships, with its plan.
 
-    final: onnx.ModelProto
+    fp32: the FP32 graph that it came from, serialised, if that is another.
+    kept_in_fp32: in an FP16 graph, the tensors whose range needs float32.
+    kept_in_16_bits: in an INT8 graph for CPUs, the steps that the search kept out of INT8.
+    """
+
+    final: ir.Model
+    layers: LayerPlan
     fp32: bytes | None = None
     kept_in_fp32: tuple[str, ...] = ()
-    calibration: Calibration | None = None
     kept_in_16_bits: tuple[str, ...] = ()
+    calibration: Calibration | None = None
 
 
-def write_graphs(job: Job) -> Graphs:
-    recipe, signature = job.request.recipe, job.feed.signature
+def tunes_on_images(model: Model, recipe: Recipe) -> bool:
+    """Whether `write_graphs` runs any images."""
+    return recipe.half or bool(recipe.int8 and magnifies_errors(Simulation(model.parts, model.surroundings)))
 
-    def graph(layers: Layers) -> onnx.ModelProto:
-        return job.write(partial(_LAYERS[layers], job))
 
+def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
+    recipe = request.recipe
+    signature = model.signature
+    one_shape = signature.batch.fixed and not signature.sizes
+    linears = BiasColumnLinears() if recipe.bias_column and one_shape else FloatLinears()
+    style = Style(linears, fused=recipe.fused and not recipe.int8, lowering=request.lowering)
     with step(f"Writing the FP32 graph at {signature.sizes or size_text(signature.size)}"):
-        graphs = Graphs(graph(recipe.float_layers))
-    if not recipe.exact:
-        graphs = replace(graphs, fp32=graphs.final.SerializeToString())
+        graphs = Graphs(write_graph(model, style), _every_layer(model, "fp32"))
+    if recipe.exact:
+        return graphs
+    graphs = replace(graphs, fp32=probed(graphs.final, [], any_batch=False))
     if recipe.calibrated:
-        graphs = replace(graphs, calibration=job.calibration)
-    if recipe.layers:
-        with step(f"Writing the {recipe.precision.upper()} graph"):
-            graphs = replace(graphs, final=graph(recipe.layers))
-    for name in recipe.passes:
-        graphs = _PASSES[name](job, graphs)
+        graphs = _with_calibrated_int8(graphs, model, request, images)
+    elif recipe.int8:
+        graphs = _with_dynamic_int8(graphs, model, request, images)
+    if recipe.half:
+        graphs = _with_fp16(graphs, model, images)
     return graphs
 
 
-def _bias_column(job: Job, static: StaticSwin) -> FloatLayers:
-    kind = BiasColumnLayers if job.feed.signature.batch.fixed and not static.sizes else FloatLayers
-    return kind(static, job.request.lowering)
+def planned_parts(model: Model, layers: LayerPlan) -> tuple[PlannedPart, ...]:
+    """The plan as the manifest stores it."""
+    planned = []
+    for part in model.parts:
+        own = {layer.name: layers[layer.name] for layer in part.layers}
+        results = result_names(part, model.surroundings)
+        input_name, _ = model.surroundings.value_names(part)
+        planned.append(PlannedPart(part.name, part.kind, narrowest(own), own, results, input_name))
+    return tuple(planned)
 
 
-def _halve(job: Job, graphs: Graphs) -> Graphs:
-    feeds = [job.feed]
-    if job.feed.root:  # The stage of blocks runs synthetic images in any case.
-        feeds.append(Feed.of(None, job.feed.signature, job.feed.preprocessing).subset([0, 1]))
-    if folder := job.request.calibration.calibration_data:
-        feeds.append(Feed.of(folder, job.feed.signature, job.feed.preprocessing))
+def _every_layer(model: Model, arithmetic: Arithmetic) -> LayerPlan:
+    return {layer.name: arithmetic for part in model.parts for layer in part.layers}
+
+
+def _with_calibrated_int8(graphs: Graphs, model: Model, request: Request, images: ImageSets) -> Graphs:
+    calibration = calibrate_model(model, request.calibration, images.given or images.synthetic.subset([]))
+    scales = calibration.int8_layers
+    with step("Writing the INT8 graph"):
+        final = write_graph(model, Style(QdqLinears(scales), lowering=request.lowering))
+    layers: LayerPlan = {name: "int8" if name in scales else "fp32" for name in graphs.layers}
+    return replace(graphs, final=final, layers=layers, calibration=calibration)
+
+
+def _with_dynamic_int8(graphs: Graphs, model: Model, request: Request, images: ImageSets) -> Graphs:
+    simulation = Simulation(model.parts, model.surroundings)
+    wide: frozenset[str] = frozenset()
+    if magnifies_errors(simulation):
+        with step(f"The attention is sharp, so choosing the steps to keep in 16 bits on {images.tuning.description}"):
+            wide = frozenset(choose_wide_steps(simulation, images.tuning, request.min_sqnr))
+    with step("Writing the INT8 graph"):
+        final = write_graph(model, Style(IntegerLinears(), float_layers=wide, fused=True))
+    layers: LayerPlan = {name: "fp32" if name in wide else "int8" for name in graphs.layers}
+    for node in filter(weights_survive, final.graph):
+        layers.update(dict.fromkeys(metadata.layers_of(node), "fp16"))
+    convert_fused_nodes(final, layers, compute_in_fp32=True)
+    steps = ((part, each) for part in model.parts for each in part.steps)
+    kept = [f"{part.name} {each.name}" for part, each in steps if any(layer.name in wide for layer in each.layers)]
+    return replace(graphs, final=final, layers=layers, kept_in_16_bits=tuple(kept))
+
+
+def _with_fp16(graphs: Graphs, model: Model, images: ImageSets) -> Graphs:
+    # The gate runs synthetic images even where there are real ones, so their ranges count too.
+    feeds = [images.given, images.synthetic.spread(2)] if images.given else [images.synthetic]
     with step("Converting to FP16 where the measured ranges allow"):
-        model, unsafe = to_fp16(graphs.final, measure_peaks(graphs.final, onnx.TensorProto.FLOAT, feeds, job.examples))
-    if unsafe:
-        log.info("  %d tensors stay in FP32, starting with %s", len(unsafe), unsafe[0])
-    return replace(graphs, final=model, kept_in_fp32=tuple(unsafe))
+        peaks = measure_peaks(graphs.final, ir.DataType.FLOAT, feeds, model.examples)
+        layers, kept = convert_where_safe(graphs.final, graphs.layers, peaks)
+    if kept:
+        log.info("  %d tensors stay in FP32, starting with %s", len(kept), kept[0])
+    return replace(graphs, layers=layers, kept_in_fp32=tuple(kept))
 
 
-def _fused(job: Job, static: StaticSwin, wide: Collection[Step] = ()) -> FloatLayers:
-    return FusedLayers(static, job.feed.signature.batch.max == 1, wide)
-
-
-def _widen(job: Job, graphs: Graphs) -> Graphs:
-    def write(wide: set[Step]) -> onnx.ModelProto:
-        with step(f"The attention is too sharp for INT8 alone. Writing {len(wide)} steps in 16 bits"):
-            return job.write(partial(_fused, job, wide=wide))
-
-    assert graphs.fp32
-    model, wide = widen(graphs.final, graphs.fp32, write, job.feed, job.examples, job.request.min_sqnr)
-    return replace(graphs, final=model, kept_in_16_bits=tuple(map(" ".join, wide)))
-
-
-_LAYERS: dict[Layers, Callable[[Job, StaticSwin], FloatLayers]] = {
-    "float": lambda job, static: FloatLayers(static, job.request.lowering),
-    "bias-column": _bias_column,
-    "fused-float": lambda job, static: FusedFloatLayers(static),
-    "fused": _fused,
-    "qdq": lambda job, static: QdqLayers(static, job.request.lowering, job.calibration),
-}
-_PASSES: dict[Pass, Callable[[Job, Graphs], Graphs]] = {"fp16": _halve, "widen": _widen}
+def convert_where_safe(graph: ir.Model, layers: LayerPlan, peaks: Peaks) -> tuple[LayerPlan, list[str]]:
+    """Convert a graph to FP16 in place. Returns the new plan, and the tensors that stay in FP32 for their range."""
+    unsafe = out_of_range(graph, peaks.values)
+    unsafe_nodes = {peaks.owners.get(name) for name in unsafe}
+    narrowed: LayerPlan = {name: "fp16" if arithmetic == "fp32" else arithmetic for name, arithmetic in layers.items()}
+    for node in graph.graph:
+        if touches(node, unsafe) or node.name in unsafe_nodes or (node.domain == DOMAIN and not weights_survive(node)):
+            narrowed.update({name: layers[name] for name in metadata.layers_of(node)})
+    convert_fused_nodes(graph, narrowed, compute_in_fp32=False)
+    convert_to_fp16(graph, peaks.values.keys(), unsafe)
+    return narrowed, sorted(unsafe)

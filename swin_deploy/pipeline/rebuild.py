@@ -7,12 +7,13 @@ import shutil
 from dataclasses import replace
 from typing import Any
 
+from swin_deploy.bundle.provenance import without_path
 from swin_deploy.bundle.publish import staged_bundle
 from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, check_not_in_bundle, open_bundle, seal
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
-from swin_deploy.parity import gate
-from swin_deploy.parity.provenance import without_path
+from swin_deploy.parity.paths import bundle_paths
+from swin_deploy.parity.samples import compare_with_samples
 from swin_deploy.support.progress import step
 from swin_deploy.values.options import EngineOptions, reject_unknown
 from swin_deploy.values.results import ParityError
@@ -28,29 +29,29 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
     if options.timing_cache:
         check_not_in_bundle(options.timing_cache, "--timing-cache")
     if options.engine == "none":
-        raise InputError("--engine none builds nothing. Drop it.")
+        raise InputError("--engine none builds nothing. Remove it.")
     target = choose_target(options, old.manifest.recipe)
     with staged_bundle(old.path) as folder:
         for name in (MODEL, SAMPLES):
             shutil.copyfile(old.path / name, folder / name)
         bundle = add_plan(Bundle(folder, old.manifest), target, options)
-        with gate.bundle_paths(bundle, old.manifest.sample_min_sqnr) as paths:
-            engine = gate.compare_with_samples(bundle, [path for path in paths if path.route == "engine"])
+        with bundle_paths(bundle, old.manifest.sample_min_sqnr) as paths:
+            engine = compare_with_samples(bundle, [path for path in paths if path.route == "engine"])
         report = old.manifest.parity
         assert report is not None
         # What was found about the old plan says nothing about the new one.
         report = replace(report, stages=(*(s for s in report.stages if s.path != "engine"), *engine))
         if not report.passed:
             raise ParityError(report, "The bundle is unchanged. Try another TensorRT version, or a higher --precision.")
-        return Bundle(
-            old.path,
-            seal(Bundle(folder, replace(bundle.manifest, parity=report, source=without_path(old.manifest.source)))),
-        )
+        manifest = replace(bundle.manifest, parity=report, source=without_path(old.manifest.source))
+        return Bundle(old.path, seal(Bundle(folder, manifest)))
 
 
 def add_plan(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:
     """Build the plan beside a staged bundle's graph."""
+    parts = bundle.manifest.plan
+    blocks = None if parts is None else sum(part.kind == "block" for part in parts)
     with step(f"Building the {target.flavour} engine for compute capability {target.compute_capability}"):
-        plan, engine = build_plan(bundle.path / MODEL, bundle.manifest.signature, target, options)
+        plan, engine = build_plan(bundle.path / MODEL, bundle.manifest.signature, target, options, blocks)
     (bundle.path / PLAN).write_bytes(plan)
     return Bundle(bundle.path, replace(bundle.manifest, engine=engine))

@@ -24,6 +24,8 @@ from swin_deploy.values.sizes import SizeRange
 
 @dataclass(frozen=True)
 class Request:
+    """All the options of one export, by group."""
+
     graph: GraphOptions
     overrides: Overrides
     calibration: CalibrationOptions
@@ -60,39 +62,56 @@ class Request:
 
 def parse_request(keywords: dict[str, Any]) -> Request:
     keywords = dict(keywords)
-    graph, calibration = GraphOptions.take(keywords), CalibrationOptions.take(keywords)
     request = Request(
-        graph, Overrides.take(keywords), calibration, EngineOptions.take(keywords), ExportLimits.take(keywords)
+        graph=GraphOptions.take(keywords),
+        calibration=CalibrationOptions.take(keywords),
+        overrides=Overrides.take(keywords),
+        engine=EngineOptions.take(keywords),
+        limits=ExportLimits.take(keywords),
     )
     reject_unknown(keywords)
-    for folder in filter(None, (request.limits.check_data, calibration.calibration_data)):
+    for folder in filter(None, (request.limits.check_data, request.calibration.calibration_data)):
         find_images(folder)
-
     request.limits.check_images(bool(request.limits.check_data), "--check-data")
-    if graph.example_inputs is not None and not request.whole:
-        raise InputError("--example-inputs is for a whole model. Add --outputs model, or drop it.")
-    ranged, given = request.sizes is not None, sorted(request.overrides.model_fields_set)
-    for keyword in given:
-        if keyword in (("resize", "crop_fraction", "crop_offset") if ranged else ("shortest_edge", "longest_edge")):
-            kind = "one size, as a range keeps each image's shape" if ranged else "a range of sizes"
-            raise InputError(f"{flag(keyword)} is for {kind}. Drop it, or change --size.")
-    if ranged and request.recipe.has_engine and not request.recipe.half:
+    _check_inputs(request)
+    _check_recipe(request)
+    return request
+
+
+def _check_inputs(request: Request) -> None:
+    graph = request.graph
+    for keyword in ("example_inputs", "per_image_inputs", "mixes_images"):
+        value = getattr(graph, keyword)
+        if value is not None and value is not False and not request.whole:
+            raise InputError(f"{flag(keyword)} is for a whole model. Add --outputs model, or remove it.")
+    given = request.overrides.model_fields_set
+    if request.sizes and (unused := sorted(given & {"resize", "crop_fraction", "crop_offset"})):
+        raise InputError(
+            f"{flag(unused[0])} is for one size, as a range keeps each image's shape. Remove it, or change --size."
+        )
+    if not request.sizes and (unused := sorted(given & {"shortest_edge", "longest_edge"})):
+        raise InputError(f"{flag(unused[0])} is for a range of sizes. Remove it, or change --size.")
+    if request.overrides.full_scale and graph.input_type == "uint8":
+        raise InputError("--input-type uint8 would round 16-bit images to 8 bits. Remove it, or --full-scale.")
+
+
+def _check_recipe(request: Request) -> None:
+    recipe = request.recipe
+    calibration = request.calibration
+    if request.sizes and recipe.has_engine and not recipe.half:
         raise InputError(
             "TensorRT fuses no FP32 attention. Use --precision fp16 for a range, or export one bundle for each size."
         )
-    if ranged and request.lowering != "gather":
-        raise InputError("A range of sizes is always lowered to gathers. Drop --lowering.")
-    if request.overrides.full_scale and graph.input_type == "uint8":
-        raise InputError("--input-type uint8 would round deep images to 8 bits. Drop it, or --full-scale.")
-    recipe = request.recipe
+    if request.sizes and request.lowering != "gather":
+        raise InputError("A range of sizes is always lowered to gathers. Remove --lowering.")
     if not recipe.has_engine and (given := sorted(request.engine.model_fields_set)):
-        raise InputError(f"{flag(given[0])} is for TensorRT. Add --backend tensorrt, or drop it.")
+        raise InputError(f"{flag(given[0])} is for TensorRT. Add --backend tensorrt, or remove it.")
     if not recipe.calibrated and (given := sorted(calibration.model_fields_set - {"calibration_data"})):
-        raise InputError(f"{flag(given[0])} is for --backend tensorrt --precision int8. Add those, or drop it.")
-    if graph.opset not in recipe.opsets or request.lowering not in recipe.lowerings:
+        raise InputError(f"{flag(given[0])} is for --backend tensorrt --precision int8. Add those, or remove it.")
+    if request.graph.opset not in recipe.opsets or request.lowering not in recipe.lowerings:
         raise InputError(
             f"{recipe.precision.upper()} for {recipe.backend} is always opset {recipe.opsets[0]} with the "
-            f"{recipe.lowerings[0]} lowering. Drop --opset and --lowering."
+            f"{recipe.lowerings[0]} lowering. Remove --opset and --lowering."
         )
     if recipe.exact and request.limits.min_sqnr is not None and request.limits.min_sqnr < FP32.outputs:
         log.warning("The FP32 graph must reach %g dB on the CPU, whatever --min-sqnr says.", FP32.outputs)
@@ -102,6 +121,3 @@ def parse_request(keywords: dict[str, Any]) -> Request:
             "INT8 for TensorRT needs activation ranges. Pass --calibration-data with a folder of about 100 typical "
             "images, or an existing --calibration-cache."
         )
-    if calibration.calibration_data and not (recipe.calibrated or recipe.half):
-        log.warning("This build needs no calibration, so --calibration-data is not used.")
-    return request

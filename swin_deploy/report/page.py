@@ -16,8 +16,7 @@ from swin_deploy.bundle.samples import read_samples
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import SwinDeployError, UnavailableError, first_line
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.provenance import reopen
-from swin_deploy.parity.verify import verify_bundle
+from swin_deploy.parity.verify import reopened, verify_bundle
 from swin_deploy.report import charts
 from swin_deploy.timing.bench import Benchmark, Settings, run_benchmark
 from swin_deploy.values.results import ParityReport, StageResult
@@ -90,14 +89,14 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
     notes = []
     if data is None and model is None:
         try:
-            reopen(bundle)
+            reopened(bundle)
         except SwinDeployError as error:
             notes.append(f"Error by block was not measured: {first_line(error)}.")
     parity = verify_bundle(bundle, data, model=model, layers=not notes)
     ran = [stage for stage in parity.stages if stage.status != "not run"]
     of_outputs = [stage for stage in ran if stage.check in ("samples", "outputs")]
     of_sorted_outputs = [stage for stage in ran if stage.check == "unordered"]
-    stage = (of_outputs or of_sorted_outputs)[-1]
+    stage = (of_outputs or of_sorted_outputs or ran)[-1]
     notes += bundle.manifest.whole.summary if bundle.manifest.whole else ()
     manifest = bundle.manifest
     feed = Feed.of(data, manifest.signature, manifest.preprocessing) if data or model else read_samples(bundle)[0]

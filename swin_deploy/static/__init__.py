@@ -1,1 +1,1 @@
-"""The static rewrite: one input size pinned, and everything that depends on it precomputed."""
+"""What can be computed at export: windows, masks and position bias, and the sizes that a checkpoint can run."""

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from swin_deploy.values.rules import PatchRule, WindowRules
 from swin_deploy.values.spec import Array, Size, Spec
 
 
@@ -31,6 +32,15 @@ class Windows:
     shift: Size
     roll_first: bool
     mask_value: float
+
+    @classmethod
+    def of(cls, grid: Size, rules: WindowRules) -> Windows:
+        return cls(grid, rules.window, rules.shift_on(grid), rules.roll_first, rules.mask_value)
+
+    @property
+    def rules(self) -> WindowRules:
+        """Rules that give this window and shift on any map."""
+        return WindowRules(self.window, self.shift, self.roll_first, self.mask_value)
 
     @property
     def padded_grid(self) -> Size:
@@ -58,12 +68,14 @@ class Windows:
         return any(self.shift)
 
     def _partition(self, values: Array) -> Array:
-        (down, across), (height, width) = self.counts, self.window
+        down, across = self.counts
+        height, width = self.window
         return values.reshape(down, height, across, width).swapaxes(1, 2).reshape(self.count, self.area)
 
     def _sources(self, axis: int) -> Array:
         """For each row or column of the rolled, padded map, the one of the real map that it shows."""
-        real, slots = self.grid[axis], np.arange(self.padded_grid[axis])
+        real = self.grid[axis]
+        slots = np.arange(self.padded_grid[axis])
         if self.roll_first:
             return np.where(slots < real, (slots + self.shift[axis]) % real, real)
         return (slots + self.shift[axis]) % len(slots)
@@ -72,7 +84,8 @@ class Windows:
     def gather(self) -> Array:
         """[windows, area]: the token in each slot."""
         height, width = self.grid
-        rows, columns = self._sources(0)[:, None], self._sources(1)[None, :]
+        rows = self._sources(0)[:, None]
+        columns = self._sources(1)[None, :]
         tokens = np.where((rows < height) & (columns < width), rows * width + columns, height * width)
         return self._partition(tokens).astype(np.int32)
 
@@ -105,14 +118,22 @@ def merge_index(grid: Size) -> Array:
     return np.stack([tokens[dy::2, dx::2].ravel() for dx in (0, 1) for dy in (0, 1)], axis=1)
 
 
-def stem_grid(spec: Spec, size: Size) -> Size:
+def merged_grid(grid: Size) -> Size:
+    return (grid[0] + 1) // 2, (grid[1] + 1) // 2
+
+
+def patch_grid(size: Size, patch: int, rule: PatchRule) -> Size:
     """Patches down and across."""
     height, width = size
-    patch, rule = spec.patch, spec.dialect.stem
     if rule == "pad":
-        return -(-height // patch), -(-width // patch)
-    extra = rule == "overpad" and bool(height % patch or width % patch)
-    return height // patch + extra, width // patch + extra
+        return (height + patch - 1) // patch, (width + patch - 1) // patch
+    if rule == "overpad" and (height % patch or width % patch):
+        return height // patch + 1, width // patch + 1
+    return height // patch, width // patch
+
+
+def stem_grid(spec: Spec, size: Size) -> Size:
+    return patch_grid(size, spec.patch, spec.dialect.stem)
 
 
 def plan_windows(spec: Spec, size: Size) -> list[tuple[Windows, Windows]]:
@@ -136,12 +157,13 @@ def plan_windows(spec: Spec, size: Size) -> list[tuple[Windows, Windows]]:
                     f"stage {i + 1}'s {grid[0]}x{grid[1]} map is odd and cannot be merged", for_padding=True
                 )
         plans.append((even, odd))
-        grid = (grid[0] + 1) // 2, (grid[1] + 1) // 2
+        grid = merged_grid(grid)
     return plans
 
 
 def _window_and_shift(spec: Spec, stage: int, grid: Size) -> tuple[Size, Size]:
-    side, rule = spec.stages[stage].window, spec.dialect.small_map
+    side = spec.stages[stage].window
+    rule = spec.dialect.small_map
     height, width = grid
     if spec.built_for and rule.startswith("shrink"):
         height, width = (-(-(length // spec.patch) // 2**stage) for length in spec.built_for)
@@ -151,7 +173,7 @@ def _window_and_shift(spec: Spec, stage: int, grid: Size) -> tuple[Size, Size]:
             raise UnrunnableSize(f"it was built for too small an image to reach stage {stage + 1}")
     if rule == "keep" or min(height, width) > side:
         return (side, side), (side // 2, side // 2)
-    per_axis = (side // 2 * (height > side), side // 2 * (width > side))
+    per_axis = (side // 2 if height > side else 0, side // 2 if width > side else 0)
     if rule == "shrink-axis":
         return (min(height, side), min(width, side)), per_axis
     if rule == "unshift-axis":

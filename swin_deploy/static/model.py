@@ -1,77 +1,18 @@
-"""The static Swin: a value with no shape arithmetic left. Only the batch may vary."""
+"""Whether a checkpoint's own code can run an input size, and which size it can run instead."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass, field
-
-import numpy as np
 
 from swin_deploy.errors import InputError
+from swin_deploy.moved import forwarded
 from swin_deploy.static.geometry import UnrunnableSize, Windows, plan_windows, stem_grid
-from swin_deploy.static.position import bicubic, position_bias
 from swin_deploy.values.dialects import PADDING_RELATIVE
 from swin_deploy.values.options import MAX_SIDE
-from swin_deploy.values.sizes import SizeRange
-from swin_deploy.values.spec import Arrays, Size, Spec, Stage, block_name
+from swin_deploy.values.spec import Arrays, Size, Spec
 
-_FOLDED = (".table", ".cpb1.weight", ".cpb1.bias", ".cpb2.weight")
-
-
-@dataclass(frozen=True)
-class Block:
-    name: str
-    stage: Stage
-    windows: Windows
-
-
-@dataclass(frozen=True)
-class StaticSwin:
-    """Blocks by stage, and the checkpoint's weights with these changes.
-
-    Each block has a `position_bias`. V1's attention scale is folded into the query weights, and V2's
-    `logit_scale` is clamped and exponentiated. `position` is [tokens, channels]. A BatchNorm neck's weight is
-    divided by its deviation. With a range of `sizes`, `size` is its OPT, the blocks' grids are not to be relied on,
-    and `position` is still [channels, rows, columns].
-    """
-
-    spec: Spec
-    size: Size
-    stages: tuple[tuple[Block, ...], ...]
-    weights: Arrays = field(repr=False)
-    sizes: SizeRange | None = None
-
-
-def pin(spec: Spec, weights: Arrays, size: Size) -> StaticSwin:
-    """Resolve a model for one input size."""
-    plans = checked_windows(spec, weights, size)
-    folded = {name: array for name, array in weights.items() if not name.endswith(_FOLDED)}
-    stages = tuple(
-        tuple(Block(block_name(i, j), stage, plan[j % 2]) for j in range(stage.depth))
-        for i, (stage, plan) in enumerate(zip(spec.stages, plans, strict=True))
-    )
-    for block in itertools.chain(*stages):
-        folded |= folded_block(spec, weights, block)
-    if spec.neck == "batch":
-        folded["neck.weight"] = weights["neck.weight"] / np.sqrt(weights["neck.var"] + np.float32(spec.neck_eps))
-    if "position" in weights:
-        planes = bicubic(weights["position"], plans[0][0].grid)
-        folded["position"] = np.ascontiguousarray(planes.reshape(len(planes), -1).T)
-    return StaticSwin(spec, size, stages, folded)
-
-
-def folded_block(spec: Spec, weights: Arrays, block: Block) -> Arrays:
-    """The tensors of a block that `StaticSwin` adds or changes."""
-    name, stage = block.name, block.stage
-    folded = {f"{name}.position_bias": position_bias(spec, weights, name, stage, block.windows.window)}
-    if spec.version == 2:
-        limit = np.float32(math.log(100))
-        return folded | {f"{name}.logit_scale": np.exp(np.minimum(weights[f"{name}.logit_scale"], limit))}
-    for key in {f"{name}.qkv.weight", f"{name}.qkv.bias"} & weights.keys():
-        folded[key] = weights[key].copy()
-        folded[key][: stage.width] *= spec.query_scale(stage)
-    return folded
+__getattr__ = forwarded(__name__, Block="compat.graphs", StaticSwin="compat.graphs", pin="compat.graphs")
 
 
 def checked_windows(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windows, Windows]]:

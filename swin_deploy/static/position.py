@@ -1,4 +1,4 @@
-"""Position bias and position embedding, computed once for the pinned size."""
+"""Position bias and position embedding, computed once at export."""
 
 from __future__ import annotations
 
@@ -8,18 +8,30 @@ import numpy as np
 import torch
 
 from swin_deploy.errors import InputError
+from swin_deploy.values.layers import weights_under
+from swin_deploy.values.rules import BiasRules
 from swin_deploy.values.spec import Array, Arrays, Size, Spec, Stage
 
 
 def position_bias(spec: Spec, weights: Arrays, block: str, stage: Stage, window: Size) -> Array:
-    """[heads, area, area]: what a block adds to the score of each query and key."""
-    if spec.version == 1:
-        table = _fit_table(weights[f"{block}.table"], window, spec.dialect.table_resize)
+    """`relative_bias` for one block of a checkpoint."""
+    return relative_bias(weights_under(weights, block), BiasRules.of(spec, stage), window)
+
+
+def relative_bias(weights: Arrays, rules: BiasRules, window: Size) -> Array:
+    """[heads, area, area]: what a block with these weights adds to the score of each query and key."""
+    if rules.source == "table":
+        table = _fit_table(weights["table"], window, rules.table_resize)
     else:
-        table = _continuous_table(weights, block, window, stage.pretrained_window)
+        table = _continuous_table(weights, window, rules.pretrained_window)
     rows, columns = np.divmod(np.arange(window[0] * window[1]), window[1])
     bias = table[:, rows[:, None] - rows + window[0] - 1, columns[:, None] - columns + window[1] - 1]
     return np.ascontiguousarray(bias, np.float32)
+
+
+def position_tokens(planes: Array, grid: Size) -> Array:
+    """An absolute position embedding, resized to the grid, as [tokens, channels]."""
+    return np.ascontiguousarray(bicubic(planes, grid).reshape(len(planes), -1).T)
 
 
 def bicubic(planes: Array, size: Size) -> Array:
@@ -27,13 +39,13 @@ def bicubic(planes: Array, size: Size) -> Array:
     return torch.nn.functional.interpolate(torch.tensor(planes)[None], size, mode="bicubic")[0].numpy()
 
 
-def _continuous_table(weights: Arrays, block: str, window: Size, pretrained: int) -> Array:
+def _continuous_table(weights: Arrays, window: Size, pretrained: int) -> Array:
     """V2's position MLP, evaluated at every offset: [heads, 2h - 1, 2w - 1]."""
     axes = [8 * np.arange(1 - side, side) / max((pretrained or side) - 1, 1) for side in window]
     offsets = np.stack(np.meshgrid(*axes, indexing="ij"), axis=-1)
     offsets = np.sign(offsets) * np.log2(1 + np.abs(offsets)) / 3
-    hidden = np.maximum(offsets @ weights[f"{block}.cpb1.weight"].T + weights[f"{block}.cpb1.bias"], 0)
-    logits = hidden @ weights[f"{block}.cpb2.weight"].T
+    hidden = np.maximum(offsets @ weights["cpb1.weight"].T + weights["cpb1.bias"], 0)
+    logits = hidden @ weights["cpb2.weight"].T
     return np.moveaxis(8 + 8 * np.tanh(logits / 2), -1, 0)  # 16 * sigmoid, which cannot overflow
 
 
@@ -64,7 +76,10 @@ def _geometric_resampler(before: int, after: int) -> Array:
     while high - low > 1e-6:
         ratio = (low + high) / 2
         offsets = np.cumsum(ratio ** np.arange(before // 2))
-        low, high = (low, ratio) if offsets.max(initial=0) > after // 2 else (ratio, high)
+        if offsets.max(initial=0) > after // 2:
+            high = ratio
+        else:
+            low = ratio
     known = np.concatenate([-offsets[::-1], [0], offsets])
     wanted = np.arange(after) - after // 2
     return np.stack([np.interp(wanted, known, unit) for unit in np.eye(before)], axis=1)

@@ -4,28 +4,23 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import replace
+from collections.abc import Callable
 
 from swin_deploy.errors import InputError
+from swin_deploy.moved import forwarded
 from swin_deploy.static.geometry import UnrunnableSize, plan_windows
-from swin_deploy.static.model import StaticSwin, pin
 from swin_deploy.values.dialects import PADDING_RELATIVE
 from swin_deploy.values.options import MAX_PIXELS, MAX_SIDE
 from swin_deploy.values.sizes import SizeRange, size_text
 from swin_deploy.values.spec import Arrays, Size, Spec
 
-
-def pin_range(spec: Spec, weights: Arrays, sizes: SizeRange) -> StaticSwin:
-    """The blocks have the windows of the largest size, where every shift that the range has is on."""
-    check_range(spec, weights, sizes)
-    model = pin(spec, {name: array for name, array in weights.items() if name != "position"}, sizes.max)
-    position = {"position": weights["position"]} if "position" in weights else {}
-    return replace(model, size=sizes.opt, sizes=sizes, weights=model.weights | position)
+__getattr__ = forwarded(__name__, pin_range="compat.graphs")
 
 
 def check_range(spec: Spec, weights: Arrays, sizes: SizeRange) -> None:
     """Refuse a range unless the source runs every size in it with the same windows."""
-    dialect, refusal = spec.dialect, f"The {spec.dialect.name} model cannot take the range {sizes}"
+    dialect = spec.dialect
+    refusal = f"The {spec.dialect.name} model cannot take the range {sizes}"
     if dialect.ragged == "error":
         raise InputError(
             f"{refusal}: it runs only maps of whole windows, so no range works. Export one bundle for each size; "
@@ -73,8 +68,18 @@ def _obstacle(spec: Spec, sizes: SizeRange) -> str | None:
 
 
 def trial_sizes(spec: Spec, sizes: SizeRange) -> tuple[Size, ...]:
-    """The corners, OPT, and small sizes that between them pad, shift and merge in every way that the range can."""
+    """`covering_sizes` for a checkpoint."""
     period = spec.patch * 2 ** (len(spec.stages) - 1) * (max(stage.window for stage in spec.stages) + 1)
+    return covering_sizes(sizes, period, lambda size: _cases(spec, size))
+
+
+def covering_sizes(
+    sizes: SizeRange, period: int, cases_at: Callable[[Size], set[tuple[object, ...]]]
+) -> tuple[Size, ...]:
+    """The corners, OPT, and small sizes that between them pad, shift and merge in every way that the range can.
+
+    `cases_at` names the ways that one size takes. Every way occurs within `period` pixels of the smallest size.
+    """
     rows, columns = (range(low, min(low + period, high) + 1) for low, high in zip(sizes.min, sizes.max, strict=True))
     # Each axis is decided by itself, but for the rules that stop both shifts, so three lines of sizes are enough.
     lines = (
@@ -82,13 +87,15 @@ def trial_sizes(spec: Spec, sizes: SizeRange) -> tuple[Size, ...]:
         itertools.product(rows[:1], columns),
         zip(rows, columns, strict=False),
     )
-    cases = {size: _cases(spec, size) for size in itertools.chain(*lines)}
+    cases = {size: cases_at(size) for size in itertools.chain(*lines)}
     chosen = list(dict.fromkeys([*sizes.corners, sizes.opt]))
-    seen = set().union(*(_cases(spec, size) for size in chosen))
-    while cases[best := max(cases, key=lambda size: (len(cases[size] - seen), -math.prod(size)))] - seen:
+    seen = set().union(*map(cases_at, chosen))
+    while True:
+        best = max(cases, key=lambda size: (len(cases[size] - seen), -math.prod(size)))
+        if cases[best] <= seen:
+            return tuple(sorted(chosen, key=lambda size: (math.prod(size), size)))
         chosen.append(best)
         seen |= cases[best]
-    return tuple(sorted(chosen, key=lambda size: (math.prod(size), size)))
 
 
 def _cases(spec: Spec, size: Size) -> set[tuple[object, ...]]:

@@ -22,7 +22,8 @@ def summarise(checkpoint: Checkpoint, size: Size | SizeRange) -> dict[str, Any]:
     stages = []
     for i, (_, windows) in enumerate(checked_windows(spec, checkpoint.weights, size)):
         stage = spec.stages[i]
-        tokens, slots = windows.grid[0] * windows.grid[1], windows.count * windows.area
+        tokens = windows.grid[0] * windows.grid[1]
+        slots = windows.count * windows.area
         macs += tokens * stage.width * (2 * stage.width if i else spec.channels * spec.patch**2)
         attention = slots * stage.width * (4 * stage.width + 2 * windows.area)
         macs += stage.depth * (attention + 2 * tokens * stage.width * stage.hidden)

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import UnavailableError
-from swin_deploy.parity.provenance import reopen
+from swin_deploy.parity.verify import reopened
 from swin_deploy.timing.interleave import Timed, wall_clock
-from swin_deploy.values.network import Network
 from swin_deploy.values.spec import Array, Size
 
 
 class EagerContender:
-    """FP32, on the GPU if the bundles are. Like them, it starts from and ends with host arrays."""
+    """The eager model in FP32, on the GPU if the bundles are. Like them, it starts from and ends with host arrays."""
 
     def __init__(self, bundle: Bundle, on_gpu: bool, size: Size | None = None) -> None:
-        checkpoint, signature = reopen(bundle), bundle.manifest.signature
+        model = reopened(bundle)
         import torch
-
-        from swin_deploy.eager.network import NetworkReference
-        from swin_deploy.eager.reference import reference_with
 
         if on_gpu and not torch.cuda.is_available():
             raise UnavailableError("this build of torch cannot use the GPU")
         device = "cuda" if on_gpu else "cpu"
-        self._reference = (
-            NetworkReference(checkpoint, signature, device)
-            if isinstance(checkpoint, Network)
-            else reference_with(checkpoint, size or signature.size, signature.kinds, device)
-        )
-        self._set_threads, self._callers_threads = torch.set_num_threads, torch.get_num_threads()
+        self._reference = model.make_reference(size or bundle.manifest.signature.size, device)
+        self._set_threads = torch.set_num_threads
+        self._callers_threads = torch.get_num_threads()
         self.name = f"{self._reference.name}, {device.upper()}"
 
     def timed(self, pixel_values: Array, threads: int) -> Timed:

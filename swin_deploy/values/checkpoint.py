@@ -89,11 +89,9 @@ class Checkpoint:
         """A line that counts the left-out tensors by module, if there are any."""
         modules = Counter(key.removeprefix("module.").partition(".")[0] for key in self.left_out)
         counts = ", ".join(f"{module} ({count})" for module, count in modules.items())
-        return (
-            [f"Tensors left out, as no part of the Swin: {counts}. --outputs model exports them too."]
-            if modules
-            else []
-        )
+        if not modules:
+            return []
+        return [f"Tensors left out, as they are not part of the Swin: {counts}. --outputs model exports them too."]
 
     @cached_property
     def sha256(self) -> str:

@@ -1,4 +1,4 @@
-"""Every build variant, as one row of a table. Steps ask the recipe; none tests a precision's or a backend's name."""
+"""Every build variant, as one row of a table. Other code asks the recipe, and never tests a precision's name."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ from swin_deploy.errors import InputError
 Precision = Literal["fp32", "fp16", "int8"]
 Backend = Literal["onnxruntime", "tensorrt"]
 Lowering = Literal["slices", "gather"]
-# A server reads this table too, so it names the export side's code. pipeline/graphs.py looks the names up.
-Layers = Literal["float", "bias-column", "fused-float", "fused", "qdq"]
-Pass = Literal["fp16", "widen"]
 # The ways to run a bundle: its standard operators on a CPU, our kernels, the CUDA provider, the TensorRT plan.
 Route = Literal["graph", "kernels", "cuda", "engine"]
 CPU_ROUTES: tuple[Route, ...] = ("graph", "kernels")
@@ -21,36 +18,43 @@ PROVIDER_ROUTES: dict[str, Route] = {"cpu": "graph", "cuda": "cuda", "tensorrt":
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Least SQNRs in dB.
+    """How far one precision may be from the reference. The first three are least SQNRs in dB.
 
     outputs: the default limit on the model's outputs. Rounding alone gives about 120, 55 and 25 dB.
     update: the limit on what a block adds, over the whole map. A sound INT8 block has 12 dB or more.
     window: the limit on what a block adds to any one window, unless its rounding alone would give less.
+    tipped: the share of an output's values that near ties may change, where the reference cannot follow them.
     """
 
     outputs: float
     update: float
     window: float
+    tipped: float
 
 
-FP32, FP16, INT8 = Tolerance(80.0, 70.0, 70.0), Tolerance(35.0, 30.0, 40.0), Tolerance(15.0, 10.0, 40.0)
+FP32 = Tolerance(outputs=80.0, update=70.0, window=70.0, tipped=0.005)
+FP16 = Tolerance(outputs=35.0, update=30.0, window=40.0, tipped=0.02)
+INT8 = Tolerance(outputs=15.0, update=10.0, window=40.0, tipped=0.1)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one variant is written, judged and run.
+    """How one combination of backend and precision is written, checked and run.
 
-    The FP32 graph is written with `float_layers`. `layers`, if given, write the shipped graph instead, and `passes`
-    then rewrite it. The first of `lowerings` is the default.
+    paths: the routes that can run it.
+    half: whether its float tensors are FP16, where their range allows.
+    int8: whether INT8 layers find their input's scale as they run, or have `calibrated` ones in Q/DQ nodes.
+    bias_column: whether the QKV bias is folded into the matrix, which saves TensorRT layers.
+    lowerings: the ways in which shift and partition may be written, with the default first.
     """
 
     backend: Backend
     precision: Precision
     tolerance: Tolerance
     paths: tuple[Route, ...]
-    float_layers: Layers = "float"
-    layers: Layers | None = None
-    passes: tuple[Pass, ...] = ()
+    half: bool = False
+    int8: Literal["dynamic", "calibrated"] | None = None
+    bias_column: bool = False
     # A gather gives TensorRT no more layers than slices do.
     lowerings: tuple[Lowering, ...] = ("gather", "slices")
     opsets: tuple[int, ...] = (17, 19)
@@ -58,7 +62,7 @@ class Recipe:
     @property
     def exact(self) -> bool:
         """Whether the FP32 graph is the one that ships."""
-        return not (self.layers or self.passes)
+        return not (self.half or self.int8)
 
     @property
     def fused(self) -> bool:
@@ -68,44 +72,30 @@ class Recipe:
     @property
     def unfused(self) -> Recipe:
         """A float recipe without its fused nodes. They are defined by gathers, so the slices lowering gives this."""
-        if self.float_layers != "fused-float":
+        if self.int8:
             return self
-        return replace(self, float_layers="float", paths=tuple(path for path in self.paths if path != "kernels"))
-
-    @property
-    def half(self) -> bool:
-        """Whether the graph holds FP16 tensors."""
-        return "fp16" in self.passes
+        return replace(self, paths=tuple(route for route in self.paths if route != "kernels"))
 
     @property
     def calibrated(self) -> bool:
-        return self.layers == "qdq"
+        return self.int8 == "calibrated"
 
     @property
     def has_engine(self) -> bool:
         return "engine" in self.paths
 
 
-_ONNXRUNTIME = Recipe("onnxruntime", "fp32", FP32, ("cuda", "graph", "kernels"), "fused-float")
-_TENSORRT = Recipe("tensorrt", "fp32", FP32, ("cuda", "graph", "engine"))
+_ONNXRUNTIME: tuple[Route, ...] = ("cuda", "graph", "kernels")
+_TENSORRT: tuple[Route, ...] = ("cuda", "graph", "engine")
 
 RECIPES = (
-    _ONNXRUNTIME,
-    replace(_ONNXRUNTIME, precision="fp16", tolerance=FP16, passes=("fp16",)),
+    Recipe("onnxruntime", "fp32", FP32, _ONNXRUNTIME),
+    Recipe("onnxruntime", "fp16", FP16, _ONNXRUNTIME, half=True),
     # The kernels read indices, and their functions are part of the bundle format.
-    Recipe(
-        "onnxruntime",
-        "int8",
-        INT8,
-        ("graph", "kernels"),
-        layers="fused",
-        passes=("widen",),
-        lowerings=("gather",),
-        opsets=(17,),
-    ),
-    _TENSORRT,
-    replace(_TENSORRT, precision="fp16", tolerance=FP16, float_layers="bias-column", passes=("fp16",)),
-    replace(_TENSORRT, precision="int8", tolerance=INT8, layers="qdq", passes=("fp16",)),
+    Recipe("onnxruntime", "int8", INT8, CPU_ROUTES, int8="dynamic", lowerings=("gather",), opsets=(17,)),
+    Recipe("tensorrt", "fp32", FP32, _TENSORRT),
+    Recipe("tensorrt", "fp16", FP16, _TENSORRT, half=True, bias_column=True),
+    Recipe("tensorrt", "int8", INT8, _TENSORRT, half=True, int8="calibrated"),
 )
 
 

@@ -9,15 +9,16 @@ from swin_deploy.errors import GateError
 from swin_deploy.values.recipes import Route
 
 Status = Literal["passed", "failed", "not run"]
-# What a stage looks at: the bundle's files, the FP32 graph that a lossy one came from, the stored samples,
-# each block by itself, the outputs on images, the range of FP16 tensors, our pixels against those of the user's
-# transform, the whole way from the file against the user's, a range's sizes beside the user's images, or the sorted
-# values of outputs that follow a choice.
-Check = Literal["files", "model", "samples", "blocks", "outputs", "range", "pixels", "whole", "sizes", "unordered"]
+# What a stage looks at. The table in docs/parity.md explains each.
+Check = Literal[
+    "files", "model", "samples", "blocks", "outputs", "range", "pixels", "whole", "sizes", "batch", "unordered"
+]
 
 
 @dataclass(frozen=True)
 class ImageResult:
+    """One image's SQNR in its worst output and, for a classifier, its top class on each side."""
+
     name: str
     sqnr: float
     reference_class: int | None = None
@@ -26,7 +27,7 @@ class ImageResult:
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Top-k on labelled images, unless `measure` names another.
+    """The accuracy of both sides on labelled images. It is top-k, unless `measure` names another kind.
 
     `interval` is the 95% confidence interval of bundle minus reference.
     """
@@ -47,7 +48,8 @@ class StageResult:
     """One comparison. `sqnr` is that of the worst output, and `detail` gives the verdict's reason.
 
     `name` and `detail` are for people. Programs tell stages apart by `check` and `path`.
-    A stage of blocks has each block's worst window in `outputs`, and those that failed in `faulty`.
+    A block check has each block's worst window in `outputs`, and those that failed in `faulty`.
+    `variation_sqnr` is the least SQNR of what varies between images in any output.
     """
 
     name: str
@@ -62,13 +64,16 @@ class StageResult:
     check: Check = "outputs"
     path: Route | None = None
     faulty: tuple[str, ...] = ()
+    variation_sqnr: float | None = None
 
 
 @dataclass(frozen=True)
 class BlockResult:
-    """`own_sqnr` feeds the eager block the bundle's input, so it holds no error from earlier blocks.
+    """One row of `verify --layers`.
 
-    `cost` is the block's share of the error at the outputs.
+    sqnr: of the block's result, with the errors of all the blocks before it.
+    own_sqnr: of what it adds, against the eager block given the bundle's input, so with no earlier error.
+    cost: its share of the error at the outputs, in percent.
     """
 
     name: str
@@ -91,12 +96,15 @@ class Basis:
             return "your own module and transform"
         if self.own_module:
             return "your own module, fed by our preprocessing"
-        shared = f"{self.guesses or 'no'} guess{'es' * (self.guesses != 1)}"
-        return f"{'your own transform, and ' * self.own_transform}a reference that shares {shared} with the export"
+        shared = "1 guess" if self.guesses == 1 else f"{self.guesses or 'no'} guesses"
+        reference = f"a reference that shares {shared} with the export"
+        return f"your own transform, and {reference}" if self.own_transform else reference
 
 
 @dataclass(frozen=True)
 class ParityReport:
+    """Every stage of one parity check. `reference` and `data` say what it compared with, and on which images."""
+
     reference: str
     data: str
     stages: tuple[StageResult, ...]
@@ -117,9 +125,12 @@ class ParityReport:
     def verdict(self) -> str:
         if self.failures:
             return f"Parity failed. {self.failures[0].name}: {self.failures[0].detail}."
-        skipped = [stage.name for stage in self.stages if stage.status == "not run"]
-        basis = f" It rests on {self.basis}." if self.basis else ""
-        return "Parity passed." + (f" Not run: {'; '.join(skipped)}." if skipped else "") + basis
+        sentences = ["Parity passed."]
+        if skipped := [stage.name for stage in self.stages if stage.status == "not run"]:
+            sentences.append(f"Not run: {'; '.join(skipped)}.")
+        if self.basis:
+            sentences.append(f"It rests on {self.basis}.")
+        return " ".join(sentences)
 
     @property
     def first_divergence(self) -> str | None:
@@ -145,7 +156,8 @@ class ParityError(GateError):
 
     def __init__(self, report: ParityReport, remedy: str) -> None:
         super().__init__(f"{report.verdict}\n{remedy}")
-        self.report, self.remedy = report, remedy
+        self.report = report
+        self.remedy = remedy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.report, self.remedy), vars(self)

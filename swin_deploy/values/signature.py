@@ -12,13 +12,18 @@ from swin_deploy.values.options import Batch, InputType, Output
 from swin_deploy.values.sizes import SizeRange, size_text
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays, Size
 
+# A batch of `bulk` images has at most this many pixels, unless the bundle's OPT batch has more.
+_BULK_PIXELS = 2**19
+_BULK_IMAGES = 8
+
 
 @dataclass(frozen=True)
 class Port:
-    """A further input or an output of a whole model. None in a shape follows the image's size or content.
+    """The type and shape of one input or output.
 
-    The shape leaves out the batch axis, if it is `batched`. An output `after_choice` depends on a top-k, an argmax or
-    a threshold, where rounding can tip a near tie.
+    shape: without the batch axis. None stands for a length that follows the image's size or content.
+    batched: whether it has a batch axis, with one row for each image.
+    after_choice: it depends on a selection (a top-k, an argmax or a threshold), where rounding can tip a near tie.
     """
 
     dtype: str
@@ -29,9 +34,13 @@ class Port:
 
 @dataclass(frozen=True)
 class Signature:
-    """Shapes leave out the batch axis. Outputs are float32, but for a whole model's, which are also in `ports`.
+    """What a graph takes and gives. Shapes leave out the batch axis.
 
-    With a range of `sizes`, `size` and the shapes are those at its OPT, and `trials` are the sizes that the gate runs.
+    sizes: the range of image sizes, if it takes more than one. `size` and the shapes are then those at OPT.
+    trials: the sizes of the range at which the gate runs it.
+    inputs: its inputs besides the image.
+    ports: the outputs that come from traced nodes. Any other output is float32, with a row for each image.
+    mixes_images: an image's result may depend on the others in its batch.
     """
 
     input_type: InputType
@@ -43,6 +52,13 @@ class Signature:
     trials: tuple[Size, ...] = ()
     inputs: dict[str, Port] = field(default_factory=dict)
     ports: dict[str, Port] = field(default_factory=dict)
+    mixes_images: bool = False
+
+    @classmethod
+    def without_outputs(cls, input_type: InputType, channels: int, size: Size | SizeRange, batch: Batch) -> Signature:
+        if isinstance(size, SizeRange):
+            return cls(input_type, channels, size.opt, batch, {}, size)
+        return cls(input_type, channels, size, batch, {})
 
     @property
     def whole(self) -> bool:
@@ -50,15 +66,50 @@ class Signature:
         return bool(self.ports)
 
     @property
+    def holds_batch(self) -> bool:
+        """Whether nodes may depend on the batch size. Traced nodes can, and ours never do."""
+        return bool(self.ports)
+
+    @property
+    def least_rows(self) -> int:
+        """The smallest batch that the nodes can run, once the declared shapes allow it."""
+        return self.batch.min if self.holds_batch else 1
+
+    @property
+    def smallest_size(self) -> Size:
+        return self.sizes.min if self.sizes else self.size
+
+    @property
+    def largest_size(self) -> Size:
+        return self.sizes.max if self.sizes else self.size
+
+    @property
     def bulk(self) -> int:
         """A batch for many images: enough to share each fetch of a weight, and small enough in memory."""
-        return min(max(min(8, 2**19 // (self.size[0] * self.size[1])), self.batch.min, self.batch.opt), self.batch.max)
+        affordable = min(_BULK_IMAGES, _BULK_PIXELS // (self.size[0] * self.size[1]))
+        return min(max(affordable, self.batch.min, self.batch.opt), self.batch.max)
 
     @property
     def kinds(self) -> tuple[Output, ...]:
         """What `--outputs` was."""
+        if self.whole:
+            return ("model",)
         names: dict[Output, str] = {"logits": "logits", "features": "stage1", "embedding": "embedding"}
-        return ("model",) if self.whole else tuple(kind for kind, name in names.items() if name in self.outputs)
+        return tuple(kind for kind, name in names.items() if name in self.outputs)
+
+    def free_axis_names(self, name: str) -> list[str]:
+        """What the graph calls each length of an input or an output that is not fixed."""
+        if name == INPUT_NAME:
+            return ["height", "width"]
+        if name in self.ports:
+            return [f"{name}_{axis}" for axis in range(len(self.ports[name].shape))]
+        return [f"{name}_height", f"{name}_width"]
+
+    def by_image(self, outputs: Arrays, count: int) -> Arrays:
+        """Each output with a row for each of the first `count` images. One with no batch axis is a single row."""
+        return {
+            name: outputs[name][:count] if self.port(name).batched else outputs[name][None] for name in self.outputs
+        }
 
     def port(self, name: str) -> Port:
         """Any input or output."""
@@ -87,14 +138,14 @@ class Signature:
 
     def checked(self, pixel_values: object) -> Array:
         """The input as a contiguous array, or an error that says what the graph takes."""
-        array, layout = self._array(pixel_values), self._layout
+        array = self._array(pixel_values)
         if len(array) not in self.batch:
             raise InputError(
                 f"The batch is {len(array)}, but this bundle was exported with --batch {self.batch}. "
                 "Export it with a range that includes yours, such as --batch 1:8:32."
             )
         if array.dtype != self.input_type and not (array.dtype.kind == "f" and self.input_type == "float32"):
-            raise InputError(f"{INPUT_NAME} is {array.dtype}. This bundle takes {layout} as {self.input_type}.")
+            raise InputError(f"{INPUT_NAME} is {array.dtype}. This bundle takes {self._layout} as {self.input_type}.")
         return np.ascontiguousarray(array, self.input_type)
 
     def feeds(self, pixel_values: object, others: Mapping[str, object]) -> Arrays:
@@ -106,7 +157,8 @@ class Signature:
                 f"{', '.join([INPUT_NAME, *others])}. Pass each input but the first by its name."
             )
         for name, port in self.inputs.items():
-            array, shape = np.asarray(others[name]), self.input_shapes(feeds[INPUT_NAME].shape)[name]
+            array = np.asarray(others[name])
+            shape = self.input_shapes(feeds[INPUT_NAME].shape)[name]
             fits = array.dtype.kind in "biuf" and array.shape == shape
             feeds[name] = np.asarray(array, port.dtype, order="C") if fits else array
             if not fits or (feeds[name].dtype.kind != "f" and not np.array_equal(feeds[name], array)):
@@ -117,21 +169,25 @@ class Signature:
         return feeds
 
     def input_shapes(self, image: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The whole shape of every input, given that of the image."""
-        others = {name: image[: port.batched] + tuple(n or 0 for n in port.shape) for name, port in self.inputs.items()}
-        return {INPUT_NAME: image, **others}
+        """The full shape of every input, given that of the image."""
+        shapes = {INPUT_NAME: image}
+        for name, port in self.inputs.items():
+            shape = tuple(length or 0 for length in port.shape)
+            shapes[name] = (image[0], *shape) if port.batched else shape
+        return shapes
 
     def repeated(self, others: Arrays, rows: int) -> Arrays:
-        """The further inputs, with their rows repeated to make this many."""
-        batched = (
-            name for name in others if name in self.inputs and self.inputs[name].batched and np.ndim(others[name])
-        )
-        return others | {name: np.asarray(others[name])[np.arange(rows) % len(others[name])] for name in batched}
+        """The inputs besides the image, with the rows of those that are batched repeated to make this many."""
+        result = dict(others)
+        for name, array in others.items():
+            if name in self.inputs and self.inputs[name].batched and np.ndim(array):
+                result[name] = repeat_rows(np.asarray(array), rows)
+        return result
 
     def filled(self, pixel_values: Array) -> Array:
         """Repeat rows until there are enough for the smallest batch."""
         array = self._array(pixel_values)
-        return array[np.arange(self.batch.min) % len(array)] if 0 < len(array) < self.batch.min else array
+        return repeat_rows(array, self.batch.min) if 0 < len(array) < self.batch.min else array
 
     @property
     def _layout(self) -> str:
@@ -149,20 +205,21 @@ class Signature:
             raise InputError(
                 f"{INPUT_NAME} has shape {array.shape}, but {wanted}. Reshape it, or export with another --size."
             )
-        if (
-            self.sizes
-            and (size := array.shape[1:3] if self.input_type == "uint8" else array.shape[2:]) not in self.sizes
-        ):
+        size = array.shape[1:3] if self.input_type == "uint8" else array.shape[2:]
+        if self.sizes and size not in self.sizes:
             raise self._wrong_size(size)
         return array
 
     def _wrong_size(self, size: tuple[int, ...]) -> InputError:
-        taken = (
-            f"{size_text(self.sizes.min)} to {size_text(self.sizes.max)}"
-            if self.sizes
-            else f"only {size_text(self.size)}"
-        )
+        taken = f"only {size_text(self.size)}"
+        if self.sizes:
+            taken = f"{size_text(self.sizes.min)} to {size_text(self.sizes.max)}"
         return InputError(
             f"The size is {size[0]}x{size[1]}, and this bundle takes {taken}. "
             "Resize the image, or export with a --size range that includes it."
         )
+
+
+def repeat_rows(array: Array, rows: int) -> Array:
+    """The array's rows in turn, until there are this many."""
+    return array if len(array) == rows else array[np.arange(rows) % len(array)]

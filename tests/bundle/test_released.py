@@ -11,6 +11,7 @@ import swin_deploy
 from swin_deploy.kernels import instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.bundle.released.sources import EXPORTS, TENSORRT_INT8, WHOLE, whole
+from tests.graph_hash import graph_hash
 from tests.models import noise
 
 RELEASED = Path(__file__).parent / "released"
@@ -57,3 +58,11 @@ def test_a_released_calibration_cache_of_a_whole_model_is_reused(tmp_path):
     cache = shutil.copy(RELEASED / "whole-calibration.json", tmp_path)
     bundle = swin_deploy.export(whole(), tmp_path / "bundle", calibration_cache=cache, **WHOLE, **TENSORRT_INT8)
     assert (bundle.manifest.calibration.images, bundle.manifest.calibration.int8_layers) == (12, 13)
+
+
+@pytest.mark.parametrize("name", ["fp32-multi-label", "fp16-embedding", "int8-range"])
+def test_a_bare_swins_graph_is_the_one_that_was_released(name, tmp_path):
+    build, options, format_version = EXPORTS[name]
+    bundle = swin_deploy.export(build(), tmp_path, **options)
+    assert graph_hash(tmp_path / "model.onnx") == graph_hash(RELEASED / name / "model.onnx")
+    assert bundle.manifest.format_version == format_version

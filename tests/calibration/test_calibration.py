@@ -8,18 +8,18 @@ import pytest
 import torch
 
 import swin_deploy
-from swin_deploy.calibration import cache
-from swin_deploy.calibration.calibrate import calibrate
+from swin_deploy.calibration.calibrate import calibrate_model
 from swin_deploy.calibration.clipping import choose_range
-from swin_deploy.calibration.qdq import QdqLayers
-from swin_deploy.calibration.simulate import Simulator
+from swin_deploy.calibration.qdq import QdqLinears
+from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
+from swin_deploy.exporters.writer import Style
 from swin_deploy.images.feed import Feed
 from swin_deploy.values.measures import sqnr
 from swin_deploy.values.options import Batch, CalibrationOptions
 from swin_deploy.values.signature import Signature
-from tests.models import graph_of, load, randomised, run_graph, small_swin
+from tests.models import graph_of, load, model_of, randomised, run_graph, small_swin
 
 INT8 = {"backend": "tensorrt", "precision": "int8", "engine": "none"}
 
@@ -29,7 +29,10 @@ def signature(size=(32, 32)):
 
 
 def calibrated(checkpoint, photos, size=(32, 32), **options):
-    return calibrate(checkpoint, signature(size), CalibrationOptions.take({"calibration_data": photos, **options}))
+    model = model_of(checkpoint, size, batch=Batch())
+    return calibrate_model(
+        model, CalibrationOptions.take(options), Feed.of(photos, model.signature, model.preprocessing)
+    )
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -37,18 +40,16 @@ def test_the_graph_computes_what_calibration_simulated(version, photos):
     """With few INT8 layers at a time, no rounding flip hides a wrong fold of smoothing, shift or correction."""
     checkpoint = load(small_swin(version, size=(36, 44)))
     result = calibrated(checkpoint, photos, (36, 44))
-    model, x = (
-        Simulator(checkpoint, True),
-        next(Feed.of(photos, signature((36, 44)), checkpoint.spec.preprocessing).singles("")),
-    )
+    loaded = model_of(checkpoint, (36, 44))
+    model = Simulation(loaded.parts, loaded.surroundings)
+    x = next(Feed.of(photos, signature((36, 44)), checkpoint.spec.preprocessing).singles(""))
     for kinds in (("qkv",), ("proj",), ("fc1",), ("fc2",), ("reduction",), ("qkv", "proj")):
         chosen = [
             name
             for name in result.layers
             if name.endswith(kinds) and name.startswith(("stage1.block2", "stage1.merge"))
         ]
-        partial = cache.Calibration(**vars(result) | {"fp16_layers": tuple(set(result.layers) - set(chosen))})
-        graph = graph_of(checkpoint, (36, 44), layers=lambda static, c=partial: QdqLayers(static, "gather", c))
+        graph = graph_of(checkpoint, (36, 44), style=Style(QdqLinears({name: result.layers[name] for name in chosen})))
         simulated = model.run(x.eager_input, {name: model.quantised(name, result.layers[name]) for name in chosen})
         exact = model.run(x.eager_input, {})["logits"]
         assert (

@@ -3,7 +3,7 @@
 import functools
 import runpy
 import subprocess
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,16 +11,16 @@ import onnx_ir as ir
 import pytest
 import torch
 
-from swin_deploy.eager.plain import PlainSwin
-from swin_deploy.exporters.fp16_fused import halve_fused
-from swin_deploy.exporters.fused import FusedFloatLayers, FusedLayers
+from swin_deploy.exporters.fp16_fused import convert_fused_nodes
 from swin_deploy.exporters.packing import pack_linear
+from swin_deploy.exporters.probes import probed
+from swin_deploy.exporters.writer import Style
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.kernels.contract import GROUP, write_header
-from swin_deploy.parity.probes import with_outputs
+from swin_deploy.parts.base import EXACT, Rounding
 from swin_deploy.runners.onnxruntime import open_session
 from swin_deploy.values.measures import sqnr
-from tests.models import graph_of, load, noise, small_swin
+from tests.models import FUSED_INT8, as_proto, assembled, load, model_of, noise, small_swin
 
 ROOT = Path(__file__).parents[2]
 SOURCES = ROOT / "swin_deploy/kernels/src"
@@ -41,11 +41,12 @@ RAGGED = {
 
 
 def fused_graph(checkpoint, size, precision="int8"):
-    layers = (lambda static: FusedLayers(static, False)) if precision == "int8" else FusedFloatLayers
-    graph = ir.from_proto(graph_of(checkpoint, size, "features", layers))
+    model = model_of(checkpoint, size, "features")
+    graph = assembled(model, FUSED_INT8 if precision == "int8" else Style(fused=True))
     if precision == "fp16":
-        halve_fused(graph)
-    return ir.to_proto(graph)
+        plan = {layer.name: "fp16" for part in model.parts for layer in part.layers}
+        convert_fused_nodes(graph, plan, compute_in_fp32=False)
+    return as_proto(graph)
 
 
 @functools.cache
@@ -79,19 +80,18 @@ def as_standard_operators(x, name):
     return _rounded(x / size, tuple(range(x.ndim)), 255) * size
 
 
-def quantised_model(checkpoint, rounded):
-    """The plain model, with each linear layer's weights quantised and its input passed through `rounded`."""
-    model = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)
+class Quantised(Rounding):
+    """Each linear layer with its weights quantised, and its input passed through `rounded`."""
 
-    def linear(x, name):
-        weight = checkpoint.weights[f"{name}.weight"]
-        packed = pack_linear(weight, None)
+    def __init__(self, rounded):
+        self.rounded = rounded
+
+    def linear(self, x, layer):
+        outputs, inputs = layer.weight.shape
+        packed = pack_linear(layer.weight, None)
         matrix = packed.weight.swapaxes(1, 2).reshape(len(packed.scale), -1) * packed.scale[:, None]
-        matrix = torch.from_numpy(np.ascontiguousarray(matrix[: len(weight), : weight.shape[1]]))
-        return torch.nn.functional.linear(rounded(x, name), matrix, model.weights.get(f"{name}.bias"))
-
-    model.linear = linear
-    return model
+        dequantised = replace(layer, weight=np.ascontiguousarray(matrix[:outputs, :inputs]))
+        return super().linear(self.rounded(x, layer.name), dequantised)
 
 
 def compile_library(folder, sources, flags, compiler="g++", isa_flags=()):
@@ -111,16 +111,13 @@ def compile_library(folder, sources, flags, compiler="g++", isa_flags=()):
 
 def assert_steps_match(checkpoint, x, graph, rounded, fused, limit=LIMITS["int8"]):
     """Each fused node's output against the plain model on the same input, with INT8's rounding if there is one."""
-    plain = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)
-    model, steps = quantised_model(checkpoint, rounded) if rounded else plain, []
-    for name, step in model.steps():
-        halves = [partial(model._half_block, **step.keywords, half=h) for h in (1, 2)] if "block" in name else []
-        steps += halves or [step]
+    rounding = Quantised(rounded) if rounded else EXACT
+    steps = [(part, step) for part in model_of(checkpoint, x.shape[2:], "features").parts for step in part.steps]
     names = [node.output[0] for node in graph.graph.node if node.domain == DOMAIN]
-    session = open_session(with_outputs(graph, names), threads=2, fused=fused)
+    session = open_session(probed(ir.from_proto(graph), names, any_batch=True), threads=2, fused=fused)
     seen = session.run([f"probe/{name}" for name in names], {"pixel_values": x})
-    given = torch.from_numpy(x)
-    for name, step, output in zip(names, steps, seen, strict=True):
-        wanted = step(given)
+    given = torch.from_numpy(x).permute(0, 2, 3, 1)
+    for name, (part, step), output in zip(names, steps, seen, strict=True):
+        wanted = part.compute_step(step, given, rounding)
         given = torch.from_numpy(output).reshape(wanted.shape)
         assert (found := sqnr(wanted.numpy(), given.numpy())) >= (100 if name == "stem" else limit), (name, found)

@@ -14,11 +14,10 @@ import pytest
 
 import swin_deploy
 from swin_deploy.exporters import packing
-from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import CAPS, instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
-from tests.models import eager, graph_of, load, noise, run_graph, small_swin
+from tests.models import FUSED_INT8, eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import old_compiler, python
 
 pytestmark = needs_kernels
@@ -202,7 +201,7 @@ def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_p
         if name == "stock":
             monkeypatch.setattr(packing, "PAIR_LIMIT", 1000)
             monkeypatch.setattr(packing, "FOUR_LIMIT", 1000)
-        write_case(tmp_path, name, graph_of(load(model), (32, 32), layers=lambda static: FusedLayers(static, True)), x)
+        write_case(tmp_path, name, graph_of(load(model), (32, 32), style=FUSED_INT8), x)
     for tag, *library in (["standard"], ["fused", swin_deploy.kernel_library_path()]):
         python(RUN_FOLDER, tmp_path, tag, *library, prefix=["qemu-x86_64", "-cpu", "Haswell"])
         ours, stock = (sqnr(eager(model, x), *outputs_of(tmp_path, name, tag)) for name in ("ours", "stock"))

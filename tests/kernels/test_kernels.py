@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import swin_deploy
-from swin_deploy.exporters.fused import FusedLayers
 from swin_deploy.kernels import CAPS, DOMAIN, instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.kernels.cases import (
@@ -19,7 +18,7 @@ from tests.kernels.cases import (
     needs_kernels,
     ragged_case,
 )
-from tests.models import eager, graph_of, hf_swin, load, noise, run_graph, small_swin
+from tests.models import FUSED_INT8, eager, graph_of, hf_swin, load, noise, run_graph, small_swin
 
 pytestmark = needs_kernels
 
@@ -105,7 +104,7 @@ def test_the_faint_keys_of_a_large_window_keep_their_share(window, every_isa):
     table.zero_()[len(table) // 2] = 9.8
     attention.qkv.weight.data[:64], attention.qkv.bias.data[64:] = 0, 1
     checkpoint = load(model)
-    graph = graph_of(checkpoint, size, "features", lambda static: FusedLayers(static, False))
+    graph = graph_of(checkpoint, size, "features", FUSED_INT8)
     for isa in every_isa():
         assert_steps_match(checkpoint, noise(size, 1), graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
 
@@ -149,7 +148,7 @@ def test_the_path_is_what_the_session_took_and_not_what_was_asked_for(bundles, t
 
 def test_a_block_that_is_not_covered_stays_in_standard_operators():
     model, x = hf_swin(hidden_act="relu", embed_dim=32), noise((224, 224), 1)
-    graph = graph_of(load(model), (224, 224), layers=lambda static: FusedLayers(static, False))
+    graph = graph_of(load(model), (224, 224), style=FUSED_INT8)
     assert {node.op_type for node in graph.graph.node if node.domain} == {
         "Embed",
         "Attention",

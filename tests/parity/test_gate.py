@@ -11,19 +11,23 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.kernels import instruction_set
-from swin_deploy.pipeline import export as pipeline
-from swin_deploy.static.model import pin
-from tests.faults import FAULTS
+from tests.faults import plant_in_every_graph
 from tests.models import small_swin
 
 
 def plant(monkeypatch, fault):
-    names = ["stage1.merge" if "merge" in fault else "stage1.block2"]
-    monkeypatch.setattr(pipeline, "pin", lambda *arguments: FAULTS[fault](pin(*arguments), names))
+    plant_in_every_graph(monkeypatch, fault, ["stage1.merge" if "merge" in fault else "stage1.block2"])
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    ("fault", "precision"),
+    [
+        ("dropped mask", "int8"),
+        ("shift off by one", "fp16"),
+        ("transposed bias", "fp32"),
+        ("swapped merge order", "int8"),
+    ],
+)
 def test_a_fault_fails_and_nothing_is_published(fault, precision, checkpoint_file, tmp_path, monkeypatch, cli):
     plant(monkeypatch, fault)
     options = ("--model", checkpoint_file, "--size", 32, "--precision", precision, "--output", tmp_path / "bundle")

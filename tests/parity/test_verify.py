@@ -9,7 +9,7 @@ import pytest
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
-from swin_deploy.exporters.integer import IntegerLayers
+from swin_deploy.exporters.integer import IntegerLinears
 from swin_deploy.parity.class_folders import classes_of
 from swin_deploy.values.measures import Tally, sqnr
 from tests.models import randomised, saved, small_swin
@@ -74,15 +74,16 @@ def test_layers_names_the_faulty_block(precision, block, bundles, tmp_path, cli)
 
 
 def test_layers_looks_at_the_path_that_failed(tmp_path, monkeypatch):
-    sound = IntegerLayers.linear
+    sound = IntegerLinears.linear
 
-    def faulty(self, g, x, name):
-        return g.op("Mul", sound(self, g, x, name), 0.0 if name == "stage2.block1.fc2" else 1.0)
+    def faulty(self, g, x, layer):
+        return g.op("Mul", sound(self, g, x, layer), 0.0 if layer.name == "stage2.block1.fc2" else 1.0)
 
-    monkeypatch.setattr("swin_deploy.parity.admission.check_windows", lambda *arguments: [])
-    monkeypatch.setattr(IntegerLayers, "linear", faulty)  # The kernels do not run a function's body.
+    monkeypatch.setattr(IntegerLinears, "linear", faulty)  # The kernels do not run a function's body.
     source = saved(small_swin(), tmp_path / "a.pth")
-    bundle = swin_deploy.export(source, tmp_path / "bundle", size=32, precision="int8", min_sqnr=0)
+    with monkeypatch.context() as patch:
+        patch.setattr("swin_deploy.parity.block_check.check_blocks", lambda *arguments: [])
+        bundle = swin_deploy.export(source, tmp_path / "bundle", size=32, precision="int8", min_sqnr=-20)
     report = swin_deploy.verify(bundle, layers=True, min_sqnr=20)
     assert report.first_divergence == "stage2.block1"
     assert "standard operators" in report.notes[-1]
@@ -131,7 +132,7 @@ def test_only_a_failed_gate_exits_with_1(error, status, bundles, tmp_path, cli, 
         raise error
 
     cli("verify", bundles().path, "--junit", tmp_path / "out.xml")
-    monkeypatch.setattr("swin_deploy.parity.gate.compare_with_samples", stop)
+    monkeypatch.setattr("swin_deploy.parity.verify.compare_with_samples", stop)
     cli("verify", bundles().path, "--junit", tmp_path / "out.xml", status=status)
     assert ElementTree.parse(tmp_path / "out.xml").find("*/*/failure") is not None
 

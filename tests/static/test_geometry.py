@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.errors import InputError
-from swin_deploy.exporters.layers import FloatLayers
+from swin_deploy.exporters.writer import Style
 from swin_deploy.static.geometry import Windows, stem_grid
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.measures import sqnr
@@ -33,7 +33,7 @@ def test_the_rewrite_equals_the_paper(version, dialect, size, window, built_for,
     stages = tuple(replace(stage, window=window) for stage in base.spec.stages)
     checkpoint = replace(base, spec=replace(base.spec, dialect=DIALECTS[dialect], stages=stages, built_for=built_for))
     try:
-        graph = graph_of(checkpoint, size, "features", lambda static: FloatLayers(static, lowering))
+        graph = graph_of(checkpoint, size, "features", Style(lowering=lowering))
     except InputError:
         assert DIALECTS[dialect].ragged == "error" or DIALECTS[dialect].small_map == "unshift-both"
         assume(False)

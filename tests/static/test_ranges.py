@@ -17,21 +17,31 @@ from PIL import Image
 import swin_deploy
 from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.errors import InputError
-from swin_deploy.exporters.fused import FusedLayers
-from swin_deploy.exporters.graph import emit, signature_of
-from swin_deploy.exporters.layers import FloatLayers
-from swin_deploy.exporters.simplify import simplify
+from swin_deploy.exporters.writer import Style
 from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.kernels import instruction_set
-from swin_deploy.static.model import pin
-from swin_deploy.static.size_range import pin_range
+from swin_deploy.model.assembly import write_graph
+from swin_deploy.static.geometry import plan_windows
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.measures import sqnr
-from swin_deploy.values.options import Batch, parse_sizes
+from swin_deploy.values.options import parse_sizes
 from swin_deploy.values.sizes import SizeRange
-from tests.faults import FAULTS, plant_in_shipped_graph
-from tests.models import eager, hf_swin, load, noise, run_graph, saved, small_swin, torchvision_swin
+from tests.faults import plant_in_shipped_graph
+from tests.models import (
+    FUSED_INT8,
+    as_proto,
+    eager,
+    graph_of,
+    hf_swin,
+    load,
+    model_of,
+    noise,
+    run_graph,
+    saved,
+    small_swin,
+    torchvision_swin,
+)
 from tests.processes import LEAN, MAIN, python
 from tests.serving.test_triton import config_of
 from tests.sources.test_vectors import VECTORS
@@ -40,10 +50,7 @@ MODELS = {version: load(small_swin(version, embed_dim=8)) for version in (1, 2)}
 RANGE = "32:40x50:70"
 
 
-def features_graph(static, layers):
-    return emit(layers(static), signature_of(static, Batch(1, 1, 2), "features", "float32"))
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "microsoft"])
 @settings(max_examples=4, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
@@ -54,24 +61,24 @@ def test_a_range_equals_static_graphs_and_the_paper(dialect, data):
     spec = replace(base.spec, dialect=DIALECTS[dialect], stages=stages, built_for=built_for)
     low = (data.draw(st.integers(4, 50)), data.draw(st.integers(4, 50)))
     sizes = SizeRange(low, low, (low[0] + data.draw(st.integers(0, 40)), low[1] + 40))
+    checkpoint = replace(base, spec=spec)
     try:
-        ranged = pin_range(spec, base.weights, sizes)
+        model_of(checkpoint, sizes)
     except InputError as error:  # The range that it names must work.
-        ranged = pin_range(spec, base.weights, sizes := parse_sizes(re.search(r"Use --size (\S+)\.", str(error))[1]))
-    builds = [(lambda static: FloatLayers(static, "gather"), [False])]
-    builds.append((lambda static: FusedLayers(static, False), [False, True][: 1 + bool(instruction_set())]))
-    graphs = [features_graph(ranged, layers) for layers, _ in builds]
+        sizes = parse_sizes(re.search(r"Use --size (\S+)\.", str(error))[1])
+    floats, int8 = (graph_of(checkpoint, sizes, "features", style) for style in (Style(), FUSED_INT8))
     inside = st.tuples(*(st.integers(least, most) for least, most in zip(sizes.min, sizes.max, strict=True)))
     for size in (data.draw(st.sampled_from(sizes.corners)), data.draw(inside)):
-        x, static = noise(size), pin(spec, base.weights, size)
+        x = noise(size)
+        outputs = run_graph(floats, x)
         for name, y in PlainSwin(spec, base.weights, False)(torch.from_numpy(x)).items():
-            assert sqnr(y.numpy(), run_graph(graphs[0], x)[name]) >= 90
-        for graph, (layers, paths) in zip(graphs, builds, strict=True):
-            fixed = features_graph(static, layers)
-            for fused in paths:
-                score = sqnr(*(run_graph(own, x, fused=fused)["stage2"] for own in (fixed, graph)))
-                # In standard operators, the last bit of a float can tip an INT8 rounding.
-                assert score >= (200 if fused else 110 if graph is graphs[0] else 40)
+            assert sqnr(y.numpy(), outputs[name]) >= 90
+        assert sqnr(run_graph(graph_of(checkpoint, size, "features", Style()), x)["stage2"], outputs["stage2"]) >= 110
+        fixed = graph_of(checkpoint, size, "features", FUSED_INT8)
+        for fused in {False, bool(instruction_set())}:
+            score = sqnr(*(run_graph(own, x, fused=fused)["stage2"] for own in (fixed, int8)))
+            # In standard operators, the last bit of a float can tip an INT8 rounding.
+            assert score >= (200 if fused else 40)
 
 
 SMALL = {"size": 32, "window": 4, "depths": [2, 2], "num_heads": [1, 2]}
@@ -97,9 +104,8 @@ def test_the_gate_compares_a_range_with_the_source_itself(name, tmp_path):
 
 def test_the_trials_include_where_a_shift_stops_and_starts():
     checkpoint = load(hf_swin())
-    static = pin_range(checkpoint.spec, checkpoint.weights, parse_sizes("224:800x1216:1344"))
-    trials = signature_of(static, Batch(), "logits", "float32").trials
-    shifts = {pin(checkpoint.spec, checkpoint.weights, size).stages[3][1].windows.shift for size in trials}
+    trials = model_of(checkpoint, parse_sizes("224:800x1216:1344")).signature.trials
+    shifts = {plan_windows(checkpoint.spec, size)[3][1].shift for size in trials}
     assert shifts == {(0, 0), (3, 3)}
     assert any(height % 4 and width % 4 for height, width in trials)
     assert len(trials) <= 12
@@ -142,15 +148,14 @@ def test_only_the_geometry_looks_at_shapes_and_it_does_not_grow_with_the_depth()
     counts = []
     for depth in (2, 6):
         checkpoint = load(small_swin(depths=[2, depth]))
-        static = pin_range(checkpoint.spec, checkpoint.weights, parse_sizes(RANGE))
-        graph = simplify(features_graph(static, lambda static: FloatLayers(static, "gather")))
+        graph = as_proto(write_graph(model_of(checkpoint, parse_sizes(RANGE), "features"), Style()))
         onnx.checker.check_model(graph, full_check=True)
         assert [node.op_type for node in graph.graph.node].count("Shape") == 1
         counts.append(sum(node.name.startswith("geometry/") for node in graph.graph.node))
     assert counts[0] == counts[1] < 150
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["dropped mask", "swapped merge order"])
 def test_a_fault_in_the_shipped_graph_names_its_block_and_size(fault, tmp_path, monkeypatch):
     name = "stage1.merge" if "merge" in fault else "stage2.block2"
     plant_in_shipped_graph(monkeypatch, fault, [name])

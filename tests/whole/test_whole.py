@@ -10,7 +10,7 @@ from torch import nn
 
 import swin_deploy
 from swin_deploy import GateError, InputError
-from swin_deploy.eager.network import call
+from swin_deploy.eager.module import call
 from swin_deploy.gpu.flavours import installed_flavours
 from swin_deploy.kernels import instruction_set
 from tests import networks
@@ -276,3 +276,17 @@ def test_triton_is_offered_no_scalar(tmp_path, cli):
     bundle = export(seeded(lambda: Finishing(lambda y: {"scores": y, "mean": y.mean()})), tmp_path)
     assert "will not return mean" in cli("triton", bundle.path, "--output", tmp_path / "models").stderr
     assert '"mean"' not in (tmp_path / "models/swin/config.pbtxt").read_text()
+
+
+@pytest.mark.slow
+def test_a_torchvision_detector_is_guarded_where_its_own_code_counts_proposals(tmp_path):
+    model = seeded(networks.faster_rcnn)
+    bundle = export(model, tmp_path, size=64, mean=0, std=1)
+    assert bundle.manifest.signature.ports["output_0_boxes"].shape == (None, 4)
+    assert worst(bundle, model, (64, 64)) > 80
+
+
+@pytest.mark.slow
+def test_an_output_that_follows_the_prompt_more_than_the_image_passes_in_fp16(tmp_path):
+    bundle = export(seeded(networks.grounding_dino), tmp_path, size=128, example_inputs=PROMPT, precision="fp16")
+    assert swin_deploy.verify(bundle).passed

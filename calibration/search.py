@@ -1,0 +1,105 @@
+"""The search for the precision plan: the fewest layers to keep out of INT8 for the model to meet a limit."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Callable, Sequence
+
+from swin_deploy.calibration.rounding import BundleRounding
+from swin_deploy.calibration.scales import LayerScales
+from swin_deploy.calibration.simulate import Simulation
+from swin_deploy.errors import GateError
+from swin_deploy.images.feed import Feed
+from swin_deploy.support.progress import log
+from swin_deploy.values.measures import Tally
+from swin_deploy.values.plan import LayerPlan
+from swin_deploy.values.spec import Array, Arrays
+
+# Room for other images than those that were measured.
+_MARGIN_DB = 5
+_SHARP_IMAGES = 8
+
+
+def fewest_wide_layers(
+    model: Simulation,
+    images: Feed,
+    groups: Sequence[Sequence[str]],
+    run: Callable[[Array, list[str]], Arrays],
+    min_sqnr: float,
+) -> tuple[list[str], float]:
+    """The layers of the fewest leading `groups` that reach `min_sqnr`, or else of all, and the SQNR then.
+
+    run(image, wide) simulates the model with the layers in `wide` kept out of INT8.
+    """
+    references = [model.run(image.eager_input, {}) for image in images.singles("Reference")]
+
+    def leading(count: int) -> list[str]:
+        return [name for group in groups[:count] for name in group]
+
+    @functools.cache
+    def sqnr_with(count: int) -> float:
+        tally = Tally()
+        wide = leading(count)
+        for image, reference in zip(images.singles("Simulating"), references, strict=True):
+            rows = len(next(iter(reference.values())))
+            tally.add(image.names * rows, reference, run(image.eager_input, wide))
+        log.info("  %d of %d layers in INT8: %.1f dB", len(model.layers) - len(wide), len(model.layers), tally.sqnr)
+        return tally.sqnr
+
+    # The answer is usually small, so double up to it before bisecting.
+    low = 0
+    high = 0
+    while sqnr_with(high) < min_sqnr:
+        if high == len(groups):
+            return leading(high), sqnr_with(high)
+        low = high + 1
+        high = min(2 * high + 2, len(groups))
+    count = bisect.bisect_left(range(high), True, lo=low, key=lambda count: sqnr_with(count) >= min_sqnr)
+    return leading(count), sqnr_with(count)
+
+
+def choose_fallback(
+    model: Simulation, held_out: Feed, layers: dict[str, LayerScales], min_sqnr: float
+) -> tuple[list[str], float]:
+    """With calibrated scales: widen the layers one by one, in the order of their measured sensitivity."""
+    ranking = sorted(layers, key=lambda name: -layers[name].sensitivity)
+    quantised = {name: model.quantised(name, scales) for name, scales in layers.items()}
+
+    def run(image: Array, wide: list[str]) -> Arrays:
+        return model.run(image, {name: layer for name, layer in quantised.items() if name not in wide})
+
+    wide, sqnr = fewest_wide_layers(model, held_out, [[name] for name in ranking[:-1]], run, min_sqnr)
+    if sqnr < min_sqnr:
+        raise GateError(
+            f"Even one INT8 layer gives {sqnr:.1f} dB, below {min_sqnr:g}. "
+            "Lower --calibration-sqnr, or use --precision fp16."
+        )
+    return wide, sqnr
+
+
+def magnifies_errors(model: Simulation) -> bool:
+    return any(step.magnifies_errors for part in model.parts for step in part.steps)
+
+
+def choose_wide_steps(model: Simulation, images: Feed, min_sqnr: float) -> list[str]:
+    """With dynamic scales: widen the steps that magnify errors, and then those before them, a third at a time.
+
+    V2 multiplies each cosine by a learned scale of up to 100. Attention then nearly picks one key, and magnifies the
+    rounding of every step before it. The earliest steps go first, as their errors are magnified most often.
+    """
+    steps = [step for part in model.parts for step in part.steps if step.layers]
+    sharp = [step for step in steps if step.magnifies_errors]
+    before = steps[: steps.index(sharp[-1])]
+    thirds = (before[len(before) * i // 3 : len(before) * (i + 1) // 3] for i in range(3))
+    groups = [sharp, *([step for step in third if not step.magnifies_errors] for third in thirds)]
+    plan: LayerPlan = {}
+    rounding = BundleRounding(plan)
+
+    def run(image: Array, wide: list[str]) -> Arrays:
+        plan.update({name: "fp16" if name in wide else "int8" for name in model.layers})
+        return model.run_with(image, rounding)
+
+    names = [[layer.name for step in group for layer in step.layers] for group in groups]
+    wide, _ = fewest_wide_layers(model, images.spread(_SHARP_IMAGES), names, run, min_sqnr + _MARGIN_DB)
+    return wide

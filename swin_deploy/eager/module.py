@@ -1,0 +1,173 @@
+"""Calling a whole model's own forward pass, with its inputs filled in and its outputs named."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swin_deploy.eager.borrowing import Borrowed
+from swin_deploy.eager.code_lines import failing_line
+from swin_deploy.errors import InputError, SwinDeployError, first_line
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
+
+Tensors = dict[str, Tensor]
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")
+
+
+@dataclasses.dataclass(frozen=True)
+class SubmoduleCall:
+    """One intercepted call. The second call of `a.b` in one pass has the `path` `a.b` and the `name` `a.b#2`."""
+
+    name: str
+    path: str
+    module: nn.Module
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    def run(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+    def run_with(self, old: Tensor, new: Tensor) -> Any:
+        """Run it with one argument replaced."""
+        args = [new if value is old else value for value in self.args]
+        kwargs = {key: new if value is old else value for key, value in self.kwargs.items()}
+        return self.forward(*args, **kwargs)
+
+
+def intercept(module: nn.Module, paths: Iterable[str], handler: Callable[[SubmoduleCall], Any]) -> None:
+    """Have the handler run in place of these submodules' forward passes. The module must be a lent one."""
+    counts = Counter[str]()
+
+    def forward(path: str, part: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        counts[path] += 1
+        name = path or "model"
+        if counts[path] > 1:
+            name += f"#{counts[path]}"
+        return handler(SubmoduleCall(name, path, part, own, args, kwargs))
+
+    for path in paths:
+        part = module.get_submodule(path)
+        part.forward = functools.partial(forward, path, part, part.forward)
+    module.register_forward_pre_hook(lambda *_: counts.clear())
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardPass:
+    """A borrowed module, with the arguments that it takes besides the image."""
+
+    borrowed: Borrowed
+    signature: Signature
+    examples: Arrays
+    constants: dict[str, Any]
+
+    def inputs(self, pixel_values: Array) -> Tensors:
+        """New tensors of the image and of the examples, which the model may write into."""
+        arrays = {INPUT_NAME: pixel_values, **self.signature.repeated(self.examples, len(pixel_values))}
+        return {name: torch.tensor(array) for name, array in arrays.items()}
+
+    def call(self, module: nn.Module, inputs: Tensors) -> Tensors:
+        return call(module, inputs, self.constants)
+
+    def run(self, pixel_values: Array) -> Tensors:
+        """The outputs of a plain run. They are copies, as a model may return a tensor that it keeps."""
+        with self.borrowed.lent() as module, torch.no_grad():
+            try:
+                return {name: y.clone() for name, y in self.call(module, self.inputs(pixel_values)).items()}
+            except SwinDeployError:
+                raise
+            except Exception as error:
+                raise _failure(error, pixel_values.shape) from error
+
+    @contextmanager
+    def observed(self, pixel_values: Array) -> Iterator[nn.Module]:
+        """Lend the module for runs with our hooks. If one fails, a plain run shows whether the hooks were why."""
+        try:
+            with self.borrowed.lent() as module, torch.no_grad():
+                yield module
+        except SwinDeployError:
+            raise
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise _failure(error, pixel_values.shape) from error
+            self.run(pixel_values)
+            raise InputError(
+                f"The model runs by itself, but fails{_where(error)} when export observes it or calls it again "
+                f"({type(error).__name__}: {first_line(error)}). Change that step, or export a module without it."
+            ) from error
+
+
+def call(module: nn.Module, inputs: Tensors, constants: dict[str, Any]) -> Tensors:
+    """The named outputs. The image is passed as the argument `pixel_values`, or else as the first."""
+    keywords = inputs | constants
+    positional = [] if _takes_pixel_values(module) else [keywords.pop(INPUT_NAME)]
+    named = list(_flattened(module(*positional, **keywords), ""))
+    if not named:
+        raise InputError("The model returns no tensor. Return tensors: alone, or in tuples, dicts or dataclasses.")
+    if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
+        raise InputError(f"Two of the model's outputs would be named {twice[0]}. Rename one.")
+    return dict(named)
+
+
+def _takes_pixel_values(module: Any) -> bool:
+    if hasattr(module, "get_base_model"):  # peft's wrapper hands its arguments on.
+        module = module.get_base_model()
+    return INPUT_NAME in inspect.signature(module.forward).parameters
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _where(error: Exception) -> str:
+    return f" at {line}" if (line := failing_line(error)) else ""
+
+
+def _failure(error: Exception, shape: tuple[int, ...]) -> InputError:
+    rows, _, height, width = shape
+    given = f"a batch of {rows} at {height}x{width}"
+    if _is_out_of_memory(error):
+        return InputError(f"PyTorch ran out of memory on {given}. Use a smaller --batch or --size.")
+    return InputError(
+        f"The model's forward pass fails{_where(error)} on {given} ({type(error).__name__}: {first_line(error)}). "
+        "Choose a --size and --batch that it runs, and give any other inputs with --example-inputs."
+    )
+
+
+def _flattened(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+    if result is None:
+        return
+    if isinstance(result, Tensor):
+        yield name or "output", result
+        return
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(result, Mapping):
+        items = result.items()
+    elif dataclasses.is_dataclass(result):
+        items = ((field.name, getattr(result, field.name)) for field in dataclasses.fields(result))
+    elif hasattr(result, "_fields"):
+        items = zip(result._fields, result, strict=True)
+    elif isinstance(result, (tuple, list)):
+        items = enumerate(result)
+        name = name or "output"
+    else:
+        raise InputError(
+            f"The model's {name or 'output'} is a {type(result).__name__}, and a graph gives only tensors. "
+            "Export a module that returns tensors."
+        )
+    for key, value in items:
+        yield from _flattened(value, f"{name}_{key}" if name else str(key))

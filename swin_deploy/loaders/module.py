@@ -1,0 +1,224 @@
+"""The loader for a whole model: from a user's module to a `Model`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from swin_deploy.bundle.manifest import Source
+from swin_deploy.bundle.provenance import find_again, portable_name, remember_source
+from swin_deploy.bundle.samples import read_examples
+from swin_deploy.bundle.store import Bundle
+from swin_deploy.eager.borrowing import Borrowed
+from swin_deploy.eager.module import ForwardPass
+from swin_deploy.eager.module_reference import ModuleReference, TimedModuleReference
+from swin_deploy.errors import InputError
+from swin_deploy.model.memory import Footprint
+from swin_deploy.model.model import Model, Reference, result_names
+from swin_deploy.model.placeholders import placeholders
+from swin_deploy.parts.kinds.block import Block
+from swin_deploy.sources.modules import load_module, weight_hashes, with_examples
+from swin_deploy.support.progress import log, step
+from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable
+from swin_deploy.tracing.extra_inputs import with_input_ports
+from swin_deploy.tracing.framing import Framed, framed, input_name
+from swin_deploy.tracing.peak_memory import peak_bytes
+from swin_deploy.tracing.surroundings import TracedSurroundings
+from swin_deploy.tracing.survey import Survey, survey
+from swin_deploy.tracing.trace import trace
+from swin_deploy.tracing.trial_images import TrialImages
+from swin_deploy.values.guesses import topic_of
+from swin_deploy.values.loaded_module import LoadedModule
+from swin_deploy.values.options import GraphOptions, Overrides
+from swin_deploy.values.recipes import Recipe
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.sizes import SizeRange
+from swin_deploy.values.spec import Size
+from swin_deploy.values.whole_model import Whole
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """A module that has been run, and not yet traced."""
+
+    loaded: LoadedModule
+    forward: ForwardPass
+    survey: Survey
+    footprint: Footprint
+
+    @property
+    def images(self) -> TrialImages:
+        return TrialImages(self.loaded.channels, self.loaded.preprocessing)
+
+
+def load_whole_model(source: object, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
+    surveyed = survey_module(source, options, overrides)
+    loaded = surveyed.loaded
+    summary = Whole(surveyed.survey.found).summary
+    for line in (*(f"Assuming: {guess}" for guess in loaded.guesses), *summary):
+        log.info("  %s", line)
+    with step("Tracing the rest"):
+        graph = _traced(surveyed, options.opset, recipe)
+    model = _model(surveyed, graph)
+    if recipe.int8 and not any(isinstance(part, Block) for part in model.parts):
+        raise InputError(
+            f"No Swin block was replaced, so INT8 has nothing to quantise. {' '.join(summary[1:])} "
+            "Use --precision fp16 or fp32."
+        )
+    if loaded.kind == "path":
+        remember_source(model.source, loaded.name)
+    return model
+
+
+def survey_module(source: object, options: GraphOptions, overrides: Overrides) -> Surveyed:
+    """Load a module and run it. One that cannot fit in memory, or that no graph could equal, is refused."""
+    with step("Loading the model"):
+        loaded = load_module(source, overrides, run_code=True, ranged=isinstance(options.size, SizeRange))
+        loaded = with_examples(loaded, options.example_inputs)
+    signature = Signature.without_outputs(
+        options.input_type, loaded.channels, options.size or loaded.size, options.batch
+    )
+    signature = replace(signature, mixes_images=options.mixes_images and options.batch.max > 1)
+    forward = ForwardPass(Borrowed(loaded.module), signature, loaded.examples, loaded.constants)
+    images = TrialImages(loaded.channels, loaded.preprocessing)
+
+    with step("Running it, to find the blocks that ours reproduce"):
+        _footprint(loaded, images.bytes_of_one(signature.largest_size)).check(signature.batch.min)
+        forward, guesses = with_input_ports(forward, images, options.per_image_inputs)
+        footprint = _measured_footprint(loaded, forward, images)
+        footprint.check(signature.batch.min)
+        loaded = replace(loaded, guesses=(*loaded.guesses, *guesses))
+        check_repeatable(_as_given(loaded, forward), images)
+        found = survey(forward, images)
+        if not any(part.kind == Block.kind for part in found.found):
+            raise InputError(f"{loaded.name} runs no Swin block. Give a model that has one.")
+        forward = replace(forward, signature=found.signature)
+        if signature.batch.max > 1 and not signature.mixes_images:
+            check_images_are_independent(_as_given(loaded, forward), images)
+
+    scores = found.signature.outputs.get("logits") or found.signature.outputs.get("output") or ()
+    if overrides.labels and scores[:1] != (len(loaded.labels),):
+        raise InputError(f"There are {len(loaded.labels)} labels, and no logits or lone output with as many classes.")
+    return Surveyed(loaded, forward, found, footprint)
+
+
+def reopen_whole_model(bundle: Bundle, source: object) -> Model:
+    """The module that a bundle was exported from, with the bundle's example inputs and preprocessing."""
+    manifest = bundle.manifest
+    assert manifest.whole
+
+    def load(place: object, revision: str | None, base: str | None) -> LoadedModule | None:
+        overrides = Overrides.take({"mean": 0.5, "std": 0.5, "revision": revision})
+        loaded = load_module(place, overrides, run_code=source is not None)
+        return loaded if manifest.source.sha256 in weight_hashes(loaded.module) else None
+
+    loaded = replace(
+        find_again(manifest.source, source, load),
+        preprocessing=manifest.preprocessing,
+        channels=manifest.signature.channels,
+        examples=read_examples(bundle),
+        constants=manifest.whole.constants,
+    )
+    forward = ForwardPass(Borrowed(loaded.module), manifest.signature, loaded.examples, loaded.constants)
+    images = TrialImages(loaded.channels, loaded.preprocessing)
+    found = survey(forward, images)
+    replaced = {part.name for part in manifest.whole.parts if part.values}
+    found = replace(found, parts={name: part for name, part in found.parts.items() if name in replaced})
+    return _model(Surveyed(loaded, forward, found, _measured_footprint(loaded, forward, images)), None)
+
+
+def _as_given(loaded: LoadedModule, forward: ForwardPass) -> ForwardPass:
+    """The forward pass of the user's very module, where the one that we trace is a copy with merged adapters."""
+    return forward if loaded.original is loaded.module else replace(forward, borrowed=Borrowed(loaded.original))
+
+
+def _footprint(loaded: LoadedModule, eager_peak: float) -> Footprint:
+    return Footprint.of((), sum(4 * parameter.numel() for parameter in loaded.module.parameters()), eager_peak)
+
+
+def _measured_footprint(loaded: LoadedModule, forward: ForwardPass, images: TrialImages) -> Footprint:
+    signature = forward.signature
+    most = _footprint(loaded, 0).largest_eager_peak(signature.batch.min)
+    return _footprint(loaded, peak_bytes(forward, images, signature.largest_size, most))
+
+
+def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
+    signature = surveyed.survey.signature
+    traced = trace(surveyed.forward, surveyed.survey, surveyed.images, opset)
+    if traced.model.opset_imports[""] != opset:
+        log.warning("The model has an operator that needs opset %d.", traced.model.opset_imports[""])
+    echoes = signature.outputs.keys() & signature.inputs.keys() if recipe.has_engine else set()
+    if echoes:
+        log.warning("TensorRT cannot return an input under its own name, so %s is left out.", ", ".join(sorted(echoes)))
+    graph = framed(traced, signature, surveyed.loaded.preprocessing, echoes)
+    if recipe.has_engine and graph.ragged:
+        raise InputError(f"The shape of {graph.ragged[0]} depends on the image's content. Use --backend onnxruntime.")
+    return graph
+
+
+def _model(surveyed: Surveyed, graph: Framed | None) -> Model:
+    loaded = surveyed.loaded
+    found = surveyed.survey
+    forward = replace(surveyed.forward, signature=graph.signature) if graph else surveyed.forward
+    signature = forward.signature
+    # A part that no output needs has no placeholder.
+    parts = {name: part for name, part in found.parts.items() if not graph or name in placeholders(graph.model.graph)}
+    surroundings = TracedSurroundings(forward, parts, found.sites, graph.model if graph else None)
+    values = {name: (input_name(name), *result_names(part, surroundings)) for name, part in parts.items()}
+    selections = graph.selections if graph else ()
+    sha256, parameters_alone = weight_hashes(loaded.module)
+
+    def make_reference(size: Size | None, device: str) -> Reference:
+        name = type(loaded.original).__name__
+        if loaded.kind in ("live", "function"):
+            name = f"the live {name}"
+        if size:
+            return TimedModuleReference(name, _as_given(loaded, forward), device)
+        return ModuleReference(name, _as_given(loaded, forward))
+
+    notes = [f"transformers has no place for {len(loaded.left_out)} of the tensors."] if loaded.left_out else []
+    found_parts = tuple(replace(part, values=values.get(part.name, ())) for part in found.found)
+    return Model(
+        parts=tuple(parts.values()),
+        surroundings=surroundings,
+        signature=signature,
+        make_reference=make_reference,
+        source=_describe(loaded, found, sha256),
+        preprocessing=loaded.preprocessing,
+        labels=loaded.labels,
+        task=loaded.task,
+        footprint=surveyed.footprint,
+        calibration_subject={
+            "model": sha256,
+            "size": list(signature.size),
+            "outputs": list(found.parts),
+            "normalisation": [list(loaded.preprocessing.mean), list(loaded.preprocessing.std)],
+        },
+        mismatch_advice=_mismatch_advice,
+        examples=loaded.examples,
+        transform=loaded.transform,
+        notes=tuple(notes),
+        whole=Whole(found_parts, selections, loaded.constants),
+        earlier_hashes=(parameters_alone,),
+    )
+
+
+def _describe(loaded: LoadedModule, found: Survey, sha256: str) -> Source:
+    first_block = next((part for part in found.parts.values() if isinstance(part, Block)), None)
+    return Source(
+        name=portable_name(loaded.name, loaded.kind),
+        sha256=sha256,
+        version=2 if first_block and first_block.rules.cosine else 1,
+        overrides={"dialect": "its own code"},
+        guesses=loaded.guesses,
+        left_out=loaded.left_out,
+        kind=loaded.kind,
+        revision=loaded.revision,
+        topics=tuple(map(topic_of, loaded.guesses)),
+    )
+
+
+def _mismatch_advice(reference: Reference) -> str:
+    return (
+        "The traced nodes compute something else than your module does. An operator may differ between PyTorch and "
+        "ONNX Runtime, or the module may take another path when it is traced or on these images."
+    )

@@ -1,0 +1,161 @@
+"""The block check: every step of every part, on each CPU path, against the same step in PyTorch.
+
+PyTorch is given the graph's own input to the step, so no error of an earlier step counts against it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from swin_deploy.bundle.store import MODEL, Bundle
+from swin_deploy.calibration.rounding import BundleRounding
+from swin_deploy.calibration.scales import LayerScales
+from swin_deploy.exporters.probes import probe_name, probed
+from swin_deploy.images.feed import Feed, ImageBatch
+from swin_deploy.kernels import DOMAIN
+from swin_deploy.model.model import Model
+from swin_deploy.parity.compare import run_batch
+from swin_deploy.parity.stored_plan import plan_of
+from swin_deploy.parity.window_scores import Score, block_stages, output_limit, score_step
+from swin_deploy.parts.base import EXACT, Part
+from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.values.measures import comparable, decibels, energies
+from swin_deploy.values.options import Batch
+from swin_deploy.values.plan import PlannedPart, layer_plan
+from swin_deploy.values.recipes import Recipe, Route
+from swin_deploy.values.results import StageResult
+from swin_deploy.values.signature import Signature, repeat_rows
+from swin_deploy.values.sizes import size_text
+from swin_deploy.values.spec import Arrays, Size
+
+_USUAL_SIZE_TRIALS = 16
+
+
+def check_blocks(bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None) -> list[StageResult]:
+    """`scales` are those of the calibrated layers, or None if the bundle stores none."""
+    recipe = bundle.manifest.recipe
+    obstacle = None
+    if recipe.calibrated and scales is None:
+        obstacle = "this bundle does not store its scales; export it again"
+    elif not (model.parts or bundle.manifest.plan):
+        obstacle = "no block was replaced, so all the nodes are traced"
+    return block_stages(recipe, obstacle, partial(_score, bundle, model, scales or {}))
+
+
+def block_sizes(signature: Signature) -> list[Size]:
+    """The corners of a range that are larger than OPT cost most, and are left to the check of the outputs."""
+    corners = signature.sizes.corners if signature.sizes else ()
+    large = [size for size in corners if math.prod(size) > math.prod(signature.size)]
+    return [size for size in signature.trials or [signature.size] if size not in large]
+
+
+def _score(
+    bundle: Bundle, model: Model, scales: dict[str, LayerScales], routes: Sequence[Route]
+) -> dict[Route, list[Score]]:
+    manifest = bundle.manifest
+    graph = ir.load(bundle.path / MODEL)
+    plan = {part.name: part for part in plan_of(manifest, model, graph.graph, scales)}
+    if unmatched := plan.keys() - {part.name for part in model.parts}:
+        wrong = [
+            Score(name, "", "the whole map, as your module computes something else", -200, 0) for name in unmatched
+        ]
+        return dict.fromkeys(routes, wrong)
+    fused = {str(node.outputs[0].name) for node in graph.graph if node.domain == DOMAIN}
+    names = [name for part in plan.values() for name in (part.input, *part.results) if name]
+    with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
+    del graph
+    rounding = BundleRounding(layer_plan(plan.values()), manifest.recipe.half, scales)
+
+    # The image is synthetic even where there are real ones, since a blank border would hide a dropped mask.
+    # It comes last in its batch, which is where a wrong stride between images would show.
+    rows = max(min(manifest.signature.batch.max, 2), manifest.signature.least_rows)
+    signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
+    scores: dict[Route, list[Score]] = {}
+    for route in routes:
+        kernels = route == "kernels"
+        with OnnxRuntimeRunner(bundle.taking(signature), model=with_probes, kernels=kernels, spin=False) as runner:
+            if kernels and not runner.kernels:
+                continue
+            for size in block_sizes(signature):
+                images = next(Feed.of(None, signature.at(size), manifest.preprocessing).batches("Blocks"))
+                follower = _Follower(model, plan, manifest.recipe, run_batch(runner, images))
+                at = f" at {size_text(size)}" if signature.sizes else ""
+                for score in follower.scores(images, rounding, fused, runner.kernels):
+                    scores.setdefault(route, []).append(replace(score, place=score.place + at))
+    return scores
+
+
+def graph_input(planned: PlannedPart, part: Part, tensors: Arrays, eager: Tensor) -> Tensor:
+    """The map that a graph gave a part. Where the graph does not name that, it equals PyTorch's `eager`."""
+    if not planned.input:
+        return eager
+    x = torch.from_numpy(tensors[probe_name(planned.input)])
+    return x.permute(0, 2, 3, 1) if part.graph_input == "planes" else x.reshape(eager.shape)
+
+
+class _Follower:
+    """Runs the model in PyTorch, and hands on the graph's result in place of each part's."""
+
+    def __init__(self, model: Model, plan: dict[str, PlannedPart], recipe: Recipe, tensors: Arrays) -> None:
+        self._model = model
+        self._plan = plan
+        self._recipe = recipe
+        self._tensors = tensors
+
+    @torch.no_grad()
+    def scores(self, images: ImageBatch, rounding: BundleRounding, fused: set[str], kernels: str | None) -> list[Score]:
+        """`fused` names the results of fused nodes, which run in these `kernels` if there are any."""
+        scores = []
+
+        def compute(part: Part, x: Tensor) -> Tensor:
+            planned = self._plan[part.name]
+            x = graph_input(planned, part, self._tensors, x)
+            windows = part.checked_windows((x.shape[1], x.shape[2]))
+            for step, name in zip(part.steps, planned.results, strict=True):
+                given = x[-1:]
+                wanted = part.compute_step(step, given, EXACT)
+                rounded = wanted
+                if not rounding.is_exact(step.layers):
+                    rounded = part.compute_step(step, given, rounding.in_kernels(kernels if name in fused else None))
+                x = torch.from_numpy(self._tensors.pop(probe_name(name))).reshape(len(x), *wanted.shape[1:])
+                scores.append(score_step(part.name, step, windows, self._recipe, given, wanted, rounded, x[-1:]))
+            return x
+
+        rows = max(len(images.names), self._model.signature.least_rows)
+        image = torch.from_numpy(repeat_rows(images.eager_input, rows))
+        outputs = self._model.surroundings.run(image, compute)
+        if self._model.surroundings.shallow or not self._recipe.half:
+            scores += self._output_scores(image, outputs)
+        return scores
+
+    def _output_scores(self, image: Tensor, outputs: dict[str, Tensor]) -> list[Score]:
+        """The nodes around the parts, given the parts' results. The parts' rounding cannot hide a fault in them."""
+        limit = output_limit(self._recipe)
+        scores = []
+        for name, output in outputs.items():
+            if self._model.signature.port(name).after_choice:
+                continue
+            pair = comparable(output.numpy()[None], self._tensors[name][None])
+            signal, error = energies(*pair)[0]
+            if decibels(signal, error) < limit and output.numel() <= 4 * len(image):
+                signal = max(signal, self._usual_energy(image, name))
+            scores.append(Score(name, "output", "all", decibels(signal, error), limit))
+        return scores
+
+    def _usual_energy(self, image: Tensor, name: str) -> float:
+        """An output of a few values may be near zero by chance, so take its size when the parts give random tokens."""
+        generator = torch.Generator().manual_seed(0)
+
+        def anything(part: Part, x: Tensor) -> Tensor:
+            token = torch.randn(len(x), 1, 1, part.widths[1], generator=generator)
+            return token.expand(-1, *part.grid_after(x.shape[1:3]), -1)
+
+        trials = (self._model.surroundings.run(image, anything)[name] for _ in range(_USUAL_SIZE_TRIALS))
+        return sum(float(output.double().square().sum()) for output in trials) / _USUAL_SIZE_TRIALS

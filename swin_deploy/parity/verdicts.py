@@ -1,0 +1,89 @@
+"""From a tally to a verdict."""
+
+from __future__ import annotations
+
+from swin_deploy.parity.paths import Candidate
+from swin_deploy.values.measures import Tally
+from swin_deploy.values.results import StageResult
+
+# One image may fall this far below the limit on all of them together.
+IMAGE_ALLOWANCE_DB = 15.0
+# What varies between images is only a part of an output, so its limit is this much lower, and at most the second.
+_VARIATION_ALLOWANCE_DB = 9.0
+_HIGHEST_VARIATION_LIMIT_DB = 20.0
+_WORST_IMAGES = 8
+
+
+def not_run(candidate: Candidate, reason: str, name: str | None = None) -> StageResult:
+    return StageResult(name or candidate.name, "not run", reason, check=candidate.check, path=candidate.route)
+
+
+def judge(candidate: Candidate, tally: Tally, truth: list[int] | None = None) -> list[StageResult]:
+    """The candidate's stage. Outputs of which nothing was seen get a second one, which is "not run"."""
+    if isinstance(candidate.runner, str):
+        return [not_run(candidate, candidate.runner)]
+    outputs = {name: sqnr for name, sqnr in tally.outputs.items() if name not in tally.unseen}
+    stages = [_stage(candidate, tally, outputs, truth)] if outputs else []
+    if tally.unseen:
+        names = ", ".join(tally.unseen)
+        reason = (
+            f"{names}: empty or zero on every image, so not checked. "
+            "Give images on which it is not, with --check-data for export or --data for verify"
+        )
+        stages.append(not_run(candidate, reason, f"{candidate.name}, {names}"))
+    return stages
+
+
+def variation_limit(min_sqnr: float) -> float:
+    return min(min_sqnr - _VARIATION_ALLOWANCE_DB, _HIGHEST_VARIATION_LIMIT_DB)
+
+
+def _judged_variations(candidate: Candidate, tally: Tally) -> dict[str, float]:
+    variations = tally.variations
+    if candidate.check == "unordered" or isinstance(candidate.runner, str) or not variations:
+        return {}
+    manifest = candidate.runner.manifest
+    if not manifest.signature.inputs:
+        return variations
+    # An output such as a prompt's embedding mostly follows the other inputs, which the gate holds still.
+    best = max(variations, key=lambda name: variations[name])
+    return {name: sqnr for name, sqnr in variations.items() if name in (best, "logits", manifest.scores)}
+
+
+def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth: list[int] | None) -> StageResult:
+    limit = candidate.min_sqnr
+    worst = tally.worst_first()[:_WORST_IMAGES]
+    problems = [f"{name} has {sqnr:.1f} dB, below {limit:g}" for name, sqnr in outputs.items() if sqnr < limit]
+    if not problems and worst[0].sqnr < limit - IMAGE_ALLOWANCE_DB:
+        problems.append(
+            f"{worst[0].name} has {worst[0].sqnr:.1f} dB, below {limit - IMAGE_ALLOWANCE_DB:g} for one image"
+        )
+    variations = _judged_variations(candidate, tally)
+    if not problems:
+        problems = [
+            f"what varies between images in {name} has {sqnr:.1f} dB, below {variation_limit(limit):g}"
+            for name, sqnr in variations.items()
+            if sqnr < variation_limit(limit)
+        ]
+    agreement = tally.agreement
+    if agreement is not None and agreement < (candidate.min_agreement or 0):
+        problems.append(f"agreement is {agreement:.2f}%, below {candidate.min_agreement:g}%")
+    accuracy = tally.accuracy(truth) if truth else ()
+    if accuracy and accuracy[0].bundle < (candidate.min_accuracy or 0):
+        problems.append(
+            f"accuracy ({accuracy[0].title}) is {accuracy[0].bundle:.2f}%, below {candidate.min_accuracy:g}%"
+        )
+    return StageResult(
+        candidate.name,
+        "failed" if problems else "passed",
+        "; ".join(problems) or f"{tally.sqnr:.1f} dB, limit {limit:g}",
+        sqnr=tally.sqnr,
+        min_sqnr=limit,
+        agreement=agreement,
+        outputs=outputs,
+        worst_images=tuple(worst),
+        accuracy=accuracy,
+        check=candidate.check,
+        path=candidate.route,
+        variation_sqnr=min(variations.values(), default=None),
+    )

@@ -1,0 +1,225 @@
+"""Tracing a module, with one placeholder node for each part that we replace.
+
+This uses PyTorch's TorchScript exporter: it is the one that writes opset 17, and it takes seconds.
+"""
+
+from __future__ import annotations
+
+import io
+import traceback
+import warnings
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import torch
+from torch import Tensor, nn
+from torch.onnx.errors import UnsupportedOperatorError
+
+from swin_deploy.eager.code_lines import failing_line
+from swin_deploy.eager.module import ForwardPass, SubmoduleCall, intercept
+from swin_deploy.eager.watcher import Escape, Watcher
+from swin_deploy.errors import InputError, first_line
+from swin_deploy.exporters.graph import IR_VERSIONS
+from swin_deploy.exporters.simplify import fold
+from swin_deploy.model import placeholders
+from swin_deploy.parts.base import Part
+from swin_deploy.parts.sites import Site, first_tensor, grid_of
+from swin_deploy.support.quiet import silenced
+from swin_deploy.tracing.rewrites import Rewrites
+from swin_deploy.tracing.survey import Survey
+from swin_deploy.tracing.trial_images import TrialImages
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Array
+
+
+@dataclass(frozen=True)
+class Trace:
+    """The graph as the exporter wrote it, with its constants folded. It takes normalised images.
+
+    inputs: what the exporter calls the image and each other input. It drops one that nothing reads.
+    Its outputs are the model's, then the scores of each of the `selections`, and then the values of the `escapes`.
+    """
+
+    model: ir.Model
+    inputs: list[str]
+    selections: list[str]
+    escapes: list[tuple[Escape, Array]]
+
+
+def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset: int) -> Trace:
+    """Trace at the first opset that has every operator."""
+    signature = survey.signature
+    # At a batch of one, the tracer could not tell the batch from an axis that broadcasts.
+    rows = signature.batch.min if signature.batch.fixed else max(signature.batch.min, 2)
+    pixel_values = images.batch(signature.size, range(rows))
+    opset = least_opset
+    while True:
+        with forward.borrowed.lent() as module:
+            inputs = forward.inputs(pixel_values)
+            root = _Root(module, forward, survey, list(inputs))
+            try:
+                model = _export(root, inputs, signature, opset)
+                break
+            except InputError:
+                raise
+            except Exception as error:
+                in_later_opset = isinstance(error, UnsupportedOperatorError) and "added in" in str(error)
+                if not in_later_opset or opset == max(IR_VERSIONS):
+                    cause = first_line(error)
+                    if line := failing_line(error):
+                        cause += f", at {line}"
+                    raise untraceable(_scope(error) or root.watcher.path, cause) from error
+        opset += 1
+    _describe_placeholders(model.graph, root.shapes, signature, rows)
+    try:
+        model = fold(model)
+    except Exception as error:
+        raise untraceable("", f"the exporter wrote a faulty graph: {first_line(error)}") from error
+    escapes = [(escape, escape.value.numpy().copy()) for escape in root.watcher.escapes]
+    return Trace(model, _input_names(len(inputs)), list(root.watcher.scores), escapes)
+
+
+def untraceable(path: str, cause: str) -> InputError:
+    where = f"The submodule {path}" if path else "The model's own forward pass"
+    return InputError(
+        f"{where} cannot be traced ({cause}). Nothing was published. Write that step in tensor operators that ONNX "
+        "has, or export a module that stops before it."
+    )
+
+
+def _input_names(count: int) -> list[str]:
+    return [f"input_{index}" for index in range(count)]
+
+
+def _export(root: _Root, inputs: dict[str, Tensor], signature: Signature, opset: int) -> ir.Model:
+    names = _input_names(len(inputs))
+    free_axes: dict[str, dict[int, str]] = {name: {} for name in names}
+    for name, own_name in zip(names, inputs, strict=True):
+        if signature.port(own_name).batched and not signature.batch.fixed:
+            free_axes[name][0] = "batch"
+    if signature.sizes:
+        free_axes[names[0]] |= {2: "height", 3: "width"}
+    file: Any = io.BytesIO()
+    # The exporter prints a graph that it fails on. Its warnings concern what the watcher judges more exactly.
+    with warnings.catch_warnings(), torch.no_grad(), silenced(1):
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            root,
+            tuple(inputs.values()),
+            file,
+            dynamo=False,
+            opset_version=opset,
+            input_names=names,
+            dynamic_axes=free_axes,
+            custom_opsets={placeholders.DOMAIN: 1} if root.has_parts else None,
+            autograd_inlining=False,
+        )
+    return ir.from_proto(onnx.load_from_string(file.getvalue()))
+
+
+class _Placeholder(torch.autograd.Function):
+    """What runs in a part's place, and the node that the exporter writes for it."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, grid: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
+        # Only the shape matters to a trace, but an assertion further on may want values that differ.
+        return torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
+
+    @staticmethod
+    def symbolic(g: Any, x: Any, grid: Any, name: str, shape: tuple[int, ...]) -> Any:
+        node = g.op(f"{placeholders.DOMAIN}::{placeholders.OPERATOR}", x, grid, **{f"{placeholders.NAME}_s": name})
+        return node.setType(x.type().with_sizes([None] * 3))
+
+
+class _Root(nn.Module):
+    """A lent module with only tensors in and out. `shapes` has the shape of each placeholder's result."""
+
+    def __init__(self, module: nn.Module, forward: ForwardPass, survey: Survey, input_names: list[str]) -> None:
+        super().__init__()
+        self.model = module
+        self.training = False
+        self.watcher = Watcher(module)
+        self.has_parts = bool(survey.parts)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._forward = forward
+        self._survey = survey
+        self._input_names = input_names
+        # The last part's result, with its grid as a pair and as a tensor, if the part kept its grid.
+        self._last: tuple[Tensor, Any, Tensor] | None = None
+        intercept(module, {site.path for site in survey.sites.values()}, self._stand_in)
+
+    def train(self, mode: bool = True) -> Self:
+        """The exporter calls this, and must not reach the user's own `train`."""
+        return self
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(self._input_names, tensors, strict=True))
+        with Rewrites(), self.watcher.watching(inputs):
+            outputs = self._forward.call(self.model, inputs)
+        for escape in self.watcher.escapes:
+            if escape.from_input:
+                cause = f"{escape.line} takes a tensor's values into Python, and a trace would fix them for every image"
+                raise untraceable(escape.path, cause)
+        if outputs.keys() != self._survey.signature.outputs.keys():
+            raise untraceable("", "it gives other outputs when it is traced")
+        escaped = (escape.value for escape in self.watcher.escapes)
+        return (*outputs.values(), *self.watcher.scores.values(), *escaped)
+
+    def _stand_in(self, call: SubmoduleCall) -> Any:
+        x = first_tensor(call.arguments)
+        if call.name not in self._survey.parts or x is None:
+            return call.run()
+        part = self._survey.parts[call.name]
+        site = self._survey.sites[call.name]
+        with self.watcher.paused():
+            grid = grid_of(x, site.takes, call.module, call.arguments) if self._survey.signature.sizes else part.grid
+            result = self._placeholder(part, site, x, grid)
+            self.watcher.mark(result if site.rest is None else result[0], self.watcher.marks(x))
+        return result
+
+    def _placeholder(self, part: Part, site: Site, x: Tensor, grid: Any) -> Any:
+        if self._last and self._last[0] is x:  # Parts that follow each other on one map share its geometry.
+            _, grid, sides = self._last
+        else:
+            sides = torch.stack([side if torch.is_tensor(side) else torch.tensor(side) for side in grid])
+        if site.takes == "planes" and part.graph_input == "tokens":
+            x = x.flatten(2).transpose(1, 2)
+        elif site.takes == "map":
+            x = x.flatten(1, 2) if part.graph_input == "tokens" else x.permute(0, 3, 1, 2)
+        after = part.grid_after(grid)
+        shape = (int(x.shape[0]), int(after[0]) * int(after[1]), part.widths[1])
+        self.shapes[part.name] = shape
+        result = site.result(_Placeholder.apply(x, sides, part.name, shape), after, part.widths[1])
+        self._last = (result if site.rest is None else result[0], grid, sides) if after is grid else None
+        return result
+
+
+def _describe_placeholders(
+    graph: ir.Graph, shapes: dict[str, tuple[int, ...]], signature: Signature, rows: int
+) -> None:
+    """With the placeholders' shapes known, the size arithmetic around them folds."""
+    for node in graph:
+        for (
+            value
+        ) in node.outputs:  # The exporter's own inference guesses at shapes behind a node that it does not know.
+            keeps_rank = value.is_graph_output() and value.shape is not None
+            value.shape = ir.Shape([None] * len(value.shape or ())) if keeps_rank else None
+    for name, node in placeholders.placeholders(graph).items():
+        own_rows, tokens, width = shapes[name]
+        batch: int | str | None = own_rows
+        if not signature.batch.fixed:
+            batch = "batch" if own_rows == rows else None
+        node.outputs[0].dtype = ir.DataType.FLOAT
+        node.outputs[0].shape = ir.Shape([batch, None if signature.sizes else tokens, width])
+
+
+def _scope(error: BaseException) -> str | None:
+    """The submodule of the node that the exporter was converting."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    nodes = [value for frame in frames for value in frame.f_locals.values() if isinstance(value, torch.Node)]
+    if not (scopes := list(filter(None, (node.scopeName() for node in nodes)))):
+        return None
+    return ".".join(part.partition("::")[2] for part in scopes[-1].split("/")[2:])

@@ -1,0 +1,34 @@
+"""The synthetic batches that a module is run on while it is being loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from swin_deploy.images.preprocess import normalise
+from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.values.spec import Array, Preprocessing, Size
+
+
+@dataclass(frozen=True)
+class TrialImages:
+    """Makes normalised NCHW batches for one model."""
+
+    channels: int
+    preprocessing: Preprocessing
+
+    def batch(self, size: Size, seeds: Sequence[int]) -> Array:
+        return self._normalised(np.stack([dead_leaves(seed, size, self.channels) for seed in seeds]))
+
+    def bytes_of_one(self, size: Size) -> int:
+        return 4 * self.channels * size[0] * size[1]
+
+    def black_and_white(self, size: Size) -> Array:
+        """One image of only the darkest and the brightest values, which is likely to hold a batch's extremes."""
+        pixels = dead_leaves(0, size, self.channels)
+        return self._normalised(255 * (pixels > np.median(pixels))[None])
+
+    def _normalised(self, pixels: Array) -> Array:
+        return normalise(pixels.astype(np.float32), self.preprocessing)

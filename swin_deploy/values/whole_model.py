@@ -1,0 +1,61 @@
+"""What the manifest records of a whole-model export, which is one made with `--outputs model`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+_MOST_NAMES = 3
+
+
+@dataclass(frozen=True)
+class FoundPart:
+    """One call of a submodule that looks like a part, such as a Swin block.
+
+    share: its share of eager PyTorch's time, in percent.
+    reason: why it stayed traced, or None if our nodes replaced it.
+    values: the names in the graph of its input and of each step's result.
+    """
+
+    name: str
+    kind: str
+    share: float
+    reason: str | None = None
+    values: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Whole:
+    """The manifest's `whole` section.
+
+    choices: the names in the graph of the scores that feed each selection (a top-k, an argmax or a threshold).
+    constants: the model's arguments that are not tensors, which are fixed in the graph.
+    unordered_min_sqnr: the limit of the smoke check that compares the sorted values of what follows a selection.
+    """
+
+    parts: tuple[FoundPart, ...]
+    choices: tuple[str, ...] = ()
+    constants: dict[str, Any] = field(default_factory=dict)
+    unordered_min_sqnr: float = 10.0
+
+    @property
+    def summary(self) -> list[str]:
+        """How many blocks were replaced and, for each reason, which parts were not."""
+        blocks = [part for part in self.parts if part.kind == "block"]
+        replaced = [part for part in blocks if not part.reason]
+        others = [part for part in self.parts if part.kind != "block" and not part.reason]
+        lines = [
+            f"Replaced {len(replaced)} of {len(blocks)} Swin blocks, which took {_share(replaced)} of eager's time, "
+            f"and {len(others)} embeddings and merges."
+        ]
+        for reason in dict.fromkeys(part.reason for part in self.parts if part.reason):
+            left = [part for part in self.parts if part.reason == reason]
+            names = ", ".join(part.name for part in left[:_MOST_NAMES])
+            if len(left) > _MOST_NAMES:
+                names += f" and {len(left) - _MOST_NAMES} more"
+            lines.append(f"Left traced, with {_share(left)} of the time: {names}; {reason}.")
+        return lines
+
+
+def _share(parts: list[FoundPart]) -> str:
+    return f"{sum(part.share for part in parts):.0f}%"
