@@ -1,4 +1,4 @@
-"""One quick pass over the whole product. CI also runs it at the lowest declared version of every dependency."""
+"""One quick pass over the whole product. CI runs it at the lowest declared version of every dependency."""
 
 import json
 from pathlib import Path
@@ -10,6 +10,9 @@ import swin_deploy
 from swin_deploy.images.decode import read_image
 from swin_deploy.parity.measures import sqnr
 from tests.models import eager, hf_swin, noise, small_swin, torchvision_swin
+from tests.whole.tiny import Tiny, export
+
+pytestmark = pytest.mark.slow
 
 SMALL = {"size": 32, "window": 4, "embed_dim": 32, "depths": [2, 2], "num_heads": [1, 2]}
 
@@ -61,3 +64,11 @@ def test_an_adapter_and_a_tiff(tmp_path):
     expected = np.array(json.loads((cases / "logits.json").read_text())["adapter-beside-base"])
     assert sqnr(expected, runner.run(noise((224, 224)))["logits"]) >= 80
     assert read_image(cases / "four-bands.tif", 4).shape == (64, 64, 4)
+
+
+def test_a_whole_model(tmp_path):
+    def finish(self, image, scores):
+        return {"scores": scores * (2 if image.shape[2] > 100 else 1), "best": scores.argmax(-1)}
+
+    bundle = export(Tiny(finish), tmp_path, size="20:32:40", batch="1:2:3", precision="int8")
+    assert swin_deploy.verify(bundle, model=Tiny(finish)).passed

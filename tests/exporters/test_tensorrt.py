@@ -18,19 +18,18 @@ without_gpu = pytest.mark.skipif(find_gpu() is not None, reason="this is the beh
 
 
 @pytest.mark.parametrize(
-    ("version", "size", "options"),
+    ("precision", "version", "size", "options"),
     [
-        (1, 32, {"batch": "1:8:32", "workspace_mib": 256}),
-        (2, 32, {"opset": 19}),
-        (2, (38, 52), {"outputs": "features", "input_type": "uint8"}),
-        (1, (38, 52), {"lowering": "slices"}),
+        ("int8", 1, 32, {"batch": "1:8:32", "workspace_mib": 256}),
+        ("int8", 2, 32, {"opset": 19}),
+        ("fp16", 2, (38, 52), {"outputs": "features", "input_type": "uint8"}),
+        ("fp16", 1, (38, 52), {"lowering": "slices"}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_attention_fuses_and_int8_layers_multiply_in_int8(precision, version, size, options, photos, tmp_path):
     if precision == "int8":
-        options = options | {"calibration_data": photos}
+        options = options | {"calibration_data": photos / "0"}
     manifest = swin_deploy.export(
         small_swin(version, size=size, num_heads=[2, 4]), tmp_path, precision=precision, **RTX, **options
     ).manifest

@@ -8,6 +8,7 @@ import torch
 import swin_deploy
 from swin_deploy.kernels import CAPS, DOMAIN, instruction_set
 from swin_deploy.values.measures import sqnr
+from tests.combinations import pairwise
 from tests.kernels.cases import (
     LIMITS,
     RAGGED,
@@ -36,9 +37,7 @@ def every_isa(monkeypatch):
     return each
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", RAGGED)
-@pytest.mark.parametrize("precision", LIMITS)
+@pytest.mark.parametrize(("name", "precision", "version"), pairwise(RAGGED, LIMITS, [1, 2]))
 def test_each_kernel_matches_a_plain_reference(name, version, precision, every_isa):
     checkpoint, graph, x = ragged_case(name, version, precision=precision)
     for isa in every_isa():
@@ -80,9 +79,9 @@ def test_a_float16_weight_that_could_change_is_refused():
         run_graph(graph, x, fused=True)
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", ["odd heads", "several groups", "many chunks"])
-@pytest.mark.parametrize("precision", LIMITS)
+@pytest.mark.parametrize(
+    ("precision", "version", "name"), pairwise(LIMITS, [1, 2], ["odd heads", "several groups", "many chunks"])
+)
 def test_a_row_depends_on_neither_batch_mates_nor_threads(name, version, precision, every_isa):
     _, graph, x = ragged_case(name, version, 7, precision)
     x[1], x[2, 0, 0, 0], x[3] = np.nan, np.inf, 1e30

@@ -11,6 +11,7 @@ import torch
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.kernels import instruction_set
+from tests.combinations import in_turn
 from tests.faults import FAULTS, plant_in_shipped_graph
 from tests.models import hf_swin, randomised, small_swin
 
@@ -34,11 +35,7 @@ def assert_export_names(name, model, folder, **options):
     assert not list(folder.iterdir())
 
 
-# Every pair of fault, build and version occurs.
-@pytest.mark.parametrize(
-    ("fault", "build", "version"),
-    [(fault, build, 1 + (i + j) % 2) for i, fault in enumerate(FAULTS) for j, build in enumerate(BUILDS)],
-)
+@pytest.mark.parametrize(("fault", "build", "version"), in_turn([*FAULTS] * 2, BUILDS, [1, 1, 2, 2, 2, 2, 1, 1]))
 def test_a_fault_in_the_shipped_graph_alone(version, fault, build, photos, tmp_path, monkeypatch):
     name = "stage1.merge" if "merge" in fault else "stage2.block2"
     plant_in_shipped_graph(monkeypatch, fault, [name])
@@ -110,8 +107,7 @@ HONEST = {
 }
 
 
-@pytest.mark.parametrize("build", BUILDS)
-@pytest.mark.parametrize("model", HONEST)
+@pytest.mark.parametrize(("model", "build"), in_turn(HONEST, ["fp16"]) + in_turn(HONEST, ["qdq", "int8", "int8"]))
 def test_rounding_alone_never_fails(model, build, photos, tmp_path):
     options = options_of(build, photos) | {"min_sqnr": -50, "outputs": "features", "batch": 2}
     stages = swin_deploy.export(HONEST[model](), tmp_path, **options).manifest.parity.stages

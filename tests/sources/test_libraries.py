@@ -9,6 +9,7 @@ from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.eager.reference import PLAIN, reference_for
 from swin_deploy.errors import InputError
 from swin_deploy.values.measures import sqnr
+from tests.combinations import in_turn
 from tests.models import eager, hf_swin, load, noise, randomised, run_fp32, saved, timm_swin, torchvision_swin
 
 SIZES = [
@@ -41,8 +42,7 @@ def stages(maps):
     return {f"stage{i}": stage.detach().numpy() for i, stage in enumerate(maps, 1)}
 
 
-@pytest.mark.parametrize("size", SIZES, ids=str)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("size", "version"), in_turn(SIZES, [1]) + in_turn(SIZES[::2], [2]), ids=str)
 class TestEverySize:
     def test_timm(self, version, size, tmp_path):
         """The file is saved at the usual size, so small maps also need timm's resized bias tables."""

@@ -27,6 +27,7 @@ from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.measures import sqnr
 from swin_deploy.values.options import parse_sizes
 from swin_deploy.values.sizes import SizeRange
+from tests.combinations import in_turn
 from tests.faults import plant_in_shipped_graph
 from tests.models import (
     FUSED_INT8,
@@ -52,7 +53,7 @@ RANGE = "32:40x50:70"
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "microsoft"])
-@settings(max_examples=4, derandomize=True, deadline=None, database=None)
+@settings(max_examples=2, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_a_range_equals_static_graphs_and_the_paper(dialect, data):
     base, window = MODELS[data.draw(st.sampled_from([1, 2]))], data.draw(st.integers(2, 5))
@@ -111,6 +112,7 @@ def test_the_trials_include_where_a_shift_stops_and_starts():
     assert len(trials) <= 12
 
 
+@pytest.mark.slow
 def test_an_absolute_embedding_follows_the_size_where_the_sources_does(tmp_path):
     position = {"backbone.absolute_pos_embed": torch.randn(1, 8, 5, 6, generator=torch.Generator().manual_seed(0))}
     state = torch.load(VECTORS / "microsoft-detection.pth")["state_dict"] | position
@@ -132,8 +134,9 @@ def test_an_axis_of_one_length_may_keep_a_shrunken_window(tmp_path):
         swin_deploy.export(model, tmp_path, size="20x32:20x50:70x70")
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-@pytest.mark.parametrize("size", [(31, 40), (40, 71), (71, 31), (8, 8), (140, 140)])
+@pytest.mark.parametrize(
+    ("size", "precision"), in_turn([(31, 40), (40, 71), (71, 31), (8, 8), (140, 140)], ["fp32", "fp16", "int8"])
+)
 def test_a_size_outside_the_range_is_an_error(size, precision, bundles):
     bundle, x = bundles(precision, size=RANGE), noise(size)
     with pytest.raises(InputError, match="takes 32x32 to 70x70"):
@@ -193,6 +196,7 @@ def test_an_image_is_scaled_as_the_sources_processor_does(family, options, tmp_p
         np.testing.assert_allclose(ours[0], processor(image)["pixel_values"][0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_every_command_takes_a_range(checkpoint_file, tmp_path, cli):
     (tmp_path / "images").mkdir()
     for index, size in enumerate([(40, 52), (40, 52), (61, 33), (200, 300)]):

@@ -6,7 +6,6 @@ import numpy as np
 import peft
 import pytest
 import torch
-import transformers
 from torch import nn
 
 import swin_deploy
@@ -14,11 +13,9 @@ from swin_deploy import GateError, InputError
 from swin_deploy.eager.borrowing import Borrowed
 from swin_deploy.sources import adapters
 from swin_deploy.sources.modules import load_module, weight_hashes
-from swin_deploy.values.measures import sqnr
 from swin_deploy.values.options import Overrides
 from tests import networks
-from tests.models import noise
-from tests.networks import PROMPT, seeded
+from tests.networks import seeded
 from tests.whole.tiny import Tiny, assert_right, export
 
 KEPT = {}
@@ -145,18 +142,6 @@ def test_a_wrong_merge_of_adapters_fails_though_the_model_has_an_argmax(tmp_path
     monkeypatch.setattr(adapters, "merged_module", merged_wrongly)
     with pytest.raises(GateError, match="Parity failed"):
         export(build(), tmp_path)
-
-
-@pytest.mark.slow
-def test_a_folder_is_loaded_as_from_pretrained_loads_it(tmp_path):
-    seeded(networks.grounding_dino).save_pretrained(tmp_path / "source")
-    bundle = export(tmp_path / "source", tmp_path, size=128, example_inputs=PROMPT)
-    model = transformers.GroundingDinoForObjectDetection.from_pretrained(tmp_path / "source")
-    x = noise((128, 128), 1)
-    with torch.no_grad():
-        wanted = model(torch.from_numpy(x), **PROMPT).pred_boxes.numpy()
-    outputs = swin_deploy.load(bundle).run(x, **{name: tensor.numpy() for name, tensor in PROMPT.items()})
-    assert sqnr(wanted, outputs["pred_boxes"]) > 80
 
 
 def test_a_config_that_names_an_attention_kernel_is_refused(tmp_path):

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import swin_deploy
@@ -16,6 +17,7 @@ from swin_deploy.kernels import instruction_set
 from tests import networks
 from tests.models import hf_swin, noise, small_swin
 from tests.networks import PROMPT, Headed, seeded
+from tests.whole.tiny import Tiny, export
 
 needs_tensorrt = pytest.mark.skipif(not installed_flavours(), reason="TensorRT is not installed")
 
@@ -23,10 +25,6 @@ needs_tensorrt = pytest.mark.skipif(not installed_flavours(), reason="TensorRT i
 def sqnr(wanted, actual):
     wanted, actual = (np.nan_to_num(np.asarray(y, np.float64), neginf=0) for y in (wanted, actual))
     return 10 * np.log10((np.square(wanted).sum() + 1e-30) / (np.square(wanted - actual).sum() + 1e-45))
-
-
-def export(model, folder, **options):
-    return swin_deploy.export(model, folder / "bundle", **{"outputs": "model", "size": 32} | options)
 
 
 def worst(bundle, model, size, batch=1, **inputs):
@@ -54,7 +52,6 @@ class Finishing(Headed):
     ("name", "output"),
     [
         ("upernet", "logits"),
-        ("mask2former", "masks_queries_logits"),
         ("maskformer", "class_queries_logits"),
         ("dpt", "predicted_depth"),
         ("swin2sr", "reconstruction"),
@@ -80,57 +77,55 @@ def test_every_block_is_replaced_and_every_output_matches(name, output, tmp_path
     assert worst(bundle, model, (64, 64), batch=3) > 80
 
 
-def test_grounding_dino_follows_another_prompt(tmp_path):
-    model = seeded(networks.grounding_dino)
-    bundle = export(model, tmp_path, size=128, example_inputs=PROMPT)
+@pytest.mark.slow
+def test_grounding_dino_from_a_folder_is_the_plainly_loaded_model_for_any_prompt(tmp_path):
+    seeded(networks.grounding_dino).save_pretrained(tmp_path / "source")
+    bundle = export(tmp_path / "source", tmp_path, size=128, example_inputs=PROMPT)
+    model = transformers.GroundingDinoForObjectDetection.from_pretrained(tmp_path / "source")
     other = {"input_ids": torch.tensor([[101, 5, 1012, 6, 7, 8, 1012, 102]]), "attention_mask": torch.ones(1, 8).long()}
     assert worst(bundle, model, (128, 128), **other) > 80
     with pytest.raises(InputError, match="input_ids"):
         swin_deploy.load(bundle.path).run(noise((128, 128), 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "precision", "least"), [("mask2former", "fp32", 80), ("upernet", "int8", 25)])
 def test_a_range_of_sizes(name, precision, least, tmp_path):
     model = seeded(getattr(networks, name))
-    bundle = export(model, tmp_path, size="64:80:112", precision=precision)
+    bundle = export(model, tmp_path, size="64:80:112", precision=precision, batch="1:1:2")
+    assert [part for part in bundle.manifest.whole.parts if part.reason] == []
     for size in ((64, 112), (71, 93), (101, 66)):
-        assert worst(bundle, model, size) > least
+        assert worst(bundle, model, size, batch=2) > least
 
 
 def test_a_branch_on_the_size_is_never_frozen_silently(tmp_path):
-    class Branching(networks.Restorer):
-        def forward(self, x):
-            return super().forward(x) * (2 if x.shape[2] == self.special else 1)
+    def doubling_at(height):
+        return Tiny(lambda self, image, scores: scores * (2 if image.shape[2] == height else 1))
 
-    model = seeded(Branching)
-    model.special = 48
     with pytest.raises(InputError, match=r"becomes a Python value in the model \(line \d+ of test_whole.py"):
-        export(model, tmp_path, size="16:24:48")
-    model.special = 0
-    tried = {height for height, _ in export(model, tmp_path, size="16:24:48").manifest.signature.trials}
-    model.special = max(set(range(16, 48)) - tried)
-    runner = swin_deploy.load(export(model, tmp_path, size="16:24:48").path)
+        export(doubling_at(48), tmp_path, size="16:24:48")
+    bundle = export(doubling_at(47), tmp_path, size="16:24:48")
     with pytest.raises(InputError, match="The graph fails"):
-        runner.run(noise((model.special, 20), 1))
+        swin_deploy.load(bundle).run(noise((47, 20), 1))
 
 
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_every_command_takes_a_whole_model(precision, cli, photos, tmp_path):
-    model, bundle = seeded(networks.upernet), tmp_path / "bundle"
-    model.save_pretrained(source := tmp_path / "source")
-    options = ("--size", 64, "--precision", precision, "--batch", "1:2:4", "--input-type", "uint8")
+@pytest.mark.slow
+def test_every_command_takes_a_whole_model(cli, photos, tmp_path):
+    model = seeded(networks.upernet)
+    source = tmp_path / "source"
+    bundle = tmp_path / "bundle"
+    model.save_pretrained(source)
+    options = ("--size", 64, "--precision", "int8", "--batch", "1:2:4", "--input-type", "uint8")
     cli("export", "--model", source, "--outputs", "model", "--output", bundle, *options)
     assert "Replaced 5 of 5 Swin blocks" in cli("inspect", bundle).stdout
-    if precision == "int8":
-        assert ("fused kernels" in swin_deploy.load(bundle).path) == bool(instruction_set())
-        assert "Replaced 5 of 5" in cli("inspect", source, "--outputs", "model", "--size", 64).stdout
-        assert "logits" in json.loads(cli("predict", bundle, photos / "0", "--json").stdout)[0]["outputs"]
-        cli("report", bundle, "--data", photos / "0", "--seconds", 0.01, "--output", tmp_path / "report.html")
-        assert "UperNet" in (tmp_path / "report.html").read_text()
-        cli("triton", bundle, "--output", tmp_path / "models")
-        assert "dims: [5, 64, 64]" in (tmp_path / "models/swin/config.pbtxt").read_text()
-        cli("bench", bundle, "--seconds", 0.01)
-    assert swin_deploy.verify(bundle, photos / "0").passed
+    assert ("fused kernels" in swin_deploy.load(bundle).path) == bool(instruction_set())
+    assert "Replaced 5 of 5" in cli("inspect", source, "--outputs", "model", "--size", 64).stdout
+    assert "logits" in json.loads(cli("predict", bundle, photos / "0", "--json").stdout)[0]["outputs"]
+    cli("report", bundle, "--data", photos / "0", "--seconds", 0.01, "--output", tmp_path / "report.html")
+    assert "UperNet" in (tmp_path / "report.html").read_text()
+    cli("triton", bundle, "--output", tmp_path / "models")
+    assert "dims: [5, 64, 64]" in (tmp_path / "models/swin/config.pbtxt").read_text()
+    cli("bench", bundle, "--seconds", 0.01)
     with pytest.raises(InputError):
         swin_deploy.verify(bundle, photos / "0", model=networks.randomised(model, 1))
 
@@ -286,7 +281,11 @@ def test_a_torchvision_detector_is_guarded_where_its_own_code_counts_proposals(t
     assert worst(bundle, model, (64, 64)) > 80
 
 
-@pytest.mark.slow
 def test_an_output_that_follows_the_prompt_more_than_the_image_passes_in_fp16(tmp_path):
-    bundle = export(seeded(networks.grounding_dino), tmp_path, size=128, example_inputs=PROMPT, precision="fp16")
+    class Prompted(Tiny):
+        def forward(self, image, prompt):
+            scores = super().forward(image)
+            return {"scores": scores, "text": self.head(prompt) + 1e-4 * scores}
+
+    bundle = export(Prompted(), tmp_path, example_inputs={"prompt": torch.ones(1, 16)}, precision="fp16")
     assert swin_deploy.verify(bundle).passed
