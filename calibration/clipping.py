@@ -67,9 +67,11 @@ def _least_divergence(counts: Array, levels: int) -> int:
     def divergence(kept: int) -> float:
         clipped = counts[:kept].copy()
         clipped[-1] += counts[kept:].sum()
-        level, used = np.arange(kept) * levels // kept, clipped > 0
+        level = np.arange(kept) * levels // kept
+        used = clipped > 0
         spread = np.bincount(level, counts[:kept]) / np.maximum(np.bincount(level, used), 1)
-        p, q = clipped[used], np.maximum(spread[level][used], 1e-9)
+        p = clipped[used]
+        q = np.maximum(spread[level][used], 1e-9)
         return float(np.sum(p / p.sum() * np.log(p / p.sum() / (q / q.sum()))))
 
     return min(range(len(counts), levels - 1, -16), key=divergence)

@@ -17,7 +17,7 @@ def half_exact(scale: float) -> float:
 
 @dataclass(frozen=True)
 class LayerScales:
-    """The input becomes round(x / smoothing / scale) - shift, as int8.
+    """The calibrated quantisation of one linear layer. Its input becomes round(x / smoothing / scale) - shift, as int8.
 
     smoothing: one divisor for each input channel; the weights are multiplied by it.
     shift: whole steps, so that zero stays exact. It lets a one-sided input use the negative half too.

@@ -18,7 +18,8 @@ class Extremes:
         self.low = self.high = torch.zeros(())
 
     def add(self, x: Tensor) -> None:
-        self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))
+        self.low = torch.minimum(self.low, x.amin(0))
+        self.high = torch.maximum(self.high, x.amax(0))
 
     @property
     def magnitude(self) -> Array:

@@ -70,6 +70,8 @@ _MODULES = {f"swin_deploy.{old}": f"swin_deploy.{new}" for old, new in _MOVES.it
 
 
 class _Aliases(MetaPathFinder, Loader):
+    """An import hook that answers for the earlier paths."""
+
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self) if name in _MODULES else None
 

@@ -15,7 +15,8 @@ from swin_deploy.bundle.store import MANIFEST, MODEL, PAYLOAD, read_document
 from swin_deploy.errors import InputError
 from swin_deploy.support.replacing import check_writable, inherit_access
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 _OURS = (MANIFEST, *PAYLOAD)
 
 

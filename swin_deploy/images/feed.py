@@ -23,7 +23,7 @@ from swin_deploy.values.spec import Array, Preprocessing, Size
 
 SYNTHETIC_COUNT = 8
 _MOST_SYNTHETIC = 32
-# A graph with a batch range is checked at several sizes, so that a frozen batch cannot pass.
+# A graph with a batch range is checked at several sizes, so that one which works at only a single size cannot pass.
 _BATCH_SIZES = (1, 2, 5)
 # The smallest size of a range comes this many times more, so that it makes a batch.
 _REPEATS = 2

@@ -34,7 +34,9 @@ class Footprint:
     @classmethod
     def of(cls, parts: Iterable[tuple[Part, Size]], other_weights: float, eager_peak: float = 0) -> Footprint:
         """`parts` come with their largest grids. `eager_peak` is the most that one image's tensors took in PyTorch."""
-        graph, inner, result = other_weights, 0, 0
+        graph = other_weights
+        inner = 0
+        result = 0
         for part, grid in parts:
             graph += part.graph_bytes
             inner = max(inner, part.largest_tensor_bytes(grid))

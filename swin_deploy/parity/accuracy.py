@@ -17,7 +17,7 @@ _CAUSES = "the order of the classes (--labels), the preprocessing, the pooling, 
 
 @dataclass(frozen=True)
 class Truth:
-    """Each image's class, or None. `other` is a second reading of the folders, where they have one."""
+    """The true class of each image, if its folders tell. `other` is a second reading of the folders, where they have one."""
 
     classes: list[int] | None = None
     count: int = 0
@@ -29,7 +29,7 @@ class Truth:
         truth = cls._read(manifest, feed)
         if required and truth.classes is None:
             reason = truth.note or "No accuracy: this bundle gives no score for each class."
-            raise InputError(f"{reason} Mend that, or drop --min-accuracy.")
+            raise InputError(f"{reason} Correct that, or remove --min-accuracy.")
         return truth
 
     @classmethod

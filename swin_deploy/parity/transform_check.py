@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -27,91 +27,118 @@ _MOST_IMAGES = 16
 _SMALLEST_CROP = 0.65
 _CROPPING: tuple[ResizeMode, ...] = ("crop", "squash-crop", "border")
 
-Pair = tuple[Image.Image | Array, Array]
+
+@dataclass(frozen=True)
+class _Difference:
+    """One image, what the user's transform makes of it, the size that we give it, and the levels between the two."""
+
+    name: str
+    image: Image.Image | Array
+    theirs: Array
+    our_size: Size
+    levels: float
+
+    @property
+    def their_size(self) -> Size:
+        return self.theirs.shape[1], self.theirs.shape[2]
+
+
+@dataclass(frozen=True)
+class _Fit:
+    """The mean and std that bring some pixels nearest to the user's tensor, and the levels that are then left."""
+
+    levels: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
 
 
 def check_pixels(feed: Feed) -> StageResult:
-    """`feed` has the transform. The comparison of the outputs that follows sees every image, and this a few."""
-    transform = feed.transform
-    assert transform
-    settings, size, feed = feed.preprocessing, feed.signature.size, feed.spread(_MOST_IMAGES)
-    worst, name, pair = -1.0, "", None
-    for index in range(len(feed.items)):
-        image = feed.image(index)
-        theirs = transformed(transform, image)
-        if not np.array_equal(theirs, transformed(transform, image), equal_nan=True):
-            raise InputError("Your transform is random. Give the one for evaluation, not the one for training.")
-        ours = normalise(prepare(image, feed.signature, settings)[None], settings)[0]
-        spread = 255 * np.array(settings.std)[:, None, None]
-        levels = _rms((ours - theirs) * spread) if ours.shape == theirs.shape else math.inf
-        if not levels <= worst:
-            worst, name, pair, size = levels, feed.name(index), (image, theirs), (ours.shape[1], ours.shape[2])
-    if worst <= _MOST_LEVELS:
-        return StageResult(
-            "Preprocessing", "passed", f"within {worst:.2f} of 255 levels of your transform", check="pixels"
-        )
-    assert pair
-    own_size = (pair[1].shape[1], pair[1].shape[2])
+    """`feed` has the transform. This looks at a few of its images, and the check of the outputs then sees all."""
+    feed = feed.spread(_MOST_IMAGES)
+    differences = (_difference(feed, index) for index in range(len(feed.items)))
+    worst = max(differences, key=lambda each: math.inf if math.isnan(each.levels) else each.levels)
+    if worst.levels <= _MOST_LEVELS:
+        detail = f"within {worst.levels:.2f} of 255 levels of your transform"
+        return StageResult("Preprocessing", "passed", detail, check="pixels")
+
+    same_size = worst.their_size == worst.our_size
     if not feed.signature.sizes:
-        advice = _advice(pair, settings, size, own_size)
-    elif own_size == size:  # Keeping an image's shape is squashing it to the size that it then has.
-        advice = _advice(pair, replace(settings, resize="squash"), size, size)
+        advice = _advice(worst, feed.preprocessing)
+    elif same_size:  # Keeping an image's shape is squashing it to the size that it then has.
+        advice = _advice(worst, replace(feed.preprocessing, resize="squash"))
     else:
         advice = (
-            f"it gives {size_text(own_size)} and we {size_text(size)}; check --size, --shortest-edge and --longest-edge"
+            f"it gives {size_text(worst.their_size)} and we {size_text(worst.our_size)}; "
+            "check --size, --shortest-edge and --longest-edge"
         )
-    fault = (
-        f"{worst:.1f} of 255 levels from your transform" if own_size == size else "another size than your transform's"
-    )
-    return StageResult("Preprocessing", "failed", f"{name} is {fault}; {advice}", check="pixels")
+    fault = "another size than your transform's"
+    if same_size:
+        fault = f"{worst.levels:.1f} of 255 levels from your transform"
+    return StageResult("Preprocessing", "failed", f"{worst.name} is {fault}; {advice}", check="pixels")
 
 
-def _advice(pair: Pair, settings: Preprocessing, size: Size, own_size: Size) -> str:
-    image, theirs = pair
+def _difference(feed: Feed, index: int) -> _Difference:
+    assert feed.transform
+    settings = feed.preprocessing
+    image = feed.image(index)
+    theirs = transformed(feed.transform, image)
+    if not np.array_equal(theirs, transformed(feed.transform, image), equal_nan=True):
+        raise InputError("Your transform is random. Give the one for evaluation, not the one for training.")
+    ours = normalise(prepare(image, feed.signature, settings)[None], settings)[0]
+    spread = 255 * np.array(settings.std)[:, None, None]
+    levels = _rms((ours - theirs) * spread) if ours.shape == theirs.shape else math.inf
+    return _Difference(feed.name(index), image, theirs, (ours.shape[1], ours.shape[2]), levels)
+
+
+def _advice(difference: _Difference, settings: Preprocessing) -> str:
+    image = difference.image
+    theirs = difference.theirs
     if not np.isfinite(theirs).all():
         return "that gives NaN or infinity"
 
-    best, levels, mean, std = _nearest(image, theirs, settings)
-    if levels > _MOST_LEVELS:
-        reverses = len(theirs) == 3 and _nearest(image, theirs[::-1], settings)[1] <= _MOST_LEVELS
+    best, fit = _nearest(image, theirs, settings)
+    if fit.levels > _MOST_LEVELS:
+        reverses = len(theirs) == 3 and _nearest(image, theirs[::-1], settings)[1].levels <= _MOST_LEVELS
         cause = "it reverses the channels (BGR)" if reverses else "no settings match it"
         return f"{cause}, so export without the transform and give runner.run its tensors"
-    flags = {} if own_size == size else {"size": size_text(own_size)}
+    flags = {}
+    if difference.their_size != difference.our_size:
+        flags["size"] = size_text(difference.their_size)
     if (best.resize, best.crop_fraction) != (settings.resize, settings.crop_fraction):
         flags["resize"] = best.resize
         if best.resize not in ("squash", "fit"):
             flags["crop_fraction"] = f"{math.floor(best.crop_fraction * 1e5) / 1e5:g}"
-    flags |= {
-        key: getattr(best, key)
-        for key in ("interpolation", "crop_offset")
-        if getattr(best, key) != getattr(settings, key)
-    }
-    stretch = float(np.mean(std) / np.mean(settings.std))
+    for key in ("interpolation", "crop_offset"):
+        if getattr(best, key) != getattr(settings, key):
+            flags[key] = getattr(best, key)
+    normalisation = {"mean": np.array(fit.mean), "std": np.array(fit.std)}
+    stretch = float(np.mean(fit.std) / np.mean(settings.std))
     if isinstance(image, np.ndarray) and image.dtype != np.uint8 and not 0.5 < stretch < 2:
         flags["full_scale"] = f"{stretch * white_level(image, settings.full_scale, 'An image'):.4g}"
-        mean, std = (tuple(value / stretch for value in part) for part in (mean, std))
-    for key, values in (("mean", mean), ("std", std)):
+        normalisation = {key: values / stretch for key, values in normalisation.items()}
+    for key, values in normalisation.items():
         if not np.allclose(values, getattr(settings, key), atol=5e-4):
-            flags[key] = ",".join(f"{round(value, 4) + 0:g}" for value in values)
+            flags[key] = ",".join(f"{round(value, 4) + 0:g}" for value in values)  # Adding 0 turns -0 into 0.
     return "these settings would match: " + " ".join(f"{flag(key)} {value}" for key, value in flags.items())
 
 
-def _nearest(
-    image: Image.Image | Array, theirs: Array, settings: Preprocessing
-) -> tuple[Preprocessing, float, tuple[float, ...], tuple[float, ...]]:
-    """The best resize, and what `_fit` says of it."""
+def _nearest(image: Image.Image | Array, theirs: Array, settings: Preprocessing) -> tuple[Preprocessing, _Fit]:
+    """The resize that comes nearest to their tensor, and its fit."""
     size = (theirs.shape[1], theirs.shape[2])
 
-    def miss(candidate: Preprocessing) -> float:
-        return _fit(resize(image, size, candidate), theirs)[0]
+    def fit(candidate: Preprocessing) -> _Fit:
+        return _fit(resize(image, size, candidate), theirs)
 
     # The frame is found with one filter, and the filter then among the best frames.
-    frames = sorted(_frames(settings, size), key=miss)[:3]
-    details = itertools.product(frames, get_args(CropOffset), get_args(Interpolation))
-    best = min((settings, *(replace(f, crop_offset=o, interpolation=i) for f, o, i in details)), key=miss)
-    for _ in range(3 * (best.resize in ("border", "fit"))):  # These pad with the mean, which is itself being fitted.
-        best = replace(best, mean=_fit(resize(image, size, best), theirs)[1])
-    return best, *_fit(resize(image, size, best), theirs)
+    frames = sorted(_frames(settings, size), key=lambda frame: fit(frame).levels)[:3]
+    candidates = [settings]
+    for frame, offset, interpolation in itertools.product(frames, get_args(CropOffset), get_args(Interpolation)):
+        candidates.append(replace(frame, crop_offset=offset, interpolation=interpolation))
+    best = min(candidates, key=lambda candidate: fit(candidate).levels)
+    if best.resize in ("border", "fit"):  # These pad with the mean, which is itself being fitted.
+        for _ in range(3):
+            best = replace(best, mean=fit(best).mean)
+    return best, fit(best)
 
 
 def _frames(settings: Preprocessing, size: Size) -> Iterator[Preprocessing]:
@@ -122,15 +149,16 @@ def _frames(settings: Preprocessing, size: Size) -> Iterator[Preprocessing]:
         yield from (replace(base, resize=mode, crop_fraction=size[0] / side) for mode in _CROPPING)
 
 
-def _fit(pixels: Array, theirs: Array) -> tuple[float, tuple[float, ...], tuple[float, ...]]:
-    """The mean and std that bring these pixels nearest to their tensor, and the levels that are then left."""
-    x, y = pixels.reshape(-1, len(theirs)).T.astype(np.float64), theirs.reshape(len(theirs), -1).astype(np.float64)
-    centred_x, centred_y = x - x.mean(1, keepdims=True), y - y.mean(1, keepdims=True)
+def _fit(pixels: Array, theirs: Array) -> _Fit:
+    x = pixels.reshape(-1, len(theirs)).T.astype(np.float64)
+    y = theirs.reshape(len(theirs), -1).astype(np.float64)
+    centred_x = x - x.mean(1, keepdims=True)
+    centred_y = y - y.mean(1, keepdims=True)
     std = np.sqrt((np.square(centred_x).sum(1) + 1e-12) / (np.square(centred_y).sum(1) + 1e-12))
     mean = x.mean(1) - std * y.mean(1)
     # In the levels of an image that spans the whole scale, so that a wrong white level cannot shrink the error.
     contrast = min(max(float(x.max()), 1e-6) / 255, 1)
-    return _rms(centred_x - std[:, None] * centred_y) / contrast, tuple(mean / 255), tuple(std / 255)
+    return _Fit(_rms(centred_x - std[:, None] * centred_y) / contrast, tuple(mean / 255), tuple(std / 255))
 
 
 def _rms(values: Array) -> float:

@@ -70,9 +70,9 @@ def choose_copy(loaded: Mapping[str, Any], copy: str | None) -> tuple[Tensors, l
         has_raw = True
 
     if copy == "ema" and not ema_key:
-        raise InputError("No EMA weights were found in the checkpoint under any usual name. Drop --weights ema.")
+        raise InputError("No EMA weights were found in the checkpoint under any usual name. Remove --weights ema.")
     if copy == "raw" and ema_key and not has_raw:
-        raise InputError(f"The checkpoint holds only the EMA weights, under '{ema_key}'. Drop --weights raw.")
+        raise InputError(f"The checkpoint holds only the EMA weights, under '{ema_key}'. Remove --weights raw.")
     if ema_key and has_raw and not copy:
         guesses.insert(0, f"the EMA weights under '{ema_key}' are the ones to use (--weights)")
     return tensors, guesses

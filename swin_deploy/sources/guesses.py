@@ -181,7 +181,7 @@ def _check_agreement(model: Architecture, hints: Hints) -> None:
             "or --task regression for its value."
         )
     if hints.qk_scale is not None and model.version == 2:
-        raise InputError("V2 uses cosine attention and has no qk scale. Drop --qk-scale.")
+        raise InputError("V2 uses cosine attention and has no qk scale. Remove --qk-scale.")
 
 
 def _dialect(model: Architecture, found: Translation, hints: Hints, guesses: list[str]) -> Dialect:

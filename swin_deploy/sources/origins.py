@@ -52,9 +52,9 @@ def open_source(source: object, overrides: Overrides, run_code: bool) -> Origin:
     else:
         origin = _stored(os.fspath(source), overrides)
     if overrides.base and not origin.base:
-        raise InputError("--base is for an adapter, and this model is not one. Drop it.")
+        raise InputError("--base is for an adapter, and this model is not one. Remove it.")
     if overrides.revision and origin.kind != "hub":
-        raise InputError("--revision is for a hub name, and this model is not one. Drop it.")
+        raise InputError("--revision is for a hub name, and this model is not one. Remove it.")
     return origin
 
 
