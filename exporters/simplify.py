@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 import onnxsim
 
+from swin_deploy.errors import InputError, first_line
 from swin_deploy.exporters import metadata
 from swin_deploy.support.quiet import silenced
 
@@ -62,9 +63,18 @@ def save(model: ir.Model, path: Path) -> None:
     operators = {node.op_type for node in ir.traversal.RecursiveGraphIterator(ours)}  # type: ignore[arg-type]
     if operators & _SHAPE_LOGIC:
         raise AssertionError(f"our layers hold shape logic: {operators & _SHAPE_LOGIC}")
+    has_traced_nodes = any(metadata.origin_of(node) == "traced" for node in model.graph)
     metadata.strip(model)
     ir.save(model, path)
-    check_file(path, model.opset_imports[""])
+    try:
+        check_file(path, model.opset_imports[""])
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        if not has_traced_nodes:
+            raise
+        raise InputError(
+            f"PyTorch's exporter wrote an invalid node for the model ({first_line(error)}). Nothing was published. "
+            "Write that step in other operators, in float32."
+        ) from error
 
 
 def check_file(path: Path, opset: int) -> None:

@@ -53,7 +53,7 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
         report = swin_deploy.verify(bundle, **options)
     except BaseException as error:
         # Write a failed report, or a CI job could read the passing JUnit file of an earlier run.
-        cause = str(error) if isinstance(error, SwinDeployError) else f"stopped by {type(error).__name__}"
+        cause = str(error).rstrip(".") if isinstance(error, SwinDeployError) else f"stopped by {type(error).__name__}"
         publish(ParityReport("none", "no images", (StageResult("Starting the check", "failed", cause, check="files"),)))
         raise
     publish(report)

@@ -5,6 +5,7 @@ A copy would not do. A hook that is a closure still writes to the original, so t
 
 from __future__ import annotations
 
+import types
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,7 +19,7 @@ class Borrowed:
     """A module that we may run, hook and patch inside `lent`. Each use starts from the state that it came in."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.snapshot = Snapshot(module)
+        self._snapshot = Snapshot(module)
         self._module = module
         self._in_training = [part for part in module.modules() if part.training]
         self._conversions = []
@@ -26,6 +27,11 @@ class Borrowed:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
             if tensor.dtype != dtype or tensor.device.type != "cpu":
                 self._conversions.append((tensor, tensor.data, tensor.data.to("cpu", dtype)))
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether it came in another type than float32, or on another device."""
+        return bool(self._conversions)
 
     @contextmanager
     def lent(self) -> Iterator[nn.Module]:
@@ -35,11 +41,22 @@ class Borrowed:
                 tensor.data = converted if isinstance(tensor, nn.Parameter) else converted.clone()
             for part in self._module.modules():
                 part.training = False  # An override of `train` may do what cannot be undone, such as merging weights.
-                vars(part).pop("_compiled_call_impl", None)
+                _undo_compiling(part)
             yield self._module
         finally:
             for tensor, original, _ in self._conversions:
                 tensor.data = original
-            self.snapshot.restore()
+            self._snapshot.restore()
             for part in self._in_training:  # A scripted module's flag is not among its attributes.
                 part.training = True
+
+
+def _undo_compiling(part: nn.Module) -> None:
+    """Compiled code cannot be hooked or traced. The snapshot puts it back."""
+    attributes = vars(part)
+    attributes.pop("_compiled_call_impl", None)
+    if "_orig_mod" in part._modules:
+        attributes["forward"] = part.get_submodule("_orig_mod").__call__
+    elif original := getattr(part.forward, "_torchdynamo_orig_callable", None):
+        is_method = isinstance(part.forward, types.MethodType)
+        attributes["forward"] = types.MethodType(original, part) if is_method else original

@@ -52,6 +52,11 @@ def deciding_line() -> CodeLine | None:
     return _line(frame, frame.f_lineno)
 
 
+def errors_are_caught() -> bool:
+    """Whether the user's own code would catch an error of the running call, and go on."""
+    return any(_catches(frame) for frame in _frames() if _is_model_code(frame) and not _line(frame, 0).in_library)
+
+
 def running_line() -> CodeLine | None:
     """The innermost line of the model's code that is running."""
     return next((_line(frame, frame.f_lineno) for frame in _frames() if _is_model_code(frame)), None)

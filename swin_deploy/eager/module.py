@@ -91,7 +91,7 @@ class ForwardPass:
             except SwinDeployError:
                 raise
             except Exception as error:
-                raise _failure(error, pixel_values.shape) from error
+                raise _failure(error, pixel_values.shape, self.borrowed.is_converted) from error
 
     @contextmanager
     def observed(self, pixel_values: Array) -> Iterator[nn.Module]:
@@ -137,14 +137,17 @@ def _where(error: Exception) -> str:
     return f" at {line}" if (line := failing_line(error)) else ""
 
 
-def _failure(error: Exception, shape: tuple[int, ...]) -> InputError:
+def _failure(error: Exception, shape: tuple[int, ...], is_converted: bool = False) -> InputError:
     rows, _, height, width = shape
     given = f"a batch of {rows} at {height}x{width}"
     if _is_out_of_memory(error):
         return InputError(f"PyTorch ran out of memory on {given}. Use a smaller --batch or --size.")
+    remedy = "Choose a --size and --batch that it runs, and give any other inputs with --example-inputs."
+    if is_converted and re.search(r"type|device", str(error)):
+        remedy = "Export runs it in float32 on the CPU, so remove any cast to another type or device."
     return InputError(
         f"The model's forward pass fails{_where(error)} on {given} ({type(error).__name__}: {first_line(error)}). "
-        "Choose a --size and --batch that it runs, and give any other inputs with --example-inputs."
+        f"{remedy}"
     )
 
 

@@ -10,9 +10,10 @@ import enum
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from swin_deploy.eager.code_lines import CodeLine, deciding_line, running_line
+from swin_deploy.eager.code_lines import CodeLine, deciding_line, errors_are_caught, running_line
 from swin_deploy.values.spec import Arrays
 
 
@@ -54,10 +55,12 @@ class Escape:
 
 # These tell nothing of a tensor's values. Any other call that returns something besides tensors is an escape.
 _DESCRIPTIONS = {
-    *("size", "shape", "numel", "nelement", "dim", "ndim", "ndimension", "_shape_as_tensor", "stride"),
+    *("size", "shape", "numel", "nelement", "dim", "ndim", "ndimension", "_shape_as_tensor", "stride", "__len__"),
     *("dtype", "device", "layout", "type", "element_size", "itemsize", "result_type", "get_device", "names"),
     *("requires_grad", "grad", "grad_fn", "_base", "_version", "__hash__", "storage_offset", "output_nr"),
 }
+_COMPARISONS = {"is_nonzero", "is_same_size"}
+_RANK_READERS = {"dim", "ndim", "ndimension", "shape", "size"}
 # These take only the type or the shape from their second argument.
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "floor_divide", "__floordiv__"}
@@ -77,6 +80,9 @@ class Watcher(TorchFunctionMode):
         self.escapes: list[Escape] = []
         # The first line that computed with a tensor from an earlier call.
         self.stale_line: CodeLine | None = None
+        # The last line at which an operator raised an error for values that depend on an input.
+        self.failed_line: CodeLine | None = None
+        self._squeezed = WeakIdKeyDictionary()
         self._paths = [""]
         self._given = given or {}
         self._marks = WeakIdKeyDictionary()
@@ -100,7 +106,7 @@ class Watcher(TorchFunctionMode):
             self._marks[tensor] = Depends.EARLIER_CALL
         for tensor in inputs.values():
             self.mark(tensor, Depends.INPUT)
-        with self:
+        with self, self._seeing_hashes():
             yield
 
     @contextmanager
@@ -127,17 +133,25 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = _name_of(func)
-        if self._paused or name in _DESCRIPTIONS or (name.startswith("is_") and name != "is_nonzero"):
+        if self._paused:
             return func(*args, **kwargs)
-        if torch.jit.is_tracing() and (count := _python_count(name, args, kwargs)) is not None:
-            self._note_escape(count)
-        if name == "__len__":
+        if torch.jit.is_tracing():
+            for fact in self._facts_of_shape(name, args, kwargs):
+                self._note_escape(fact)
+        if name in _DESCRIPTIONS or (name.startswith("is_") and name not in _COMPARISONS):
             return func(*args, **kwargs)
 
         read = _values_read(name, args, kwargs)
         marks = self.marks(read)
-        uses = _traced_uses(read[1:])
-        result = func(*args, **kwargs)
+        uses = _traced_uses([tensor for tensor in read if not (args and tensor is args[0])])
+        try:
+            result = func(*args, **kwargs)
+        except (RuntimeError, IndexError, ValueError):
+            if marks:
+                self.failed_line = running_line()
+            raise
+        if name == "squeeze" and len(args) == 1 and not kwargs and torch.jit.is_tracing():
+            self._squeezed[result] = args[0]
         if name == "tolist" or not _is_tensors(result):
             escaped = read
         else:  # A tensor that is passed where PyTorch wants a plain number becomes a constant of the trace.
@@ -160,9 +174,40 @@ class Watcher(TorchFunctionMode):
             # The values of a max or a sort move smoothly, whichever element wins.
             if selects and (name in _STEP_FUNCTIONS or not tensor.is_floating_point()):
                 self._marks[tensor] |= Depends.SELECTION
-        if name == "copy_" and args[0]._base is None:  # Nothing of its earlier values is left.
-            self._marks[args[0]] = marks
+        if _overwrites(name, args):
+            self._marks[args[0]] = self.marks(args[1:])
         return result
+
+    def _facts_of_shape(self, name: str, args: Any, kwargs: Any) -> list[Tensor]:
+        """What a traced call lets Python know of a shape, other than through a size that is itself a tensor."""
+        facts = []
+        if (count := _python_count(name, args, kwargs)) is not None:
+            facts.append(count)
+        if name in _RANK_READERS and args[0] in self._squeezed:
+            facts.append(torch._shape_as_tensor(self._squeezed[args[0]]) == 1)
+        if name not in _DESCRIPTIONS:
+            # Many operators raise an error for an empty tensor, where ONNX's give a result.
+            selected = [tensor for tensor in _tensors(args) if Depends.SELECTION in self.marks(tensor)]
+            if selected and errors_are_caught():
+                facts += [torch._shape_as_tensor(tensor) == 0 for tensor in selected]
+        return facts
+
+    @contextmanager
+    def _seeing_hashes(self) -> Iterator[None]:
+        """A traced size is a tensor, so `size in {64, 80}` looks up its address. PyTorch tells no mode of that."""
+
+        def hashed(tensor: Tensor) -> int:
+            if torch.jit.is_tracing() and not self._paused:
+                with self.paused():
+                    line = running_line()
+                    is_size = tensor.ndim == 0 and not tensor.is_floating_point()
+                    # A library hashes sizes only to cache a result, and computes it when the lookup fails.
+                    if is_size and line and not line.in_library:
+                        self._note_escape(tensor)
+            return id(tensor)
+
+        with mock.patch.object(Tensor, "__hash__", hashed) if torch.jit.is_tracing() else nullcontext():
+            yield
 
     def _leave(self, *_: Any) -> None:
         self._paths.pop()
@@ -234,12 +279,30 @@ def _python_count(name: str, args: Any, kwargs: Any) -> Tensor | None:
     """The number that a traced call hands to Python: a length, or how many pieces it cuts a tensor into."""
     if name == "__len__" and args[0].ndim:
         return args[0].size(0)
+    if name == "stride":
+        return torch._shape_as_tensor(args[0])
     if name == "unbind" and args:
         return args[0].size(args[1] if args[1:] else kwargs.get("dim", 0))
+    if name == "chunk" and args[1:]:
+        length = args[0].size(args[2] if args[2:] else kwargs.get("dim", 0))
+        return _divided_upwards(length, _divided_upwards(length, args[1]).clamp(min=1))
     if name == "split" and args[1:] and isinstance(args[1], int):
         length = args[0].size(args[2] if args[2:] else kwargs.get("dim", 0))
-        return torch.div(length + args[1] - 1, args[1], rounding_mode="floor")
+        return _divided_upwards(length, args[1])
     return None
+
+
+def _divided_upwards(length: Tensor, size: Tensor | int) -> Tensor:
+    return torch.div(length + size - 1, size, rounding_mode="floor")
+
+
+def _overwrites(name: str, args: Any) -> bool:
+    """Whether a call leaves nothing of its first argument's earlier values, as when a scratch buffer is reused."""
+    if name == "__setitem__":
+        indices = args[1] if isinstance(args[1], tuple) else (args[1],)
+        whole = all(index is Ellipsis or (isinstance(index, slice) and index == slice(None)) for index in indices)
+        return whole and args[0]._base is None
+    return name in ("copy_", "zero_", "fill_") and args[0]._base is None
 
 
 def _traced_uses(tensors: list[Tensor]) -> list[tuple[Tensor, int]]:

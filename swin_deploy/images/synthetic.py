@@ -24,6 +24,16 @@ def dead_leaves(seed: int, size: Size, channels: int) -> Array:
     return _draw_cached(seed, tuple(size), channels).copy()
 
 
+def extreme_images(size: Size, channels: int) -> list[Array]:
+    """An almost black image, an almost white one, and one of black and white alone.
+
+    The first two keep a faint texture, as many models divide zero by zero on a flat image.
+    """
+    pixels = dead_leaves(0, size, channels)
+    dark = pixels // 48
+    return [dark, 255 - dark, np.where(pixels > np.median(pixels), 255, 0).astype(np.uint8)]
+
+
 def _draw(seed: int, size: Size, channels: int) -> Array:
     random = np.random.RandomState(seed)
     height, width = size

@@ -1,4 +1,4 @@
-"""The two ways from a user's source to a `Model`. Only this package tells a bare Swin from a whole model."""
+"""The two ways from a user's source to a `Model`: for a bare Swin, and for a whole model."""
 
 from __future__ import annotations
 

@@ -52,8 +52,6 @@ def checkpoint_signature(
 class CheckpointSurroundings(Surroundings):
     """Surroundings that we write ourselves, around parts that simply follow each other."""
 
-    shallow = True
-
     def __init__(self, spec: Spec, weights: Arrays, parts: Sequence[Part], signature: Signature, opset: int) -> None:
         self._spec = spec
         self._weights = weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from swin_deploy.bundle.manifest import Source
@@ -18,7 +19,7 @@ from swin_deploy.model.placeholders import placeholders
 from swin_deploy.parts.kinds.block import Block
 from swin_deploy.sources.modules import load_module, weight_hashes, with_examples
 from swin_deploy.support.progress import log, step
-from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable
+from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable, first_difference
 from swin_deploy.tracing.extra_inputs import with_input_ports
 from swin_deploy.tracing.framing import Framed, framed, input_name
 from swin_deploy.tracing.peak_memory import peak_bytes
@@ -38,10 +39,11 @@ from swin_deploy.values.whole_model import Whole
 
 @dataclass(frozen=True)
 class Surveyed:
-    """A module that has been run, and not yet traced."""
+    """A module that has been run, and not yet traced. `forward` is the one to trace, and `original` the user's."""
 
     loaded: LoadedModule
     forward: ForwardPass
+    original: Borrowed
     survey: Survey
     footprint: Footprint
 
@@ -59,7 +61,7 @@ def load_whole_model(source: object, options: GraphOptions, overrides: Overrides
     with step("Tracing the rest"):
         graph = _traced(surveyed, options.opset, recipe)
     model = _model(surveyed, graph)
-    if recipe.int8 and not any(isinstance(part, Block) for part in model.parts):
+    if recipe.int8 and not any(part.has_attention for part in model.parts):
         raise InputError(
             f"No Swin block was replaced, so INT8 has nothing to quantise. {' '.join(summary[1:])} "
             "Use --precision fp16 or fp32."
@@ -78,7 +80,7 @@ def survey_module(source: object, options: GraphOptions, overrides: Overrides) -
         options.input_type, loaded.channels, options.size or loaded.size, options.batch
     )
     signature = replace(signature, mixes_images=options.mixes_images and options.batch.max > 1)
-    forward = ForwardPass(Borrowed(loaded.module), signature, loaded.examples, loaded.constants)
+    forward = ForwardPass(Borrowed(loaded.original), signature, loaded.examples, loaded.constants)
     images = TrialImages(loaded.channels, loaded.preprocessing)
 
     with step("Running it, to find the blocks that ours reproduce"):
@@ -87,18 +89,19 @@ def survey_module(source: object, options: GraphOptions, overrides: Overrides) -
         footprint = _measured_footprint(loaded, forward, images)
         footprint.check(signature.batch.min)
         loaded = replace(loaded, guesses=(*loaded.guesses, *guesses))
-        check_repeatable(_as_given(loaded, forward), images)
-        found = survey(forward, images)
-        if not any(part.kind == Block.kind for part in found.found):
+        check_repeatable(forward, images)
+        traceable = _with_merged_adapters(loaded, forward, images)
+        found = survey(traceable, images)
+        if not found.has_attention:
             raise InputError(f"{loaded.name} runs no Swin block. Give a model that has one.")
         forward = replace(forward, signature=found.signature)
         if signature.batch.max > 1 and not signature.mixes_images:
-            check_images_are_independent(_as_given(loaded, forward), images)
+            check_images_are_independent(forward, images)
 
     scores = found.signature.outputs.get("logits") or found.signature.outputs.get("output") or ()
     if overrides.labels and scores[:1] != (len(loaded.labels),):
         raise InputError(f"There are {len(loaded.labels)} labels, and no logits or lone output with as many classes.")
-    return Surveyed(loaded, forward, found, footprint)
+    return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
 
 
 def reopen_whole_model(bundle: Bundle, source: object) -> Model:
@@ -118,17 +121,27 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
         examples=read_examples(bundle),
         constants=manifest.whole.constants,
     )
-    forward = ForwardPass(Borrowed(loaded.module), manifest.signature, loaded.examples, loaded.constants)
+    original = Borrowed(loaded.original)
     images = TrialImages(loaded.channels, loaded.preprocessing)
+    forward = ForwardPass(original, manifest.signature, loaded.examples, loaded.constants)
+    forward = _with_merged_adapters(loaded, forward, images)
     found = survey(forward, images)
     replaced = {part.name for part in manifest.whole.parts if part.values}
     found = replace(found, parts={name: part for name, part in found.parts.items() if name in replaced})
-    return _model(Surveyed(loaded, forward, found, _measured_footprint(loaded, forward, images)), None)
+    return _model(Surveyed(loaded, forward, original, found, _measured_footprint(loaded, forward, images)), None)
 
 
-def _as_given(loaded: LoadedModule, forward: ForwardPass) -> ForwardPass:
-    """The forward pass of the user's very module, where the one that we trace is a copy with merged adapters."""
-    return forward if loaded.original is loaded.module else replace(forward, borrowed=Borrowed(loaded.original))
+def _with_merged_adapters(loaded: LoadedModule, forward: ForwardPass, images: TrialImages) -> ForwardPass:
+    """The forward pass of the copy whose adapters are merged, if there is one and it gives the same outputs."""
+    if loaded.module is loaded.original:
+        return forward
+    merged = replace(forward, borrowed=Borrowed(loaded.module))
+    pixel_values = images.batch(forward.signature.smallest_size, range(forward.signature.batch.min))
+    with suppress(InputError):
+        if not first_difference(forward.run(pixel_values), merged.run(pixel_values)):
+            return merged
+    log.warning("A copy with merged adapters gives other outputs, as it does with some hooks. They stay unmerged.")
+    return forward
 
 
 def _footprint(loaded: LoadedModule, eager_peak: float) -> Footprint:
@@ -172,8 +185,8 @@ def _model(surveyed: Surveyed, graph: Framed | None) -> Model:
         if loaded.kind in ("live", "function"):
             name = f"the live {name}"
         if size:
-            return TimedModuleReference(name, _as_given(loaded, forward), device)
-        return ModuleReference(name, _as_given(loaded, forward))
+            return TimedModuleReference(name, replace(forward, borrowed=surveyed.original), device)
+        return ModuleReference(name, replace(forward, borrowed=surveyed.original))
 
     notes = [f"transformers has no place for {len(loaded.left_out)} of the tensors."] if loaded.left_out else []
     found_parts = tuple(replace(part, values=values.get(part.name, ())) for part in found.found)

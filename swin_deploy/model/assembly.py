@@ -25,7 +25,7 @@ from swin_deploy.values.signature import Signature
 def write_graph(model: Model, style: Style) -> ir.Model:
     """The model's graph in one style, simplified, and with every tensor's shape."""
     graph = assemble(model.parts, model.surroundings, model.signature, style)
-    return with_shapes(graph) if model.surroundings.simplified else simplify(graph)
+    return with_shapes(graph) if model.surroundings.traced else simplify(graph)
 
 
 def assemble(parts: Iterable[Part], surroundings: Surroundings, signature: Signature, style: Style) -> ir.Model:

@@ -22,6 +22,7 @@ _INNER_COPIES = 3
 _RESULT_COPIES = 30
 _EAGER_COPIES = 2
 _NOTABLE_BYTES = 2e9
+_NOTABLE_GRAPH_BYTES = 5e7
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ class Footprint:
         check_fits_one_file(self.graph)
         limit = limit or memory_limit()
         if self.needed(rows) > limit:
-            flags = "--batch, --size or --window" if rows > 1 else "--window or --size"
+            flags = "--batch or --size" if rows > 1 else "--size"
+            if self.graph > _NOTABLE_GRAPH_BYTES:
+                flags += ", a smaller model or, for a checkpoint, a smaller --window"
             raise InputError(f"{self._estimate(rows)}, and there are {limit / 1e9:.1f} GB. Use a smaller {flags}.")
 
     def announce(self, rows: int) -> None:
@@ -64,8 +67,10 @@ class Footprint:
             log.warning("%s.", self._estimate(rows))
 
     def _estimate(self, rows: int) -> str:
-        needed = self.needed(rows) / 1e9
-        return f"This export needs at least {needed:.1f} GB of memory, for a graph of {self.graph / 1e9:.2f} GB"
+        estimate = f"This export needs at least {self.needed(rows) / 1e9:.1f} GB of memory"
+        if self.graph > _NOTABLE_GRAPH_BYTES:
+            estimate += f", for a graph of {self.graph / 1e9:.2f} GB"
+        return estimate
 
 
 def memory_limit() -> float:

@@ -41,10 +41,8 @@ class Reference(Protocol):
 class Surroundings(ABC):
     """All of a model but its parts. It exists twice: as an ONNX graph, and as a function in PyTorch."""
 
-    # Whether the graph has been simplified already, so that only its shapes are left to infer.
-    simplified = False
-    # Whether so few layers lie between the parts and an output that FP16 rounds them no worse than it does one block.
-    shallow = False
+    # Whether the graph is a trace. A trace is simplified already, may be deep, and may hide what it was not shown.
+    traced = False
 
     @abstractmethod
     def graph(self) -> ir.Model:

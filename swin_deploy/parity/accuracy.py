@@ -17,7 +17,7 @@ _CAUSES = "the order of the classes (--labels), the preprocessing, the pooling, 
 
 @dataclass(frozen=True)
 class Truth:
-    """The true class of each image, if its folders tell. `other` is a second reading of the folders, where they have one."""
+    """Each image's true class, if the folders tell. `other` is a second reading of them, where they have one."""
 
     classes: list[int] | None = None
     count: int = 0

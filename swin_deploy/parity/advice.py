@@ -59,5 +59,7 @@ def _worst(stage: StageResult) -> float:
 
 def _misses_fp32_limit(stage: StageResult) -> bool:
     """Whether a graph with no rounding of ours differs from the reference."""
+    if stage.check == "extremes":
+        return True
     on_outputs = stage.check in ("model", "outputs", "sizes", "batch") and stage.path != "engine"
     return on_outputs and (stage.min_sqnr or 0) >= FP32.outputs and _worst(stage) < FP32.outputs

@@ -131,7 +131,7 @@ class _Follower:
         rows = max(len(images.names), self._model.signature.least_rows)
         image = torch.from_numpy(repeat_rows(images.eager_input, rows))
         outputs = self._model.surroundings.run(image, compute)
-        if self._model.surroundings.shallow or not self._recipe.half:
+        if not (self._model.surroundings.traced and self._recipe.half):  # FP16 rounding adds up in a deep trace.
             scores += self._output_scores(image, outputs)
         return scores
 

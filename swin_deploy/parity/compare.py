@@ -20,7 +20,7 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.parity.accuracy import Truth
 from swin_deploy.parity.near_ties import NearTies
-from swin_deploy.parity.paths import Candidate, affordable, with_probes
+from swin_deploy.parity.routes import Candidate, affordable, with_probes
 from swin_deploy.parity.verdicts import judge
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
@@ -147,7 +147,7 @@ class _Comparison:
         return stages
 
     def notes(self) -> list[str]:
-        unaided = {name: self.unaided.outputs[name] for name in self._selected}
+        unaided = {name: self.unaided.outputs[name] for name in self._selected if name not in self.unaided.unseen}
         if not (unaided and self._follows):
             return []
         shown = (f"{name} differs" if sqnr <= -200 else f"{name} has {sqnr:.1f} dB" for name, sqnr in unaided.items())

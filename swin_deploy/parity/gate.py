@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from swin_deploy.bundle.samples import write_examples
+import numpy as np
+
+from swin_deploy.bundle.samples import read_samples, write_examples
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import GateError, InputError
 from swin_deploy.images.feed import Feed
@@ -14,7 +16,7 @@ from swin_deploy.moved import forwarded
 from swin_deploy.parity.advice import advice_for
 from swin_deploy.parity.compare import with_scores
 from swin_deploy.parity.fp16_range import check_fp16_range
-from swin_deploy.parity.paths import Candidate, batch_notes, bundle_paths, cpu_runner
+from swin_deploy.parity.routes import Candidate, batch_notes, bundle_paths, cpu_runner
 from swin_deploy.parity.samples import compare_with_samples, sample_floor, sample_limit, store_samples
 from swin_deploy.runners.base import GraphFailure
 from swin_deploy.support.progress import step
@@ -29,8 +31,8 @@ if TYPE_CHECKING:
 
 __getattr__ = forwarded(
     __name__,
-    ENGINE="parity.paths",
-    STANDARD="parity.paths",
+    ENGINE="parity.routes",
+    STANDARD="parity.routes",
     IMAGE_ALLOWANCE_DB="parity.verdicts",
     compare_with_eager="parity.compare",
     MIN_SQNR="compat",
@@ -48,7 +50,7 @@ def pass_gate(
         bundle, report = _examined(bundle, model, fp32, scales, feed, limits)
     except GraphFailure as error:
         raise InputError(
-            f"{error} Nothing was published. Export one --size and one --batch, or write that step without a branch."
+            f"{error} Nothing was published. Export one --size and one --batch, or keep that step in tensor operators."
         ) from error
     if not report.passed:
         raise ParityError(report, f"Nothing was published. {advice_for(report, model)}")
@@ -82,6 +84,7 @@ def _examined(
         notes += batch_notes(paths, manifest.signature)
         store_samples(bundle, reference, scored_paths, None if scales is None else LAYERS_JSON.dump_json(scales))
         on_samples = compare_with_samples(bundle, [replace(path, min_sqnr=sample_floor(bundle)) for path in paths])
+        _refuse_samples_of_nan(bundle)
     with step("Comparing each block, window by window"):
         stages[1:1] = check_blocks(bundle, model, scales)
     if manifest.half:
@@ -92,6 +95,16 @@ def _examined(
     basis = basis_of(manifest.source.topical_guesses, reference.own, bool(model.transform))
     report = ParityReport(reference.name, feed.description, tuple(stages), notes=(*notes, *model.notes), basis=basis)
     return Bundle(bundle.path, replace(manifest, sample_min_sqnr=sample_limit(bundle, on_samples))), report
+
+
+def _refuse_samples_of_nan(bundle: Bundle) -> None:
+    _, stored = read_samples(bundle)
+    for name, values in stored.items():
+        if values.size and np.isnan(values).all():
+            raise GateError(
+                f"The model's {name} is NaN for every synthetic sample, so `verify` could never check it. Nothing was "
+                "published. Check --mean and --std, or make the model give numbers for any image."
+            )
 
 
 def _saw_an_output(report: ParityReport, model: Model) -> bool:

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from swin_deploy.bundle.store import Bundle
+from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.feed import Feed
+from swin_deploy.images.synthetic import extreme_images
 from swin_deploy.images.transforms import WrongSize
 from swin_deploy.model.memory import memory_limit
 from swin_deploy.model.model import Model
 from swin_deploy.parity.compare import compare_with_eager
-from swin_deploy.parity.paths import Candidate, affordable
+from swin_deploy.parity.routes import Candidate, affordable
 from swin_deploy.parity.transform_check import check_pixels
 from swin_deploy.parity.verdicts import not_run
 from swin_deploy.runners.base import Runner
@@ -19,6 +21,8 @@ from swin_deploy.values.results import StageResult
 
 # The two sides' pixels may differ by rounding to 8 bits, so the limit of an FP32 or FP16 graph cannot hold here.
 _FILE_TO_OUTPUT_DB = 20.0
+# Nearly flat images magnify rounding in every norm, and a missing step leaves far less than this.
+_EXTREME_IMAGES_DB = 50.0
 # The estimate of memory is a lower bound, so the largest batch is tried only if it fits this many times.
 _MEMORY_MARGIN = 3
 
@@ -35,8 +39,10 @@ def compare_on_images(
         across = [replace(each, name=f"{each.name}, across the range", check="sizes") for each in unclassified]
         stages += compare_with_eager(bundle, across, model.reference, synthetic)[0]
         notes.append(f"The range was tried on {synthetic.description}.")
-    if feed.signature.holds_batch and not feed.signature.batch.fixed:
+    if model.surroundings.traced and not feed.signature.batch.fixed:
         stages += _at_largest_batch(bundle, model, _last_that_runs(unclassified), synthetic)
+    if model.surroundings.traced:
+        stages += _on_extreme_images(bundle, model, unclassified[0], synthetic)
     if model.transform:
         stages += _with_transform(bundle, model, _last_that_runs(candidates), feed)
     return stages, notes
@@ -57,6 +63,20 @@ def _at_largest_batch(bundle: Bundle, model: Model, path: Candidate, synthetic: 
         return [not_run(path, f"that batch may need {needed / 1e9:.1f} GB of memory")]
     feed = replace(synthetic, signature=signature.at(signature.smallest_size), items=range(rows))
     return compare_with_eager(bundle, [path], model.reference, feed, rows)[0]
+
+
+def _on_extreme_images(bundle: Bundle, model: Model, path: Candidate, synthetic: Feed) -> list[StageResult]:
+    """A clamp, a threshold or a hook that ordinary images never reach may be missing from a trace."""
+    if path.check != "model" and not (bundle.manifest.recipe.exact and path.route == "graph"):
+        return []  # Only the FP32 graph tells a fault from rounding on such images.
+    path = replace(path, name=f"{path.name}, extreme images", check="extremes", min_sqnr=_EXTREME_IMAGES_DB)
+    signature = synthetic.signature.at(synthetic.signature.smallest_size)
+    feed = replace(synthetic, signature=signature, items=extreme_images(signature.size, signature.channels))
+    try:
+        stages, _ = compare_with_eager(bundle, [path], model.reference, feed)
+    except InputError as error:  # The model or the graph gives no answer there, which is not a wrong one.
+        return [not_run(path, first_line(error))]
+    return [stage for stage in stages if stage.status != "not run"]
 
 
 def _with_transform(bundle: Bundle, model: Model, path: Candidate, feed: Feed) -> list[StageResult]:

@@ -16,7 +16,7 @@ import onnxruntime
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.kernels import instruction_set
-from swin_deploy.parity.paths import Candidate
+from swin_deploy.parity.routes import Candidate
 from swin_deploy.parity.verdicts import judge, not_run
 from swin_deploy.runners.base import Runner
 from swin_deploy.values.measures import Tally

@@ -23,7 +23,7 @@ from swin_deploy.bundle.samples import (
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.parity.compare import following, run_batch, showing_scores
 from swin_deploy.parity.near_ties import NearTies, rounding_of
-from swin_deploy.parity.paths import Candidate, affordable
+from swin_deploy.parity.routes import Candidate, affordable
 from swin_deploy.parity.verdicts import IMAGE_ALLOWANCE_DB, judge
 from swin_deploy.runners.base import Runner
 from swin_deploy.values.measures import Tally

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from swin_deploy.parity.paths import Candidate
+from swin_deploy.parity.routes import Candidate
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.results import StageResult
 

@@ -13,7 +13,7 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.fp16_range import check_fp16_range
-from swin_deploy.parity.paths import Candidate, batch_notes, bundle_paths
+from swin_deploy.parity.routes import Candidate, batch_notes, bundle_paths
 from swin_deploy.parity.samples import SAMPLE_ALLOWANCE_DB, compare_with_samples
 from swin_deploy.support.progress import step
 from swin_deploy.values.guesses import basis_of

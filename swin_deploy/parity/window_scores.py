@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swin_deploy.parity.paths import NO_KERNELS, title
+from swin_deploy.parity.routes import NO_KERNELS, title
 from swin_deploy.parts.base import Step
 from swin_deploy.static.geometry import Windows
 from swin_deploy.values.measures import decibels

@@ -76,8 +76,8 @@ class Part(ABC):
     kind: ClassVar[str]
     # How `write` takes its input. It always gives tokens.
     graph_input: ClassVar[Layout] = "tokens"
-    # Whether `inspect` mentions a submodule that looks like this kind and stays traced.
-    reports_mismatch: ClassVar[bool] = False
+    # Whether it attends within windows. A model needs such a part, and `inspect` says why any stays traced.
+    has_attention: ClassVar[bool] = False
 
     name: str
     weights: Arrays = field(repr=False)

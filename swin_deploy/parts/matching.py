@@ -19,6 +19,7 @@ from swin_deploy.parts.sites import GRID, Site, grid_of, is_pair
 # A stress magnifies rounding too. A clamp or another activation leaves far less than this.
 _ACCEPTED_UNDER_STRESS_DB = 55.0
 _LARGE_INPUT = Stress("large inputs", input_factor=1000.0)
+_FLAT_INPUT = Stress("a flat input", input_factor=0.0)
 
 
 @dataclass(frozen=True)
@@ -134,7 +135,7 @@ def _reproducing(candidates: Iterable[Part], record: Record, every: bool) -> lis
 
 
 def _check_under_stress(part: Part, record: Record) -> None:
-    for stress in (_LARGE_INPUT, *part.stresses(record.module)):
+    for stress in (_LARGE_INPUT, _FLAT_INPUT, *part.stresses(record.module)):
         stressed, changed = record.under(stress, part)
         if stressed.score(changed) < _ACCEPTED_UNDER_STRESS_DB:
             raise Mismatch(f"it differs from ours on {stress.description}, as a clamp or another function would")

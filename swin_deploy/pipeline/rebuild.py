@@ -12,7 +12,7 @@ from swin_deploy.bundle.publish import staged_bundle
 from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, check_not_in_bundle, open_bundle, seal
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
-from swin_deploy.parity.paths import bundle_paths
+from swin_deploy.parity.routes import bundle_paths
 from swin_deploy.parity.samples import compare_with_samples
 from swin_deploy.support.progress import step
 from swin_deploy.values.options import EngineOptions, reject_unknown

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import random
 from contextlib import suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from swin_deploy.eager.module import ForwardPass, Tensors
+from swin_deploy.eager.snapshot import Snapshot
 from swin_deploy.eager.watcher import Depends, Watcher
 from swin_deploy.errors import GateError, InputError
 from swin_deploy.tracing.trial_images import TrialImages
@@ -21,10 +21,12 @@ from swin_deploy.values.spec import Array
 
 # Another batch size changes only the order of sums, which leaves far more than this.
 _SAME_DB = 60.0
+# As a share of its size, the most that rounding changes an output which hardly depends on the image.
+_ROUNDING = 1e-5
 # The share of values that a tipped near tie may change, in an output that follows a selection.
 _TIPPED = 0.05
 # A counter is tried around a number that is past any threshold, and that every small period divides.
-_LATE_COUNT = 720720 * 17 * 19 * 1000
+_LATE_COUNT = 720720 * 1000
 _STATE_REMEDY = "A graph has no memory, so pass that state in with --example-inputs, or remove it."
 
 
@@ -51,16 +53,14 @@ def check_repeatable(forward: ForwardPass, images: TrialImages) -> None:
 
         expected = run(first)
         run(second)
-        numbers = [(holder, key, holder[key]) for holder, key in forward.borrowed.snapshot.changed_numbers()]
+        # What changes in a third call too is no setting that was made once, as a window's is for a small map.
+        settled = Snapshot(module, parameters=False)
         changed = first_difference(expected, run(first))
-        # Other numbers were set only once, as a window is for a small map.
-        counters = [(holder, key) for holder, key, value in numbers if holder.get(key, value) != value]
-        for (holder, key), count in itertools.product(counters, (_LATE_COUNT - 1, _LATE_COUNT)):
-            holder[key] = type(holder[key])(count)
-            if not changed and (name := first_difference(expected, run(first))):
+        for count in () if changed else (_LATE_COUNT - 1, _LATE_COUNT):
+            if (aged := settled.age(count)) and (name := first_difference(expected, run(first))):
                 raise GateError(
-                    f"The model keeps state: its {name} depends on `{key}`, which changes with every call. "
-                    f"{_STATE_REMEDY}"
+                    f"The model keeps state: its {name} depends on `{'` or `'.join(dict.fromkeys(aged))}`, which "
+                    f"changes with every call. {_STATE_REMEDY}"
                 )
     if not changed:
         return
@@ -73,31 +73,56 @@ def check_repeatable(forward: ForwardPass, images: TrialImages) -> None:
 
 
 def check_images_are_independent(forward: ForwardPass, images: TrialImages) -> None:
-    """Compare images by themselves with the same images among others."""
+    """Compare ordinary and extreme images by themselves with the same images among each other."""
     signature = forward.signature
     size = signature.smallest_size
-    rows = max(signature.batch.min, 2)
     # With one row of examples, an image gets the same inputs wherever it stands in the batch.
     first_rows = {name: array[:1] for name, array in forward.examples.items() if signature.inputs[name].batched}
     forward = replace(forward, examples=forward.examples | first_rows)
-    one, other = (images.batch(size, [seed]) for seed in (0, 1))
-    one_alone, other_alone = (forward.run(image.repeat(signature.batch.min, 0)) for image in (one, other))
-    together = forward.run(np.concatenate([other] * (rows - 1) + [one]))
-    pairs = [(one_alone, together, -1), (other_alone, together, 0)]
-    with suppress(InputError):  # The model may assert that its images are ordinary.
-        among_extremes = forward.run(np.concatenate([one] + [images.black_and_white(size)] * (rows - 1)))
-        pairs.append((one_alone, among_extremes, 0))
+    tried = list(images.batch(size, [0, 1]))
+    alone = [forward.run(np.stack([image] * signature.batch.min)) for image in tried]
+    for image in images.extremes(size):
+        with suppress(InputError):  # The model may assert that its images are ordinary.
+            alone.append(forward.run(np.stack([image] * signature.batch.min)))
+            tried.append(image)
 
-    for alone, among_others, row in pairs:
-        for name, port in signature.ports.items():
-            if not _same(alone[name][0], among_others[name][row], _TIPPED if port.after_choice else 0):
-                flags = "--batch 1, or add --mixes-images if that is meant"
-                if signature.inputs:
-                    flags += ", or correct --per-image-inputs"
-                raise InputError(
-                    f"The model mixes the images of a batch: an image's {name} changes with the others. "
-                    f"Export with {flags}."
-                )
+    rows = min(max(signature.batch.min, len(tried)), signature.batch.max)
+    for start in range(0, len(tried) - 1, rows - 1):
+        chosen = [(start + row) % len(tried) for row in range(rows)]
+        together = forward.run(np.stack([tried[index] for index in chosen]))
+        for row, index in enumerate(chosen):
+            for name, port in signature.ports.items():
+                own = alone[index][name][0]
+                if _unchanged(own, together[name][row], alone[index - 1][name][0]):
+                    continue
+                if port.after_choice and (index >= 2 or _same(own, together[name][row], _TIPPED)):
+                    # Another batch size may tip a near tie. Among copies of itself, an image is rounded as here.
+                    among_copies = forward.run(np.stack([tried[index]] * rows))
+                    if _unchanged(among_copies[name][row], together[name][row], alone[index - 1][name][0]):
+                        continue
+                raise _mixing(name, bool(signature.inputs))
+
+
+def _mixing(output: str, has_other_inputs: bool) -> InputError:
+    flags = "--batch 1, or add --mixes-images if that is meant"
+    if has_other_inputs:
+        flags += ", or correct --per-image-inputs"
+    return InputError(
+        f"The model mixes the images of a batch: an image's {output} changes with the others. Export with {flags}."
+    )
+
+
+def _unchanged(expected: Tensor, actual: Tensor, of_another_image: Tensor) -> bool:
+    """As `_same`, and the error must also be small beside what differs between two images."""
+    if not _same(expected, actual):
+        return False
+    if not expected.is_floating_point() or expected.shape != of_another_image.shape:
+        return True
+    error, variation, size = (
+        float(tensor.nan_to_num(0, 0, 0).double().norm())
+        for tensor in (actual - expected, of_another_image - expected, expected)
+    )
+    return error <= max(variation * 10 ** (-_SAME_DB / 20), size * _ROUNDING)
 
 
 def first_difference(expected: Tensors, outputs: Tensors) -> str | None:

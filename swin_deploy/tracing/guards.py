@@ -35,6 +35,7 @@ def guarded(g: Graph, result: str, guards: list[Guard]) -> str:
                     changed = g.op("Reshape", g.op("Cast", g.op("Not", same), to=ir.DataType.INT64), [-1])
                     length = g.op("Add", length, g.op("ReduceSum", changed))
             rule = f"a size becomes a Python value in {place}, and the trace holds only for the value that it had"
-            # TensorRT must know at build time that the result has one element.
-            zero = g.op("Gather", g.op("Reshape", zero, length, tag=rule), [0])
+            zero = g.op("Reshape", zero, length)
+            g.nodes[-1].name = rule
+            zero = g.op("Gather", zero, [0])  # TensorRT must know at build time that there is one element.
         return g.op("Reshape", result, g.op("Add", g.op("Shape", result), zero), allowzero=1)

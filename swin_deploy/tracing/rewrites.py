@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+_LEAST_OPSET = 17
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide", "pow", "mod", "remainder"}
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
 
@@ -66,6 +69,24 @@ def _floor_divide(input: Any, other: Any) -> Tensor:
     if not torch.is_tensor(input):
         input = torch.tensor(input, dtype=torch.result_type(input, other))
     return torch.div(input, other, rounding_mode="floor")
+
+
+@contextmanager
+def scripted_floor_division() -> Iterator[None]:
+    """Correct the exporter's own rule too, for TorchScript functions, whose calls `Rewrites` does not see."""
+
+    def symbolic(g: Any, left: Any, right: Any) -> Any:
+        quotient = g.op("Div", *(g.op("Cast", value, to_i=onnx.TensorProto.DOUBLE) for value in (left, right)))
+        return g.op("CastLike", g.op("Floor", quotient), left)
+
+    names = ("aten::floor_divide", "aten::floordiv")
+    for name in names:
+        torch.onnx.register_custom_op_symbolic(name, symbolic, _LEAST_OPSET)
+    try:
+        yield
+    finally:
+        for name in names:
+            torch.onnx.unregister_custom_op_symbolic(name, _LEAST_OPSET)
 
 
 def _floor_divide_in_place(input: Tensor, other: Any) -> Tensor:
@@ -172,6 +193,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "floor_divide_": _floor_divide_in_place,
     "__ifloordiv__": _floor_divide_in_place,
     "isin": _isin,
+    "numel": lambda input: input.numel(),  # `torch.numel` gives the tracer a constant.
     "cummax": _running(torch.max, torch.return_types.cummax),
     "cummin": _running(torch.min, torch.return_types.cummin),
     "eye": _eye,
@@ -179,5 +201,6 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "unflatten": _unflatten,
     "tensor": _keeping_sizes(torch.tensor),
     "as_tensor": _keeping_sizes(torch.as_tensor),
+    "asarray": _keeping_sizes(torch.asarray),
     "new_tensor": lambda like, data, dtype=None, **_: _keeping_sizes(torch.tensor)(data, dtype=dtype or like.dtype),
 }

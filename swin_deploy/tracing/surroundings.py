@@ -23,7 +23,7 @@ class _LastPartDone(BaseException):
 class TracedSurroundings(Surroundings):
     """A module and the trace of it. One that was loaded only to check a bundle has no trace."""
 
-    simplified = True
+    traced = True
 
     def __init__(
         self, forward: ForwardPass, parts: dict[str, Part], sites: dict[str, Site], traced: ir.Model | None

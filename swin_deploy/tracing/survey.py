@@ -39,6 +39,7 @@ class Survey:
     sites: dict[str, Site]
     found: tuple[FoundPart, ...]
     signature: Signature
+    has_attention: bool
 
 
 @dataclass(frozen=True)
@@ -69,10 +70,11 @@ def survey(forward: ForwardPass, images: TrialImages) -> Survey:
     found = [
         FoundPart(name, kind.kind, replay.shares.get(name, 0.0), matcher.reasons.get(name))
         for name, kind in matcher.kinds.items()
-        if kind.reports_mismatch or name not in matcher.reasons
+        if kind.has_attention or name not in matcher.reasons
     ]
     sites = {name: match.site for name, match in matcher.matches.items()}
-    return Survey(matcher.parts, sites, tuple(found), _with_outputs(signature, runs))
+    has_attention = any(kind.has_attention for kind in matcher.kinds.values())
+    return Survey(matcher.parts, sites, tuple(found), _with_outputs(signature, runs), has_attention)
 
 
 class _Matcher:
@@ -101,6 +103,11 @@ class _Matcher:
             inputs = self._forward.inputs(pixel_values)
             with watcher.watching(inputs):
                 outputs = self._forward.call(module, inputs)
+            if watcher.failed_line:
+                raise InputError(
+                    f"The model cannot be traced ({watcher.failed_line} fails for some images, and the model catches "
+                    "the error). Nothing was published. Write that step in tensor operators, with no `try`."
+                )
             selected = {name for name, output in outputs.items() if Depends.SELECTION in watcher.marks(output)}
             return _Run(len(pixel_values), outputs, selected)
 
@@ -114,7 +121,7 @@ class _Matcher:
 
         # Our own calls must leave no trace in what the submodule or its hooks keep.
         with watcher.paused():
-            state = Snapshot(call.module)
+            state = Snapshot(call.module, parameters=False)
             own_input = x.clone()
         decisions = (len(watcher.escapes), len(watcher.scores))
         watcher.mark(own_input, Depends.PART_INPUT)

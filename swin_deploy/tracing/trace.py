@@ -8,10 +8,10 @@ from __future__ import annotations
 import io
 import traceback
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 import torch
@@ -28,11 +28,12 @@ from swin_deploy.model import placeholders
 from swin_deploy.parts.base import Part
 from swin_deploy.parts.sites import Site, first_tensor, grid_of
 from swin_deploy.support.quiet import silenced
-from swin_deploy.tracing.rewrites import Rewrites
+from swin_deploy.tracing.aliases import Aliases
+from swin_deploy.tracing.rewrites import Rewrites, scripted_floor_division
 from swin_deploy.tracing.survey import Survey
 from swin_deploy.tracing.trial_images import TrialImages
 from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Array
+from swin_deploy.values.spec import Array, Arrays
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,12 @@ def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset
     # At a batch of one, the tracer could not tell the batch from an axis that broadcasts.
     rows = signature.batch.min if signature.batch.fixed else max(signature.batch.min, 2)
     pixel_values = images.batch(signature.size, range(rows))
+    results = _results_of_parts(forward, survey, pixel_values)
     opset = least_opset
     while True:
         with forward.borrowed.lent() as module:
             inputs = forward.inputs(pixel_values)
-            root = _Root(module, forward, survey, list(inputs))
+            root = _Root(module, forward, survey, list(inputs), results)
             try:
                 model = _export(root, inputs, signature, opset)
                 break
@@ -73,7 +75,7 @@ def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset
                         cause += f", at {line}"
                     raise untraceable(_scope(error) or root.watcher.path, cause) from error
         opset += 1
-    _describe_placeholders(model.graph, root.shapes, signature, rows)
+    _describe_placeholders(model.graph, {name: tokens.shape for name, tokens in results.items()}, signature, rows)
     try:
         model = fold(model)
     except Exception as error:
@@ -90,6 +92,25 @@ def untraceable(path: str, cause: str) -> InputError:
     )
 
 
+def _results_of_parts(forward: ForwardPass, survey: Survey, pixel_values: Array) -> Arrays:
+    """What each part gives for this batch, as tokens. With them, the traced run takes the path that a real one does."""
+    results = {}
+
+    def record(call: SubmoduleCall) -> Any:
+        result = call.run()
+        if call.name in survey.parts:
+            site = survey.sites[call.name]
+            y = result if site.rest is None else result[0]
+            y = y.permute(0, 2, 3, 1) if site.gives == "planes" else y
+            results[call.name] = y.flatten(1, -2).numpy().copy()
+        return result
+
+    with forward.observed(pixel_values) as module:
+        intercept(module, {site.path for site in survey.sites.values()}, record)
+        forward.call(module, forward.inputs(pixel_values))
+    return results
+
+
 def _input_names(count: int) -> list[str]:
     return [f"input_{index}" for index in range(count)]
 
@@ -104,7 +125,7 @@ def _export(root: _Root, inputs: dict[str, Tensor], signature: Signature, opset:
         free_axes[names[0]] |= {2: "height", 3: "width"}
     file: Any = io.BytesIO()
     # The exporter prints a graph that it fails on. Its warnings concern what the watcher judges more exactly.
-    with warnings.catch_warnings(), torch.no_grad(), silenced(1):
+    with warnings.catch_warnings(), torch.no_grad(), silenced(1), silenced(2), scripted_floor_division():
         warnings.simplefilter("ignore")
         torch.onnx.export(
             root,
@@ -114,7 +135,7 @@ def _export(root: _Root, inputs: dict[str, Tensor], signature: Signature, opset:
             opset_version=opset,
             input_names=names,
             dynamic_axes=free_axes,
-            custom_opsets={placeholders.DOMAIN: 1} if root.has_parts else None,
+            custom_opsets={placeholders.DOMAIN: 1},
             autograd_inlining=False,
         )
     return ir.from_proto(onnx.load_from_string(file.getvalue()))
@@ -124,26 +145,26 @@ class _Placeholder(torch.autograd.Function):
     """What runs in a part's place, and the node that the exporter writes for it."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, grid: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
-        # Only the shape matters to a trace, but an assertion further on may want values that differ.
-        return torch.from_numpy(np.random.default_rng(0).standard_normal(shape, np.float32))
+    def forward(context: Any, x: Tensor, grid: Tensor, name: str, result: Callable[[], Array]) -> Tensor:
+        return torch.from_numpy(result())
 
     @staticmethod
-    def symbolic(g: Any, x: Any, grid: Any, name: str, shape: tuple[int, ...]) -> Any:
+    def symbolic(g: Any, x: Any, grid: Any, name: str, result: Callable[[], Array]) -> Any:
         node = g.op(f"{placeholders.DOMAIN}::{placeholders.OPERATOR}", x, grid, **{f"{placeholders.NAME}_s": name})
         return node.setType(x.type().with_sizes([None] * 3))
 
 
 class _Root(nn.Module):
-    """A lent module with only tensors in and out. `shapes` has the shape of each placeholder's result."""
+    """A lent module with only tensors in and out. `results` has what each placeholder gives."""
 
-    def __init__(self, module: nn.Module, forward: ForwardPass, survey: Survey, input_names: list[str]) -> None:
+    def __init__(
+        self, module: nn.Module, forward: ForwardPass, survey: Survey, input_names: list[str], results: Arrays
+    ) -> None:
         super().__init__()
         self.model = module
         self.training = False
         self.watcher = Watcher(module)
-        self.has_parts = bool(survey.parts)
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._results = results
         self._forward = forward
         self._survey = survey
         self._input_names = input_names
@@ -157,8 +178,10 @@ class _Root(nn.Module):
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self._input_names, tensors, strict=True))
-        with Rewrites(), self.watcher.watching(inputs):
+        aliases = Aliases()
+        with aliases, Rewrites(), self.watcher.watching(inputs):
             outputs = self._forward.call(self.model, inputs)
+        outputs = {name: aliases.current(output) for name, output in outputs.items()}
         for escape in self.watcher.escapes:
             if escape.from_input:
                 cause = f"{escape.line} takes a tensor's values into Python, and a trace would fix them for every image"
@@ -190,9 +213,8 @@ class _Root(nn.Module):
         elif site.takes == "map":
             x = x.flatten(1, 2) if part.graph_input == "tokens" else x.permute(0, 3, 1, 2)
         after = part.grid_after(grid)
-        shape = (int(x.shape[0]), int(after[0]) * int(after[1]), part.widths[1])
-        self.shapes[part.name] = shape
-        result = site.result(_Placeholder.apply(x, sides, part.name, shape), after, part.widths[1])
+        tokens = _Placeholder.apply(x, sides, part.name, self._results[part.name].copy)
+        result = site.result(tokens, after, part.widths[1])
         self._last = (result if site.rest is None else result[0], grid, sides) if after is grid else None
         return result
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from swin_deploy.images.preprocess import normalise
-from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.images.synthetic import dead_leaves, extreme_images
 from swin_deploy.values.spec import Array, Preprocessing, Size
 
 
@@ -25,10 +25,8 @@ class TrialImages:
     def bytes_of_one(self, size: Size) -> int:
         return 4 * self.channels * size[0] * size[1]
 
-    def black_and_white(self, size: Size) -> Array:
-        """One image of only the darkest and the brightest values, which is likely to hold a batch's extremes."""
-        pixels = dead_leaves(0, size, self.channels)
-        return self._normalised(255 * (pixels > np.median(pixels))[None])
+    def extremes(self, size: Size) -> Array:
+        return self._normalised(np.stack(extreme_images(size, self.channels)))
 
     def _normalised(self, pixels: Array) -> Array:
         return normalise(pixels.astype(np.float32), self.preprocessing)

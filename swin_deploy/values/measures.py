@@ -48,8 +48,8 @@ def sqnr(reference: Array, output: Array) -> float:
 def comparable(reference: Array, output: Array) -> tuple[Array, Array]:
     """An output and its reference, as floats whose SQNR means something.
 
-    Masked places hold infinity or a huge constant, which would drown any error, so they count only where they differ.
-    Integers are equal or not, and a single difference is the worst score.
+    Masked places hold NaN, infinity or a huge constant, which would drown any error, so they count only where they
+    differ. Integers are equal or not, and a single difference is the worst score.
     """
     if reference.shape != output.shape:
         return reference, output
@@ -58,6 +58,7 @@ def comparable(reference: Array, output: Array) -> tuple[Array, Array]:
     if reference.min(initial=0) > -_MASK and reference.max(initial=0) < _MASK:
         return reference, output
     masked = (reference == output) & (np.abs(reference) >= _MASK)
+    masked |= np.isnan(reference) & np.isnan(output)
     return np.where(masked, 0, reference), np.where(masked, 0, output)
 
 

@@ -11,7 +11,18 @@ from swin_deploy.values.recipes import Route
 Status = Literal["passed", "failed", "not run"]
 # What a stage looks at. The table in docs/parity.md explains each.
 Check = Literal[
-    "files", "model", "samples", "blocks", "outputs", "range", "pixels", "whole", "sizes", "batch", "unordered"
+    "files",
+    "model",
+    "samples",
+    "blocks",
+    "outputs",
+    "range",
+    "pixels",
+    "whole",
+    "sizes",
+    "batch",
+    "extremes",
+    "unordered",
 ]
 
 

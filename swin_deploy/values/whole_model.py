@@ -44,9 +44,10 @@ class Whole:
         blocks = [part for part in self.parts if part.kind == "block"]
         replaced = [part for part in blocks if not part.reason]
         others = [part for part in self.parts if part.kind != "block" and not part.reason]
+        kinds = "embeddings and merges" if {part.kind for part in others} <= {"stem", "merge"} else "other parts"
         lines = [
             f"Replaced {len(replaced)} of {len(blocks)} Swin blocks, which took {_share(replaced)} of eager's time, "
-            f"and {len(others)} embeddings and merges."
+            f"and {len(others)} {kinds}."
         ]
         for reason in dict.fromkeys(part.reason for part in self.parts if part.reason):
             left = [part for part in self.parts if part.reason == reason]

@@ -80,7 +80,7 @@ def test_refusals(bundles, cli):
 @without_gpu
 def test_on_its_own_gpu_an_engine_that_does_not_load_is_never_skipped(bundles, monkeypatch):
     bundle = bundles("fp16", **RTX)
-    monkeypatch.setattr("swin_deploy.parity.paths.find_gpu", lambda: ("A100", "8.0"))
+    monkeypatch.setattr("swin_deploy.parity.routes.find_gpu", lambda: ("A100", "8.0"))
     with pytest.raises(swin_deploy.UnavailableError):
         swin_deploy.verify(bundle)
 

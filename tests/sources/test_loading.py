@@ -117,7 +117,7 @@ def test_an_average_without_names_is_reported(state, tmp_path):
 
 def test_a_copy_that_is_not_there(state, tmp_path):
     for key, copy in (("model_ema", "raw"), ("model", "ema")):
-        with pytest.raises(InputError, match=f"Drop --weights {copy}"):
+        with pytest.raises(InputError, match=f"Remove --weights {copy}"):
             load(saved({key: state}, tmp_path / "m.pth"), weights=copy)
 
 

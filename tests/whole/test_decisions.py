@@ -1,6 +1,7 @@
 """A trace never fixes a decision: it is refused with its line, or the graph follows it, or the graph guards it."""
 
 import math
+import warnings
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from torchvision.models.swin_transformer import SwinTransformerBlock
 
 import swin_deploy
-from swin_deploy import InputError
+from swin_deploy import GateError, InputError
 from tests.models import noise, randomised
 from tests.whole.tiny import Tiny, assert_right, export
 
@@ -32,6 +33,16 @@ def loop_over_detections(self, image, scores):
     return scores + sum(row.sum() for row in bright(image, scores))
 
 
+def largest_or_zero(select):
+    def finish(self, image, scores):
+        try:
+            return scores + select(image, scores).max(0).values
+        except IndexError:
+            return scores
+
+    return finish
+
+
 ESCAPES = {
     "len": lambda self, image, scores: scores if len(bright(image, scores)) == 0 else -scores,
     "shape": lambda self, image, scores: scores if bright(image, scores).shape[0] == 0 else -scores,
@@ -45,12 +56,18 @@ ESCAPES = {
     "math": lambda self, image, scores: scores * math.ceil(image.mean().abs() / 2),
     "a plain number": lambda self, image, scores: F.layer_norm(scores, [4], eps=image.mean().clamp(min=2)),
     "caught assertion": caught_assertion,
+    "torch.numel": lambda self, image, scores: scores if torch.numel(bright(image, scores)) == 0 else -scores,
+    "rank after squeeze": lambda self, image, scores: scores * bright(image, scores).squeeze().dim(),
+    "number of chunks": lambda self, image, scores: scores * len(bright(image, scores).chunk(2)),
+    "same size": lambda self, image, scores: scores * (1 + bright(image, scores).is_same_size(scores[0, 0, :0])),
+    "caught on no detection": largest_or_zero(bright),
+    "caught on a later image": largest_or_zero(lambda image, scores: bright(-image + 3, scores)),
 }
 
 
 @pytest.mark.parametrize("name", ESCAPES)
 def test_a_decision_on_the_images_content_is_refused_with_its_line(name, tmp_path):
-    with pytest.raises(InputError, match=r"cannot be traced \(line \d+ of test_decisions.py takes"):
+    with pytest.raises(InputError, match=r"cannot be traced \(line \d+ of test_decisions.py (takes|fails)"):
         export(Tiny(ESCAPES[name]), tmp_path)
 
 
@@ -89,7 +106,40 @@ def floor_divisions(self, image, scores):
     }
 
 
+def writing_through(alias):
+    def finish(self, image, scores):
+        levels = image.mean((2, 3))[:, None]
+        earlier = levels[:, 0, 1:]
+        alias(levels).clamp_(max=0.1)
+        return {"levels": levels, "earlier view": earlier * scores.mean()}
+
+    return finish
+
+
+def scratch_buffer(self, image, scores):
+    self.scratch = getattr(self, "scratch", torch.zeros(1, 8, 8, 4))
+    self.scratch[:] = scores
+    return 2 * self.scratch
+
+
+def _division(x: torch.Tensor):
+    return (10 * x).long() // 3
+
+
+with warnings.catch_warnings(action="ignore"):
+    scripted_division = torch.jit.script(_division)
+
+
 FOLLOWED = {
+    "write through a view": writing_through(lambda x: x.view(-1)),
+    "write through data": writing_through(lambda x: x.data),
+    "write through a piece": writing_through(lambda x: x.unbind(-1)[1]),
+    "write through an index": writing_through(lambda x: x[0].T[1:]),
+    "scratch buffer": scratch_buffer,
+    "scripted division": lambda self, image, scores: {"y": scores, "levels": scripted_division(image.amin((2, 3)))},
+    "asarray": lambda self, image, scores: scores * torch.asarray([image.mean().clamp(min=2)]),
+    "padded with NaN": lambda self, image, scores: F.pad(scores, (0, 1), value=math.nan),
+    "three scales": lambda self, image, _: sum(self.features(F.avg_pool2d(image, k)).mean((1, 2)) for k in (1, 2, 4)),
     "data": lambda self, image, scores: scores * image.data.mean().clamp(min=2),
     "tensor of values": lambda self, image, scores: scores * torch.tensor([image.mean().clamp(min=2)]),
     "tensor of a tensor": lambda self, image, scores: scores * torch.tensor(image.mean().clamp(min=2)),
@@ -119,6 +169,24 @@ def test_a_branch_at_the_largest_batch_is_found(tmp_path):
         export(Tiny(lambda self, image, scores: scores * (2 if len(image) > 20 else 1)), tmp_path, batch="1:2:32")
 
 
+def test_a_size_that_is_looked_up_in_a_set_is_seen(tmp_path):
+    with pytest.raises(InputError, match="a size becomes a Python value"):
+        export(Tiny(lambda self, image, scores: scores * (1 + (image.shape[2] in {37, 38}))), tmp_path, size="20:32:40")
+
+
+def test_a_hook_that_only_bright_images_need_is_not_lost_silently(tmp_path):
+    model = Tiny(lambda self, image, scores: scores + (image.mean() > 2) * self.kept.get("mlp", scores)[..., :4])
+    model.kept = {}
+    model.block.mlp.register_forward_hook(lambda _, args, output: model.kept.update(mlp=output))
+    with pytest.raises(GateError, match="extreme images"):
+        export(model, tmp_path)
+
+
+def test_a_node_that_the_exporter_gets_wrong_is_named(tmp_path):
+    with pytest.raises(InputError, match=r"invalid node.*OneHot"):
+        export(Tiny(lambda self, image, scores: F.one_hot(scores.argmax(-1).clamp(max=0))), tmp_path)
+
+
 def test_a_guard_fails_even_where_the_output_is_empty(tmp_path):
     def finish(self, image, scores):
         return {"kept": bright(image, scores) * (2 if image.shape[2] == 38 else 1), "scores": scores}
@@ -132,6 +200,9 @@ def test_a_guard_fails_even_where_the_output_is_empty(tmp_path):
 MIXING = {
     "scaled by the extremes": lambda self, image, scores: (scores - scores.min()) / (scores.max() - scores.min()),
     "divided by the count": lambda self, image, scores: scores / scores.shape[0],
+    "two rows on": lambda self, image, scores: scores + scores.roll(2, 0),
+    "only beside a bright image": lambda self, image, scores: scores / image.mean((1, 2, 3)).max().clamp(min=1.5),
+    "under a large offset": lambda self, image, scores: 5000 + scores - scores.mean(0),
     "by position": lambda self, image, scores: scores + torch.arange(scores.shape[0])[:, None, None, None],
 }
 

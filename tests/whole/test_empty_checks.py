@@ -93,12 +93,17 @@ def test_with_other_rounding_a_mismatch_is_not_called_a_pass(tmp_path, monkeypat
     assert "smoke check" in next(stage.name for stage in stages if stage.check == "unordered")
 
 
-def test_the_stored_samples_are_judged_at_export(bright_photos, tmp_path):
-    def nan_unless_bright(self, image, scores):
-        return scores + (image.amin(1).amax((1, 2)) - 2.1).log()[:, None, None, None].nan_to_num(torch.nan, 0, 0)
+@pytest.mark.parametrize(("offset", "cause"), [(torch.nan, "NaN for every synthetic sample"), (3000, "stored samples")])
+def test_the_stored_samples_are_judged_at_export(offset, cause, bright_photos, tmp_path):
+    class Spoiled(Tiny):
+        """Sound on images with a white top, and ruined on all others."""
 
-    with pytest.raises(GateError):
-        export(Tiny(nan_unless_bright), tmp_path, check_data=bright_photos)
+        def forward(self, image):
+            shift = torch.where(image[:, :, :8].amin((1, 2, 3)) > 2, 0.0, offset)[:, None, None, None]
+            return self.head(self.features(image) + shift).mean((1, 2))
+
+    with pytest.raises(GateError, match=cause):
+        export(Spoiled(), tmp_path, precision="fp16", check_data=bright_photos)
 
 
 def test_the_samples_limit_has_a_floor(bundles, photos):

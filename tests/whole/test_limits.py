@@ -20,7 +20,7 @@ except swin_deploy.InputError as error:
 
 @pytest.mark.slow
 def test_under_a_memory_cap(tmp_path):
-    assert "GB of memory, for a graph of 0.00 GB, and there are 6.0 GB" in python(CAPPED, tmp_path / "bundle").stdout
+    assert "GB of memory, and there are 6.0 GB" in python(CAPPED, tmp_path / "bundle").stdout
 
 
 def test_large_tensors_inside_the_model_count_and_the_large_size_is_never_run(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The reference is the user's very module, and an export leaves it as it was."""
 
 import json
+from collections import Counter, deque
 
 import numpy as np
 import peft
@@ -59,17 +60,22 @@ def test_a_borrowed_module_is_given_back_as_it_came():
             self.history.append(image)
             self.seen += 1
             self.cache = image
+            self.classes["cat"] += 1
+            self.exact.data.clamp_(max=0)
             return super().forward(image)
 
     model = Restless().half().train()
     model.calls = 0
     model.history = []
+    model.classes = Counter(cat=3)
+    model.exact = nn.Parameter(torch.ones(2))
     model.register_buffer("seen", torch.zeros(1))
     before = dict(vars(model))
     with Borrowed(model).lent() as lent:
         assert not lent.block.training
         assert lent(torch.ones(1, 3, 32, 32)).dtype == torch.float32
     assert vars(model) == before
+    assert (model.classes, model.exact.tolist()) == ({"cat": 3}, [1, 1])
     assert (model.history, model.seen.item(), model.head.weight.dtype, model.block.training) == (
         [],
         0,
@@ -99,11 +105,24 @@ def every_tenth_call(self, image, scores):
     return scores * (2 if self.calls % 10 == 0 else 1)
 
 
+def counting_in_a_tensor(self, image, scores):
+    self.calls = getattr(self, "calls", torch.zeros(())) + 1
+    return torch.where(self.calls > 10, -scores, scores)
+
+
+def delayed_frames(self, image, scores):
+    self.frames = getattr(self, "frames", deque(maxlen=8))
+    self.frames.append(scores)
+    return scores - self.frames[0] if len(self.frames) == 8 else scores
+
+
 @pytest.mark.parametrize(
     ("finish", "cause"),
     [
         (running_mean, r"keeps state.* line \d+ of test_reference.py reads"),
         (first_image_as_background, "keeps state"),
+        (counting_in_a_tensor, "depends on `calls`"),
+        (delayed_frames, "keeps state"),
         (warming_up, "depends on `calls`"),
         (every_tenth_call, "depends on `calls`"),
         (lambda self, image, scores: nn.functional.dropout(scores, 0.5), "randomness, such as"),
@@ -136,12 +155,27 @@ def test_a_wrong_merge_of_adapters_fails_though_the_model_has_an_argmax(tmp_path
 
     def merged_wrongly(module):
         merged = merged_module(module)
-        merged.head.weight.data *= 1.01
+        merged.head.weight.data *= 1.0005
         return merged
 
     monkeypatch.setattr(adapters, "merged_module", merged_wrongly)
     with pytest.raises(GateError, match="Parity failed"):
         export(build(), tmp_path)
+
+
+def test_adapters_stay_unmerged_where_a_copy_would_miss_a_hook(tmp_path):
+    def build():
+        model = with_hook("block", lambda model: model.own)()
+        return networks.randomised(peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["head"])))
+
+    assert_right(export(build(), tmp_path), build)
+
+
+@pytest.mark.slow
+def test_a_compiled_submodule(tmp_path):
+    model = Tiny()
+    model.block = torch.compile(model.block, backend="eager")
+    assert_right(export(model, tmp_path), Tiny)
 
 
 def test_a_config_that_names_an_attention_kernel_is_refused(tmp_path):

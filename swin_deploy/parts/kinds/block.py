@@ -39,7 +39,7 @@ class Block(Part):
     """A Swin block. `values/checkpoint.py` lists the names of its weights."""
 
     kind = "block"
-    reports_mismatch = True
+    has_attention = True
 
     rules: BlockRules
 

@@ -1,4 +1,4 @@
-"""The ways to run a bundle that the gate checks, and the batches that it can afford."""
+"""The routes of a bundle that the gate checks, and the batches that it can afford."""
 
 from __future__ import annotations
 
