@@ -30,6 +30,7 @@ def pytest_itemcollected(item):
 
 def pytest_collection_finish():
     gc.freeze()  # Otherwise every full collection walks torch and transformers.
+    gc.set_threshold(50_000)  # Building a graph makes many small objects, and little garbage.
 
 
 def pytest_unconfigure():

@@ -21,7 +21,7 @@ from swin_deploy.parity.block_check import check_blocks
 from swin_deploy.pipeline.graphs import write_graphs
 from swin_deploy.pipeline.request import parse_request
 from swin_deploy.values.options import DEFAULT_MODEL, Batch
-from tests.faults import FAULTS, spoiled, targets
+from tests.faults import spoiled, targets
 from tests.models import FUSED_INT8, as_proto, load, model_of
 from tests.processes import MAIN, python
 
@@ -62,12 +62,17 @@ def test_int8_keeps_the_quality_that_the_readme_states(bundle, tmp_path):
         assert path not in stages or stages[path].sqnr >= stated - 1.5
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_in_any_block_of_the_int8_graph_is_named(fault, bundle, tmp_path):
-    """Blocks are judged apart, so one graph can carry the fault in every block that can have it."""
+@pytest.mark.parametrize(
+    "faults", [("dropped mask", "swapped merge order"), ("shift off by one",), ("transposed bias",)]
+)
+def test_a_fault_in_any_block_of_the_int8_graph_is_named(faults, bundle, tmp_path):
+    """Blocks are judged apart, so one graph can carry a fault in every block that can have it."""
     model = model_of(load(DEFAULT_MODEL), (224, 224), batch=Batch())
-    names = targets(fault, model)
-    save(write_graph(spoiled(model, fault, names), FUSED_INT8), tmp_path / "model.onnx")
+    faulty = model
+    for fault in faults:
+        faulty = spoiled(faulty, fault, targets(fault, model))
+    names = [part.name for part, written in zip(model.parts, faulty.parts, strict=True) if written is not part]
+    save(write_graph(faulty, FUSED_INT8), tmp_path / "model.onnx")
     stages = check_blocks(Bundle(tmp_path, open_bundle(bundle).manifest), model, None)
     assert {stage.faulty for stage in stages if stage.status != "not run"} == {tuple(names)}
 

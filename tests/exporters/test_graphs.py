@@ -15,6 +15,7 @@ from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.values.measures import sqnr
+from tests.combinations import in_turn
 from tests.models import eager, hf_swin, noise, small_swin
 
 LIMITS = {"fp32": 90, "fp16": 45, "int8": 25}
@@ -112,8 +113,7 @@ def test_v2_in_fp16_has_no_nan_on_padded_tokens(tmp_path):
     assert sqnr(eager(model, x), run_in_true_fp16(tmp_path, x)) >= 40
 
 
-@pytest.mark.parametrize("precision", LIMITS)
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize(("precision", "version"), in_turn(LIMITS, [1, 2]))
 def test_features_are_gated_one_by_one(precision, version, tmp_path):
     bundle = swin_deploy.export(small_swin(version, size=(38, 52)), tmp_path, precision=precision, outputs="features")
     assert bundle.manifest.signature.outputs == {"stage1": (32, 9, 13), "stage2": (64, 5, 7)}

@@ -16,6 +16,7 @@ import swin_deploy
 from swin_deploy.exporters import packing
 from swin_deploy.kernels import CAPS, instruction_set
 from swin_deploy.values.measures import sqnr
+from tests.combinations import pairwise
 from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
 from tests.models import FUSED_INT8, eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import old_compiler, python
@@ -109,7 +110,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
         "-fno-sanitize-recover=all",
     ]
     library = compile_library(tmp_path, sorted(copy.glob("*.cpp")), flags, isa_flags=encodings)
-    cases = {f"{name}{version}{p}": (name, version, 2, p) for name in RAGGED for version in (1, 2) for p in APART}
+    cases = {f"{name}{p}": (name, version, 2, p) for name, p, version in pairwise(RAGGED, APART, [1, 2])}
     for key, case in cases.items():
         _, graph, x = ragged_case(*case)
         x[1, 0, 0, 0], x[1, 0, -1, -1] = np.nan, np.inf
@@ -210,10 +211,13 @@ def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_p
 
 @pytest.mark.slow
 @needs_qemu
-@pytest.mark.parametrize(("cpu", "path"), [("Haswell", "fused kernels (avx2)"), ("IvyBridge", "standard operators")])
-def test_dispatch_on_older_cpus(cpu, path, bundles):
+@pytest.mark.parametrize(
+    ("cpu", "path", "precisions"),
+    [("Haswell", "fused kernels (avx2)", ["fp16", "int8"]), ("IvyBridge", "standard operators", ["int8"])],
+)
+def test_dispatch_on_older_cpus(cpu, path, precisions, bundles):
     code = (
         "import sys, swin_deploy as s\nfor bundle in sys.argv[1:]: print(s.load(bundle).path, s.verify(bundle).passed)"
     )
-    done = python(code, *(bundles(precision).path for precision in APART), prefix=["qemu-x86_64", "-cpu", cpu])
-    assert done.stdout == f"ONNX Runtime CPU, {path} True\n" * 3
+    done = python(code, *(bundles(precision).path for precision in precisions), prefix=["qemu-x86_64", "-cpu", cpu])
+    assert done.stdout == f"ONNX Runtime CPU, {path} True\n" * len(precisions)

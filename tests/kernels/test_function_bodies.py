@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
+from tests.combinations import in_turn
 from tests.kernels.cases import RAGGED, as_standard_operators, assert_steps_match, ragged_case
 from tests.models import run_graph
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", RAGGED)
+@pytest.mark.parametrize(("name", "version"), in_turn(RAGGED, [1, 2]))
 def test_each_function_body_matches_a_plain_reference_and_ignores_batch_mates(name, version):
     checkpoint, graph, x = ragged_case(name, version)
     assert_steps_match(checkpoint, x[:1], graph, as_standard_operators, fused=False)
@@ -16,8 +16,7 @@ def test_each_function_body_matches_a_plain_reference_and_ignores_batch_mates(na
     np.testing.assert_array_equal(run_graph(graph, x)["stage2"][:1], run_graph(graph, x[:1])["stage2"])
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("name", ["tiny", "odd heads", "one token"])
+@pytest.mark.parametrize(("name", "version"), in_turn(["tiny", "odd heads", "one token"], [1, 2]))
 @pytest.mark.parametrize(("precision", "limit"), [("fp16", 50), ("fp32", 115)])
 def test_each_float_body_matches_the_plain_model(name, version, precision, limit):
     checkpoint, graph, x = ragged_case(name, version, precision=precision)

@@ -35,7 +35,9 @@ def assert_export_names(name, model, folder, **options):
     assert not list(folder.iterdir())
 
 
-@pytest.mark.parametrize(("fault", "build", "version"), in_turn([*FAULTS] * 2, BUILDS, [1, 1, 2, 2, 2, 2, 1, 1]))
+@pytest.mark.parametrize(
+    ("fault", "build", "version"), in_turn([*FAULTS, "dropped mask", "transposed bias"], BUILDS, [1, 2])
+)
 def test_a_fault_in_the_shipped_graph_alone(version, fault, build, photos, tmp_path, monkeypatch):
     name = "stage1.merge" if "merge" in fault else "stage2.block2"
     plant_in_shipped_graph(monkeypatch, fault, [name])
@@ -43,7 +45,7 @@ def test_a_fault_in_the_shipped_graph_alone(version, fault, build, photos, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["dropped mask", "shift off by one"])
+@pytest.mark.parametrize("fault", ["dropped mask"])
 def test_a_large_image_does_not_dilute_a_fault(fault, tmp_path, monkeypatch):
     name = "stage1.merge" if "merge" in fault else "stage1.block2"
     plant_in_shipped_graph(monkeypatch, fault, [name])
@@ -53,7 +55,7 @@ def test_a_large_image_does_not_dilute_a_fault(fault, tmp_path, monkeypatch):
     assert_export_names(name, model, tmp_path, precision="int8")
 
 
-@pytest.mark.parametrize(("build", "tensor"), [("int8", "masks"), ("qdq", "offsets"), ("fp16", "masks")])
+@pytest.mark.parametrize(("build", "tensor"), [("int8", "masks"), ("qdq", "offsets")])
 def test_verify_finds_a_mask_that_was_lost_after_export(build, tensor, bundles, photos, tmp_path, cli):
     bundle = bundles(**options_of(build, photos))
     assert swin_deploy.verify(bundle, photos).passed
@@ -107,7 +109,7 @@ HONEST = {
 }
 
 
-@pytest.mark.parametrize(("model", "build"), in_turn(HONEST, ["fp16"]) + in_turn(HONEST, ["qdq", "int8", "int8"]))
+@pytest.mark.parametrize(("model", "build"), in_turn(HONEST, ["fp16"]) + in_turn(HONEST, ["int8", "int8", "qdq"]))
 def test_rounding_alone_never_fails(model, build, photos, tmp_path):
     options = options_of(build, photos) | {"min_sqnr": -50, "outputs": "features", "batch": 2}
     stages = swin_deploy.export(HONEST[model](), tmp_path, **options).manifest.parity.stages

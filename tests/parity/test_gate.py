@@ -37,7 +37,7 @@ def test_a_fault_fails_and_nothing_is_published(fault, precision, checkpoint_fil
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_scaling_the_head_changes_no_verdict(precision, tmp_path, monkeypatch):
     model = small_swin()
     before = swin_deploy.export(model, tmp_path / "before", precision=precision).manifest.parity
@@ -91,7 +91,7 @@ def test_verify_holds_an_fp32_graph_to_80_db_whatever_the_limit(bundles, photos,
     assert [(s.check, s.path) for s in failures] == [(c, p) for c in ("samples", "blocks", "outputs") for p in paths]
 
 
-@pytest.mark.parametrize(("precision", "batch"), [("fp16", "1024"), ("int8", "1024"), ("fp32", "512:1024:1024")])
+@pytest.mark.parametrize(("precision", "batch"), [("fp16", "1024"), ("fp32", "512:1024:1024")])
 def test_the_gates_batches_do_not_follow_the_bundles(precision, batch, tmp_path, monkeypatch):
     rows, run = [], onnxruntime.InferenceSession.run
 

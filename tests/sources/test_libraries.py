@@ -42,7 +42,7 @@ def stages(maps):
     return {f"stage{i}": stage.detach().numpy() for i, stage in enumerate(maps, 1)}
 
 
-@pytest.mark.parametrize(("size", "version"), in_turn(SIZES, [1]) + in_turn(SIZES[::2], [2]), ids=str)
+@pytest.mark.parametrize(("size", "version"), in_turn(SIZES, [1, 2]), ids=str)
 class TestEverySize:
     def test_timm(self, version, size, tmp_path):
         """The file is saved at the usual size, so small maps also need timm's resized bias tables."""

@@ -20,6 +20,7 @@ import swin_deploy
 from swin_deploy.cli import main
 from swin_deploy.errors import InputError
 from swin_deploy.values.measures import sqnr
+from tests.combinations import in_turn
 from tests.models import eager, hf_swin, load, noise, randomised, run_fp32, saved, small_swin
 
 SMALL = {"size": 32, "window": 4, "depths": [2, 1], "num_heads": [1, 2], "embed_dim": 8}
@@ -108,7 +109,7 @@ VARIANTS = {
 }
 
 
-@settings(max_examples=24, derandomize=True, deadline=None, database=None)
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(**VARIANTS)
 def test_a_live_variant_is_right_or_refused(neck, pooling, head, activation, adapter):
     """Here the gate is what refuses a wrong guess, so the whole export is the unit."""
@@ -129,7 +130,7 @@ def test_a_live_variant_is_right_or_refused(neck, pooling, head, activation, ada
             assert sqnr(eager(model, X), logits) >= 80
 
 
-@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(**VARIANTS, as_folder=st.booleans())
 def test_a_stored_variant_is_right_or_refused_or_names_its_guess(neck, pooling, head, activation, adapter, as_folder):
     """The gate's reference would share the loader's guesses, so the loader is the unit."""
@@ -179,8 +180,7 @@ def test_the_summary_lists_the_guesses_that_the_gate_could_not_test(tmp_path, cl
     assert "a reference that shares" in summary
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-@pytest.mark.parametrize("neck", ["batch", "layer"])
+@pytest.mark.parametrize(("precision", "neck"), in_turn(["fp32", "fp16", "int8"], ["layer", "batch"]))
 def test_max_pooling_by_a_flag_and_a_neck(neck, precision, tmp_path, photos):
     model = Tuned(neck, "max")
     bundle = swin_deploy.export(

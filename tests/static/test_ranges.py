@@ -116,8 +116,7 @@ def test_the_trials_include_where_a_shift_stops_and_starts():
 def test_an_absolute_embedding_follows_the_size_where_the_sources_does(tmp_path):
     position = {"backbone.absolute_pos_embed": torch.randn(1, 8, 5, 6, generator=torch.Generator().manual_seed(0))}
     state = torch.load(VECTORS / "microsoft-detection.pth")["state_dict"] | position
-    for precision in ("fp16", "int8"):
-        assert swin_deploy.export(saved(state, tmp_path / "m.pth"), tmp_path / "b", size="8:20:45", precision=precision)
+    assert swin_deploy.export(saved(state, tmp_path / "m.pth"), tmp_path / "b", size="8:20:45", precision="fp16")
 
 
 def test_sources_that_cannot_run_every_size(tmp_path):

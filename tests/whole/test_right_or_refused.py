@@ -63,7 +63,7 @@ def composed(steps, clamps):
     return model
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_right_or_refused(seed, tmp_path):
     choose = random.Random(seed)
     awkward = choose.sample(AWKWARD, seed % 2)

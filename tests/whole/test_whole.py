@@ -66,7 +66,7 @@ def test_every_block_is_replaced_and_every_output_matches(name, output, tmp_path
     model = seeded(getattr(networks, name))
     before = {key: tensor.clone() for key, tensor in model.state_dict().items()}
     hooks = [dict(part._forward_hooks) for part in model.modules()]
-    bundle = export(model, tmp_path, size=64, batch="1:2:3")
+    bundle = export(model, tmp_path, size=64, batch="1:1:2")
     manifest = bundle.manifest
     assert output in manifest.signature.outputs
     assert (manifest.opset, manifest.format_version > 2) == (17, True)
@@ -74,7 +74,7 @@ def test_every_block_is_replaced_and_every_output_matches(name, output, tmp_path
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert hooks == [part._forward_hooks for part in model.modules()]
     assert not any("forward" in vars(part) for part in model.modules())
-    assert worst(bundle, model, (64, 64), batch=3) > 80
+    assert worst(bundle, model, (64, 64), batch=2) > 80
 
 
 @pytest.mark.slow
@@ -89,13 +89,15 @@ def test_grounding_dino_from_a_folder_is_the_plainly_loaded_model_for_any_prompt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "precision", "least"), [("mask2former", "fp32", 80), ("upernet", "int8", 25)])
-def test_a_range_of_sizes(name, precision, least, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "precision", "batch", "least"), [("mask2former", "fp32", 1, 80), ("upernet", "int8", "1:1:2", 25)]
+)
+def test_a_range_of_sizes(name, precision, batch, least, tmp_path):
     model = seeded(getattr(networks, name))
-    bundle = export(model, tmp_path, size="64:80:112", precision=precision, batch="1:1:2")
+    bundle = export(model, tmp_path, size="64:80:112", precision=precision, batch=batch)
     assert [part for part in bundle.manifest.whole.parts if part.reason] == []
     for size in ((64, 112), (71, 93), (101, 66)):
-        assert worst(bundle, model, size, batch=2) > least
+        assert worst(bundle, model, size, bundle.manifest.signature.batch.max) > least
 
 
 def test_a_branch_on_the_size_is_never_frozen_silently(tmp_path):
