@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 from onnx.inliner import inline_local_functions
 
 from swin_deploy.exporters.probes import probe_name, probed
-from swin_deploy.exporters.simplify import with_shapes
 from swin_deploy.images.feed import Feed
 from swin_deploy.runners.onnxruntime import explain_failure, open_session
 from swin_deploy.values.signature import repeat_rows
@@ -25,11 +24,13 @@ class Peaks:
     owners: dict[str, str]
 
 
-def measure_peaks(model: ir.Model, element: ir.DataType, feeds: Sequence[Feed], examples: Arrays) -> Peaks:
+def measure_peaks(model: onnx.ModelProto, element: int, feeds: Sequence[Feed], examples: Arrays) -> Peaks:
     """Over all the images, for the tensors of one element type."""
-    model, owners, constant = _inlined(model) if model.functions else (with_shapes(model), {}, set())
-    values = (value for node in model.graph for value in node.outputs if value.dtype == element)
-    names = [value.name for value in values if value.name and value.name not in constant]
+    model, owners, constant = _inlined(model) if model.functions else (model, {}, set())
+    model = onnx.shape_inference.infer_shapes(model)
+    types = {value.name: value.type.tensor_type.elem_type for value in (*model.graph.value_info, *model.graph.output)}
+    computed = (name for node in model.graph.node for name in node.output)
+    names = [name for name in computed if types.get(name) == element and name not in constant]
     signature = feeds[0].signature
     graph = probed(model, names, any_batch=not signature.holds_batch, peaks=True)
     session = open_session(graph, ranged=True, optimise=False)
@@ -45,21 +46,24 @@ def measure_peaks(model: ir.Model, element: ir.DataType, feeds: Sequence[Feed], 
     return Peaks(dict(zip(names, peaks.tolist(), strict=True)), owners)
 
 
-def _inlined(model: ir.Model) -> tuple[ir.Model, dict[str, str], set[str]]:
+def _inlined(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str], set[str]]:
     """The graph as a stock session runs it, the node of each inner tensor, and those that the image does not reach."""
-    outer = {value.name: str(node.name) for node in model.graph for value in node.outputs}
-    flat = ir.from_proto(inline_local_functions(ir.to_proto(model)))
+    outer = {name: node.name for node in model.graph.node for name in node.output}
+    flat = inline_local_functions(model)
+    readable = {}
     owners = {}
     owner = ""
-    for node in reversed(flat.graph):  # A function's result is its last node's.
-        if node.outputs[0].name in outer:
-            owner = outer[node.outputs[0].name]
+    for node in reversed(flat.graph.node):  # A function's result is its last node's.
+        if node.output[0] in outer:
+            owner = outer[node.output[0]]
             continue
-        for value in node.outputs:
-            value.name = f"{owner}/{value.name}"
-            owners[value.name] = owner
-    derived: set[str | None] = {*(value.name for value in flat.graph.inputs), *outer}
-    for node in flat.graph:
-        if any(value.name in derived for value in node.inputs if value):
-            derived.update(value.name for value in node.outputs)
-    return with_shapes(flat), owners, owners.keys() - derived
+        for name in node.output:
+            readable[name] = f"{owner}/{name}"
+            owners[readable[name]] = owner
+    derived = {*(value.name for value in flat.graph.input), *outer}
+    for node in flat.graph.node:
+        for names in (node.input, node.output):
+            names[:] = [readable.get(name, name) for name in names]
+        if not derived.isdisjoint(node.input):
+            derived.update(node.output)
+    return flat, owners, owners.keys() - derived

@@ -65,7 +65,8 @@ class Graph:
         inputs = [None if item is None else self._operand(item) for item in operands]
         name = self._unused_name("/".join(filter(None, (self.scope, tag, kind))))
         names = [name, *(f"{name}/{extra}" for extra in extras)]
-        node = ir.node(kind, inputs, attributes, domain=domain, outputs=list(map(self.value, names)), name=name)
+        typed = [_attribute(key, value) for key, value in attributes.items()]
+        node = ir.Node(domain, kind, inputs, typed, outputs=list(map(self.value, names)), name=name)
         if tag == KEEP_FP32:
             metadata.keep_in_fp32(node)
         if self._origin:
@@ -92,7 +93,7 @@ class Graph:
     def initializers(self) -> list[ir.Value]:
         """The parameters, as values that hold their tensors."""
         for name, array in self.parameters.items():
-            self.value(name).const_value = ir.tensor(array, name=name)
+            self.value(name).const_value = ir.Tensor(array, name=name)
         return list(map(self.value, self.parameters))
 
     def adopt(self, value: ir.Value) -> str:
@@ -168,10 +169,21 @@ class FunctionBody(Graph):
 
     def constant(self, array: Array) -> str:
         name = f"constant_{len(self.attributes)}"
-        self.attributes[name] = ir.tensor(array)
+        self.attributes[name] = ir.Tensor(array)
         reference = ir.RefAttr("value", name, ir.AttributeType.TENSOR)
         self.nodes.append(ir.Node("", "Constant", [], [reference], outputs=[self.value(name)], name=""))
         return name
+
+
+def _attribute(name: str, value: Any) -> ir.Attr:
+    """onnx-ir can infer the type, but its tests for a tensor would take a sixth of a small export's time."""
+    if isinstance(value, int):
+        return ir.AttrInt64(name, int(value))
+    if isinstance(value, list):
+        return ir.AttrInt64s(name, value)
+    if isinstance(value, ir.Tensor):
+        return ir.AttrTensor(name, value)
+    return ir.convenience.convert_attribute(name, value)
 
 
 def _content(array: Array) -> tuple[Any, ...]:

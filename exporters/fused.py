@@ -38,6 +38,7 @@ class Functions:
 
     def __init__(self) -> None:
         self.defined: dict[str, ir.Function] = {}
+        self._bodies: dict[str, list[object]] = {}
 
     def call(self, g: Graph, x: str, kernel: Kernel, prefix: str, body: FunctionBody) -> str | None:
         """Add a node that calls `body`, which goes from "x" to "y". None means that its name has another body."""
@@ -50,8 +51,20 @@ class Functions:
         inputs = list(map(body.value, ["x", *tensors]))
         graph = ir.Graph(inputs, [body.value("y")], nodes=body.nodes, opset_imports={"": g.opset})
         declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes]
+        described = _described(graph)
         function = ir.Function(DOMAIN, name, graph=graph, attributes=declared)
-        if ir.to_proto(self.defined.setdefault(name, function)) != ir.to_proto(function):
+        if self._bodies.setdefault(name, described) != described:
             return None
+        self.defined.setdefault(name, function)
         operands = [body.arguments.get(key) or g.parameter(f"{g.scope}.{key}", body.parameters[key]) for key in tensors]
         return g.op(name, x, *operands, domain=DOMAIN, **attributes)
+
+
+def _described(graph: ir.Graph) -> list[object]:
+    """All that two bodies must share: each node's operator, tensors and attributes."""
+    description: list[object] = []
+    for node in graph.all_nodes():
+        tensors = [value and value.name for value in (*node.inputs, *node.outputs)]
+        plain = (attribute for attribute in node.attributes.values() if attribute.type != ir.AttributeType.GRAPH)
+        description.append((node.op_type, tensors, [(each.name, each.ref_attr_name, each.value) for each in plain]))
+    return description

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from copy import deepcopy
 
+import onnx
 import onnx_ir as ir
+from onnx.helper import make_node, make_tensor_value_info
 
-from swin_deploy.exporters import metadata
 from swin_deploy.moved import forwarded
 
 __getattr__ = forwarded(__name__, with_outputs="compat.graphs", measure_peaks="compat.graphs")
@@ -16,32 +18,29 @@ def probe_name(name: str) -> str:
     return f"probe/{name}"
 
 
-def probed(model: ir.Model, names: Iterable[str], any_batch: bool, peaks: bool = False) -> bytes:
+def probed(model: ir.Model | onnx.ModelProto, names: Iterable[str], any_batch: bool, peaks: bool = False) -> bytes:
     """A serialised copy with one more output for each of these tensors: as float32, or only its largest magnitude.
 
     `any_batch` lets the copy take every batch size, which is sound only if no node depends on it.
     """
-    model = model.clone()
-    values = {value.name: value for node in model.graph for value in node.outputs}
-    steps: list[tuple[str, dict[str, int]]] = [("Cast", {"to": ir.DataType.FLOAT})]
-    if peaks:
-        steps += [("Abs", {}), ("ReduceMax", {"keepdims": 0})]
-    for name in names:
-        value = values[name]
-        for kind, attributes in steps:
-            result = ir.val(f"{probe_name(name)}/{kind}", ir.DataType.FLOAT)
-            model.graph.append(ir.node(kind, [value], attributes, outputs=[result], name=result.name))
-            value = result
-        value.name = probe_name(name)
-        model.graph.outputs.append(value)
+    # The copy goes straight to a runtime, and editing it as protobuf is several times as fast.
+    copy = ir.to_proto(model) if isinstance(model, ir.Model) else deepcopy(model)
+    graph = copy.graph
     if any_batch:
-        _free_batch(model.graph)
-    metadata.strip(model)
-    return ir.to_proto(model).SerializeToString()
+        _free_batch(graph)
+    for name in names:
+        probe = probe_name(name)
+        as_float = f"{probe}/float" if peaks else probe
+        graph.node.append(make_node("Cast", [name], [as_float], to=onnx.TensorProto.FLOAT))
+        if peaks:
+            graph.node.append(make_node("Abs", [as_float], [f"{probe}/abs"]))
+            graph.node.append(make_node("ReduceMax", [f"{probe}/abs"], [probe], keepdims=0))
+        graph.output.append(make_tensor_value_info(probe, onnx.TensorProto.FLOAT, None))
+    return copy.SerializeToString()
 
 
-def _free_batch(graph: ir.Graph) -> None:
-    ends = {*graph.inputs, *graph.outputs}
-    for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-        if value.shape is not None:
-            value.shape = ir.Shape(["batch", *value.shape[1:]]) if value in ends else None
+def _free_batch(graph: onnx.GraphProto) -> None:
+    for value in (*graph.input, *graph.output):
+        value.type.tensor_type.shape.dim[0].dim_param = "batch"
+    for value in graph.value_info:
+        value.type.tensor_type.ClearField("shape")

@@ -1,14 +1,13 @@
 """Tiny seeded Swins, built by the real libraries, and short ways to run them through the product."""
 
 import numpy as np
-import onnx
+import onnx_ir as ir
 import timm.models
 import torch
 import transformers
 from torchvision.models import swin_transformer as tv
 
 from swin_deploy.exporters.integer import IntegerLinears
-from swin_deploy.exporters.probes import probed
 from swin_deploy.exporters.writer import Style
 from swin_deploy.loaders.checkpoint import checkpoint_model
 from swin_deploy.loaders.checkpoint_parts import checkpoint_parts
@@ -95,7 +94,7 @@ def assembled(model, style):
 
 
 def as_proto(graph):
-    return onnx.load_from_string(probed(graph, [], any_batch=False))
+    return ir.to_proto(graph)
 
 
 def graph_of(checkpoint, size, outputs="logits", style=SLICES):

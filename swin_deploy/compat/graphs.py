@@ -142,13 +142,13 @@ def emit(layers: FloatLayers, signature: Signature, opset: int = 17) -> onnx.Mod
 
 
 def with_outputs(model: onnx.ModelProto, names: Iterable[str], peaks: bool = False, free: bool = True) -> bytes:
-    return probed(ir.from_proto(model), names, any_batch=free, peaks=peaks)
+    return probed(model, names, any_batch=free, peaks=peaks)
 
 
 def measure_peaks(
     model: onnx.ModelProto, element: int, feeds: Iterable[Feed], examples: Arrays | None = None
 ) -> dict[str, float]:
-    return measure_graph_peaks(ir.from_proto(model), ir.DataType(element), list(feeds), examples or {}).values
+    return measure_graph_peaks(model, element, list(feeds), examples or {}).values
 
 
 def to_fp16(model: onnx.ModelProto, peaks: dict[str, float]) -> tuple[onnx.ModelProto, list[str]]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-import onnx_ir as ir
+import onnx
 import torch
 from torch import Tensor
 
@@ -60,14 +60,14 @@ def _score(
     bundle: Bundle, model: Model, scales: dict[str, LayerScales], routes: Sequence[Route]
 ) -> dict[Route, list[Score]]:
     manifest = bundle.manifest
-    graph = ir.load(bundle.path / MODEL)
-    plan = {part.name: part for part in plan_of(manifest, model, graph.graph, scales)}
+    graph = onnx.load(bundle.path / MODEL)
+    plan = {part.name: part for part in plan_of(manifest, model, graph, scales)}
     if unmatched := plan.keys() - {part.name for part in model.parts}:
         wrong = [
             Score(name, "", "the whole map, as your module computes something else", -200, 0) for name in unmatched
         ]
         return dict.fromkeys(routes, wrong)
-    fused = {str(node.outputs[0].name) for node in graph.graph if node.domain == DOMAIN}
+    fused = {node.output[0] for node in graph.graph.node if node.domain == DOMAIN}
     names = [name for part in plan.values() for name in (part.input, *part.results) if name]
     with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
     del graph

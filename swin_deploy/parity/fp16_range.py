@@ -15,13 +15,15 @@ _NAME = "FP16 range"
 
 def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
     try:
-        require("onnx", "This check")
-        ir = require("onnx_ir", "This check")
+        onnx = require("onnx", "This check")
+        require("onnx_ir", "This check")
     except UnavailableError as error:
         return StageResult(_NAME, "not run", str(error), check="range")
     from swin_deploy.calibration.peaks import measure_peaks
 
-    peaks = measure_peaks(ir.load(bundle.path / MODEL), ir.DataType.FLOAT16, [feed], read_examples(bundle)).values
+    peaks = measure_peaks(
+        onnx.load(bundle.path / MODEL), onnx.TensorProto.FLOAT16, [feed], read_examples(bundle)
+    ).values
     for tensor, peak in peaks.items():
         if not peak <= np.finfo(np.float16).max.item():
             detail = f"{tensor} overflows. Export again with images like these as --calibration-data"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 import torch
 from torch import Tensor
 
@@ -41,8 +41,8 @@ def compare_parts(
     PyTorch takes over after it instead of before it.
     """
     signature = bundle.manifest.signature
-    graph = ir.load(bundle.path / MODEL)
-    plan = {part.name: part for part in plan_of(bundle.manifest, model, graph.graph, ())}
+    graph = onnx.load(bundle.path / MODEL)
+    plan = {part.name: part for part in plan_of(bundle.manifest, model, graph, ())}
     names = [name for part in plan.values() for name in (part.input, part.results[-1]) if name]
     with_probes = probed(graph, names, any_batch=not signature.holds_batch)
     rows = signature.least_rows

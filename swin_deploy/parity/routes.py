@@ -109,11 +109,10 @@ def cpu_runner(bundle: Bundle, kernels: bool, model: bytes | None = None) -> Onn
 def with_probes(bundle: Bundle, model: bytes | None, names: Sequence[str]) -> bytes:
     """The bundle's graph, or another, with these tensors as further outputs and for any batch that its nodes allow."""
     import onnx
-    import onnx_ir as ir
 
     from swin_deploy.exporters.probes import probed
 
-    graph = ir.from_proto(onnx.load_from_string(model or (bundle.path / MODEL).read_bytes()))
+    graph = onnx.load_from_string(model or (bundle.path / MODEL).read_bytes())
     return probed(graph, names, any_batch=not bundle.manifest.signature.holds_batch)
 
 

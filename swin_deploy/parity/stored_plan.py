@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import onnx
 import onnx_ir as ir
 
 from swin_deploy.bundle.manifest import Manifest
@@ -13,7 +14,7 @@ from swin_deploy.parts.base import Part
 from swin_deploy.values.plan import LayerPlan, PlannedPart, narrowest
 
 
-def plan_of(manifest: Manifest, model: Model, graph: ir.Graph, calibrated: Collection[str]) -> list[PlannedPart]:
+def plan_of(manifest: Manifest, model: Model, graph: onnx.ModelProto, calibrated: Collection[str]) -> list[PlannedPart]:
     """`calibrated` names the layers whose scales the bundle stores."""
     if manifest.plan is not None:
         return list(manifest.plan)
@@ -21,7 +22,7 @@ def plan_of(manifest: Manifest, model: Model, graph: ir.Graph, calibrated: Colle
     if manifest.whole:
         names = {found.name: found.values for found in manifest.whole.parts if found.values}
     else:
-        names = _bare_value_names(model, graph)
+        names = _bare_value_names(model, ir.from_proto(graph).graph)
     planned = []
     for name, (input_name, *results) in names.items():
         layers = _layers(manifest, parts[name], calibrated) if name in parts else {}

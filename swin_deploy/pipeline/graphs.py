@@ -19,7 +19,6 @@ from swin_deploy.exporters.fp16 import convert_to_fp16, out_of_range, touches
 from swin_deploy.exporters.fp16_fused import convert_fused_nodes, weights_survive
 from swin_deploy.exporters.integer import IntegerLinears
 from swin_deploy.exporters.layers import FloatLinears
-from swin_deploy.exporters.probes import probed
 from swin_deploy.exporters.writer import Style
 from swin_deploy.kernels.contract import DOMAIN
 from swin_deploy.model.assembly import write_graph
@@ -63,7 +62,7 @@ def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
         graphs = Graphs(write_graph(model, style), _every_layer(model, "fp32"))
     if recipe.exact:
         return graphs
-    graphs = replace(graphs, fp32=probed(graphs.final, [], any_batch=False))
+    graphs = replace(graphs, fp32=ir.to_proto(graphs.final).SerializeToString())
     if recipe.calibrated:
         graphs = _with_calibrated_int8(graphs, model, request, images)
     elif recipe.int8:
@@ -118,7 +117,7 @@ def _with_fp16(graphs: Graphs, model: Model, images: ImageSets) -> Graphs:
     # The gate runs synthetic images even where there are real ones, so their ranges count too.
     feeds = [images.given, images.synthetic.spread(2)] if images.given else [images.synthetic]
     with step("Converting to FP16 where the measured ranges allow"):
-        peaks = measure_peaks(graphs.final, ir.DataType.FLOAT, feeds, model.examples)
+        peaks = measure_peaks(ir.to_proto(graphs.final), ir.DataType.FLOAT, feeds, model.examples)
         layers, kept = convert_where_safe(graphs.final, graphs.layers, peaks)
     if kept:
         log.info("  %d tensors stay in FP32, starting with %s", len(kept), kept[0])

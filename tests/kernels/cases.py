@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 import torch
 
@@ -114,7 +113,7 @@ def assert_steps_match(checkpoint, x, graph, rounded, fused, limit=LIMITS["int8"
     rounding = Quantised(rounded) if rounded else EXACT
     steps = [(part, step) for part in model_of(checkpoint, x.shape[2:], "features").parts for step in part.steps]
     names = [node.output[0] for node in graph.graph.node if node.domain == DOMAIN]
-    session = open_session(probed(ir.from_proto(graph), names, any_batch=True), threads=2, fused=fused)
+    session = open_session(probed(graph, names, any_batch=True), threads=2, fused=fused)
     seen = session.run([f"probe/{name}" for name in names], {"pixel_values": x})
     given = torch.from_numpy(x).permute(0, 2, 3, 1)
     for name, (part, step), output in zip(names, steps, seen, strict=True):

@@ -180,7 +180,7 @@ def damaged_graphs(graph):
             yield copy
 
 
-@pytest.mark.parametrize("precision", LIMITS)
+@pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_a_damaged_model_is_an_error_and_never_a_crash(precision):
     _, graph, x = ragged_case("tiny", 1, precision=precision)
     count = 0

@@ -52,9 +52,9 @@ class Finishing(Headed):
     ("name", "output"),
     [
         ("upernet", "logits"),
-        ("maskformer", "class_queries_logits"),
-        ("dpt", "predicted_depth"),
-        ("swin2sr", "reconstruction"),
+        pytest.param("maskformer", "class_queries_logits", marks=pytest.mark.slow),
+        pytest.param("dpt", "predicted_depth", marks=pytest.mark.slow),
+        pytest.param("swin2sr", "reconstruction", marks=pytest.mark.slow),
         ("donut", "pooler_output"),
         ("timm_features", "output_3"),
         ("over_timm", "output"),
