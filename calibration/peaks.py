@@ -12,7 +12,6 @@ from onnx.inliner import inline_local_functions
 from swin_deploy.exporters.probes import probe_name, probed
 from swin_deploy.images.feed import Feed
 from swin_deploy.runners.onnxruntime import explain_failure, open_session
-from swin_deploy.values.signature import repeat_rows
 from swin_deploy.values.spec import INPUT_NAME, Arrays
 
 
@@ -31,13 +30,15 @@ def measure_peaks(model: onnx.ModelProto, element: int, feeds: Sequence[Feed], e
     types = {value.name: value.type.tensor_type.elem_type for value in (*model.graph.value_info, *model.graph.output)}
     computed = (name for node in model.graph.node for name in node.output)
     names = [name for name in computed if types.get(name) == element and name not in constant]
+    if not names:
+        return Peaks({}, owners)
     signature = feeds[0].signature
     graph = probed(model, names, any_batch=not signature.holds_batch, peaks=True)
     session = open_session(graph, ranged=True, optimise=False)
     peaks = np.zeros(len(names))
-    for feed in feeds if names else ():
+    for feed in feeds:
         for image in feed.singles("Measuring ranges"):
-            pixel_values = repeat_rows(image.graph_input, signature.least_rows)
+            pixel_values = signature.with_least_rows(image.graph_input)
             inputs = {INPUT_NAME: pixel_values, **signature.repeated(examples, len(pixel_values))}
             try:
                 peaks = np.maximum(peaks, session.run(list(map(probe_name, names)), inputs))

@@ -16,7 +16,7 @@ import numpy as np
 from swin_deploy.bundle.store import SAMPLES, Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.values.signature import Signature, repeat_rows
+from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays
 
 # The key of the reference's own selections, among those that followed a route's.
@@ -88,9 +88,8 @@ def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: 
     feed = _feed(bundle, tiles)
     rows = defaultdict(list)
     for batch in sample_batches(feed) if signature.holds_batch else feed.singles("Samples"):
-        count = len(batch.names)
-        outputs = reference(repeat_rows(batch.eager_input, max(count, signature.least_rows)))
-        for name, output in signature.by_image(outputs, count).items():
+        outputs = reference(signature.with_least_rows(batch.eager_input))
+        for name, output in signature.by_image(outputs, len(batch.names)).items():
             rows[_key(signature, name)].append(stored_values(signature, name, output))
     arrays = {key: np.concatenate(values) for key, values in rows.items()}
     arrays |= {f"input/{name}": array for name, array in read_examples(bundle).items()}

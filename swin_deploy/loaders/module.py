@@ -173,8 +173,10 @@ def _model(surveyed: Surveyed, graph: Framed | None) -> Model:
     found = surveyed.survey
     forward = replace(surveyed.forward, signature=graph.signature) if graph else surveyed.forward
     signature = forward.signature
-    # A part that no output needs has no placeholder.
-    parts = {name: part for name, part in found.parts.items() if not graph or name in placeholders(graph.model.graph)}
+    parts = found.parts
+    if graph:  # A part that no output needs has no placeholder.
+        placed = placeholders(graph.model.graph)
+        parts = {name: part for name, part in parts.items() if name in placed}
     surroundings = TracedSurroundings(forward, parts, found.sites, graph.model if graph else None)
     values = {name: (input_name(name), *result_names(part, surroundings)) for name, part in parts.items()}
     selections = graph.selections if graph else ()

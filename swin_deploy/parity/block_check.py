@@ -31,7 +31,7 @@ from swin_deploy.values.options import Batch
 from swin_deploy.values.plan import PlannedPart, layer_plan
 from swin_deploy.values.recipes import Recipe, Route
 from swin_deploy.values.results import StageResult
-from swin_deploy.values.signature import Signature, repeat_rows
+from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Arrays, Size
 
@@ -128,8 +128,7 @@ class _Follower:
                 scores.append(score_step(part.name, step, windows, self._recipe, given, wanted, rounded, x[-1:]))
             return x
 
-        rows = max(len(images.names), self._model.signature.least_rows)
-        image = torch.from_numpy(repeat_rows(images.eager_input, rows))
+        image = torch.from_numpy(self._model.signature.with_least_rows(images.eager_input))
         outputs = self._model.surroundings.run(image, compute)
         if not (self._model.surroundings.traced and self._recipe.half):  # FP16 rounding adds up in a deep trace.
             scores += self._output_scores(image, outputs)

@@ -26,7 +26,7 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.values.measures import Tally, comparable
 from swin_deploy.values.results import StageResult
-from swin_deploy.values.signature import Signature, repeat_rows
+from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays
 
 
@@ -46,7 +46,7 @@ def compare_with_eager(
         running = [each for each in comparisons if each.runner]
         affordable_feed = replace(feed, signature=affordable(feed.signature))
         for batch in feed.batches("Comparing", [rows]) if rows else affordable_feed.batches("Comparing"):
-            wanted = _expected(reference, batch, manifest.signature)
+            wanted = expected_outputs(reference, batch, manifest.signature)
             for comparison in running:
                 comparison.add(batch, wanted, reference)
     stages = [stage for comparison in comparisons for stage in comparison.stages(truth.classes)]
@@ -83,20 +83,22 @@ def showing_scores(bundle: Bundle, runner: Runner, stack: ExitStack) -> Runner:
 
 
 def following(reference: Any, batch: ImageBatch, outputs: Arrays, manifest: Manifest) -> tuple[Arrays, Arrays, Arrays]:
-    """The reference's outputs when it selects by the scores among `outputs`, its own scores, and those."""
+    """Rerun the reference so that it selects by the graph's scores, which are among `outputs`.
+
+    Returns its outputs, the scores that it computed itself, and the graph's scores.
+    """
     from swin_deploy.exporters.probes import probe_name
 
     signature = manifest.signature
-    count = len(batch.names)
     scores = {name: outputs[probe_name(name)] for name in manifest.selections}
-    followed, own_scores = reference.following(repeat_rows(batch.eager_input, max(count, signature.least_rows)), scores)
-    return signature.by_image(followed, count), own_scores, scores
+    followed, own_scores = reference.following(signature.with_least_rows(batch.eager_input), scores)
+    return signature.by_image(followed, len(batch.names)), own_scores, scores
 
 
-def _expected(reference: Callable[[Array], Arrays], batch: ImageBatch, signature: Signature) -> Arrays:
-    count = len(batch.names)
+def expected_outputs(reference: Callable[[Array], Arrays], batch: ImageBatch, signature: Signature) -> Arrays:
+    """The reference's outputs, with a row for each image of the batch."""
     if signature.holds_batch:
-        return signature.by_image(reference(repeat_rows(batch.eager_input, max(count, signature.least_rows))), count)
+        return signature.by_image(reference(signature.with_least_rows(batch.eager_input)), len(batch.names))
     results = [reference(image[None]) for image in batch.eager_input]
     return {name: np.concatenate([result[name] for result in results]) for name in results[0]}
 
@@ -130,14 +132,14 @@ class _Comparison:
                 self._judged.add_aside(name, *comparable(own_scores[name], scores[name]))
             self._judged.add_comparable(batch.names, _only(followed, self._names), outputs)
             return
-        firm = [name for name in self._names if name not in self._selected]
-        self._judged.add_comparable(batch.names, _only(wanted, firm), outputs)
-        for add, in_place in ((self._near_ties.add_in_place, True), (self._near_ties.add_sorted, False)):
-            left, right = (
-                {name: stored_values(signature, name, side[name], in_place) for name in self._selected}
-                for side in (wanted, outputs)
-            )
-            add(batch.names, left, right)
+        others = [name for name in self._names if name not in self._selected]
+        self._judged.add_comparable(batch.names, _only(wanted, others), outputs)
+
+        def selected(arrays: Arrays, in_place: bool) -> Arrays:
+            return {name: stored_values(signature, name, arrays[name], in_place) for name in self._selected}
+
+        self._near_ties.add_in_place(batch.names, selected(wanted, in_place=True), selected(outputs, in_place=True))
+        self._near_ties.add_sorted(batch.names, selected(wanted, in_place=False), selected(outputs, in_place=False))
 
     def stages(self, truth: list[int] | None) -> list[StageResult]:
         self._judged.classify_as(self.unaided)

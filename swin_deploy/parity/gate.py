@@ -86,7 +86,8 @@ def _examined(
         on_samples = compare_with_samples(bundle, [replace(path, min_sqnr=sample_floor(bundle)) for path in paths])
         _refuse_samples_of_nan(bundle)
     with step("Comparing each block, window by window"):
-        stages[1:1] = check_blocks(bundle, model, scales)
+        # The report starts with the FP32 graph, and the blocks come next.
+        stages = [stages[0], *check_blocks(bundle, model, scales), *stages[1:]]
     if manifest.half:
         stages.append(check_fp16_range(bundle, feed))
     if all(stage.status != "failed" for stage in stages):

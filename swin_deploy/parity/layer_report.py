@@ -23,7 +23,6 @@ from swin_deploy.values.measures import comparable, decibels, energies
 from swin_deploy.values.options import Batch
 from swin_deploy.values.plan import PlannedPart
 from swin_deploy.values.results import BlockResult
-from swin_deploy.values.signature import repeat_rows
 from swin_deploy.values.spec import Array, Arrays
 
 __getattr__ = forwarded(__name__, compare_blocks="compat.calibration")
@@ -50,7 +49,7 @@ def compare_parts(
     totals = _Totals(model, plan)
     with OnnxRuntimeRunner(smallest, model=with_probes, kernels=kernels, spin=False) as runner, torch.no_grad():
         for image in feed.spread(MOST_IMAGES).singles("Blocks"):
-            totals.add(torch.from_numpy(repeat_rows(image.eager_input, rows)), run_batch(runner, image))
+            totals.add(torch.from_numpy(signature.with_least_rows(image.eager_input)), run_batch(runner, image))
 
     costs = np.nan_to_num(totals.costs, nan=0, posinf=0)
     shares = 100 * costs / (costs.sum() or 1)

@@ -21,7 +21,7 @@ from swin_deploy.bundle.samples import (
     write_selected,
 )
 from swin_deploy.bundle.store import Bundle
-from swin_deploy.parity.compare import following, run_batch, showing_scores
+from swin_deploy.parity.compare import expected_outputs, following, run_batch, showing_scores
 from swin_deploy.parity.near_ties import NearTies, rounding_of
 from swin_deploy.parity.routes import Candidate, affordable
 from swin_deploy.parity.verdicts import IMAGE_ALLOWANCE_DB, judge
@@ -29,7 +29,7 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.recipes import CPU_ROUTES
 from swin_deploy.values.results import StageResult
-from swin_deploy.values.signature import Signature, repeat_rows
+from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Arrays
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ def _compare(bundle: Bundle, candidate: Candidate, runner: Runner, sorted_limit:
     signature = bundle.manifest.signature
     feed, stored = read_samples(bundle)
     selected = [name for name in stored if signature.port(name).after_choice]
-    firm = [name for name in stored if name not in selected]
+    others = [name for name in stored if name not in selected]
     recorded = read_selected(bundle, candidate.route)
     rounding = rounding_of(candidate, bundle.manifest)
     near_ties = NearTies(bundle.manifest, same_rounding=bool(recorded and rounding and recorded.rounding == rounding))
@@ -69,7 +69,7 @@ def _compare(bundle: Bundle, candidate: Candidate, runner: Runner, sorted_limit:
         start = rows.stop
         outputs = signature.by_image(run_batch(runner, batch), len(batch.names))
         values = {name: stored_values(signature, name, output) for name, output in outputs.items()}
-        tally.add_comparable(batch.names, {name: stored[name][rows] for name in firm}, values)
+        tally.add_comparable(batch.names, {name: stored[name][rows] for name in others}, values)
         near_ties.add_sorted(batch.names, {name: stored[name][rows] for name in selected}, values)
         if recorded:
             wanted = {name: array[rows] for name, array in recorded.outputs.items()}
@@ -89,12 +89,7 @@ def store_samples(bundle: Bundle, reference: Reference, paths: Sequence[Candidat
         return
     feed, _ = read_samples(bundle)
     batches = list(sample_batches(replace(feed, signature=affordable(signature))))
-    own = []
-    for batch in batches:
-        count = len(batch.names)
-        own.append(
-            signature.by_image(reference(repeat_rows(batch.eager_input, max(count, signature.least_rows))), count)
-        )
+    own = [expected_outputs(reference, batch, signature) for batch in batches]
     by_route = {OWN_SELECTIONS: Selected(_in_place(signature, own))}
     for path in paths:
         if path.route in CPU_ROUTES and isinstance(path.runner, Runner):

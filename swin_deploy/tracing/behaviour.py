@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -53,23 +54,30 @@ def check_repeatable(forward: ForwardPass, images: TrialImages) -> None:
 
         expected = run(first)
         run(second)
-        # What changes in a third call too is no setting that was made once, as a window's is for a small map.
+        # Some attributes are set once, as a block's window is for a small map. Those have settled by now.
         settled = Snapshot(module, parameters=False)
         changed = first_difference(expected, run(first))
-        for count in () if changed else (_LATE_COUNT - 1, _LATE_COUNT):
-            if (aged := settled.age(count)) and (name := first_difference(expected, run(first))):
-                raise GateError(
-                    f"The model keeps state: its {name} depends on `{'` or `'.join(dict.fromkeys(aged))}`, which "
-                    f"changes with every call. {_STATE_REMEDY}"
-                )
-    if not changed:
-        return
+        if not changed:
+            _check_later_calls(settled, lambda: first_difference(expected, run(first)))
+            return
     if not first_difference(expected, forward.run(first)):
         raise GateError(f"The model keeps state: its {changed} depends on earlier calls. {_STATE_REMEDY}")
     cause = "randomness, or state that is kept outside the module"
     if _generator_states() != generators:
         cause = "randomness, such as dropout that stays on"
     raise GateError(f"The model's {changed} differs between two calls on the same image. Remove the cause: {cause}.")
+
+
+def _check_later_calls(settled: Snapshot, changed_output: Callable[[], str | None]) -> None:
+    """Advance whatever changes with every call, such as a counter, and see whether an output then differs."""
+    for count in (_LATE_COUNT - 1, _LATE_COUNT):
+        aged = settled.age(count)
+        if aged and (name := changed_output()):
+            variables = "` or `".join(dict.fromkeys(aged))
+            raise GateError(
+                f"The model keeps state: its {name} depends on `{variables}`, which changes with every call. "
+                f"{_STATE_REMEDY}"
+            )
 
 
 def check_images_are_independent(forward: ForwardPass, images: TrialImages) -> None:
@@ -80,6 +88,7 @@ def check_images_are_independent(forward: ForwardPass, images: TrialImages) -> N
     first_rows = {name: array[:1] for name, array in forward.examples.items() if signature.inputs[name].batched}
     forward = replace(forward, examples=forward.examples | first_rows)
     tried = list(images.batch(size, [0, 1]))
+    ordinary_count = len(tried)
     alone = [forward.run(np.stack([image] * signature.batch.min)) for image in tried]
     for image in images.extremes(size):
         with suppress(InputError):  # The model may assert that its images are ordinary.
@@ -95,7 +104,8 @@ def check_images_are_independent(forward: ForwardPass, images: TrialImages) -> N
                 own = alone[index][name][0]
                 if _unchanged(own, together[name][row], alone[index - 1][name][0]):
                     continue
-                if port.after_choice and (index >= 2 or _same(own, together[name][row], _TIPPED)):
+                is_extreme = index >= ordinary_count  # Nearly flat images are full of near ties.
+                if port.after_choice and (is_extreme or _same(own, together[name][row], _TIPPED)):
                     # Another batch size may tip a near tie. Among copies of itself, an image is rounded as here.
                     among_copies = forward.run(np.stack([tried[index]] * rows))
                     if _unchanged(among_copies[name][row], together[name][row], alone[index - 1][name][0]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from swin_deploy.parts.base import Part
 from swin_deploy.static.size_range import covering_sizes
 from swin_deploy.values.sizes import SizeRange
@@ -18,7 +20,7 @@ def trial_sizes(parts: list[Part], sizes: SizeRange) -> tuple[Size, ...]:
         grid_at_opt = sizes.opt
         for part, stride in zip(parts, strides, strict=True):
             if part.grid != grid_at_opt:  # Traced layers have resized the map since the last part.
-                grid = (-(-size[0] // stride), -(-size[1] // stride))
+                grid = (math.ceil(size[0] / stride), math.ceil(size[1] / stride))
             cases |= {(part.name, *case) for case in part.size_cases(grid)}
             grid = part.grid_after(grid)
             grid_at_opt = part.grid_after(part.grid)

@@ -184,6 +184,10 @@ class Signature:
                 result[name] = repeat_rows(np.asarray(array), rows)
         return result
 
+    def with_least_rows(self, batch: Array) -> Array:
+        """A batch of images, with its rows repeated if it has fewer than `least_rows`."""
+        return repeat_rows(batch, max(len(batch), self.least_rows))
+
     def filled(self, pixel_values: Array) -> Array:
         """Repeat rows until there are enough for the smallest batch."""
         array = self._array(pixel_values)
