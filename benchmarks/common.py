@@ -162,7 +162,7 @@ def score(runs: dict[str, Run], images: Sequence[Array]) -> dict[str, Tally]:
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Print a Markdown table, ready for the docs."""
-    for row in (titles, ["---"] * len(titles), *rows):
+    for row in itertools.chain([titles, ["---"] * len(titles)], rows):
         click.echo("| " + " | ".join(map(str, row)) + " |")
     click.echo()
 

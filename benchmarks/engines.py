@@ -8,20 +8,37 @@ from typing import Any
 import click
 
 import swin_deploy
-from benchmarks import common
+from benchmarks import common, whole_engines
+from benchmarks.whole_engines import RTX
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.exporters.tensorrt import A100, Target, build_plan
 from swin_deploy.values.options import DEFAULT_MODEL, EngineOptions
-
-RTX: dict[str, Any] = {"backend": "tensorrt", "engine": "tensorrt-rtx", "compute_capability": A100}
 
 
 @click.command(help=__doc__)
 @click.option("--calibration", type=common.FOLDER, required=True, help="Images to calibrate INT8 on.")
 @click.option("--validation", type=common.FOLDER, help="Also score the graphs on these, in ONNX Runtime.")
+@click.option(
+    "--whole",
+    multiple=True,
+    type=click.Choice(["all", *whole_engines.CASES]),
+    help="Build this whole model in place of Swin-T. It needs --validation.",
+)
+@click.option("--images", default=8, show_default=True, help="How many images of each folder a whole model gets.")
 @common.work_option
-def main(calibration: Path, validation: Path | None, work: Path) -> None:
+def main(calibration: Path, validation: Path | None, whole: tuple[str, ...], images: int, work: Path) -> None:
     common.show_progress()
+    if not whole:
+        swin_t(calibration, validation, work)
+        return
+    if not validation:
+        raise click.UsageError("--whole needs --validation.")
+    names = whole_engines.CASES if "all" in whole else whole
+    rows = (row for name in names for row in whole_engines.rows(name, calibration, validation, images, work))
+    common.print_table(whole_engines.TITLES, rows)
+
+
+def swin_t(calibration: Path, validation: Path | None, work: Path) -> None:
     folder = work / "swin-t/engines"
     int8 = {
         "precision": "int8",

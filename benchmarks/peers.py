@@ -12,7 +12,6 @@ from onnxruntime import quantization
 
 from benchmarks.cache import once
 from benchmarks.common import Run
-from swin_deploy.kernels import kernel_library_path
 from swin_deploy.timing.hardware import describe_cpu
 from swin_deploy.values.spec import INPUT_NAME, Array
 
@@ -26,17 +25,6 @@ def ort(path: Path, batch: int, threads: int) -> Run:
     options.add_free_dimension_override_by_name("batch", batch)
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
     return lambda x: session.run(None, {INPUT_NAME: x})[0]
-
-
-def profiled(path: Path, threads: int, prefix: Path) -> onnxruntime.InferenceSession:
-    """A session with our kernels that times each node."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.log_severity_level = 3
-    options.enable_profiling = True
-    options.profile_file_prefix = str(prefix)
-    options.register_custom_ops_library(str(kernel_library_path()))
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
 
 def has_vnni() -> bool:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ class Calibration:
     """The scales of every linear layer, and which layers stay in FP16.
 
     `subject` is everything that the scales depend on, other than the images.
+    `traced_scales` has the input's scale for each INT8 layer around a whole model's Swin. Earlier releases stored none.
     """
 
     subject: dict[str, Any]
@@ -38,6 +40,8 @@ class Calibration:
     held_out_sqnr: float
     fp16_layers: tuple[str, ...]
     layers: dict[str, LayerScales]
+    traced_scales: dict[str, float] = field(default_factory=dict)
+    traced_fp16_layers: tuple[str, ...] = ()
 
     @property
     def int8_layers(self) -> dict[str, LayerScales]:
@@ -45,7 +49,9 @@ class Calibration:
 
     @property
     def summary(self) -> Calibrated:
-        return Calibrated(self.method, self.images, self.held_out_sqnr, len(self.int8_layers), self.fp16_layers)
+        in_int8 = len(self.int8_layers) + len(self.traced_scales)
+        in_fp16 = self.fp16_layers + self.traced_fp16_layers
+        return Calibrated(self.method, self.images, self.held_out_sqnr, in_int8, in_fp16)
 
 
 def save(calibration: Calibration, path: Path) -> None:
@@ -68,6 +74,7 @@ def load_for(
     shapes = {layer.name: layer.weight.shape for layer in layers}
     stored_shapes = {name: (len(layer.correction), len(layer.smoothing)) for name, layer in calibration.layers.items()}
     sound = all(layer.plausible for layer in calibration.layers.values())
+    sound = sound and all(0 < scale < math.inf for scale in calibration.traced_scales.values())
     if not (sound and shapes.items() <= stored_shapes.items() and set(calibration.fp16_layers) <= stored_shapes.keys()):
         raise InputError(f"The calibration cache {path} is damaged. Delete it, and give --calibration-data.")
     return calibration

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from swin_deploy.calibration import cache
 from swin_deploy.calibration.fit import fit_scales
 from swin_deploy.calibration.search import choose_fallback
@@ -17,8 +19,13 @@ __getattr__ = forwarded(__name__, calibrate="compat.calibration")
 
 _MOST_HELD_OUT = 32
 
+# Adds to a new calibration before it is stored, given the images to fit on and those that are held out.
+Extension = Callable[[cache.Calibration, Feed, Feed], cache.Calibration]
 
-def calibrate_model(model: Model, options: CalibrationOptions, feed: Feed) -> cache.Calibration:
+
+def calibrate_model(
+    model: Model, options: CalibrationOptions, feed: Feed, extend: Extension | None = None
+) -> cache.Calibration:
     """A quarter of the images, up to 32, are held out to choose the layers that stay in FP16."""
     simulation = Simulation(model.parts, model.surroundings)
     path = options.calibration_cache
@@ -57,6 +64,8 @@ def calibrate_model(model: Model, options: CalibrationOptions, feed: Feed) -> ca
         fp16_layers=tuple(fallback),
         layers=layers,
     )
+    if extend:
+        result = extend(result, fitting, held_out)
     if path:
         cache.save(result, path)
     return result

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 from swin_deploy.calibration.rounding import BundleRounding
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import GateError
+from swin_deploy.fusion.base import TracedPart
 from swin_deploy.images.feed import Feed
 from swin_deploy.support.progress import log
 from swin_deploy.values.measures import Tally
@@ -19,6 +21,7 @@ from swin_deploy.values.spec import Array, Arrays
 # Room for other images than those that were measured.
 _MARGIN_DB = 5
 _SHARP_IMAGES = 8
+_CHEAP_SHARE = 0.03
 
 
 def fewest_wide_layers(
@@ -103,3 +106,17 @@ def choose_wide_steps(model: Simulation, images: Feed, min_sqnr: float) -> list[
     names = [[layer.name for step in group for layer in step.layers] for group in groups]
     wide, _ = fewest_wide_layers(model, images.spread(_SHARP_IMAGES), names, run, min_sqnr + _MARGIN_DB)
     return wide
+
+
+def cheap_layers(parts: Sequence[TracedPart], share: float = _CHEAP_SHARE) -> frozenset[str]:
+    """The layers of a trace that keep 16 bits: any that cannot have 8, and the smallest, up to this share of the work.
+
+    Small layers often compute coordinates or the last scores, where rounding costs much and INT8 saves nothing.
+    """
+    wide = [name for part in parts if not part.takes_int8 for name in part.layer_names]
+    candidates = sorted((part for part in parts if part.takes_int8), key=lambda part: part.work)
+    allowance = share * sum(part.work for part in candidates)
+    for part, spent in zip(candidates, itertools.accumulate(part.work for part in candidates), strict=True):
+        if spent <= allowance:
+            wide += part.layer_names
+    return frozenset(wide)

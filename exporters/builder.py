@@ -84,6 +84,10 @@ class Graph:
         """What a LayerNormalization node takes as its epsilon."""
         return value
 
+    def setting(self, name: str, value: Any) -> Any:
+        """What a node takes as its attribute of this name."""
+        return value
+
     def take_nodes_from(self, start: int) -> list[ir.Node]:
         """Remove and return the nodes from this position on, for a subgraph."""
         taken = self.nodes[start:]
@@ -155,6 +159,11 @@ class FunctionBody(Graph):
     def epsilon(self, value: float) -> float | ir.Attr:
         """A reference to the calling node's `epsilon`, so that blocks may differ in it."""
         return ir.RefAttr("epsilon", "epsilon", ir.AttributeType.FLOAT)
+
+    def setting(self, name: str, value: Any) -> ir.Attr:
+        """A reference to an attribute of the calling node, so that calls may differ in it."""
+        self.attributes[f"setting_{name}"] = value
+        return ir.RefAttr(name, f"setting_{name}", _attribute(name, value).type)
 
     def parameter(self, name: str, array: Array) -> str:
         name = name.removeprefix(f"{self._owner}.")

@@ -113,7 +113,8 @@ def _retype(body: ir.Function, call: ir.Node, input_elements: list[str], element
                     body.insert_before(node, cast(value, copies[value], wanted))
                 node.replace_input_with(slot, copies[value])
         first = node.inputs[0]
-        types[node.outputs[0]] = types[first] if first else None
+        gives_integers = node.op_type in ("Shape", "Cast")
+        types[node.outputs[0]] = types[first] if first and not gives_integers else None
     result = body.outputs[0]
     if types[result] == _HALF:
         body.outputs[0] = ir.val(result.name)

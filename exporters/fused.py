@@ -5,7 +5,8 @@ A stock session inlines the function. A session with the kernel library runs the
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import onnx_ir as ir
 
@@ -24,6 +25,7 @@ class Kernel:
     variant: a prefix for a function body that differs while the kernel does not, such as `Shifted`.
     norm_after: whether the norm follows the branch. The attention kernel takes this to mean cosine attention too.
     size: the patch side of an embedding, or the hidden width of an MLP.
+    settings: the operator's further attributes.
     """
 
     operator: str
@@ -31,6 +33,7 @@ class Kernel:
     norm_after: bool = False
     variant: str = ""
     size: int = 0
+    settings: dict[str, int | float] = field(default_factory=dict)
 
 
 class Functions:
@@ -47,23 +50,24 @@ class Functions:
         _, *tensors = OPERATORS[operator].tensors
         # The kernels know the placement of the norm as Swin's version.
         version = 2 if kernel.norm_after else 1
-        attributes = {"version": version, "epsilon": float(kernel.epsilon), "size": kernel.size, **body.attributes}
-        inputs = list(map(body.value, ["x", *tensors]))
-        graph = ir.Graph(inputs, [body.value("y")], nodes=body.nodes, opset_imports={"": g.opset})
-        declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes]
-        described = _described(graph)
-        function = ir.Function(DOMAIN, name, graph=graph, attributes=declared)
+        attributes: dict[str, Any] = {"version": version, "epsilon": float(kernel.epsilon), "size": kernel.size}
+        attributes |= kernel.settings | body.attributes
+        described = _described(body.nodes)
         if self._bodies.setdefault(name, described) != described:
             return None
-        self.defined.setdefault(name, function)
+        if name not in self.defined:
+            inputs = list(map(body.value, ["x", *tensors]))
+            graph = ir.Graph(inputs, [body.value("y")], nodes=body.nodes, opset_imports={"": g.opset})
+            declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes]
+            self.defined[name] = ir.Function(DOMAIN, name, graph=graph, attributes=declared)
         operands = [body.arguments.get(key) or g.parameter(f"{g.scope}.{key}", body.parameters[key]) for key in tensors]
         return g.op(name, x, *operands, domain=DOMAIN, **attributes)
 
 
-def _described(graph: ir.Graph) -> list[object]:
+def _described(nodes: list[ir.Node]) -> list[object]:
     """All that two bodies must share: each node's operator, tensors and attributes."""
     description: list[object] = []
-    for node in graph.all_nodes():
+    for node in ir.traversal.RecursiveGraphIterator(nodes):  # type: ignore[arg-type]
         tensors = [value and value.name for value in (*node.inputs, *node.outputs)]
         plain = (attribute for attribute in node.attributes.values() if attribute.type != ir.AttributeType.GRAPH)
         description.append((node.op_type, tensors, [(each.name, each.ref_attr_name, each.value) for each in plain]))

@@ -40,6 +40,12 @@ class IntegerLinears(FloatLinears):
         return [g.op("Add", _multiply(g, quantised, matrix, scale), bias) for matrix, scale, bias in thirds]
 
 
+def unpack_dequantised(g: Graph, layer: Linear) -> list[str]:
+    """The float matrix that the INT8 weights stand for, and the bias, for standard operators that compute in floats."""
+    matrix, scale, bias = _unpack(g, layer)
+    return [g.op("Mul", g.op("Cast", matrix, to=ir.DataType.FLOAT), scale), bias]
+
+
 def _unpack(g: Graph, layer: Linear) -> list[str]:
     """The integer matrix [inputs, outputs], its scales and its bias."""
     outputs, inputs = layer.weight.shape

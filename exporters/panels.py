@@ -23,10 +23,10 @@ class PanelLinears(FloatLinears):
     """Writes the float layers inside a fused node. A panel is the `PANEL` outputs that a kernel computes at once."""
 
     def linear(self, g: Graph, x: str, layer: Linear) -> str:
-        return _affine(g, x, *_unpack(g, layer))
+        return _affine(g, x, *unpack_panels(g, layer))
 
     def qkv(self, g: Graph, x: str, qkv: Qkv) -> list[str]:
-        return [_affine(g, x, *third) for third in unpack_qkv(g, qkv, _unpack)]
+        return [_affine(g, x, *third) for third in unpack_qkv(g, qkv, unpack_panels)]
 
 
 def unpack_qkv(g: Graph, qkv: Qkv, unpack: Unpack) -> Iterator[list[str]]:
@@ -47,7 +47,7 @@ def unpack_qkv(g: Graph, qkv: Qkv, unpack: Unpack) -> Iterator[list[str]]:
         yield [own_matrix, *own_vectors]
 
 
-def _unpack(g: Graph, layer: Linear) -> list[str]:
+def unpack_panels(g: Graph, layer: Linear) -> list[str]:
     """The matrix, which is stored as [panels, inputs, PANEL], and the bias."""
     outputs, inputs = layer.weight.shape
     missing = -outputs % PANEL

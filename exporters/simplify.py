@@ -59,7 +59,7 @@ def save(model: ir.Model, path: Path) -> None:
     """Write the file, after asserting that our own layers hold no shape logic. The model loses its metadata."""
     ours = [node for node in model.graph if not metadata.origin_of(node)]
     for function in model.functions.values():
-        ours.extend(function)
+        ours.extend(node for node in function if not metadata.origin_of(node))
     operators = {node.op_type for node in ir.traversal.RecursiveGraphIterator(ours)}  # type: ignore[arg-type]
     if operators & _SHAPE_LOGIC:
         raise AssertionError(f"our layers hold shape logic: {operators & _SHAPE_LOGIC}")

@@ -21,6 +21,7 @@ from swin_deploy.values.builds import Engine
 from swin_deploy.values.options import EngineOptions, Flavour
 from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Arrays
 
 __getattr__ = forwarded(__name__, add_plan="pipeline.rebuild")
 
@@ -70,15 +71,23 @@ def choose_target(options: EngineOptions, recipe: Recipe | None = None) -> Targe
 
 
 def build_plan(
-    model: Path, signature: Signature, target: Target, options: EngineOptions, blocks: int | None = None
+    model: Path,
+    signature: Signature,
+    target: Target,
+    options: EngineOptions,
+    blocks: int | None = None,
+    examples: Arrays | None = None,
 ) -> tuple[bytes, Engine]:
-    """Build an ONNX file into a plan. `blocks` is how many Swin blocks we wrote; None means one for each softmax."""
+    """Build an ONNX file into a plan. `blocks` is how many Swin blocks we wrote; None means one for each softmax.
+
+    `examples` are the inputs besides the image. One that sets a size is fixed at its example's value.
+    """
     with _building:
-        return _build(model, signature, target, options, blocks)
+        return _build(model, signature, target, options, blocks, examples or {})
 
 
 def _build(
-    model: Path, signature: Signature, target: Target, options: EngineOptions, blocks: int | None
+    model: Path, signature: Signature, target: Target, options: EngineOptions, blocks: int | None, examples: Arrays
 ) -> tuple[bytes, Engine]:
     trt = import_flavour(target.flavour)
     rtx = target.flavour == "tensorrt-rtx"
@@ -113,13 +122,11 @@ def _build(
     config.clear_flag(trt.BuilderFlag.TF32)  # What the graph keeps in float32 must really be float32.
     if options.workspace_mib:
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
-    if not signature.batch.fixed or signature.sizes:
-        sizes = astuple(signature.sizes) if signature.sizes else (signature.size,) * 3
-        images = zip(astuple(signature.batch), sizes, strict=True)
-        shapes = [signature.input_shapes((rows, *signature.at(size).input_shape)) for rows, size in images]
+    inputs = map(network.get_input, range(network.num_inputs))
+    size_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
+    if not signature.batch.fixed or signature.sizes or size_inputs:
         profile = builder.create_optimization_profile()
-        for name in shapes[0]:
-            profile.set_shape(name, *(each[name] for each in shapes))
+        _fill_profile(profile, signature, {name: examples[name] for name in size_inputs})
         require(config.add_optimization_profile(profile) >= 0, "add the profile")
     cache = None
     if rtx:
@@ -135,7 +142,8 @@ def _build(
     require(plan is not None, "build the engine")
     if cache is not None and options.timing_cache:
         write_file(options.timing_cache, bytes(config.get_timing_cache().serialize()))
-    counts = _count_layers("\n".join(logger.kept)) if rtx else ()
+    # Loading a plan needs a GPU. Regular TensorRT always has one, and RTX logs the same list as it builds.
+    counts = _count_layers("\n".join(logger.kept) if rtx else _inspected_layers(trt, logger, plan))
     engine = Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
     if signature.sizes:
         if blocks is None:
@@ -144,9 +152,30 @@ def _build(
     return bytes(plan), engine
 
 
+def _fill_profile(profile: Any, signature: Signature, size_inputs: Arrays) -> None:
+    """State the range of each input's shape. Of an input that sets a size, TensorRT needs the range of its values."""
+    sizes = astuple(signature.sizes) if signature.sizes else (signature.size,) * 3
+    images = zip(astuple(signature.batch), sizes, strict=True)
+    shapes = [signature.input_shapes((rows, *signature.at(size).input_shape)) for rows, size in images]
+    for name in shapes[0].keys() - size_inputs.keys():
+        profile.set_shape(name, *(each[name] for each in shapes))
+    for name, example in signature.repeated(size_inputs, signature.batch.opt).items():
+        values = example.ravel().tolist()
+        profile.set_shape_input(name, values, values, values)
+
+
+def _inspected_layers(trt: Any, logger: Any, plan: Any) -> str:
+    """A line for each layer, or nothing if the plan does not load. The gate reports that."""
+    runtime = trt.Runtime(logger)
+    engine = runtime.deserialize_cuda_engine(plan)
+    if engine is None:
+        return ""
+    return engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.ONELINE)
+
+
 def _check_still_fused(engine: Engine, attentions: int) -> None:
     if engine.fused_attentions is None:
-        log.warning("This TensorRT does not list its layers, so `bench` the range beside a bundle of one size.")
+        log.warning("This TensorRT did not list its layers, so `bench` the range beside a bundle of one size.")
     elif engine.fused_attentions < attentions:
         raise InputError(
             f"With a range of sizes, {engine.flavour} fuses {engine.fused_attentions} of {attentions} attentions, "
@@ -170,10 +199,9 @@ def _attach_cache(config: Any, path: Path) -> Any:
 
 
 def _count_layers(log_text: str) -> tuple[int, ...]:
-    """All layers, fused attentions, and matrix products whose two operands are both INT8."""
+    """All layers, fused attentions, and matrix products and convolutions whose two operands are both INT8."""
     layers = re.findall(r"^Name: (.*?), LayerType: (\w+), (.*?)Outputs:", log_text, re.MULTILINE)
     attentions = sum("_gemm_mha" in name for name, _, _ in layers)
-    multiplies = sum(
-        kind in ("gemm", "runtime_fusion") and inputs.count("Datatype: Int8") >= 2 for _, kind, inputs in layers
-    )
+    products = (inputs for _, kind, inputs in layers if kind in ("gemm", "runtime_fusion", "correlation"))
+    multiplies = sum(inputs.count("Datatype: Int8") >= 2 for inputs in products)
     return (len(layers), attentions, multiplies) if layers else ()

@@ -11,6 +11,7 @@ from swin_deploy.errors import require
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
     from swin_deploy.runners.base import Runner
+    from swin_deploy.values.decoding import OutputScale
     from swin_deploy.values.options import InputType, Outputs, RangeMethod
     from swin_deploy.values.recipes import Backend, Lowering, Precision
     from swin_deploy.values.results import ParityReport
@@ -31,6 +32,11 @@ def export(
     outputs: Outputs | None = None,
     example_inputs: _Path | Mapping[str, Any] | None = None,
     per_image_inputs: str | Sequence[str] | None = None,
+    keep: str | Sequence[str] | None = None,
+    output_scale: OutputScale | None = None,
+    prompt: str | None = None,
+    prompt_length: int | None = None,
+    tokenizer: _Path | None = None,
     mixes_images: bool = False,
     input_type: InputType | None = None,
     opset: Literal[17, 19] | None = None,
@@ -40,6 +46,8 @@ def export(
     check_data: _Path | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
+    min_psnr: float | None = None,
+    max_error: float | None = None,
     calibration_data: _Path | None = None,
     calibration_cache: _Path | None = None,
     calibration_method: RangeMethod | None = None,
@@ -127,15 +135,22 @@ def verify(
     *,
     model: object = None,
     transform: Callable[[Any], Any] | None = None,
+    truth: _Path | None = None,
+    tile: bool = False,
     layers: bool = False,
     full_scale: float | None = None,
     min_accuracy: float | None = None,
     provider: str | None = None,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
+    min_psnr: float | None = None,
+    max_error: float | None = None,
     **unknown: Never,
 ) -> ParityReport:
-    """Check a bundle against its stored outputs and, with `data`, against eager PyTorch on those images."""
+    """Check a bundle against its stored outputs and, with `data`, against eager PyTorch on those images.
+
+    `truth` is a folder of true masks or original pictures, or a COCO file, against which both are then scored.
+    """
     options = _keywords(locals(), "bundle", "data")
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.parity.verify import verify_bundle

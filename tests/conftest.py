@@ -1,17 +1,25 @@
 import gc
+import hashlib
 import os
 import shutil
 
 import huggingface_hub.constants
 import pytest
+import setuptools.command.build_ext  # noqa: F401  setup.py needs it, and it cannot be imported after pip.
 import torch
 from click.testing import CliRunner
+from filelock import FileLock
 from PIL import Image
 
 import swin_deploy
+from swin_deploy.bundle.store import open_bundle
 from swin_deploy.cli import main
 from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.kernels import CAPS, instruction_set
+from tests.fusion.zoo import export_zoo
 from tests.models import saved, small_swin
+from tests.trained import models as trained
+from tests.trained.shapes import write_scenes
 
 # Workers and subprocesses inherit these. Threads that spin would take the other worker's core.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OMP_NUM_THREADS="1")
@@ -38,10 +46,10 @@ def pytest_unconfigure():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def private_cache(shared_folder):
     """Keep what the tests record about sources out of the developer's cache. Hugging Face's cache is still shared."""
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_CACHE_HOME"] = str(shared_folder("cache", lambda folder: None))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -68,17 +76,51 @@ def photos(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def bundles(tmp_path_factory, checkpoint_file):
+def shared_folder(tmp_path_factory):
+    """shared_folder(key, fill) is a folder that `fill` has filled, once for all of the run's workers."""
+    root = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        root = root.parent
+
+    def folder_for(key, fill):
+        folder = root / f"shared-{hashlib.sha256(repr(key).encode()).hexdigest()[:12]}"
+        with FileLock(f"{folder}.lock"):
+            if not (folder / "filled").exists():
+                folder.mkdir(exist_ok=True)
+                fill(folder)
+                (folder / "filled").touch()
+        return folder
+
+    return folder_for
+
+
+@pytest.fixture(scope="session")
+def bundles(shared_folder, checkpoint_file):
     """bundles(precision, **options) exports the small model once. Copy the result before changing it."""
-    made = {}
 
     def bundle(precision="fp32", **options):
-        key = (precision, *sorted(options.items()))
-        if key not in made:
-            options = {"size": 32, "batch": "1:2:8", "labels": LABELS} | options
-            output = tmp_path_factory.mktemp("bundles") / precision
-            made[key] = swin_deploy.export(checkpoint_file, output, precision=precision, **options)
-        return made[key]
+        options = {"size": 32, "batch": "1:2:8", "labels": LABELS} | options
+
+        def export(folder):
+            swin_deploy.export(checkpoint_file, folder / precision, precision=precision, **options)
+
+        return open_bundle(shared_folder((precision, *sorted(options.items())), export) / precision)
+
+    return bundle
+
+
+@pytest.fixture(scope="session")
+def trained_bundles(shared_folder):
+    """trained_bundles(name, **options) exports one of the trained models once, from the files that users would have."""
+
+    def bundle(name, **options):
+        options = trained.EXPORTS[name] | options
+
+        def export(folder):
+            images = write_scenes(folder / "scenes", range(100, 103))
+            swin_deploy.export(trained.source(name, folder), folder / "bundle", check_data=images, **options)
+
+        return open_bundle(shared_folder((name, *sorted(options.items())), export) / "bundle")
 
     return bundle
 
@@ -96,3 +138,27 @@ def cli():
         return result
 
     return run
+
+
+@pytest.fixture
+def every_isa(monkeypatch):
+    """Chooses in turn each instruction set that this CPU has."""
+
+    def each():
+        for name in CAPS:
+            monkeypatch.setenv("SWIN_DEPLOY_ISA", name)
+            if instruction_set() == name:
+                yield name
+
+    return each
+
+
+@pytest.fixture(scope="session")
+def zoo_bundles(shared_folder):
+    """zoo_bundles(precision) exports the model with every kind of traced part once."""
+
+    def bundle(precision):
+        folder = shared_folder(("zoo", precision), lambda folder: export_zoo(folder / "bundle", precision))
+        return open_bundle(folder / "bundle")
+
+    return bundle

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 from PIL import Image
 
@@ -21,15 +22,20 @@ from swin_deploy.values.options import DEFAULT_MODEL
 from tests.conftest import LABELS
 from tests.models import hf_swin, saved, small_swin
 from tests.processes import python
+from tests.trained import models as trained
+from tests.trained.shapes import coco_of, scene
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 @pytest.fixture(scope="module")
-def desk(tmp_path_factory, photos):
+def desk(shared_folder, photos):
+    return shared_folder("desk", lambda folder: fill_desk(folder, photos))
+
+
+def fill_desk(folder, photos):
     """The files that the docs speak of. A folder of the default model's name stands in for the download."""
-    folder = tmp_path_factory.mktemp("desk")
     model = hf_swin(embed_dim=32, depths=[2, 1], num_heads=[1, 2], patch_size=16)
     model.classifier.bias.data[0] = 3  # Random weights have no clear top class of their own.
     model.save_pretrained(folder / DEFAULT_MODEL)
@@ -38,7 +44,29 @@ def desk(tmp_path_factory, photos):
     shutil.copytree(photos / "0", folder / "images/cat")
     transformers.ViTImageProcessorPil().save_pretrained(folder / DEFAULT_MODEL)
     swin_deploy.export(folder / DEFAULT_MODEL, folder / "bundle", precision="int8", batch="1:8:32", labels=LABELS)
-    return folder
+
+    names = {"upernet": "upernet-swin", "mask2former": "mask2former-swin", "dpt": "dpt-swinv2"}
+    for name, known_as in (names | {"grounding_dino": "grounding-dino"}).items():
+        trained.source(name, folder).rename(folder / known_as)
+    # One size is quicker to export than a range.
+    for known_as, file in (("mask2former-swin", "preprocessor_config"), ("grounding-dino", "processor_config")):
+        config = json.loads((folder / known_as / f"{file}.json").read_text())
+        config.get("image_processor", config)["size"] = {"height": 48, "width": 48}
+        (folder / known_as / f"{file}.json").write_text(json.dumps(config))
+    # So are fewer layers. The weights of the others are left out.
+    file = folder / "mask2former-swin/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"decoder_layers": 2}))
+    weights = trained.trained("swinir").state_dict()
+    torch.save({name: tensor for name, tensor in weights.items() if "layers.1." not in name}, folder / "2x.pth")
+    (folder / "matting.py").write_text(
+        "from tests.trained.models import trained\ndef build(): return trained('matting')"
+    )
+    street = scene(1, (96, 144))
+    answers = {"true-masks": Image.fromarray(street.classes), "originals": scene(1, (192, 288)).image}
+    for name, image in {"scenes": street.image, **answers}.items():
+        (folder / name).mkdir()
+        image.save(folder / name / "street.png")
+    (folder / "coco.json").write_text(json.dumps(coco_of({"street.png": street})))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -4,6 +4,7 @@ from importlib import metadata
 
 import pytest
 
+from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
 from swin_deploy.serving.doctor import examine
 
 
@@ -44,6 +45,21 @@ def test_a_server_is_not_told_to_install_torch(findings_with):
     findings = findings_with("swin-deploy-server")
     assert "another environment" in findings["torch"].remedy
     assert findings["tensorrt"].remedy == "pip install tensorrt"
+
+
+@pytest.mark.parametrize(
+    ("installed", "providers", "problem"),
+    [
+        (["onnxruntime", "onnxruntime-gpu"], ["CPUExecutionProvider"], "has overwritten"),
+        (["onnxruntime-gpu"], ["CUDAExecutionProvider"], "the next install"),
+        (["onnxruntime", "onnxruntime-gpu"], ["CUDAExecutionProvider"], None),
+    ],
+)
+def test_a_gpu_build_that_is_lost_or_about_to_be(installed, providers, problem, findings_with, monkeypatch):
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: providers)
+    finding = findings_with(*installed)["Providers"]
+    assert (problem or "CUDAExecutionProvider") in finding.found
+    assert finding.remedy == (problem and INSTALL_CUDA_PROVIDER)
 
 
 def test_the_command_gives_the_installed_versions(cli):

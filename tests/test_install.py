@@ -10,9 +10,12 @@ import venv
 import zipfile
 from pathlib import Path
 
+import onnxruntime
+import pip
 import pytest
 
 from swin_deploy.kernels import CAPS, LIBRARY_NAME, instruction_set
+from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
 from tests.processes import old_compiler
 
 pytestmark = pytest.mark.slow
@@ -105,6 +108,34 @@ def test_the_servers_manylinux_wheel_does_all_that_a_server_needs(server_sdist, 
     assert "Not run" not in run("verify")
     assert "fused kernels" in run("bench", "--seconds", "0")
     assert "swin_images" in run("triton", "--output", "models", "--images")
+
+
+def write_wheel(folder, name, version, metadata="", module="onnxruntime"):
+    """A wheel whose one module names the distribution that wrote it."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{module}.py", name)
+        wheel.writestr(
+            f"{stem}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{metadata}"
+        )
+        wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr(f"{stem}.dist-info/RECORD", f"{module}.py,,\n")
+
+
+def test_the_gpu_build_of_onnxruntime_survives_the_next_install(tmp_path):
+    """The real pip runs the command that we advise, on small wheels that overlap as the real ones do."""
+    write_wheel(tmp_path, "onnxruntime", onnxruntime.__version__)
+    write_wheel(tmp_path, "onnxruntime-gpu", onnxruntime.__version__, "Provides-Extra: cuda\nProvides-Extra: cudnn\n")
+    write_wheel(tmp_path, "cuda-bindings", "1", module="cuda")
+    write_wheel(tmp_path, "swin-deploy", "1", "Requires-Dist: onnxruntime>=1.22\n", module="swin_deploy")
+    venv.create(tmp_path / "venv", symlinks=True)
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "pip").symlink_to(Path(pip.__file__).parent)
+    script = f"""pip() {{ venv/bin/python -I -m pip --isolated "$@" -q --no-index --no-compile --find-links .; }}
+    {INSTALL_CUDA_PROVIDER} && pip install --upgrade swin-deploy"""
+    subprocess.run(["bash", "-c", script], cwd=tmp_path, check=True)
+    assert (packages / "swin_deploy.py").exists()
+    assert (packages / "onnxruntime.py").read_text() == "onnxruntime-gpu"
 
 
 def test_a_git_url_installs_even_with_no_compiler(repository, checkpoint_file, tmp_path):

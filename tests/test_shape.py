@@ -35,6 +35,7 @@ def test_only_loading_storing_and_showing_ask_whether_a_model_is_whole():
     assert files_with(r"\.whole\b(?!_)") == {
         "loaders/__init__.py",
         "loaders/module.py",
+        "model/model.py",
         "pipeline/request.py",
         "pipeline/export.py",
         "values/signature.py",

@@ -22,16 +22,17 @@ from swin_deploy.values.spec import Array
 
 
 def guarded_size(g: Graph, image: str, sizes: SizeRange) -> str:
-    """An NCHW image's height and width, through a Reshape that cannot succeed outside the range.
+    """An NCHW image's height and width, through a Gather whose indices are out of bounds outside the range.
 
-    Every provider checks a Reshape, and its error shows the node's name, which states the range.
+    The error shows the node's name, which states the range. ONNX Runtime's CUDA provider leaves this Gather, and so
+    all the arithmetic on sizes, on the host. It would give a Reshape to the GPU, and then wait for each size.
     """
     with g.geometry():
         size = g.op("Shape", image, start=2)
         inside = g.op("Min", g.op("Max", size, list(sizes.min)), list(sizes.max))
-        length = g.op("Add", g.op("ReduceSum", g.op("Abs", g.op("Sub", size, inside))), [2])
+        excess = g.op("Abs", g.op("Sub", size, inside))
         rule = f"the size must be from {size_text(sizes.min)} to {size_text(sizes.max)}"
-        return g.op("Reshape", size, length, tag=rule)
+        return g.op("Gather", size, g.op("Add", g.op("Mul", excess, [2]), [0, 1]), tag=rule)
 
 
 class DynamicGeometry(Geometry[GridValue]):
@@ -144,12 +145,7 @@ class _DynamicPartition(Partition):
     def from_windows(self, g: Graph, x: str) -> str:
         scatter = g.computed(f"{self._owner}.scatter", self._indices.scatter)
         if self._fills_scatter:
-            # Each slot writes its number at its token. All padding writes to one spare place, which only a sum may do.
-            gather = g.computed(f"{self._owner}.gather", self._indices.gather)
-            one = np.array(1, np.int32)
-            slots = g.op("CumSum", g.op("Min", g.op("Add", gather, one), one), np.array(0), exclusive=1)
-            written = g.op("ScatterElements", g.op("Pad", scatter, [0, 1]), gather, slots, reduction="add")
-            scatter = g.op("Slice", written, [0], [-1])
+            scatter = _inverted(g, g.computed(f"{self._owner}.gather", self._indices.gather), blank=scatter)
         return g.op("Gather", x, scatter, axis=1)
 
     def masks(self, g: Graph) -> tuple[str, str]:
@@ -176,6 +172,23 @@ class _DynamicPartition(Partition):
 
     def join_heads(self, g: Graph, x: str) -> str:
         return g.op("Reshape", g.op("Transpose", x, perm=[0, 1, 3, 2, 4]), [0, -1, self._width])
+
+
+def _inverted(g: Graph, gather: str, blank: str) -> str:
+    """The slot of each token, from the token in each slot. `blank` has a zero for each token.
+
+    Each slot writes its number at its token, and padding writes past the last token, each slot to its own place.
+    That needs no reduction, which the CUDA provider computes wrongly for integers.
+    """
+    one = np.array(1, np.int32)
+    axis = np.array(0)
+    ones = g.op("Add", blank, one)
+    slots = g.op("CumSum", g.op("Min", g.op("Add", gather, one), one), axis, exclusive=1)
+    is_padding = g.op("Div", gather, g.op("ReduceSum", ones))
+    places = g.op("Add", gather, g.op("Mul", is_padding, slots))
+    written = g.op("ScatterElements", g.op("Concat", blank, gather, axis=0), places, slots)
+    # A Slice would read its end on the host, and so wait for the GPU.
+    return g.op("Gather", written, g.op("CumSum", ones, axis, exclusive=1))
 
 
 def _missing_pixels(g: Graph, sides: str, patch: int, rule: PatchRule) -> str:

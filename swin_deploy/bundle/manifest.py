@@ -15,7 +15,9 @@ from pydantic import TypeAdapter, ValidationError
 from swin_deploy.bundle.upgrade import upgraded
 from swin_deploy.values.builds import Calibrated, Engine
 from swin_deploy.values.checkpoint import SourceKind
+from swin_deploy.values.decoding import Decoding
 from swin_deploy.values.guesses import Guess, Topic
+from swin_deploy.values.options import Limits
 from swin_deploy.values.plan import PlannedPart
 from swin_deploy.values.recipes import Backend, Precision, Recipe, recipe_for
 from swin_deploy.values.results import ParityReport
@@ -24,7 +26,7 @@ from swin_deploy.values.spec import Preprocessing, Task
 from swin_deploy.values.whole_model import Whole
 
 FORMAT = "swin-deploy bundle"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class Manifest:
     min_sqnr: the limit that export applied. `sample_min_sqnr` is the one for the stored samples.
     fused_nodes: false for FP32 and FP16 bundles of earlier releases, which had none.
     plan: the precision plan. Bundles of earlier releases have none.
+    decoding: how the outputs become a mask, boxes or a picture, if the task is one of those.
+    task_limits: the limits on those that the user gave at export, by their keywords.
     """
 
     source: Source
@@ -85,6 +89,16 @@ class Manifest:
     fused_nodes: bool = False
     kept_in_16_bits: tuple[str, ...] = ()
     plan: tuple[PlannedPart, ...] | None = None
+    decoding: Decoding | None = None
+    task_limits: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def limits_of_task(self) -> Limits:
+        return Limits.take(dict(self.task_limits))
+
+    @property
+    def traced_parts(self) -> list[PlannedPart]:
+        return [part for part in self.plan or () if part.in_trace]
 
     @property
     def selections(self) -> tuple[str, ...]:
@@ -100,7 +114,7 @@ class Manifest:
         """The output that has one value for each class: the logits, or a whole model's lone output if it has labels."""
         signature = self.signature
         name = "output" if self.labels and "output" in signature.outputs else "logits"
-        if name not in signature.outputs:
+        if name not in signature.outputs or self.decoding:
             return None
         port = signature.port(name)
         return name if port.batched and port.dtype == "float32" and len(port.shape) == 1 and port.shape[0] else None
@@ -108,13 +122,18 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The oldest format whose readers understand this bundle."""
+        settings = self.preprocessing
+        new_resize = settings.resize in ("edges", "thumbnail", "mirror", "reflect")
+        if self.traced_parts:
+            return 5
+        if self.decoding or (self.whole and self.whole.kept) or new_resize or settings.fill or not settings.antialias:
+            return 5
         if self.whole and self.plan is not None:  # Its source's hash covers buffers, which an earlier one's did not.
             return 4
         if self.signature.kinds not in (("logits",), ("features",)):
             return 3
         if self.half and self.fused:  # An earlier `verify` would not look inside the nodes for overflow.
             return 3
-        settings = self.preprocessing
         new_pixels = settings.resize in ("squash-crop", "border") or settings.width_fraction or settings.full_scale
         new_head = self.task != "single-label" or self.source.overrides.get("pooling") == "max"
         return 2 if new_pixels or new_head or self.signature.sizes else 1

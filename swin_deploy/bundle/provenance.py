@@ -5,7 +5,6 @@ A bundle travels, so it holds only the name of a checkpoint's file. The full pat
 
 from __future__ import annotations
 
-import hashlib
 import json
 import os
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.feed import printable
 from swin_deploy.moved import forwarded
 from swin_deploy.support.textfiles import read_text, write_file
+from swin_deploy.support.user_cache import cache_file
 from swin_deploy.values.checkpoint import SourceKind
 
 __getattr__ = forwarded(__name__, describe_source="loaders.checkpoint", reopen_source="loaders.checkpoint")
@@ -82,5 +82,4 @@ def find_again(source: Source, given: object, load: Callable[[Any, str | None, s
 
 
 def _note(source: Source) -> Path:
-    key = hashlib.sha256(f"{source.sha256} {source.name}".encode()).hexdigest()
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "swin-deploy", "sources", key)
+    return cache_file("sources", f"{source.sha256} {source.name}")

@@ -18,7 +18,8 @@ MANIFEST = "manifest.json"
 MODEL = "model.onnx"
 PLAN = "model.plan"
 SAMPLES = "samples.npz"
-PAYLOAD = (MODEL, PLAN, SAMPLES)
+TOKENIZER = "prompt-tokenizer.json"
+PAYLOAD = (MODEL, PLAN, SAMPLES, TOKENIZER)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,12 @@ def read_document(path: Path) -> dict[str, Any]:
             "Upgrade swin-deploy."
         )
     return document
+
+
+def read_tokenizer(bundle: Bundle) -> str | None:
+    """The JSON of the tokenizer that turns a prompt into the model's inputs, if the bundle has one."""
+    path = bundle.path / TOKENIZER
+    return path.read_text("utf-8") if TOKENIZER in bundle.manifest.files else None
 
 
 def check_not_in_bundle(path: Path, flag: str, bundle: Path | None = None) -> None:

@@ -21,7 +21,8 @@ from swin_deploy.values.results import ParityError, ParityReport, StageResult
     cls=flags.GroupedCommand,
     headings={
         "Common options": "--data --model --provider --layers",
-        "Limits": "--min-sqnr --min-agreement --min-accuracy",
+        "Masks, boxes and pictures": "--truth --tile",
+        "Limits": "--min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
         "Results": "--json --junit",
     },
 )
@@ -30,6 +31,13 @@ from swin_deploy.values.results import ParityError, ParityReport, StageResult
 @flags.moved_model
 @flags.flags_of(Limits, Depth)
 @flags.provider
+@click.option(
+    "--truth",
+    type=flags.PATH,
+    metavar="PATH",
+    help="The right answers for --data: a folder of masks, maps or pictures named as the images are, or a COCO file.",
+)
+@click.option("--tile", is_flag=True, help="With --truth: run each image in tiles, as `predict --tile` does.")
 @click.option("--layers", is_flag=True, help="Compare block by block, to find where an error starts.")
 @click.option("--junit", type=flags.PATH, metavar="FILE.xml", help="Also write the result as JUnit XML.")
 @flags.as_json
@@ -74,7 +82,7 @@ def _sqnr_too_low(stage: StageResult) -> bool:
 @click.command(
     cls=flags.GroupedCommand,
     headings={
-        "Common options": "--batch --threads --size --seconds --json",
+        "Common options": "--batch --threads --size --seconds --profile --json",
         "What runs": "--provider --kernels --eager",
         "Speed gate": "--baseline --max-regression",
     },
@@ -87,6 +95,7 @@ def _sqnr_too_low(stage: StageResult) -> bool:
 @flags.kernels
 @click.option("--eager/--no-eager", default=True, help="Also time the first bundle's model in PyTorch (the default).")
 @flags.seconds
+@click.option("--profile", is_flag=True, help="Also show the time that each kind of part takes on the CPU.")
 @click.option(
     "--baseline", type=flags.PATH, metavar="BUNDLE", help="Time this bundle too, and fail if another is slower than it."
 )
@@ -146,7 +155,7 @@ def report(
         raise InputError(f"--output {output} is not an HTML file. Give a name such as report.html.")
     check_not_in_bundle(output, "--output")
     thread_counts = [threads] if threads else []
-    settings = Settings(batch, thread_counts, seconds=seconds, size=OneSize.take({"size": size}).size)
+    settings = Settings(batch, thread_counts, seconds=seconds, size=OneSize.take({"size": size}).size, model=model)
     page, passed = render_report([open_bundle(bundle) for bundle in bundles], data, model, settings)
     write_file(output, page.encode(errors="replace"))
     display.line(f"Wrote {output}")

@@ -11,11 +11,14 @@ from rich.console import Console
 from rich.table import Table
 
 from swin_deploy.cli.documents import JsonOutput
+from swin_deploy.values.plan import plan_summary
 from swin_deploy.values.spec import INPUT_NAME
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
+    from swin_deploy.tasks.base import Task
     from swin_deploy.timing.bench import Benchmark
+    from swin_deploy.timing.profile import KindTime
     from swin_deploy.values.loaded_module import LoadedModule
     from swin_deploy.values.results import ParityReport
     from swin_deploy.values.signature import Signature
@@ -33,9 +36,13 @@ def rows_as_document(rows: Iterable[dict[str, Any]]) -> None:
     JsonOutput.current().print_list(rows)
 
 
-def rows(results: Iterable[dict[str, Any]]) -> None:
+def rows(results: Iterable[dict[str, Any]], task: Task[Any] | None = None) -> None:
     for result in results:
         line(result["image"])
+        if task and "error" not in result:
+            for text in (*task.describe(result), *(f"saved {file}" for file in result.get("saved", ()))):
+                line(f"  {text}")
+            continue
         for key, content in result.items():
             if key == "classes":
                 for entry in content:
@@ -123,7 +130,8 @@ def _ports(signature: Signature) -> list[tuple[str, str]]:
 
 
 def network(shown: LoadedModule, signature: Signature, whole: Whole) -> None:
-    table(None, [("Source", shown.name), *_ports(signature)])
+    task = [("Task", shown.task)] if shown.decoding else []
+    table(None, [("Source", shown.name), *_ports(signature), *task])
     for text in (*whole.summary, *(f"Guessed: {guess}" for guess in shown.guesses)):
         line(text)
 
@@ -139,7 +147,7 @@ def bundle(shown: Bundle) -> None:
     ]
     if calibrated := manifest.calibration:
         kept = ", ".join(calibrated.fp16_layers) or "none"
-        rows.append(("INT8", f"{calibrated.int8_layers} linear layers; kept in FP16: {kept}"))
+        rows.append(("INT8", f"{calibrated.int8_layers} layers; kept in FP16: {kept}"))
     if engine := manifest.engine:
         description = f"{engine.flavour} {engine.version} for compute capability {engine.compute_capability}"
         if engine.layers:
@@ -150,9 +158,10 @@ def bundle(shown: Bundle) -> None:
         rows.append(("Engine", description))
     elif manifest.recipe.has_engine:
         rows.append(("Engine", f"not built; on the target, run: swin-deploy build {shown.path}"))
-    if manifest.scores and manifest.task != "single-label":
+    if manifest.decoding or (manifest.scores and manifest.task != "single-label"):
         rows.append(("Task", manifest.task))
     rows += [("Blocks", text) for text in (manifest.whole.summary if manifest.whole else ())]
+    rows += [("Plan", text) for text in plan_summary(manifest.plan or ())]
     rows += [("Guessed", guess) for guess in manifest.source.guesses]
     table(None, rows)
     if manifest.parity:
@@ -160,7 +169,8 @@ def bundle(shown: Bundle) -> None:
 
 
 def source(summary: dict[str, Any]) -> None:
-    preprocessing = ", ".join(f"{key} {value}" for key, value in summary["preprocessing"].items() if value)
+    settings = {key: value for key, value in summary["preprocessing"].items() if value and key != "antialias"}
+    preprocessing = ", ".join(f"{key} {value}" for key, value in settings.items())
     table(
         None,
         [
@@ -201,6 +211,10 @@ def benchmark(result: Benchmark) -> None:
     for row in {row.name: row for row in result.results}.values():
         line(f"{row.name}: {row.path}, at {shape(row.size or ())}")
     _timings(result)
+    for row in result.results:
+        if row.profile:
+            line(f"\n{row.name} at batch {row.batch}, threads {row.threads}:")
+            _profile(row.profile)
     for winner in result.winners:
         lead = f"{winner['ratio']:.2f} times as fast as {winner['over']}"
         if not winner["clear"]:
@@ -208,6 +222,33 @@ def benchmark(result: Benchmark) -> None:
         line(f"Fastest at batch {winner['batch']}, threads {winner['threads']}: {winner['name']}, {lead}.")
     for warning in result.warnings:
         line(f"Warning: {warning}")
+
+
+def _profile(kinds: list[KindTime]) -> None:
+    shown = [each for each in kinds if each.fused or each.share >= 0.005]
+    rows = [
+        [
+            each.kind,
+            "fused" if each.fused else "standard",
+            each.nodes,
+            number(each.milliseconds, 2),
+            f"{each.share:.1%}",
+        ]
+        for each in shown
+    ]
+    if rest := [each for each in kinds if each not in shown]:
+        milliseconds = number(sum(each.milliseconds for each in rest), 2)
+        rows.append(
+            [
+                "all others",
+                "standard",
+                sum(each.nodes for each in rest),
+                milliseconds,
+                f"{sum(each.share for each in rest):.1%}",
+            ]
+        )
+    table(["Kind", "Kernel", "Nodes", "ms", "Share"], rows)
+    line(f"The fused kernels take {sum(each.share for each in kinds if each.fused):.0%} of the time.")
 
 
 def _timings(result: Benchmark) -> None:

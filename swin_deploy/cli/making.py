@@ -23,6 +23,7 @@ from swin_deploy.values.options import (
 )
 from swin_deploy.values.results import ParityError
 from swin_deploy.values.sizes import SizeRange
+from swin_deploy.values.spec import SPATIAL_TASKS
 from swin_deploy.values.whole_model import Whole
 
 if TYPE_CHECKING:
@@ -35,8 +36,7 @@ _CHECKPOINT_HEADINGS = {
     ),
     "Choosing the weights": "--revision --weights --base --head --unused",
     "Architecture (only if a guess that `inspect` lists is wrong)": (
-        "--config --dialect --window --pretrained-window --built-for --qk-scale --norm-eps --activation --pooling "
-        "--task"
+        "--config --dialect --window --pretrained-window --built-for --qk-scale --norm-eps --activation --pooling"
     ),
 }
 
@@ -44,9 +44,12 @@ _CHECKPOINT_HEADINGS = {
 @click.command(
     cls=flags.GroupedCommand,
     headings={
-        "Common options": "--model --output --size --batch --precision --backend --outputs --labels --json",
-        "Parity gate": "--check-data --min-sqnr --min-agreement --min-accuracy",
-        "Whole models": "--example-inputs --per-image-inputs --mixes-images",
+        "Common options": "--model --output --size --batch --precision --backend --outputs --task --labels --json",
+        "Parity gate": "--check-data --min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
+        "Whole models": (
+            "--keep --output-scale --prompt --prompt-length --tokenizer --example-inputs --per-image-inputs "
+            "--mixes-images"
+        ),
         **_CHECKPOINT_HEADINGS,
         "ONNX graph": "--input-type --opset --lowering",
         "TensorRT engine": "--engine --compute-capability --workspace-mib --timing-cache",
@@ -91,7 +94,7 @@ def build(bundle: Path, as_json: bool, **options: Any) -> None:
 @click.command(
     cls=flags.GroupedCommand,
     headings={
-        "Common options": "--size --labels --json",
+        "Common options": "--size --task --labels --json",
         "Whole models": "--outputs --example-inputs",
         **_CHECKPOINT_HEADINGS,
     },
@@ -122,7 +125,7 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     graph = GraphOptions.take(options)
     overrides = Overrides.take(options)
     require("torch", "Reading a checkpoint")
-    if graph.outputs or graph.example_inputs:
+    if graph.outputs or graph.example_inputs or overrides.task in SPATIAL_TASKS:
         _inspect_module(source, graph, overrides, as_json)
     else:
         _inspect_checkpoint(source, graph, overrides, as_json)
@@ -136,7 +139,7 @@ def _inspect_module(source: str, graph: GraphOptions, overrides: Overrides, as_j
     found = surveyed.survey
     if as_json:
         facts = {"signature": asdict(found.signature), "parts": list(map(asdict, found.found))}
-        display.document({"source": loaded.name, **facts, "guesses": loaded.guesses})
+        display.document({"source": loaded.name, **facts, "task": loaded.task, "guesses": loaded.guesses})
     else:
         display.network(loaded, found.signature, Whole(found.found))
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from swin_deploy.cli import display, flags
-from swin_deploy.errors import InputError
-from swin_deploy.values.options import PROVIDERS, Depth
+from swin_deploy.errors import GateError, InputError
+from swin_deploy.values.options import PROVIDERS, Depth, ResultOptions
 
 
 @click.command()
@@ -22,8 +23,20 @@ from swin_deploy.values.options import PROVIDERS, Depth
 @click.option(
     "--output",
     type=flags.PATH,
-    help="Write the rows to a .jsonl, .csv or .parquet file. If the run is interrupted, the same command resumes it.",
+    help="Write the rows to a .jsonl, .csv or .parquet file, or COCO results to a .json file. If the run is "
+    "interrupted, the same command resumes it.",
 )
+@click.option(
+    "--save", type=flags.PATH, metavar="FOLDER", help="Write each image's mask, depth map, matte or picture here."
+)
+@click.option("--overlay", is_flag=True, help="With --save: also draw the result on the photograph.")
+@click.option(
+    "--annotations",
+    type=flags.PATH,
+    metavar="FILE.json",
+    help="A COCO file, from which COCO results take the numbers of the images and the categories.",
+)
+@flags.flags_of(ResultOptions)
 @click.option(
     "--ray",
     metavar="ADDRESS",
@@ -35,15 +48,19 @@ from swin_deploy.values.options import PROVIDERS, Depth
 @flags.kernels
 @flags.as_json
 def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json: bool, **options: Any) -> None:
-    """Score images with a bundle. IMAGES are image files, folders, or .txt files that list them."""
+    """Get classes, masks, boxes or pictures from images.
+
+    IMAGES are image files, folders, or .txt files that list them.
+    """
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.serving.batch import show_rows, write_rows
     from swin_deploy.serving.job import Job
 
     depth = Depth.take(options)
-    job = Job(open_bundle(bundle), depth=depth, **options)
+    result_options = ResultOptions.take(options)
+    job = Job(open_bundle(bundle), depth=depth, options=result_options, **options)
     if output is None:
-        outcome = show_rows(job, images, display.rows_as_document if as_json else display.rows)
+        outcome = show_rows(job, images, display.rows_as_document if as_json else partial(display.rows, task=job.task))
     else:
         outcome = write_rows(job, images, output)
         if as_json:
@@ -77,7 +94,7 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
     help="Where Triton runs the model. With cpu, FP32 and FP16 get the fused kernels. Default: a GPU if there is one.",
 )
 @click.option(
-    "--images", is_flag=True, help="Also write the model NAME_images, which takes encoded images and returns labels."
+    "--images", is_flag=True, help="Also write the model NAME_images, which takes encoded images and returns results."
 )
 @click.option(
     "--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes NAME_images returns."
@@ -96,16 +113,32 @@ def triton(bundle: Path, output: Path, **options: Any) -> None:
 
 
 @click.command()
+@click.option("--check", is_flag=True, help="Also export a small model, and verify and time every way to run it here.")
 @flags.as_json
-def doctor(as_json: bool) -> None:
+def doctor(check: bool, as_json: bool) -> None:
     """Show what this machine can run, and the command that installs what is missing."""
     from swin_deploy.serving.doctor import examine
 
     findings = examine()
-    if as_json:
-        display.document([asdict(finding) for finding in findings])
-    else:
+    if not as_json:
         display.table(("", "Found", "To add it"), ((f.name, f.found, f.remedy) for f in findings))
+    if check:
+        _check_machine([asdict(finding) for finding in findings], as_json)
+    elif as_json:
+        display.document([asdict(finding) for finding in findings])
+
+
+def _check_machine(findings: list[dict[str, Any]], as_json: bool) -> None:
+    from swin_deploy.checkup import TITLES, try_every_route
+
+    trials = try_every_route()
+    if as_json:
+        display.document({"findings": findings, "checks": [asdict(trial) for trial in trials]})
+    else:
+        display.line("")
+        display.table(TITLES, (trial.cells for trial in trials))
+    if failed := [f"{trial.path} ({trial.precision})" for trial in trials if trial.status == "failed"]:
+        raise GateError(f"These failed on this machine: {'; '.join(failed)}. Avoid them, and report this output.")
 
 
 COMMANDS = [predict, triton, doctor]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import fnmatch
 import functools
 import inspect
 import re
@@ -68,12 +69,13 @@ def intercept(module: nn.Module, paths: Iterable[str], handler: Callable[[Submod
 
 @dataclasses.dataclass(frozen=True)
 class ForwardPass:
-    """A borrowed module, with the arguments that it takes besides the image."""
+    """A borrowed module, with the arguments that it takes besides the image. `keep` chooses among its outputs."""
 
     borrowed: Borrowed
     signature: Signature
     examples: Arrays
     constants: dict[str, Any]
+    keep: tuple[str, ...] = ()
 
     def inputs(self, pixel_values: Array) -> Tensors:
         """New tensors of the image and of the examples, which the model may write into."""
@@ -81,7 +83,7 @@ class ForwardPass:
         return {name: torch.tensor(array) for name, array in arrays.items()}
 
     def call(self, module: nn.Module, inputs: Tensors) -> Tensors:
-        return call(module, inputs, self.constants)
+        return call(module, inputs, self.constants, self.keep)
 
     def run(self, pixel_values: Array) -> Tensors:
         """The outputs of a plain run. They are copies, as a model may return a tensor that it keeps."""
@@ -111,16 +113,35 @@ class ForwardPass:
             ) from error
 
 
-def call(module: nn.Module, inputs: Tensors, constants: dict[str, Any]) -> Tensors:
+def call(module: nn.Module, inputs: Tensors, constants: dict[str, Any], keep: tuple[str, ...] = ()) -> Tensors:
     """The named outputs. The image is passed as the argument `pixel_values`, or else as the first."""
     keywords = inputs | constants
     positional = [] if _takes_pixel_values(module) else [keywords.pop(INPUT_NAME)]
     named = list(_flattened(module(*positional, **keywords), ""))
+    if keep:
+        named = _kept(named, keep)
+    for name, value in named:
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"The model's {name} is a {type(value).__name__}, and a graph gives only tensors. "
+                "Export a module that returns tensors, or choose them with --keep."
+            )
     if not named:
         raise InputError("The model returns no tensor. Return tensors: alone, or in tuples, dicts or dataclasses.")
     if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise InputError(f"Two of the model's outputs would be named {twice[0]}. Rename one.")
     return dict(named)
+
+
+def _kept(named: list[tuple[str, Any]], patterns: tuple[str, ...]) -> list[tuple[str, Any]]:
+    names = [name for name, _ in named]
+    chosen = set()
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not matches:
+            raise InputError(f"--keep names {pattern}, and the model's outputs are {', '.join(names)}.")
+        chosen.update(matches)
+    return [(name, value) for name, value in named if name in chosen]
 
 
 def _takes_pixel_values(module: Any) -> bool:
@@ -151,11 +172,8 @@ def _failure(error: Exception, shape: tuple[int, ...], is_converted: bool = Fals
     )
 
 
-def _flattened(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
+def _flattened(result: Any, name: str) -> Iterator[tuple[str, Any]]:
     if result is None:
-        return
-    if isinstance(result, Tensor):
-        yield name or "output", result
         return
     items: Iterable[tuple[Any, Any]]
     if isinstance(result, Mapping):
@@ -168,9 +186,7 @@ def _flattened(result: Any, name: str) -> Iterator[tuple[str, Tensor]]:
         items = enumerate(result)
         name = name or "output"
     else:
-        raise InputError(
-            f"The model's {name or 'output'} is a {type(result).__name__}, and a graph gives only tensors. "
-            "Export a module that returns tensors."
-        )
+        yield name or "output", result
+        return
     for key, value in items:
         yield from _flattened(value, f"{name}_{key}" if name else str(key))

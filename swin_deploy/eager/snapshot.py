@@ -133,7 +133,9 @@ class Snapshot:
             return [] if _is_library(value.__module__) else self._record_class(value)
         owner = value.__module__ if isinstance(value, types.FunctionType) else type(value).__module__
         package = (owner or "").partition(".")[0]
-        if package == "swin_deploy":  # Our own hooks must keep what they have seen.
+        if package == "swin_deploy" and not isinstance(
+            value, nn.Module
+        ):  # Our own hooks must keep what they have seen.
             return []
         if isinstance(value, types.FunctionType):
             return self._record_function(value)

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
 from swin_deploy.eager.code_lines import CodeLine, deciding_line, errors_are_caught, running_line
+from swin_deploy.eager.nms import batched_nms_as_traced, nms_as_one_call
 from swin_deploy.values.spec import Arrays
 
 
@@ -106,7 +107,7 @@ class Watcher(TorchFunctionMode):
             self._marks[tensor] = Depends.EARLIER_CALL
         for tensor in inputs.values():
             self.mark(tensor, Depends.INPUT)
-        with self, self._seeing_hashes():
+        with self, self._seeing_hashes(), nms_as_one_call():
             yield
 
     @contextmanager
@@ -328,5 +329,6 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
 _IN_ONNX_ORDER: dict[str, Callable[..., Any]] = {
     "topk": _topk,
     "sort": _sort,
+    "batched_nms": batched_nms_as_traced,
     "argsort": lambda *args, **kwargs: _sort(*args, **kwargs).indices,
 }

@@ -21,6 +21,7 @@ _NO_GPU = (
     "No usable NVIDIA GPU was found ({}). Check the driver (one older than 580 needs 'cuda-bindings<13') "
     "and `swin-deploy doctor`, or use --provider cpu."
 )
+_CHECK_GPU = "Check the GPU's free memory and its driver."
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Device(ABC):
 
     name: str
     compute_capability: str
+    driver_version: int
     stream: int
 
     def __init__(self) -> None:
@@ -86,9 +88,11 @@ class BindingsDevice(Device):
         try:
             properties = self._call("cudaGetDeviceProperties", 0)
         except (UnavailableError, RuntimeError) as error:
-            raise UnavailableError(_NO_GPU.format(first_line(error))) from error
+            cause = error.__cause__ or error
+            raise UnavailableError(_NO_GPU.format(first_line(cause))) from cause
         self.name = properties.name.rstrip(b"\0").decode()
         self.compute_capability = f"{properties.major}.{properties.minor}"
+        self.driver_version = self._call("cudaDriverGetVersion")
         with self.current():
             flags = self._cuda.cudaStreamNonBlocking
             self.stream = int(self._owned("cudaStreamDestroy", "cudaStreamCreateWithFlags", flags))
@@ -97,7 +101,8 @@ class BindingsDevice(Device):
         """Every binding returns its status first, then its result if it has one."""
         status, *results = getattr(self._cuda, function)(*arguments)
         if status != self._cuda.cudaError_t.cudaSuccess:
-            raise UnavailableError(f"{function}: {self._cuda.cudaGetErrorString(status)[1].decode()}")
+            cause = RuntimeError(f"{function}: {self._cuda.cudaGetErrorString(status)[1].decode()}")
+            raise UnavailableError(f"{cause}. {_CHECK_GPU}") from cause
         return results[0] if results else None
 
     def _owned(self, release: str, function: str, *arguments: Any) -> Any:
@@ -172,11 +177,12 @@ class PycudaDevice(Device):
         try:
             self._cuda.init()
             device = self._cuda.Device(0)
+            self._context = device.retain_primary_context()
         except self._cuda.Error as error:
             raise UnavailableError(_NO_GPU.format(first_line(error))) from error
         self.name = device.name()
         self.compute_capability = ".".join(map(str, device.compute_capability()))
-        self._context = device.retain_primary_context()
+        self.driver_version = self._cuda.get_driver_version()
         with self.current():
             self._stream = self._cuda.Stream()
         self.stream = self._stream.handle
@@ -186,6 +192,8 @@ class PycudaDevice(Device):
         self._context.push()
         try:
             yield
+        except self._cuda.Error as error:
+            raise UnavailableError(f"{first_line(error)}. {_CHECK_GPU}") from error
         finally:
             self._cuda.Context.pop()
 
@@ -227,12 +235,17 @@ def open_device() -> Device:
 
 def find_gpu() -> tuple[str, str] | None:
     """The GPU's name and compute capability, or None if there is none to use."""
-    try:
-        device = open_device()
-    except UnavailableError:
+    device = _closed_device()
+    return (device.name, device.compute_capability) if device else None
+
+
+def identify_gpu() -> str | None:
+    """The GPU and its driver's CUDA version, as a key for what is found out about them."""
+    device = _closed_device()
+    if not device:
         return None
-    device.close()
-    return device.name, device.compute_capability
+    major, minor = divmod(device.driver_version // 10, 100)
+    return f"{device.name}, of compute capability {device.compute_capability}, with a driver for CUDA {major}.{minor}"
 
 
 def describe_gpu() -> str:
@@ -243,3 +256,12 @@ def describe_gpu() -> str:
         return f"there is none to use ({first_line(error.__cause__ or error)})"
     device.close()
     return f"the GPU is {device.name}, of compute capability {device.compute_capability}"
+
+
+def _closed_device() -> Device | None:
+    try:
+        device = open_device()
+    except UnavailableError:
+        return None
+    device.close()
+    return device

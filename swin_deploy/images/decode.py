@@ -18,15 +18,18 @@ from swin_deploy.values.spec import Array
 Source = Path | bytes | Image.Image | Array
 
 
-def read_image(path: Source, channels: int, stretch: bool = True, name: object = None) -> Image.Image | Array:
+def read_image(
+    path: Source, channels: int, stretch: bool = True, name: object = None, keep_alpha: bool = False
+) -> Image.Image | Array:
     """Decode a file, a file's bytes, or pixels in memory. Messages call the image `name`.
 
     An ordinary 8-bit image is returned as a Pillow image, and any other as an array of [rows, columns, bands].
     `stretch` means that the user gave no --full-scale, so a PGM's own maximum value is scaled to 65535.
+    With `keep_alpha`, an image that has alpha has one band more than `channels`.
     """
     name = path if name is None else name
     try:
-        return _read(path, channels, stretch, name)
+        return _read(path, channels, stretch, name, keep_alpha)
     except SwinDeployError:
         raise
     except Exception as error:  # Each decoder raises errors of its own for a damaged file.
@@ -61,10 +64,10 @@ def open_image(path: Path, channels: int) -> Image.Image:
     return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
 
 
-def _read(source: Source, channels: int, stretch: bool, name: object) -> Image.Image | Array:
+def _read(source: Source, channels: int, stretch: bool, name: object, keep_alpha: bool) -> Image.Image | Array:
     if isinstance(source, Image.Image):
         check_size(*source.size)
-        return match_image(ImageOps.exif_transpose(source) or source, channels, name)
+        return match_image(ImageOps.exif_transpose(source) or source, channels, name, keep_alpha)
     if isinstance(source, np.ndarray):
         if stretch and source.dtype.kind == "i":  # np.array makes these from a list, whatever the image's bit depth.
             raise ValueError(f"{source.dtype} does not say what is white; convert it to uint8 or uint16")
@@ -72,32 +75,34 @@ def _read(source: Source, channels: int, stretch: bool, name: object) -> Image.I
     if isinstance(source, bytes):
         if source.startswith(b"\x93NUMPY"):
             return _read_array(np.load(io.BytesIO(source)), channels, name)
-        return _read_file(io.BytesIO(source), channels, stretch, name)
+        return _read_file(io.BytesIO(source), channels, stretch, name, keep_alpha)
     if source.suffix.lower() == ".npy":
         return _read_array(np.load(source, mmap_mode="r"), channels, name)
     with source.open("rb") as file:
         seekable: IO[bytes] = file if file.seekable() else io.BytesIO(file.read())  # It may be a pipe.
-        return _read_file(seekable, channels, stretch, name)
+        return _read_file(seekable, channels, stretch, name, keep_alpha)
 
 
-def _read_file(file: IO[bytes], channels: int, stretch: bool, name: object) -> Image.Image | Array:
+def _read_file(file: IO[bytes], channels: int, stretch: bool, name: object, keep_alpha: bool) -> Image.Image | Array:
     if file.read(4) in TiffImagePlugin.PREFIXES:
-        return read_tiff(file, channels, name)
+        return read_tiff(file, channels, name, keep_alpha)
     with open_with_pillow(file) as opened:
         # The arguments of Pillow's decoder: a PNG's raw mode, or a tuple that ends in a PNM's maximum value.
         decoder_arguments = opened.tile[0][3] if opened.tile else None
         if opened.format == "PNG" and decoder_arguments in ("RGB;16B", "RGBA;16B", "LA;16B"):
             pixels = _read_16_bit_png(file, decoder_arguments)
-            return match_array(pixels, channels, name, has_alpha="A" in decoder_arguments)
+            return match_array(pixels, channels, name, has_alpha="A" in decoder_arguments, keep_alpha=keep_alpha)
         pnm_maximum = None
         if opened.format == "PPM" and isinstance(decoder_arguments, tuple):
             pnm_maximum = decoder_arguments[-1]
         if pnm_maximum and opened.mode == "RGB" and pnm_maximum > 255:
             raise ValueError("a colour PPM of more than 8 bits is not supported; save it as PNG or TIFF")
-        image = ImageOps.exif_transpose(opened) or opened
+        image = opened
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)  # A copy would double the memory that a large image needs.
         if pnm_maximum and image.mode == "I" and not stretch:  # Undo Pillow's scaling to 65535.
             image = Image.fromarray(np.rint(np.asarray(image) * (pnm_maximum / 65535)).astype(np.uint16))
-        return match_image(image, channels, name)
+        return match_image(image, channels, name, keep_alpha)
 
 
 def _read_16_bit_png(file: IO[bytes], raw_mode: str) -> Array:

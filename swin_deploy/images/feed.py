@@ -13,10 +13,12 @@ from PIL import Image
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.files import list_images
 from swin_deploy.images.inputs import as_bytes, decoded
-from swin_deploy.images.preprocess import normalise, prepare
+from swin_deploy.images.preprocess import normalise, place, size_of
 from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.images.tiles import central_tile
 from swin_deploy.images.transforms import Transform, WrongSize, transformed
 from swin_deploy.support.progress import track
+from swin_deploy.values.placement import Placement
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array, Preprocessing, Size
@@ -31,11 +33,12 @@ _REPEATS = 2
 
 @dataclass(frozen=True)
 class ImageBatch:
-    """The same images as the graph takes them and as the eager model does."""
+    """The same images as the graph takes them and as the eager model does, and where each lies in the input."""
 
     names: list[str]
     graph_input: Array
     eager_input: Array
+    placements: Sequence[Placement] = ()
 
 
 @dataclass(frozen=True)
@@ -101,24 +104,32 @@ class Feed:
         """One image at a time, whatever the graph's batch."""
         return (self._batch([entry]) for entry in self._prepared(title))
 
-    def _prepared(self, title: str) -> Iterator[tuple[int, Array]]:
-        return ((index, self.pixels(index)) for index in track(range(len(self.items)), title))
+    def _prepared(self, title: str) -> Iterator[tuple[int, Array, Placement]]:
+        return ((index, *self.placed(index)) for index in track(range(len(self.items)), title))
 
     def pixels(self, index: int) -> Array:
+        return self.placed(index)[0]
+
+    def placed(self, index: int) -> tuple[Array, Placement]:
         item = self.items[index]
         signature = self.signature
         if isinstance(item, Path) or self.transform:
-            return prepare(self.image(index), signature, self.preprocessing)
+            return place(self.image(index), signature, self.preprocessing)
         if isinstance(item, int):
-            return dead_leaves(self.first_seed + item, self._size(item), signature.channels)
-        return item
+            item = dead_leaves(self.first_seed + item, self._size(item), signature.channels)
+        return item, Placement.filling(size_of(item))
 
     def _size(self, number: int) -> Size:
         trials = self.signature.trials
         return trials[max(number - _REPEATS, 0)] if trials else self.signature.size
 
     def image(self, index: int) -> Image.Image | Array:
-        """An item before any resizing. Synthetic ones are wide and tall by turns, so that a crop shows."""
+        """An item before any resizing. For a model that never resizes, it is the central tile of a large image."""
+        image = self._whole_image(index)
+        return central_tile(image, self.signature.largest_size) if self.preprocessing.keeps_every_pixel else image
+
+    def _whole_image(self, index: int) -> Image.Image | Array:
+        """Synthetic images are wide and tall by turns, so that a crop shows."""
         item = self.items[index]
         white = self.preprocessing.full_scale
         if isinstance(item, Path):
@@ -133,9 +144,9 @@ class Feed:
         pixels = dead_leaves(self.first_seed + item, size, self.signature.channels)
         return (pixels * (white / 255)).astype(np.uint16 if 255 < white <= 65535 else np.float32) if white else pixels
 
-    def _batch(self, entries: list[tuple[int, Array]]) -> ImageBatch:
-        indices = [index for index, _ in entries]
-        pixels = np.stack([own for _, own in entries]).astype(np.float32)
+    def _batch(self, entries: list[tuple[int, Array, Placement]]) -> ImageBatch:
+        indices = [index for index, _, _ in entries]
+        pixels = np.stack([own for _, own, _ in entries]).astype(np.float32)
         if self.signature.input_type == "uint8":
             pixels = as_bytes(pixels)
         tensor = eager = normalise(pixels, self.preprocessing)
@@ -145,7 +156,8 @@ class Feed:
                 raise WrongSize(f"your transform gives images of {size_text(other.pop())}")
             eager = np.stack(theirs)
         names = [self.name(index) for index in indices]
-        return ImageBatch(names, pixels if self.signature.input_type == "uint8" else tensor, eager)
+        placements = [placement for _, _, placement in entries]
+        return ImageBatch(names, pixels if self.signature.input_type == "uint8" else tensor, eager, placements)
 
     def name(self, index: int) -> str:
         item = self.items[index]

@@ -43,25 +43,31 @@ def listed(images: Images) -> list[Source]:
 
 
 def decoded(
-    source: Source, name: object, channels: int, settings: Preprocessing, levels: Levels
+    source: Source, name: object, channels: int, settings: Preprocessing, levels: Levels, keep_alpha: bool = False
 ) -> Image.Image | Array:
     """An image before any resizing. If it has more than 8 bits, its brightness is added to `levels`."""
-    image = read_image(source, channels, stretch=not settings.full_scale, name=name)
+    image = read_image(source, channels, stretch=not settings.full_scale, name=name, keep_alpha=keep_alpha)
     if isinstance(image, np.ndarray) and image.dtype != np.uint8:
-        levels.add(image, white_level(image, settings.full_scale, name))
+        levels.add(image[..., :channels], white_level(image, settings.full_scale, name))
     return image
 
 
 def input_row(source: Source, name: object, signature: Signature, settings: Preprocessing, levels: Levels) -> Array:
     """One image as the graph takes it, without the batch axis."""
     image = decoded(source, name, signature.channels, settings, levels)
-    pixels = prepare(image, signature, settings)
+    return as_input(prepare(image, signature, settings), signature, settings)
+
+
+def as_input(pixels: Array, signature: Signature, settings: Preprocessing) -> Array:
+    """Pixels of the input's size, in the graph's layout and type."""
     if signature.input_type == "uint8":
         return as_bytes(pixels)
     return normalise(pixels[None], settings)[0]
 
 
 def as_bytes(pixels: Array) -> Array:
+    if pixels.dtype == np.uint8:
+        return pixels
     return np.rint(pixels).clip(0, 255).astype(np.uint8)
 
 

@@ -30,7 +30,7 @@ _ORIENTATIONS: dict[int, tuple[bool, tuple[int, ...]]] = {
 }
 
 
-def read_tiff(file: IO[bytes], channels: int, name: object) -> Image.Image | Array:
+def read_tiff(file: IO[bytes], channels: int, name: object, keep_alpha: bool = False) -> Image.Image | Array:
     """The file's first image that is not marked as a thumbnail or a mask."""
     tifffile = require("tifffile", f"Reading {name}")
     file.seek(0)
@@ -43,10 +43,10 @@ def read_tiff(file: IO[bytes], channels: int, name: object) -> Image.Image | Arr
         check_size(page.imagewidth, page.imagelength)
         if _suits_pillow(series, channels):
             with open_with_pillow(file, page.index) as image:
-                return match_image(ImageOps.exif_transpose(image) or image, channels, name)
+                return match_image(ImageOps.exif_transpose(image) or image, channels, name, keep_alpha)
         if page.compression not in tifffile.TIFF.DECOMPRESSORS:
             require("imagecodecs", f"The compression of {name}")
-        return match_array(_decode(series, channels), channels, name, has_alpha=any(page.extrasamples))
+        return match_array(_decode(series, channels), channels, name, any(page.extrasamples), keep_alpha)
 
 
 def _suits_pillow(series: Any, channels: int) -> bool:

@@ -42,6 +42,12 @@ def instruction_set() -> str | None:
     return name.decode() if name else None
 
 
+def fails_self_check(name: str) -> bool:
+    """Whether this CPU has an instruction set that is not used, because its kernels give wrong results here."""
+    library = _library()
+    return bool(library and library.swin_deploy_fails_self_check(name.encode()))
+
+
 @functools.cache
 def warn_if_missing() -> None:
     """Warn once if the library is missing on a system that could build it, because pip hides a failed build."""

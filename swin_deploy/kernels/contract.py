@@ -6,6 +6,7 @@ setup.py runs this file by itself to write the C++ header, so it imports nothing
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ DOMAIN = "ai.swin_deploy"
 PANEL = 16  # outputs stored side by side
 QUAD = 4  # inputs that one dot-product instruction consumes
 GROUP = 384  # inputs that share one activation scale
+# An EnlargedConvolution stores all nine taps of this many outputs together, or of a PANEL if that leaves some over.
+TAPPED = 32
 # Prefixes of operator names. An operator with neither has int8 weights.
 FLOAT = "Float"  # float32 weights
 HALF = "Half"  # float16 weights
@@ -37,11 +40,13 @@ class Operator(NamedTuple):
     `inputs` maps the name of each input to its kind, a key of `_TENSORS`.
     `variants` are prefixes of the operator's name. Each has its own body of standard operators; all share one kernel.
     `in_place` lets the output overwrite the input, which halves the cache that the activations need.
+    `settings` are its whole-number attributes, other than `version` and `size`. With any, it also has a float `slope`.
     """
 
     inputs: dict[str, str]
     variants: tuple[str, ...] = ("",)
     in_place: bool = False
+    settings: tuple[str, ...] = ()
 
     @property
     def tensors(self) -> dict[str, str]:
@@ -79,18 +84,62 @@ def _layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) -> dict[s
     }
 
 
+def _numbered(count: int, bodies: tuple[str, ...] = ("",)) -> tuple[str, ...]:
+    """Variants that have no fixed meaning. A graph gives each of an operator's different bodies the next one."""
+    return tuple(body + (f"V{number}" if number else "") for body in bodies for number in range(count))
+
+
+def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) -> dict[str, Operator]:
+    """The operators with weights for the rest of a whole model. An input that the settings turn off is not read."""
+    x = {"x": "FloatInput"}
+    residual = {"residual": "FloatInput"}
+    around = residual | {"norm": "AffineInput"}
+    of_linear = ("outputs", "activation", "adds", "norm")
+    of_convolution = ("outputs", "adds", "side", "stride", "pad", "shuffle")
+    return {
+        f"{prefix}Linear": Operator(x | {"layer": linear} | around, _numbered(8, bodies), settings=of_linear),
+        f"{prefix}FeedForward": Operator(
+            x | {"fc1": linear, "fc2": linear} | around, _numbered(3, bodies), settings=of_linear
+        ),
+        f"{prefix}Convolution": Operator(
+            x | {"layer": linear} | residual, _numbered(6, bodies), settings=of_convolution
+        ),
+        f"{prefix}EnlargedConvolution": Operator(
+            x | {"layer": linear, "sides": "IndexInput"} | residual,
+            _numbered(4, bodies),
+            settings=("outputs", "adds", "sampling"),
+        ),
+    }
+
+
+_PRODUCT = {"x": "FloatInput", "right": "FloatInput"}
+_RESIZE = {"x": "FloatInput", "sides": "IndexInput"}
+_SAMPLES = dict.fromkeys(("x", "offsets", "scale", "base", "shares"), "FloatInput") | {"sides": "IndexInput"}
+
 OPERATORS = {
     "Embed": Operator({"x": "FloatInput", "norm": "AffineInput", "proj": "AffineInput"}),
     **_layers("", "PackedInput"),
     **_layers(FLOAT, "FloatPanelsInput"),
     **_layers(HALF, "HalfPanelsInput", ("", WIDENED)),
+    **_traced_layers("", "PackedInput"),
+    **_traced_layers(FLOAT, "FloatPanelsInput"),
+    **_traced_layers(HALF, "HalfPanelsInput", ("", WIDENED)),
+    f"{FLOAT}Product": Operator(_PRODUCT),
+    f"{HALF}Product": Operator(_PRODUCT, ("", WIDENED)),
+    "ResizeMap": Operator(_RESIZE | {"residual": "FloatInput"}, _numbered(4), settings=("adds", "sampling")),
+    "ResizePlanes": Operator(_RESIZE, settings=("sampling",)),
+    "GroupNorm": Operator({"x": "FloatInput", "norm": "AffineInput"}, _numbered(3), True, settings=("groups",)),
+    "DeformableAttention": Operator(_SAMPLES, _numbered(2)),
+    "MaskedAttention": Operator(
+        dict.fromkeys(("x", "keys", "values", "mask"), "FloatInput"), _numbered(2), settings=("adds",)
+    ),
 }
 
 
 def write_header(folder: Path) -> None:
     """Write contract.h: the constants, the position of every input, and the list of operators to register."""
     lines = ["#pragma once", "#include <cstddef>", "namespace swin {", f'constexpr char kDomain[] = "{DOMAIN}";']
-    lines.append(f"constexpr size_t kPanel = {PANEL}, kQuad = {QUAD}, kGroup = {GROUP};")
+    lines.append(f"constexpr size_t kPanel = {PANEL}, kQuad = {QUAD}, kGroup = {GROUP}, kTapped = {TAPPED};")
     for kind, tensors in _TENSORS.items():
         lines.append(f"struct {kind} {{ size_t {', '.join(suffix or 'slot' for suffix in tensors)}; }};")
     entries = []
@@ -99,9 +148,12 @@ def write_header(folder: Path) -> None:
         lines.append(f"struct {name}Inputs {{")
         for field, kind in operator.inputs.items():
             lines.append(f"  {kind} {field}{{{', '.join(str(next(slots)) for _ in _TENSORS[kind])}}};")
+        lines.append(f"  static constexpr bool kHalf = {str(name.startswith(HALF)).lower()};")
         lines.append("};")
-        run = f"run_{name.removeprefix(FLOAT).removeprefix(HALF).lower()}<{name}Inputs>"
-        rest = f'"{"".join(operator.tensors.values())}", {run}, {str(operator.in_place).lower()}'
+        words = re.findall("[A-Z][a-z]*", name.removeprefix(FLOAT).removeprefix(HALF))
+        run = f"run_{'_'.join(words).lower()}<{name}Inputs>"
+        types = "".join(operator.tensors.values())
+        rest = f'"{types}", {run}, {str(operator.in_place).lower()}, "{" ".join(operator.settings)}"'
         entries += [f'{{"{variant}{name}", {rest}}}' for variant in operator.variants]
     lines += [f"constexpr size_t kOperatorCount = {len(entries)};", "}", f"#define SWIN_OPERATORS {', '.join(entries)}"]
     folder.mkdir(parents=True, exist_ok=True)

@@ -17,7 +17,7 @@ def load_model(source: object, options: GraphOptions, overrides: Overrides, reci
     """Load a source for an export, and refuse one that cannot fit in memory."""
     _check_transform(transform)
     if options.outputs == ("model",):
-        model = load_whole_model(source, options, overrides, recipe)
+        model = load_whole_model(source, options, overrides, recipe, transform)
     else:
         model = load_checkpoint(source, options, overrides)
     model.footprint.check(model.signature.least_rows)

@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from swin_deploy.bundle.manifest import Source
 from swin_deploy.bundle.provenance import find_again, portable_name, remember_source
 from swin_deploy.bundle.samples import read_examples
-from swin_deploy.bundle.store import Bundle
+from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.eager.borrowing import Borrowed
 from swin_deploy.eager.module import ForwardPass
 from swin_deploy.eager.module_reference import ModuleReference, TimedModuleReference
 from swin_deploy.errors import InputError
+from swin_deploy.fusion import Fusion
+from swin_deploy.loaders.prompting import with_prompt
+from swin_deploy.loaders.task_reading import Unfit, with_decoding
 from swin_deploy.model.memory import Footprint
 from swin_deploy.model.model import Model, Reference, result_names
 from swin_deploy.model.placeholders import placeholders
 from swin_deploy.parts.kinds.block import Block
+from swin_deploy.sources.functions import names_function
 from swin_deploy.sources.modules import load_module, weight_hashes, with_examples
 from swin_deploy.support.progress import log, step
 from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable, first_difference
 from swin_deploy.tracing.extra_inputs import with_input_ports
 from swin_deploy.tracing.framing import Framed, framed, input_name
+from swin_deploy.tracing.normalisation import with_normalisation
 from swin_deploy.tracing.peak_memory import peak_bytes
 from swin_deploy.tracing.surroundings import TracedSurroundings
 from swin_deploy.tracing.survey import Survey, survey
 from swin_deploy.tracing.trace import trace
 from swin_deploy.tracing.trial_images import TrialImages
-from swin_deploy.values.guesses import topic_of
+from swin_deploy.values.guesses import Guess, topic_of
 from swin_deploy.values.loaded_module import LoadedModule
 from swin_deploy.values.options import GraphOptions, Overrides
 from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.signature import Signature
-from swin_deploy.values.sizes import SizeRange
-from swin_deploy.values.spec import Size
+from swin_deploy.values.sizes import SizeRange, size_text
+from swin_deploy.values.spec import SPATIAL_TASKS, Size
 from swin_deploy.values.whole_model import Whole
 
 
@@ -52,15 +59,31 @@ class Surveyed:
         return TrialImages(self.loaded.channels, self.loaded.preprocessing)
 
 
-def load_whole_model(source: object, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
-    surveyed = survey_module(source, options, overrides)
+def load_whole_model(
+    source: object, options: GraphOptions, overrides: Overrides, recipe: Recipe, transform: object = None
+) -> Model:
+    loaded = _load(source, options, overrides, transform)
+    if loaded.sizes and not options.size and recipe.takes_ranges and options.lowering != "slices":
+        log.info("The processor keeps each image's shape, so the size is the range %s (--size)", loaded.sizes)
+        try:
+            return _export_model(loaded, options.model_copy(update={"size": loaded.sizes}), overrides, recipe)
+        except InputError as error:
+            log.warning("That range failed, so the size is %s. The cause: %s", size_text(loaded.size), error)
+    return _export_model(loaded, options, overrides, recipe)
+
+
+def _export_model(loaded: LoadedModule, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
+    surveyed = _surveyed(loaded, options, overrides)
     loaded = surveyed.loaded
     summary = Whole(surveyed.survey.found).summary
     for line in (*(f"Assuming: {guess}" for guess in loaded.guesses), *summary):
         log.info("  %s", line)
     with step("Tracing the rest"):
         graph = _traced(surveyed, options.opset, recipe)
-    model = _model(surveyed, graph)
+    model = _model(surveyed, graph, graph.with_parts_found if recipe.fused else None)
+    if overrides.weights:
+        stated = model.source.overrides | {"weights": overrides.weights}
+        model = replace(model, source=replace(model.source, overrides=stated))
     if recipe.int8 and not any(part.has_attention for part in model.parts):
         raise InputError(
             f"No Swin block was replaced, so INT8 has nothing to quantise. {' '.join(summary[1:])} "
@@ -73,22 +96,37 @@ def load_whole_model(source: object, options: GraphOptions, overrides: Overrides
 
 def survey_module(source: object, options: GraphOptions, overrides: Overrides) -> Surveyed:
     """Load a module and run it. One that cannot fit in memory, or that no graph could equal, is refused."""
+    return _surveyed(_load(source, options, overrides), options, overrides)
+
+
+def _load(source: object, options: GraphOptions, overrides: Overrides, transform: object = None) -> LoadedModule:
     with step("Loading the model"):
-        loaded = load_module(source, overrides, run_code=True, ranged=isinstance(options.size, SizeRange))
-        loaded = with_examples(loaded, options.example_inputs)
+        ranged = isinstance(options.size, SizeRange)
+        loaded = load_module(source, overrides, run_code=True, ranged=ranged, transform=transform)
+        return with_prompt(with_examples(loaded, options.example_inputs), options)
+
+
+def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides) -> Surveyed:
     signature = Signature.without_outputs(
         options.input_type, loaded.channels, options.size or loaded.size, options.batch
     )
     signature = replace(signature, mixes_images=options.mixes_images and options.batch.max > 1)
-    forward = ForwardPass(Borrowed(loaded.original), signature, loaded.examples, loaded.constants)
+    forward = ForwardPass(Borrowed(loaded.original), signature, loaded.examples, loaded.constants, options.keep or ())
     images = TrialImages(loaded.channels, loaded.preprocessing)
 
     with step("Running it, to find the blocks that ours reproduce"):
         _footprint(loaded, images.bytes_of_one(signature.largest_size)).check(signature.batch.min)
-        forward, guesses = with_input_ports(forward, images, options.per_image_inputs)
+        per_image = options.per_image_inputs
+        if loaded.prompt and not options.example_inputs:
+            per_image = tuple(loaded.examples)
+        forward, guesses = with_input_ports(forward, images, per_image)
         footprint = _measured_footprint(loaded, forward, images)
         footprint.check(signature.batch.min)
-        loaded = replace(loaded, guesses=(*loaded.guesses, *guesses))
+        if loaded.preprocessing.resize == "edges" and not signature.sizes:
+            fitting = f"images are scaled to fit {size_text(signature.size)} and padded, not kept at their own shape"
+            guesses.append(Guess(f"{fitting} (--size)", "pixels"))
+        loaded = with_normalisation(replace(loaded, guesses=(*loaded.guesses, *guesses)), forward, overrides)
+        images = TrialImages(loaded.channels, loaded.preprocessing)
         check_repeatable(forward, images)
         traceable = _with_merged_adapters(loaded, forward, images)
         found = survey(traceable, images)
@@ -98,10 +136,26 @@ def survey_module(source: object, options: GraphOptions, overrides: Overrides) -
         if signature.batch.max > 1 and not signature.mixes_images:
             check_images_are_independent(forward, images)
 
+    loaded = _with_task(loaded, found, options, overrides)
+    return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
+
+
+def _with_task(loaded: LoadedModule, found: Survey, options: GraphOptions, overrides: Overrides) -> LoadedModule:
+    """A task that only the model's class implied is dropped if the outputs do not suit it, as after `--keep`."""
+    if loaded.task in SPATIAL_TASKS:
+        try:
+            return with_decoding(loaded, found.signature, found.trial, found.parts.values(), options.output_scale)
+        except Unfit:
+            if overrides.task:
+                raise
+            log.warning("The outputs are not those of the task %s, so the bundle gives only tensors.", loaded.task)
+            loaded = replace(loaded, task="single-label", labels=loaded.labels if overrides.labels else ())
+    if options.output_scale:
+        raise InputError("--output-scale is for a matte, a one-class mask or a picture. Add --task, or remove it.")
     scores = found.signature.outputs.get("logits") or found.signature.outputs.get("output") or ()
     if overrides.labels and scores[:1] != (len(loaded.labels),):
         raise InputError(f"There are {len(loaded.labels)} labels, and no logits or lone output with as many classes.")
-    return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
+    return loaded
 
 
 def reopen_whole_model(bundle: Bundle, source: object) -> Model:
@@ -110,8 +164,12 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
     assert manifest.whole
 
     def load(place: object, revision: str | None, base: str | None) -> LoadedModule | None:
-        overrides = Overrides.take({"mean": 0.5, "std": 0.5, "revision": revision})
-        loaded = load_module(place, overrides, run_code=source is not None)
+        stated = {"mean": 0.5, "std": 0.5, "revision": revision, "weights": manifest.source.overrides.get("weights")}
+        if manifest.task == "image":
+            stated["task"] = manifest.task
+        if not isinstance(place, (str, os.PathLike)) or names_function(place):
+            del stated["weights"]
+        loaded = load_module(place, Overrides.take(stated), run_code=source is not None)
         return loaded if manifest.source.sha256 in weight_hashes(loaded.module) else None
 
     loaded = replace(
@@ -120,15 +178,25 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
         channels=manifest.signature.channels,
         examples=read_examples(bundle),
         constants=manifest.whole.constants,
+        task=manifest.task,
+        labels=manifest.labels,
+        decoding=manifest.decoding,
+        tokenizer=read_tokenizer(bundle),
     )
     original = Borrowed(loaded.original)
     images = TrialImages(loaded.channels, loaded.preprocessing)
-    forward = ForwardPass(original, manifest.signature, loaded.examples, loaded.constants)
+    forward = ForwardPass(original, manifest.signature, loaded.examples, loaded.constants, manifest.whole.kept)
     forward = _with_merged_adapters(loaded, forward, images)
     found = survey(forward, images)
     replaced = {part.name for part in manifest.whole.parts if part.values}
     found = replace(found, parts={name: part for name, part in found.parts.items() if name in replaced})
-    return _model(Surveyed(loaded, forward, original, found, _measured_footprint(loaded, forward, images)), None)
+    surveyed = Surveyed(loaded, forward, original, found, _measured_footprint(loaded, forward, images))
+
+    def find_parts() -> Fusion:
+        with step("Tracing the rest, to check its parts"):
+            return _traced(surveyed, manifest.opset, manifest.recipe).with_parts_found()
+
+    return _model(surveyed, None, find_parts if manifest.traced_parts else None)
 
 
 def _with_merged_adapters(loaded: LoadedModule, forward: ForwardPass, images: TrialImages) -> ForwardPass:
@@ -168,7 +236,7 @@ def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
     return graph
 
 
-def _model(surveyed: Surveyed, graph: Framed | None) -> Model:
+def _model(surveyed: Surveyed, graph: Framed | None, find_parts: Callable[[], Fusion] | None) -> Model:
     loaded = surveyed.loaded
     found = surveyed.survey
     forward = replace(surveyed.forward, signature=graph.signature) if graph else surveyed.forward
@@ -177,7 +245,7 @@ def _model(surveyed: Surveyed, graph: Framed | None) -> Model:
     if graph:  # A part that no output needs has no placeholder.
         placed = placeholders(graph.model.graph)
         parts = {name: part for name, part in parts.items() if name in placed}
-    surroundings = TracedSurroundings(forward, parts, found.sites, graph.model if graph else None)
+    surroundings = TracedSurroundings(forward, parts, found.sites, graph.model if graph else None, find_parts)
     values = {name: (input_name(name), *result_names(part, surroundings)) for name, part in parts.items()}
     selections = graph.selections if graph else ()
     sha256, parameters_alone = weight_hashes(loaded.module)
@@ -212,7 +280,10 @@ def _model(surveyed: Surveyed, graph: Framed | None) -> Model:
         examples=loaded.examples,
         transform=loaded.transform,
         notes=tuple(notes),
-        whole=Whole(found_parts, selections, loaded.constants),
+        whole=Whole(found_parts, selections, loaded.constants, kept=forward.keep),
+        decoding=loaded.decoding,
+        tokenizer=loaded.tokenizer if loaded.decoding else None,
+        processor=loaded.processor,
         earlier_hashes=(parameters_alone,),
     )
 

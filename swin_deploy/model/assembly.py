@@ -15,6 +15,7 @@ from swin_deploy.exporters.geometry.fixed import FixedGeometry
 from swin_deploy.exporters.graph import IR_VERSIONS, check_fits_one_file
 from swin_deploy.exporters.simplify import simplify, with_shapes
 from swin_deploy.exporters.writer import Style, Writer
+from swin_deploy.fusion.writing import write_traced_parts
 from swin_deploy.kernels.contract import DOMAIN
 from swin_deploy.model.model import Model, Surroundings, result_names
 from swin_deploy.model.placeholders import placeholders
@@ -52,6 +53,8 @@ def assemble(parts: Iterable[Part], surroundings: Surroundings, signature: Signa
             grids[stand_in] = grid_after
         graph.insert_before(node, g.take_nodes_from(0))
         graph.remove(node, safe=True)
+    if fusion := surroundings.fusion:
+        write_traced_parts(graph, fusion.parts, writer)
     geometry.finish(g)
     graph.extend(g.nodes)
     for initializer in g.initializers():

@@ -12,8 +12,12 @@ import onnx_ir as ir
 from torch import Tensor
 
 from swin_deploy.bundle.manifest import Source
+from swin_deploy.fusion import Fusion
+from swin_deploy.fusion.base import TracedPart
 from swin_deploy.model.memory import Footprint
 from swin_deploy.parts.base import Part
+from swin_deploy.values.decoding import Decoding
+from swin_deploy.values.loaded_module import Processor
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays, Preprocessing, Size, Task
 from swin_deploy.values.whole_model import Whole
@@ -44,6 +48,11 @@ class Surroundings(ABC):
     # Whether the graph is a trace. A trace is simplified already, may be deep, and may hide what it was not shown.
     traced = False
 
+    @property
+    def fusion(self) -> Fusion | None:
+        """The parts that were found in a trace, if its recipe has kernels for them. `graph` has their placeholders."""
+        return None
+
     @abstractmethod
     def graph(self) -> ir.Model:
         """A new copy of the graph, with a placeholder node for each part. See `placeholders.py`."""
@@ -73,7 +82,9 @@ class Model:
     examples: its inputs besides the image.
     transform: the user's own preprocessing, from a PIL image to a tensor.
     notes: remarks for the parity report.
-    whole: the manifest's section of that name.
+    whole, decoding: the manifest's sections of those names.
+    tokenizer: the JSON of the one that reads its prompt.
+    processor: the image processor that came with it.
     earlier_hashes: what earlier releases computed in place of `source.sha256`.
     """
 
@@ -93,6 +104,19 @@ class Model:
     notes: tuple[str, ...] = ()
     whole: Whole | None = None
     earlier_hashes: tuple[str, ...] = ()
+    decoding: Decoding | None = None
+    tokenizer: str | None = field(default=None, repr=False)
+    processor: Processor | None = None
+
+    @property
+    def selections(self) -> tuple[str, ...]:
+        """The graph's names for the scores that feed each top-k, argmax or threshold."""
+        return self.whole.choices if self.whole else ()
+
+    @property
+    def traced_parts(self) -> list[TracedPart]:
+        fusion = self.surroundings.fusion
+        return list(fusion.parts.values()) if fusion else []
 
     @cached_property
     def reference(self) -> Reference:

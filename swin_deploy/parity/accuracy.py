@@ -28,6 +28,8 @@ class Truth:
     def of(cls, manifest: Manifest, feed: Feed, required: bool = False) -> Truth:
         truth = cls._read(manifest, feed)
         if required and truth.classes is None:
+            if manifest.decoding:
+                raise InputError("--min-accuracy needs the right answers. Use it with `verify --data --truth`.")
             reason = truth.note or "No accuracy: this bundle gives no score for each class."
             raise InputError(f"{reason} Correct that, or remove --min-accuracy.")
         return truth

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from swin_deploy.parity.verdicts import IMAGE_ALLOWANCE_DB, variation_limit
+from swin_deploy.tasks import TASKS
+from swin_deploy.values.options import flag
 from swin_deploy.values.recipes import FP32
 from swin_deploy.values.results import ParityReport, StageResult
+from swin_deploy.values.shortfalls import IMAGE_ALLOWANCE_DB, variation_limit
 
 if TYPE_CHECKING:
     from swin_deploy.model.model import Model
@@ -22,6 +24,14 @@ def advice_for(report: ParityReport, model: Model) -> str:
         return f"The graph does not compute {faulty}. {_BUG}"
     if fp32_is_wrong:
         return model.mismatch_advice(model.reference)
+    if failure.check == "task":
+        keyword = TASKS[model.task].limit_keywords[0]
+        return (
+            "Every block is sound, and their rounding changes the results too much. Give typical images with "
+            f"--calibration-data, use a higher --precision, or accept it with {flag(keyword)}."
+        )
+    if failure.check == "pixels" and not model.transform:
+        return "The graph is right, but our preprocessing is not the processor's. Choose the nearest with --resize."
     if failure.check in ("pixels", "whole"):
         return "The graph is right, but our preprocessing gives it other pixels than your transform gives your model."
     if failure.check == "range":

@@ -22,6 +22,7 @@ from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.kernels import DOMAIN
 from swin_deploy.model.model import Model
 from swin_deploy.parity.compare import run_batch
+from swin_deploy.parity.fusion_check import FusionCheck
 from swin_deploy.parity.stored_plan import plan_of
 from swin_deploy.parity.window_scores import Score, block_stages, output_limit, score_step
 from swin_deploy.parts.base import EXACT, Part
@@ -46,7 +47,23 @@ def check_blocks(bundle: Bundle, model: Model, scales: dict[str, LayerScales] | 
         obstacle = "this bundle does not store its scales; export it again"
     elif not (model.parts or bundle.manifest.plan):
         obstacle = "no block was replaced, so all the nodes are traced"
-    return block_stages(recipe, obstacle, partial(_score, bundle, model, scales or {}))
+    if obstacle:
+        return block_stages(recipe, obstacle, lambda routes: {})
+    graph = onnx.load(bundle.path / MODEL)
+    fusion = model.surroundings.fusion
+    traced = FusionCheck(bundle.manifest, fusion) if fusion and bundle.manifest.traced_parts else None
+    unchecked = []
+    if traced and not traced.fits(_tensor_names(graph)):
+        traced = None
+        reason = "the model's trace is not the one of the export, as with another version of PyTorch"
+        unchecked.append(StageResult("The parts outside the Swin", "not run", reason, check="blocks"))
+    return [*block_stages(recipe, None, partial(_score, bundle, graph, model, traced, scales or {})), *unchecked]
+
+
+def _tensor_names(model: onnx.ModelProto) -> set[str]:
+    graph = model.graph
+    computed = {name for node in graph.node for name in node.output}
+    return computed | {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
 
 
 def block_sizes(signature: Signature) -> list[Size]:
@@ -57,10 +74,14 @@ def block_sizes(signature: Signature) -> list[Size]:
 
 
 def _score(
-    bundle: Bundle, model: Model, scales: dict[str, LayerScales], routes: Sequence[Route]
+    bundle: Bundle,
+    graph: onnx.ModelProto,
+    model: Model,
+    traced: FusionCheck | None,
+    scales: dict[str, LayerScales],
+    routes: Sequence[Route],
 ) -> dict[Route, list[Score]]:
     manifest = bundle.manifest
-    graph = onnx.load(bundle.path / MODEL)
     plan = {part.name: part for part in plan_of(manifest, model, graph, scales)}
     if unmatched := plan.keys() - {part.name for part in model.parts}:
         wrong = [
@@ -69,14 +90,17 @@ def _score(
         return dict.fromkeys(routes, wrong)
     fused = {node.output[0] for node in graph.graph.node if node.domain == DOMAIN}
     names = [name for part in plan.values() for name in (part.input, *part.results) if name]
+    if traced:
+        names = list(dict.fromkeys([*names, *traced.names]))
     with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
-    del graph
     rounding = BundleRounding(layer_plan(plan.values()), manifest.recipe.half, scales)
 
     # The image is synthetic even where there are real ones, since a blank border would hide a dropped mask.
     # It comes last in its batch, which is where a wrong stride between images would show.
     rows = max(min(manifest.signature.batch.max, 2), manifest.signature.least_rows)
     signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
+    # Rounding adds up in a deep trace, so its outputs are then no check of its nodes.
+    rounds_the_rest = manifest.recipe.half or any(part.arithmetic != "fp32" for part in manifest.traced_parts)
     scores: dict[Route, list[Score]] = {}
     for route in routes:
         kernels = route == "kernels"
@@ -85,9 +109,15 @@ def _score(
                 continue
             for size in block_sizes(signature):
                 images = next(Feed.of(None, signature.at(size), manifest.preprocessing).batches("Blocks"))
-                follower = _Follower(model, plan, manifest.recipe, run_batch(runner, images))
+                tensors = run_batch(runner, images)
+                found = []
+                if traced:
+                    pixel_values = signature.filled(images.graph_input)
+                    feeds = signature.feeds(pixel_values, signature.repeated(runner.examples, len(pixel_values)))
+                    found = traced.scores(feeds, tensors)
+                follower = _Follower(model, plan, manifest.recipe, tensors, rounds_the_rest)
                 at = f" at {size_text(size)}" if signature.sizes else ""
-                for score in follower.scores(images, rounding, fused, runner.kernels):
+                for score in (*follower.scores(images, rounding, fused, runner.kernels), *found):
                     scores.setdefault(route, []).append(replace(score, place=score.place + at))
     return scores
 
@@ -103,11 +133,14 @@ def graph_input(planned: PlannedPart, part: Part, tensors: Arrays, eager: Tensor
 class _Follower:
     """Runs the model in PyTorch, and hands on the graph's result in place of each part's."""
 
-    def __init__(self, model: Model, plan: dict[str, PlannedPart], recipe: Recipe, tensors: Arrays) -> None:
+    def __init__(
+        self, model: Model, plan: dict[str, PlannedPart], recipe: Recipe, tensors: Arrays, rounds_the_rest: bool
+    ) -> None:
         self._model = model
         self._plan = plan
         self._recipe = recipe
         self._tensors = tensors
+        self._checks_outputs = not (model.surroundings.traced and rounds_the_rest)
 
     @torch.no_grad()
     def scores(self, images: ImageBatch, rounding: BundleRounding, fused: set[str], kernels: str | None) -> list[Score]:
@@ -130,7 +163,7 @@ class _Follower:
 
         image = torch.from_numpy(self._model.signature.with_least_rows(images.eager_input))
         outputs = self._model.surroundings.run(image, compute)
-        if not (self._model.surroundings.traced and self._recipe.half):  # FP16 rounding adds up in a deep trace.
+        if self._checks_outputs:
             scores += self._output_scores(image, outputs)
         return scores
 

@@ -21,6 +21,7 @@ from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.parity.accuracy import Truth
 from swin_deploy.parity.near_ties import NearTies
 from swin_deploy.parity.routes import Candidate, affordable, with_probes
+from swin_deploy.parity.task_check import TaskTally, task_of
 from swin_deploy.parity.verdicts import judge
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
@@ -117,6 +118,8 @@ class _Comparison:
         self.unaided = Tally(classify, manifest.task, manifest.scores)
         self._judged = Tally(classify, manifest.task, manifest.scores) if manifest.selections else self.unaided
         self._near_ties = NearTies(manifest, same_rounding=False)
+        self._is_synthetic = not classify
+        self._results = TaskTally(task_of(bundle)) if manifest.decoding and candidate.task_limits else None
 
     def add(self, batch: ImageBatch, wanted: Arrays, reference: Any) -> None:
         assert self.runner
@@ -124,6 +127,8 @@ class _Comparison:
         everything = run_batch(self.runner, batch)
         outputs = signature.by_image(everything, len(batch.names))
         self.unaided.add_comparable(batch.names, _only(wanted, self._names), outputs)
+        if self._results and not self._follows:
+            self._results.add(batch, wanted, outputs)
         if self._judged is self.unaided:
             return
         if self._follows:
@@ -131,6 +136,8 @@ class _Comparison:
             for name in scores.keys() & own_scores.keys():
                 self._judged.add_aside(name, *comparable(own_scores[name], scores[name]))
             self._judged.add_comparable(batch.names, _only(followed, self._names), outputs)
+            if self._results:
+                self._results.add(batch, wanted, outputs, followed)
             return
         others = [name for name in self._names if name not in self._selected]
         self._judged.add_comparable(batch.names, _only(wanted, others), outputs)
@@ -146,6 +153,8 @@ class _Comparison:
         stages = judge(self._candidate, self._judged, truth)
         if self.runner and self._judged is not self.unaided and not self._follows:
             stages += self._near_ties.stages(self._candidate, self._manifest.sorted_limit(self._candidate.min_sqnr))
+        if self.runner and self._results and self._candidate.task_limits:
+            stages.append(self._results.stage(self._candidate, self._candidate.task_limits, self._is_synthetic))
         return stages
 
     def notes(self) -> list[str]:

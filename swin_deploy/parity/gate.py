@@ -23,7 +23,7 @@ from swin_deploy.support.progress import step
 from swin_deploy.values.guesses import basis_of
 from swin_deploy.values.options import Limits
 from swin_deploy.values.recipes import FP32
-from swin_deploy.values.results import ParityError, ParityReport, StageResult
+from swin_deploy.values.results import ParityError, ParityReport, StageResult, pixels_passed
 
 if TYPE_CHECKING:
     from swin_deploy.calibration.scales import LayerScales
@@ -33,21 +33,33 @@ __getattr__ = forwarded(
     __name__,
     ENGINE="parity.routes",
     STANDARD="parity.routes",
-    IMAGE_ALLOWANCE_DB="parity.verdicts",
+    IMAGE_ALLOWANCE_DB="values.shortfalls",
     compare_with_eager="parity.compare",
     MIN_SQNR="compat",
 )
 
 
 def pass_gate(
-    bundle: Bundle, model: Model, fp32: bytes | None, scales: dict[str, LayerScales] | None, feed: Feed, limits: Limits
+    bundle: Bundle,
+    model: Model,
+    fp32: bytes | None,
+    scales: dict[str, LayerScales] | None,
+    feed: Feed,
+    limits: Limits,
+    traced_scales: dict[str, float] | None = None,
 ) -> Bundle:
     """The staged bundle with its stored samples and its parity report. Raises GateError if it does not pass.
 
     `fp32` is the graph that a lossy one came from, and `scales` are those of its calibrated layers.
+    `traced_scales` are those of the calibrated layers around a whole model's Swin.
     """
     try:
         bundle, report = _examined(bundle, model, fp32, scales, feed, limits)
+        if fp32 and traced_scales:
+            from swin_deploy.parity.traced_check import check_traced_layers
+
+            first, *others = report.stages
+            report = replace(report, stages=(first, check_traced_layers(bundle, fp32, traced_scales), *others))
     except GraphFailure as error:
         raise InputError(
             f"{error} Nothing was published. Export one --size and one --batch, or keep that step in tensor operators."
@@ -80,7 +92,7 @@ def _examined(
         if fp32:
             runner = stack.enter_context(cpu_runner(bundle, kernels=False, model=fp32))
             candidates.insert(0, Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model"))
-        stages, notes = compare_on_images(bundle, model, candidates, feed, limits.min_accuracy)
+        stages, notes = compare_on_images(bundle, model, candidates, feed, limits.min_accuracy, limits)
         notes += batch_notes(paths, manifest.signature)
         store_samples(bundle, reference, scored_paths, None if scales is None else LAYERS_JSON.dump_json(scales))
         on_samples = compare_with_samples(bundle, [replace(path, min_sqnr=sample_floor(bundle)) for path in paths])
@@ -93,7 +105,7 @@ def _examined(
     if all(stage.status != "failed" for stage in stages):
         stages += [stage for stage in on_samples if stage.status == "failed"]
 
-    basis = basis_of(manifest.source.topical_guesses, reference.own, bool(model.transform))
+    basis = basis_of(manifest.source.topical_guesses, reference.own, bool(model.transform) or pixels_passed(stages))
     report = ParityReport(reference.name, feed.description, tuple(stages), notes=(*notes, *model.notes), basis=basis)
     return Bundle(bundle.path, replace(manifest, sample_min_sqnr=sample_limit(bundle, on_samples))), report
 

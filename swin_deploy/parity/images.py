@@ -13,10 +13,13 @@ from swin_deploy.images.transforms import WrongSize
 from swin_deploy.model.memory import memory_limit
 from swin_deploy.model.model import Model
 from swin_deploy.parity.compare import compare_with_eager
+from swin_deploy.parity.processor_check import check_processor
 from swin_deploy.parity.routes import Candidate, affordable
 from swin_deploy.parity.transform_check import check_pixels
 from swin_deploy.parity.verdicts import not_run
 from swin_deploy.runners.base import Runner
+from swin_deploy.values.loaded_module import Processor
+from swin_deploy.values.options import Limits
 from swin_deploy.values.results import StageResult
 
 # The two sides' pixels may differ by rounding to 8 bits, so the limit of an FP32 or FP16 graph cannot hold here.
@@ -28,11 +31,17 @@ _MEMORY_MARGIN = 3
 
 
 def compare_on_images(
-    bundle: Bundle, model: Model, candidates: Sequence[Candidate], feed: Feed, min_accuracy: float | None
+    bundle: Bundle,
+    model: Model,
+    candidates: Sequence[Candidate],
+    feed: Feed,
+    min_accuracy: float | None,
+    task_limits: Limits | None = None,
 ) -> tuple[list[StageResult], list[str]]:
-    """Every path on the images, then across the ranges, and then with the user's own transform."""
+    """Every path on the images, then across the ranges, and then with the user's own transform or processor."""
     candidates = [each if each.check == "model" else replace(each, min_accuracy=min_accuracy) for each in candidates]
-    stages, notes = compare_with_eager(bundle, candidates, model.reference, feed)
+    with_task = [each if each.check == "model" else replace(each, task_limits=task_limits) for each in candidates]
+    stages, notes = compare_with_eager(bundle, with_task, model.reference, feed)
     synthetic = Feed.of(None, feed.signature, feed.preprocessing)
     unclassified = [replace(each, min_agreement=None, min_accuracy=None) for each in candidates]
     if feed.root and feed.signature.sizes:  # The user's images need not reach the ends of the range.
@@ -40,15 +49,17 @@ def compare_on_images(
         stages += compare_with_eager(bundle, across, model.reference, synthetic)[0]
         notes.append(f"The range was tried on {synthetic.description}.")
     if model.surroundings.traced and not feed.signature.batch.fixed:
-        stages += _at_largest_batch(bundle, model, _last_that_runs(unclassified), synthetic)
+        stages += _at_largest_batch(bundle, model, last_that_runs(unclassified), synthetic)
     if model.surroundings.traced:
         stages += _on_extreme_images(bundle, model, unclassified[0], synthetic)
     if model.transform:
-        stages += _with_transform(bundle, model, _last_that_runs(candidates), feed)
+        stages += _with_transform(bundle, model, last_that_runs(candidates), feed)
+    elif model.processor:
+        stages.append(check_processor(model.processor, feed))
     return stages, notes
 
 
-def _last_that_runs(candidates: Sequence[Candidate]) -> Candidate:
+def last_that_runs(candidates: Sequence[Candidate]) -> Candidate:
     """That is the path which users get by default."""
     return [candidate for candidate in candidates if isinstance(candidate.runner, Runner)][-1]
 
@@ -80,6 +91,9 @@ def _on_extreme_images(bundle: Bundle, model: Model, path: Candidate, synthetic:
 
 
 def _with_transform(bundle: Bundle, model: Model, path: Candidate, feed: Feed) -> list[StageResult]:
+    assert model.transform
+    if feed.preprocessing.keeps_every_pixel:  # The transform's size follows the image, where ours is one tile.
+        return [check_processor(Processor("your transform", model.transform, feed.preprocessing), feed)]
     feed = replace(feed, transform=model.transform)
     if feed.signature.sizes and not feed.root:
         feed = feed.spread(2)  # They are all near OPT.

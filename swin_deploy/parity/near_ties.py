@@ -22,10 +22,8 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.recipes import CPU_ROUTES, FP32
 from swin_deploy.values.results import StageResult
+from swin_deploy.values.shortfalls import sorted_values_tell
 from swin_deploy.values.spec import Array, Arrays
-
-# The sorted values of fewer than this, or of integers, can change altogether when one tie tips.
-_FEWEST_SORTED_VALUES = 16
 
 
 def rounding_of(candidate: Candidate, manifest: Manifest) -> str:
@@ -55,9 +53,7 @@ class NearTies:
 
     def add_sorted(self, names: list[str], reference: Arrays, outputs: Arrays) -> None:
         telling = {
-            name: wanted
-            for name, wanted in reference.items()
-            if self._signature.port(name).dtype.startswith("float") and wanted.shape[1] >= _FEWEST_SORTED_VALUES
+            name: wanted for name, wanted in reference.items() if sorted_values_tell(self._signature.port(name), wanted)
         }
         self._sorted.add_comparable(names, telling, outputs)
 

@@ -12,10 +12,10 @@ from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.gpu.device import find_gpu
 from swin_deploy.kernels import instruction_set
-from swin_deploy.runners import open_runner
+from swin_deploy.runners import open_unchecked
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.values.options import Batch
+from swin_deploy.values.options import Batch, Limits
 from swin_deploy.values.recipes import CPU_ROUTES, FP32, PROVIDER_ROUTES, Recipe, Route
 from swin_deploy.values.results import Check
 from swin_deploy.values.signature import Signature
@@ -31,7 +31,7 @@ _MOST_PIXELS = 2**20
 class Candidate:
     """One way to run the model, with the limits that it must meet. Where it cannot run here, `runner` is the reason.
 
-    `outputs` names the only outputs to judge, if not all.
+    `outputs` names the only outputs to judge, if not all. With `task_limits`, the task's results are judged too.
     """
 
     name: str
@@ -42,6 +42,7 @@ class Candidate:
     check: Check = "outputs"
     min_accuracy: float | None = None
     outputs: tuple[str, ...] | None = None
+    task_limits: Limits | None = None
 
 
 @contextmanager
@@ -50,7 +51,8 @@ def bundle_paths(
 ) -> Iterator[list[Candidate]]:
     """Every way that users can run a bundle. A provider that is named must work."""
     manifest = bundle.manifest
-    if min_agreement is not None and (not manifest.scores or manifest.task == "regression"):
+    has_agreement = manifest.decoding or (manifest.scores and manifest.task != "regression")
+    if min_agreement is not None and not has_agreement:
         raise InputError(
             "A bundle of features or of a regression has no top-1 class to agree on. Remove --min-agreement."
         )
@@ -58,7 +60,7 @@ def bundle_paths(
     runners: dict[Route, Runner | str] = {}
     with ExitStack() as stack:
         if provider not in (None, "cpu"):
-            runners[PROVIDER_ROUTES[provider]] = stack.enter_context(open_runner(bundle, provider=provider))
+            runners[PROVIDER_ROUTES[provider]] = stack.enter_context(open_unchecked(bundle, provider=provider))
         else:
             runners["graph"] = stack.enter_context(cpu_runner(bundle, kernels=False))
         if recipe.fused:
@@ -76,7 +78,7 @@ def bundle_paths(
 
 def _engine(bundle: Bundle, stack: ExitStack) -> Runner | str:
     try:
-        return stack.enter_context(open_runner(bundle))
+        return stack.enter_context(open_unchecked(bundle))
     except UnavailableError as error:
         engine = bundle.manifest.engine
         if engine and (gpu := find_gpu()) and gpu[1] == engine.compute_capability:

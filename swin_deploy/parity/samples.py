@@ -24,11 +24,12 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.parity.compare import expected_outputs, following, run_batch, showing_scores
 from swin_deploy.parity.near_ties import NearTies, rounding_of
 from swin_deploy.parity.routes import Candidate, affordable
-from swin_deploy.parity.verdicts import IMAGE_ALLOWANCE_DB, judge
+from swin_deploy.parity.verdicts import judge
 from swin_deploy.runners.base import Runner
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.recipes import CPU_ROUTES
 from swin_deploy.values.results import StageResult
+from swin_deploy.values.shortfalls import IMAGE_ALLOWANCE_DB
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Arrays
 

@@ -15,9 +15,9 @@ from swin_deploy.values.plan import LayerPlan, PlannedPart, narrowest
 
 
 def plan_of(manifest: Manifest, model: Model, graph: onnx.ModelProto, calibrated: Collection[str]) -> list[PlannedPart]:
-    """`calibrated` names the layers whose scales the bundle stores."""
+    """The parts that replace submodules. `calibrated` names the layers whose scales the bundle stores."""
     if manifest.plan is not None:
-        return list(manifest.plan)
+        return [part for part in manifest.plan if not part.in_trace]
     parts = {part.name: part for part in model.parts}
     if manifest.whole:
         names = {found.name: found.values for found in manifest.whole.parts if found.values}

@@ -16,13 +16,12 @@ from swin_deploy.images.decode import white_level
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.preprocess import normalise, prepare, resize
 from swin_deploy.images.transforms import transformed
+from swin_deploy.parity.processor_check import MOST_LEVELS
 from swin_deploy.values.options import flag
 from swin_deploy.values.results import StageResult
 from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array, CropOffset, Interpolation, Preprocessing, ResizeMode, Size
 
-# In levels of 255, root mean square. It leaves room for resizing in floats and not in bytes.
-_MOST_LEVELS = 1.0
 _MOST_IMAGES = 16
 _SMALLEST_CROP = 0.65
 _CROPPING: tuple[ResizeMode, ...] = ("crop", "squash-crop", "border")
@@ -57,7 +56,7 @@ def check_pixels(feed: Feed) -> StageResult:
     feed = feed.spread(_MOST_IMAGES)
     differences = (_difference(feed, index) for index in range(len(feed.items)))
     worst = max(differences, key=lambda each: math.inf if math.isnan(each.levels) else each.levels)
-    if worst.levels <= _MOST_LEVELS:
+    if worst.levels <= MOST_LEVELS:
         detail = f"within {worst.levels:.2f} of 255 levels of your transform"
         return StageResult("Preprocessing", "passed", detail, check="pixels")
 
@@ -97,8 +96,8 @@ def _advice(difference: _Difference, settings: Preprocessing) -> str:
         return "that gives NaN or infinity"
 
     best, fit = _nearest(image, theirs, settings)
-    if fit.levels > _MOST_LEVELS:
-        reverses = len(theirs) == 3 and _nearest(image, theirs[::-1], settings)[1].levels <= _MOST_LEVELS
+    if fit.levels > MOST_LEVELS:
+        reverses = len(theirs) == 3 and _nearest(image, theirs[::-1], settings)[1].levels <= MOST_LEVELS
         cause = "it reverses the channels (BGR)" if reverses else "no settings match it"
         return f"{cause}, so export without the transform and give runner.run its tensors"
     flags = {}

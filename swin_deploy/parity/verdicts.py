@@ -5,12 +5,8 @@ from __future__ import annotations
 from swin_deploy.parity.routes import Candidate
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.results import StageResult
+from swin_deploy.values.shortfalls import judged_variations, shortfalls
 
-# One image may fall this far below the limit on all of them together.
-IMAGE_ALLOWANCE_DB = 15.0
-# What varies between images is only a part of an output, so its limit is this much lower, and at most the second.
-_VARIATION_ALLOWANCE_DB = 9.0
-_HIGHEST_VARIATION_LIMIT_DB = 20.0
 _WORST_IMAGES = 8
 
 
@@ -34,37 +30,18 @@ def judge(candidate: Candidate, tally: Tally, truth: list[int] | None = None) ->
     return stages
 
 
-def variation_limit(min_sqnr: float) -> float:
-    return min(min_sqnr - _VARIATION_ALLOWANCE_DB, _HIGHEST_VARIATION_LIMIT_DB)
-
-
 def _judged_variations(candidate: Candidate, tally: Tally) -> dict[str, float]:
-    variations = tally.variations
-    if candidate.check == "unordered" or isinstance(candidate.runner, str) or not variations:
+    if candidate.check == "unordered" or isinstance(candidate.runner, str):
         return {}
     manifest = candidate.runner.manifest
-    if not manifest.signature.inputs:
-        return variations
-    # An output such as a prompt's embedding mostly follows the other inputs, which the gate holds still.
-    best = max(variations, key=lambda name: variations[name])
-    return {name: sqnr for name, sqnr in variations.items() if name in (best, "logits", manifest.scores)}
+    return judged_variations(tally, manifest.signature, manifest.scores)
 
 
 def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth: list[int] | None) -> StageResult:
     limit = candidate.min_sqnr
     worst = tally.worst_first()[:_WORST_IMAGES]
-    problems = [f"{name} has {sqnr:.1f} dB, below {limit:g}" for name, sqnr in outputs.items() if sqnr < limit]
-    if not problems and worst[0].sqnr < limit - IMAGE_ALLOWANCE_DB:
-        problems.append(
-            f"{worst[0].name} has {worst[0].sqnr:.1f} dB, below {limit - IMAGE_ALLOWANCE_DB:g} for one image"
-        )
     variations = _judged_variations(candidate, tally)
-    if not problems:
-        problems = [
-            f"what varies between images in {name} has {sqnr:.1f} dB, below {variation_limit(limit):g}"
-            for name, sqnr in variations.items()
-            if sqnr < variation_limit(limit)
-        ]
+    problems = shortfalls(tally, limit, variations)
     agreement = tally.agreement
     if agreement is not None and agreement < (candidate.min_agreement or 0):
         problems.append(f"agreement is {agreement:.2f}%, below {candidate.min_agreement:g}%")

@@ -12,14 +12,16 @@ from swin_deploy.bundle.samples import read_samples, read_scales
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
+from swin_deploy.parity.answers import Answers, read_answers
 from swin_deploy.parity.fp16_range import check_fp16_range
 from swin_deploy.parity.routes import Candidate, batch_notes, bundle_paths
 from swin_deploy.parity.samples import SAMPLE_ALLOWANCE_DB, compare_with_samples
+from swin_deploy.parity.task_check import check_task_limits
 from swin_deploy.support.progress import step
 from swin_deploy.values.guesses import basis_of
 from swin_deploy.values.options import Depth, Limits, reject_unknown
 from swin_deploy.values.recipes import CPU_ROUTES, FP32
-from swin_deploy.values.results import BlockResult, ParityReport, StageResult
+from swin_deploy.values.results import BlockResult, ParityReport, StageResult, pixels_passed
 
 if TYPE_CHECKING:
     from swin_deploy.model.model import Model
@@ -33,6 +35,8 @@ def verify_bundle(
     provider: str | None = None,
     layers: bool = False,
     transform: object = None,
+    truth: str | os.PathLike[str] | None = None,
+    tile: bool = False,
     **keywords: Any,
 ) -> ParityReport:
     """Only `data`, `model` and `layers` need torch and the checkpoint. Limits default to those of the export."""
@@ -41,10 +45,26 @@ def verify_bundle(
     depth = Depth.take(keywords)
     reject_unknown(keywords)
     limits.check_images(data is not None, "--data")
+    check_task_limits(manifest.task, limits)
     feed = Feed.of(None if data is None else Path(data), manifest.signature, depth.applied(manifest.preprocessing))
+    answers = read_answers(bundle, feed, None if truth is None else Path(truth), tile, limits)
     against_eager = data is not None or model is not None or transform is not None
     source = reopened(bundle, model, transform) if against_eager or layers else None
+    return verify_opened(bundle, feed, source, against_eager, layers, limits, provider, answers)
 
+
+def verify_opened(
+    bundle: Bundle,
+    feed: Feed,
+    source: Model | None,
+    against_eager: bool,
+    layers: bool,
+    limits: Limits,
+    provider: str | None = None,
+    answers: Answers | None = None,
+) -> ParityReport:
+    """`source` is the reopened model. The bundle's outputs are compared with it on `feed` if `against_eager`."""
+    manifest = bundle.manifest
     min_sqnr = manifest.min_sqnr if limits.min_sqnr is None else limits.min_sqnr
     # A limit that is given beside images is meant for those images.
     for_samples = None if against_eager else limits.min_sqnr
@@ -59,13 +79,20 @@ def verify_bundle(
         sampled = [replace(path, min_sqnr=_sample_limit(manifest, path, sample_limit)) for path in paths]
         stages += compare_with_samples(bundle, sampled, for_samples)
         if source and against_eager:
-            from swin_deploy.parity.images import compare_on_images
+            from swin_deploy.parity.images import compare_on_images, last_that_runs
 
             name = source.reference.name
             with step(f"Comparing with {name} on {feed.description}"):
-                on_images, notes = compare_on_images(bundle, source, paths, feed, limits.min_accuracy)
+                min_accuracy = None if answers else limits.min_accuracy
+                task_limits = limits if limits.of_task else manifest.limits_of_task
+                on_images, notes = compare_on_images(bundle, source, paths, feed, min_accuracy, task_limits)
+            if answers:
+                with step(f"Scoring both against {answers.name}"):
+                    on_images.append(answers.score(source.reference, last_that_runs(paths), limits.min_accuracy))
+                notes += answers.notes
+            own_pixels = bool(source.transform) or pixels_passed(on_images)
             # The source was opened with the export's settings, so the guesses are the export's.
-            basis = basis_of(manifest.source.topical_guesses, source.reference.own, bool(source.transform))
+            basis = basis_of(manifest.source.topical_guesses, source.reference.own, own_pixels)
         else:
             feed, _ = read_samples(bundle)
         notes += batch_notes(paths, manifest.signature)

@@ -58,7 +58,7 @@ def block_stages(
     scores = {} if obstacle else score(routes)
     stages = []
     for route in routes:
-        stage = _judge(scores[route]) if route in scores else StageResult("", "not run", obstacle or NO_KERNELS)
+        stage = judge_scores(scores[route]) if route in scores else StageResult("", "not run", obstacle or NO_KERNELS)
         stages.append(replace(stage, name=f"{title(recipe, route)}, each block", check="blocks", path=route))
         if faint := list(dict.fromkeys(score.name for score in scores.get(route, ()) if score.too_faint)):
             reason = "the rounding of the residual stream is nearly as large as what they add, and would hide a fault"
@@ -128,7 +128,7 @@ def _some_of(names: Sequence[str]) -> str:
     return f"{shown} and {len(names) - 3} more" if names[3:] else shown
 
 
-def _judge(scores: list[Score]) -> StageResult:
+def judge_scores(scores: list[Score]) -> StageResult:
     failed = [score for score in scores if score.sqnr < score.limit]
     shown = failed[0] if failed else min(scores, key=lambda score: (score.too_faint, score.sqnr - score.limit))
     faulty = tuple(dict.fromkeys(score.name for score in failed))

@@ -14,7 +14,8 @@ import onnxruntime
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import check_replaceable, staged_bundle
-from swin_deploy.bundle.store import MODEL, Bundle, check_not_in_bundle, seal
+from swin_deploy.bundle.samples import write_examples
+from swin_deploy.bundle.store import MODEL, TOKENIZER, Bundle, check_not_in_bundle, seal
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters.simplify import save
 from swin_deploy.exporters.tensorrt import choose_target
@@ -22,9 +23,11 @@ from swin_deploy.images.feed import Feed
 from swin_deploy.loaders import load_model
 from swin_deploy.model.model import Model
 from swin_deploy.parity.gate import pass_gate
+from swin_deploy.parity.task_check import check_task_limits
 from swin_deploy.pipeline.graphs import Graphs, planned_parts, tunes_on_images, write_graphs
 from swin_deploy.pipeline.rebuild import add_plan
 from swin_deploy.pipeline.request import Request, parse_request
+from swin_deploy.pipeline.tuning import within_limits
 from swin_deploy.support.progress import log
 from swin_deploy.values.options import DEFAULT_MODEL
 from swin_deploy.version import VERSION
@@ -40,19 +43,28 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
 
     source = DEFAULT_MODEL if model is None else model
     loaded = load_model(source, request.graph, request.overrides, request.recipe, transform)
+    check_task_limits(loaded.task, request.limits)
     images = _image_sets(loaded, request)
     graphs = write_graphs(loaded, request, images)
-    manifest = _manifest(loaded, request, graphs)
     fp32 = graphs.fp32
     scales = graphs.calibration.int8_layers if graphs.calibration else None
+    traced_scales = graphs.calibration.traced_scales if graphs.calibration else None
 
     with staged_bundle(output) as folder:
+
+        def bundle_of(graphs: Graphs) -> Bundle:
+            return Bundle(folder, _manifest(loaded, request, graphs))
+
+        write_examples(bundle_of(graphs), loaded.examples)
+        if loaded.tokenizer:
+            (folder / TOKENIZER).write_text(loaded.tokenizer, "utf-8")
+        graphs = within_limits(graphs, loaded, request, images.tuning, bundle_of)
+        bundle = bundle_of(graphs)
         save(graphs.final, folder / MODEL)
         del graphs  # The gate needs the memory.
-        bundle = Bundle(folder, manifest)
         if target:
             bundle = add_plan(bundle, target, request.engine)
-        bundle = pass_gate(bundle, loaded, fp32, scales, images.judged, request.limits)
+        bundle = pass_gate(bundle, loaded, fp32, scales, images.judged, request.limits, traced_scales)
         return Bundle(output, seal(bundle))
 
 
@@ -89,9 +101,11 @@ def _manifest(model: Model, request: Request, graphs: Graphs) -> Manifest:
         calibration=graphs.calibration.summary if graphs.calibration else None,
         task=model.task,
         whole=model.whole,
+        decoding=model.decoding,
+        task_limits=request.limits.of_task if model.decoding else {},
         fused_nodes=bool(graphs.final.functions),
         kept_in_16_bits=graphs.kept_in_16_bits,
-        plan=planned_parts(model, graphs.layers),
+        plan=planned_parts(model, graphs.layers) + graphs.traced_in_int8,
     )
 
 

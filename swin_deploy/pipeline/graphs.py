@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx_ir as ir
 
@@ -10,7 +11,7 @@ from swin_deploy.calibration.cache import Calibration
 from swin_deploy.calibration.calibrate import calibrate_model
 from swin_deploy.calibration.peaks import Peaks, measure_peaks
 from swin_deploy.calibration.qdq import QdqLinears
-from swin_deploy.calibration.search import choose_wide_steps, magnifies_errors
+from swin_deploy.calibration.search import cheap_layers, choose_wide_steps, magnifies_errors
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters import metadata
@@ -24,6 +25,7 @@ from swin_deploy.kernels.contract import DOMAIN
 from swin_deploy.model.assembly import write_graph
 from swin_deploy.model.model import Model, result_names
 from swin_deploy.pipeline.request import Request
+from swin_deploy.pipeline.traced_int8 import calibrate_traced_layers, quantise_traced_layers
 from swin_deploy.support.progress import log, step
 from swin_deploy.values.plan import Arithmetic, LayerPlan, PlannedPart, narrowest
 from swin_deploy.values.recipes import Recipe
@@ -45,10 +47,13 @@ class Graphs:
     kept_in_fp32: tuple[str, ...] = ()
     kept_in_16_bits: tuple[str, ...] = ()
     calibration: Calibration | None = None
+    traced_in_int8: tuple[PlannedPart, ...] = ()
 
 
 def tunes_on_images(model: Model, recipe: Recipe) -> bool:
-    """Whether `write_graphs` runs any images."""
+    """Whether any images are run to find the precision plan."""
+    if recipe.int8 and (model.traced_parts or model.decoding):
+        return True
     return recipe.half or bool(recipe.int8 and magnifies_errors(Simulation(model.parts, model.surroundings)))
 
 
@@ -80,20 +85,27 @@ def planned_parts(model: Model, layers: LayerPlan) -> tuple[PlannedPart, ...]:
         results = result_names(part, model.surroundings)
         input_name, _ = model.surroundings.value_names(part)
         planned.append(PlannedPart(part.name, part.kind, narrowest(own), own, results, input_name))
+    for traced in model.traced_parts:
+        own = {name: layers[name] for name in traced.layer_names}
+        results = (f"{traced.name}/output",)
+        planned.append(PlannedPart(traced.name, traced.kind, narrowest(own), own, results, in_trace=True))
     return tuple(planned)
 
 
 def _every_layer(model: Model, arithmetic: Arithmetic) -> LayerPlan:
-    return {layer.name: arithmetic for part in model.parts for layer in part.layers}
+    names = [layer.name for part in model.parts for layer in part.layers]
+    return dict.fromkeys([*names, *(name for part in model.traced_parts for name in part.layer_names)], arithmetic)
 
 
 def _with_calibrated_int8(graphs: Graphs, model: Model, request: Request, images: ImageSets) -> Graphs:
-    calibration = calibrate_model(model, request.calibration, images.given or images.synthetic.subset([]))
+    with_traced = partial(calibrate_traced_layers, model, request, images.synthetic)
+    calibration = calibrate_model(model, request.calibration, images.given or images.synthetic.subset([]), with_traced)
     scales = calibration.int8_layers
     with step("Writing the INT8 graph"):
         final = write_graph(model, Style(QdqLinears(scales), lowering=request.lowering))
+        calibration, traced = quantise_traced_layers(final, calibration)
     layers: LayerPlan = {name: "int8" if name in scales else "fp32" for name in graphs.layers}
-    return replace(graphs, final=final, layers=layers, calibration=calibration)
+    return replace(graphs, final=final, layers=layers, calibration=calibration, traced_in_int8=traced)
 
 
 def _with_dynamic_int8(graphs: Graphs, model: Model, request: Request, images: ImageSets) -> Graphs:
@@ -103,7 +115,12 @@ def _with_dynamic_int8(graphs: Graphs, model: Model, request: Request, images: I
         with step(f"The attention is sharp, so choosing the steps to keep in 16 bits on {images.tuning.description}"):
             wide = frozenset(choose_wide_steps(simulation, images.tuning, request.min_sqnr))
     with step("Writing the INT8 graph"):
-        final = write_graph(model, Style(IntegerLinears(), float_layers=wide, fused=True))
+        return with_int8_but_for(wide | cheap_layers(model.traced_parts), graphs, model)
+
+
+def with_int8_but_for(wide: frozenset[str], graphs: Graphs, model: Model) -> Graphs:
+    """The INT8 graph for CPUs, in which these layers have 16 bits."""
+    final = write_graph(model, Style(IntegerLinears(), float_layers=wide, fused=True))
     layers: LayerPlan = {name: "fp32" if name in wide else "int8" for name in graphs.layers}
     for node in filter(weights_survive, final.graph):
         layers.update(dict.fromkeys(metadata.layers_of(node), "fp16"))

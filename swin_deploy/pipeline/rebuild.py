@@ -9,6 +9,7 @@ from typing import Any
 
 from swin_deploy.bundle.provenance import without_path
 from swin_deploy.bundle.publish import staged_bundle
+from swin_deploy.bundle.samples import read_examples
 from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, check_not_in_bundle, open_bundle, seal
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
@@ -52,6 +53,7 @@ def add_plan(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:
     parts = bundle.manifest.plan
     blocks = None if parts is None else sum(part.kind == "block" for part in parts)
     with step(f"Building the {target.flavour} engine for compute capability {target.compute_capability}"):
-        plan, engine = build_plan(bundle.path / MODEL, bundle.manifest.signature, target, options, blocks)
+        signature = bundle.manifest.signature
+        plan, engine = build_plan(bundle.path / MODEL, signature, target, options, blocks, read_examples(bundle))
     (bundle.path / PLAN).write_bytes(plan)
     return Bundle(bundle.path, replace(bundle.manifest, engine=engine))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from swin_deploy.errors import InputError
@@ -20,6 +20,18 @@ from swin_deploy.values.options import (
 )
 from swin_deploy.values.recipes import FP32, Lowering, Recipe, recipe_for
 from swin_deploy.values.sizes import SizeRange
+from swin_deploy.values.spec import SPATIAL_TASKS
+
+_FOR_WHOLE_MODELS = (
+    "example_inputs",
+    "per_image_inputs",
+    "mixes_images",
+    "keep",
+    "output_scale",
+    "prompt",
+    "prompt_length",
+    "tokenizer",
+)
 
 
 @dataclass(frozen=True)
@@ -70,6 +82,7 @@ def parse_request(keywords: dict[str, Any]) -> Request:
         limits=ExportLimits.take(keywords),
     )
     reject_unknown(keywords)
+    request = replace(request, graph=with_implied_outputs(request.graph, request.overrides))
     for folder in filter(None, (request.limits.check_data, request.calibration.calibration_data)):
         find_images(folder)
     request.limits.check_images(bool(request.limits.check_data), "--check-data")
@@ -78,9 +91,18 @@ def parse_request(keywords: dict[str, Any]) -> Request:
     return request
 
 
+def with_implied_outputs(graph: GraphOptions, overrides: Overrides) -> GraphOptions:
+    """A task such as segmentation needs the whole model."""
+    if overrides.task not in SPATIAL_TASKS:
+        return graph
+    if graph.outputs not in (None, ("model",)):
+        raise InputError(f"--task {overrides.task} needs the model's own outputs. Remove --outputs.")
+    return graph.model_copy(update={"outputs": ("model",)})
+
+
 def _check_inputs(request: Request) -> None:
     graph = request.graph
-    for keyword in ("example_inputs", "per_image_inputs", "mixes_images"):
+    for keyword in _FOR_WHOLE_MODELS:
         value = getattr(graph, keyword)
         if value is not None and value is not False and not request.whole:
             raise InputError(f"{flag(keyword)} is for a whole model. Add --outputs model, or remove it.")
@@ -98,7 +120,7 @@ def _check_inputs(request: Request) -> None:
 def _check_recipe(request: Request) -> None:
     recipe = request.recipe
     calibration = request.calibration
-    if request.sizes and recipe.has_engine and not recipe.half:
+    if request.sizes and not recipe.takes_ranges:
         raise InputError(
             "TensorRT fuses no FP32 attention. Use --precision fp16 for a range, or export one bundle for each size."
         )

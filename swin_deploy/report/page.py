@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import base64
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,13 +14,16 @@ from swin_deploy.bundle.samples import read_samples
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import SwinDeployError, UnavailableError, first_line
 from swin_deploy.images.feed import Feed
-from swin_deploy.parity.verify import reopened, verify_bundle
+from swin_deploy.parity.verify import reopened, verify_opened
 from swin_deploy.report import charts
+from swin_deploy.report.gallery import Comparison, comparisons, data_url
+from swin_deploy.tasks.figures import figures_text
 from swin_deploy.timing.bench import Benchmark, Settings, run_benchmark
+from swin_deploy.values.options import Limits
 from swin_deploy.values.results import ParityReport, StageResult
 from swin_deploy.version import VERSION
 
-_THUMBNAIL = (128, 128)
+_THUMBNAIL = 128
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ class Section:
 
     `stage` is the check whose figures are shown first: the outputs as `load` runs the bundle by default, or in the
     nearest way that this machine can. `thumbnails` maps the names of its worst images to data URLs.
+    For a task such as segmentation, `of_task` is its check on that route, and `comparisons` shows the results.
     """
 
     bundle: Bundle
     parity: ParityReport
     stage: StageResult
     thumbnails: dict[str, str]
+    of_task: StageResult | None = None
+    comparisons: Sequence[Comparison] = ()
 
 
 def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, settings: Settings) -> tuple[str, bool]:
@@ -62,6 +66,7 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
     passed = all(section.parity.passed for section in sections)
     page = environment.get_template("page.html").render(
         version=VERSION,
+        figures_text=figures_text,
         passed=passed,
         sections=sections,
         benchmark=benchmark,
@@ -87,29 +92,35 @@ def _shared_batch(bundles: Sequence[Bundle]) -> list[int]:
 def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
     """Verify a bundle, block by block if its source model can be opened."""
     notes = []
-    if data is None and model is None:
-        try:
-            reopened(bundle)
-        except SwinDeployError as error:
-            notes.append(f"Error by block was not measured: {first_line(error)}.")
-    parity = verify_bundle(bundle, data, model=model, layers=not notes)
+    source = None
+    try:
+        source = reopened(bundle, model)
+    except SwinDeployError as error:
+        if data is not None or model is not None:
+            raise
+        notes.append(f"Error by block was not measured: {first_line(error)}.")
+    # A task's results are compared with eager's on synthetic images, if there are no others.
+    against_eager = bool(data or model is not None or (source and bundle.manifest.decoding))
+    manifest = bundle.manifest
+    feed = Feed.of(data, manifest.signature, manifest.preprocessing)
+    parity = verify_opened(bundle, feed, source, against_eager, layers=source is not None, limits=Limits())
     ran = [stage for stage in parity.stages if stage.status != "not run"]
     of_outputs = [stage for stage in ran if stage.check in ("samples", "outputs")]
     of_sorted_outputs = [stage for stage in ran if stage.check == "unordered"]
     stage = (of_outputs or of_sorted_outputs or ran)[-1]
     notes += bundle.manifest.whole.summary if bundle.manifest.whole else ()
-    manifest = bundle.manifest
-    feed = Feed.of(data, manifest.signature, manifest.preprocessing) if data or model else read_samples(bundle)[0]
+    if not against_eager:
+        feed, _ = read_samples(bundle)
     places = {feed.name(index): index for index in range(len(feed.items))}
     thumbnails = {image.name: _thumbnail(feed.pixels(places[image.name])) for image in stage.worst_images}
-    return Section(bundle, replace(parity, notes=(*parity.notes, *notes)), stage, thumbnails)
+    section = Section(bundle, replace(parity, notes=(*parity.notes, *notes)), stage, thumbnails)
+    of_task = [each for each in parity.stages if each.check == "task" and each.worst_images]
+    if not (source and of_task):
+        return section
+    return replace(section, of_task=of_task[-1], comparisons=comparisons(bundle, source.reference, feed, of_task[-1]))
 
 
 def _thumbnail(pixels: np.ndarray) -> str:
     """A small JPEG as a data URL: the first three channels in colour, or the first one in grey."""
     shown = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
-    image = Image.fromarray(shown.clip(0, 255).astype(np.uint8))
-    image.thumbnail(_THUMBNAIL)
-    encoded = io.BytesIO()
-    image.save(encoded, "JPEG", quality=80)
-    return "data:image/jpeg;base64," + base64.b64encode(encoded.getvalue()).decode()
+    return data_url(Image.fromarray(shown.clip(0, 255).astype(np.uint8)), _THUMBNAIL)

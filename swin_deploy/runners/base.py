@@ -12,12 +12,14 @@ import numpy as np
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.support.progress import log
+from swin_deploy.values.options import ResultOptions
 from swin_deploy.values.spec import Array, Arrays
 
 if TYPE_CHECKING:
     from swin_deploy.images.decode import Source
     from swin_deploy.images.inputs import Images
     from swin_deploy.runners.batching import Batcher
+    from swin_deploy.tasks import Result
 
 
 class GraphFailure(InputError):
@@ -28,12 +30,14 @@ class Runner(ABC):
     """Runs a bundle: it validates the input, then calls a backend. `run` may be called from several threads.
 
     `path` describes the provider and kernels in use. `examples` are the stored values of a whole model's extra inputs.
+    `tokenizer` is the JSON of the one that reads prompts, if the bundle has it.
     """
 
     def __init__(self, manifest: Manifest, path: str, examples: Arrays | None = None) -> None:
         self.manifest = manifest
         self.path = path
         self.examples = examples or {}
+        self.tokenizer: str | None = None
         self._warned = False
 
     def run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
@@ -43,6 +47,7 @@ class Runner(ABC):
     def run_some(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
         """As `run`, for a batch that may be smaller than the bundle's smallest. Inputs default to the examples."""
         signature = self.manifest.signature
+        signature.check_related(inputs)
         filled = signature.filled(pixel_values)
         outputs = self.run(filled, **signature.repeated(self.examples | inputs, len(filled)))
         unbatched = {name for name, port in signature.ports.items() if not port.batched}
@@ -68,11 +73,8 @@ class Runner(ABC):
         A whole model's extra inputs have one row for all the images or one for each. They default to `default_inputs`.
         """
         named = _named(images)
+        self._check_inputs(inputs, len(named))
         inputs = self.default_inputs | inputs
-        for name, array in inputs.items():
-            rows = len(np.atleast_1d(array))
-            if self._is_batched_input(name) and rows not in (1, len(named)):
-                raise InputError(f"{name} has {rows} rows for {len(named)} images. Give one, or one for each.")
         batcher = self._batcher()
         batches = []
         for result in batcher.run(named, inputs):
@@ -81,6 +83,51 @@ class Runner(ABC):
             batches.append(result.outputs)
         self._warn_once(batcher.warnings)
         return {name: self._join_output(name, [batch[name] for batch in batches]) for name in batches[0]}
+
+    def results(
+        self,
+        /,
+        images: Images,
+        *,
+        tile: bool = False,
+        overlap: int | None = None,
+        threshold: float | None = None,
+        prompt: str | None = None,
+        **inputs: Array,
+    ) -> list[Result]:
+        """One result of the bundle's task for each image, in that image's own pixels.
+
+        The keywords are the flags of `swin-deploy predict`. Extra inputs are given as for `predict`.
+        """
+        from swin_deploy.runners.finishing import Finisher
+        from swin_deploy.tasks.classes import Classes
+        from swin_deploy.tasks.setting_up import check_options, no_task
+
+        manifest = self.manifest
+        options = ResultOptions.take({"tile": tile, "overlap": overlap, "threshold": threshold, "prompt": prompt})
+        check_options(manifest, options)
+        if manifest.scores:
+            scores = self.predict(images, **inputs)[manifest.scores]
+            return [Classes.of(logits, manifest.labels, manifest.task) for logits in scores]
+        if not manifest.decoding:
+            raise no_task("`results`")
+        named = _named(images)
+        self._check_inputs(inputs, len(named))
+        finisher = Finisher(self, manifest.preprocessing, options, {k: np.asarray(v) for k, v in inputs.items()})
+        results = []
+        for finished in finisher.run(named):
+            if finished.error:
+                raise finished.error
+            results.append(finished.result)
+        self._warn_once(finisher.batcher.warnings)
+        return results
+
+    def _check_inputs(self, inputs: Arrays, count: int) -> None:
+        self.manifest.signature.check_related(inputs)
+        for name, array in inputs.items():
+            rows = len(np.atleast_1d(array))
+            if self._is_batched_input(name) and rows not in (1, count):
+                raise InputError(f"{name} has {rows} rows for {count} images. Give one, or one for each.")
 
     def _join_output(self, name: str, batches: list[Array]) -> Array:
         from swin_deploy.images.inputs import joined

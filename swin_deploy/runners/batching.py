@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from PIL import Image
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import Source
 from swin_deploy.images.depth import Levels
-from swin_deploy.images.inputs import input_row
+from swin_deploy.images.inputs import as_input, decoded
+from swin_deploy.images.preprocess import place
 from swin_deploy.runners.base import GraphFailure
+from swin_deploy.support.ordered import ordered_map
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Array, Arrays, Preprocessing
 
@@ -28,12 +31,22 @@ LARGE_RUNS_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
+class Piece:
+    """One row of a batch: the image at `position` in the input, or one of its tiles. `context` is the caller's own."""
+
+    position: int
+    pixels: Array
+    context: Any = None
+
+
+@dataclass(frozen=True)
 class BatchResult:
     """The outputs for the images at `positions` in the input, or the error that they gave."""
 
     positions: list[int]
     outputs: Arrays = field(default_factory=dict)
     error: InputError | None = None
+    pieces: Sequence[Piece] = ()
 
 
 def batch_size(signature: Signature, pixels: int) -> int:
@@ -53,16 +66,27 @@ class Batcher:
         self._signature = runner.manifest.signature
         self._preprocessing = preprocessing
         self._levels = Levels()
+        self._has_shrunk = False
         self._large_runs = threading.Semaphore(LARGE_RUNS_AT_ONCE)
 
     @property
     def warnings(self) -> list[str]:
-        """Warnings about the bit depth of the images that were read so far."""
-        return self._levels.warnings(self._signature.input_type == "uint8")
+        """Warnings about the images that were read so far."""
+        found = self._levels.warnings(self._signature.input_type == "uint8")
+        if self._has_shrunk:
+            found.append("Warning: an image was shrunk to fit the graph's input. `results` runs it whole, in tiles.")
+        return found
+
+    def read(self, source: Source, name: object, keep_alpha: bool = False) -> Image.Image | Array:
+        """One image before any resizing. Messages call it `name`."""
+        return decoded(source, name, self._signature.channels, self._preprocessing, self._levels, keep_alpha)
 
     def prepare(self, source: Source, name: object) -> Array:
-        """One image as the graph takes it, without the batch axis. Messages call the image `name`."""
-        return input_row(source, name, self._signature, self._preprocessing, self._levels)
+        """One image as the graph takes it, without the batch axis."""
+        pixels, placement = place(self.read(source, name), self._signature, self._preprocessing)
+        if self._preprocessing.keeps_every_pixel and placement.scaled != placement.image:
+            self._has_shrunk = True
+        return as_input(pixels, self._signature, self._preprocessing)
 
     def run(self, images: Iterable[tuple[Source, object]], inputs: Arrays) -> Iterator[BatchResult]:
         """Run pairs of an image and its name. Consecutive images of one size share a batch.
@@ -70,28 +94,50 @@ class Batcher:
         An image that cannot be read or run gives a result with an error, and the others go on. Each batched array in
         `inputs`, the model's extra inputs, has either one row for all the images or one row for each.
         """
-        batch: dict[int, Array] = {}
-        shape = None
-        for position, (source, name) in enumerate(images):
-            try:
-                image = self.prepare(source, name)
-            except InputError as error:
-                yield BatchResult([position], error=error)
-                continue
-            if batch and image.shape != shape:
-                yield from self._run_batch(batch, inputs)
-                batch = {}
-            batch[position] = image
-            shape = image.shape
-            if len(batch) == batch_size(self._signature, self._pixels(image)):
-                yield from self._run_batch(batch, inputs)
-                batch = {}
-        if batch:
-            yield from self._run_batch(batch, inputs)
 
-    def _run_batch(self, batch: dict[int, Array], inputs: Arrays) -> list[BatchResult]:
-        positions = list(batch)
-        pixel_values = np.stack(list(batch.values()))
+        def pieces() -> Iterator[Piece | BatchResult]:
+            for position, (source, name) in enumerate(images):
+                try:
+                    yield Piece(position, self.prepare(source, name))
+                except InputError as error:
+                    yield BatchResult([position], error=error)
+
+        return self.run_pieces(pieces(), inputs)
+
+    def run_pieces(
+        self, pieces: Iterable[Piece | BatchResult], inputs: Arrays, overlapped: bool = False
+    ) -> Iterator[BatchResult]:
+        """As `run`, for inputs that are ready. Any result among them is passed on.
+
+        If `overlapped`, a batch runs while the caller works on the results of the one before.
+        """
+
+        def run(batch: list[Piece] | BatchResult) -> list[BatchResult]:
+            return [batch] if isinstance(batch, BatchResult) else self._run_batch(batch, inputs)
+
+        batches = self._batches(pieces)
+        for results in ordered_map(run, batches, LARGE_RUNS_AT_ONCE, ahead=1) if overlapped else map(run, batches):
+            yield from results
+
+    def _batches(self, pieces: Iterable[Piece | BatchResult]) -> Iterator[list[Piece] | BatchResult]:
+        batch: list[Piece] = []
+        for piece in pieces:
+            if isinstance(piece, BatchResult):
+                yield piece
+                continue
+            if batch and piece.pixels.shape != batch[0].pixels.shape:
+                yield batch
+                batch = []
+            batch.append(piece)
+            if len(batch) == batch_size(self._signature, self._pixels(piece.pixels)):
+                yield batch
+                batch = []
+        if batch:
+            yield batch
+
+    def _run_batch(self, batch: list[Piece], inputs: Arrays) -> list[BatchResult]:
+        positions = [piece.position for piece in batch]
+        pixel_values = batch[0].pixels[None] if len(batch) == 1 else np.stack([piece.pixels for piece in batch])
         batch_inputs = dict(inputs)
         for name, port in self._signature.inputs.items():
             if port.batched and name in inputs:
@@ -100,15 +146,12 @@ class Batcher:
         is_large = self._pixels(pixel_values[0]) > LARGE_PIXELS
         try:
             with self._large_runs if is_large else nullcontext():
-                return [BatchResult(positions, self._runner.run_some(pixel_values, **batch_inputs))]
+                return [BatchResult(positions, self._runner.run_some(pixel_values, **batch_inputs), pieces=batch)]
         except GraphFailure as error:
             if len(batch) == 1:
-                return [BatchResult(positions, error=error)]
+                return [BatchResult(positions, error=error, pieces=batch)]
         # One image may be the cause, and it must not fail the others in its batch.
-        results = []
-        for position, image in batch.items():
-            results += self._run_batch({position: image}, inputs)
-        return results
+        return [result for piece in batch for result in self._run_batch([piece], inputs)]
 
     def _pixels(self, image: Array) -> int:
         return image.size // self._signature.channels

@@ -28,7 +28,13 @@ _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
 # A failure inside a subgraph names the outer node first.
 _FAILED_NODE = re.compile(r"Name:'(.*?)' Status Message: ", re.DOTALL)
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad[_ ]alloc|out of memory|ALLOC_FAILED|Available memory of")
-INSTALL_CUDA_PROVIDER = "pip uninstall -y onnxruntime && pip install 'onnxruntime-gpu[cuda,cudnn]'"
+# The two builds install the same files, and swin-deploy requires the one for CPUs. If that were uninstalled, the next
+# install of swin-deploy would bring it back over the GPU build. So it stays, and the GPU build is written last.
+_RELEASE = onnxruntime.__version__.rpartition(".")[0]
+INSTALL_CUDA_PROVIDER = (
+    f"pip install 'onnxruntime=={_RELEASE}.*' 'onnxruntime-gpu[cuda,cudnn]=={_RELEASE}.*' cuda-bindings && "
+    f"pip install --force-reinstall --no-deps 'onnxruntime-gpu=={_RELEASE}.*'"
+)
 
 
 def open_session(
@@ -40,11 +46,13 @@ def open_session(
     spin: bool = False,
     ranged: bool = False,
     optimise: bool = True,
+    profile: Path | None = None,
 ) -> Any:
     """Open a session on this provider, never falling back to another.
 
     `fused` registers our kernels, and `ranged` says that the input's size varies. With `spin`, idle threads busy-wait,
-    which lowers latency but takes the cores from other sessions.
+    which lowers latency but takes the cores from other sessions. `profile` starts the name of a file for each
+    node's times.
     """
     name, settings = _PROVIDERS[provider]
     missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
@@ -61,6 +69,9 @@ def open_session(
     options.enable_mem_pattern = not ranged  # It would keep a plan for every size that it has seen.
     if not optimise:  # For only a few runs, optimising takes longer than it saves.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if profile:
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profile)
     if fused:
         options.register_custom_ops_library(str(kernel_library_path()))
     try:

@@ -9,90 +9,84 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from swin_deploy.bundle.samples import read_examples
 from swin_deploy.bundle.store import PLAN, Bundle
 from swin_deploy.errors import InputError, UnavailableError
-from swin_deploy.gpu.device import Device, open_device
-from swin_deploy.gpu.flavours import import_flavour, installed_flavours, recording_logger
+from swin_deploy.gpu.context import Context, PlanDoesNotLoad, Shape
+from swin_deploy.gpu.device import Buffer, Device, open_device
+from swin_deploy.gpu.flavours import import_flavour, installed_flavours
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.forks import spare_in_forks
+from swin_deploy.values.builds import Engine
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
+
+_REBUILD = "Run `swin-deploy build` on the bundle, on the machine that will serve it."
 
 
 class TensorRTRunner(Runner):
     """Runs a bundle's TensorRT plan in one execution context. Concurrent calls take turns."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        manifest = bundle.manifest
-        built = manifest.engine
-        if not manifest.recipe.has_engine:
-            raise InputError(f"{bundle.path} is for ONNX Runtime. Export it with --backend tensorrt.")
-        rebuild = "Run `swin-deploy build` on the bundle, on the machine that will serve it."
-        if built is None:
-            raise UnavailableError(f"The bundle has no TensorRT plan yet. {rebuild}")
-        origin = (
-            f"The plan was built by {built.flavour} {built.version} for compute capability {built.compute_capability}"
-        )
-        if built.flavour not in installed_flavours():
-            raise UnavailableError(f"{origin}, which is not installed. Install it, or another TensorRT. {rebuild}")
-        trt = import_flavour(built.flavour)
-        if trt.__version__ != built.version:
-            raise UnavailableError(f"{origin}, and version {trt.__version__} is installed. {rebuild}")
-
-        device = self._device = open_device()
-        # What must be released before the device, in reverse order. The execution context is added last.
-        owned: list[Any] = []
+    def __init__(self, bundle: Bundle, cuda_graphs: bool = True) -> None:
+        built = _plan_of(bundle)
+        trt = _import_builder_of(built)
+        self._device = device = open_device()
+        self._context = Context(trt, device)
         self._graph = ExitStack()
-        self._release = weakref.finalize(self, _release, device, self._graph, owned, os.getpid())
         self._process = os.getpid()
+        self._release = weakref.finalize(self, _release, device, self._graph, self._context, self._process)
         spare_in_forks(self)
-        rtx = built.flavour == "tensorrt-rtx"
-        if not rtx and device.compute_capability != built.compute_capability:
-            raise UnavailableError(f"{origin}, and the {device.name} has {device.compute_capability}. {rebuild}")
-        super().__init__(manifest, f"{built.flavour} {built.version} on {device.name}", read_examples(bundle))
-
-        signature = manifest.signature
-        with device.current():
-            logger = recording_logger(trt)
-            runtime = trt.Runtime(logger)
-            owned.append(runtime)
-            engine = runtime.deserialize_cuda_engine((bundle.path / PLAN).read_bytes())
-            if engine is None:
-                raise UnavailableError(f"{origin}, and does not load on the {device.name}: {logger.cause()}. {rebuild}")
-            owned.append(engine)
-            if rtx:
-                # RTX captures graphs itself, and again whenever it has compiled better kernels.
-                config = engine.create_runtime_config()
-                config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-                owned.append(config)
-                owned.append(engine.create_execution_context(config))
-            else:
-                owned.append(engine.create_execution_context())
-            self._owned = owned
-            self._logger = logger
-            self._check(owned[-1] is not None, "create an execution context")
-            # The buffers hold the largest input. They are flat, so that a smaller one fills their start.
-            largest = (signature.batch.max, *signature.at(signature.sizes.max if signature.sizes else None).input_shape)
-            self._inputs = {
-                name: device.allocate((math.prod(shape),), signature.port(name).dtype)
-                for name, shape in signature.input_shapes(largest).items()
-            }
-            self._shapes = self._set_shape(largest)
-            self._outputs = {
-                name: device.allocate((math.prod(shape),), signature.port(name).dtype)
-                for name, shape in self._shapes.items()
-            }
-            for name, buffer in (self._inputs | self._outputs).items():
-                self._check(owned[-1].set_tensor_address(name, buffer.address), f"bind {name}")
-            self._events = [device.event() for _ in range(4)]
-        self._captures = not rtx
-        self._shape: tuple[int, ...] = largest
+        self._lock = threading.Lock()
+        self._buffers: dict[str, Buffer] = {}
+        self._input_shape: Shape = ()
+        self._output_shapes: dict[str, Shape] = {}
         self._repeats = 0
         self._replay: Callable[[], None] | None = None
-        self._lock = threading.Lock()
+        try:
+            super().__init__(
+                bundle.manifest, f"{built.flavour} {built.version} on {device.name}", read_examples(bundle)
+            )
+            with device.current():
+                self._load(bundle, built, cuda_graphs)
+        except BaseException:
+            self._release()
+            raise
+
+    def _load(self, bundle: Bundle, built: Engine, cuda_graphs: bool) -> None:
+        device = self._device
+        rtx = built.flavour == "tensorrt-rtx"
+        if not rtx and device.compute_capability != built.compute_capability:
+            raise UnavailableError(
+                f"{_origin(built)}, and the {device.name} has {device.compute_capability}. {_REBUILD}"
+            )
+        try:
+            self._context.load((bundle.path / PLAN).read_bytes(), rtx, cuda_graphs)
+        except PlanDoesNotLoad as error:
+            message = f"{_origin(built)}, and does not load on the {device.name}: {error}. {_REBUILD}"
+            raise UnavailableError(message) from error
+        self._captures = cuda_graphs and not rtx
+        self._events = [device.event() for _ in range(4)]
+
+        signature = self.manifest.signature
+        self._on_host = set(filter(self._context.on_host, (*signature.inputs, *signature.outputs)))
+        largest = (signature.batch.max, *signature.at(signature.largest_size).input_shape)
+        for name, shape in signature.input_shapes(largest).items():
+            self._reserve(name, shape)
+        # The plan was built for these values of the inputs that set a size, and reads them to find its outputs' shapes.
+        examples = signature.repeated(self.examples, signature.batch.opt)
+        self._size_inputs = {name: example for name, example in examples.items() if name in self._on_host}
+        for name, example in self._size_inputs.items():
+            self._buffers[name].host[:] = example.ravel()
+        self._set_shape(largest)
+
+    @property
+    def replays_graph(self) -> bool:
+        """Whether another run of the latest shape would be launched as a CUDA graph."""
+        with self._lock, self._device.current():
+            return self._replay is not None or self._context.captures_itself()
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
         self._check_process()
@@ -129,65 +123,100 @@ class TensorRTRunner(Runner):
         """Upload, run and download. `mark` is called with 0 to 3 before, between and after those steps."""
         if not self._release.alive:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
+        self._check_size_inputs(inputs)
         device = self._device
         launch = self._launcher(inputs[INPUT_NAME].shape)
-        for name, array in inputs.items():
-            self._inputs[name].host[: array.size] = array.ravel()
-        mark(0)
-        for name, array in inputs.items():
-            device.upload(self._inputs[name], array.size)
-        mark(1)
-        launch()
-        mark(2)
-        for name, shape in self._shapes.items():
-            device.download(self._outputs[name], math.prod(shape))
-        mark(3)
-        device.synchronize()
+        uploads = {name: array for name, array in inputs.items() if name not in self._on_host}
+        for name, array in uploads.items():
+            self._buffers[name].host[: array.size] = array.ravel()
+        try:
+            mark(0)
+            for name, array in uploads.items():
+                device.upload(self._buffers[name], array.size)
+            mark(1)
+            launch()
+            mark(2)
+            for name, shape in self._output_shapes.items():
+                if name not in self._on_host:
+                    device.download(self._buffers[name], math.prod(shape))
+            mark(3)
+        finally:  # After a failure too, no copy may still be using a buffer.
+            device.synchronize()
+        signature = self.manifest.signature
         return {
-            name: self._outputs[name].host[: math.prod(shape)].reshape(shape).copy()
-            for name, shape in self._shapes.items()
+            name: self._buffers[name].host[: math.prod(shape)].reshape(shape).astype(signature.port(name).dtype)
+            for name, shape in self._output_shapes.items()
         }
 
-    def _launcher(self, shape: tuple[int, ...]) -> Callable[[], None]:
+    def _check_size_inputs(self, inputs: Arrays) -> None:
+        for name, example in self._size_inputs.items():
+            if not np.array_equal(inputs[name], example):
+                raise InputError(
+                    f"{name} sets a size, so the engine takes only {example.tolist()}, not {inputs[name].tolist()}. "
+                    "Export with that value in the example inputs, or use --provider cuda or cpu."
+                )
+
+    def _launcher(self, shape: Shape) -> Callable[[], None]:
         """The call that launches the engine. From the second run of a shape on, it replays a CUDA graph.
 
         A CUDA graph is valid for one shape only, and TensorRT must run that shape once before it is captured.
         """
-        if shape != self._shape:
-            self._graph.close()
-            self._replay = None
-            self._repeats = 0
-            self._shape = ()  # If setting the shape fails, the next call must set it again.
-            self._shapes = self._set_shape(shape)
-            self._shape = shape
+        if shape != self._input_shape:
+            self._set_shape(shape)
         self._repeats += 1
-        enqueue = partial(_enqueue, self._owned, self._device.stream, self._logger)
         if self._captures and self._repeats == 2:
-            self._replay = self._graph.enter_context(self._device.graph(enqueue))
-        return self._replay or enqueue
+            self._replay = self._graph.enter_context(self._device.graph(self._context.enqueue))
+        return self._replay or self._context.enqueue
 
-    def _set_shape(self, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """Set the input's shape, and return the shapes that the outputs then have."""
-        context = self._owned[-1]
-        for name, input_shape in self.manifest.signature.input_shapes(shape).items():
-            self._check(context.set_input_shape(name, input_shape), f"set the shape of {name}")
-        return {name: tuple(context.get_tensor_shape(name)) for name in self.manifest.signature.outputs}
+    def _set_shape(self, shape: Shape) -> None:
+        """Prepare for images of this shape."""
+        self._graph.close()
+        self._replay = None
+        self._repeats = 0
+        self._input_shape = ()  # If what follows fails, the next call must do it again.
+        signature = self.manifest.signature
+        for name, input_shape in signature.input_shapes(shape).items():
+            self._context.set_shape(name, input_shape)
+        self._output_shapes = {name: self._context.shape(name) for name in signature.outputs}
+        for name, output_shape in self._output_shapes.items():
+            self._reserve(name, output_shape)
+        self._input_shape = shape
 
-    def _check(self, succeeded: bool, action: str) -> None:
-        if not succeeded:
-            raise UnavailableError(f"TensorRT could not {action}: {self._logger.cause()}. Check the GPU's free memory.")
+    def _reserve(self, name: str, shape: Shape) -> None:
+        """Give a tensor a buffer that holds this shape. Buffers are flat, so that a smaller shape fills their start."""
+        size = max(math.prod(shape), 1)  # Even an empty tensor needs an address.
+        if name not in self._buffers or self._buffers[name].host.size < size:
+            buffer = self._device.allocate((size,), self._context.dtype(name))
+            self._context.bind(name, buffer.host.ctypes.data if name in self._on_host else buffer.address)
+            self._buffers[name] = buffer
 
 
-def _enqueue(owned: list[Any], stream: int, logger: Any) -> None:
-    if not owned[-1].execute_async_v3(stream):
-        raise UnavailableError(f"TensorRT could not run the plan: {logger.cause()}. Check the GPU and its driver.")
+def _plan_of(bundle: Bundle) -> Engine:
+    if not bundle.manifest.recipe.has_engine:
+        raise InputError(f"{bundle.path} is for ONNX Runtime. Export it with --backend tensorrt.")
+    if bundle.manifest.engine is None:
+        raise UnavailableError(f"The bundle has no TensorRT plan yet. {_REBUILD}")
+    return bundle.manifest.engine
 
 
-def _release(device: Device, graph: ExitStack, owned: list[Any], process: int) -> None:
+def _import_builder_of(built: Engine) -> Any:
+    """The TensorRT module that built a plan, as no other can load it."""
+    if built.flavour not in installed_flavours():
+        raise UnavailableError(f"{_origin(built)}, which is not installed. Install it, or another TensorRT. {_REBUILD}")
+    trt = import_flavour(built.flavour)
+    if trt.__version__ != built.version:
+        raise UnavailableError(f"{_origin(built)}, and version {trt.__version__} is installed. {_REBUILD}")
+    return trt
+
+
+def _origin(built: Engine) -> str:
+    return f"The plan was built by {built.flavour} {built.version} for compute capability {built.compute_capability}"
+
+
+def _release(device: Device, graph: ExitStack, context: Context, process: int) -> None:
     if os.getpid() != process:
         return
     with device.current():
         graph.close()
-        while owned:
-            owned.pop()
+        context.close()
     device.close()

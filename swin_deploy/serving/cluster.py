@@ -20,7 +20,6 @@ from swin_deploy.errors import SwinDeployError, UnavailableError, first_line, re
 from swin_deploy.runners import open_runner
 from swin_deploy.serving.inputs import Item
 from swin_deploy.serving.job import Job, Scored
-from swin_deploy.serving.predict import Scorer
 from swin_deploy.support.progress import log
 from swin_deploy.values.spec import Arrays
 
@@ -47,7 +46,7 @@ class Worker:
             self._failure = str(error)  # Raising here would make Ray restart this worker for ever.
         else:
             self._runtime = runner.path
-            self._scorer = Scorer(runner, job.top, job.depth)
+            self._scorer = job.scorer(runner)
 
     def __call__(self, tasks: Arrays) -> Arrays:
         return {"reply": np.array([self.reply(task) for task in tasks["task"]], object)}
@@ -56,7 +55,7 @@ class Worker:
         """Score a JSON list of items, and answer in JSON."""
         if self._failure:
             return json.dumps({"failure": self._failure})
-        items = [Item(name, path) for name, path in json.loads(task)]
+        items = [Item(*fields) for fields in json.loads(task)]
         rows = self._scorer.rows(items)
         return json.dumps({"rows": rows, "runtime": self._runtime, "warnings": self._scorer.warnings})
 
@@ -70,8 +69,7 @@ class Cluster:
         cpus = job.threads or 1
         gpus = 0 if job.on_cpu else 1
         self._resources = {"num_cpus": cpus, "num_gpus": gpus}
-        self._most_workers = _count_workers(cpus, gpus)
-        log.info("Running on up to %d Ray workers", self._most_workers)
+        _check_nodes(job, cpus, gpus)
         context = ray.data.DataContext.get_current()
         context.execution_options.preserve_order = True
         context.enable_progress_bars = False
@@ -109,7 +107,8 @@ class Cluster:
                 Worker,
                 batch_size=1,  # One task, which already holds many images. Ray requires a number when GPUs are used.
                 fn_constructor_args=(self._job_reference,),
-                compute=ray.data.ActorPoolStrategy(min_size=1, max_size=min(self._most_workers, len(tasks))),
+                # Ray adds workers as far as the cluster has room, or can get it from its autoscaler.
+                compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(tasks)),
                 **self._resources,
             )
             for record in dataset.iter_rows():
@@ -147,8 +146,8 @@ def open_cluster(job: Job) -> Iterator[Cluster]:
         ray.shutdown()
 
 
-def _count_workers(cpus: int, gpus: int) -> int:
-    """How many workers of this size fit on the live nodes."""
+def _check_nodes(job: Job, cpus: int, gpus: int) -> None:
+    """Say how many workers fit on the live nodes. With none, only a cluster that we started cannot grow."""
     import ray
 
     needs = {"CPU": cpus, "GPU": gpus} if gpus else {"CPU": cpus}
@@ -156,16 +155,23 @@ def _count_workers(cpus: int, gpus: int) -> int:
     for node in ray.nodes():
         if node["Alive"]:
             workers += min(int(node["Resources"].get(kind, 0)) // count for kind, count in needs.items())
-    if not workers:
-        wanted = " and ".join(f"{count} {kind}" for kind, count in needs.items())
+    wanted = " and ".join(f"{count} {kind}" for kind, count in needs.items())
+    if workers:
+        log.info("The cluster has room for %d Ray workers now", workers)
+    elif job.ray == "local":
         raise UnavailableError(f"No node of the cluster has {wanted}. Add one, or change --threads or --provider.")
-    return workers
+    else:
+        log.warning(
+            "No node of the cluster has %s yet, so the run waits for one. "
+            "If the cluster does not autoscale, add a node, or stop and change --threads or --provider.",
+            wanted,
+        )
 
 
 def _tasks(items: Iterator[Item]) -> Iterator[dict[str, str]]:
     """Group the items into tasks. Their paths become absolute, because a worker has another working folder."""
     while chunk := list(itertools.islice(items, _IMAGES_PER_TASK)):
-        yield {"task": json.dumps([(item.name, os.path.abspath(item.path)) for item in chunk])}
+        yield {"task": json.dumps([(item.name, os.path.abspath(item.path), item.target) for item in chunk])}
 
 
 def _reply_to_no_images(job_reference: bytes) -> str:

@@ -8,7 +8,7 @@ from importlib import metadata
 
 from swin_deploy import kernels
 from swin_deploy.errors import UnavailableError
-from swin_deploy.gpu.device import describe_gpu, find_gpu
+from swin_deploy.gpu.device import describe_gpu, find_gpu, identify_gpu
 from swin_deploy.timing.hardware import describe_cpu
 
 # The distribution, its module, and what it is for.
@@ -46,7 +46,7 @@ def examine() -> list[Finding]:
         Finding("CPU", f"{cpu['model']}, {cpu['cores']} cores"),
         Finding("CPU features", " ".join(cpu["features"]) or "none that INT8 uses"),
         _kernels(),
-        Finding("GPU", describe_gpu()),
+        Finding("GPU", identify_gpu() or describe_gpu()),
     ]
     if importlib.util.find_spec("onnxruntime"):
         findings.append(_providers())
@@ -72,8 +72,20 @@ def _providers() -> Finding:
     from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
 
     providers = onnxruntime.get_available_providers()
-    gpu_is_unused = find_gpu() and "CUDAExecutionProvider" not in providers
-    return Finding("Providers", ", ".join(providers), INSTALL_CUDA_PROVIDER if gpu_is_unused else None)
+    found = ", ".join(providers)
+    gpu_build = _is_installed("onnxruntime-gpu")
+    if "CUDAExecutionProvider" not in providers:
+        if gpu_build:
+            found += "; onnxruntime has overwritten the files of onnxruntime-gpu"
+        return Finding("Providers", found, INSTALL_CUDA_PROVIDER if gpu_build or find_gpu() else None)
+    if gpu_build and not _is_installed("onnxruntime"):
+        found += "; the next install of swin-deploy would put onnxruntime over onnxruntime-gpu"
+        return Finding("Providers", found, INSTALL_CUDA_PROVIDER)
+    return Finding("Providers", found)
+
+
+def _is_installed(distribution: str) -> bool:
+    return any(metadata.distributions(name=distribution))
 
 
 def _packages(server_only: bool) -> list[Finding]:

@@ -21,10 +21,16 @@ _LOOKS_ESCAPED = re.compile(r"\\(?=x(5c|[89a-f][0-9a-f]))")
 
 
 class Item(NamedTuple):
-    """One image to score: the name that its row shows, and the path to open."""
+    """One image to score: the name that its row shows, and the path to open.
+
+    target: with `--save`, the path of its saved files but for their endings.
+    folder: the given folder under which it was found, if it was not named by itself.
+    """
 
     name: str
     path: str
+    target: str | None = None
+    folder: str | None = None
 
 
 def expand(paths: Iterable[Path]) -> Iterator[Item]:
@@ -70,7 +76,7 @@ def _images_at(name: str, location: str) -> Iterator[Item]:
         return
     images, skipped = list_names(Path(location), dangling=True)
     for image in images:
-        yield Item(row_name(image), image)
+        yield Item(row_name(image), image, folder=location)
     for note in Listing([], skipped).notes:
         log.warning("%s", note)
 

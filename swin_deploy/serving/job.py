@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import json
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
-from swin_deploy.bundle.store import Bundle
+from swin_deploy.bundle.samples import read_examples
+from swin_deploy.bundle.store import Bundle, read_tokenizer
+from swin_deploy.errors import InputError
 from swin_deploy.runners import default_provider
+from swin_deploy.runners.base import Runner
 from swin_deploy.serving.inputs import Item
+from swin_deploy.serving.predict import Scorer
 from swin_deploy.serving.rows import Row
-from swin_deploy.values.options import Depth
+from swin_deploy.serving.saving import Saving
+from swin_deploy.tasks.base import Task
+from swin_deploy.tasks.setting_up import check_options, no_task, prompted, task_for
+from swin_deploy.values.options import Depth, ResultOptions
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,35 @@ class Job:
     provider: str | None = None
     kernels: bool = True
     ray: str | None = None
+    options: ResultOptions = field(default_factory=ResultOptions)
+    save: Path | None = None
+    overlay: bool = False
+    annotations: Path | None = None
+
+    def check(self) -> None:
+        """Refuse flags that do not suit the bundle, before any image is read."""
+        check_options(self.bundle.manifest, self.options)
+        if self.overlay and not self.save:
+            raise InputError("--overlay writes drawings. Add --save with a folder for them.")
+        if self.save and not self.saving:
+            raise no_task("--save")
+
+    @cached_property
+    def task(self) -> Task[Any] | None:
+        manifest = self.bundle.manifest
+        if not manifest.decoding:
+            return None
+        tokenizer = read_tokenizer(self.bundle)
+        inputs, prompt = prompted(manifest, tokenizer, self.options.prompt, {})
+        return task_for(manifest, read_examples(self.bundle) | inputs, tokenizer, prompt, self.options.threshold)
+
+    @cached_property
+    def saving(self) -> Saving | None:
+        """`check` has cached this by the time that a Ray worker, which lacks the bundle's folder, asks for it."""
+        return Saving.of(self.task, self.overlay) if self.save and self.task else None
+
+    def scorer(self, runner: Runner) -> Scorer:
+        return Scorer(runner, self.top, self.depth, self.options, self.saving)
 
     @property
     def on_cpu(self) -> bool:
@@ -35,7 +73,8 @@ class Job:
         """What a row depends on, apart from its image and the runtime that scored it."""
         checksum = self.bundle.manifest.to_document()["checksum"]
         full_scale = self.depth.full_scale if self.depth else None
-        return json.dumps([checksum, self.top, full_scale])
+        of_task = [self.options.model_dump(), self.overlay] if self.task else []
+        return json.dumps([checksum, self.top, full_scale, *of_task])
 
 
 class Scored(NamedTuple):

@@ -8,7 +8,7 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -28,7 +28,8 @@ BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS scored (key TEXT PRIMARY KEY, runtime TEXT, failed INTEGER, row TEXT);
 COMMIT;
 CREATE TEMP TABLE wanted (
-    position INTEGER PRIMARY KEY, name TEXT, path BLOB, key TEXT, existed INTEGER, pending INTEGER DEFAULT 1
+    position INTEGER PRIMARY KEY, name TEXT, path BLOB, target BLOB, key TEXT, existed INTEGER,
+    pending INTEGER DEFAULT 1
 );
 PRAGMA temp.cache_size = -256;
 """
@@ -48,7 +49,7 @@ class Journal:
         _discard_earlier_format(connection)
         connection.execute("DELETE FROM scored WHERE failed")  # Try them again, as the cause may be gone.
         connection.executemany(
-            "INSERT INTO wanted (name, path, key, existed) VALUES (?, ?, ?, ?)",
+            "INSERT INTO wanted (name, path, target, key, existed) VALUES (?, ?, ?, ?, ?)",
             (_wanted_entry(item, settings) for item in items),
         )
         connection.commit()
@@ -71,11 +72,15 @@ class Journal:
         query = "SELECT DISTINCT runtime FROM wanted CROSS JOIN scored USING (key) WHERE runtime != ?"
         return [other for (other,) in self._sql.execute(query, (runtime,))]
 
-    def reuse_rows(self, runtime: str) -> None:
-        """Mark as done the images that an earlier run scored on this runtime."""
+    def names(self) -> list[str]:
+        return [name for (name,) in self._sql.execute("SELECT name FROM wanted ORDER BY position")]
+
+    def reuse_rows(self, runtime: str, is_saved: Callable[[str], bool] = bool) -> None:
+        """Mark as done the images that an earlier run scored on this runtime, if the files of their target remain."""
+        self._sql.create_function("is_saved", 1, lambda target: not target or is_saved(os.fsdecode(target)))
         reused = self._sql.execute(
             "UPDATE wanted SET pending = 0 "
-            "WHERE EXISTS (SELECT 1 FROM scored WHERE scored.key = wanted.key AND runtime = ?)",
+            "WHERE EXISTS (SELECT 1 FROM scored WHERE scored.key = wanted.key AND runtime = ?) AND is_saved(target)",
             (runtime,),
         )
         self.remaining = self.total - reused.rowcount
@@ -83,8 +88,8 @@ class Journal:
 
     def pending(self) -> Iterator[Item]:
         """The images that are still to be scored, in order."""
-        found = self._sql.execute("SELECT name, path FROM wanted WHERE pending ORDER BY position")
-        return (Item(name, os.fsdecode(path)) for name, path in found)
+        found = self._sql.execute("SELECT name, path, target FROM wanted WHERE pending ORDER BY position")
+        return (Item(name, os.fsdecode(path), os.fsdecode(target) or None) for name, path, target in found)
 
     def record(self, results: Iterable[Scored]) -> None:
         """Store the results for the images of `pending`, which must come in the same order."""
@@ -131,7 +136,9 @@ def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Ite
                     path.unlink(missing_ok=True)
     except sqlite3.Error as error:
         if error.sqlite_errorname == "SQLITE_BUSY":
-            raise InputError(f"Another run is using {path}. Wait for it, or choose another --output.") from error
+            raise InputError(
+                f"Another run is using {path}. Wait for it, or choose another --output or --save."
+            ) from error
         raise InputError(
             f"Cannot save the progress in {path or 'a temporary file'} ({error}). Check the folder and its free space, "
             "or remove that file to start again."
@@ -149,13 +156,15 @@ def _holds_results(connection: sqlite3.Connection) -> bool:
     return bool(connection.execute("SELECT 1 FROM scored WHERE NOT failed").fetchone())
 
 
-def _wanted_entry(item: Item, settings: str) -> tuple[str, bytes, str, bool]:
-    """The name, the path, the key under which the row is stored, and whether the file exists now."""
+def _wanted_entry(item: Item, settings: str) -> tuple[str, bytes, bytes, str, bool]:
+    """The name, the path, the target, the key under which the row is stored, and whether the file exists now."""
     try:
         status = os.stat(item.path)
         stamp = (status.st_size, status.st_mtime_ns)
     except OSError:
         stamp = None
-    identity = json.dumps([settings, item.name, os.path.abspath(item.path), stamp])
-    key = hashlib.sha256(identity.encode()).hexdigest()[:32]
-    return item.name, os.fsencode(item.path), key, stamp is not None
+    identity = [settings, item.name, os.path.abspath(item.path), stamp]
+    if item.target:
+        identity.append(item.target)
+    key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
+    return item.name, os.fsencode(item.path), os.fsencode(item.target or ""), key, stamp is not None

@@ -16,9 +16,9 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.runners.batching import LARGE_PIXELS, LARGE_RUNS_AT_ONCE
 from swin_deploy.serving.inputs import Item
 from swin_deploy.serving.job import Job, Scored
-from swin_deploy.serving.predict import Scorer
 from swin_deploy.support.cores import usable_cores
 from swin_deploy.support.progress import log
+from swin_deploy.tasks.setting_up import runs_in_tiles
 
 
 class LocalExecutor:
@@ -26,7 +26,7 @@ class LocalExecutor:
 
     def __init__(self, job: Job, runner: Runner, workers: int) -> None:
         self._runner = runner
-        self._scorer = Scorer(runner, job.top, job.depth)
+        self._scorer = job.scorer(runner)
         self._workers = workers
 
     def runtime(self) -> str:
@@ -51,12 +51,15 @@ def share_cores(job: Job, count: int, sample: Sequence[Item]) -> tuple[int | Non
     """Return the threads inside one run of the graph, and how many workers decode and run at once."""
     cores = job.threads or usable_cores()
     enough_for_every_core = count >= 2 * cores * job.bundle.manifest.signature.bulk
-    if enough_for_every_core and not _has_large_input(job, sample):
+    in_tiles = runs_in_tiles(job.bundle.manifest, job.options)
+    if enough_for_every_core and not in_tiles and not _has_large_input(job, sample):
         # Batches on separate cores never wait for each other, which is faster than splitting each layer.
         return 1, cores
     threads = job.threads
     if threads is None and cores != os.cpu_count():
         threads = cores  # ONNX Runtime's default, one thread for each physical core, ignores a container's quota.
+    if in_tiles:  # One image at a time bounds the memory. Its tiles keep the cores busy.
+        return threads, 1
     workers = min(cores, LARGE_RUNS_AT_ONCE) if job.on_cpu else cores
     return threads, workers
 

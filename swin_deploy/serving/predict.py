@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Generator, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 from swin_deploy.errors import InputError
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.batching import Batcher
+from swin_deploy.runners.finishing import Finished, Finisher
 from swin_deploy.serving.inputs import Item, expand
-from swin_deploy.serving.rows import Row, row_of
+from swin_deploy.serving.rows import Row, row_of, row_of_image
+from swin_deploy.serving.saving import Saving
+from swin_deploy.support.ordered import ordered_map
 from swin_deploy.support.progress import log
-from swin_deploy.values.options import Depth
+from swin_deploy.values.options import Depth, ResultOptions
 
 
 def predict(runner: Runner, paths: Sequence[Path], top: int, depth: Depth | None = None) -> list[Row]:
@@ -30,11 +32,22 @@ def predict(runner: Runner, paths: Sequence[Path], top: int, depth: Depth | None
 class Scorer:
     """Turns image files into rows. An image that cannot be scored becomes a row with an `error`."""
 
-    def __init__(self, runner: Runner, top: int, depth: Depth | None = None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        top: int,
+        depth: Depth | None = None,
+        options: ResultOptions | None = None,
+        saving: Saving | None = None,
+    ) -> None:
         self._runner = runner
         self._top = top
-        preprocessing = runner.manifest.preprocessing
-        self._batcher = Batcher(runner, depth.applied(preprocessing) if depth else preprocessing)
+        self._saving = saving
+        preprocessing = depth.applied(runner.manifest.preprocessing) if depth else runner.manifest.preprocessing
+        self._finisher = None
+        if runner.manifest.decoding:
+            self._finisher = Finisher(runner, preprocessing, options or ResultOptions())
+        self._batcher = self._finisher.batcher if self._finisher else Batcher(runner, preprocessing)
 
     @property
     def warnings(self) -> list[str]:
@@ -44,17 +57,10 @@ class Scorer:
     def stream(self, items: Iterable[Item], workers: int) -> Generator[Row]:
         """Yield the rows in order. Each worker decodes a few images and runs them, so decoding overlaps running."""
         remaining = iter(items)
-        in_flight: deque[Future[list[Row]]] = deque()
-        pool = ThreadPoolExecutor(workers)
-        try:
-            while chunk := list(itertools.islice(remaining, self._runner.manifest.signature.bulk)):
-                in_flight.append(pool.submit(self.rows, chunk))
-                if len(in_flight) > 2 * workers:
-                    yield from in_flight.popleft().result()
-            for future in in_flight:
-                yield from future.result()
-        finally:
-            pool.shutdown(cancel_futures=True)
+        chunks = iter(lambda: list(itertools.islice(remaining, self._runner.manifest.signature.bulk)), [])
+        with closing(ordered_map(self.rows, chunks, workers, ahead=2 * workers)) as results:
+            for rows in results:
+                yield from rows
         for warning in self.warnings:
             log.warning("%s", warning)
 
@@ -62,6 +68,11 @@ class Scorer:
         """Score these images on the calling thread."""
         rows = [Row(image=item.name) for item in items]
         images = [(Path(item.path), item.name) for item in items]
+        if self._finisher:
+            for finished in self._finisher.run(images, keep_images=bool(self._saving and self._saving.overlay)):
+                rows[finished.position].update(self._finished_row(finished, items[finished.position]))
+                finished.release()
+            return rows
         for result in self._batcher.run(images, self._runner.default_inputs):
             for index, position in enumerate(result.positions):
                 if result.error:
@@ -69,3 +80,18 @@ class Scorer:
                 else:
                     rows[position].update(row_of(self._runner.manifest, result.outputs, index, self._top))
         return rows
+
+    def _finished_row(self, finished: Finished, item: Item) -> Row:
+        assert self._finisher
+        if finished.error:
+            return {"error": str(finished.error)}
+        of_outputs = row_of_image(self._runner.manifest, finished.outputs, self._top)
+        if "error" in of_outputs:
+            return of_outputs
+        row = self._finisher.task.row(finished.result)
+        if self._saving and item.target:
+            try:
+                row["saved"] = self._saving.write(self._finisher.task, finished, item.target)
+            except InputError as error:
+                return {"error": str(error)}
+        return row | of_outputs

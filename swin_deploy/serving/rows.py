@@ -13,24 +13,33 @@ from typing import Any
 import numpy as np
 
 from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.tasks import columns_of
+from swin_deploy.tasks.classes import Classes
 from swin_deploy.values.spec import Array, Arrays, Task
 
 Row = dict[str, Any]
 # A row's own keys. A whole model's output with one of these names is summarised under "outputs".
 _RESERVED = ("image", "error", "classes", "outputs")
+_VALUES_AT_ONCE = 2**16
 
 
 class _NotFinite(ValueError):
     """An output that cannot be written. The message completes the sentence "The output ..."."""
 
 
+def result_columns(manifest: Manifest) -> dict[str, Any]:
+    """The keys that the bundle's task and `--save` add to a row, with their types as `Task.columns` has them."""
+    return columns_of(manifest) | {"saved": [str]} if manifest.decoding else {}
+
+
 def vector_names(manifest: Manifest) -> list[str]:
     """The outputs that a row holds in full: float32 vectors, such as an embedding, other than the class scores."""
+    reserved = (*_RESERVED, *result_columns(manifest))
     names = []
     for name in manifest.signature.outputs:
         port = manifest.signature.port(name)
         is_vector = port.batched and len(port.shape) == 1 and port.dtype == "float32"
-        if is_vector and name not in (manifest.scores, *_RESERVED):
+        if is_vector and name not in (manifest.scores, *reserved):
             names.append(name)
     return names
 
@@ -43,12 +52,17 @@ def summary_names(manifest: Manifest) -> list[str]:
 
 def row_of(manifest: Manifest, outputs: Arrays, index: int, top: int) -> Row:
     """The results for the image at `index` in a batch, or a row with only an `error`."""
+    return row_of_image(manifest, manifest.signature.of_image(outputs, index), top)
+
+
+def row_of_image(manifest: Manifest, outputs: Arrays, top: int) -> Row:
+    """As `row_of`, for the outputs of one image."""
     vectors = vector_names(manifest)
     results: dict[str, Any] = {}
-    for name, batch in outputs.items():
-        output = np.asarray(batch[index] if manifest.signature.port(name).batched else batch)
+    for name, values in outputs.items():
+        output = np.asarray(values)
         try:
-            if np.isnan(output).any():
+            if output.size and np.isnan(output.max()):
                 raise _NotFinite("contains NaN")
             if name == manifest.scores:
                 results[name] = classes_of(output, manifest.labels, manifest.task, top)
@@ -81,11 +95,10 @@ def classes_of(logits: Array, labels: Sequence[str], task: Task, top: int) -> li
         return [entry(index, None) | {"value": float(value)} for index, value in enumerate(logits)]
     if task == "multi-label":
         _check_no_positive_infinity(logits)
-        probabilities = np.exp(-np.logaddexp(0, -logits))  # A sigmoid that cannot overflow.
     else:
         _check_only_masked(logits)
-        weights = np.exp(logits - logits.max())
-        probabilities = weights / weights.sum()
+    probabilities = Classes.of(logits, tuple(labels), task).probabilities
+    assert probabilities is not None
     likeliest = np.argsort(-logits, kind="stable")[:top].tolist()
     return [entry(index, float(probabilities[index])) for index in likeliest]
 
@@ -94,14 +107,30 @@ def _summary(output: Array) -> dict[str, Any]:
     """The shape, and statistics of the finite values. Infinite ones are taken for masked positions."""
     if not output.size:
         return {"shape": list(output.shape), "mean": 0.0, "std": 0.0}
-    _check_some_finite(output)
-    values = output[np.isfinite(output)]
     with np.errstate(over="ignore", invalid="ignore"):
-        mean = float(values.mean(dtype=np.float64))
-        std = float(values.std(dtype=np.float64))
+        flat = output.ravel()
+        parts = [_moments(flat[start : start + _VALUES_AT_ONCE]) for start in range(0, len(flat), _VALUES_AT_ONCE)]
+        counts, means, squares = np.array(parts).T
+        if not counts.sum():
+            raise _NotFinite("has only infinite values")
+        shares = counts / counts.sum()
+        mean = float(shares @ means)
+        std = math.sqrt(squares.sum() / counts.sum() + shares @ np.square(means - mean))
     if not (math.isfinite(mean) and math.isfinite(std)):
         raise _NotFinite("has values too large to average")
     return {"shape": list(output.shape), "mean": mean, "std": std}
+
+
+def _moments(values: Array) -> tuple[int, float, float]:
+    """The count and the mean of the finite values, and their squared distances from it. They should fit the cache."""
+    values = values.astype(np.float64)
+    total = values.sum()
+    if not np.isfinite(total):
+        values = values[np.isfinite(values)]
+        total = values.sum()
+    mean = total / max(len(values), 1)
+    values -= mean
+    return len(values), mean, np.einsum("i,i", values, values)
 
 
 def _check_only_masked(output: Array) -> None:

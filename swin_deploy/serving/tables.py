@@ -13,7 +13,7 @@ from typing import Any
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError, require
-from swin_deploy.serving.rows import Row, summary_names, vector_names
+from swin_deploy.serving.rows import Row, result_columns, summary_names, vector_names
 
 Writer = Callable[[Path, Iterable[Row], Manifest, int], None]
 
@@ -27,7 +27,10 @@ _ROW_GROUP = 1024
 def writer_for(path: Path) -> Writer:
     """The writer for a file's suffix. A missing package is reported now, before any image is scored."""
     if not (writer := _WRITERS.get(path.suffix.lower())):
-        raise InputError(f"--output {path} must end in one of {', '.join(_WRITERS)}. Rename it.")
+        raise InputError(
+            f"--output {path} must end in one of {', '.join(_WRITERS)}. Rename it. "
+            "Only a detector writes .json, as COCO results."
+        )
     if writer is _parquet and not importlib.util.find_spec("pyarrow"):
         require("pyarrow", "Parquet")
     return writer
@@ -48,6 +51,9 @@ def _csv(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
     vectors = vector_names(manifest)
     columns = ["image", "error"]
     columns += [f"{field}_{rank}" for rank in range(1, classes + 1) for field in class_fields]
+    results = result_columns(manifest)
+    for key, kind in results.items():
+        columns += [f"{key}_{field}" for field in kind] if isinstance(kind, dict) else [key]
     columns += vectors
     columns += [f"{name}_{field}" for name in summary_names(manifest) for field in ("shape", "mean", "std")]
     with path.open("w", encoding="utf-8", errors="replace", newline="") as file:
@@ -56,6 +62,8 @@ def _csv(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
         for row in rows:
             cells = [row["image"], row.get("error")]
             cells += [entry[field] for entry in row.get("classes", ()) for field in class_fields]
+            for key, kind in results.items():
+                cells += [row.get(key, {}).get(field) for field in kind] if isinstance(kind, dict) else [row.get(key)]
             cells += [row.get(name) for name in vectors]
             cells += [value for summary in row.get("outputs", {}).values() for value in summary.values()]
             cells += [None] * (len(columns) - len(cells))  # An error row has no results.
@@ -80,6 +88,7 @@ def _parquet(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> N
         if manifest.task == "regression":
             entry.append(("value", pa.float32()))
         columns["classes"] = pa.list_(pa.struct(entry))
+    columns |= {key: _arrow_type(pa, kind) for key, kind in result_columns(manifest).items()}
     if names := summary_names(manifest):
         summary = pa.struct([("shape", pa.list_(pa.int64())), ("mean", pa.float64()), ("std", pa.float64())])
         columns["outputs"] = pa.struct([(name, summary) for name in names])
@@ -88,6 +97,14 @@ def _parquet(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> N
     with path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
         while group := list(itertools.islice(remaining, _ROW_GROUP)):
             writer.write_table(pa.Table.from_pylist(group, schema))
+
+
+def _arrow_type(pa: Any, kind: Any) -> Any:
+    if isinstance(kind, list):
+        return pa.list_(_arrow_type(pa, kind[0]))
+    if isinstance(kind, dict):
+        return pa.struct([(key, _arrow_type(pa, inner)) for key, inner in kind.items()])
+    return {int: pa.int32(), float: pa.float64(), str: pa.string()}[kind]
 
 
 _WRITERS: dict[str, Writer] = {".jsonl": _json_lines, ".ndjson": _json_lines, ".csv": _csv, ".parquet": _parquet}

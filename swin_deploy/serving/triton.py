@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import staged
-from swin_deploy.bundle.store import MANIFEST, MODEL, PLAN, Bundle
+from swin_deploy.bundle.store import MANIFEST, MODEL, PLAN, SAMPLES, TOKENIZER, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
 from swin_deploy.serving.rows import vector_names
@@ -44,7 +44,8 @@ def write_repository(
 ) -> Path:
     """Add or replace one model in a repository, and return its folder. `mount` is where the server sees it.
 
-    `images` adds the images model, NAME_images, which takes encoded images and returns the `top` classes.
+    `images` adds the images model, NAME_images, which takes encoded images and returns their results, or the `top`
+    classes.
     """
     manifest = bundle.manifest
     folder = repository / name
@@ -90,9 +91,18 @@ def write_repository(
         with staged(images_folder) as new:
             (new / "1").mkdir()
             (new / "1/model.py").write_bytes(_IMAGES_MODEL)
-            shutil.copyfile(bundle.path / MANIFEST, new / MANIFEST)
+            for file in _files_for_images(manifest):
+                shutil.copyfile(bundle.path / file, new / file)
             (new / _CONFIG).write_bytes(_signed(images_config(manifest, images_folder.name, name, top).encode()))
     return folder
+
+
+def _files_for_images(manifest: Manifest) -> list[str]:
+    """A task's model may have other inputs, whose examples are among the samples."""
+    files = [MANIFEST]
+    if manifest.signature.inputs:
+        files += [file for file in (SAMPLES, TOKENIZER) if file in manifest.files]
+    return files
 
 
 def _route(manifest: Manifest, provider: str | None) -> Route | None:
@@ -120,7 +130,7 @@ def _check_scalars(manifest: Manifest, images: bool) -> None:
     """A scalar output can be left out, unless it is all there is, or the images model needs it."""
     names = scalars(manifest)
     for name in names:
-        if images or name in manifest.signature.inputs:
+        if (images and not manifest.decoding) or name in manifest.signature.inputs:
             raise InputError(
                 f"Triton does not support the scalar {name}. Give it an axis of length 1, and export again."
             )
@@ -129,13 +139,15 @@ def _check_scalars(manifest: Manifest, images: bool) -> None:
 
 
 def _check_takes_images(manifest: Manifest) -> None:
+    if manifest.decoding:
+        return
     vectors = vector_names(manifest)
     has_results = manifest.scores or vectors
     names_clash = class_outputs(manifest).keys() & vectors
     if manifest.signature.inputs or not has_results or names_clash:
         raise InputError(
-            "--images needs a model that takes only an image, and gives class scores or an embedding. Remove the "
-            "flag, or export with other --outputs."
+            "--images needs a model with a task, or one that takes only an image and gives class scores or an "
+            "embedding. Remove the flag, or export with --task or other --outputs."
         )
 
 
@@ -162,7 +174,7 @@ def _check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     config = (folder / _CONFIG).read_bytes() if (folder / _CONFIG).is_file() else b""
-    ours = {MANIFEST, "1/model.py", _CONFIG, LABELS, LIBRARY_NAME, "1", f"1/{MODEL}", f"1/{PLAN}"}
+    ours = {MANIFEST, SAMPLES, TOKENIZER, "1/model.py", _CONFIG, LABELS, LIBRARY_NAME, "1", f"1/{MODEL}", f"1/{PLAN}"}
     found = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if "__pycache__" not in path.parts}
     edited = "1/model.py" in found and (folder / "1/model.py").read_bytes() != _IMAGES_MODEL
     if config != _signed(config.partition(b"\n")[2]) or found - ours or edited:

@@ -6,6 +6,7 @@ import json
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.serving.rows import vector_names
+from swin_deploy.tasks import TASKS
 from swin_deploy.values.recipes import Route
 from swin_deploy.values.spec import INPUT_NAME
 
@@ -51,7 +52,9 @@ def model_config(
             extra += " reshape { shape: [] }"
         if classifies(manifest) and tensor_name == manifest.scores:
             extra += f' label_filename: "{LABELS}"'
-        return _tensor(kind, tensor_name, port.dtype.upper().replace("FLOAT", "FP"), dims, extra)
+        # TensorRT has no float64, and its parser makes such a tensor float32.
+        dtype = "float32" if route == "engine" and port.dtype == "float64" else port.dtype
+        return _tensor(kind, tensor_name, dtype.upper().replace("FLOAT", "FP"), dims, extra)
 
     lines = [
         f'name: "{name}"',
@@ -88,6 +91,27 @@ def class_outputs(manifest: Manifest) -> dict[str, str]:
     return {"label": "STRING", "index": "INT32", score: "FP32"} if manifest.scores else {}
 
 
+def task_options(manifest: Manifest) -> dict[str, str]:
+    """The optional inputs of a task's images model, with their types. Each is a keyword of `Runner.results`."""
+    assert manifest.decoding
+    if TASKS[manifest.task].is_dense:
+        return {"tile": "BOOL", "overlap": "INT32"}
+    if manifest.decoding.form == "phrase-queries":
+        return {"threshold": "FP32", "prompt": "STRING"}
+    return {"threshold": "FP32"}
+
+
+def _result_tensors(manifest: Manifest) -> list[str]:
+    if not manifest.decoding:
+        elements = class_outputs(manifest) | dict.fromkeys(vector_names(manifest), "FP32")
+        return [_tensor("output", key, element, [-1, -1]) for key, element in elements.items()]
+    outputs = ["result", "file"] if TASKS[manifest.task].is_dense else ["result"]
+    return [
+        *(_tensor("input", key, element, [1], " optional: true") for key, element in task_options(manifest).items()),
+        *(_tensor("output", key, "STRING", [-1]) for key in outputs),
+    ]
+
+
 def images_config(manifest: Manifest, name: str, inner: str, top: int) -> str:
     """The config of the images model, which decodes images and calls the model named `inner`."""
     lines = [
@@ -95,8 +119,7 @@ def images_config(manifest: Manifest, name: str, inner: str, top: int) -> str:
         'backend: "python"',
         "max_batch_size: 0",
         _tensor("input", "image", "STRING", [-1]),
-        *(_tensor("output", key, element, [-1, -1]) for key, element in class_outputs(manifest).items()),
-        *(_tensor("output", key, "FP32", [-1, -1]) for key in vector_names(manifest)),
+        *_result_tensors(manifest),
         f"instance_group {{ count: {_DECODERS} kind: KIND_CPU }}",
         _parameter("model", inner),
         _parameter("top", top),

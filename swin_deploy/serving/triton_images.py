@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,14 @@ import numpy as np
 import triton_python_backend_utils as backend
 
 from swin_deploy.bundle.manifest import Manifest
-from swin_deploy.bundle.store import read_document
+from swin_deploy.bundle.samples import read_examples
+from swin_deploy.bundle.store import Bundle, read_document, read_tokenizer
 from swin_deploy.errors import InputError, SwinDeployError, UnavailableError
 from swin_deploy.runners.base import Runner
+from swin_deploy.runners.finishing import Finisher
 from swin_deploy.serving.rows import row_of, vector_names
-from swin_deploy.serving.triton_config import class_outputs
+from swin_deploy.serving.triton_config import class_outputs, task_options
+from swin_deploy.values.options import ResultOptions
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 _ELEMENTS = {"STRING": object, "INT32": np.int32, "FP32": np.float32}
@@ -24,11 +28,12 @@ class _Served(Runner):
     """A runner that calls another model of the same Triton server. Its `path` is that model's name."""
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
-        names = list(self.manifest.signature.outputs)
+        decoding = self.manifest.decoding
+        names = list(decoding.outputs.values() if decoding else self.manifest.signature.outputs)
         response = backend.InferenceRequest(
             model_name=self.path,
             requested_output_names=names,
-            inputs=[backend.Tensor(INPUT_NAME, pixel_values)],
+            inputs=[backend.Tensor(name, array) for name, array in {INPUT_NAME: pixel_values, **inputs}.items()],
             preferred_memory=backend.PreferredMemory(backend.TRITONSERVER_MEMORY_CPU, 0),
         ).exec()
         if response.has_error():
@@ -40,25 +45,51 @@ class _Served(Runner):
 
 
 class TritonPythonModel:
-    """The class that Triton's Python backend loads. It decodes images, calls the bundle's model, and ranks classes."""
+    """The class that Triton's Python backend loads. It decodes images, calls the bundle's model, and decodes that."""
 
     def initialize(self, arguments: dict[str, str]) -> None:
         parameters = json.loads(arguments["model_config"])["parameters"]
-        manifest = Manifest.from_document(read_document(Path(arguments["model_repository"])))
-        self._runner = _Served(manifest, parameters["model"]["string_value"])
+        folder = Path(arguments["model_repository"])
+        bundle = Bundle(folder, Manifest.from_document(read_document(folder)))
+        self._runner = _Served(bundle.manifest, parameters["model"]["string_value"], read_examples(bundle))
+        self._runner.tokenizer = read_tokenizer(bundle)
         self._top = int(parameters["top"]["string_value"])
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
-        images = backend.get_input_tensor_by_name(request, "image").as_numpy()
+        images = [bytes(image) for image in backend.get_input_tensor_by_name(request, "image").as_numpy()]
         try:
-            results = self._score([bytes(image) for image in images])
+            results = self._finish(images, request) if self._runner.manifest.decoding else self._score(images)
         except SwinDeployError as error:
             code = backend.TritonError.INVALID_ARG if isinstance(error, InputError) else backend.TritonError.INTERNAL
             return backend.InferenceResponse(error=backend.TritonError(str(error), code))
         return backend.InferenceResponse([backend.Tensor(name, array) for name, array in results.items()])
+
+    def _finish(self, images: list[bytes], request: Any) -> Arrays:
+        """For each image, its row as JSON and, if the task makes a map, the file that `predict --save` would write."""
+        manifest = self._runner.manifest
+        keywords = {}
+        for name in task_options(manifest):
+            if (tensor := backend.get_input_tensor_by_name(request, name)) is not None:
+                keywords[name] = tensor.as_numpy().item()
+        finisher = Finisher(self._runner, manifest.preprocessing, ResultOptions.take(keywords))
+        task = finisher.task
+        rows = []
+        files = []
+        for finished in finisher.run((image, f"at index {index}") for index, image in enumerate(images)):
+            if finished.error:
+                raise InputError(f"Cannot score the image at index {finished.position}. {finished.error}")
+            rows.append(json.dumps(task.row(finished.result), allow_nan=False).encode())
+            if task.is_dense:
+                file = io.BytesIO()
+                task.write(finished.result, file)
+                files.append(file.getvalue())
+        results = {"result": np.array(rows, object)}
+        if task.is_dense:
+            results["file"] = np.array(files, object)
+        return results
 
     def _score(self, images: list[bytes]) -> Arrays:
         """A response has no place for an error row, so one image that cannot be scored fails its request."""

@@ -104,13 +104,14 @@ def _trainer_folder_error(folder: Path, checkpoints: list[Path]) -> InputError:
 
 def read(path: Path, copy: str | None) -> Contents:
     """Read a weights file or shard index. `copy` picks `ema` or `raw` weights."""
-    shards = [flatten(_open(path.parent / shard)) for shard in _shards(path)]
-    loaded = {key: tensor for shard in shards for key, tensor in shard.items()} if shards else _open(path)
+    shards = [flatten(open_weights(path.parent / shard)) for shard in _shards(path)]
+    loaded = {key: tensor for shard in shards for key, tensor in shard.items()} if shards else open_weights(path)
     tensors, guesses = choose_copy(loaded, copy)
     return Contents(tensors, loaded.get("config"), tuple(guesses), attributes_of(loaded.get("args")))
 
 
-def _open(path: Path) -> Mapping[str, Any]:
+def open_weights(path: Path) -> Mapping[str, Any]:
+    """A file's dicts and tensors, read without running any of its code."""
     try:
         loaded = load_file(path) if path.suffix.lower() == ".safetensors" else load_pickle(path)
     except Exception as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Activation, Pooling, Preprocessing, Size, Task
 
 
@@ -20,6 +21,8 @@ class Hints:
     - `pixels` holds single fields of the preprocessing, for a source that does not state all of it.
     - `inexact` describes a step of the source's image processor that ours cannot reproduce. `exact_in_range` says that
       a bundle with a range of sizes can.
+    - `sizes` is the range that a whole model's processor needs, and `reduce_labels` is as in `Decoding`.
+    - `only_geometry` says that the mean and the std in `preprocessing` are not known.
     - `guesses` lists what had to be guessed in reading the source.
     """
 
@@ -45,11 +48,14 @@ class Hints:
     pixels: dict[str, Any] | None = None
     inexact: str | None = None
     exact_in_range: bool | None = None
+    sizes: SizeRange | None = None
+    reduce_labels: bool | None = None
+    only_geometry: bool | None = None
     guesses: tuple[str, ...] | None = None
 
     def __or__(self, other: Hints) -> Hints:
         """Combine two sets of hints. Where both state a setting, `other` wins."""
         stated = {field.name: getattr(other, field.name) for field in fields(other)}
         stated["guesses"] = (*(self.guesses or ()), *(other.guesses or ()))
-        kept = replace(self, pixels=None, inexact=None) if other.preprocessing else self
+        kept = replace(self, pixels=None, inexact=None, only_geometry=None) if other.preprocessing else self
         return replace(kept, **{name: value for name, value in stated.items() if value is not None})

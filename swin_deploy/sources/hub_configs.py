@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.processors import processor_hints
@@ -14,6 +15,8 @@ from swin_deploy.sources.timm_config import timm_preprocessing as timm_preproces
 from swin_deploy.support.textfiles import read_text
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.spec import Activation, Size, Task
+
+T = TypeVar("T")
 
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
@@ -50,12 +53,17 @@ def folder_hints(folder: Path, layout: str) -> Hints:
 
 def folder_processor(folder: Path) -> Hints:
     """What the folder's image processor states, if it has one."""
+    return read_processor(folder, processor_hints) or Hints()
+
+
+def read_processor(folder: Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
+    """Parse the config of the folder's image processor, if it has one."""
     file = _processor_file(folder)
     if not file.is_file():
-        return Hints()
+        return None
     if file.name == PROCESSOR:
-        return read_text(file, lambda text: processor_hints(json.loads(text)["image_processor"]))
-    return read_text(file, lambda text: processor_hints(json.loads(text)))
+        return read_text(file, lambda text: parse(json.loads(text)["image_processor"]))
+    return read_text(file, lambda text: parse(json.loads(text)))
 
 
 def _processor_file(folder: Path) -> Path:

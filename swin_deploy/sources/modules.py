@@ -18,16 +18,22 @@ from swin_deploy.errors import InputError, first_line, require
 from swin_deploy.sources import adapters, files
 from swin_deploy.sources.functions import call_function, names_function
 from swin_deploy.sources.hints import Hints
-from swin_deploy.sources.hub_configs import folder_processor, task_of
+from swin_deploy.sources.hub import Repository
+from swin_deploy.sources.hub_configs import read_processor
 from swin_deploy.sources.labels import read_labels
 from swin_deploy.sources.preprocessing import PIXEL_SETTINGS, overridden
 from swin_deploy.sources.timm_config import timm_preprocessing
+from swin_deploy.sources.tokenizers import TOKENIZER_FILES, takes_prompt
+from swin_deploy.sources.upscalers import load_upscaler
+from swin_deploy.sources.whole_hints import configs_of, whole_hints
+from swin_deploy.sources.whole_processors import hints_of, is_processor, open_processor
+from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import read_text
 from swin_deploy.values.checkpoint import SourceKind
 from swin_deploy.values.guesses import Guess
-from swin_deploy.values.loaded_module import LoadedModule
-from swin_deploy.values.options import Overrides, flag, parse_size
-from swin_deploy.values.spec import INPUT_NAME, Arrays, Preprocessing
+from swin_deploy.values.loaded_module import LoadedModule, Normalisation, Processor
+from swin_deploy.values.options import Overrides, flag
+from swin_deploy.values.spec import INPUT_NAME, SPATIAL_TASKS, Arrays, Preprocessing, Task
 
 _OWN_CODE = "Build the model in a function, and name that with --model file.py:function."
 _DERIVED_BUFFERS = ("relative_position_index", "relative_coords_table", "attn_mask", "num_batches_tracked")
@@ -44,11 +50,22 @@ class _Found:
     transform: Callable[[Any], Any] | None = None
     revision: str | None = None
     left_out: tuple[str, ...] = ()
+    processor: Processor | None = None
+    folder: Path | None = None
+    channels: int | None = None
 
 
-def load_module(source: object, overrides: Overrides, run_code: bool = False, ranged: bool = False) -> LoadedModule:
-    """Only with `run_code` may the source name a function. `ranged` says that the export is for a range of sizes."""
-    if unused := sorted(overrides.model_fields_set - PIXEL_SETTINGS - {"revision", "labels", "task"}):
+def load_module(
+    source: object, overrides: Overrides, run_code: bool = False, ranged: bool = False, transform: object = None
+) -> LoadedModule:
+    """Only with `run_code` may the source name a function. `ranged` says that the export is for a range of sizes.
+
+    `transform` is one that the caller gave, which wins over one that their function returns.
+    """
+    used = {*PIXEL_SETTINGS, "revision", "labels", "task"}
+    if _is_upscalers_file(source, overrides):
+        used.add("weights")
+    if unused := sorted(overrides.model_fields_set - used):
         raise InputError(
             f"{flag(unused[0])} has no effect with --outputs model, which takes that setting from the model's code. "
             "Remove it."
@@ -57,17 +74,26 @@ def load_module(source: object, overrides: Overrides, run_code: bool = False, ra
     if overrides.revision and found.kind != "hub":
         raise InputError("--revision applies only to a hub name, and this model is not one. Remove it.")
     module = _unwrapped(found.module)
-    hints = _module_hints(module) | found.hints
+    transform = transform if callable(transform) else found.transform
+    hints = whole_hints(module, Path(found.name).name, overrides) | found.hints
+    if is_processor(transform):
+        hints |= hints_of(transform)
+    task = overrides.task or hints.task or "single-label"
     guesses = list(hints.guesses or ())
-    if not hints.preprocessing:
-        guesses.append(Guess("images are squashed, with ImageNet's mean and std (--resize, --mean, --std)", "pixels"))
-    elif hints.inexact and not (overrides.resize or (ranged and hints.exact_in_range)):
-        guesses.append(Guess(f"our resize stands in for the processor, which {hints.inexact} (--resize)", "pixels"))
     merged = adapters.merged_module(module)
-    channels = _channels(merged, overrides)
-    stated = hints.preprocessing or Preprocessing("squash", interpolation="bilinear")
+    channels = found.channels or _channels(merged, overrides)
+    stated, normalisation = _stated_pixels(module, hints, task)
     preprocessing = overridden(stated, channels, overrides, guesses)
-    labels = read_labels(overrides.labels) if isinstance(overrides.labels, Path) else overrides.labels
+    if task == "image" and not preprocessing.keeps_every_pixel:
+        if overrides.task:
+            raise InputError("--task image never resizes, but runs in tiles. Remove --resize and --crop-fraction.")
+        log.warning("The task image never resizes, so with --resize or --crop-fraction the bundle gives only tensors.")
+        task = "single-label"
+    if not overrides.resize and not overrides.crop_fraction:
+        guesses += _guesses_of_resize(hints, preprocessing, ranged)
+    processor = found.processor
+    if processor:
+        processor = replace(processor, preprocessing=overridden(processor.preprocessing, channels, Overrides(), []))
     return LoadedModule(
         name=found.name,
         kind=found.kind,
@@ -76,13 +102,59 @@ def load_module(source: object, overrides: Overrides, run_code: bool = False, ra
         size=hints.size or (224, 224),
         channels=channels,
         preprocessing=preprocessing,
-        labels=labels or hints.labels or (),
-        task=overrides.task or hints.task or "single-label",
+        labels=_labels(overrides, hints),
+        task=task,
         guesses=tuple(guesses),
         left_out=found.left_out,
         revision=found.revision,
-        transform=found.transform,
+        transform=transform,
+        sizes=None if overrides.resize or overrides.crop_fraction else hints.sizes,
+        normalisation=normalisation,
+        processor=processor,
+        folder=found.folder,
+        reduce_labels=bool(hints.reduce_labels),
     )
+
+
+def _stated_pixels(module: nn.Module, hints: Hints, task: Task) -> tuple[Preprocessing, Normalisation]:
+    """A timm backbone states a classifier's crop, which would cut off part of a mask or a picture."""
+    config: Any = next(filter(None, (getattr(part, "pretrained_cfg", None) for part in module.modules())), {})
+    of_backbone = timm_preprocessing(dict(config))
+    stated = hints.preprocessing or of_backbone or Preprocessing("squash", interpolation="bilinear")
+    if task in SPATIAL_TASKS and not hints.preprocessing:
+        stated = replace(stated, resize="squash", interpolation="bilinear")
+    if task == "image" and not stated.keeps_every_pixel:
+        stated = replace(stated, resize="reflect", shortest_edge=None, longest_edge=None)
+    if hints.preprocessing and not hints.only_geometry:
+        return stated, "stated"
+    return stated, "backbone" if of_backbone else "unknown"
+
+
+def _guesses_of_resize(hints: Hints, settings: Preprocessing, ranged: bool) -> list[Guess]:
+    if settings.keeps_every_pixel:
+        return []
+    if ranged and not settings.shortest_edge and not settings.longest_edge:
+        return [Guess("each image keeps its own size, as far as the range allows (--shortest-edge)", "pixels")]
+    if hints.inexact:
+        return [Guess(f"our resize stands in for the processor, which {hints.inexact} (--resize)", "pixels")]
+    if not hints.preprocessing and not ranged and settings.resize == "squash":
+        return [Guess("images are squashed to the input size (--resize)", "pixels")]
+    return []
+
+
+def _labels(overrides: Overrides, hints: Hints) -> tuple[str, ...]:
+    given = read_labels(overrides.labels) if isinstance(overrides.labels, Path) else overrides.labels
+    if given and hints.labels and hints.task in SPATIAL_TASKS and len(given) != len(hints.labels):
+        raise InputError(f"There are {len(given)} labels, and the model has {len(hints.labels)} classes.")
+    return given or hints.labels or ()
+
+
+def _is_upscalers_file(source: object, overrides: Overrides) -> bool:
+    """A file of weights, with no transformers config to say what it is."""
+    if overrides.task != "image" or not isinstance(source, (str, os.PathLike)):
+        return False
+    path = Path(source).expanduser()
+    return path.is_file() and not (path.name in files.STANDARD_NAMES and path.with_name("config.json").is_file())
 
 
 def _find(source: object, overrides: Overrides, run_code: bool) -> _Found:
@@ -91,16 +163,27 @@ def _find(source: object, overrides: Overrides, run_code: bool) -> _Found:
     if not isinstance(source, (str, os.PathLike)):
         raise InputError(f"A {type(source).__name__} is not a model. Give a path, hub name or nn.Module.")
     name = os.fspath(source)
+    path = os.path.expanduser(name)
     if run_code and names_function(name):
         module, transform = call_function(name)
         return _Found(Path(name).name, "function", module, transform=transform)
+    if _is_upscalers_file(source, overrides):
+        module, hints, channels = load_upscaler(Path(path), overrides.weights)
+        return _Found(os.path.abspath(path), "path", module, hints, channels=channels)
+
     guesses: list[str] = []
     weights = files.locate(name, overrides.revision, guesses)
+    folder = weights.parent
     module, left_out = _pretrained(weights)
-    hints = Hints(guesses=tuple(guesses)) | folder_processor(weights.parent)
-    if os.path.exists(path := os.path.expanduser(name)):
-        return _Found(os.path.abspath(path), "path", module, hints, left_out=left_out)
-    return _Found(name, "hub", module, hints, revision=weights.parent.name, left_out=left_out)
+    of_processor, processor = read_processor(folder, open_processor) or (Hints(), None)
+    is_local = os.path.exists(path)
+    if not is_local and takes_prompt(module):
+        repository = Repository(name, folder.name)
+        for file in TOKENIZER_FILES:
+            repository.fetch_rare(file, guesses)
+    found = _Found(name, "hub", module, Hints(guesses=tuple(guesses)) | of_processor, revision=folder.name)
+    found = replace(found, left_out=left_out, processor=processor, folder=folder)
+    return replace(found, name=os.path.abspath(path), kind="path", revision=None) if is_local else found
 
 
 def weight_hashes(module: nn.Module) -> tuple[str, str]:
@@ -160,7 +243,10 @@ def _pretrained(weights: Path) -> tuple[nn.Module, tuple[str, ...]]:
     transformers = require("transformers", "Loading a whole model")
     folder = weights.parent
     if weights.name not in files.STANDARD_NAMES or not (folder / "config.json").is_file():
-        raise InputError(f"{weights.name} holds tensors, and no forward pass that transformers knows. {_OWN_CODE}")
+        raise InputError(
+            f"{weights.name} holds tensors, and no forward pass that transformers knows. {_OWN_CODE} "
+            "For an upscaler's file, add --task image."
+        )
     config = read_text(folder / "config.json", lambda text: dict(json.loads(text)))
     default = "AutoModelForImageClassification" if "architecture" in config else "AutoModel"
     wanted = str((config.get("architectures") or [default])[0])
@@ -192,30 +278,10 @@ def _attention_settings(value: Any, selected: bool = False) -> Iterator[str]:
         yield str(value)
 
 
-def _configs(module: nn.Module) -> Iterator[Any]:
-    return (part.config for part in module.modules() if hasattr(getattr(part, "config", None), "to_dict"))
-
-
-def _module_hints(module: nn.Module) -> Hints:
-    """The size and preprocessing of the first part that states them, and the labels of a transformers classifier."""
-    sizes = [getattr(config, "image_size", None) for config in _configs(module)]
-    sizes += [getattr(part, "img_size", None) for part in module.modules()]
-    stated: Any = next(filter(None, (getattr(part, "pretrained_cfg", None) for part in module.modules())), {})
-    hints = Hints(size=next(map(parse_size, filter(None, sizes)), None), preprocessing=timm_preprocessing(dict(stated)))
-    config: Any = getattr(module, "config", None)
-    if getattr(config, "model_type", None) == "swin2sr":  # It subtracts a mean by itself.
-        hints |= Hints(preprocessing=Preprocessing("squash", mean=(0.0,), std=(1.0,)))
-    if type(module).__name__.endswith("ForImageClassification") and getattr(config, "id2label", None):
-        hints |= Hints(
-            labels=tuple(name for _, name in sorted(config.id2label.items())), task=task_of(config.to_dict())
-        )
-    return hints
-
-
 def _channels(module: nn.Module, overrides: Overrides) -> int:
     """As many as --mean has, or as the thinnest convolution takes."""
     if overrides.mean and len(overrides.mean) > 1:
         return len(overrides.mean)
-    stated = (getattr(config, "num_channels", None) for config in _configs(module))
+    stated = (getattr(config, "num_channels", None) for config in configs_of(module))
     first = (part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d))
     return next(filter(None, stated), None) or min(first, default=3)

@@ -49,8 +49,8 @@ class _Resize:
 
 def processor_hints(config: dict[str, Any]) -> Hints:
     """Read an image processor's config. Its size wins over the model's config, which fine-tuning does not update."""
-    name = setting(config, "image_processor_type", str) or setting(config, "feature_extractor_type", str, "")
-    family = re.sub("(ImageProcessor|FeatureExtractor).*", "", name)
+    name = _class_name(config)
+    family = family_of(config)
     resize = _resize(config, family)
     edges = _edges(config, family) if resize.mode == "fit" else {}
     unsupported = [key for key in _unsupported_steps(config) if key not in edges]
@@ -79,6 +79,14 @@ def processor_hints(config: dict[str, Any]) -> Hints:
         exact_in_range=bool(edges.get("shortest_edge")) and not unsupported,
         guesses=tuple(Guess(text, "pixels") for text in guesses),
     )
+
+
+def family_of(config: dict[str, Any]) -> str:
+    return re.sub("(ImageProcessor|FeatureExtractor).*", "", _class_name(config))
+
+
+def _class_name(config: dict[str, Any]) -> str:
+    return setting(config, "image_processor_type", str) or setting(config, "feature_extractor_type", str, "")
 
 
 def _unsupported_steps(config: dict[str, Any]) -> list[str]:

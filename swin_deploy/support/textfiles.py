@@ -18,11 +18,11 @@ T = TypeVar("T")
 MAX_TEXT_BYTES = 32 * 2**20
 
 
-def read_text(path: Path, parse: Callable[[str], T]) -> T:
+def read_text(path: Path, parse: Callable[[str], T], most_bytes: int = MAX_TEXT_BYTES) -> T:
     """Parse a UTF-8 file. Whatever goes wrong becomes an error that names the file."""
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is larger than {MAX_TEXT_BYTES >> 20} MiB. Check the path.")
+        if path.stat().st_size > most_bytes:
+            raise InputError(f"{path} is larger than {most_bytes >> 20} MiB. Check the path.")
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error

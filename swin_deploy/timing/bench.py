@@ -20,6 +20,7 @@ from swin_deploy.timing.eager import EagerContender
 from swin_deploy.timing.footprint import measure_footprint
 from swin_deploy.timing.hardware import describe_cpu, usable_cores
 from swin_deploy.timing.interleave import NOISY_SPREAD, Timed, Timings, interleave
+from swin_deploy.timing.profile import KindTime, profile
 from swin_deploy.values.spec import Size
 
 EAGER = "eager PyTorch"
@@ -32,7 +33,7 @@ class Settings:
     """What to time, and for how long.
 
     With no `batches` or no `size`, each bundle runs at its own. With no `threads`, all cores are used.
-    `max_regression` is in percent.
+    `max_regression` is in percent. `model` is where the first bundle's source is now, if it has moved.
     """
 
     batches: Sequence[int] = ()
@@ -43,6 +44,8 @@ class Settings:
     seconds: float = 3.0
     max_regression: float = 10.0
     size: Size | None = None
+    profile: bool = False
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Row:
 
     Latencies are in milliseconds, and the two for the GPU come from CUDA events. `path` describes how the contender
     ran, such as "ONNX Runtime CPU". `spread` says how much its rounds differ: see `Timings.spread`.
+    `profile` has the time of each kind of node, if that was asked for.
     """
 
     name: str
@@ -69,6 +73,7 @@ class Row:
     load_seconds: float | None
     peak_memory_mb: float | None
     size: Size | None = None
+    profile: list[KindTime] | None = None
 
 
 @dataclass
@@ -94,6 +99,8 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
     sizes = {name: bundle.manifest.signature.at(settings.size).size for name, bundle in named.items()}
     sizes[EAGER] = sizes[str(bundles[0].path)]
     on_gpu = any((settings.provider or default_provider(bundle)) != "cpu" for bundle in named.values())
+    if settings.profile and on_gpu:
+        raise InputError("--profile times the nodes on the CPU. Add --provider cpu, or leave it out.")
     gpu = find_gpu() if on_gpu else None
     benchmark = Benchmark(describe_cpu() | {"gpu": gpu[0] if gpu else None})
 
@@ -104,7 +111,7 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
             runners = {name: stack.enter_context(open_runner(bundle, **options)) for name, bundle in named.items()}
             if settings.eager and not benchmark.results:
                 try:
-                    eager = EagerContender(bundles[0], on_gpu, settings.size)
+                    eager = EagerContender(bundles[0], on_gpu, settings.size, settings.model)
                 except SwinDeployError as error:
                     benchmark.warnings.append(f"Eager PyTorch was not timed: {first_line(error)}.")
             if eager:
@@ -127,6 +134,9 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
                     else:
                         footprint = measure_footprint(named[name].path, batch, settings.size, **options)
                         row = _row(name, runners[name].path, batch, threads, timings, footprint)
+                        if settings.profile:
+                            images = _images(named[name], batch, settings.size).graph_input
+                            row = replace(row, profile=profile(named[name], images, threads, settings.kernels))
                     benchmark.results.append(replace(row, size=sizes[name]))
                 timings.pop(EAGER, None)
                 _warn_of_noise(benchmark, timings, batch, threads)

@@ -12,8 +12,8 @@ from swin_deploy.values.spec import Array, Size
 class EagerContender:
     """The eager model in FP32, on the GPU if the bundles are. Like them, it starts from and ends with host arrays."""
 
-    def __init__(self, bundle: Bundle, on_gpu: bool, size: Size | None = None) -> None:
-        model = reopened(bundle)
+    def __init__(self, bundle: Bundle, on_gpu: bool, size: Size | None = None, source: str | None = None) -> None:
+        model = reopened(bundle, source)
         import torch
 
         if on_gpu and not torch.cuda.is_available():

@@ -12,12 +12,14 @@ from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.geometry.dynamic import guarded_size
 from swin_deploy.exporters.graph import declare, normalised_image
+from swin_deploy.fusion import Fusion, fuse
+from swin_deploy.images.inputs import as_bytes
 from swin_deploy.model.placeholders import placeholders
 from swin_deploy.tracing.dependence import Dependence, ancestors
 from swin_deploy.tracing.guards import Guard, guarded
 from swin_deploy.tracing.trace import Trace, untraceable
 from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import INPUT_NAME, Preprocessing
+from swin_deploy.values.spec import INPUT_NAME, Arrays, Preprocessing
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,19 @@ class Framed:
     """The graph of a module's surroundings. After the signature's outputs come the scores of its `selections`.
 
     ragged: the outputs whose shape depends on the image's content.
+    feeds: an example of each input, and of each placeholder's result by its value's name.
     """
 
     model: ir.Model
     signature: Signature
     selections: tuple[str, ...]
     ragged: tuple[str, ...]
+    feeds: Arrays
+
+    def with_parts_found(self) -> Fusion:
+        """This edits `model`."""
+        one_shape = self.signature.batch.fixed and not self.signature.sizes
+        return fuse(self.model, self.feeds, Dependence(self.model.graph).ragged, one_shape)
 
 
 def input_name(part: str) -> str:
@@ -79,7 +88,12 @@ def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, le
         node.replace_input_with(0, _named(graph, node.inputs[0], input_name(name), traced=False))
     graph.sort()
     RemoveUnusedNodesPass()(traced.model)
-    return Framed(traced.model, signature, tuple(selections), ragged)
+    feeds = {str(node.outputs[0].name): traced.results[name] for name, node in placeholders(graph).items()}
+    feeds |= traced.examples
+    if signature.input_type == "uint8":
+        planes = traced.examples[INPUT_NAME].transpose(0, 2, 3, 1)
+        feeds[INPUT_NAME] = as_bytes(255 * (planes * preprocessing.std + preprocessing.mean))
+    return Framed(traced.model, signature, tuple(selections), ragged, feeds)
 
 
 def _guards(traced: Trace, values: list[ir.Value], dependence: Dependence, signature: Signature) -> list[Guard]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import onnx_ir as ir
 from torch import Tensor
 
 from swin_deploy.eager.module import ForwardPass, SubmoduleCall, intercept
+from swin_deploy.fusion import Fusion
 from swin_deploy.model.model import ComputePart, Surroundings
 from swin_deploy.parts.base import Part
 from swin_deploy.parts.sites import Site, as_map, first_tensor, grid_of
@@ -21,19 +24,34 @@ class _LastPartDone(BaseException):
 
 
 class TracedSurroundings(Surroundings):
-    """A module and the trace of it. One that was loaded only to check a bundle has no trace."""
+    """A module and the trace of it. One that was loaded only to check a bundle has no trace.
+
+    `find_parts` finds the parts in the trace. It is called only when they are needed.
+    """
 
     traced = True
 
     def __init__(
-        self, forward: ForwardPass, parts: dict[str, Part], sites: dict[str, Site], traced: ir.Model | None
+        self,
+        forward: ForwardPass,
+        parts: dict[str, Part],
+        sites: dict[str, Site],
+        traced: ir.Model | None,
+        find_parts: Callable[[], Fusion] | None = None,
     ) -> None:
         self._forward = forward
         self._parts = parts
         self._sites = sites
         self._traced = traced
+        self._find_parts = find_parts
+
+    @cached_property
+    def fusion(self) -> Fusion | None:
+        return self._find_parts() if self._find_parts else None
 
     def graph(self) -> ir.Model:
+        if self.fusion:
+            return self.fusion.model.clone()
         assert self._traced, "this module was not traced"
         return self._traced.clone()
 

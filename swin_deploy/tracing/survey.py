@@ -22,8 +22,16 @@ from swin_deploy.tracing.behaviour import first_difference
 from swin_deploy.tracing.trial_images import TrialImages
 from swin_deploy.tracing.trial_sizes import trial_sizes
 from swin_deploy.values.signature import Port, Signature
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.values.spec import Array, Arrays, Size
 from swin_deploy.values.whole_model import FoundPart
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One image as the model takes it, and the model's outputs for it. Neither has a batch axis."""
+
+    pixel_values: Array
+    outputs: Arrays
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ class Survey:
     found: tuple[FoundPart, ...]
     signature: Signature
     has_attention: bool
+    trial: Trial
 
 
 @dataclass(frozen=True)
@@ -74,7 +83,9 @@ def survey(forward: ForwardPass, images: TrialImages) -> Survey:
     ]
     sites = {name: match.site for name, match in matcher.matches.items()}
     has_attention = any(kind.has_attention for kind in matcher.kinds.values())
-    return Survey(matcher.parts, sites, tuple(found), _with_outputs(signature, runs), has_attention)
+    signature = _with_outputs(signature, runs)
+    outputs = signature.of_image({name: output.numpy().copy() for name, output in runs[0].outputs.items()}, 0)
+    return Survey(matcher.parts, sites, tuple(found), signature, has_attention, Trial(first_batch[0], outputs))
 
 
 class _Matcher:

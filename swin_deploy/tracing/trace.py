@@ -42,12 +42,15 @@ class Trace:
 
     inputs: what the exporter calls the image and each other input. It drops one that nothing reads.
     Its outputs are the model's, then the scores of each of the `selections`, and then the values of the `escapes`.
+    examples: the inputs that it was traced with, by the user's names. `results` has what each part gave for them.
     """
 
     model: ir.Model
     inputs: list[str]
     selections: list[str]
     escapes: list[tuple[Escape, Array]]
+    examples: Arrays
+    results: Arrays
 
 
 def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset: int) -> Trace:
@@ -81,7 +84,8 @@ def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset
     except Exception as error:
         raise untraceable("", f"the exporter wrote a faulty graph: {first_line(error)}") from error
     escapes = [(escape, escape.value.numpy().copy()) for escape in root.watcher.escapes]
-    return Trace(model, _input_names(len(inputs)), list(root.watcher.scores), escapes)
+    examples = {name: tensor.numpy() for name, tensor in forward.inputs(pixel_values).items()}
+    return Trace(model, _input_names(len(inputs)), list(root.watcher.scores), escapes, examples, results)
 
 
 def untraceable(path: str, cause: str) -> InputError:

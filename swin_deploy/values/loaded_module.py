@@ -4,10 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 from swin_deploy.values.checkpoint import SourceKind
+from swin_deploy.values.decoding import Decoding
+from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Arrays, Preprocessing, Size, Task
+
+# Where a mean and a standard deviation come from: a processor or a flag, a backbone's config, or nowhere.
+Normalisation = Literal["stated", "backbone", "unknown"]
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A folder's own image processor, and the settings with which we mean to reproduce it.
+
+    inexact: what it does that those settings do not.
+    """
+
+    name: str
+    call: Callable[[Any], Any] = field(repr=False)
+    preprocessing: Preprocessing
+    inexact: str | None = None
 
 
 @dataclass(frozen=True)
@@ -18,6 +37,9 @@ class LoadedModule:
     module: the one to trace. It is the same object, or a copy with its adapters merged.
     left_out: the checkpoint's tensors that the module has no place for.
     examples: its inputs besides the image. `constants` are its arguments that are not tensors.
+    sizes: the range that its processor's images need, if they keep their own shapes.
+    folder: the one that its files are in.
+    tokenizer: the JSON of the one that reads its `prompt`. `needs_prompt` and `reduce_labels` are as in `Decoding`.
     """
 
     name: str
@@ -35,3 +57,12 @@ class LoadedModule:
     transform: Callable[[Any], Any] | None = field(default=None, repr=False)
     examples: Arrays = field(default_factory=dict, repr=False)
     constants: dict[str, Any] = field(default_factory=dict)
+    sizes: SizeRange | None = None
+    normalisation: Normalisation = "stated"
+    processor: Processor | None = None
+    folder: Path | None = None
+    tokenizer: str | None = field(default=None, repr=False)
+    prompt: str | None = None
+    needs_prompt: bool = False
+    reduce_labels: bool = False
+    decoding: Decoding | None = None

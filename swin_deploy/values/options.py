@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from swin_deploy.errors import InputError
+from swin_deploy.values.decoding import OutputScale
 from swin_deploy.values.dialects import DIALECTS
 from swin_deploy.values.recipes import PROVIDER_ROUTES, Backend, Lowering, Precision
 from swin_deploy.values.sizes import SizeRange
@@ -145,6 +146,14 @@ def parse_input_names(value: Any) -> tuple[str, ...]:
     return names
 
 
+def parse_output_names(value: Any) -> tuple[str, ...]:
+    """Read `"logits,pred_boxes"` or a list of names."""
+    names = tuple(dict.fromkeys(_parts(value, ",")))
+    if not names or "" in names:
+        raise ValueError("give the outputs' names with commas")
+    return names
+
+
 def _examples(value: Any) -> Path | dict[str, Any]:
     if isinstance(value, (str, os.PathLike)):
         return Path(value)
@@ -163,6 +172,7 @@ _Listed = BeforeValidator(lambda value: _parts(value, ","))
 _Size = Annotated[Size, BeforeValidator(parse_size)]
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 _Positive = Annotated[float, Field(gt=0)]
+_Percent = Annotated[float, Field(ge=0, le=100)]
 _Self = TypeVar("_Self", bound="Options")
 
 
@@ -215,7 +225,11 @@ class Overrides(Options):
     unused: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], _Listed] | None = _option(
         "NAMES", "Modules or tensors that inference does not use, with commas; * matches anything."
     )
-    task: Task | None = _option(None, "What the logits mean. Default: the config's problem_type.")
+    task: Task | None = _option(
+        "TASK",
+        "What the outputs mean: single-label, multi-label or regression for a classifier; segmentation, instances, "
+        "detection, depth, matte or image for a whole model. Default: what the model's config or class says.",
+    )
     window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = _option(
         "N[,N...]", "Side of the attention window: one number, or one for each stage."
     )
@@ -229,7 +243,9 @@ class Overrides(Options):
     norm_eps: _Positive | None = _option("NUMBER", "Epsilon of every LayerNorm.")
     activation: Activation | None = _option(None, "Activation function of each block's MLP.")
     labels: Path | tuple[str, ...] | None = _option("FILE", "UTF-8 file of class names: one on each line, or JSON.")
-    resize: ResizeMode | None = _option(None, "How an image is brought to the input size.")
+    resize: ResizeMode | None = _option(
+        "RULE", f"How an image is brought to the input size: {', '.join(get_args(ResizeMode))}."
+    )
     crop_fraction: Annotated[float, Field(ge=0.1, le=1)] | None = _option(
         "FRACTION", "The share of the resized image's side that the centre crop keeps, such as 0.875."
     )
@@ -267,6 +283,23 @@ class GraphOptions(Options):
         "NAMES",
         "With --outputs model: the example inputs whose first axis has one row for each image, with commas, or none. "
         "Default: export guesses, and lists its guess.",
+    )
+    keep: Annotated[tuple[str, ...], BeforeValidator(parse_output_names)] | None = _option(
+        "NAMES",
+        "With --outputs model: the outputs to keep, with commas; * matches anything. What only "
+        "the others need is pruned.",
+    )
+    output_scale: OutputScale | None = _option(
+        None,
+        "The numbers of a matte, a one-class mask or a picture: from 0 to 1, logits, or normalised as the input is. "
+        "Default: export guesses, and lists its guess.",
+    )
+    prompt: str | None = _option("TEXT", "For a model that finds what a text names: the bundle's default prompt.")
+    prompt_length: Annotated[int, Field(ge=4, le=4096)] | None = _option(
+        "TOKENS", "The longest prompt that the bundle takes. Default: 32, or the length of --prompt if that is more."
+    )
+    tokenizer: Path | None = _option(
+        "PATH", "The tokenizer's folder or tokenizer.json, if the model's folder has none."
     )
     mixes_images: bool = _option(
         None,
@@ -321,12 +354,23 @@ class Limits(Options):
         "Fail if the outputs' signal-to-noise ratio (SQNR) against PyTorch is below this. "
         "Default: the precision's own limit.",
     )
-    min_agreement: Annotated[float, Field(ge=0, le=100)] | None = _option(
-        "PERCENT", "Fail if fewer of the images get the same top-1 class as in PyTorch."
+    min_agreement: _Percent | None = _option(
+        "PERCENT", "Fail if fewer of the top-1 classes, pixels or boxes are the same as in PyTorch."
     )
-    min_accuracy: Annotated[float, Field(ge=0, le=100)] | None = _option(
-        "PERCENT", "Fail if the accuracy is below this. The images must be in one folder for each class."
+    min_accuracy: _Percent | None = _option(
+        "PERCENT",
+        "Fail if the accuracy is below this, on images in one folder for each class. With verify's --truth, it is the "
+        "mIoU or the AP.",
     )
+    min_psnr: float | None = _option("DB", "Fail if pictures have a lower PSNR against PyTorch's. Default: 40.")
+    max_error: _Percent | None = _option(
+        "PERCENT", "Fail if depth or alpha differs more from PyTorch's. Default: 3 for depth and 1 for a matte."
+    )
+
+    @property
+    def of_task(self) -> dict[str, float]:
+        """The limits in a task's own units that were given, by their keywords."""
+        return self.model_dump(include={"min_agreement", "min_psnr", "max_error"}, exclude_none=True)
 
     def check_images(self, given: bool, images_flag: str) -> None:
         """Refuse a limit that needs the user's images, if none were `given` with `images_flag`."""
@@ -352,6 +396,21 @@ class Depth(Options):
 
     def applied(self, settings: Preprocessing) -> Preprocessing:
         return replace(settings, full_scale=self.full_scale or settings.full_scale)
+
+
+class ResultOptions(Options):
+    """How images become masks, boxes and pictures."""
+
+    tile: bool = _option(
+        None, "Run a large image in overlapping tiles at its own resolution. An upscaler always does.", default=False
+    )
+    overlap: Annotated[int, Field(ge=0)] | None = _option(
+        "PIXELS", "How far tiles overlap. Default: 32, but from an eighth to a quarter of the tile."
+    )
+    threshold: Annotated[float, Field(ge=0, le=1)] | None = _option(
+        "SCORE", "The least score of a detection that is kept. Default: 0.5, or 0.25 with a prompt."
+    )
+    prompt: str | None = _option("TEXT", "What to find, with a full stop after each phrase, such as 'a cat. a dog.'")
 
 
 class ExportLimits(Limits):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -19,6 +20,7 @@ class PlannedPart:
     arithmetic: the narrowest that the part uses. `layers` has that of each of its linear layers.
     results: the names in the graph of each step's result.
     input: the name of its input, or None where that is simply the image or the result of the part before.
+    in_trace: it is a fused part of the traced graph, and no submodule that was replaced.
     """
 
     name: str
@@ -27,6 +29,7 @@ class PlannedPart:
     layers: LayerPlan
     results: tuple[str, ...]
     input: str | None = None
+    in_trace: bool = False
 
 
 def narrowest(layers: LayerPlan) -> Arithmetic:
@@ -36,3 +39,14 @@ def narrowest(layers: LayerPlan) -> Arithmetic:
 
 def layer_plan(parts: Iterable[PlannedPart]) -> LayerPlan:
     return {name: arithmetic for part in parts for name, arithmetic in part.layers.items()}
+
+
+def plan_summary(parts: Iterable[PlannedPart]) -> list[str]:
+    """For each kind of part, how many have each arithmetic, such as "convolution: 9 in int8, 2 in fp16"."""
+    counts: dict[str, Counter[Arithmetic]] = defaultdict(Counter)
+    for part in parts:
+        counts[part.kind][part.arithmetic] += 1
+    return [
+        f"{kind}: " + ", ".join(f"{own[each]} in {each}" for each in get_args(Arithmetic) if own[each])
+        for kind, own in counts.items()
+    ]

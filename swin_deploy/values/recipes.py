@@ -81,6 +81,11 @@ class Recipe:
         return self.int8 == "calibrated"
 
     @property
+    def takes_ranges(self) -> bool:
+        """Whether it can take a range of sizes. TensorRT fuses no FP32 attention."""
+        return self.half or not self.has_engine
+
+    @property
     def has_engine(self) -> bool:
         return "engine" in self.paths
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -23,17 +24,23 @@ Check = Literal[
     "batch",
     "extremes",
     "unordered",
+    "task",
+    "truth",
 ]
 
 
 @dataclass(frozen=True)
 class ImageResult:
-    """One image's SQNR in its worst output and, for a classifier, its top class on each side."""
+    """One image's SQNR in its worst output and, for a classifier, its top class on each side.
+
+    In a check of a task, `measures` has the image's own figures.
+    """
 
     name: str
     sqnr: float
     reference_class: int | None = None
     bundle_class: int | None = None
+    measures: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,8 @@ class StageResult:
     `name` and `detail` are for people. Programs tell stages apart by `check` and `path`.
     A block check has each block's worst window in `outputs`, and those that failed in `faulty`.
     `variation_sqnr` is the least SQNR of what varies between images in any output.
+    `measures` has the bundle's figures in its task's units: against the reference in a `task` check, and against the
+    truth in a `truth` check. There, `reference_measures` has the reference's own.
     """
 
     name: str
@@ -76,6 +85,13 @@ class StageResult:
     path: Route | None = None
     faulty: tuple[str, ...] = ()
     variation_sqnr: float | None = None
+    measures: dict[str, float] = field(default_factory=dict)
+    reference_measures: dict[str, float] = field(default_factory=dict)
+
+
+def pixels_passed(stages: Iterable[StageResult]) -> bool:
+    """Whether our preprocessing was shown to equal the user's own, or their processor's."""
+    return any(stage.check == "pixels" and stage.status == "passed" for stage in stages)
 
 
 @dataclass(frozen=True)

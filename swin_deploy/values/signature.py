@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -110,6 +110,23 @@ class Signature:
         return {
             name: outputs[name][:count] if self.port(name).batched else outputs[name][None] for name in self.outputs
         }
+
+    def of_image(self, outputs: Arrays, row: int) -> Arrays:
+        """The outputs for one image of a batch, with no batch axis."""
+        return {name: output[row] if self.port(name).batched else output for name, output in outputs.items()}
+
+    def check_related(self, given: Collection[str]) -> None:
+        """Refuse only some of the inputs that share their first length, as a prompt's tokens and their mask do."""
+        for name in given:
+            if name not in self.inputs or self.inputs[name].shape[:1] in ((), (1,)):
+                continue
+            length = self.inputs[name].shape[:1]
+            missing = [other for other, port in self.inputs.items() if port.shape[:1] == length and other not in given]
+            if missing:
+                raise InputError(
+                    f"{name} was given without {', '.join(missing)}, so the model would get the stored example for "
+                    "that. Give them together."
+                )
 
     def port(self, name: str) -> Port:
         """Any input or output."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from numpy.typing import NDArray
 
@@ -12,10 +12,14 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 Size = tuple[int, int]
 Activation = Literal["gelu", "gelu-tanh", "relu", "silu"]
-ResizeMode = Literal["squash", "crop", "fit", "squash-crop", "border"]
+ResizeMode = Literal["squash", "crop", "fit", "squash-crop", "border", "edges", "thumbnail", "mirror", "reflect"]
 CropOffset = Literal["round", "floor"]
 Pooling = Literal["average", "max"]
-Task = Literal["single-label", "multi-label", "regression"]
+ClassTask = Literal["single-label", "multi-label", "regression"]
+# The tasks whose results lie in the image's own pixels.
+SpatialTask = Literal["segmentation", "instances", "detection", "depth", "matte", "image"]
+Task = Literal[ClassTask, SpatialTask]
+SPATIAL_TASKS: tuple[SpatialTask, ...] = get_args(SpatialTask)
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
 
 INPUT_NAME = "pixel_values"
@@ -58,6 +62,14 @@ class Preprocessing:
     `width_fraction` replaces `crop_fraction` across, where the two differ. `full_scale` is the white level of
     images that have more than 8 bits.
 
+    `edges` scales as a range does, below, and then as far as it must to fit the input. `thumbnail` is Donut's rule: it
+    scales the shorter side to the input's, shrinks to fit, and centres on black; with `turn`, it first turns an image
+    whose longer side lies the other way. `mirror` and `reflect` keep every pixel, and pad by mirroring: the first
+    repeats the edge and always adds some, and the second does neither. Both pad to whole multiples of `size_divisor`.
+
+    `fill` is the colour of the padding of `fit` and `edges`, if that is not the mean. Without `antialias`, an image is
+    shrunk as PyTorch's `interpolate` does by default.
+
     A bundle with a range of sizes neither squashes nor crops. It scales by the two edges, if they are given, then
     stretches to whole multiples of `size_divisor`, and scales further only to fit its range.
     """
@@ -73,6 +85,17 @@ class Preprocessing:
     shortest_edge: int | None = None
     longest_edge: int | None = None
     size_divisor: int | None = None
+    fill: tuple[float, ...] | None = None
+    antialias: bool = True
+    turn: bool = False
+
+    @property
+    def crops(self) -> bool:
+        return self.resize in ("crop", "squash-crop", "border")
+
+    @property
+    def keeps_every_pixel(self) -> bool:
+        return self.resize in ("mirror", "reflect")
 
 
 @dataclass(frozen=True)

@@ -31,12 +31,14 @@ class Whole:
     choices: the names in the graph of the scores that feed each selection (a top-k, an argmax or a threshold).
     constants: the model's arguments that are not tensors, which are fixed in the graph.
     unordered_min_sqnr: the limit of the smoke check that compares the sorted values of what follows a selection.
+    kept: the outputs that `--keep` named, if it was given.
     """
 
     parts: tuple[FoundPart, ...]
     choices: tuple[str, ...] = ()
     constants: dict[str, Any] = field(default_factory=dict)
     unordered_min_sqnr: float = 10.0
+    kept: tuple[str, ...] = ()
 
     @property
     def summary(self) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -60,9 +61,20 @@ def test_a_released_calibration_cache_of_a_whole_model_is_reused(tmp_path):
     assert (bundle.manifest.calibration.images, bundle.manifest.calibration.int8_layers) == (12, 13)
 
 
-@pytest.mark.parametrize("name", ["fp32-multi-label", "fp16-embedding", "int8-range"])
+@pytest.mark.parametrize("name", ["fp32-multi-label", "fp16-embedding"])
 def test_a_bare_swins_graph_is_the_one_that_was_released(name, tmp_path):
     build, options, format_version = EXPORTS[name]
     bundle = swin_deploy.export(build(), tmp_path, **options)
     assert graph_hash(tmp_path / "model.onnx") == graph_hash(RELEASED / name / "model.onnx")
     assert bundle.manifest.format_version == format_version
+
+
+def test_a_range_gives_the_bits_that_the_released_one_gives(tmp_path):
+    """The graphs differ in how they compute their indices, and in nothing else."""
+    build, options, format_version = EXPORTS["int8-range"]
+    bundle = swin_deploy.export(build(), tmp_path, **options)
+    assert bundle.manifest.format_version == format_version
+    for kernels in (False, True):
+        ours, released = (swin_deploy.load(path, kernels=kernels) for path in (bundle, RELEASED / "int8-range"))
+        for size in bundle.manifest.signature.trials:
+            np.testing.assert_array_equal(ours.run(noise(size))["logits"], released.run(noise(size))["logits"])

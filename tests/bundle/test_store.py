@@ -69,6 +69,7 @@ def test_a_bundle_survives_a_failed_export(own_bundle, checkpoint_file):
     assert list(own_bundle.parent.iterdir()) == [own_bundle]
 
 
+@pytest.mark.slow
 def test_a_bundle_survives_a_killed_export(own_bundle, checkpoint_file):
     before = contents(own_bundle)
     code = (

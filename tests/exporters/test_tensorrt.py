@@ -111,6 +111,7 @@ print(logger.cause())
     assert "output" in python(code).stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "options"), [("fp16", {"batch": "1:2:4", "outputs": "features"}), ("int8", {"opset": 19})]
 )
@@ -120,6 +121,7 @@ def test_a_range_is_a_profile_in_which_attention_still_fuses(precision, options,
     assert swin_deploy.export(model, tmp_path, **options).manifest.engine.fused_attentions == 4
 
 
+@pytest.mark.slow
 def test_a_range_in_which_attention_does_not_fuse_is_refused(tmp_path):
     with pytest.raises(swin_deploy.InputError, match=r"fuses \d of 4 attentions.*one bundle for each size"):
         swin_deploy.export(small_swin(embed_dim=5), tmp_path, size="32:40x50:70", precision="fp16", **RTX)

@@ -17,6 +17,7 @@ from swin_deploy.exporters import packing
 from swin_deploy.kernels import CAPS, instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.combinations import pairwise
+from tests.fusion import zoo
 from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
 from tests.models import FUSED_INT8, eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import old_compiler, python
@@ -52,6 +53,10 @@ def write_case(folder, name, graph, x):
 
 def outputs_of(folder, name, tag):
     return list(np.load(folder / f"{name}.onnx.{tag}.npz").values())
+
+
+def first_image(outputs):
+    return np.concatenate([y[0].ravel() for y in outputs])
 
 
 NEOVERSE = """Features : fp asimd
@@ -91,7 +96,7 @@ def empty_out(source):
 
 
 @pytest.mark.slow
-def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch):
+def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch, zoo_bundles):
     """The tiles of AMX are modelled. A CPU without AVX-VNNI runs that source in AVX-512's encoding, if it has that."""
     native = {}
     for isa in CAPS:
@@ -115,6 +120,11 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
         _, graph, x = ragged_case(*case)
         x[1, 0, 0, 0], x[1, 0, -1, -1] = np.nan, np.inf
         write_case(tmp_path, key, graph, x)
+    for precision in APART:
+        x = noise(zoo.SIZE, 2)
+        x[1, 0, 0, 0], x[1, 0, -1, -1] = np.nan, np.inf
+        write_case(tmp_path, f"zoo{precision}", onnx.load(zoo_bundles(precision).path / "model.onnx"), x)
+        cases[f"zoo{precision}"] = ("zoo", 1, 2, precision)
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={n}"], text=True).strip()
         for n in ("libasan.so", "libstdc++.so")
@@ -122,9 +132,11 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
     sanitizers = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     for isa, peer in peers.items():
         # These sets have kernels of their own only for some precisions, and take the rest from a lower set.
-        own = {"amx": ["int8"], "avx-vnni": ["int8", "fp16"], "avx512-vnni": ["int8", "fp16"]}.get(isa, APART)
+        own = ["int8", "fp16"] if isa in ("amx", "avx-vnni", "avx512-vnni") else APART
         # The portable set is slow. Only its vector layer differs from AVX2's, and the small shapes exercise that.
-        shapes = ("tiny", "odd heads", "one token") if isa == "portable" else RAGGED
+        shapes = ("tiny", "odd heads", "one token") if isa == "portable" else tuple(RAGGED)
+        if isa in ("avx2", "amx"):  # These two have every algorithm between them, at both widths of a vector.
+            shapes += ("zoo",)
         keys = [key for key, (shape, _, _, precision) in cases.items() if shape in shapes and precision in own]
         environment = os.environ | {"SWIN_DEPLOY_ISA": isa, "CASES": "\n".join(keys)}
         python(RUN_FOLDER, tmp_path, "checked", library, env=environment | sanitizers)
@@ -136,9 +148,10 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch)
             env=environment | {"SWIN_DEPLOY_ISA": peer},
         )
         for key in keys:
-            checked, installed = (outputs_of(tmp_path, key, tag)[-1][0] for tag in ("checked", "installed"))
+            checked, installed = (first_image(outputs_of(tmp_path, key, tag)) for tag in ("checked", "installed"))
             assert np.isfinite(checked).all()
-            if (isa, peer) == ("avx-vnni", "avx512-vnni"):
+            # Without AMX, INT8 convolutions take another algorithm.
+            if isa != peer and (isa == "avx-vnni" or key == "zooint8" or key.endswith("fp16")):
                 assert sqnr(installed, checked) >= APART[cases[key][-1]], key
             else:
                 np.testing.assert_array_equal(checked, installed)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import swin_deploy
-from swin_deploy.kernels import CAPS, DOMAIN, instruction_set
+from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.values.measures import sqnr
 from tests.combinations import pairwise
 from tests.kernels.cases import (
@@ -22,19 +22,6 @@ from tests.kernels.cases import (
 from tests.models import FUSED_INT8, eager, graph_of, hf_swin, load, noise, run_graph, small_swin
 
 pytestmark = needs_kernels
-
-
-@pytest.fixture
-def every_isa(monkeypatch):
-    """Chooses in turn each instruction set that this CPU has."""
-
-    def each():
-        for name in CAPS:
-            monkeypatch.setenv("SWIN_DEPLOY_ISA", name)
-            if instruction_set() == name:
-                yield name
-
-    return each
 
 
 @pytest.mark.parametrize(("name", "precision", "version"), pairwise(RAGGED, LIMITS, [1, 2]))
@@ -180,6 +167,7 @@ def damaged_graphs(graph):
             yield copy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_a_damaged_model_is_an_error_and_never_a_crash(precision):
     _, graph, x = ragged_case("tiny", 1, precision=precision)

@@ -97,7 +97,8 @@ def test_layers_finds_nothing_in_a_sound_features_bundle(bundles, cli):
 
 
 def test_a_moved_or_changed_checkpoint(tmp_path, photos):
-    source = saved(small_swin(), tmp_path / "a.pth")
+    # Weights that another test has saved would be found in that test's file.
+    source = saved(randomised(small_swin(), seed=103), tmp_path / "a.pth")
     bundle = swin_deploy.export(source, tmp_path / "bundle", size=32)
     moved = source.rename(tmp_path / "b.pth")
     with pytest.raises(swin_deploy.InputError, match="--model"):

@@ -48,7 +48,7 @@ def test_a_file_in_the_folder_is_matched_written_planned_and_checked(precision, 
     monkeypatch.setattr(kinds, "__path__", [*kinds.__path__, str(tmp_path)])
     monkeypatch.delitem(sys.modules, f"{kinds.__name__}.lone_linear", raising=False)
     bundle = export(Tiny(), tmp_path, precision=precision, batch="1:2:3")
-    planned = [(part.name, part.kind, part.arithmetic) for part in bundle.manifest.plan]
+    planned = [(part.name, part.kind, part.arithmetic) for part in bundle.manifest.plan if not part.in_trace]
     assert planned == [("block", "block", precision), ("head", "linear", precision)]
     report = swin_deploy.verify(bundle, model=Tiny(), layers=True)
     assert "head" in next(stage for stage in report.stages if stage.check == "blocks").outputs

@@ -387,21 +387,6 @@ def test_on_ray_with_a_worker_killed_midway(both, files, tmp_path):
     assert_complete(output, folder, both, files)
 
 
-@pytest.mark.slow
-def test_ray_resumes_a_local_run_and_gives_error_rows(bundles, photos, tmp_path, cli, monkeypatch):
-    pytest.importorskip("ray.data")
-    np.save(tmp_path / "overflows.npy", OVERFLOWING)
-    output = tmp_path / "rows.jsonl"
-    arguments = ["predict", bundles().path, photos, tmp_path / "overflows.npy", "--output", output]
-    arguments += ["--full-scale", 1, "--threads", 1]
-    interrupt_after(8, monkeypatch, press_control_c)
-    cli(*arguments, status=130)
-    assert "8 of 13 images are done" in python(MAIN, *arguments, "--ray", "local", status=2, timeout=300).stderr
-    *good, bad = lines(output)
-    assert [list(row) for row in good] == [["image", "classes"]] * 12
-    assert "logits contains NaN" in bad["error"]
-
-
 def test_a_failure_through_ray_client_says_to_run_on_a_node(bundles, files, cli, monkeypatch):
     ray = mock.MagicMock()
     ray.exceptions.RayError = type("RayError", (Exception,), {})

@@ -1,6 +1,7 @@
 """The generated repositories in a real Triton core. TRITON_CORE names a folder that .ci/fetch-triton has filled."""
 
 import io
+import json
 import os
 import shutil
 import site
@@ -14,11 +15,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
+from PIL import Image
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import swin_deploy
 from swin_deploy.serving.predict import predict
 from tests.conftest import LABELS
+from tests.trained.shapes import scene
 
 pytestmark = [
     pytest.mark.slow,
@@ -67,9 +70,12 @@ def serving(repository, folder):
             server.kill()
 
 
+def tensor_of(name, array):
+    return grpc.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+
+
 def ask(client, model, name, array, **options):
-    tensor = grpc.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
-    return client.infer(model, [tensor.set_data_from_numpy(array)], **options)
+    return client.infer(model, [tensor_of(name, array)], **options)
 
 
 def test_a_real_core_gives_the_answers_of_load(bundles, photos, tmp_path, cli):
@@ -120,3 +126,42 @@ def test_a_real_core_gives_the_answers_of_load(bundles, photos, tmp_path, cli):
             assert answer.as_numpy("index").tolist() == indices
             np.testing.assert_allclose(answer.as_numpy("probability"), shares, atol=1e-5)
         np.testing.assert_allclose(answer.as_numpy("embedding"), [row["embedding"] for row in rows], atol=1e-5)
+
+
+def test_a_real_core_gives_each_tasks_results(trained_bundles, tmp_path, cli):
+    requests = {
+        "upernet": {"tile": np.array([True])},
+        "swinir": {},
+        "dpt": {},
+        "matting": {},
+        "mask_rcnn": {"threshold": np.array([0.25], np.float32)},
+        "grounding_dino": {"prompt": np.array(["a square. a disc."], object)},
+    }
+    repository = tmp_path / "models"
+    for name in requests:
+        options = ("--mount", repository, "--name", name, "--provider", "cpu", "--images")
+        cli("triton", trained_bundles(name).path, "--output", repository, *options)
+        config = repository / f"{name}_images/config.pbtxt"
+        config.write_text(config.read_text().replace("count: 2", "count: 1"))  # Each instance starts a process.
+    files = [tmp_path / "scene.png", tmp_path / "blank.png"]
+    scene(5, (70, 105)).image.save(files[0])
+    Image.new("RGB", (40, 30), (150, 150, 150)).save(files[1])
+    encoded = np.array([file.read_bytes() for file in files], object)
+
+    with serving(repository, tmp_path) as client:
+        for name, options in requests.items():
+            tensors = [tensor_of(key, array) for key, array in {"image": encoded, **options}.items()]
+            answer = client.infer(f"{name}_images", tensors)
+            flags = ["--tile"] if "tile" in options else [f"--{key}={value[0]}" for key, value in options.items()]
+            if answer.as_numpy("file") is not None:
+                flags += ["--save", tmp_path / name]
+            rows = json.loads(
+                cli("predict", trained_bundles(name).path, *files, "--json", "--threads", 1, *flags).stdout
+            )
+            for index, row in enumerate(rows):
+                result = json.loads(answer.as_numpy("result")[index])
+                assert result == {key: value for key, value in row.items() if key not in ("image", "outputs", "saved")}
+                for saved in row.get("saved", ()):
+                    assert answer.as_numpy("file")[index] == Path(saved).read_bytes()
+        with pytest.raises(InferenceServerException, match="image at index 1"):
+            ask(client, "dpt_images", "image", np.array([encoded[0], b"junk"], object))

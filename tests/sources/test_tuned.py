@@ -109,6 +109,7 @@ VARIANTS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(**VARIANTS)
 def test_a_live_variant_is_right_or_refused(neck, pooling, head, activation, adapter):

@@ -5,19 +5,47 @@
 #pragma once
 
 #include "attention.h"
+#include "convolution.h"
+#include "deformable.h"
 #include "embed.h"
+#include "enlarged.h"
+#include "group_norm.h"
+#include "linear.h"
+#include "masked_attention.h"
 #include "merge.h"
 #include "mlp.h"
 #include "pack.h"
+#include "resize.h"
+#include "two_activations.h"
+#include "winograd.h"
+#ifdef SWIN_AMX
+#include "amx_convolution.h"
+#endif
 
 namespace swin {
 namespace {
 
 template <class Math>
 constexpr Layers layers_in() {
-  Layers layers{attention<Math>, mlp<Math>, merge<Math>, nullptr, nullptr};
-  if constexpr (is<Math, InPairs>) layers.pack = pack;
-  if constexpr (is<Math, InFloats>) layers.embed = embed;
+  Layers layers{};
+  layers.attention = attention<Math>;
+  layers.mlp = mlp<Math>;
+  layers.merge = merge<Math>;
+  layers.linear = linear<Math>;
+  layers.convolution = gathered_convolution<Math>;
+  layers.enlarged_convolution = enlarged_convolution<Math>;
+  if constexpr (!is<Math, InBytes>) {
+    layers.fast = {winograd_bytes<Math>, prepare_winograd<Math>, winograd<Math>};
+    layers.product = product_of_activations<Math>;
+  }
+#ifdef SWIN_AMX
+  if constexpr (is<Math, InBytes>) layers.fast = {patch_filter_bytes, prepare_patch_filter, patch_convolution};
+#endif
+  if constexpr (Math::kInputs == 2) layers.pack = pack<Math>;
+  if constexpr (is<Math, InFloats>) {
+    layers.embed = embed;
+    layers.others = {resize_map, resize_planes, group_norm, deformable_attention, masked_attention};
+  }
   return layers;
 }
 

@@ -52,5 +52,11 @@ inline void add_tile_product() {
   asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sum), "i"(Left), "i"(Right));
 }
 
+// The same for signed Left.
+template <int Sum, int Left, int Right>
+inline void add_signed_tile_product() {
+  asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(Sum), "i"(Left), "i"(Right));
+}
+
 }  // namespace
 }  // namespace swin

@@ -40,6 +40,23 @@ struct InPairs {
     const Floats step = max(peak * splat(1 / 32766.0f), sqrt(squares) * splat(1 / 46000.0f));
     return max(splat(1e-20f), fma(step, splat(0), step));  // Integers cannot hold NaN or infinity, so the step is NaN.
   }
+
+  // Writes a vector of each of a panel's steps. weights(input) gives those of one input, in units of the step.
+  template <class Weights>
+  static void store_weights(float* to, size_t steps, const Weights& weights) {
+    for (size_t pair = 0; pair < steps; ++pair) {
+      const size_t input = pair + pair / kLanes * kLanes;
+      store(to + pair * kPanel, pair_up(weights(input), weights(input + kLanes)));
+    }
+  }
+
+  // Writes `count` values, a multiple of two vectors, as one group of a row.
+  static void store_inputs(uint8_t* to, const float* values, size_t count, Floats inverse) {
+    for (size_t i = 0; i < count; i += 2 * kLanes) {
+      store(reinterpret_cast<float*>(to) + i / 2,
+            pair_up(load(values + i) * inverse, load(values + i + kLanes) * inverse));
+    }
+  }
 };
 
 // uint8 activations and int8 weights.

@@ -10,7 +10,7 @@ void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
-const void* Call::input_data(size_t slot, const char* name, Shape expected, size_t* actual) {
+const void* Call::any_input(size_t slot, std::vector<size_t>& shape) {
   const ort::Api& api = *node.api;
   const ort::Value* value = nullptr;
   check(api.KernelContext_GetInput(context_, slot, &value));
@@ -18,33 +18,53 @@ const void* Call::input_data(size_t slot, const char* name, Shape expected, size
 
   ort::TensorInfo* info = nullptr;
   size_t rank = 0;
-  int64_t lengths[4] = {};
+  int64_t lengths[kMostAxes] = {};
   check(api.GetTensorTypeAndShape(value, &info));
   ort::Status* status = api.GetDimensionsCount(info, &rank);
-  if (!status && rank == expected.size()) status = api.GetDimensions(info, lengths, rank);
+  if (!status && rank <= kMostAxes) status = api.GetDimensions(info, lengths, rank);
   api.ReleaseTensorTypeAndShapeInfo(info);
   check(status);
+  require(rank <= kMostAxes, "an input has too many axes");
+  shape.assign(lengths, lengths + rank);
 
-  for (size_t axis = 0; axis < expected.size(); ++axis) {
-    const size_t wanted = expected.begin()[axis];
-    actual[axis] = static_cast<size_t>(lengths[axis]);
-    if (lengths[axis] <= 0 || (wanted != kAnyLength && wanted != actual[axis])) {
-      throw std::invalid_argument(std::string(name) + " has the wrong shape");
-    }
-  }
   void* data = nullptr;
   check(api.GetTensorMutableData(const_cast<ort::Value*>(value), &data));
   return data;
 }
 
-float* Call::output(size_t images, size_t tokens, size_t width) {
-  const int64_t shape[] = {static_cast<int64_t>(images), static_cast<int64_t>(tokens), static_cast<int64_t>(width)};
+const void* Call::input_data(size_t slot, const char* name, Shape expected, size_t* actual) {
+  std::vector<size_t> shape;
+  const void* const data = any_input(slot, shape);
+  const auto fits = [](size_t length, size_t wanted) { return length && (wanted == kAnyLength || wanted == length); };
+  if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
+    throw std::invalid_argument(std::string(name) + " has the wrong shape");
+  }
+  std::copy(shape.begin(), shape.end(), actual);
+  return data;
+}
+
+const float* Call::input_of_any_rank(size_t slot, std::vector<size_t>& shape) {
+  const void* const data = any_input(slot, shape);
+  require(!shape.empty() && !std::count(shape.begin(), shape.end(), 0), "an input is empty, or has no axis");
+  return static_cast<const float*>(data);
+}
+
+float* Call::output(const std::vector<size_t>& shape) {
+  const std::vector<int64_t> lengths(shape.begin(), shape.end());
   ort::Value* value = nullptr;
   void* data = nullptr;
-  check(node.api->KernelContext_GetOutput(context_, size_t{0}, shape, size_t{3}, &value));
+  check(node.api->KernelContext_GetOutput(context_, size_t{0}, lengths.data(), lengths.size(), &value));
   require(value != nullptr, "the output is missing");
   check(node.api->GetTensorMutableData(value, &data));
   return static_cast<float*>(data);
+}
+
+size_t Call::setting(const char* name, size_t lowest, size_t highest) const {
+  const auto value = static_cast<size_t>(node.settings.at(name));
+  if (value < lowest || value > highest) {
+    throw std::invalid_argument("the " + std::string(name) + " attribute is out of range");
+  }
+  return value;
 }
 
 // Threads are counted as they take tasks. Assume two at least, or the first run would have no task for a second.

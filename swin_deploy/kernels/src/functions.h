@@ -35,13 +35,22 @@ template <class Math>
 SWIN_INLINE inline void gelu(Strip& x) {
   if constexpr (is<Math, InBytes>) {  // within 5e-4
     gelu<2>(x, 3.98837637f, {0.0120449247f, -0.0511716892f, -0.173067972f, 0.84302356f});
-  } else if constexpr (is<Math, InPairs>) {  // within 2e-6
+  } else if constexpr (!is<Math, InFloats>) {  // within 2e-6
     gelu<3>(x, 5.0f, {-0.000191415447f, 0.0019437209f, -0.00112104508f, -0.0317033695f, -0.0915023091f, 0.917005819f});
   } else {  // within 1e-7
     gelu<3>(x, 5.6f,
             {-2.90628273e-07f, 7.39944112e-06f, -5.97622771e-05f, 3.2692448e-05f, 0.00150728103f, -0.000674951932f,
              -0.0319264334f, -0.0914578398f, 0.917004045f});
   }
+}
+
+// ReLU and its leaky relative. NaN stays NaN.
+SWIN_INLINE inline Floats sloped(Floats x, Floats slope) { return x < splat(0) ? x * slope : x; }
+
+template <class Math>
+SWIN_INLINE inline void activate(Strip& x, Activation activation) {
+  if (activation.gelu) return gelu<Math>(x);
+  SWIN_EACH(i, kStrip) x[i] = sloped(x[i], splat(activation.slope));
 }
 
 // scale * 2 ** x for x <= 0, within a relative 1e-4, or 1e-7 in floats. The floor keeps clear of slow subnormals.

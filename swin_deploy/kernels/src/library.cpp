@@ -2,6 +2,7 @@
 #include <atomic>
 #include <cstring>
 #include <memory>
+#include <sstream>
 #include <stdexcept>
 #include <string>
 
@@ -51,11 +52,19 @@ ort::Status* create(const ort::CustomOp* registration, const ort::Api* api, cons
     check(api->KernelInfoGetAttribute_int64(info, "size", &node.size));
     check(api->KernelInfoGetAttribute_float(info, "epsilon", &node.epsilon));
     require(node.version == 1 || node.version == 2, "the version attribute must be 1 or 2");
+    std::istringstream names(op.settings);
+    for (std::string name; names >> name;) {
+      check(api->KernelInfoGetAttribute_int64(info, name.c_str(), &node.settings[name]));
+    }
+    if (*op.settings) check(api->KernelInfoGetAttribute_float(info, "slope", &node.slope));
     for (size_t slot = 0; op.inputs[slot]; ++slot) {
       int constant = 1;
       const ort::Value* value = nullptr;
-      if (op.inputs[slot] == 'h') check(api->KernelInfoGetConstantInput_tensor(info, slot, &constant, &value));
-      require(constant, "a float16 weight is converted only once, so it must be a constant");
+      const bool is_filter = node.settings.count("side") && slot == 1;
+      if (op.inputs[slot] == 'h' || is_filter) {
+        check(api->KernelInfoGetConstantInput_tensor(info, slot, &constant, &value));
+      }
+      require(constant, "a filter or a float16 weight is converted only once, so it must be a constant");
     }
     latest_kernels = instance->kernels.name;
     ++nodes_created[&op - kOperators.data()];

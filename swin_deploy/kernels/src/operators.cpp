@@ -4,64 +4,15 @@
 
 #include <vector>
 
+#include "reading.h"
+#include "traced_operators.h"
+
 namespace swin {
 namespace {
 
 Stream read_stream(Call& call, FloatInput stream) {
   const auto x = call.input(stream.slot, "x", {kAnyLength, kAnyLength, kAnyLength});
   return {x.data, x.shape[0], x.shape[1], x.shape[2]};
-}
-
-Norm read_norm(Call& call, AffineInput norm, size_t width) {
-  return {call.input(norm.weight, "the norm's weight", {width}).data,
-          call.input(norm.bias, "the norm's bias", {width}).data, call.node.epsilon, call.node.version == 2};
-}
-
-// The kind of a linear layer's input decides the arithmetic.
-const Layers& layers_for(PackedInput, const Kernels& kernels) { return kernels.get(&Kernels::bytes); }
-const Layers& layers_for(HalfPanelsInput, const Kernels& kernels) { return kernels.get(&Kernels::pairs); }
-const Layers& layers_for(FloatPanelsInput, const Kernels& kernels) { return kernels.get(&Kernels::floats); }
-
-Linear read_linear(Call& call, const Layers&, PackedInput layer, size_t inputs, size_t outputs) {
-  const size_t padded = round_up(outputs, kPanel), quads = quad_count(inputs);
-  return {inputs,
-          outputs,
-          quads,
-          call.input<int8_t>(layer.weight, "a packed weight", {padded / kPanel, quads, kPanel, kQuad}).data,
-          call.input(layer.scale, "a weight scale", {padded}).data,
-          call.input(layer.bias, "a bias", {padded}).data,
-          call.input(layer.sums, "a weight sum", {ceil_div(inputs, kGroup), padded}).data};
-}
-
-Linear read_linear(Call& call, const Layers&, FloatPanelsInput layer, size_t inputs, size_t outputs) {
-  const size_t padded = round_up(outputs, kPanel);
-  const int8_t* const weight = call.input<int8_t>(layer.weight, "a weight", {padded / kPanel, inputs, kPanel}).data;
-  return {inputs, outputs, inputs, weight, nullptr, call.input(layer.bias, "a bias", {padded}).data, nullptr};
-}
-
-Linear read_linear(Call& call, const Layers& layers, HalfPanelsInput layer, size_t inputs, size_t outputs) {
-  const size_t padded = round_up(outputs, kPanel), panels = padded / kPanel, steps = pair_count(inputs);
-  const uint16_t* const halves = call.input<uint16_t>(layer.weight, "a weight", {panels, inputs, kPanel}).data;
-  const std::lock_guard<std::mutex> lock(call.node.packing);
-  std::unique_ptr<CacheLine[]>& kept = call.node.packed[layer.weight];
-  const auto weight = [&](CacheLine* lines) { return reinterpret_cast<int8_t*>(lines + panels); };
-  if (!kept) {
-    std::unique_ptr<CacheLine[]> lines(new CacheLine[panels * (1 + steps)]);
-    layers.pack({inputs, panels, halves, weight(lines.get()), reinterpret_cast<float*>(lines.get())}, call);
-    kept = std::move(lines);
-  }
-  return {inputs,
-          outputs,
-          steps,
-          weight(kept.get()),
-          reinterpret_cast<float*>(kept.get()),
-          call.input(layer.bias, "a bias", {padded}).data,
-          nullptr};
-}
-
-size_t read_size(const Call& call) {
-  require(call.node.size > 0 && call.node.size <= (1 << 24), "the size attribute is out of range");
-  return static_cast<size_t>(call.node.size);
 }
 
 // Every token must appear exactly once, or two tasks would write one row and none another.
@@ -85,7 +36,7 @@ template <class Inputs>
 void run_embed(Call& call, const Kernels& kernels) {
   constexpr Inputs in{};
   const auto image = call.input(in.x.slot, "the image", {kAnyLength, kAnyLength, kAnyLength, kAnyLength});
-  const auto [images, channels, height, breadth] = image.shape;
+  const size_t images = image.shape[0], channels = image.shape[1], height = image.shape[2], breadth = image.shape[3];
   const size_t patch = read_size(call);
   require(patch <= height && patch <= breadth, "the image is smaller than a patch");
   const auto gain = call.input(in.norm.weight, "the norm's weight", {kAnyLength});

@@ -12,7 +12,8 @@ struct Operator {
   const char* name;
   const char* inputs;  // one letter each: see kernels/contract.py
   void (*run)(Call&, const Kernels&);
-  bool in_place;  // whether y may be x
+  bool in_place;         // whether y may be x
+  const char* settings;  // the names of its further attributes, with spaces between them
 };
 
 extern const std::array<Operator, kOperatorCount> kOperators;

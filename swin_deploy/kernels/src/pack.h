@@ -1,4 +1,4 @@
-// Converts a layer's float16 weights to int16 pairs, with one scale for each output. This runs once in a session.
+// Converts weights to the form that a product reads. For a file's weights, this runs once in a session.
 #pragma once
 
 #include "arithmetic.h"
@@ -15,31 +15,54 @@ inline Floats load_halves(const uint16_t* from) {
   return bits == size ? value : -value;
 }
 
-inline void pack(const PackProblem& p, Pool& pool) {
-  const size_t steps = pair_count(p.inputs);
-  pool.for_each(p.panels, [&](size_t panel) {
-    for (size_t lane = 0; lane < kPanel; lane += kLanes) {
-      const auto weights = [&](size_t input) {
-        return input < p.inputs ? load_halves(p.halves + (panel * p.inputs + input) * kPanel + lane) : splat(0);
-      };
+// One input's weights for a vector of outputs, which starts at `column`.
+inline Floats stored_weights(const Stored& layer, size_t input, size_t column) {
+  const size_t panel = column / kPanel, lane = column % kPanel;
+  if (layer.floats) return load(layer.floats + (panel * layer.inputs + input) * kPanel + lane);
+  if (layer.halves) return load_halves(layer.halves + (panel * layer.inputs + input) * kPanel + lane);
+  using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+  const size_t step = panel * quad_count(layer.inputs) + input / kQuad;
+  const Bits quads = Bits(load_quads(layer.bytes + step * kPanelBytes + lane * kQuad));
+  return to_floats(Sums(quads << (24 - 8 * static_cast<int>(input % kQuad))) >> 24) * load(layer.scale + column);
+}
+
+template <class Math>
+constexpr size_t steps_for(size_t inputs) {
+  return is<Math, InFloats> ? inputs : pair_count(inputs);
+}
+
+// Writes one panel, and its scales unless it is of floats. source(input, lane) gives a vector of the panel's weights.
+template <class Math, class Source>
+inline void pack_panel(size_t inputs, const Source& source, int8_t* panel, float* scales) {
+  for (size_t lane = 0; lane < kPanel; lane += kLanes) {
+    const auto weights = [&](size_t input) { return input < inputs ? source(input, lane) : splat(0); };
+    auto* const to = reinterpret_cast<float*>(panel) + lane;
+    if constexpr (is<Math, InFloats>) {
+      for (size_t input = 0; input < inputs; ++input) store(to + input * kPanel, weights(input));
+    } else {
       Floats step = splat(0);
-      for (size_t first = 0; first < p.inputs; first += InPairs::kGroupInputs) {
+      for (size_t first = 0; first < inputs; first += Math::kGroupInputs) {
         Floats peak = splat(0), squares = splat(0);
-        for (size_t input = first; input < least(p.inputs, first + InPairs::kGroupInputs); ++input) {
+        for (size_t input = first; input < least(inputs, first + Math::kGroupInputs); ++input) {
           const Floats v = weights(input);
           peak = larger(peak, abs(v));
           squares = fma(v, v, squares);
         }
-        step = larger(step, InPairs::step(peak, squares));
+        step = larger(step, Math::step(peak, squares));
       }
-      store(p.scale + panel * kPanel + lane, step);
+      store(scales + lane, step);
       const Floats inverse = splat(1) / step;
-      auto* const to = reinterpret_cast<float*>(p.weight + panel * steps * kPanelBytes) + lane;
-      for (size_t pair = 0; pair < steps; ++pair) {
-        const size_t input = pair + pair / kLanes * kLanes;
-        store(to + pair * kPanel, pair_up(weights(input) * inverse, weights(input + kLanes) * inverse));
-      }
+      Math::store_weights(to, pair_count(inputs), [&](size_t input) { return weights(input) * inverse; });
     }
+  }
+}
+
+template <class Math>
+void pack(const PackProblem& p, Pool& pool) {
+  const size_t inputs = p.from.inputs;
+  pool.for_each(ceil_div(p.from.outputs, kPanel), [&](size_t panel) {
+    const auto source = [&](size_t input, size_t lane) { return stored_weights(p.from, input, panel * kPanel + lane); };
+    pack_panel<Math>(inputs, source, p.weight + panel * pair_count(inputs) * kPanelBytes, p.scale + panel * kPanel);
   });
 }
 

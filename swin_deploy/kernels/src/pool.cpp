@@ -1,6 +1,9 @@
 #include "pool.h"
 
-#include <vector>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <new>
 
 namespace swin {
 namespace {
@@ -19,12 +22,26 @@ Pool& serial_pool() {
   return pool;
 }
 
+Lines allocate_lines(size_t bytes) {
+  constexpr size_t kHugePage = size_t{1} << 21;
+  const size_t alignment = bytes >= kHugePage ? kHugePage : sizeof(CacheLine);
+  void* memory = nullptr;
+  if (posix_memalign(&memory, alignment, bytes)) throw std::bad_alloc();
+  if (bytes >= kHugePage) madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  std::memset(memory, 0, bytes);
+  return Lines(static_cast<CacheLine*>(memory));
+}
+
 void* scratch(Slot slot, size_t bytes) {
-  thread_local std::vector<CacheLine> buffers[static_cast<size_t>(Slot::kCount)];
-  auto& buffer = buffers[static_cast<size_t>(slot)];
-  const size_t lines = bytes / sizeof(CacheLine) + 3;
-  if (buffer.size() < lines) buffer = std::vector<CacheLine>(lines);
-  return buffer.data();
+  struct Buffer {
+    Lines lines;
+    size_t bytes = 0;
+  };
+  thread_local Buffer buffers[static_cast<size_t>(Slot::kCount)];
+  Buffer& buffer = buffers[static_cast<size_t>(slot)];
+  const size_t wanted = (bytes / sizeof(CacheLine) + 3) * sizeof(CacheLine);
+  if (buffer.bytes < wanted) buffer = {allocate_lines(wanted), wanted};
+  return buffer.lines.get();
 }
 
 }  // namespace swin

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdlib>
+#include <memory>
 
 namespace swin {
 
@@ -29,8 +31,16 @@ struct alignas(64) CacheLine {
   char bytes[64];
 };
 
+struct FreeLines {
+  void operator()(CacheLine* lines) const { std::free(lines); }
+};
+using Lines = std::unique_ptr<CacheLine[], FreeLines>;
+
+// Zeroed memory. A large block asks for huge pages, as small ones would overflow the TLB and map unevenly to the cache.
+Lines allocate_lines(size_t bytes);
+
 // Buffers that are alive at the same time take different slots.
-enum class Slot { kInput, kHidden, kBranch, kTask, kScores, kRow, kTargets, kPlaces, kCount };
+enum class Slot { kInput, kHidden, kBranch, kTask, kScores, kRow, kTargets, kPlaces, kTaps, kCount };
 
 // The calling thread's buffer for a slot: 64-byte aligned, valid until that thread asks for the slot
 // again, and readable for a few vectors past its end.

@@ -31,10 +31,18 @@ struct Linear {
   const float* sums;     // [groups][padded outputs]; only for int8
 };
 
-// The arguments for converting a file's float16 weights to the int16 weights of a Linear.
+// A layer's weights as the file holds them. Exactly one of `floats`, `halves` and `bytes` is set.
+struct Stored {
+  size_t inputs, outputs;
+  const float* floats;     // [panels][inputs][kPanel]
+  const uint16_t* halves;  // the same
+  const int8_t* bytes;     // [panels][quads][kPanel][kQuad]
+  const float* scale;      // [padded outputs]; only with bytes
+};
+
+// The arguments for converting a file's weights to the 16-bit weights of a Linear.
 struct PackProblem {
-  size_t inputs, panels;
-  const uint16_t* halves;  // [panels][inputs][kPanel]
+  Stored from;
   int8_t* weight;
   float* scale;
 };
@@ -92,13 +100,143 @@ struct MergeProblem {
   float* y;
 };
 
+// Negative values are multiplied by `slope`, so 1 is no activation and 0 is ReLU.
+struct Activation {
+  float slope;
+  bool gelu;
+};
+
+// y = activation(layer(x) + residual), or with a second layer, y = second(activation(layer(x))) + residual.
+struct LinearProblem {
+  const float* x;  // [rows][inputs]
+  size_t rows;
+  Linear layer;
+  const Linear* second;  // may be null
+  Activation activation;
+  const float* residual;  // may be null
+  const Norm* norm;       // of x, or of y if it says `after`; may be null
+  float* y;
+};
+
+// [images][height][breadth][channels]
+struct Map {
+  const float* data;
+  size_t images, height, breadth, channels;
+
+  const float* at(size_t image, size_t row, size_t column) const {
+    return data + ((image * height + row) * breadth + column) * channels;
+  }
+};
+
+// A map to write, and what is done to each value on the way: the residual is added, and then the slope applied.
+struct MapOutput {
+  float* data;
+  size_t height, breadth, channels;
+  const float* residual;  // may be null
+  float slope;
+  size_t shuffle;  // above 1, each pixel's channels are spread over a square of this side
+};
+
+struct ConvolutionProblem {
+  Map x;
+  size_t side, stride, pad;
+  Linear layer;        // inputs in the order [tap][channel]; only the bias and sizes, if there is a `filter`
+  const void* filter;  // what an algorithm's own `prepare` made of the weights
+  MapOutput y;
+};
+
+// An algorithm for a 3x3 convolution with a stride and padding of 1, which needs the weights in a form of its own.
+struct FastConvolution {
+  size_t (*filter_bytes)(size_t channels, size_t outputs);
+  void (*prepare)(const Stored&, void* filter, Pool&);
+  void (*run)(const ConvolutionProblem&, Pool&);
+};
+
+// Where each pixel of a resized map reads, as ONNX's Resize has it for PyTorch's three common modes.
+enum class Sampling { kNearest, kLinear, kLinearCorners };
+
+// A 3x3 convolution of a map that is first resized to the output's size.
+struct EnlargedProblem {
+  Map x;
+  Sampling sampling;
+  Linear taps;  // outputs in the order [chunk][tap][channel of the chunk]
+  MapOutput y;
+};
+
+static constexpr size_t tapped_chunk(size_t outputs) { return outputs % kTapped ? kPanel : kTapped; }
+
+// For planes, every plane is an image of one channel.
+struct ResizeProblem {
+  Map x;
+  Sampling sampling;
+  MapOutput y;
+};
+
+struct GroupNormProblem {
+  Map x;
+  size_t groups;
+  Norm norm;
+  MapOutput y;
+};
+
+// For each of `count`: y[rows][columns] = left[rows][depth] * right[depth][columns].
+struct ProductProblem {
+  const float *left, *right;
+  size_t count, rows, depth, columns;
+  float* y;
+};
+
+// A tensor of six axes, any of which may be broadcast, which a stride of 0 does.
+struct Broadcast {
+  const float* data;
+  size_t strides[6];
+};
+
+constexpr size_t kMostSamples = 64;  // for one query and head
+
+// A sample lies at offset * scale + base, where -1 and 1 are the outer edges of its level.
+struct DeformableProblem {
+  const float* values;  // [images][tokens][heads][depth], with the levels one after another
+  size_t images, tokens, heads, depth, queries, levels, points;
+  const int32_t* sides;  // [levels][height, breadth]
+  const float* offsets;  // [images][queries][heads][levels][points][x, y]
+  Broadcast scale, base;
+  const float* shares;  // [images][queries][heads][levels][points]
+  float* y;             // [images][queries][heads][depth]
+};
+
+struct MaskedAttentionProblem {
+  const float* query;  // [count][queries][depth]
+  const float* key;    // [count][depth][keys]
+  const float* value;  // [count][keys][width]
+  size_t count, queries, depth, keys, width;
+  const size_t* scores_shape;  // six axes: four that make up `count`, the queries and the keys
+  Broadcast mask;              // over those axes; its data may be null
+  float* y;                    // [count][queries][width]
+};
+
+// The algorithms that exist only in floats.
+struct FloatLayers {
+  void (*resize_map)(const ResizeProblem&, Pool&);
+  void (*resize_planes)(const ResizeProblem&, Pool&);
+  void (*group_norm)(const GroupNormProblem&, Pool&);
+  void (*deformable_attention)(const DeformableProblem&, Pool&);
+  void (*masked_attention)(const MaskedAttentionProblem&, Pool&);
+};
+
 // The algorithms in one arithmetic.
 struct Layers {
   void (*attention)(const AttentionProblem&, Pool&);
   void (*mlp)(const MlpProblem&, Pool&);
   void (*merge)(const MergeProblem&, Pool&);
-  void (*pack)(const PackProblem&, Pool&);    // only for pairs
-  void (*embed)(const EmbedProblem&, Pool&);  // only for floats
+  void (*linear)(const LinearProblem&, Pool&);
+  void (*convolution)(const ConvolutionProblem&, Pool&);
+  void (*enlarged_convolution)(const EnlargedProblem&, Pool&);
+  FastConvolution fast;                           // for bytes, only with AMX
+  void (*product)(const ProductProblem&, Pool&);  // not for bytes
+  void (*pack)(const PackProblem&, Pool&);        // only for 16 bits
+  void (*embed)(const EmbedProblem&, Pool&);      // only for floats
+  FloatLayers others;                             // only for floats
 };
 
 // The kernels of one instruction set. An arithmetic that the set would not speed up is null, and comes from `base`.
@@ -112,7 +250,7 @@ struct Kernels {
 
 extern const Kernels kPortableKernels, kAvx2Kernels, kAvxVnniKernels, kAvx512Kernels, kAvx512VnniKernels, kAmxKernels;
 
-// The best kernels that this CPU runs, or null.
+// The best kernels that this CPU runs rightly, or null.
 const Kernels* select_kernels();
 
 }  // namespace swin

@@ -57,10 +57,11 @@ inline void quantise_group(const RowBlock& block, Range columns, const Transform
   }
 }
 
-template <class Transform>
-inline void quantise_group(const RowBlock& block, Range columns, const Transform& transform, QuantisedRows<InPairs> to,
+// This one is for both forms of 16 bits.
+template <class Math, class Transform>
+inline void quantise_group(const RowBlock& block, Range columns, const Transform& transform, QuantisedRows<Math> to,
                            size_t row, size_t group) {
-  alignas(64) float staged[kLanes * InPairs::kGroupInputs];
+  alignas(64) float staged[kLanes * Math::kGroupInputs];
   const size_t stride = round_up(columns.count, 2 * kLanes);
   Floats peaks[kLanes], squares[kLanes];
   for (size_t first = 0; first < kLanes; first += kStrip) {
@@ -72,18 +73,13 @@ inline void quantise_group(const RowBlock& block, Range columns, const Transform
     });
     SWIN_EACH(r, kStrip) peaks[first + r] = peak[r], squares[first + r] = square[r];
   }
-  const Floats step = InPairs::step(reduce_each(peaks, larger), sum_each(squares));
+  const Floats step = Math::step(reduce_each(peaks, larger), sum_each(squares));
   float inverses[kLanes];
   store(inverses, splat(1) / step);
   store(to.scales + group * to.rows + row, step, block.count);
 
   for (size_t r = 0; r < block.count; ++r) {
-    const Floats inverse = splat(inverses[r]);
-    const float* const values = staged + r * stride;
-    auto* const pairs = reinterpret_cast<float*>(to.at(row + r, group));
-    for (size_t i = 0; i < stride; i += 2 * kLanes) {
-      store(pairs + i / 2, pair_up(load(values + i) * inverse, load(values + i + kLanes) * inverse));
-    }
+    Math::store_inputs(to.at(row + r, group), staged + r * stride, stride, splat(inverses[r]));
   }
 }
 

@@ -12,6 +12,13 @@ namespace {
 
 constexpr size_t kTasksPerThread = 4;
 
+// The rows that a product takes at once.
+#ifdef SWIN_AMX
+constexpr size_t kRowGrain = 32;
+#else
+constexpr size_t kRowGrain = kTileRows;
+#endif
+
 // Enough tokens to hide the fetch of a layer's weights.
 constexpr size_t kSmallChunkRows = 49;
 
@@ -28,6 +35,16 @@ inline void schedule(Pool& pool, size_t total, size_t unit_rows, size_t width, c
   const size_t chunks = ceil_div(total, step);
   if (chunks < 2 * threads || 10 * total < 9 * round_up(chunks, threads) * step) return phases(Range{0, total}, pool);
   pool.for_each(chunks, [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
+}
+
+// As `schedule`, for rows that are independent of each other. A chunk has `shortest` to `longest` of them.
+template <class Phases>
+inline void schedule_rows(Pool& pool, size_t total, size_t shortest, size_t longest, const Phases& phases) {
+  const size_t threads = pool.width();
+  if (total < 2 * threads * shortest) return phases(Range{0, total}, pool);
+  const size_t chunks = round_up(most(ceil_div(total, longest), 2 * threads), threads);
+  const size_t step = round_up(ceil_div(total, chunks), kRowGrain);
+  pool.for_each(ceil_div(total, step), [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
 }
 
 // One phase: task(units, column) for each of `columns`, over runs that cover `total` units. A run is a

@@ -25,6 +25,8 @@ inline Ints first_lanes(size_t count) {
 inline Floats splat(float value) { return _mm256_set1_ps(value); }
 inline Floats load(const float* from) { return _mm256_loadu_ps(from); }
 inline void store(float* to, Floats v) { _mm256_storeu_ps(to, v); }
+inline void stream(float* to, Floats v) { _mm256_stream_ps(to, v); }
+inline void finish_streaming() { _mm_sfence(); }
 // Lane by lane: masked moves are slow on AMD, and emulators fault on the lanes that are masked off.
 inline Floats load_part(const float* from, size_t count) {
   Floats v = _mm256_setzero_ps();

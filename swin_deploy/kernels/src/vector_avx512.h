@@ -24,6 +24,9 @@ inline __mmask16 first_lanes(size_t count) { return static_cast<__mmask16>((1u <
 inline Floats splat(float value) { return _mm512_set1_ps(value); }
 inline Floats load(const float* from) { return _mm512_loadu_ps(from); }
 inline void store(float* to, Floats v) { _mm512_storeu_ps(to, v); }
+// An aligned store that passes by the cache. `finish_streaming` makes such stores visible to other threads.
+inline void stream(float* to, Floats v) { _mm512_stream_ps(to, v); }
+inline void finish_streaming() { _mm_sfence(); }
 // Only the first `count` lanes are touched; the others load as zero.
 inline Floats load_part(const float* from, size_t count) { return _mm512_maskz_loadu_ps(first_lanes(count), from); }
 inline void store_part(float* to, Floats v, size_t count) { _mm512_mask_storeu_ps(to, first_lanes(count), v); }

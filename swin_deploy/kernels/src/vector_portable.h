@@ -31,6 +31,8 @@ inline Value unaligned(const void* from) {
 inline Floats splat(float value) { return Floats{value, value, value, value}; }
 inline Floats load(const float* from) { return unaligned<Floats>(from); }
 inline void store(float* to, Floats v) { __builtin_memcpy(to, &v, sizeof v); }
+inline void stream(float* to, Floats v) { store(to, v); }
+inline void finish_streaming() {}
 inline Floats load_part(const float* from, size_t count) {
   return each_lane([=](size_t i) { return i < count ? from[i] : 0; });
 }

@@ -1,6 +1,7 @@
 """The seeded models that the bundles in this folder were exported from, and the options of each export.
 
-Commit f7a94b8 wrote the bundles. They stand for what users have on disk, so never export them again.
+Commit 1de9cfe wrote the bundle of format 4, and f7a94b8 the others. They stand for what users have on disk, so never
+export them again.
 """
 
 import math
@@ -55,4 +56,5 @@ EXPORTS = {
     "int8-sharp-v2": (sharp_v2, {"precision": "int8", "task": "multi-label", "min_sqnr": 25}, 2),
     "int8-whole": (whole, WHOLE | {"precision": "int8", "batch": "1:2:4"}, 3),
     "tensorrt-int8-whole": (whole, WHOLE | TENSORRT_INT8, 3),
+    "int8-whole-format-4": (whole, WHOLE | {"precision": "int8"}, 4),
 }

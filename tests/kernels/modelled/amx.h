@@ -57,7 +57,8 @@ void store_tile(void* to, size_t stride) {
   }
 }
 
-template <int Sum, int Left, int Right>
+// A signed byte is the unsigned one with its top bit flipped, less 128.
+template <int Sum, int Left, int Right, bool Signed = false>
 void add_tile_product() {
   fault_unless(shapes.rows[Sum] == shapes.rows[Left] && shapes.row_bytes[Sum] == shapes.row_bytes[Right]);
   fault_unless(shapes.row_bytes[Left] == 4 * shapes.rows[Right]);
@@ -66,10 +67,17 @@ void add_tile_product() {
     for (size_t k = 0; k < shapes.rows[Right]; ++k) {
       int32_t quad;
       std::memcpy(&quad, &tiles[Left][r][4 * k], sizeof quad);
-      sums = _mm512_dpbusd_epi32(sums, _mm512_set1_epi32(quad), _mm512_loadu_si512(tiles[Right][k]));
+      const __m512i right = _mm512_loadu_si512(tiles[Right][k]), bias = _mm512_set1_epi8(Signed ? -128 : 0);
+      sums = _mm512_dpbusd_epi32(sums, _mm512_xor_si512(_mm512_set1_epi32(quad), bias), right);
+      sums = _mm512_sub_epi32(sums, _mm512_dpbusd_epi32(_mm512_setzero_si512(), bias, right));
     }
     _mm512_storeu_si512(tiles[Sum][r], sums);
   }
+}
+
+template <int Sum, int Left, int Right>
+void add_signed_tile_product() {
+  add_tile_product<Sum, Left, Right, true>();
 }
 
 }  // namespace

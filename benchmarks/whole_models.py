@@ -1,0 +1,125 @@
+"""The whole models that are timed: at full size, over the trained Swin-T where it fits, and otherwise seeded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import transformers as tf
+from torch import nn
+from torchvision.models.swin_transformer import SwinTransformerBlock
+
+from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.values.spec import Arrays, Size
+
+
+class Headed(nn.Module):
+    """Swin-T with a two-layer classification head."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.swin = tf.SwinModel.from_pretrained(DEFAULT_MODEL)
+        self.head = nn.Sequential(nn.Linear(768, 512), nn.GELU(), nn.Linear(512, 100))
+
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {"logits": self.head(self.swin(pixel_values).pooler_output)}
+
+
+class BesideSwin(nn.Module):
+    """A trained model with no Swin, for its layers. INT8 needs a Swin block, so a small one gives a second output."""
+
+    def __init__(self, kind: type, name: str) -> None:
+        super().__init__()
+        self.trained = kind.from_pretrained(name)
+        self.stem = nn.Conv2d(3, 32, 32, 32)
+        self.block = SwinTransformerBlock(32, 1, [7, 7], [0, 0])
+
+    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
+        tokens = self.block(self.stem(pixel_values).permute(0, 2, 3, 1))
+        return {"logits": self.trained(pixel_values).logits, "tokens": tokens}
+
+
+def _over_swin(kind: type, config: type, stages: range, **options: object) -> nn.Module:
+    backbone = tf.SwinBackbone.from_pretrained(DEFAULT_MODEL, out_features=[f"stage{i}" for i in stages])
+    model = kind(config(backbone_config=backbone.config, **options))
+    next(part for part in model.modules() if isinstance(part, tf.SwinBackbone)).load_state_dict(backbone.state_dict())
+    return model
+
+
+def _swinir() -> nn.Module:
+    from spandrel.architectures.SwinIR import SwinIR
+
+    sizes = {"embed_dim": 180, "depths": [6] * 6, "num_heads": [6] * 6, "window_size": 8, "mlp_ratio": 2}
+    return SwinIR(**sizes, upscale=2, upsampler="pixelshuffle")
+
+
+def _unet() -> nn.Module:
+    from segmentation_models_pytorch import Unet
+
+    return Unet("tu-swin_tiny_patch4_window7_224", encoder_weights=None, classes=21, img_size=512)
+
+
+@dataclass(frozen=True)
+class WholeModel:
+    """`output` is the one that is scored, or None for a model that returns a bare tensor. `options` go to `export`."""
+
+    build: Callable[[], nn.Module]
+    size: Size
+    output: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    inputs: Arrays = field(default_factory=dict)
+
+
+class OneOutput(nn.Module):
+    """A model reduced to the one output that is scored. The peers run this; our bundle computes every output."""
+
+    def __init__(self, model: nn.Module, described: WholeModel) -> None:
+        super().__init__()
+        self.model = model
+        self.described = described
+        self.eval()
+
+    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+        inputs = {name: torch.from_numpy(array) for name, array in self.described.inputs.items()}
+        result = self.model(pixel_values, **inputs)
+        return result[self.described.output] if self.described.output else result
+
+
+_SEGMENTER = {"stages": range(1, 5), "num_labels": 150}
+# "a cat. a dog." in BERT's tokens.
+_PROMPT = np.array([[101, 1037, 4937, 1012, 1037, 3899, 1012, 102]])
+
+MODELS = {
+    "classifier": WholeModel(Headed, (224, 224), "logits"),
+    "upernet": WholeModel(
+        partial(
+            _over_swin, tf.UperNetForSemanticSegmentation, tf.UperNetConfig, **_SEGMENTER, use_auxiliary_head=False
+        ),
+        (512, 512),
+        "logits",
+    ),
+    "mask2former": WholeModel(
+        partial(_over_swin, tf.Mask2FormerForUniversalSegmentation, tf.Mask2FormerConfig, **_SEGMENTER),
+        (512, 512),
+        "masks_queries_logits",
+    ),
+    "swinir": WholeModel(_swinir, (128, 128), options={"task": "image"}),
+    "swin2sr": WholeModel(lambda: tf.Swin2SRForImageSuperResolution(tf.Swin2SRConfig()), (128, 128), "reconstruction"),
+    "unet": WholeModel(_unet, (512, 512)),
+    "resnet-50": WholeModel(
+        partial(BesideSwin, tf.ResNetForImageClassification, "microsoft/resnet-50"), (224, 224), "logits"
+    ),
+    "detr-resnet-50": WholeModel(
+        partial(BesideSwin, tf.DetrForObjectDetection, "facebook/detr-resnet-50"), (384, 384), "logits"
+    ),
+    "grounding-dino": WholeModel(
+        partial(_over_swin, tf.GroundingDinoForObjectDetection, tf.GroundingDinoConfig, range(2, 5)),
+        (800, 1216),
+        "pred_boxes",
+        inputs={"input_ids": _PROMPT, "attention_mask": np.ones_like(_PROMPT)},
+    ),
+}

@@ -1,0 +1,56 @@
+"""Finding parts in a traced graph, by what its nodes compute: convolutions, linear layers, resizes and the like.
+
+Each becomes one placeholder node, as a Swin block does, and later a fused node with a kernel of its own.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from swin_deploy.fusion.attention import find_attention
+from swin_deploy.fusion.base import TracedPart
+from swin_deploy.fusion.deformable import find_deformable_attention
+from swin_deploy.fusion.editor import Editor
+from swin_deploy.fusion.enlarging import mix_before_enlarging
+from swin_deploy.fusion.epilogues import absorb_neighbours
+from swin_deploy.fusion.layout import keep_channels_last
+from swin_deploy.fusion.linear import find_linear_layers
+from swin_deploy.fusion.masks import compute_before_repeating, drop_empty_choices
+from swin_deploy.fusion.product import find_products, resize_before_products
+from swin_deploy.values.spec import Arrays
+
+_PASSES = (
+    find_deformable_attention,
+    resize_before_products,
+    drop_empty_choices,
+    compute_before_repeating,
+    keep_channels_last,
+    find_linear_layers,
+    mix_before_enlarging,
+    absorb_neighbours,
+    find_attention,
+    find_products,
+)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """A graph with a placeholder for each of these parts, which are in the order in which they run."""
+
+    model: ir.Model
+    parts: dict[str, TracedPart]
+
+
+def fuse(model: ir.Model, feeds: Arrays, ragged: set[ir.Value | None], one_shape: bool) -> Fusion:
+    """Edit the graph in place.
+
+    `feeds` has an example of each input, and of each Swin part's result by its value's name. The `ragged` tensors,
+    whose shape follows the image's content, stay traced. `one_shape` means that no other tensor's shape varies.
+    """
+    editor = Editor(model, feeds, ragged, one_shape)
+    for apply in _PASSES:
+        apply(editor)
+        model.graph.sort()
+    return Fusion(model, editor.finish())

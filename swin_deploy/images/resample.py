@@ -1,0 +1,102 @@
+"""Resampling planes of floats as PyTorch's `interpolate` does, a block at a time and with no torch.
+
+Each axis is a matrix with a few weights in each row. A block of the result is two small matrix products.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from swin_deploy.values.placement import Placement
+from swin_deploy.values.spec import Array, Size
+
+Filter = Literal["nearest", "bilinear", "bicubic"]
+
+_BLOCK = 128
+_CUBIC = -0.75
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """A stretch of one axis. The result's `target` is `weights` times the source's `source`."""
+
+    target: slice
+    source: slice
+    weights: Array
+
+
+class Resampler:
+    """From planes that cover the graph's input, at any resolution, to the pixels of the image that was placed on it."""
+
+    def __init__(self, size: tuple[int, ...], placement: Placement, method: Filter = "bilinear") -> None:
+        self.size = placement.image
+        self._rows, self._columns = (_stretches(size[axis], placement, axis, method) for axis in (0, 1))
+
+    def blocks(self) -> Iterator[tuple[Stretch, Stretch]]:
+        """The rows and the columns of each block of the part of the image that the model saw."""
+        return ((rows, columns) for rows in self._rows for columns in self._columns)
+
+    def __call__(self, planes: Array, unseen: float = 0.0) -> Array:
+        """The last two axes of `planes`, resampled. Pixels that a crop left out get the value `unseen`."""
+        result = np.full((*planes.shape[:-2], *self.size), unseen, np.float32)
+        for rows, columns in self.blocks():
+            result[..., rows.target, columns.target] = blended(planes[..., rows.source, columns.source], rows, columns)
+        return result
+
+
+def blended(source: Array, rows: Stretch, columns: Stretch) -> Array:
+    """One block of the result, from the part of the source that it reads."""
+    return rows.weights @ (source @ columns.weights.T)
+
+
+def resized(planes: Array, size: Size, method: Filter = "bilinear") -> Array:
+    return Resampler(planes.shape[-2:], Placement.filling(size), method)(planes)
+
+
+def nearest_indices(length: int, placement: Placement, axis: int) -> Array:
+    """For each seen pixel along an axis, which of `length` values PyTorch's `nearest` takes."""
+    step, start = _step_and_start(length, placement, axis)
+    seen = placement.seen(axis)
+    places = np.arange(seen.start, seen.stop, dtype=np.float32) * np.float32(step) + np.float32(start)
+    return places.astype(np.intp).clip(0, length - 1)
+
+
+def _step_and_start(length: int, placement: Placement, axis: int) -> tuple[float, float]:
+    """The length of one of the image's pixels, and where the image starts, both in the source's pixels."""
+    ratio = length / placement.canvas[axis]
+    return ratio * placement.scaled[axis] / placement.image[axis], ratio * placement.offset[axis]
+
+
+def _stretches(length: int, placement: Placement, axis: int, method: Filter) -> list[Stretch]:
+    indices, weights = _taps(length, placement, axis, method)
+    first = placement.seen(axis).start
+    stretches = []
+    for start in range(0, len(indices), _BLOCK):
+        own = indices[start : start + _BLOCK]
+        source = slice(int(own.min()), int(own.max()) + 1)
+        matrix = np.zeros((len(own), source.stop - source.start), np.float32)
+        np.add.at(matrix, (np.arange(len(own))[:, None], own - source.start), weights[start : start + _BLOCK])
+        stretches.append(Stretch(slice(first + start, first + start + len(own)), source, matrix))
+    return stretches
+
+
+def _taps(length: int, placement: Placement, axis: int, method: Filter) -> tuple[Array, Array]:
+    """[pixels, taps] of indices into the source, and of their weights."""
+    if method == "nearest":
+        indices = nearest_indices(length, placement, axis)[:, None]
+        return indices, np.ones(indices.shape)
+    step, start = _step_and_start(length, placement, axis)
+    seen = placement.seen(axis)
+    centres = (np.arange(seen.start, seen.stop)[:, None] + 0.5) * step + start - 0.5
+    indices = np.floor(centres).astype(np.intp) + ([0, 1] if method == "bilinear" else [-1, 0, 1, 2])
+    distance = np.abs(indices - centres)
+    weights = 1 - distance
+    if method == "bicubic":
+        near = (_CUBIC + 2) * distance**3 - (_CUBIC + 3) * distance**2 + 1
+        far = _CUBIC * (distance**3 - 5 * distance**2 + 8 * distance - 4)
+        weights = np.where(distance <= 1, near, far)
+    return indices.clip(0, length - 1), weights

@@ -1,0 +1,148 @@
+"""Cutting a large image into overlapping tiles, and putting the tiles' results together."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from swin_deploy.errors import InputError
+from swin_deploy.images.preprocess import mirrored, on_scale_of_255, size_of
+from swin_deploy.images.scaling import padded_size
+from swin_deploy.values.placement import Placement
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.spec import Array, Preprocessing, Size
+
+_USUAL_OVERLAP = 32
+
+
+@dataclass(frozen=True)
+class Span:
+    """Where one row or one column of tiles lies along an axis, which has `length` pixels.
+
+    The tiles cover `start` to `start + side`. `own` is the part that is nearer to their middle than to a neighbour's.
+    """
+
+    start: int
+    side: int
+    own: range
+    neighbours: tuple[int, ...]
+    length: int
+
+    @property
+    def stop(self) -> int:
+        """The end of what the tiles cover of the image."""
+        return min(self.start + self.side, self.length)
+
+    def weights(self, scale: int = 1) -> Array:
+        """For each pixel of a result `scale` times as large, these tiles' share in it. The shares add up to 1."""
+        places = (np.arange(self.start * scale, self.stop * scale) + 0.5) / scale
+
+        def trust(start: int) -> Array:
+            """A tile knows least near its edges, so its weight grows with the cube of the distance from them."""
+            return np.minimum(places - start, start + self.side - places).clip(0) ** 3
+
+        return (trust(self.start) / sum(map(trust, self.neighbours))).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: Span
+    columns: Span
+
+    @property
+    def placement(self) -> Placement:
+        """That of the part of the image which the tile covers, taken as an image of its own."""
+        size = (self.rows.stop - self.rows.start, self.columns.stop - self.columns.start)
+        return Placement(size, size, (self.rows.side, self.columns.side))
+
+
+def tiles_of(size: Size, signature: Signature, settings: Preprocessing, step: int, overlap: int | None) -> list[Tile]:
+    """The tiles of an image, row by row. They start at multiples of `step` where the overlap allows it."""
+    padded = padded_size(size, settings) if settings.keeps_every_pixel else size
+    sides = signature.size
+    if signature.sizes and padded[0] <= signature.sizes.max[0] and padded[1] <= signature.sizes.max[1]:
+        sides = (max(padded[0], signature.sizes.min[0]), max(padded[1], signature.sizes.min[1]))
+    check_overlap(overlap, signature)
+    rows, columns = (_spans(size[axis], padded[axis], sides[axis], step, overlap) for axis in (0, 1))
+    return [Tile(*spans) for spans in itertools.product(rows, columns)]
+
+
+def check_overlap(overlap: int | None, signature: Signature) -> None:
+    if overlap is not None and overlap > min(signature.size) // 2:
+        raise InputError(f"--overlap {overlap} is more than half of a tile. Give at most {min(signature.size) // 2}.")
+
+
+def cut(image: Image.Image | Array, tile: Tile, channels: int, settings: Preprocessing) -> Array:
+    """A tile's pixels, on a scale of 0 to 255. Past the image's edge they are its mirror image."""
+    rows = tile.rows
+    columns = tile.columns
+    pixels = on_scale_of_255(region(image, (rows.start, rows.stop), (columns.start, columns.stop)), settings)
+    return mirrored(pixels[..., :channels], tile.placement.canvas, settings)
+
+
+def central_tile(image: Image.Image | Array, size: Size) -> Image.Image | Array:
+    """The middle of an image, no larger than this."""
+    rows, columns = (
+        (max((length - side) // 2, 0), min((length + side) // 2, length))
+        for length, side in zip(size_of(image), size, strict=True)
+    )
+    return region(image, rows, columns)
+
+
+def region(image: Image.Image | Array, rows: Size, columns: Size) -> Image.Image | Array:
+    if isinstance(image, Image.Image):
+        return image.crop((columns[0], rows[0], columns[1], rows[1]))
+    return image[slice(*rows), slice(*columns)]
+
+
+def _spans(length: int, padded: int, side: int, step: int, overlap: int | None) -> list[Span]:
+    if overlap is None:
+        overlap = max(min(_USUAL_OVERLAP, side // 4), side // 8)
+    stride = (side - overlap) // step * step or side - overlap
+    starts = [0] if length <= side else [*range(0, padded - side, stride), padded - side]
+    borders = [0, *((first + side + second) // 2 for first, second in itertools.pairwise(starts)), length]
+    spans = []
+    for index, start in enumerate(starts):
+        own = range(min(borders[index], length), min(borders[index + 1], length))
+        neighbours = tuple(other for other in starts if abs(other - start) < side)
+        spans.append(Span(start, side, own, neighbours, length))
+    return [span for span in spans if span.start < length]
+
+
+class Blender:
+    """Blends the results of overlapping tiles, which must come row by row. It holds one row of tiles at a time."""
+
+    def __init__(self, scale: int, channels: int) -> None:
+        self._scale = scale
+        self._channels = channels
+        self._top = 0
+        self._band = np.zeros((0, 0, channels), np.float32)
+
+    def add(self, tile: Tile, pixels: Array) -> Iterator[tuple[slice, Array]]:
+        """Take a tile's [rows, columns, channels]. Yields the rows of the whole result that are then complete."""
+        scale = self._scale
+        rows = tile.rows
+        columns = tile.columns
+        if not columns.start:
+            band = np.zeros(((rows.stop - rows.start) * scale, columns.length * scale, self._channels), np.float32)
+            if len(self._band):
+                band[: len(self._band)] = self._band
+            self._band = band
+        weights = rows.weights(scale)[:, None] * columns.weights(scale)
+        self._band[:, columns.start * scale : columns.stop * scale] += pixels * weights[..., None]
+        if _following(columns) is None:
+            done = ((_following(rows) or rows.stop) - rows.start) * scale
+            yield slice(self._top, self._top + done), self._band[:done]
+            self._top += done
+            self._band = self._band[done:]
+
+
+def _following(span: Span) -> int | None:
+    """Where the next tiles along the axis start."""
+    if span.stop == span.length and not any(span.start < other < span.length for other in span.neighbours):
+        return None
+    return min((other for other in span.neighbours if other > span.start), default=span.stop)

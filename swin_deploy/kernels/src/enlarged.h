@@ -1,0 +1,119 @@
+// A 3x3 convolution of an enlarged map, without enlarging it first.
+//
+// Resizing and the mixing of channels are both linear, and act on different axes. So each of the nine taps mixes the
+// channels of the small map. Each result is then resized, shifted by its tap, and added up.
+#pragma once
+
+#include "product.h"
+#include "resize.h"
+
+namespace swin {
+namespace {
+
+// The taps of one chunk of outputs, for the last few rows of the small map that a task has reached.
+template <class Math>
+class TappedRows {
+ public:
+  TappedRows(const EnlargedProblem& p, const QuantisedRows<Math>& input, size_t image, Range columns, Range rows)
+      : p_(p),
+        input_(input),
+        first_pixel_(image * p.x.height * p.x.breadth),
+        columns_(columns),
+        next_(rows.first),
+        end_(rows.end()),
+        block_(ceil_div(2 * kRowGrain, p.x.breadth)),
+        capacity_(block_ + 2 * ceil_div(p.x.height, p.y.height) + 2),
+        ring_(scratch_matrix(Slot::kTask, capacity_ * p.x.breadth, columns.count)) {}
+
+  // Computes the rows up to this one.
+  void reach(size_t row) {
+    while (next_ <= row) {
+      const size_t count = least(block_, end_ - next_), breadth = p_.x.breadth;
+      Target* const targets = scratch_targets(count * breadth);
+      for (size_t i = 0; i < count * breadth; ++i) targets[i] = {(*this)[next_ + i / breadth][i % breadth], nullptr};
+      multiply(input_, {first_pixel_ + next_ * breadth, count * breadth}, p_.taps, columns_, targets);
+      next_ += count;
+    }
+  }
+
+  Matrix operator[](size_t row) const { return ring_.from(row % capacity_ * p_.x.breadth); }
+
+ private:
+  const EnlargedProblem& p_;
+  const QuantisedRows<Math>& input_;
+  const size_t first_pixel_;
+  const Range columns_;
+  size_t next_;
+  const size_t end_, block_, capacity_;
+  const Matrix ring_;
+};
+
+// For each column of the small map and each tap across: the sum of the three taps down, at one row of the result.
+template <class Math>
+inline void add_taps_down(const EnlargedProblem& p, const TappedRows<Math>& taps, size_t row, size_t chunk,
+                          Matrix sums) {
+  Matrix sources[6];
+  Floats shares[6];
+  for (size_t tap = 0; tap < 3; ++tap) {
+    const bool inside = row + tap - 1 < p.y.height;
+    const Blend blend = blend_at(p.sampling, inside ? row + tap - 1 : row, p.x.height, p.y.height);
+    sources[2 * tap] = taps[blend.first].from(0, 3 * chunk * tap);
+    sources[2 * tap + 1] = taps[blend.second].from(0, 3 * chunk * tap);
+    shares[2 * tap] = splat(inside ? blend.first_share : 0);
+    shares[2 * tap + 1] = splat(inside ? blend.second_share : 0);
+  }
+  for (size_t column = 0; column < p.x.breadth; ++column) {
+    for (size_t i = 0; i < 3 * chunk; i += kLanes) {
+      Floats sum = load(sources[0][column] + i) * shares[0];
+      SWIN_EACH(source, 5) sum = fma(load(sources[source + 1][column] + i), shares[source + 1], sum);
+      store(sums[column] + i, sum);
+    }
+  }
+}
+
+inline void add_taps_across(const EnlargedProblem& p, const Blend* across, size_t image, size_t row, Range outputs,
+                            size_t chunk, Matrix sums) {
+  const size_t next = least(row + 1, p.y.height - 1);
+  for (size_t i = 0; i < outputs.count; i += kLanes) {
+    const ChannelWriter write(p.y, image, outputs.first + i);
+    for (size_t column = 0; column < p.y.breadth; ++column) {
+      Floats taps[3];
+      SWIN_EACH(tap, 3) {
+        const Blend& blend = (across - 1)[column + tap];
+        taps[tap] =
+            blended(blend, load(sums[blend.first] + tap * chunk + i), load(sums[blend.second] + tap * chunk + i));
+      }
+      write.prefetch(next, column);
+      write(row, column, taps[0] + taps[1] + taps[2]);
+    }
+  }
+}
+
+// The bias belongs to the middle tap, which never falls in the padding.
+template <class Math>
+void enlarged_convolution(const EnlargedProblem& p, Pool& pool) {
+  const size_t chunk = tapped_chunk(p.y.channels), chunks = ceil_div(p.y.channels, chunk);
+  const size_t pixels = p.x.images * p.x.height * p.x.breadth, channels = p.x.channels;
+  const auto input = scratch_quantised<Math>(Slot::kInput, pixels, channels);
+  for_rows(pool, pixels, [&](Range rows) {
+    quantise_rows([&](size_t row) { return p.x.data + row * channels; }, {0, channels}, kUnchanged, input, rows);
+  });
+  const Blend* const across = blends_along(p.sampling, p.x.breadth, p.y.breadth);
+  for_blocks(pool, p.y.height, 1, p.y.height, p.x.images * chunks, [&](Range rows, size_t task) {
+    const size_t image = task / chunks, index = task % chunks;
+    const auto source_of = [&](size_t row) { return blend_at(p.sampling, row, p.x.height, p.y.height); };
+    const auto last_source = [&](size_t row) { return source_of(least(row + 1, p.y.height - 1)).second; };
+    const size_t first = source_of(rows.first ? rows.first - 1 : 0).first;
+    TappedRows<Math> taps(p, input, image, {9 * chunk * index, 9 * chunk},
+                          {first, last_source(rows.end() - 1) + 1 - first});
+    const Matrix sums = scratch_matrix(Slot::kBranch, p.x.breadth, 3 * chunk);
+    for (size_t row = rows.first; row < rows.end(); ++row) {
+      taps.reach(last_source(row));
+      add_taps_down(p, taps, row, chunk, sums);
+      add_taps_across(p, across, image, row, piece(index, chunk, p.y.channels), chunk, sums);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace swin

@@ -1,0 +1,277 @@
+#include "self_check.h"
+
+#include <algorithm>
+#include <array>
+#include <random>
+#include <vector>
+
+namespace swin {
+namespace {
+
+// Two windows, of which the second is masked and padded. The hidden width ends in a part of a panel.
+constexpr size_t kWidth = 32, kHidden = 72, kArea = 17, kWindows = 2, kTokens = 20;
+constexpr size_t kChannels = 3, kPatch = 4, kSide = 8;
+constexpr size_t kMapSide = 5, kMapWidth = 16;
+
+enum class Weights { kBytes, kPairs, kFloats };
+
+struct Arithmetic {
+  const char* name;
+  Weights weights;
+  const Layers* Kernels::* layers;
+  // The most energy that the difference may have, as a share of the result's. Rounding gives a tenth of it or less.
+  float tolerance;
+};
+
+constexpr Arithmetic kArithmetics[] = {
+    {"FP32", Weights::kFloats, &Kernels::floats, 1e-9f},
+    {"16-bit", Weights::kPairs, &Kernels::pairs, 1e-5f},
+    {"INT8", Weights::kBytes, &Kernels::bytes, 3e-3f},
+};
+
+using Result = std::vector<float>;
+using Results = std::array<Result, 15>;
+
+// One set of kernels in one arithmetic, with inputs and weights that are the same for every set.
+class Trial {
+ public:
+  Trial(const Kernels& kernels, const Arithmetic& arithmetic)
+      : layers_(kernels.get(arithmetic.layers)), weights_(arithmetic.weights) {}
+
+  Results results() {
+    const bool floats = layers_.embed != nullptr;
+    return {attention(false),
+            attention(true),
+            mlp(),
+            merge(),
+            feed_forward(),
+            enlarged_convolution(),
+            convolution(false),
+            convolution(layers_.fast.run != nullptr),
+            layers_.product ? product() : Result(),
+            floats ? embed() : Result(),
+            floats ? resize(layers_.others.resize_map, kMapWidth) : Result(),
+            floats ? resize(layers_.others.resize_planes, 1) : Result(),
+            floats ? group_norm() : Result(),
+            floats ? deformable_attention() : Result(),
+            floats ? masked_attention() : Result()};
+  }
+
+ private:
+  Result attention(bool norm_after) {
+    std::array<int32_t, kWindows * kArea> gather;
+    for (size_t slot = 0; slot < gather.size(); ++slot) {
+      gather[slot] = static_cast<int32_t>(slot < kTokens ? kTokens - 1 - slot : kTokens);
+    }
+    const int32_t kinds[kWindows] = {0, 1};
+    float* const masks = zeros<float>(2 * kArea * kArea);
+    std::fill_n(masks + kArea * kArea, kArea, -100.0f);
+    const float logit_scale = 2;
+    Result y(kTokens * kWidth);
+    layers_.attention({stream(), norm(kWidth, norm_after), linear(kWidth, 3 * kWidth), linear(kWidth, kWidth), kWindows,
+                       kArea, 1, gather.data(), noise(kArea * kArea), masks, kinds, &logit_scale, y.data()},
+                      serial_pool());
+    return y;
+  }
+
+  Result mlp() {
+    Result y(kTokens * kWidth);
+    layers_.mlp({stream(), norm(kWidth, false), linear(kWidth, kHidden), linear(kHidden, kWidth), y.data()},
+                serial_pool());
+    return y;
+  }
+
+  Result merge() {
+    std::array<int32_t, kTokens> gather;
+    for (size_t slot = 0; slot < kTokens; ++slot) gather[slot] = static_cast<int32_t>(slot);
+    Result y(kTokens / 4 * kWidth);
+    layers_.merge({stream(), norm(4 * kWidth, false), linear(4 * kWidth, kWidth), kTokens / 4, gather.data(), y.data()},
+                  serial_pool());
+    return y;
+  }
+
+  Result embed() {
+    Result y(kSide / kPatch * kSide / kPatch * kWidth);
+    layers_.embed({noise(kChannels * kSide * kSide), 1, kChannels, kSide, kSide, kPatch, kWidth, norm(kWidth, true),
+                   noise(kChannels * kPatch * kPatch * kWidth), noise(kWidth), y.data()},
+                  serial_pool());
+    return y;
+  }
+
+  Result feed_forward() {
+    const Linear first = linear(kWidth, kHidden), second = linear(kHidden, kWidth);
+    Result y(kTokens * kWidth);
+    layers_.linear({stream().data, kTokens, first, &second, {0, false}, nullptr, nullptr, y.data()}, serial_pool());
+    return y;
+  }
+
+  Result convolution(bool fast) {
+    Result y;
+    ConvolutionProblem problem{map(kMapWidth), 3, 1, 1, linear(9 * kMapWidth, kMapWidth), nullptr, output(y, kMapSide)};
+    if (fast) {
+      char* const filter = zeros<char>(layers_.fast.filter_bytes(kMapWidth, kMapWidth));
+      layers_.fast.prepare(latest_, filter, serial_pool());
+      problem.filter = filter;
+    }
+    (fast ? layers_.fast.run : layers_.convolution)(problem, serial_pool());
+    return y;
+  }
+
+  Result enlarged_convolution() {
+    Result y;
+    layers_.enlarged_convolution(
+        {map(kMapWidth), Sampling::kLinear, linear(kMapWidth, 9 * kMapWidth), output(y, kSide)}, serial_pool());
+    return y;
+  }
+
+  Result product() {
+    Result y(kArea * kTokens);
+    layers_.product({noise(kArea * kWidth), noise(kWidth * kTokens), 1, kArea, kWidth, kTokens, y.data()},
+                    serial_pool());
+    return y;
+  }
+
+  Result resize(void (*run)(const ResizeProblem&, Pool&), size_t channels) {
+    Result y;
+    run({map(channels), Sampling::kLinear, output(y, kSide, channels)}, serial_pool());
+    return y;
+  }
+
+  Result group_norm() {
+    Result y;
+    layers_.others.group_norm({map(kMapWidth), 2, norm(kMapWidth, false), output(y, kMapSide)}, serial_pool());
+    return y;
+  }
+
+  // One head samples four points of one level.
+  Result deformable_attention() {
+    const int32_t sides[] = {kMapSide, kMapSide};
+    const float one = 1, zero = 0;
+    Result y(kTokens * kMapWidth);
+    layers_.others.deformable_attention({map(kMapWidth).data,
+                                         1,
+                                         kMapSide * kMapSide,
+                                         1,
+                                         kMapWidth,
+                                         kTokens,
+                                         1,
+                                         4,
+                                         sides,
+                                         noise(kTokens * 8),
+                                         {&one, {}},
+                                         {&zero, {}},
+                                         noise(kTokens * 4),
+                                         y.data()},
+                                        serial_pool());
+    return y;
+  }
+
+  Result masked_attention() {
+    const size_t shape[] = {1, 1, 1, 1, kArea, kTokens};
+    const Broadcast mask{noise(kTokens), {0, 0, 0, 0, 0, 1}};
+    Result y(kArea * kWidth);
+    layers_.others.masked_attention({noise(kArea * kWidth), noise(kWidth * kTokens), noise(kTokens * kWidth), 1, kArea,
+                                     kWidth, kTokens, kWidth, shape, mask, y.data()},
+                                    serial_pool());
+    return y;
+  }
+
+  Map map(size_t channels) { return {noise(kMapSide * kMapSide * channels), 1, kMapSide, kMapSide, channels}; }
+
+  static MapOutput output(Result& y, size_t side, size_t channels = kMapWidth) {
+    y = Result(side * side * channels);
+    return {y.data(), side, side, channels, nullptr, 1, 1};
+  }
+
+  // The residual is small, so that it cannot hide a fault in the branch.
+  Stream stream() { return {noise(kTokens * kWidth, 0.1f), 1, kTokens, kWidth}; }
+
+  Norm norm(size_t width, bool after) { return {noise(width), noise(width, 0.1f), 1e-5f, after}; }
+
+  Linear linear(size_t inputs, size_t outputs) {
+    const size_t padded = round_up(outputs, kPanel);
+    Linear layer{inputs, outputs, inputs, nullptr, nullptr, noise(padded, 0.1f), nullptr};
+    latest_ = {inputs, outputs, nullptr, nullptr, nullptr, nullptr};
+    if (weights_ == Weights::kFloats) {
+      latest_.floats = noise(padded * inputs, 0.3f);
+      layer.weight = reinterpret_cast<const int8_t*>(latest_.floats);
+    }
+    if (weights_ == Weights::kPairs) add_pairs(layer, padded);
+    if (weights_ == Weights::kBytes) add_bytes(layer, padded);
+    return layer;
+  }
+
+  void add_pairs(Linear& layer, size_t padded) {
+    constexpr uint16_t kEighth = 0x3000, kSignAndFraction = 0x83FF;  // Bits of a float16.
+    uint16_t* const halves = zeros<uint16_t>(padded * layer.inputs);
+    std::generate_n(halves, padded * layer.inputs, [&] { return kEighth | (random_() & kSignAndFraction); });
+    layer.steps = pair_count(layer.inputs);
+    int8_t* const weight = zeros<int8_t>(padded * layer.steps * kStepBytes);
+    float* const scale = zeros<float>(padded);
+    latest_.halves = halves;
+    layers_.pack({latest_, weight, scale}, serial_pool());
+    layer.weight = weight;
+    layer.scale = scale;
+  }
+
+  void add_bytes(Linear& layer, size_t padded) {
+    static_assert(kWidth % (2 * kQuad) == 0 && kHidden % (2 * kQuad) == 0, "no input may be padding");
+    constexpr int kLargest = 44;  // Four of these stay within FOUR_LIMIT of exporters/packing.py.
+    layer.steps = quad_count(layer.inputs);
+    const size_t panel_size = layer.steps * kPanelBytes;
+    int8_t* const weight = zeros<int8_t>(padded / kPanel * panel_size);
+    float* const sums = zeros<float>(padded);
+    for (size_t i = 0; i < padded / kPanel * panel_size; ++i) {
+      weight[i] = static_cast<int8_t>(kLargest * uniform());
+      sums[i / panel_size * kPanel + i / kQuad % kPanel] += weight[i];
+    }
+    layer.weight = latest_.bytes = weight;
+    layer.scale = latest_.scale = noise(padded, 0.5f / kLargest);
+    layer.sums = sums;
+  }
+
+  // From -1 to 1.
+  float uniform() { return static_cast<float>(random_()) * (2.0f / static_cast<float>(random_.max())) - 1; }
+
+  const float* noise(size_t count, float size = 1) {
+    float* const values = zeros<float>(count);
+    std::generate_n(values, count, [&] { return size * uniform(); });
+    return values;
+  }
+
+  template <class Element>
+  Element* zeros(size_t count) {
+    memory_.emplace_back(ceil_div(count * sizeof(Element), sizeof(CacheLine)));
+    return reinterpret_cast<Element*>(memory_.back().data());
+  }
+
+  const Layers& layers_;
+  const Weights weights_;
+  Stored latest_{};  // The weights of the layer that was made last, as a graph stores them.
+  std::minstd_rand random_;
+  std::vector<std::vector<CacheLine>> memory_;
+};
+
+bool agree(const Result& wanted, const Result& found, float tolerance) {
+  float energy = 0, error = 0;
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    energy += wanted[i] * wanted[i];
+    error += (found[i] - wanted[i]) * (found[i] - wanted[i]);
+  }
+  return error <= tolerance * energy;  // False for NaN too.
+}
+
+}  // namespace
+
+const char* wrong_arithmetic(const Kernels& kernels) {
+  for (const Arithmetic& arithmetic : kArithmetics) {
+    const Results wanted = Trial(kPortableKernels, arithmetic).results();
+    const Results found = Trial(kernels, arithmetic).results();
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (!agree(wanted[i], found[i], arithmetic.tolerance)) return arithmetic.name;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace swin

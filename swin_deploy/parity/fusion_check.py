@@ -1,0 +1,134 @@
+"""The block check of the parts that were found in a traced graph, and of the nodes that stayed between them.
+
+As for a block, PyTorch is given the graph's own inputs to the part. Its weights come from a fresh trace of the model.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.exporters.packing import integer_weights
+from swin_deploy.exporters.probes import probe_name
+from swin_deploy.fusion import Fusion
+from swin_deploy.fusion.base import Rounding, TracedPart
+from swin_deploy.fusion.editor import placeholders_of
+from swin_deploy.fusion.recording import Recorder
+from swin_deploy.model.placeholders import placeholders
+from swin_deploy.parity.window_scores import Score, output_limit, score_step
+from swin_deploy.parts.base import Step
+from swin_deploy.static.geometry import Windows
+from swin_deploy.values.layers import Linear
+from swin_deploy.values.measures import comparable, sqnr
+from swin_deploy.values.rules import WindowRules
+from swin_deploy.values.spec import Arrays
+
+# The fewest steps that any instruction set gives an activation.
+_ACTIVATION_STEPS = 185
+_SQUARE = WindowRules((7, 7))
+
+
+class _InBytes(Rounding):
+    def weight(self, layer: Linear) -> Tensor:
+        integers, scale = integer_weights(layer.weight)
+        outputs, inputs = layer.weight.shape
+        return torch.from_numpy((integers * scale[:, None])[:outputs, :inputs].astype(np.float32))
+
+    def factor(self, x: Tensor, by_token: bool) -> Tensor:
+        axes = (-1,) if by_token else tuple(range(1, x.ndim))
+        spread = x.amax(axes, keepdim=True).clamp(min=0) - x.amin(axes, keepdim=True).clamp(max=0)
+        step = (spread / _ACTIVATION_STEPS).clamp(min=1e-20)
+        return (x / step).round() * step
+
+
+class _InHalves(Rounding):
+    def weight(self, layer: Linear) -> Tensor:
+        return torch.from_numpy(layer.weight).half().float()
+
+    def factor(self, x: Tensor, by_token: bool) -> Tensor:
+        return x.half().float()
+
+
+_ROUNDINGS = {"int8": _InBytes(), "fp16": _InHalves()}
+
+
+class FusionCheck:
+    """`names` are the tensors of the bundle's graph that `scores` must be shown."""
+
+    def __init__(self, manifest: Manifest, fusion: Fusion) -> None:
+        self._manifest = manifest
+        self._fusion = fusion
+        self._planned = {part.name: part for part in manifest.traced_parts}
+        graph = fusion.model.graph
+        # Each part's result, by its name in the fresh trace, has this name in the bundle.
+        self._results = {str(node.outputs[0].name): f"{name}/output" for name, node, _ in placeholders_of(graph)}
+        last_results = {part.name: part.results[-1] for part in manifest.plan or ()}
+        for name, node in placeholders(graph).items():
+            self._results[str(node.outputs[0].name)] = last_results.get(name, name)
+        self._inputs = {
+            name: {role: self._results.get(str(value.name), str(value.name)) for role, value in inputs.items()}
+            for name, _, inputs in placeholders_of(graph)
+        }
+        read = (name for inputs in self._inputs.values() for name in inputs.values())
+        self.names = list(dict.fromkeys([*self._results.values(), *read]))
+
+    def fits(self, shipped: set[str]) -> bool:
+        """Whether a graph with these tensors came from the same trace. Another version of PyTorch may give another."""
+        return self._planned.keys() == self._fusion.parts.keys() and shipped.issuperset(self.names)
+
+    @torch.no_grad()
+    def scores(self, feeds: Arrays, tensors: Arrays) -> list[Score]:
+        """`tensors` are the graph's outputs and probes for the inputs `feeds`."""
+        scores = [self._score(part, tensors) for part in self._fusion.parts.values()]
+        if self._manifest.recipe.int8:  # Float32 is checked against the module itself, and FP16 rounds every node.
+            scores += self._scores_between(feeds, tensors)
+        return scores
+
+    def _score(self, part: TracedPart, tensors: Arrays) -> Score:
+        inputs = {role: torch.from_numpy(tensors[probe_name(name)]) for role, name in self._inputs[part.name].items()}
+        wanted = part.compute(inputs, Rounding())
+        actual = torch.from_numpy(tensors[probe_name(f"{part.name}/output")])
+        if actual.shape != wanted.shape:
+            return Score(part.name, "", "its shape", -200, 0)
+        rounding = _ROUNDINGS.get(self._planned[part.name].arithmetic)
+        rounded = part.compute(inputs, rounding) if rounding else wanted
+        # What the part makes of its residual alone is no proof of its own work.
+        given = torch.zeros_like(wanted)
+        if "residual" in inputs and not getattr(part, "norm_after", False):
+            given = inputs["residual"]
+        # A mask's infinities must be in the same places, and then count for nothing.
+        masked = (wanted == actual) & wanted.isinf() | wanted.isnan() & actual.isnan()
+        maps = [
+            _as_map(each.masked_fill(masked, 0) if masked.any() else each) for each in (given, wanted, rounded, actual)
+        ]
+        windows = Windows.of((maps[0].shape[1], maps[0].shape[2]), _SQUARE)
+        return score_step(part.name, Step("", residual=True), windows, self._manifest.recipe, *maps)
+
+    def _scores_between(self, feeds: Arrays, tensors: Arrays) -> list[Score]:
+        """The traced nodes, given the results of all the parts. Those cannot hide a fault in them."""
+        results = {name: tensors[probe_name(shipped)] for name, shipped in self._results.items()}
+        limit = output_limit(self._manifest.recipe)
+        scores = []
+        for name, wanted in zip(self._between, self._recorder.run(feeds | results), strict=True):
+            actual = tensors[name if name in self._manifest.signature.outputs else probe_name(name)]
+            level = sqnr(*comparable(wanted.astype(np.float32)[None], actual.astype(np.float32)[None]))
+            scores.append(Score(name, "output", "all", level, limit))
+        return scores
+
+    @cached_property
+    def _between(self) -> list[str]:
+        return [*self.names[len(self._results) :], *self._manifest.signature.outputs]
+
+    @cached_property
+    def _recorder(self) -> Recorder:
+        return Recorder(self._fusion.model, self._between)
+
+
+def _as_map(x: Tensor) -> Tensor:
+    """One map of [1, rows, columns, channels] with all of a tensor's values. A batch's maps lie one below another."""
+    columns = x.shape[2] if x.ndim == 4 else 1
+    return x.reshape(1, -1, columns, x.shape[-1])

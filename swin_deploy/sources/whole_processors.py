@@ -1,0 +1,117 @@
+"""A whole model's image processor: transformers' own object, and the rules that only such processors have."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import replace
+from typing import Any
+
+from swin_deploy.errors import require
+from swin_deploy.sources.hints import Hints
+from swin_deploy.sources.processors import family_of, processor_hints
+from swin_deploy.sources.settings import setting
+from swin_deploy.values.loaded_module import Processor
+from swin_deploy.values.sizes import SizeRange
+from swin_deploy.values.spec import Preprocessing, Size
+
+_LONGEST_SIDE = 2048
+_SHORTEST_SIDE = 32
+
+
+def open_processor(config: dict[str, Any]) -> tuple[Hints, Processor | None]:
+    """What a processor's config states, and the processor itself if transformers has its class."""
+    transformers = require("transformers", "Loading a whole model")
+    family = family_of(config)
+    names = (f"{family}ImageProcessorPil", f"{family}ImageProcessor")
+    kind = next(filter(None, (getattr(transformers, name, None) for name in names)), None)
+    if not family or not kind or "class_info_file" in config:  # With that key, OneFormer's downloads a file.
+        return _hints(config), None
+    processor = kind.from_dict(dict(config))
+    hints = hints_of(processor)
+    assert hints.preprocessing
+    return hints, Processor(f"{family}ImageProcessor", processor, hints.preprocessing, hints.inexact)
+
+
+def is_processor(transform: object) -> bool:
+    return "ImageProcessor" in type(transform).__name__ and hasattr(transform, "to_json_string")
+
+
+def hints_of(processor: Any) -> Hints:
+    """The object has its class's defaults filled in. The gate compares with it, so nothing about it is a guess."""
+    return replace(_hints(json.loads(processor.to_json_string())), guesses=())
+
+
+def _hints(config: dict[str, Any]) -> Hints:
+    config = {key: value for key, value in config.items() if value is not None}
+    reduce_labels = setting(config, "do_reduce_labels", bool, False)
+    if family_of(config) == "Swin2SR":
+        hints = _mirrored(config)
+    elif all(setting(config, f"do_{step}", bool) for step in ("resize", "thumbnail", "pad")):
+        hints = _thumbnail(config)
+    else:
+        hints = _resized(config)
+    return replace(hints, reduce_labels=reduce_labels)
+
+
+def _with(hints: Hints, **settings: Any) -> Hints:
+    assert hints.preprocessing
+    return replace(hints, preprocessing=replace(hints.preprocessing, **settings))
+
+
+def _without(config: dict[str, Any], *keys: str) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in keys}
+
+
+def _mirrored(config: dict[str, Any]) -> Hints:
+    """Swin2SR's processor never resizes."""
+    hints = replace(processor_hints(config), inexact=None)
+    if not setting(config, "do_pad", bool, True):
+        return _with(hints, resize="reflect")
+    divisor = setting(config, "size_divisor", int) or setting(config, "pad_size", int, 8)
+    return _with(hints, resize="mirror", size_divisor=divisor)
+
+
+def _thumbnail(config: dict[str, Any]) -> Hints:
+    hints = processor_hints(_without(config, "do_thumbnail", "do_pad", "do_align_long_axis"))
+    return _with(hints, resize="thumbnail", turn=setting(config, "do_align_long_axis", bool, False))
+
+
+def _resized(config: dict[str, Any]) -> Hints:
+    family = family_of(config)
+    divisor = setting(config, "size_divisor", int)
+    handled = []
+    if "pad_size" not in config and (not divisor or family != "DPT"):
+        handled.append("do_pad")  # It pads a batch to its largest image, and so leaves one image as it is.
+    stretches = family in ("MaskFormer", "Mask2Former")
+    if stretches or (family == "DPT" and not setting(config, "do_pad", bool)):
+        handled.append("size_divisor")
+    hints = processor_hints(_without(config, *handled))
+    settings = hints.preprocessing
+    assert settings
+    if hints.exact_in_range:
+        settings = replace(settings, resize="edges", size_divisor=divisor if stretches else None)
+        sizes = sizes_for(settings)
+        return replace(hints, preprocessing=settings, inexact=None, size=sizes.opt, sizes=sizes)
+    if "pad_size" in config:
+        hints = replace(hints, inexact=hints.inexact or "sets pad_size")
+    if settings.resize != "squash" or not hints.size:
+        return hints
+    if stretches and divisor:
+        return replace(hints, size=_rounded_up(hints.size, divisor))
+    step = setting(config, "ensure_multiple_of", int, 1)
+    return replace(hints, size=(round(hints.size[0] / step) * step, round(hints.size[1] / step) * step))
+
+
+def sizes_for(settings: Preprocessing) -> SizeRange:
+    """A range that holds what these edges make of any but very long images. OPT is for a photograph of 3 by 4."""
+    assert settings.shortest_edge
+    short = min(settings.shortest_edge, settings.longest_edge or _LONGEST_SIDE, _LONGEST_SIDE)
+    long = min(settings.longest_edge or _LONGEST_SIDE, 3 * short, _LONGEST_SIDE)
+    least = min(max(short // 2, _SHORTEST_SIDE), short)
+    sizes = ((least, least), (short, min(short * 4 // 3, long)), (long, long))
+    return SizeRange(*(_rounded_up(size, settings.size_divisor or 1) for size in sizes))
+
+
+def _rounded_up(size: Size, step: int) -> Size:
+    return math.ceil(size[0] / step) * step, math.ceil(size[1] / step) * step

@@ -1,0 +1,159 @@
+"""What every task does: decode outputs, state its rows, write and draw its results, and measure agreement."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar, Generic, Protocol, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from swin_deploy.errors import InputError
+from swin_deploy.images.tiles import Tile
+from swin_deploy.tasks.prompts import Phrase
+from swin_deploy.values.decoding import Decoding, Role
+from swin_deploy.values.options import Limits
+from swin_deploy.values.placement import Placement
+from swin_deploy.values.spec import Array, Arrays, Preprocessing, SpatialTask
+
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+# The end of the name of a measure that does not count near ties.
+WITHOUT_TIES = "_without_ties"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The least, or with `at_most` the greatest, value that a measure may have. `flag` changes it."""
+
+    measure: str
+    value: float
+    flag: str
+    at_most: bool = False
+
+    def is_met_by(self, figure: float) -> bool:
+        return figure <= self.value if self.at_most else figure >= self.value
+
+
+class Stitcher(Protocol[R_co]):
+    """Builds one image's result from the outputs of its tiles, which come row by row."""
+
+    def add(self, tile: Tile, outputs: Arrays) -> None: ...
+
+    def result(self) -> R_co: ...
+
+
+@dataclass(frozen=True)
+class Task(ABC, Generic[R]):
+    """One job, as one bundle does it. `outputs` are always those of a single image, with no batch axis.
+
+    threshold: the least score of a detection that is kept.
+    phrases: those of the prompt, which stand in for the labels.
+    """
+
+    name: ClassVar[SpatialTask]
+    # The keys that it adds to a row. A value is a type, a dict of such values, or a list of one.
+    columns: ClassVar[dict[str, Any]]
+    # Whether a result is a map of the image, which can be saved and can be made in tiles.
+    is_dense: ClassVar[bool] = True
+    # The keywords of `Limits` that apply to it.
+    limit_keywords: ClassVar[tuple[str, ...]]
+    # Whether its results on synthetic images say anything of those on real ones.
+    suits_synthetic_images: ClassVar[bool] = False
+
+    decoding: Decoding
+    labels: tuple[str, ...]
+    preprocessing: Preprocessing
+    threshold: float
+    phrases: tuple[Phrase, ...] = ()
+
+    # From outputs to a result
+
+    @abstractmethod
+    def decode(self, outputs: Arrays, placement: Placement) -> R: ...
+
+    def stitcher(self, image: Image.Image | Array, channels: int) -> Stitcher[R]:
+        """For a dense task. The image has one band more than `channels` if it has alpha."""
+        raise NotImplementedError
+
+    # From a result to what the user gets
+
+    @abstractmethod
+    def row(self, result: R) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def describe(self, row: dict[str, Any]) -> list[str]:
+        """A row's results as lines of text."""
+
+    @property
+    def suffix(self) -> str:
+        """That of the file that `write` writes."""
+        return ".png"
+
+    def write(self, result: R, file: IO[bytes]) -> None:
+        """For a dense task."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def draw(self, result: R, photograph: Image.Image) -> Image.Image:
+        """The result for people to look at. The photograph is RGB, and may be drawn on."""
+
+    @abstractmethod
+    def difference(self, reference: R, result: R) -> Array:
+        """[rows, columns] from 0 to 1, which shows where two results differ."""
+
+    # Agreement
+
+    @abstractmethod
+    def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
+        """Counts for one image, which can be added to those of others."""
+
+    @abstractmethod
+    def measures(self, counts: Array) -> dict[str, float]:
+        """The figures for some counts, with the main one first. It is empty if there was nothing to compare."""
+
+    @abstractmethod
+    def limits(self, asked: Limits) -> list[Limit]: ...
+
+    # Helpers for the tasks
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(phrase.text for phrase in self.phrases) or self.labels
+
+    def label(self, index: int) -> str:
+        return self.labels[index] if index < len(self.labels) else str(index)
+
+    def output(self, outputs: Arrays, role: Role) -> Array:
+        return outputs[self.decoding.outputs[role]]
+
+    def check_finite(self, outputs: Arrays) -> None:
+        """Minus infinity is allowed among class scores, where models use it as a mask."""
+        for role, name in self.decoding.outputs.items():
+            output = outputs[name]
+            if not output.size:
+                continue
+            may_mask = role in ("logits", "masks") or self.name == "segmentation"
+            ends = [output.max()] if may_mask else [output.max(), output.min()]
+            if not np.isfinite(ends).all():
+                problem = "NaN" if np.isnan(ends).any() else "infinity"
+                raise InputError(
+                    f"The output {name} contains {problem}. Check what the original model gives for this image."
+                )
+
+
+def sigmoid(logits: Array) -> Array:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(-logits))
+
+
+def softmax(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def as_planes(output: Array) -> Array:
+    """[channels, rows, columns], for an output that may have no axis of channels."""
+    return output.reshape(-1, *output.shape[-2:])

@@ -1,0 +1,117 @@
+"""COCO's files: reading annotations, and stating detections as results that pycocotools loads."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from swin_deploy.errors import InputError
+from swin_deploy.support.textfiles import read_text
+
+# The number of an image or a category. Some tools write it as text, and results must then do the same.
+Id = int | str
+
+_MOST_BYTES = 2**30
+# The category of a class that the annotations do not have. pycocotools leaves such results out.
+_NO_CATEGORY = -1
+
+
+class Annotations:
+    """A COCO annotation file, which gives each image and each category a number."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._images: dict[str, list[tuple[tuple[str, ...], Any]]] = defaultdict(list)
+        self._categories: dict[Id, str] = {}
+        self.document = read_text(path, self._parse, _MOST_BYTES)
+
+    def image_ids(self, paths: Sequence[str]) -> list[Any]:
+        """The number of each image. No two files may have the same."""
+        numbers = [self._image_id(os.path.abspath(path)) for path in paths]
+        owners: dict[Any, str] = {}
+        for number, path in zip(numbers, paths, strict=True):
+            if os.path.abspath(owners.setdefault(number, path)) != os.path.abspath(path):
+                raise InputError(
+                    f"{owners[number]} and {path} match one entry of {self.path}. Give each its own file_name there."
+                )
+        return numbers
+
+    def _image_id(self, name: str) -> Any:
+        """That of the image whose `file_name` shares the longest ending with this path."""
+        parts = _parts(name)
+        matches = defaultdict(set)
+        namesakes = self._images.get(parts[-1], [])
+        for own_parts, number in namesakes:
+            length = min(len(parts), len(own_parts))
+            if parts[-length:] == own_parts[-length:]:
+                matches[length].add(number)
+        if namesakes and not matches:
+            raise InputError(
+                f"{self.path} lists {'/'.join(namesakes[0][0])}, whose folders are not those of {name}. "
+                "Give each file_name as the end of its image's path."
+            )
+        if not matches:
+            raise InputError(f"{self.path} does not list the image {name}. Give the annotations of these images.")
+        numbers = matches[max(matches)]
+        if len(numbers) > 1:
+            raise InputError(f"{self.path} lists {len(numbers)} images that could be {name}. Give each its own path.")
+        return numbers.pop()
+
+    def categories_of(self, labels: Sequence[str]) -> tuple[dict[int, Id], str]:
+        """Each class's category, and a sentence that says how they were paired."""
+        by_name = {_plain(name): number for number, name in self._categories.items()}
+        found = {index: by_name.get(_plain(label), _NO_CATEGORY) for index, label in enumerate(labels)}
+        missing = [name for number, name in self._categories.items() if number not in found.values()]
+        if not missing:
+            return found, "Classes were matched to categories by name."
+        if len(missing) < len(self._categories):
+            return found, f"Classes were matched to categories by name. No class is named {', '.join(missing[:5])}."
+        if len(labels) == len(self._categories):
+            in_order = dict(enumerate(sorted(self._categories, key=int)))
+            return in_order, "No class has a category's name, so they pair in order."
+        by_number = {int(number): number for number in self._categories}
+        return by_number, "No class has a category's name, so a class's index was taken for its category."
+
+    def _parse(self, text: str) -> dict[str, Any]:
+        document = json.loads(text)
+        if not isinstance(document, dict) or not document.keys() >= {"images", "categories"}:
+            raise ValueError("COCO annotations have the keys images and categories")
+        try:
+            for image in document["images"]:
+                parts = _parts(image["file_name"])
+                self._images[parts[-1]].append((parts, image["id"]))
+            for category in document["categories"]:
+                int(category["id"])  # Any other text is refused.
+                self._categories[category["id"]] = str(category["name"])
+        except KeyError as error:
+            raise ValueError(f"an image or a category has no {error}") from error
+        return document
+
+
+def result_of(detection: Mapping[str, Any], image_id: Any, categories: Mapping[int, Id] | None) -> dict[str, Any]:
+    """One of a row's `detections` as a COCO result, whose box is a corner and a size."""
+    left, top, right, bottom = detection["box"]
+    index = detection["index"]
+    result = {
+        "image_id": image_id,
+        "category_id": index if categories is None else categories.get(index, _NO_CATEGORY),
+        "bbox": [left, top, right - left, bottom - top],
+        "score": detection["score"],
+    }
+    if "mask" in detection:
+        result["segmentation"] = detection["mask"]
+    return result
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    return tuple(part for part in PurePosixPath(path.replace("\\", "/")).parts if part != "..")
+
+
+def _plain(name: str) -> str:
+    """A name without case, underscores or the article that a prompt puts before it."""
+    words = name.casefold().replace("_", " ").split()
+    return " ".join(words[1:] if words[1:] and words[0] in ("a", "an", "the") else words)

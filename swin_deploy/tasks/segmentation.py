@@ -1,0 +1,205 @@
+"""Semantic segmentation: a class for every pixel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from swin_deploy.errors import InputError
+from swin_deploy.images.encode import write_png
+from swin_deploy.images.preprocess import size_of
+from swin_deploy.images.resample import Resampler, blended, resized
+from swin_deploy.images.tiles import Tile
+from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Task, as_planes, sigmoid, softmax
+from swin_deploy.tasks.drawing import palette
+from swin_deploy.values.options import Limits
+from swin_deploy.values.placement import Placement
+from swin_deploy.values.spec import Array, Arrays
+
+# Stands in for minus infinity, which a weight of zero would turn into NaN.
+_LOWEST_SCORE = -1e30
+# A pixel is a near tie if eager's lead over the bundle's class is under this share of its usual lead over the mean.
+_NEAR_TIE = 0.05
+# A class with a smaller share of the pixels is left out of the judged mIoU, as a few pixels would decide its figure.
+_SMALLEST_JUDGED_SHARE = 0.002
+_PIXELS_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """`classes` is [rows, columns] of class indices. Pixels that a crop left out have the type's highest value."""
+
+    classes: Array
+    labels: tuple[str, ...]
+
+
+class Segmentation(Task[Mask]):
+    name = "segmentation"
+    columns: ClassVar[dict[str, Any]] = {"shares": [{"index": int, "label": str, "share": float}]}
+    limit_keywords = ("min_agreement",)
+
+    def decode(self, outputs: Arrays, placement: Placement) -> Mask:
+        classes = np.full(placement.image, np.iinfo(self._dtype).max, self._dtype)
+        if self._gives_indices(outputs):
+            indices = self._checked_indices(outputs)
+            resampler = Resampler(indices.shape, placement, "nearest")
+            for rows, columns in resampler.blocks():
+                source = indices[rows.source, columns.source].astype(np.float32)
+                classes[rows.target, columns.target] = blended(source, rows, columns)
+            return Mask(classes, self.labels)
+
+        scores = self._scores(outputs)
+        for rows, columns in Resampler(scores.shape[1:], placement).blocks():
+            source = np.ascontiguousarray(scores[:, rows.source, columns.source])
+            flat = source.reshape(len(source), -1)
+            # A class whose highest score here is below another's lowest wins nowhere. That leaves few.
+            rivals = np.flatnonzero(flat.max(axis=1) >= flat.min(axis=1).max())
+            winners = 0
+            if len(rivals) > 1:
+                winners = blended(np.maximum(source[rivals], _LOWEST_SCORE), rows, columns).argmax(axis=0)
+            classes[rows.target, columns.target] = rivals[winners]
+        return Mask(classes, self.labels)
+
+    def stitcher(self, image: Image.Image | Array, channels: int) -> _Stitcher:
+        return _Stitcher(self, np.empty(size_of(image), self._dtype))
+
+    def row(self, result: Mask) -> dict[str, Any]:
+        flat = result.classes.ravel()
+        counts = np.zeros(np.iinfo(flat.dtype).max + 1, np.int64)
+        for start in range(0, len(flat), _PIXELS_AT_ONCE):  # bincount makes a copy of 8 bytes a pixel.
+            counts += np.bincount(flat[start : start + _PIXELS_AT_ONCE], minlength=len(counts))
+        counts = counts[: self.decoding.classes]
+        present = [index for index in np.argsort(-counts, kind="stable").tolist() if counts[index]]
+        shares = [{"index": i, "label": self.label(i), "share": int(counts[i]) / len(flat)} for i in present]
+        return {"shares": shares}
+
+    def describe(self, row: dict[str, Any]) -> list[str]:
+        return [f"{entry['share']:6.1%}  {entry['label']}" for entry in row["shares"]]
+
+    def write(self, result: Mask, file: IO[bytes]) -> None:
+        write_png(file, _coloured(result) if result.classes.dtype == np.uint8 else result.classes)
+
+    def draw(self, result: Mask, photograph: Image.Image) -> Image.Image:
+        photograph.paste(_coloured(result).convert("RGB"), mask=Image.new("L", photograph.size, 128))
+        return photograph
+
+    def difference(self, reference: Mask, result: Mask) -> Array:
+        return reference.classes != result.classes
+
+    def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
+        """[with near ties or without, 3, classes], as `overlaps` counts them, at the resolution of the scores."""
+        if self._gives_indices(reference):
+            wanted, found = (_seen_part(self._checked_indices(side), placement) for side in (reference, outputs))
+            return np.stack([overlaps(wanted, found, self.decoding.classes)] * 2)
+        scores = _seen_part(self._scores(reference), placement)
+        wanted = scores.argmax(axis=0)
+        found = _seen_part(self._scores(outputs), placement).argmax(axis=0)
+        best = scores.max(axis=0)
+        usual_lead = best.mean() - scores.mean(where=np.isfinite(scores))
+        is_tie = best - np.take_along_axis(scores, found[None], axis=0)[0] <= _NEAR_TIE * usual_lead
+        forgiven = np.where(is_tie, wanted, found)
+        return np.stack([overlaps(wanted, side, self.decoding.classes) for side in (found, forgiven)])
+
+    def measures(self, counts: Array) -> dict[str, float]:
+        judged = overlap_measures(counts[1], _SMALLEST_JUDGED_SHARE)
+        return overlap_measures(counts[0]) | {name + WITHOUT_TIES: figure for name, figure in judged.items()}
+
+    def limits(self, asked: Limits) -> list[Limit]:
+        if asked.min_agreement is not None:
+            return [Limit("pixel_agreement", asked.min_agreement, "--min-agreement")]
+        return [
+            Limit("pixel_agreement" + WITHOUT_TIES, 99, "--min-agreement"),
+            Limit("miou" + WITHOUT_TIES, 90, "--min-agreement"),
+        ]
+
+    @property
+    def _dtype(self) -> type[np.unsignedinteger[Any]]:
+        spare = 1 if self.preprocessing.crops else 0
+        return np.uint8 if self.decoding.classes + spare <= 256 else np.uint16
+
+    def _gives_indices(self, outputs: Arrays) -> bool:
+        return self.decoding.form == "map" and self.output(outputs, "map").dtype.kind != "f"
+
+    def _checked_indices(self, outputs: Arrays) -> Array:
+        (indices,) = as_planes(self.output(outputs, "map"))
+        if indices.min() < 0 or indices.max() >= self.decoding.classes:
+            raise InputError(
+                f"The model gives classes from {indices.min()} to {indices.max()}, and the bundle has "
+                f"{self.decoding.classes}. Export it with --labels that name every class."
+            )
+        return indices
+
+    def _scores(self, outputs: Arrays) -> Array:
+        """[classes, rows, columns], over the whole input."""
+        if self.decoding.form == "mask-queries":
+            masks = self.output(outputs, "masks")
+            if side := self.decoding.mask_side:
+                masks = resized(masks, (side, side))
+            shares = softmax(self.output(outputs, "logits"))[:, :-1]  # The last class is "no object".
+            return np.tensordot(shares.T, sigmoid(masks), axes=1)
+        scores = as_planes(self.output(outputs, "map"))
+        if len(scores) > 1:
+            return scores
+        border = 0.0 if self.decoding.scale == "logits" else 0.5
+        return np.concatenate([np.full_like(scores, border), scores])
+
+
+@dataclass(frozen=True)
+class _Stitcher:
+    """Each pixel comes from the tile in which it is most central, so no score is kept beyond its tile."""
+
+    task: Segmentation
+    classes: Array
+
+    def add(self, tile: Tile, outputs: Arrays) -> None:
+        rows = tile.rows.own
+        columns = tile.columns.own
+        if not rows or not columns:
+            return
+        size = (len(rows), len(columns))
+        offset = (rows.start - tile.rows.start, columns.start - tile.columns.start)
+        own = self.task.decode(outputs, Placement(size, size, tile.placement.canvas, offset))
+        self.classes[rows.start : rows.stop, columns.start : columns.stop] = own.classes
+
+    def result(self) -> Mask:
+        return Mask(self.classes, self.task.labels)
+
+
+def overlaps(wanted: Array, found: Array, classes: int) -> Array:
+    """[3, classes]: the pixels of each class that both sides have, that `wanted` has, and that `found` has."""
+    sides = (wanted[wanted == found], wanted, found)
+    return np.stack([np.bincount(side.ravel(), minlength=classes)[:classes] for side in sides])
+
+
+def overlap_measures(counts: Array, smallest_share: float = 0) -> dict[str, float]:
+    """The mIoU is over the classes that either side has on more than this share of the pixels."""
+    both, wanted, found = counts
+    either = wanted + found - both
+    if not wanted.sum():
+        return {}
+    counted = (either > smallest_share * wanted.sum()) | (either == either.max())
+    return {
+        "pixel_agreement": float(100 * both.sum() / wanted.sum()),
+        "miou": float(100 * np.mean(both[counted] / either[counted])),
+    }
+
+
+def _seen_part(planes: Array, placement: Placement) -> Array:
+    """The part of some planes that is not padding."""
+    seen = placement.within_canvas
+    stretches = []
+    for axis, length in enumerate(planes.shape[-2:]):
+        start = seen.offset[axis] * length // seen.canvas[axis]
+        stop = -(-(seen.offset[axis] + seen.image[axis]) * length // seen.canvas[axis])
+        stretches.append(slice(start, stop))
+    return planes[..., stretches[0], stretches[1]]
+
+
+def _coloured(mask: Mask) -> Image.Image:
+    """A palette image. Past 256 classes, the colours repeat."""
+    image = Image.fromarray(mask.classes.astype(np.uint8, copy=False))
+    image.putpalette(palette())
+    return image

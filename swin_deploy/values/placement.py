@@ -1,0 +1,42 @@
+"""Where an image lies in the graph's input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from swin_deploy.values.spec import Size
+
+
+@dataclass(frozen=True)
+class Placement:
+    """An image of the size `image` was resized to `scaled`, and laid on an input of the size `canvas`.
+
+    `offset` is where its top left corner lies. That is negative for a crop.
+    """
+
+    image: Size
+    scaled: Size
+    canvas: Size
+    offset: Size = (0, 0)
+
+    @classmethod
+    def filling(cls, size: Size) -> Placement:
+        """The placement of an image that is the input as it is."""
+        return cls(size, size, size)
+
+    @property
+    def within_canvas(self) -> Placement:
+        """That of the part of the scaled image which the model sees, taken as an image of its own."""
+        (top, bottom), (left, right) = (self._on_canvas(axis) for axis in (0, 1))
+        size = (bottom - top, right - left)
+        return replace(self, image=size, scaled=size, offset=(top, left))
+
+    def seen(self, axis: int) -> range:
+        """The image's rows, or for axis 1 its columns, that the model sees. There is always at least one."""
+        ratio = self.image[axis] / self.scaled[axis]
+        start, stop = (round((end - self.offset[axis]) * ratio) for end in self._on_canvas(axis))
+        start = min(start, self.image[axis] - 1)
+        return range(start, max(stop, start + 1))
+
+    def _on_canvas(self, axis: int) -> tuple[int, int]:
+        return max(self.offset[axis], 0), min(self.offset[axis] + self.scaled[axis], self.canvas[axis])

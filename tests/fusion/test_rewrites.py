@@ -1,0 +1,59 @@
+"""The exact rewrites give PyTorch's values at FP32, up to the last row and column."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torchvision.models.swin_transformer import SwinTransformerBlock
+
+import swin_deploy
+from swin_deploy.kernels import DOMAIN
+from tests.fusion.zoo import eager
+from tests.models import noise, randomised
+
+
+class Rewritten(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 16, 2, 2)
+        self.block = SwinTransformerBlock(16, 2, [4, 4], [0, 0])
+        self.levels = nn.ModuleList(nn.Conv2d(16, 48, side, side) for side in (3, 5, 9))
+        self.mixing = nn.Conv2d(16 + 3 * 48, 19, 3, 1, 1)
+        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+        randomised(self)
+
+    def forward(self, image):
+        x = self.block(self.stem(image).permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+        modes = [{"mode": "bilinear"}, {"mode": "bilinear", "align_corners": True}, {"mode": "nearest"}]
+        enlarged = [
+            F.interpolate(level(x), x.shape[2:], **mode) for level, mode in zip(self.levels, modes, strict=True)
+        ]
+        tokens = x.flatten(2).transpose(1, 2)
+        queries = tokens[:, :11]
+        masks = F.interpolate(torch.einsum("bqc,bchw->bqhw", queries, x), (5, 7), mode="bilinear")
+        # As in Mask2Former: each head gets a copy, and a query that would see nothing sees everything.
+        hidden = masks.flatten(2).unsqueeze(1).repeat(1, 2, 1, 1).flatten(0, 1).sigmoid() < 0.5
+        hidden = hidden & (hidden.sum(-1) != hidden.shape[-1]).unsqueeze(-1)
+        attended, _ = self.attention(queries, tokens[:, :35], tokens[:, :35], attn_mask=hidden)
+        return {"mixed": self.mixing(torch.cat([x, *enlarged], 1)), "masks": masks * 2, "attended": attended}
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_each_value_is_kept_and_the_costly_nodes_are_gone(batch, tmp_path):
+    torch.manual_seed(0)
+    model = Rewritten().eval()
+    bundle = swin_deploy.export(
+        model, tmp_path / "bundle", outputs="model", size=(38, 46), batch=f"{batch}:{batch}:{batch}"
+    )
+    nodes = onnx.load(bundle.path / "model.onnx").graph.node
+    fused = [node.op_type for node in nodes if node.domain == DOMAIN]
+    assert sum(name.endswith("EnlargedConvolution") for name in fused) == 3
+    assert any(name.endswith("MaskedAttention") for name in fused)
+    assert not {"Tile", "Resize", "Conv"} & {node.op_type for node in nodes}
+    x = noise((38, 46), batch)
+    for kernels in (False, True):
+        outputs = swin_deploy.load(bundle, kernels=kernels).run(x)
+        for name, y in eager(model, x).items():
+            np.testing.assert_allclose(outputs[name], y, atol=2e-5 * np.abs(y).max(), rtol=0, err_msg=name)

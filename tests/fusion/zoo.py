@@ -1,0 +1,103 @@
+"""A model with every kind of traced part, in sizes that are awkward for a vector unit. Each branch is an output."""
+
+import functools
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torchvision.models.swin_transformer import SwinTransformerBlock
+
+import swin_deploy
+from tests.models import randomised
+
+SIZE = (42, 50)
+WIDTH = 20
+
+
+class Deformable(nn.Module):
+    """Two heads sample three points on each of two levels. Some points fall outside."""
+
+    def __init__(self):
+        super().__init__()
+        self.offsets = nn.Linear(WIDTH, 2 * 2 * 3 * 2)
+        self.shares = nn.Linear(WIDTH, 2 * 2 * 3)
+
+    def forward(self, levels):
+        tokens = torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1)
+        images, count, _ = tokens.shape
+        grids = 0.1 * self.offsets(tokens).view(images, count, 2, 2, 3, 2) + 0.8
+        shares = self.shares(tokens).view(images, count, 2, 6).softmax(-1).view(images, count, 2, 2, 3)
+        values = tokens.view(images, count, 2, WIDTH // 2).split(
+            [level.shape[2] * level.shape[3] for level in levels], 1
+        )
+        samples = []
+        for index, level in enumerate(levels):
+            planes = values[index].flatten(2).transpose(1, 2).reshape(images * 2, WIDTH // 2, *level.shape[2:])
+            grid = grids[:, :, :, index].transpose(1, 2).flatten(0, 1)
+            samples.append(F.grid_sample(planes, grid, align_corners=False))
+        shares = shares.transpose(1, 2).reshape(images * 2, 1, count, 6)
+        summed = (torch.stack(samples, -2).flatten(-2) * shares).sum(-1)
+        return summed.view(images, WIDTH, count).transpose(1, 2).contiguous()
+
+
+class Zoo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, WIDTH, 3, 2, 1)
+        self.block = SwinTransformerBlock(WIDTH, 2, [4, 4], [2, 2])
+        self.plain = nn.Sequential(nn.Conv2d(WIDTH, 35, 3, 1, 1, bias=False), nn.BatchNorm2d(35), nn.ReLU())
+        self.residual = nn.Conv2d(WIDTH, WIDTH, 3, 1, 1)
+        self.strided = nn.Conv2d(WIDTH, WIDTH, 5, 3, 1)
+        self.shuffled = nn.Sequential(nn.Conv2d(WIDTH, 32, 3, 1, 1), nn.PixelShuffle(2))
+        self.normed = nn.Sequential(nn.Conv2d(WIDTH, 39, 1), nn.GroupNorm(3, 39), nn.ReLU())
+        self.deep = nn.Conv2d(WIDTH, 70, 3, 4, 1)
+        self.over_concat = nn.Conv2d(WIDTH + 70, 37, 3, 1, 1)
+        self.mlp = nn.Sequential(nn.Linear(WIDTH, 75), nn.GELU(), nn.Linear(75, WIDTH))
+        self.norm = nn.LayerNorm(WIDTH)
+        self.linear = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 67))
+        self.deformable = Deformable()
+        randomised(self)
+
+    def forward(self, image):
+        x = self.stem(image)
+        sides = x.shape[2:]
+        tokens = x.flatten(2).transpose(1, 2)
+        small = self.strided(x)
+        enlarged = F.interpolate(self.deep(x), sides, mode="bilinear")
+        wide = self.linear(tokens)
+        heads = tokens.unflatten(2, (2, WIDTH // 2)).transpose(1, 2)
+        # The later half of the keys is hidden from every query.
+        places = torch.arange(tokens.shape[1])
+        mask = torch.zeros_like(tokens[:, None, None, :, 0]).masked_fill(2 * places > tokens.shape[1], -torch.inf)
+        return {
+            "swin": self.block(x.permute(0, 2, 3, 1)),
+            "plain": self.plain(x),
+            "residual": F.leaky_relu(self.residual(x) + x, 0.2),
+            "strided": small,
+            "shuffled": self.shuffled(x),
+            "normed": self.normed(x),
+            "over_concat": self.over_concat(torch.cat([x, enlarged], 1)).relu(),
+            "merged": F.interpolate(small, sides, mode="bilinear", align_corners=True) + x,
+            "nearest": F.interpolate(small, sides) * x,
+            "planes": F.interpolate(small, image.shape[2:], mode="bilinear"),
+            "feed_forward": self.norm(self.mlp(tokens) + tokens),
+            "product": wide[:, :41] @ wide.transpose(1, 2),
+            "attention": (heads[:, :, :19] @ heads.transpose(2, 3) / 30 + mask).softmax(-1) @ heads,
+            "deformable": self.deformable([x, small]),
+        }
+
+
+@functools.cache
+def zoo():
+    torch.manual_seed(0)
+    return Zoo().eval()
+
+
+def export_zoo(folder, precision, **options):
+    options = {"outputs": "model", "size": SIZE, "batch": "1:2:3", "precision": precision} | options
+    return swin_deploy.export(zoo(), folder, **options)
+
+
+def eager(model, x):
+    with torch.no_grad():
+        return {name: y.numpy() for name, y in model(torch.from_numpy(x)).items()}

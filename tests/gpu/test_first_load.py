@@ -1,0 +1,104 @@
+"""No GPU gives an answer before it has reproduced the bundle's stored samples."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+import pytest
+
+import swin_deploy
+from swin_deploy.runners.tensorrt import TensorRTRunner
+from swin_deploy.support.user_cache import cache_file
+from tests.whole.tiny import Tiny, export
+
+REFUSED = partial(pytest.raises, swin_deploy.GateError, match="fails on the bundle's stored samples")
+
+
+@pytest.fixture(params=["tensorrt", "cuda"])
+def load(request, simulated, engines):
+    """Loads an FP16 bundle on a provider, and returns how many times that ran the model."""
+    bundle = engines()
+
+    def count_runs():
+        simulated.counts.clear()
+        swin_deploy.load(bundle, provider=request.param).close()
+        return simulated.counts["engine runs"] + simulated.counts["provider runs"]
+
+    return count_runs
+
+
+def test_a_pass_is_recorded_for_one_gpu_and_driver(load, simulated):
+    assert [bool(load()), bool(load())] == [True, False]
+    simulated.driver_version += 10
+    assert [bool(load()), bool(load())] == [True, False]
+    simulated.name = "Another simulated GPU"
+    assert load()
+
+
+@pytest.mark.parametrize(
+    "distort", [lambda y: 1.1 * y, lambda y: np.full_like(y, np.nan), lambda y: y[::-1]], ids=["scaled", "NaN", "rows"]
+)
+def test_wrong_outputs_are_refused_at_every_load(distort, load, simulated):
+    simulated.distort = distort
+    for _ in range(2):
+        with REFUSED():
+            load()
+
+
+def test_a_record_does_not_vouch_for_another_bundle(simulated, bundles):
+    swin_deploy.load(bundles("fp16"), provider="cuda")
+    simulated.distort = np.negative
+    with REFUSED():
+        swin_deploy.load(bundles(), provider="cuda")
+
+
+def test_an_engine_that_was_built_with_no_gpu(simulated, bundles, photos, tmp_path, cli):
+    simulated.present = False
+    folder = shutil.copytree(bundles("fp16", backend="tensorrt", engine="none"), tmp_path / "bundle")
+    assert "Not run: TensorRT engine" in swin_deploy.build(folder).manifest.parity.verdict
+    files = {path: path.read_bytes() for path in folder.iterdir()}
+    simulated.present = True
+    simulated.distort = np.negative
+    assert "--provider cpu" in cli("predict", folder, photos, status=1).stderr
+    assert "Parity failed. TensorRT engine" in cli("verify", folder, status=1).output
+    simulated.distort = np.positive
+    cli("predict", folder, photos)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+
+
+def test_a_cuda_graph_that_does_nothing_is_refused(simulated, engines, monkeypatch):
+    bundle = engines()
+    launcher = TensorRTRunner._launcher
+
+    def idle_replay(self, shape):
+        launch = launcher(self, shape)
+        return tuple if self._replay else launch
+
+    monkeypatch.setattr(TensorRTRunner, "_launcher", idle_replay)
+    with REFUSED():
+        swin_deploy.load(bundle)
+
+
+def test_what_follows_a_selection_may_be_reordered_but_not_changed(simulated, tmp_path):
+    def best(self, image, scores):
+        return scores[..., 1].flatten(1).gather(1, scores[..., 0].flatten(1).topk(20).indices)
+
+    bundle = export(Tiny(best), tmp_path)
+    simulated.distort = lambda y: 2 * y
+    with REFUSED():
+        swin_deploy.load(bundle, provider="cuda")
+    simulated.distort = lambda y: y[:, ::-1]
+    assert "CUDA" in swin_deploy.load(bundle, provider="cuda").path
+
+
+def test_where_nothing_can_be_recorded_every_load_checks(load, tmp_path, monkeypatch):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a file"))
+    assert load() == load() > 0
+
+
+def test_nothing_is_recorded_for_a_gpu_that_cannot_be_identified(simulated, bundles, monkeypatch):
+    monkeypatch.setattr("swin_deploy.runners.first_load.identify_gpu", lambda: None)
+    swin_deploy.load(bundles(), provider="cuda")
+    assert simulated.counts["provider runs"]
+    assert not cache_file("checked", "").parent.exists()
