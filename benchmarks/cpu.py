@@ -23,6 +23,7 @@ import swin_deploy
 from benchmarks import common, peers
 from benchmarks.cache import fingerprint, once, our_code
 from benchmarks.common import Run
+from benchmarks.kernel_rates import peak_program
 from benchmarks.plot import plot_tradeoff
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
 from swin_deploy.sources import load_source
@@ -201,10 +202,7 @@ def print_memory(folder: Path, threads: int) -> None:
 
 def peak_timer(work: Path, threads: int, macs: int) -> Timed:
     """How long the model's multiplies would take at the rate of the bare INT8 instructions."""
-    program = (work / "peak").absolute()
-    subprocess.run(
-        ["g++", "-O2", "-march=native", "-pthread", Path(__file__).with_name("peak.cpp"), "-o", program], check=True
-    )
+    program = peak_program(work)
     return lambda: {"wall": macs / 1e6 / float(subprocess.check_output([program, str(threads)]))}
 
 

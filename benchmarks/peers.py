@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import nncf
 import onnxruntime
 import openvino
 from onnxruntime import quantization
+from torch.onnx import symbolic_helper
 
 from benchmarks.cache import once
 from benchmarks.common import Run
@@ -59,6 +61,15 @@ def ort_static(stock: Path, images: Sequence[Array], reduce_range: bool) -> Path
         stock,
         *images,
     )
+
+
+@symbolic_helper.parse_args(*"vvvvv", *"i" * 8, "b")
+def deformable_convolution(g: Any, x: Any, weight: Any, offsets: Any, shares: Any, bias: Any, *settings: int) -> Any:
+    """torchvision's `deform_conv2d` as ONNX's DeformConv, which OpenVINO reads as an operator of its own."""
+    strides, pads, dilations = settings[:2], settings[2:4], settings[4:6]
+    geometry = {"strides_i": strides, "pads_i": pads * 2, "dilations_i": dilations}
+    node = g.op("DeformConv", x, weight, offsets, bias, shares, **geometry)
+    return node.setType(x.type().with_sizes([None] * 4))
 
 
 def openvino_has_bf16() -> bool:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,19 +19,23 @@ from torch import nn
 import swin_deploy
 from benchmarks import common, peers
 from benchmarks.cache import once, our_code
+from benchmarks.kernel_rates import kernel_rates
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
 from benchmarks.whole_models import MODELS, OneOutput, WholeModel
-from swin_deploy.bundle.store import open_bundle
+from swin_deploy.images.feed import Feed
 from swin_deploy.timing.footprint import measure_footprint, memory_mb
 from swin_deploy.timing.hardware import describe_cpu
 from swin_deploy.timing.interleave import interleave, wall_clock
-from swin_deploy.timing.profile import profile
 from swin_deploy.tracing.rewrites import Rewrites
 from swin_deploy.values.measures import decibels
-from swin_deploy.values.spec import INPUT_NAME, Array, Size
+from swin_deploy.values.options import Batch
+from swin_deploy.values.signature import Signature
+from swin_deploy.values.sizes import size_text
+from swin_deploy.values.spec import INPUT_NAME, Array, Preprocessing, Size
 
 OURS = "swin-deploy"
 PEER = "OpenVINO"
+EAGER = "eager"
 _OPENVINO_TYPES = {"int8": None, "fp16": "bf16", "fp32": "f32"}
 
 
@@ -54,11 +59,12 @@ class Case:
 
     @property
     def size(self) -> Size:
-        return (self.side, self.side) if self.side else self.described.size
+        own = self.described.size
+        return (*own[:-2], self.side, self.side) if self.side else own
 
     @property
     def folder(self) -> Path:
-        return self.work / f"whole-{self.name}-{self.size[0]}"
+        return self.work / f"whole-{self.name}-{self.size[-1]}"
 
     @property
     def bundle(self) -> Path:
@@ -67,6 +73,20 @@ class Case:
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         return self.described.build().eval()
+
+    def images(self, folder: Path, count: int) -> list[Array]:
+        """Batches of one. A video or a volume pans across a photograph, by one pixel from each slice to the next."""
+        channels = self.described.channels
+        settings = Preprocessing("squash")
+        if self.described.takes_0_to_1:
+            settings = replace(settings, mean=(0.0,) * channels, std=(1.0,) * channels)
+        *slices, height, width = self.size
+        signature = Signature.without_outputs("float32", channels, (height, width + sum(slices)), Batch())
+        batches = itertools.islice(Feed.of(folder, signature, settings).singles("Images"), count)
+        images = [batch.eager_input for batch in batches]
+        if not slices:
+            return images
+        return [np.stack([image[..., left : left + width] for left in range(*slices)], axis=2) for image in images]
 
 
 def export_ours(case: Case) -> str:
@@ -78,7 +98,7 @@ def export_ours(case: Case) -> str:
         model = case.model()
         options = {"example_inputs": case.described.inputs or None, **case.described.options}
         start = time.perf_counter()
-        swin_deploy.export(model, path, outputs="model", size=case.size, precision=case.precision, **options)
+        swin_deploy.export(model, path, outputs="model", size=size_text(case.size), precision=case.precision, **options)
         cost.write_text(f"{time.perf_counter() - start:.0f} s, {(memory_mb() or 0) / 1e3:.1f} GB")
 
     once(case.bundle, export, our_code())
@@ -86,16 +106,18 @@ def export_ours(case: Case) -> str:
 
 
 def peer(case: Case) -> common.Run:
-    shape = (1, 3, *case.size)
+    shape = (1, case.described.channels, *case.size)
 
     def export(path: Path) -> None:
-        with Rewrites(), torch.no_grad():  # PyTorch cannot export UperNet's pooling by itself.
-            options = {"dynamo": False, "opset_version": 17, "input_names": [INPUT_NAME]}
+        # PyTorch cannot export UperNet's pooling or a deformable convolution by itself.
+        torch.onnx.register_custom_op_symbolic("torchvision::deform_conv2d", peers.deformable_convolution, 19)
+        with Rewrites(), torch.no_grad():
+            options = {"dynamo": False, "opset_version": 19, "input_names": [INPUT_NAME]}
             torch.onnx.export(OneOutput(case.model(), case.described), (torch.zeros(shape),), path, **options)
 
     graph = once(case.folder / "stock.onnx", export)
     if case.precision == "int8":
-        images = common.images_for(case.bundle, case.calibration, 4)
+        images = case.images(case.calibration, 4)
         graph = peers.openvino_int8(graph, images, peers.has_vnni() and not case.avx2)
     has_bf16 = peers.openvino_has_bf16() and not case.avx2
     return peers.openvino_run(graph, shape, case.threads, _OPENVINO_TYPES[case.precision] if has_bf16 else "f32")
@@ -107,41 +129,52 @@ def contenders(case: Case) -> dict[str, common.Run]:
     return {PEER: peer(case), OURS: lambda x: runner.run(x, **case.described.inputs)[output]}
 
 
+def eager(case: Case) -> common.Run:
+    torch.set_num_threads(case.threads)
+    return common.eager(OneOutput(case.model(), case.described))
+
+
 def score(case: Case) -> dict[str, float]:
     """Each contender's SQNR against eager PyTorch."""
     common.show_progress()
-    images = common.images_for(case.bundle, case.validation, 2)
-    runs = {"eager": common.eager(OneOutput(case.model(), case.described)), **contenders(case)}
+    images = case.images(case.validation, 2)
+    runs = {EAGER: eager(case), **contenders(case)}
     outputs = {name: np.concatenate([np.array(run(x), np.float64) for x in images]) for name, run in runs.items()}
-    reference = outputs.pop("eager")
+    reference = outputs.pop(EAGER)
     return {name: decibels(np.square(reference).sum(), np.square(y - reference).sum()) for name, y in outputs.items()}
 
 
 def time_contenders(case: Case, x: Array) -> dict[str, float]:
     """One process's median times."""
-    timers = {name: wall_clock(partial(run, x)) for name, run in contenders(case).items()}
+    runs = contenders(case)
+    if case.described.against_eager:
+        runs[EAGER] = eager(case)
+    timers = {name: wall_clock(partial(run, x)) for name, run in runs.items()}
     return {name: timing.median for name, timing in interleave(timers, 1.0, case.rounds).items()}
-
-
-def fused_share(case: Case, x: Array) -> float:
-    return sum(kind.share for kind in profile(open_bundle(case.bundle), x, case.threads) if kind.fused)
 
 
 def measure(case: Case, repeats: int) -> list[str]:
     """The case's row of the table."""
     cost = in_fresh_process(partial(export_ours, case))
     sqnrs = in_fresh_process(partial(score, case))
-    (x,) = common.images_for(case.bundle, case.validation, 1)
+    (x,) = case.images(case.validation, 1)
     processes = repeat(partial(time_contenders, case, x), repeats)
     _, peak = measure_footprint(case.bundle, 1, threads=case.threads)
+    fused_share, rates = in_fresh_process(partial(kernel_rates, case.bundle, x, case.threads, case.work))
+
+    def lead_over(name: str) -> str:
+        return f"{Spread.of(times[name] / times[OURS] for times in processes):.2f}" if name in processes[0] else ""
+
     return [
-        f"{case.name} at {case.size[0]}x{case.size[1]}, {case.precision}",
+        f"{case.name} at {size_text(case.size)}, {case.precision}",
         *(f"{Spread.of(times[name] for times in processes):.0f}" for name in (OURS, PEER)),
-        f"{Spread.of(times[PEER] / times[OURS] for times in processes):.2f}",
+        lead_over(PEER),
+        lead_over(EAGER),
         f"{sqnrs[OURS]:.1f} / {sqnrs[PEER]:.1f}",
-        f"{in_fresh_process(partial(fused_share, case, x)):.0%}",
+        f"{fused_share:.0%}",
         f"{peak:.0f}",
         cost,
+        "; ".join(f"{kind} {share:.0%}" for kind, share in rates.items()),
     ]
 
 
@@ -161,7 +194,8 @@ def main(models: tuple[str, ...], precisions: tuple[str, ...], repeats: int, **o
         os.environ.update(SWIN_DEPLOY_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
     click.echo(f"{options['threads']} threads, {json.dumps(describe_cpu())}")
     click.echo(f"The median of {repeats} processes, with their range.\n")
-    titles = ["", "Ours, ms", "OpenVINO, ms", "Lead", "SQNR, ours / its", "In our kernels", "Peak MB", "Export"]
+    titles = ["", "Ours, ms", "OpenVINO, ms", "Lead", "Lead over eager", "SQNR, ours / its", "In our kernels"]
+    titles += ["Peak MB", "Export", "Share of the INT8 peak"]
     cases = (Case(name, precision, **options) for name in models for precision in precisions)
     common.print_table(titles, (measure(case, repeats) for case in cases))
 

@@ -12,7 +12,9 @@ import torch
 import transformers as tf
 from torch import nn
 from torchvision.models.swin_transformer import SwinTransformerBlock
+from torchvision.models.video import swin3d_t
 
+from benchmarks.matting import Matting
 from swin_deploy.values.options import DEFAULT_MODEL
 from swin_deploy.values.spec import Arrays, Size
 
@@ -63,15 +65,39 @@ def _unet() -> nn.Module:
     return Unet("tu-swin_tiny_patch4_window7_224", encoder_weights=None, classes=21, img_size=512)
 
 
+def _hat() -> nn.Module:
+    from spandrel.architectures.HAT import HAT
+
+    sizes = {"embed_dim": 180, "depths": [6] * 6, "num_heads": [6] * 6, "window_size": 16, "mlp_ratio": 2}
+    return HAT(**sizes, upscale=2, upsampler="pixelshuffle")
+
+
+def _swin_unetr() -> nn.Module:
+    from monai.networks.nets import SwinUNETR
+
+    return SwinUNETR(in_channels=1, out_channels=14, feature_size=48)
+
+
+def _matting() -> nn.Module:
+    return Matting(tf.SwinBackbone.from_pretrained(DEFAULT_MODEL, out_features=[f"stage{i}" for i in range(1, 5)]))
+
+
 @dataclass(frozen=True)
 class WholeModel:
-    """`output` is the one that is scored, or None for a model that returns a bare tensor. `options` go to `export`."""
+    """`output` is the one that is scored, or None for a model that returns a bare tensor. `options` go to `export`.
+
+    takes_0_to_1: it is fed pixels from 0 to 1, and not normalised as for ImageNet.
+    against_eager: eager PyTorch is timed too.
+    """
 
     build: Callable[[], nn.Module]
     size: Size
     output: str | None = None
     options: dict[str, Any] = field(default_factory=dict)
     inputs: Arrays = field(default_factory=dict)
+    channels: int = 3
+    takes_0_to_1: bool = False
+    against_eager: bool = False
 
 
 class OneOutput(nn.Module):
@@ -107,8 +133,14 @@ MODELS = {
         (512, 512),
         "masks_queries_logits",
     ),
-    "swinir": WholeModel(_swinir, (128, 128), options={"task": "image"}),
-    "swin2sr": WholeModel(lambda: tf.Swin2SRForImageSuperResolution(tf.Swin2SRConfig()), (128, 128), "reconstruction"),
+    "swinir": WholeModel(_swinir, (128, 128), options={"task": "image"}, takes_0_to_1=True),
+    "swin2sr": WholeModel(
+        lambda: tf.Swin2SRForImageSuperResolution(tf.Swin2SRConfig()), (128, 128), "reconstruction", takes_0_to_1=True
+    ),
+    "hat": WholeModel(_hat, (64, 64), options={"task": "image"}, takes_0_to_1=True),
+    "swin3d": WholeModel(swin3d_t, (16, 224, 224), against_eager=True),
+    "swin-unetr": WholeModel(_swin_unetr, (96, 96, 96), channels=1, takes_0_to_1=True, against_eager=True),
+    "matting": WholeModel(_matting, (1024, 1024), against_eager=True),
     "unet": WholeModel(_unet, (512, 512)),
     "resnet-50": WholeModel(
         partial(BesideSwin, tf.ResNetForImageClassification, "microsoft/resnet-50"), (224, 224), "logits"

@@ -20,12 +20,14 @@ _RUNS = 5
 _KINDS = {
     "Embed": "patch embedding",
     "Attention": "window attention",
+    "WindowAttention": "window attention",
     "Mlp": "Swin MLP",
     "Merge": "patch merging",
     "Linear": "linear",
     "FeedForward": "feed-forward",
     "Convolution": "convolution",
     "EnlargedConvolution": "convolution of enlarged maps",
+    "DeformableConvolution": "deformable convolution",
     "Product": "product of activations",
     "ResizeMap": "resize",
     "ResizePlanes": "resize",
@@ -51,7 +53,7 @@ def profile(bundle: Bundle, pixel_values: Array, threads: int, kernels: bool = T
     """The slowest kind comes first. Each node counts with its median time, and the first run is left out."""
     nodes: dict[tuple[str, bool], list[float]] = defaultdict(list)
     for operator, milliseconds in node_times(bundle, pixel_values, threads, kernels).values():
-        nodes[_kind(operator), operator in _OPERATOR_OF].append(milliseconds)
+        nodes[kind_of(operator), operator in _OPERATOR_OF].append(milliseconds)
     total = sum(map(sum, nodes.values())) or 1.0
     kinds = [KindTime(kind, fused, len(own), sum(own), sum(own) / total) for (kind, fused), own in nodes.items()]
     return sorted(kinds, key=lambda each: -each.milliseconds)
@@ -86,7 +88,7 @@ def node_times(bundle: Bundle, pixel_values: Array, threads: int, kernels: bool 
     return {name: (operators[name], statistics.median(own[1:])) for name, own in times.items()}
 
 
-def _kind(operator: str) -> str:
+def kind_of(operator: str) -> str:
     if operator not in _OPERATOR_OF:
         return operator
     name = _OPERATOR_OF[operator]

@@ -28,4 +28,4 @@ class SizeRange:
 
 
 def size_text(size: Size) -> str:
-    return f"{size[0]}x{size[1]}"
+    return "x".join(map(str, size))
