@@ -1,4 +1,4 @@
-"""A matting model in BiRefNet's manner: one Swin that runs at two scales, under a decoder of deformable convolutions."""
+"""A matting model in BiRefNet's manner: one Swin at two scales, under a decoder of deformable convolutions."""
 
 from __future__ import annotations
 

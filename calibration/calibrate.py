@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from swin_deploy.calibration import cache
 from swin_deploy.calibration.fit import fit_scales
+from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.search import choose_fallback
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import InputError
@@ -13,6 +14,7 @@ from swin_deploy.images.feed import Feed
 from swin_deploy.model.model import Model
 from swin_deploy.moved import forwarded
 from swin_deploy.support.progress import log, step
+from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import CalibrationOptions, flag
 
 __getattr__ = forwarded(__name__, calibrate="compat.calibration")
@@ -49,10 +51,14 @@ def calibrate_model(
     held = range(1, count, max(4, -(-count // _MOST_HELD_OUT)))
     fitting = feed.subset([item for index, item in enumerate(feed.items) if index not in held])
     held_out = feed.subset([feed.items[index] for index in held])
-    with step(f"Calibrating on {len(fitting.items)} of {feed.description}"):
-        layers = fit_scales(simulation, fitting, options.calibration_method)
-    with step(f"Choosing FP16 layers on the other {len(held)}"):
-        fallback, sqnr = choose_fallback(simulation, held_out, layers, options.calibration_sqnr)
+    layers: dict[str, LayerScales] = {}
+    fallback: list[str] = []
+    sqnr = decibels(signal=1, noise=0)
+    if simulation.layers:  # A model in which no block was replaced has only traced layers.
+        with step(f"Calibrating on {len(fitting.items)} of {feed.description}"):
+            layers = fit_scales(simulation, fitting, options.calibration_method)
+        with step(f"Choosing FP16 layers on the other {len(held)}"):
+            fallback, sqnr = choose_fallback(simulation, held_out, layers, options.calibration_sqnr)
     for note in feed.notes:
         log.warning("%s", note)
     result = cache.Calibration(

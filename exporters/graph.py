@@ -24,9 +24,10 @@ def normalised_image(g: Graph, signature: Signature, settings: Preprocessing) ->
     if signature.input_type != "uint8":
         return INPUT_NAME
     # TensorRT accepts uint8 only as the input of a Cast.
-    x = g.op("Transpose", g.op("Cast", INPUT_NAME, to=ir.DataType.FLOAT), perm=[0, 3, 1, 2], tag=KEEP_FP32)
-    mean = 255 * np.array(settings.mean, np.float32)[:, None, None]
-    std = 255 * np.array(settings.std, np.float32)[:, None, None]
+    sides = range(1, len(signature.size) + 1)
+    x = g.op("Transpose", g.op("Cast", INPUT_NAME, to=ir.DataType.FLOAT), perm=[0, sides.stop, *sides], tag=KEEP_FP32)
+    mean = 255 * np.expand_dims(np.array(settings.mean, np.float32), tuple(sides))
+    std = 255 * np.expand_dims(np.array(settings.std, np.float32), tuple(sides))
     return g.op("Div", g.op("Sub", x, mean, tag=KEEP_FP32), std, tag=KEEP_FP32)
 
 

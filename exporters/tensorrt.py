@@ -124,7 +124,7 @@ def _build(
         config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options.workspace_mib << 20)
     inputs = map(network.get_input, range(network.num_inputs))
     size_inputs = [tensor.name for tensor in inputs if tensor.is_shape_tensor]
-    if not signature.batch.fixed or signature.sizes or size_inputs:
+    if not signature.one_shape or size_inputs:
         profile = builder.create_optimization_profile()
         _fill_profile(profile, signature, {name: examples[name] for name in size_inputs})
         require(config.add_optimization_profile(profile) >= 0, "add the profile")
@@ -154,9 +154,10 @@ def _build(
 
 def _fill_profile(profile: Any, signature: Signature, size_inputs: Arrays) -> None:
     """State the range of each input's shape. Of an input that sets a size, TensorRT needs the range of its values."""
-    sizes = astuple(signature.sizes) if signature.sizes else (signature.size,) * 3
-    images = zip(astuple(signature.batch), sizes, strict=True)
-    shapes = [signature.input_shapes((rows, *signature.at(size).input_shape)) for rows, size in images]
+    sizes = signature.sizes.bounds if signature.sizes else (signature.size,) * 3
+    lengths = ((length.min, length.opt, length.max) for length in signature.lengths)
+    bounds = zip(astuple(signature.batch), sizes, *lengths, strict=True)
+    shapes = [signature.input_shapes((rows, *signature.at(size).input_shape), own) for rows, size, *own in bounds]
     for name in shapes[0].keys() - size_inputs.keys():
         profile.set_shape(name, *(each[name] for each in shapes))
     for name, example in signature.repeated(size_inputs, signature.batch.opt).items():

@@ -7,8 +7,10 @@ from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.swin_transformer import SwinTransformerBlock
+from torchvision.models.video.swin_transformer import SwinTransformer3d
 from torchvision.ops import Permute
 
+from benchmarks.matting import Matting
 from tests.models import randomised, small_swin, torchvision_swin
 
 SWIN = {"embed_dim": 16, "depths": [2, 1, 1, 1], "num_heads": [1, 2, 2, 4], "window_size": 4, "image_size": 64}
@@ -82,6 +84,46 @@ def faster_rcnn():
     backbone.out_channels = 16
     anchors = AnchorGenerator(((16, 32),), ((1.0,),))
     return FasterRCNN(backbone, 3, 64, 64, rpn_anchor_generator=anchors, rpn_post_nms_top_n_test=10)
+
+
+def swinir():
+    from spandrel.architectures.SwinIR import SwinIR
+
+    sizes = {"img_size": 16, "embed_dim": 16, "depths": [2], "num_heads": [2], "window_size": 4, "mlp_ratio": 2}
+    return SwinIR(**sizes, upscale=2, upsampler="pixelshuffledirect")
+
+
+def hat():
+    from spandrel.architectures.HAT import HAT
+
+    sizes = {"img_size": 16, "embed_dim": 24, "depths": [2], "num_heads": [2], "window_size": 4, "mlp_ratio": 2}
+    return HAT(**sizes, squeeze_factor=4, conv_scale=0.3, num_feat=16, upscale=2)
+
+
+def uformer():
+    from spandrel.architectures.Uformer import Uformer
+
+    depths = [2, 1, 1, 1, 1, 1, 1, 1, 1]
+    return Uformer(img_size=64, embed_dim=4, depths=depths, num_heads=[1] * 9, win_size=2, mlp_ratio=1, modulator=True)
+
+
+def video_swin():
+    return SwinTransformer3d([2, 4, 4], 16, [2, 2], [1, 2], [2, 3, 3], num_classes=5)
+
+
+def swin_unetr():
+    from monai.networks.nets import SwinUNETR
+
+    return SwinUNETR(1, 3, depths=(2, 1, 1, 1), num_heads=(1, 1, 2, 2), window_size=3, feature_size=12)
+
+
+def matting():
+    backbone = tf.SwinBackbone(tf.SwinConfig(**SWIN | {"depths": [2, 1], "num_heads": [1, 2]}, out_indices=[1, 2]))
+    return Matting(backbone, width=8, sides=(1, 3))
+
+
+def timm_any_size():
+    return Headed(small_swin(size=64, num_classes=0, strict_img_size=False))
 
 
 def timm_features():

@@ -31,7 +31,13 @@ def guarded_size(g: Graph, image: str, sizes: SizeRange) -> str:
         size = g.op("Shape", image, start=2)
         inside = g.op("Min", g.op("Max", size, list(sizes.min)), list(sizes.max))
         excess = g.op("Abs", g.op("Sub", size, inside))
-        rule = f"the size must be from {size_text(sizes.min)} to {size_text(sizes.max)}"
+        if sizes.multiple > 1:
+            excess = g.op(
+                "Add", excess, g.op("Sub", size, g.op("Mul", g.op("Div", size, [sizes.multiple]), [sizes.multiple]))
+            )
+        if sizes.square:
+            excess = g.op("Add", excess, g.op("Abs", g.op("Sub", size, g.op("Gather", size, [1, 0]))))
+        rule = f"the size must be from {size_text(sizes.min)} to {size_text(sizes.max)}{sizes.rule}"
         return g.op("Gather", size, g.op("Add", g.op("Mul", excess, [2]), [0, 1]), tag=rule)
 
 

@@ -124,7 +124,9 @@ class Manifest:
         """The oldest format whose readers understand this bundle."""
         settings = self.preprocessing
         new_resize = settings.resize in ("edges", "thumbnail", "mirror", "reflect")
-        if self.traced_parts:
+        signature = self.signature
+        has_step = signature.sizes and signature.sizes.rule
+        if self.traced_parts or has_step or signature.lengths or signature.looped or signature.takes_volumes:
             return 5
         if self.decoding or (self.whole and self.whole.kept) or new_resize or settings.fill or not settings.antialias:
             return 5

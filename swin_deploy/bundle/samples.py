@@ -25,6 +25,7 @@ OWN_SELECTIONS = "reference"
 _COUNT = 4
 _FIRST_SEED = 1000
 _TILE = 227  # a prime, so that the repeats never line up with the windows
+_VOLUME_TILE = 37
 _MOST_VALUES = 32768
 _MOST_TRACED_VALUES = 8192
 _SCALES = "calibration.json"
@@ -83,7 +84,7 @@ def read_examples(bundle: Bundle) -> Arrays:
 def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: bytes | None = None) -> None:
     """`scales` describes the calibrated layers, for the block check."""
     signature = bundle.manifest.signature
-    size = (min(signature.size[0], _TILE), min(signature.size[1], _TILE))
+    size = tuple(min(side, _VOLUME_TILE if signature.takes_volumes else _TILE) for side in signature.size)
     tiles = np.stack([dead_leaves(_FIRST_SEED + index, size, signature.channels) for index in range(_COUNT)])
     feed = _feed(bundle, tiles)
     rows = defaultdict(list)
@@ -141,7 +142,7 @@ def _feed(bundle: Bundle, tiles: Array) -> Feed:
     # For a range: the three smallest of the gate's sizes, and OPT.
     sizes = [*manifest.signature.trials[: len(tiles) - 1], *[manifest.signature.size] * len(tiles)]
     images = [
-        tile[np.arange(height) % len(tile)][:, np.arange(width) % tile.shape[1]]
-        for tile, (height, width) in zip(tiles, sizes, strict=False)
+        tile[np.ix_(*(np.arange(side) % length for side, length in zip(size, tile.shape[:-1], strict=True)))]
+        for tile, size in zip(tiles, sizes, strict=False)
     ]
     return Feed(f"{len(tiles)} samples stored in the bundle", images, manifest.signature, manifest.preprocessing)

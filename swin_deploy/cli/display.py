@@ -119,12 +119,17 @@ def _ports(signature: Signature) -> list[tuple[str, str]]:
             return f"{name} {shape(port.shape)}".strip()
         return f"{name} {port.dtype} {shape(port.shape)}".strip()
 
-    image = f"{signature.input_type} {shape(signature.declared(INPUT_NAME))}, batch {signature.batch}"
+    image = (
+        f"{signature.input_type} {shape(signature.declared(INPUT_NAME))}, batch {signature.looped or signature.batch}"
+    )
+    if signature.looped:
+        image += " (the graph takes one image at a time)"
     if signature.sizes:
-        image += f", size {signature.sizes}"
+        image += f", size {signature.sizes}{signature.sizes.rule}"
     rows = [("Input", image)]
     if signature.inputs:
         rows.append(("Other inputs", ", ".join(map(described, signature.inputs))))
+    rows += [("Length", f"{length} for {', '.join(dict(length.axes))}") for length in signature.lengths]
     rows.append(("Outputs", ", ".join(map(described, signature.outputs))))
     return rows
 

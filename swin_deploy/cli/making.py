@@ -44,11 +44,13 @@ _CHECKPOINT_HEADINGS = {
 @click.command(
     cls=flags.GroupedCommand,
     headings={
-        "Common options": "--model --output --size --batch --precision --backend --outputs --task --labels --json",
+        "Common options": (
+            "--model --output --size --size-multiple --batch --precision --backend --outputs --task --labels --json"
+        ),
         "Parity gate": "--check-data --min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
         "Whole models": (
             "--keep --output-scale --prompt --prompt-length --tokenizer --example-inputs --per-image-inputs "
-            "--mixes-images"
+            "--input-lengths --mixes-images"
         ),
         **_CHECKPOINT_HEADINGS,
         "ONNX graph": "--input-type --opset --lowering",
@@ -125,7 +127,8 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     graph = GraphOptions.take(options)
     overrides = Overrides.take(options)
     require("torch", "Reading a checkpoint")
-    if graph.outputs or graph.example_inputs or overrides.task in SPATIAL_TASKS:
+    is_volume = isinstance(graph.size, tuple) and len(graph.size) == 3
+    if graph.outputs or graph.example_inputs or is_volume or overrides.task in SPATIAL_TASKS:
         _inspect_module(source, graph, overrides, as_json)
     else:
         _inspect_checkpoint(source, graph, overrides, as_json)

@@ -9,9 +9,10 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from types import FrameType
+from typing import Any
 
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 # A function that names one of these has its own path for tracing.
@@ -24,6 +25,7 @@ class CodeLine:
 
     file: str
     number: int
+    namespace: dict[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def in_library(self) -> bool:
@@ -85,7 +87,7 @@ def _is_model_code(frame: FrameType) -> bool:
 
 
 def _line(frame: FrameType, number: int) -> CodeLine:
-    return CodeLine(frame.f_code.co_filename, number)
+    return CodeLine(frame.f_code.co_filename, number, frame.f_globals)
 
 
 def _catches(frame: FrameType) -> bool:
@@ -110,6 +112,8 @@ def _classified(source: str) -> tuple[set[int], set[int]]:
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)):
             if not any(isinstance(inner, (ast.NamedExpr, ast.Return)) for inner in _own_nodes(node)):
                 asserting.update(_span(node.test))
+        elif isinstance(node, ast.Expr) and ast.unparse(node).startswith("torch._assert("):
+            asserting.update(_span(node))
         elif isinstance(node, ast.Try):
             if any(not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers):
                 catching.update(line for statement in node.body for line in _span(statement))

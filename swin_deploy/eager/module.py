@@ -19,6 +19,7 @@ from swin_deploy.eager.borrowing import Borrowed
 from swin_deploy.eager.code_lines import failing_line
 from swin_deploy.errors import InputError, SwinDeployError, first_line
 from swin_deploy.values.signature import Signature
+from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 Tensors = dict[str, Tensor]
@@ -159,11 +160,12 @@ def _where(error: Exception) -> str:
 
 
 def _failure(error: Exception, shape: tuple[int, ...], is_converted: bool = False) -> InputError:
-    rows, _, height, width = shape
-    given = f"a batch of {rows} at {height}x{width}"
+    given = f"a batch of {shape[0]} at {size_text(shape[2:])}"
     if _is_out_of_memory(error):
         return InputError(f"PyTorch ran out of memory on {given}. Use a smaller --batch or --size.")
     remedy = "Choose a --size and --batch that it runs, and give any other inputs with --example-inputs."
+    if len(shape) == 4 and re.search(r"conv3d|expected 5|5D", str(error)):
+        remedy = "For a video or a volume, give --size DEPTHxHEIGHTxWIDTH."
     if is_converted and re.search(r"type|device", str(error)):
         remedy = "Export runs it in float32 on the CPU, so remove any cast to another type or device."
     return InputError(

@@ -48,7 +48,8 @@ class TimedModuleReference(ModuleReference):
         super().__init__(name, forward)
         self._device = device
         with forward.borrowed.lent() as module:
-            self._module = copy.deepcopy(module).to(device)
+            self._module = copy.deepcopy(module)
+        torch.nn.Module.to(self._module, device)  # Its own `to` may return nothing.
 
     def __call__(self, pixel_values: Array) -> Arrays:
         inputs = {name: tensor.to(self._device) for name, tensor in self._forward.inputs(pixel_values).items()}

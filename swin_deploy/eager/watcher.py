@@ -41,13 +41,15 @@ class Depends(enum.Flag):
 class Escape:
     """A tensor whose value went to Python, in the submodule at `path`. While a model is traced, sizes are tensors too.
 
-    `from_input` is true where the value is known to depend on an input's values.
+    `from_input` is true where the value is known to depend on an input's values. `call` is the tensor's method that
+    Python called, such as `__bool__`.
     """
 
     path: str
     line: CodeLine
     value: Tensor
     from_input: bool
+    call: str = ""
 
     @property
     def place(self) -> str:
@@ -138,7 +140,7 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
         if torch.jit.is_tracing():
             for fact in self._facts_of_shape(name, args, kwargs):
-                self._note_escape(fact)
+                self.note_escape(fact)
         if name in _DESCRIPTIONS or (name.startswith("is_") and name not in _COMPARISONS):
             return func(*args, **kwargs)
 
@@ -158,7 +160,7 @@ class Watcher(TorchFunctionMode):
         else:  # A tensor that is passed where PyTorch wants a plain number becomes a constant of the trace.
             escaped = [tensor for tensor, count in uses if _use_count(tensor) == count]
         for tensor in escaped:
-            self._note_escape(tensor)
+            self.note_escape(tensor, name)
         if not marks:
             return result
         if Depends.EARLIER_CALL in marks and not self.stale_line:
@@ -204,7 +206,7 @@ class Watcher(TorchFunctionMode):
                     is_size = tensor.ndim == 0 and not tensor.is_floating_point()
                     # A library hashes sizes only to cache a result, and computes it when the lookup fails.
                     if is_size and line and not line.in_library:
-                        self._note_escape(tensor)
+                        self.note_escape(tensor)
             return id(tensor)
 
         with mock.patch.object(Tensor, "__hash__", hashed) if torch.jit.is_tracing() else nullcontext():
@@ -213,9 +215,9 @@ class Watcher(TorchFunctionMode):
     def _leave(self, *_: Any) -> None:
         self._paths.pop()
 
-    def _note_escape(self, value: Tensor) -> None:
+    def note_escape(self, value: Tensor, call: str = "") -> None:
         if line := deciding_line():
-            self.escapes.append(Escape(self.path, line, value, bool(self.marks(value))))
+            self.escapes.append(Escape(self.path, line, value, bool(self.marks(value)), call))
 
     def _select(
         self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, scores: list[Tensor], result: Any

@@ -12,16 +12,17 @@ import onnx_ir as ir
 from swin_deploy.fusion.attention import find_attention
 from swin_deploy.fusion.base import TracedPart
 from swin_deploy.fusion.deformable import find_deformable_attention
-from swin_deploy.fusion.editor import Editor
+from swin_deploy.fusion.editor import Editor, Facts
 from swin_deploy.fusion.enlarging import mix_before_enlarging
 from swin_deploy.fusion.epilogues import absorb_neighbours
 from swin_deploy.fusion.layout import keep_channels_last
 from swin_deploy.fusion.linear import find_linear_layers
 from swin_deploy.fusion.masks import compute_before_repeating, drop_empty_choices
 from swin_deploy.fusion.product import find_products, resize_before_products
-from swin_deploy.values.spec import Arrays
+from swin_deploy.fusion.window_finding import find_window_attention
 
 _PASSES = (
+    find_window_attention,
     find_deformable_attention,
     resize_before_products,
     drop_empty_choices,
@@ -43,13 +44,9 @@ class Fusion:
     parts: dict[str, TracedPart]
 
 
-def fuse(model: ir.Model, feeds: Arrays, ragged: set[ir.Value | None], one_shape: bool) -> Fusion:
-    """Edit the graph in place.
-
-    `feeds` has an example of each input, and of each Swin part's result by its value's name. The `ragged` tensors,
-    whose shape follows the image's content, stay traced. `one_shape` means that no other tensor's shape varies.
-    """
-    editor = Editor(model, feeds, ragged, one_shape)
+def fuse(model: ir.Model, facts: Facts) -> Fusion:
+    """Edit the graph in place."""
+    editor = Editor(model, facts)
     for apply in _PASSES:
         apply(editor)
         model.graph.sort()

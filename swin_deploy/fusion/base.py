@@ -13,7 +13,7 @@ from torch import Tensor
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
 from swin_deploy.exporters.layers import activate
-from swin_deploy.values.layers import Linear
+from swin_deploy.values.layers import Linear, Norm
 
 # The graph's name for each of a part's inputs, by its name in the kernels' contract.
 Inputs = dict[str, str]
@@ -104,13 +104,39 @@ class TracedPart(ABC):
         return {"adds": int("residual" in inputs), "slope": float(self.activation.slope)}
 
 
-def write_planes(g: Graph, x: str) -> str:
-    return g.op("Transpose", x, perm=[0, 3, 1, 2])
+def to_planes(rank: int) -> list[int]:
+    """The transpose from channels last to channels first."""
+    return [0, rank - 1, *range(1, rank - 1)]
 
 
-def write_channels_last(g: Graph, x: str) -> str:
-    return g.op("Transpose", x, perm=[0, 2, 3, 1])
+def to_map(rank: int) -> list[int]:
+    """The transpose from channels first to channels last."""
+    return [0, *range(2, rank), 1]
+
+
+def write_planes(g: Graph, x: str, rank: int = 4) -> str:
+    return g.op("Transpose", x, perm=to_planes(rank))
+
+
+def write_channels_last(g: Graph, x: str, rank: int = 4) -> str:
+    return g.op("Transpose", x, perm=to_map(rank))
 
 
 def bias_of(layer: Linear) -> Tensor | None:
     return None if layer.bias is None else torch.from_numpy(layer.bias)
+
+
+def write_layer(g: Graph, x: str, layer: Linear, unpack: Unpack) -> str:
+    matrix, bias = unpack(g, layer)
+    return g.op("Add", g.op("MatMul", x, matrix), bias)
+
+
+def compute_layer(x: Tensor, layer: Linear, rounding: Rounding) -> Tensor:
+    return torch.nn.functional.linear(rounding.factor(x, by_token=True), rounding.weight(layer), bias_of(layer))
+
+
+def compute_norm(x: Tensor, norm: Norm | None) -> Tensor:
+    if not norm:
+        return x
+    weight, bias = map(torch.from_numpy, (norm.weight, norm.bias))
+    return torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, norm.eps)

@@ -1,4 +1,4 @@
-"""Convolutions of a map with its channels last, and of a map that is enlarged first."""
+"""Convolutions of a map or a volume with its channels last, and of a map that is enlarged first."""
 
 from __future__ import annotations
 
@@ -12,7 +12,16 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.fusion.base import Inputs, Rounding, TracedPart, Unpack, bias_of, write_channels_last, write_planes
+from swin_deploy.fusion.base import (
+    Inputs,
+    Rounding,
+    TracedPart,
+    Unpack,
+    bias_of,
+    to_planes,
+    write_channels_last,
+    write_planes,
+)
 from swin_deploy.fusion.editor import Editor
 from swin_deploy.fusion.resize import Sampling
 from swin_deploy.kernels.contract import PANEL, TAPPED
@@ -22,10 +31,11 @@ from swin_deploy.values.spec import Array
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(TracedPart):
-    """`weight` is [outputs, rows, columns, channels].
+    """`weight` is [outputs, rows, columns, channels], or for a volume [outputs, rows, columns, slices, channels].
 
-    shuffle: above 1, each pixel's outputs are spread over a square of this side. They are then in the order [row of the
-        square, column of the square, channel].
+    strides, pads: one for each axis of the map. Those of the rows and the columns are equal.
+    shuffle: above 1, each pixel's outputs are spread over a square or a cube of this side. They are then in the order
+        of their places in it, and within a place in that of the channels. In a volume the filter is then one voxel.
     """
 
     kind = "convolution"
@@ -33,36 +43,57 @@ class Convolution(TracedPart):
 
     weight: Array
     bias: Array | None
-    stride: int = 1
-    pad: int = 1
+    strides: tuple[int, ...]
+    pads: tuple[int, ...]
     shuffle: int = 1
 
     @property
     def layer(self) -> Linear:
         return Linear(f"{self.name}.layer", self.weight.reshape(len(self.weight), -1), self.bias)
 
+    @property
+    def keeps_a_3x3_map(self) -> bool:
+        return (self.weight.shape[1], self.strides, self.pads, self.shuffle) == (3, (1, 1), (1, 1), 1)
+
     def kernel(self, inputs: Inputs) -> Kernel:
-        outputs, side, _, _ = self.weight.shape
-        settings = {"outputs": outputs, "side": side, "stride": self.stride, "pad": self.pad, "shuffle": self.shuffle}
-        return Kernel("Convolution", 0.0, settings=self.settings(inputs) | settings)
+        outputs, side, *_ = self.weight.shape
+        settings = {"outputs": outputs, "side": side, "stride": self.strides[-1], "pad": self.pads[-1]}
+        depth = {"depth_side": 1, "depth_stride": 1, "depth_pad": 0}
+        if self.weight.ndim == 5:
+            depth = {"depth_side": self.weight.shape[3], "depth_stride": self.strides[0], "depth_pad": self.pads[0]}
+        return Kernel("Convolution", 0.0, settings=self.settings(inputs) | settings | depth | {"shuffle": self.shuffle})
 
     def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
-        outputs, side, _, channels = self.weight.shape
+        rank = self.weight.ndim
+        outputs, *sides = self.weight.shape
         matrix, bias = unpack(g, self.layer)
-        filters = g.op("Transpose", g.op("Reshape", matrix, [side, side, channels, outputs]), perm=[3, 2, 0, 1])
-        geometry = {"strides": g.setting("strides", [self.stride] * 2), "pads": g.setting("pads", [self.pad] * 4)}
-        planes = g.op("Conv", write_planes(g, inputs["x"]), filters, bias, **geometry)
-        if self.shuffle > 1:
-            planes = g.op("DepthToSpace", planes, blocksize=g.setting("blocksize", self.shuffle), mode="DCR")
-        return self.write_ending(g, write_channels_last(g, planes), inputs)
+        planes = write_planes(g, inputs["x"], rank)
+        if rank == 5 and self.shuffle > 1:  # DepthToSpace takes no volume.
+            cube = [self.shuffle] * 3
+            filters = g.op("Transpose", g.op("Reshape", matrix, [sides[-1], *cube, -1]), perm=to_planes(rank))
+            bias = g.op("Slice", bias, [0], [outputs // self.shuffle**3])
+            planes = g.op("ConvTranspose", planes, filters, bias, strides=g.setting("strides", cube))
+        else:
+            filters = g.op("Reshape", matrix, [*sides, outputs])
+            filters = g.op("Transpose", filters, perm=[*range(rank - 1, 1, -1), 0, 1])
+            geometry = {
+                "strides": g.setting("strides", list(self.strides)),
+                "pads": g.setting("pads", [*self.pads] * 2),
+            }
+            planes = g.op("Conv", planes, filters, bias, **geometry)
+            if self.shuffle > 1:
+                planes = g.op("DepthToSpace", planes, blocksize=g.setting("blocksize", self.shuffle), mode="DCR")
+        return self.write_ending(g, write_channels_last(g, planes, rank), inputs)
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
-        planes = rounding.factor(inputs["x"], by_token=False).permute(0, 3, 1, 2)
-        filters = rounding.weight(self.layer).reshape(self.weight.shape).permute(0, 3, 1, 2)
-        y = torch.nn.functional.conv2d(planes, filters, bias_of(self.layer), self.stride, self.pad).permute(0, 2, 3, 1)
+        rank = self.weight.ndim
+        planes = rounding.factor(inputs["x"], by_token=False).movedim(-1, 1)
+        filters = rounding.weight(self.layer).reshape(self.weight.shape).permute(0, *range(rank - 1, 2, -1), 1, 2)
+        convolve = torch.nn.functional.conv2d if rank == 4 else torch.nn.functional.conv3d
+        y = convolve(planes, filters, bias_of(self.layer), self.strides, self.pads).movedim(1, -1)
         if self.shuffle > 1:
-            rows = y.unflatten(3, (self.shuffle, -1)).transpose(2, 3).flatten(1, 2)
-            y = rows.unflatten(3, (self.shuffle, -1)).flatten(2, 3)
+            for axis in range(1, rank - 1):
+                y = y.unflatten(-1, (self.shuffle, -1)).movedim(-2, axis + 1).flatten(axis, axis + 1)
         return self.compute_ending(y, inputs)
 
 
@@ -122,11 +153,27 @@ class EnlargedConvolution(TracedPart):
 
 
 def add_convolution(
-    editor: Editor, name: str, x: ir.Value, weight: Array, bias: Array | None, stride: int = 1, pad: int = 1
+    editor: Editor,
+    name: str,
+    x: ir.Value,
+    weight: Array,
+    bias: Array | None,
+    strides: tuple[int, ...] = (1, 1),
+    pads: tuple[int, ...] = (1, 1),
+    shuffle: int = 1,
 ) -> ir.Value:
-    images, *sides, _ = editor.shape(x)
-    shape = (images, *((side + 2 * pad - weight.shape[1]) // stride + 1 for side in sides), len(weight))
-    work = math.prod(shape) * weight[0].size
-    own_bias = None if bias is None else bias.copy()
-    part = Convolution(name=name, work=work, weight=np.array(weight, order="C"), bias=own_bias, stride=stride, pad=pad)
+    images, *lengths, _ = editor.shape(x)
+    sides = (*weight.shape[3:-1], *weight.shape[1:3])
+    axes = zip(lengths, sides, strides, pads, strict=True)
+    after = [shuffle * ((length + 2 * pad - side) // stride + 1) for length, side, stride, pad in axes]
+    shape = (images, *after, len(weight) // shuffle ** len(after))
+    part = Convolution(
+        name=name,
+        work=math.prod(shape) * weight[0].size,
+        weight=np.array(weight, order="C"),
+        bias=None if bias is None else bias.copy(),
+        strides=strides,
+        pads=pads,
+        shuffle=shuffle,
+    )
     return editor.add_part(part, {"x": x}, shape)

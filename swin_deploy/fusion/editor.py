@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import onnx_ir as ir
 from swin_deploy.exporters import metadata
 from swin_deploy.fusion.base import TracedPart
 from swin_deploy.fusion.recording import Recorder
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 DOMAIN = "ai.swin_deploy.traced_part"
 Shape = tuple[int, ...]
@@ -42,17 +42,39 @@ def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
+@dataclass(frozen=True)
+class Facts:
+    """What the trace found out about a graph.
+
+    feeds: an example of each input, and of each placeholder's result by its value's name.
+    on_values: the tensors that depend on an input's values, and not only on its shape.
+    ragged: those whose shape does too. They stay traced.
+    one_size: only the batch can change a tensor's shape. With `one_shape`, that is fixed too.
+    """
+
+    feeds: Arrays
+    on_values: set[ir.Value | None]
+    ragged: set[ir.Value | None]
+    one_size: bool
+    one_shape: bool
+
+
 class Editor:
     """`shapes` has each float tensor's shape for the example inputs. A ragged one has none, so nothing matches it."""
 
-    def __init__(self, model: ir.Model, feeds: Arrays, ragged: set[ir.Value | None], one_shape: bool) -> None:
+    def __init__(self, model: ir.Model, facts: Facts) -> None:
         self.model = model
         self.graph = model.graph
-        self.one_shape = one_shape
-        self._feeds = feeds
+        self.one_shape = facts.one_shape
+        self.one_size = facts.one_size
+        self.on_values = set(facts.on_values)
+        self.images = len(facts.feeds[INPUT_NAME])
+        self._feeds = facts.feeds
+        self._traced = model.clone()
+        self._replaced: dict[ir.Value, str] = {}
         self._parts: dict[ir.Node, TracedPart] = {}
         self._numbers = itertools.count()
-        self.shapes = self._shapes(ragged)
+        self.shapes = self._shapes(facts.ragged)
 
     # Reading
 
@@ -88,8 +110,14 @@ class Editor:
         return readers[0] if not operators or readers[0].op_type in operators else None
 
     def record(self, values: Sequence[ir.Value]) -> list[Array]:
-        """These tensors for the example inputs. It works only until the first part is added."""
-        return Recorder(self.model, [str(value.name) for value in values]).run(self._feeds)
+        """These tensors for the example inputs. Each must be one of the trace, or have replaced one."""
+        names = [self._traced_name(value) for value in values]
+        distinct = list(dict.fromkeys(names))
+        recorded = dict(zip(distinct, Recorder(self._traced, distinct).run(self._feeds), strict=True))
+        return [recorded[name] for name in names]
+
+    def _traced_name(self, value: ir.Value) -> str:
+        return self._replaced.get(value, str(value.name))
 
     # Editing
 
@@ -125,6 +153,9 @@ class Editor:
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Hand `new` to all that read `old`, and remove whatever only `old` needed."""
         ir.convenience.replace_all_uses_with(old, new)
+        self._replaced[new] = self._traced_name(old)
+        if old in self.on_values:
+            self.on_values.add(new)
         pending = [old]
         while pending:
             node = pending.pop().producer()

@@ -24,13 +24,7 @@ _LEAST_GROWTH = 3
 def mix_before_enlarging(editor: Editor) -> None:
     for node in editor.nodes("TracedPart"):
         part = editor.part_of(node)
-        is_3x3 = isinstance(part, Convolution) and (part.weight.shape[1], part.stride, part.pad, part.shuffle) == (
-            3,
-            1,
-            1,
-            1,
-        )
-        if isinstance(part, (Convolution, LinearPart)) and (is_3x3 or isinstance(part, LinearPart)):
+        if isinstance(part, LinearPart) or (isinstance(part, Convolution) and part.keeps_a_3x3_map):
             _split(editor, node, part)
 
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from swin_deploy.fusion.base import NO_ACTIVATION, Activation, TracedPart
 from swin_deploy.fusion.editor import Editor, attribute, inputs_of, operand
 from swin_deploy.fusion.linear import FeedForward, LinearPart
+from swin_deploy.fusion.window_attention import WindowAttention
 from swin_deploy.values.layers import Norm
 
 
@@ -91,7 +92,9 @@ def _norm_after(editor: Editor, node: ir.Node, part: TracedPart) -> None:
 def _norm_before(editor: Editor, node: ir.Node, part: TracedPart) -> None:
     inputs = inputs_of(node)
     before = inputs["x"].producer()
-    if not isinstance(part, LinearPart) or part.norm or not before or before.op_type != "LayerNormalization":
+    if not isinstance(part, (LinearPart, WindowAttention)) or part.norm:
+        return
+    if not before or before.op_type != "LayerNormalization":
         return
     if editor.sole_reader(inputs["x"]) and (norm := _norm_of(editor, before)):
         _extend(editor, node.outputs[0], replace(part, norm=norm), inputs | {"x": operand(before, 0)})

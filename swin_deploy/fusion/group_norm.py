@@ -1,4 +1,4 @@
-"""GroupNorm, which PyTorch's exporter writes as an InstanceNormalization between two reshapes."""
+"""GroupNorm, which PyTorch's exporter writes as an InstanceNormalization between two reshapes, and InstanceNorm."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.fusion.base import Inputs, Rounding, TracedPart, Unpack, write_channels_last, write_planes
+from swin_deploy.fusion.base import Inputs, Rounding, TracedPart, Unpack
 from swin_deploy.fusion.editor import Editor, attribute, name_of
 from swin_deploy.values.spec import Array
 
@@ -19,7 +19,7 @@ from swin_deploy.values.spec import Array
 @dataclass(frozen=True, eq=False, kw_only=True)
 class GroupNorm(TracedPart):
     kind = "group norm"
-    takes_slope = True
+    takes_residual = takes_slope = True
 
     groups: int
     weight: Array
@@ -27,23 +27,23 @@ class GroupNorm(TracedPart):
     eps: float
 
     def kernel(self, inputs: Inputs) -> Kernel:
-        return Kernel("GroupNorm", self.eps, settings={"groups": self.groups, "slope": float(self.activation.slope)})
+        return Kernel("GroupNorm", self.eps, settings=self.settings(inputs) | {"groups": self.groups})
 
     def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
-        planes = write_planes(g, inputs["x"])
+        planes = g.op("Transpose", g.op("Reshape", inputs["x"], [0, -1, len(self.weight)]), perm=[0, 2, 1])
         neutral = (np.ones(self.groups, np.float32), np.zeros(self.groups, np.float32))
         grouped = g.op("Reshape", planes, [0, self.groups, -1])
         normalised = g.op("InstanceNormalization", grouped, *neutral, epsilon=g.epsilon(self.eps))
         with g.geometry():
-            shape = g.op("Shape", planes)
-        y = write_channels_last(g, g.op("Reshape", normalised, shape))
-        y = g.op("Mul", y, g.parameter(f"{self.name}.norm.weight", self.weight))
-        return self.activation.write(g, g.op("Add", y, g.parameter(f"{self.name}.norm.bias", self.bias)))
+            shape = g.op("Shape", inputs["x"])
+        y = g.op("Transpose", g.op("Reshape", normalised, [0, len(self.weight), -1]), perm=[0, 2, 1])
+        y = g.op("Mul", g.op("Reshape", y, shape), g.parameter(f"{self.name}.norm.weight", self.weight))
+        return self.write_ending(g, g.op("Add", y, g.parameter(f"{self.name}.norm.bias", self.bias)), inputs)
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
-        planes = inputs["x"].permute(0, 3, 1, 2).contiguous()
+        planes = inputs["x"].movedim(-1, 1).contiguous()
         y = torch.group_norm(planes, self.groups, torch.from_numpy(self.weight), torch.from_numpy(self.bias), self.eps)
-        return self.activation.compute(y.permute(0, 2, 3, 1))
+        return self.compute_ending(y.movedim(1, -1), inputs)
 
 
 def match_group_norm(editor: Editor, reshape: ir.Node) -> tuple[GroupNorm, ir.Value] | None:
@@ -63,7 +63,8 @@ def match_group_norm(editor: Editor, reshape: ir.Node) -> tuple[GroupNorm, ir.Va
     result = back.outputs[0]
     while reader := editor.sole_reader(result, "Mul", "Add"):
         vector = editor.float_constant(next(value for value in reader.inputs if value is not result))
-        if vector is None or vector.shape not in ((shape[1], 1, 1), (1, shape[1], 1, 1)):
+        per_channel = (shape[1], *(1 for _ in shape[2:]))
+        if vector is None or vector.shape not in (per_channel, (1, *per_channel)):
             break
         if reader.op_type == "Mul":
             weight = weight * vector.ravel()
@@ -73,3 +74,12 @@ def match_group_norm(editor: Editor, reshape: ir.Node) -> tuple[GroupNorm, ir.Va
         result = reader.outputs[0]
     eps = attribute(norm, "epsilon", 1e-5)
     return GroupNorm(name=name_of(norm), groups=grouped[1], weight=weight, bias=bias, eps=eps), result
+
+
+def match_instance_norm(editor: Editor, node: ir.Node) -> GroupNorm | None:
+    """Each channel is a group."""
+    weight, bias = (editor.float_constant(value) for value in node.inputs[1:])
+    if weight is None or bias is None:
+        return None
+    eps = attribute(node, "epsilon", 1e-5)
+    return GroupNorm(name=name_of(node), groups=len(weight), weight=weight.copy(), bias=bias.copy(), eps=eps)

@@ -1,26 +1,30 @@
 """Keeping channels last from one part to the next.
 
-One walk in the graph's order puts each convolution, resize and GroupNorm between two transposes. The second is then
-moved past whatever follows, until it meets the next part's first and both vanish.
+One walk in the graph's order puts each convolution, resize and norm between two transposes. The second is then
+moved past whatever follows, until it meets the next part's first and both vanish. Planes have their
+channels first, and a map has them last. Either may be a volume.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
+from swin_deploy.fusion import deformable_convolution
+from swin_deploy.fusion.base import NO_ACTIVATION, to_map, to_planes
 from swin_deploy.fusion.convolution import Convolution, add_convolution
+from swin_deploy.fusion.deformable_convolution import DeformableConvolution
 from swin_deploy.fusion.editor import Editor, Operand, attribute, inputs_of, name_of, operand
-from swin_deploy.fusion.group_norm import match_group_norm
-from swin_deploy.fusion.linear import add_linear
+from swin_deploy.fusion.group_norm import match_group_norm, match_instance_norm
+from swin_deploy.fusion.linear import LinearPart, add_linear
 from swin_deploy.fusion.resize import ResizeMap, ResizePlanes, sampling_of, sides_of
 from swin_deploy.kernels.contract import PANEL
+from swin_deploy.values.spec import Array
 
-_TO_PLANES = [0, 3, 1, 2]
-_TO_MAP = [0, 2, 3, 1]
 _SWAP = [0, 2, 1]
 _LONGEST_FILTER = 16
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Relu", "LeakyRelu", "PRelu", "Sigmoid", "Tanh", "Erf", "Clip", "Elu"}
@@ -44,14 +48,15 @@ def transposed(editor: Editor, x: ir.Value, order: list[int]) -> ir.Value:
 def as_map(editor: Editor, planes: ir.Value) -> ir.Value:
     """Planes with their channels last. That is free if `_is_free` says so."""
     tokens = _tokens_behind(editor, planes)
+    rank = len(editor.shape(planes))
     if tokens is None:
-        return transposed(editor, planes, _TO_MAP)
+        return transposed(editor, planes, to_map(rank))
     images, channels, *sides = editor.shape(planes)
     reshape = planes.producer()
     assert reshape
     target: Operand = [images, *sides, channels]
     if not editor.one_shape:
-        target = editor.add("Concat", editor.add("Gather", operand(reshape, 1), [0, 2, 3]), [channels], axis=0)
+        target = editor.add("Concat", editor.add("Gather", operand(reshape, 1), to_map(rank)[:-1]), [channels], axis=0)
     return editor.add("Reshape", tokens, target, shape=(images, *sides, channels))
 
 
@@ -70,34 +75,121 @@ def _tokens_behind(editor: Editor, planes: ir.Value) -> ir.Value | None:
 
 
 def _is_free(editor: Editor, planes: ir.Value | None) -> bool:
-    if planes is None or len(editor.shape(planes)) != 4:
+    rank = len(editor.shape(planes))
+    if planes is None or rank not in (4, 5):
         return False
-    return _source(planes, _TO_PLANES) is not None or _tokens_behind(editor, planes) is not None
+    return _source(planes, to_planes(rank)) is not None or _tokens_behind(editor, planes) is not None
 
 
 def _hand_back(editor: Editor, planes: ir.Value, result: ir.Value) -> None:
-    editor.replace(planes, transposed(editor, result, _TO_PLANES))
+    editor.replace(planes, transposed(editor, result, to_planes(len(editor.shape(result)))))
 
 
-def _convolution(editor: Editor, node: ir.Node) -> None:
+def _constant_layer(editor: Editor, node: ir.Node) -> tuple[Array, Array | None] | None:
+    """The weight and any bias of a convolution of planes that has one group and no dilation."""
     weight = editor.float_constant(node.inputs[1])
     has_bias = len(node.inputs) > 2 and node.inputs[2] is not None
     bias = editor.float_constant(node.inputs[2]) if has_bias else None
-    if weight is None or (has_bias and bias is None) or len(editor.shape(node.inputs[0])) != 4:
-        return
-    strides, pads, sides = (
-        set(each) for each in (attribute(node, "strides", [1]), attribute(node, "pads", [0]), weight.shape[2:])
-    )
+    if weight is None or (has_bias and bias is None) or len(editor.shape(node.inputs[0])) not in (4, 5):
+        return None
     is_plain = attribute(node, "group", 1) == 1 and set(attribute(node, "dilations", [1])) == {1}
-    is_even = len(strides) == len(pads) == len(sides) == 1 and attribute(node, "auto_pad", "NOTSET") == "NOTSET"
-    if not (is_plain and is_even and max(*strides, *pads, *sides) <= _LONGEST_FILTER and np.isfinite(weight).all()):
+    states_pads = attribute(node, "auto_pad", "NOTSET") == "NOTSET"
+    return (weight, bias) if is_plain and states_pads and np.isfinite(weight).all() else None
+
+
+def _convolution(editor: Editor, node: ir.Node) -> None:
+    if not (layer := _constant_layer(editor, node)):
         return
-    (stride,), (pad,), (side,) = strides, pads, sides
+    weight, bias = layer
+    sides = weight.shape[2:]
+    strides = tuple(attribute(node, "strides", [1] * len(sides)))
+    pads, end_pads = np.reshape(attribute(node, "pads", [0] * 2 * len(sides)), (2, -1)).tolist()
+    is_even = pads == end_pads and all(each[-1] == each[-2] for each in (sides, strides, pads))
+    if not is_even or max(*strides, *pads, *sides) > _LONGEST_FILTER:
+        return
     x = as_map(editor, operand(node, 0))
-    if (side, stride, pad) == (1, 1, 0):
-        result = add_linear(editor, name_of(node), x, weight[..., 0, 0], bias)
+    if {*sides, *strides} == {1} and not any(pads):
+        result = add_linear(editor, name_of(node), x, weight.reshape(weight.shape[:2]), bias)
     else:
-        result = add_convolution(editor, name_of(node), x, weight.transpose(_TO_MAP), bias, stride, pad)
+        stored = weight.transpose(0, -2, -1, *range(2, len(sides)), 1)
+        result = add_convolution(editor, name_of(node), x, stored, bias, strides, tuple(pads))
+    _hand_back(editor, node.outputs[0], result)
+
+
+def _transposed_convolution(editor: Editor, node: ir.Node) -> None:
+    """Where its filter is as long as its stride, it is a convolution of one pixel and a pixel shuffle."""
+    if not (layer := _constant_layer(editor, node)):
+        return
+    weight, bias = layer
+    inputs, outputs, side, *_ = weight.shape
+    sides = list(weight.shape[2:])
+    is_padded = any(attribute(node, "pads", [])) or any(attribute(node, "output_padding", []))
+    tiles = sides == attribute(node, "strides") and set(sides) == {side} and "output_shape" not in node.attributes
+    if is_padded or not tiles or not 1 < side <= _LONGEST_FILTER or outputs * side % PANEL:
+        return
+    ones = (1,) * len(sides)
+    stored = weight.transpose(*range(2, weight.ndim), 1, 0).reshape(-1, *ones, inputs)
+    biases = None if bias is None else np.tile(bias, math.prod(sides))
+    x = as_map(editor, operand(node, 0))
+    result = add_convolution(editor, name_of(node), x, stored, biases, ones, (0,) * len(sides), side)
+    _hand_back(editor, node.outputs[0], result)
+
+
+def _deformable_convolution(editor: Editor, node: ir.Node) -> None:
+    part, planes = deformable_convolution.from_placeholder(node)
+    if not all(map(editor.shape, planes.values())):
+        return
+    inputs = {role: as_map(editor, value) for role, value in planes.items()}
+    shape = (*editor.shape(inputs["offsets"])[:3], len(part.weight))
+    part = replace(part, work=math.prod(shape) * part.weight[0].size)
+    _hand_back(editor, node.outputs[0], editor.add_part(part, inputs, shape))
+
+
+def _instance_norm(editor: Editor, node: ir.Node) -> None:
+    if _is_free(editor, node.inputs[0]) and (part := match_instance_norm(editor, node)):
+        x = as_map(editor, operand(node, 0))
+        _hand_back(editor, node.outputs[0], editor.add_part(part, {"x": x}, editor.shape(x)))
+
+
+def _batch_norm(editor: Editor, node: ir.Node) -> None:
+    """PyTorch's exporter has folded those behind a plain convolution."""
+    vectors = [array for array in map(editor.float_constant, node.inputs[1:]) if array is not None]
+    if len(vectors) != 4 or len(node.outputs) != 1 or not _is_free(editor, node.inputs[0]):
+        return
+    weight, bias, mean, variance = (vector.astype(np.float64) for vector in vectors)
+    factor = weight / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
+    offset = bias - mean * factor
+    is_only_reader = editor.sole_reader(operand(node, 0)) is not None
+    x = as_map(editor, operand(node, 0))
+    shape = editor.shape(x)
+    producer = x.producer()
+    part = editor.part_of(producer)
+    folds = isinstance(part, (Convolution, DeformableConvolution, LinearPart)) and part.activation == NO_ACTIVATION
+    if folds and producer and is_only_reader and editor.sole_reader(x):
+        assert isinstance(part, (Convolution, DeformableConvolution, LinearPart))
+        factor, offset = (np.resize(vector, len(part.weight)) for vector in (factor, offset))
+        scaled = (part.weight.T * factor).T.astype(np.float32, order="C")
+        shifted = offset if part.bias is None else offset + part.bias * factor
+        result = editor.add_part(
+            replace(part, weight=scaled, bias=shifted.astype(np.float32)), inputs_of(producer), shape
+        )
+    else:
+        result = editor.add("Mul", x, factor.astype(np.float32), shape=shape)
+        result = editor.add("Add", result, offset.astype(np.float32), shape=shape)
+    _hand_back(editor, node.outputs[0], result)
+
+
+def _average(editor: Editor, node: ir.Node) -> None:
+    if not _is_free(editor, node.inputs[0]):
+        return
+    x = as_map(editor, operand(node, 0))
+    images, *sides, channels = editor.shape(x)
+    axes = list(range(1, len(sides) + 1))
+    shape = (images, *(1 for _ in sides), channels)
+    if editor.graph.opset_imports[""] < 18:  # The axes became an input then.
+        result = editor.add("ReduceMean", x, axes=axes, shape=shape)
+    else:
+        result = editor.add("ReduceMean", x, axes, shape=shape)
     _hand_back(editor, node.outputs[0], result)
 
 
@@ -126,13 +218,13 @@ def _reshape(editor: Editor, node: ir.Node) -> None:
     planes = operand(node, 0)
     if not _is_free(editor, planes):
         return
-    images, channels, rows, columns = editor.shape(planes)
+    images, channels, *sides = editor.shape(planes)
     if found := match_group_norm(editor, node):
         part, result = found
         x = as_map(editor, planes)
         _hand_back(editor, result, editor.add_part(part, {"x": x}, editor.shape(x)))
-    elif editor.shape(node.outputs[0]) == (images, channels, rows * columns) and (editor.one_shape or rows > 1):
-        shape = (images, rows * columns, channels)
+    elif editor.shape(node.outputs[0]) == (images, channels, math.prod(sides)) and (editor.one_shape or sides[0] > 1):
+        shape = (images, math.prod(sides), channels)
         tokens = editor.add("Reshape", as_map(editor, planes), [0, -1, channels], shape=shape)
         editor.replace(node.outputs[0], transposed(editor, tokens, _SWAP))
 
@@ -157,26 +249,27 @@ def _elementwise(editor: Editor, node: ir.Node) -> None:
     constants = [editor.float_constant(value) for value in node.inputs]
     computed = [value for value, constant in zip(node.inputs, constants, strict=True) if constant is None]
     shape = editor.shape(node.outputs[0])
-    if len(shape) != 4 or not computed or not all(_is_free(editor, value) for value in computed):
+    rank = len(shape)
+    if not computed or not all(_is_free(editor, value) and len(editor.shape(value)) == rank for value in computed):
         return
     operands: list[Operand] = []
     for index, constant in enumerate(constants):
         if constant is None:
             operands.append(as_map(editor, operand(node, index)))
         elif constant.ndim:
-            operands.append(constant.reshape((1,) * (4 - constant.ndim) + constant.shape).transpose(_TO_MAP))
+            operands.append(constant.reshape((1,) * (rank - constant.ndim) + constant.shape).transpose(to_map(rank)))
         else:
             operands.append(constant)
     attributes = {name: each.value for name, each in node.attributes.items()}
     if node.op_type == "Concat":
-        attributes["axis"] = _TO_MAP.index(attributes["axis"] % 4)
+        attributes["axis"] = to_map(rank).index(attributes["axis"] % rank)
     result = editor.add(node.op_type, *operands, shape=(shape[0], *shape[2:], shape[1]), **attributes)
     _hand_back(editor, node.outputs[0], result)
 
 
 def _pixel_shuffle(editor: Editor, node: ir.Node) -> None:
     """The convolution before it writes each output straight to its place."""
-    x = _source(node.inputs[0], _TO_PLANES)
+    x = _source(node.inputs[0], to_planes(4))
     producer = x.producer() if x else None
     part = editor.part_of(producer)
     if not (x and producer and isinstance(part, Convolution) and editor.sole_reader(x)):
@@ -194,7 +287,12 @@ def _pixel_shuffle(editor: Editor, node: ir.Node) -> None:
 
 _STEPS: dict[str, Callable[[Editor, ir.Node], None]] = {
     **dict.fromkeys((*_ELEMENTWISE, "Concat"), _elementwise),
+    "BatchNormalization": _batch_norm,
     "Conv": _convolution,
+    "ConvTranspose": _transposed_convolution,
+    deformable_convolution.OPERATOR: _deformable_convolution,
+    "GlobalAveragePool": _average,
+    "InstanceNormalization": _instance_norm,
     "DepthToSpace": _pixel_shuffle,
     "Reshape": _reshape,
     "Resize": _resize,

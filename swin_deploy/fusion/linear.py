@@ -7,13 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
-import torch
 from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
 from swin_deploy.exporters.layers import layer_norm
-from swin_deploy.fusion.base import Inputs, Rounding, TracedPart, Unpack, bias_of
+from swin_deploy.fusion.base import Inputs, Rounding, TracedPart, Unpack, compute_layer, compute_norm, write_layer
 from swin_deploy.fusion.editor import Editor, attribute, name_of, operand
 from swin_deploy.values.layers import Linear, Norm
 from swin_deploy.values.spec import Array
@@ -51,21 +50,15 @@ class LinearPart(TracedPart):
         return layer_norm(g, y, norm) if self.norm_after else y
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
-        x = inputs["x"] if self.norm_after else self._normalised(inputs["x"])
+        x = inputs["x"] if self.norm_after else compute_norm(inputs["x"], self.norm)
         y = self._compute_layers(x, inputs, rounding)
-        return self._normalised(y) if self.norm_after else y
+        return compute_norm(y, self.norm) if self.norm_after else y
 
     def _write_layers(self, g: Graph, x: str, inputs: Inputs, unpack: Unpack) -> str:
-        return self.write_ending(g, _write_layer(g, x, self.layer, unpack), inputs)
+        return self.write_ending(g, write_layer(g, x, self.layer, unpack), inputs)
 
     def _compute_layers(self, x: Tensor, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
-        return self.compute_ending(_compute_layer(x, self.layer, rounding), inputs)
-
-    def _normalised(self, x: Tensor) -> Tensor:
-        if not self.norm:
-            return x
-        weight, bias = map(torch.from_numpy, (self.norm.weight, self.norm.bias))
-        return torch.nn.functional.layer_norm(x, x.shape[-1:], weight, bias, self.norm.eps)
+        return self.compute_ending(compute_layer(x, self.layer, rounding), inputs)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,22 +87,13 @@ class FeedForward(LinearPart):
 
     def _write_layers(self, g: Graph, x: str, inputs: Inputs, unpack: Unpack) -> str:
         first, second = self.layers
-        y = _write_layer(g, self.activation.write(g, _write_layer(g, x, first, unpack)), second, unpack)
+        y = write_layer(g, self.activation.write(g, write_layer(g, x, first, unpack)), second, unpack)
         return g.op("Add", y, inputs["residual"]) if "residual" in inputs else y
 
     def _compute_layers(self, x: Tensor, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
         first, second = self.layers
-        y = _compute_layer(self.activation.compute(_compute_layer(x, first, rounding)), second, rounding)
+        y = compute_layer(self.activation.compute(compute_layer(x, first, rounding)), second, rounding)
         return y + inputs["residual"] if "residual" in inputs else y
-
-
-def _write_layer(g: Graph, x: str, layer: Linear, unpack: Unpack) -> str:
-    matrix, bias = unpack(g, layer)
-    return g.op("Add", g.op("MatMul", x, matrix), bias)
-
-
-def _compute_layer(x: Tensor, layer: Linear, rounding: Rounding) -> Tensor:
-    return torch.nn.functional.linear(rounding.factor(x, by_token=True), rounding.weight(layer), bias_of(layer))
 
 
 def add_linear(editor: Editor, name: str, x: ir.Value, weight: Array, bias: Array | None) -> ir.Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -18,10 +18,15 @@ class Recorder:
     def __init__(self, model: ir.Model, names: Sequence[str], only_shapes: bool = False) -> None:
         copy = ir.to_proto(model)
         graph = copy.graph
+        needed = set(names)
         for index in reversed(range(len(graph.node))):
-            if graph.node[index].domain:
-                graph.input.append(make_tensor_value_info(graph.node[index].output[0], onnx.TensorProto.FLOAT, None))
+            node = graph.node[index]
+            if node.domain:
+                graph.input.append(make_tensor_value_info(node.output[0], onnx.TensorProto.FLOAT, None))
+            if node.domain or needed.isdisjoint(node.output):  # ONNX Runtime would run a node that nothing needs.
                 del graph.node[index]
+            else:
+                needed.update(_names_read(node))
         graph.ClearField("value_info")
         graph.ClearField("output")
         for name in names:
@@ -31,3 +36,10 @@ class Recorder:
 
     def run(self, feeds: Arrays) -> list[Array]:
         return self._session.run(None, {each.name: feeds[each.name] for each in self._session.get_inputs()})
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _names_read(inner)

@@ -17,11 +17,12 @@ from swin_deploy.images.preprocess import normalise, place, size_of
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.images.tiles import central_tile
 from swin_deploy.images.transforms import Transform, WrongSize, transformed
+from swin_deploy.images.volumes import central_part, read_volume
 from swin_deploy.support.progress import track
 from swin_deploy.values.placement import Placement
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import size_text
-from swin_deploy.values.spec import Array, Preprocessing, Size
+from swin_deploy.values.spec import Array, Arrays, Preprocessing, Size
 
 SYNTHETIC_COUNT = 8
 _MOST_SYNTHETIC = 32
@@ -33,12 +34,16 @@ _REPEATS = 2
 
 @dataclass(frozen=True)
 class ImageBatch:
-    """The same images as the graph takes them and as the eager model does, and where each lies in the input."""
+    """The same images as the graph takes them and as the eager model does, and where each lies in the input.
+
+    `inputs` replace the examples of the model's other inputs.
+    """
 
     names: list[str]
     graph_input: Array
     eager_input: Array
     placements: Sequence[Placement] = ()
+    inputs: Arrays = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,7 @@ class Feed:
     items: each is an image file, the number of a synthetic image, or ready pixels.
     transform: if given, the eager model's input comes from it, and a synthetic image stands for a file.
     first_seed: the seed of synthetic image 0.
+    inputs: the model's other inputs, where they are not the bundle's examples.
     """
 
     description: str
@@ -59,6 +65,7 @@ class Feed:
     transform: Transform | None = None
     levels: Levels = field(default_factory=Levels, compare=False)
     first_seed: int = 0
+    inputs: Arrays = field(default_factory=dict)
 
     @property
     def notes(self) -> list[str]:
@@ -113,6 +120,9 @@ class Feed:
     def placed(self, index: int) -> tuple[Array, Placement]:
         item = self.items[index]
         signature = self.signature
+        if isinstance(item, Path) and signature.takes_volumes:
+            volume = read_volume(item, item, signature.channels, self.preprocessing)
+            item = central_part(volume, signature.size, self.preprocessing)
         if isinstance(item, Path) or self.transform:
             return place(self.image(index), signature, self.preprocessing)
         if isinstance(item, int):
@@ -157,7 +167,9 @@ class Feed:
             eager = np.stack(theirs)
         names = [self.name(index) for index in indices]
         placements = [placement for _, _, placement in entries]
-        return ImageBatch(names, pixels if self.signature.input_type == "uint8" else tensor, eager, placements)
+        return ImageBatch(
+            names, pixels if self.signature.input_type == "uint8" else tensor, eager, placements, self.inputs
+        )
 
     def name(self, index: int) -> str:
         item = self.items[index]

@@ -54,6 +54,7 @@ def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter
 
     found = []
     matrices = []  # Two-dimensional .npy files.
+    volumes = []  # Four-dimensional ones.
     visited = set()
     skipped = Counter[str]()
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -74,8 +75,14 @@ def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter
                 found.append(str(path))
             elif path.is_file() and suffix == ".npy" and _rank(path) == 2:
                 matrices.append(str(path))
+            elif path.is_file() and suffix == ".npy" and _rank(path) == 4:
+                volumes.append(str(path))
             else:
                 skipped[suffix or "with no suffix"] += 1
+    if all(name.lower().endswith(".npy") for name in found):
+        found += volumes
+    else:  # Beside pictures, such an array is likelier a batch of them.
+        skipped[".npy"] += len(volumes)
     if found:  # Beside images, a matrix is likelier a table of labels or embeddings.
         skipped[".npy"] += len(matrices)
     elif not matrices:

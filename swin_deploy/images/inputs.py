@@ -20,9 +20,12 @@ OneImage = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image
 Images = OneImage | Iterable[OneImage]
 
 
-def listed(images: Images) -> list[Source]:
-    """One image or several, as a list. An array holds several if it is a batch (four axes) or paths (one axis)."""
-    is_one = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 1) not in (1, 4)
+def listed(images: Images, batch_rank: int = 4) -> list[Source]:
+    """One image or several, as a list. An array holds several if it is a batch, or has one axis of paths."""
+    is_one = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 1) not in (
+        1,
+        batch_rank,
+    )
     several = images if isinstance(images, Iterable) and not is_one else [images]
     found: list[Source] = []
     for image in several:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
 
 import numpy as np
 from PIL import Image
@@ -20,7 +19,10 @@ _MAX_RESIZED_PIXELS = 2**27
 
 
 def size_of(image: Image.Image | Array) -> Size:
-    return (image.height, image.width) if isinstance(image, Image.Image) else (image.shape[0], image.shape[1])
+    """An array of four axes is a volume."""
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    return image.shape[: 3 if image.ndim == 4 else 2]
 
 
 def prepare(image: Image.Image | Array, signature: Signature, settings: Preprocessing) -> Array:
@@ -90,18 +92,24 @@ def _laid_out(pixels: Array, placement: Placement, settings: Preprocessing) -> A
     pixels = pixels[top : top + seen.image[0], left : left + seen.image[1]]
     if seen.image == placement.canvas:
         return pixels
-    if settings.keeps_every_pixel:
-        return mirrored(pixels, placement.canvas, settings)
+    if settings.keeps_every_pixel or settings.padding:
+        return padded(pixels, placement.canvas, settings)
     canvas = np.full((*placement.canvas, pixels.shape[2]), _fill(settings), np.float32)
     top, left = seen.offset
     canvas[top : top + seen.image[0], left : left + seen.image[1]] = pixels
     return canvas
 
 
-def mirrored(pixels: Array, size: Size, settings: Preprocessing) -> Array:
-    """Pad below and on the right to this size, with the image's mirror image."""
-    mode: Literal["symmetric", "reflect"] = "symmetric" if settings.resize == "mirror" else "reflect"
-    return np.pad(pixels, [(0, size[0] - pixels.shape[0]), (0, size[1] - pixels.shape[1]), (0, 0)], mode)
+def padded(pixels: Array, size: Size, settings: Preprocessing) -> Array:
+    """Pad the end of each axis to this size: as the model's own code does, or else with the image's mirror image."""
+    way = settings.padding or ("symmetric" if settings.resize == "mirror" else "reflect")
+    if way == "mean" or way == "black":
+        canvas = np.zeros((*size, pixels.shape[-1]), np.float32)
+        if way == "mean":
+            canvas += 255 * np.array(settings.mean, np.float32)
+        canvas[tuple(map(slice, pixels.shape))] = pixels
+        return canvas
+    return np.pad(pixels, [*((0, side - own) for side, own in zip(size, pixels.shape[:-1], strict=True)), (0, 0)], way)
 
 
 def _fill(settings: Preprocessing) -> Array:
@@ -115,7 +123,8 @@ def _fill(settings: Preprocessing) -> Array:
 def normalise(pixels: Array, settings: Preprocessing) -> Array:
     """A batch of pixels as the float32 NCHW tensor that the eager model takes."""
     mean, std = (255 * np.array(part, np.float32) for part in (settings.mean, settings.std))
-    planes = np.array(pixels.transpose(0, 3, 1, 2), np.float32, order="C")  # NumPy is slow along a short last axis.
-    planes -= mean.reshape(-1, 1, 1)
-    planes /= std.reshape(-1, 1, 1)
+    planes = np.array(np.moveaxis(pixels, -1, 1), np.float32, order="C")  # NumPy is slow along a short last axis.
+    by_channel = (-1,) + (1,) * (planes.ndim - 2)
+    planes -= mean.reshape(by_channel)
+    planes /= std.reshape(by_channel)
     return planes

@@ -29,11 +29,9 @@ def in_range(image: Size, sizes: SizeRange, settings: Preprocessing) -> Placemen
     """The placement for a graph that takes a range. An image that is too long for it is padded, never stretched."""
     if settings.keeps_every_pixel:
         scaled = image if _fits(image, sizes.max) else _fitted(image, sizes.max)
-        height, width = map(min, padded_size(scaled, settings), sizes.max)
-    else:
-        scaled = _scaled_into_range(processor_size(image, settings), sizes)
-        height, width = scaled
-    return Placement(image, scaled, (max(height, sizes.min[0]), max(width, sizes.min[1])))
+        return Placement(image, scaled, sizes.holding(padded_size(scaled, settings)))
+    scaled = _scaled_into_range(processor_size(image, settings), sizes)
+    return Placement(image, scaled, sizes.holding(scaled))
 
 
 def processor_size(size: Size, settings: Preprocessing) -> Size:
@@ -71,7 +69,7 @@ def _fitted(size: Size, canvas: Size) -> Size:
 
 def _rounded_up(size: Size, settings: Preprocessing) -> Size:
     step = settings.size_divisor or 1
-    return math.ceil(size[0] / step) * step, math.ceil(size[1] / step) * step
+    return tuple(math.ceil(side / step) * step for side in size)
 
 
 def _by_edges_within(image: Size, canvas: Size, settings: Preprocessing) -> Size:

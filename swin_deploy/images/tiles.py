@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.preprocess import mirrored, on_scale_of_255, size_of
+from swin_deploy.images.preprocess import on_scale_of_255, padded, size_of
 from swin_deploy.images.scaling import padded_size
 from swin_deploy.values.placement import Placement
 from swin_deploy.values.signature import Signature
@@ -50,25 +50,33 @@ class Span:
 
 @dataclass(frozen=True)
 class Tile:
+    """Only a tile of a volume has `slices`."""
+
     rows: Span
     columns: Span
+    slices: Span | None = None
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        """In the order of the axes."""
+        return (self.slices, self.rows, self.columns) if self.slices else (self.rows, self.columns)
 
     @property
     def placement(self) -> Placement:
         """That of the part of the image which the tile covers, taken as an image of its own."""
-        size = (self.rows.stop - self.rows.start, self.columns.stop - self.columns.start)
-        return Placement(size, size, (self.rows.side, self.columns.side))
+        size = tuple(span.stop - span.start for span in self.spans)
+        return replace(Placement.filling(size), canvas=tuple(span.side for span in self.spans))
 
 
 def tiles_of(size: Size, signature: Signature, settings: Preprocessing, step: int, overlap: int | None) -> list[Tile]:
     """The tiles of an image, row by row. They start at multiples of `step` where the overlap allows it."""
-    padded = padded_size(size, settings) if settings.keeps_every_pixel else size
+    whole = padded_size(size, settings) if settings.keeps_every_pixel else size
     sides = signature.size
-    if signature.sizes and padded[0] <= signature.sizes.max[0] and padded[1] <= signature.sizes.max[1]:
-        sides = (max(padded[0], signature.sizes.min[0]), max(padded[1], signature.sizes.min[1]))
+    if signature.sizes and whole[0] <= signature.sizes.max[0] and whole[1] <= signature.sizes.max[1]:
+        sides = signature.sizes.holding(whole)
     check_overlap(overlap, signature)
-    rows, columns = (_spans(size[axis], padded[axis], sides[axis], step, overlap) for axis in (0, 1))
-    return [Tile(*spans) for spans in itertools.product(rows, columns)]
+    spans = (_spans(*lengths, step, overlap) for lengths in zip(size, whole, sides, strict=True))
+    return [Tile(rows, columns, *slices) for *slices, rows, columns in itertools.product(*spans)]
 
 
 def check_overlap(overlap: int | None, signature: Signature) -> None:
@@ -77,11 +85,11 @@ def check_overlap(overlap: int | None, signature: Signature) -> None:
 
 
 def cut(image: Image.Image | Array, tile: Tile, channels: int, settings: Preprocessing) -> Array:
-    """A tile's pixels, on a scale of 0 to 255. Past the image's edge they are its mirror image."""
+    """A tile's pixels, on a scale of 0 to 255. Past the image's edge they are padding."""
     rows = tile.rows
     columns = tile.columns
     pixels = on_scale_of_255(region(image, (rows.start, rows.stop), (columns.start, columns.stop)), settings)
-    return mirrored(pixels[..., :channels], tile.placement.canvas, settings)
+    return padded(pixels[..., :channels], tile.placement.canvas, settings)
 
 
 def central_tile(image: Image.Image | Array, size: Size) -> Image.Image | Array:
@@ -99,11 +107,11 @@ def region(image: Image.Image | Array, rows: Size, columns: Size) -> Image.Image
     return image[slice(*rows), slice(*columns)]
 
 
-def _spans(length: int, padded: int, side: int, step: int, overlap: int | None) -> list[Span]:
+def _spans(length: int, whole: int, side: int, step: int, overlap: int | None) -> list[Span]:
     if overlap is None:
         overlap = max(min(_USUAL_OVERLAP, side // 4), side // 8)
     stride = (side - overlap) // step * step or side - overlap
-    starts = [0] if length <= side else [*range(0, padded - side, stride), padded - side]
+    starts = [0] if length <= side else [*range(0, whole - side, stride), whole - side]
     borders = [0, *((first + side + second) // 2 for first, second in itertools.pairwise(starts)), length]
     spans = []
     for index, start in enumerate(starts):

@@ -64,7 +64,6 @@ _WINDOWS = {
     "position_bias": "FloatInput",
     "masks": "FloatInput",
     "kinds": "IndexInput",
-    "logit_scale": "FloatInput",
 }
 
 
@@ -72,10 +71,9 @@ def _layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) -> dict[s
     """The attention, MLP and merge operators for one type of weight. `linear` is the input kind of a linear layer."""
     shapes = tuple(body + shape for body in bodies for shape in ("", "Shifted", "Padded", "ShiftedPadded"))
     x = {"x": "FloatInput"}
+    attention = x | {"norm1": "AffineInput", "qkv": linear, "proj": linear} | _WINDOWS | {"logit_scale": "FloatInput"}
     return {
-        f"{prefix}Attention": Operator(
-            x | {"norm1": "AffineInput", "qkv": linear, "proj": linear} | _WINDOWS, shapes, in_place=True
-        ),
+        f"{prefix}Attention": Operator(attention, shapes, in_place=True),
         f"{prefix}Mlp": Operator(x | {"norm2": "AffineInput", "fc1": linear, "fc2": linear}, bodies, in_place=True),
         f"{prefix}Merge": Operator(
             x | {"norm": "AffineInput", "reduction": linear, "gather": "IndexInput"},
@@ -95,14 +93,23 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
     residual = {"residual": "FloatInput"}
     around = residual | {"norm": "AffineInput"}
     of_linear = ("outputs", "activation", "adds", "norm")
-    of_convolution = ("outputs", "adds", "side", "stride", "pad", "shuffle")
+    of_convolution = ("outputs", "adds", "side", "stride", "pad", "shuffle", "depth_side", "depth_stride", "depth_pad")
+    samples = dict.fromkeys(("offsets", "shares", "taps"), "FloatInput")
     return {
         f"{prefix}Linear": Operator(x | {"layer": linear} | around, _numbered(8, bodies), settings=of_linear),
         f"{prefix}FeedForward": Operator(
             x | {"fc1": linear, "fc2": linear} | around, _numbered(3, bodies), settings=of_linear
         ),
         f"{prefix}Convolution": Operator(
-            x | {"layer": linear} | residual, _numbered(6, bodies), settings=of_convolution
+            x | {"layer": linear} | residual, _numbered(10, bodies), settings=of_convolution
+        ),
+        f"{prefix}DeformableConvolution": Operator(
+            x | {"layer": linear} | samples | residual,
+            _numbered(6, bodies),
+            settings=("outputs", "adds", "weighs", "stride_down", "stride_across"),
+        ),
+        f"{prefix}WindowAttention": Operator(
+            x | {"qkv": linear, "proj": linear} | around | _WINDOWS, _numbered(8, bodies), settings=("adds", "norm")
         ),
         f"{prefix}EnlargedConvolution": Operator(
             x | {"layer": linear, "sides": "IndexInput"} | residual,
@@ -128,7 +135,9 @@ OPERATORS = {
     f"{HALF}Product": Operator(_PRODUCT, ("", WIDENED)),
     "ResizeMap": Operator(_RESIZE | {"residual": "FloatInput"}, _numbered(4), settings=("adds", "sampling")),
     "ResizePlanes": Operator(_RESIZE, settings=("sampling",)),
-    "GroupNorm": Operator({"x": "FloatInput", "norm": "AffineInput"}, _numbered(3), True, settings=("groups",)),
+    "GroupNorm": Operator(
+        {"x": "FloatInput", "norm": "AffineInput", "residual": "FloatInput"}, _numbered(8), True, ("adds", "groups")
+    ),
     "DeformableAttention": Operator(_SAMPLES, _numbered(2)),
     "MaskedAttention": Operator(
         dict.fromkeys(("x", "keys", "values", "mask"), "FloatInput"), _numbered(2), settings=("adds",)

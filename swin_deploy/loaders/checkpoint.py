@@ -18,6 +18,7 @@ from swin_deploy.model.memory import Footprint
 from swin_deploy.model.model import Model, Reference
 from swin_deploy.parts.base import Part
 from swin_deploy.sources import load_source
+from swin_deploy.static.size_range import needed_multiple, stepped
 from swin_deploy.support.progress import log, step
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.guesses import topic_of
@@ -43,6 +44,8 @@ def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides)
         guess = f"your module hands the image to {checkpoint.native.prefix.rstrip('.')} as it is (--mean, --std)"
         checkpoint = replace(checkpoint, guesses=(*checkpoint.guesses, guess))
     size = options.size or spec.size
+    if isinstance(size, SizeRange):
+        size = stepped(size, options.size_multiple or needed_multiple(spec))
     checkpoint_parts(spec, checkpoint.weights, size)  # This refuses a size that the source cannot run.
     signature = checkpoint_signature(spec, size, options.batch, outputs, options.input_type)
     model = checkpoint_model(checkpoint, signature, options.opset, overrides)

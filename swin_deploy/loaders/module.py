@@ -16,31 +16,35 @@ from swin_deploy.eager.module import ForwardPass
 from swin_deploy.eager.module_reference import ModuleReference, TimedModuleReference
 from swin_deploy.errors import InputError
 from swin_deploy.fusion import Fusion
+from swin_deploy.fusion.window_attention import WindowAttention
 from swin_deploy.loaders.prompting import with_prompt
-from swin_deploy.loaders.task_reading import Unfit, with_decoding
+from swin_deploy.loaders.task_reading import Unfit, with_decoding, with_task_of_volumes
 from swin_deploy.model.memory import Footprint
 from swin_deploy.model.model import Model, Reference, result_names
 from swin_deploy.model.placeholders import placeholders
 from swin_deploy.parts.kinds.block import Block
 from swin_deploy.sources.functions import names_function
 from swin_deploy.sources.modules import load_module, weight_hashes, with_examples
+from swin_deploy.static.size_range import stepped
 from swin_deploy.support.progress import log, step
 from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable, first_difference
-from swin_deploy.tracing.extra_inputs import with_input_ports
+from swin_deploy.tracing.extra_inputs import with_input_ports, with_lengths
 from swin_deploy.tracing.framing import Framed, framed, input_name
 from swin_deploy.tracing.normalisation import with_normalisation
 from swin_deploy.tracing.peak_memory import peak_bytes
+from swin_deploy.tracing.size_arithmetic import CONVERSIONS, sizes_stay_tensors
+from swin_deploy.tracing.steps import own_padding, with_needed_step
 from swin_deploy.tracing.surroundings import TracedSurroundings
-from swin_deploy.tracing.survey import Survey, survey
+from swin_deploy.tracing.survey import NoRowForEachImage, Survey, survey
 from swin_deploy.tracing.trace import trace
 from swin_deploy.tracing.trial_images import TrialImages
 from swin_deploy.values.guesses import Guess, topic_of
 from swin_deploy.values.loaded_module import LoadedModule
-from swin_deploy.values.options import GraphOptions, Overrides
+from swin_deploy.values.options import Batch, GraphOptions, Overrides
 from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import SizeRange, size_text
-from swin_deploy.values.spec import SPATIAL_TASKS, Size
+from swin_deploy.values.spec import SPATIAL_TASKS, Arrays, Size
 from swin_deploy.values.whole_model import Whole
 
 
@@ -66,29 +70,41 @@ def load_whole_model(
     if loaded.sizes and not options.size and recipe.takes_ranges and options.lowering != "slices":
         log.info("The processor keeps each image's shape, so the size is the range %s (--size)", loaded.sizes)
         try:
-            return _export_model(loaded, options.model_copy(update={"size": loaded.sizes}), overrides, recipe)
+            return _at_any_batch(loaded, options.model_copy(update={"size": loaded.sizes}), overrides, recipe)
         except InputError as error:
             log.warning("That range failed, so the size is %s. The cause: %s", size_text(loaded.size), error)
-    return _export_model(loaded, options, overrides, recipe)
+    return _at_any_batch(loaded, options, overrides, recipe)
+
+
+def _at_any_batch(loaded: LoadedModule, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
+    """If each image has its own number of results, the graph takes one image, and a runner loops over a batch."""
+    try:
+        return _export_model(loaded, options, overrides, recipe)
+    except NoRowForEachImage:
+        log.info("The outputs have no row for each image, so trying a graph for one image")
+        model = _export_model(loaded, options.model_copy(update={"batch": Batch()}), overrides, recipe)
+        if not any(map(model.signature.is_ragged, model.signature.outputs)):
+            raise
+        return replace(model, signature=replace(model.signature, looped=options.batch))
 
 
 def _export_model(loaded: LoadedModule, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
     surveyed = _surveyed(loaded, options, overrides)
     loaded = surveyed.loaded
-    summary = Whole(surveyed.survey.found).summary
-    for line in (*(f"Assuming: {guess}" for guess in loaded.guesses), *summary):
-        log.info("  %s", line)
+    for guess in loaded.guesses:
+        log.info("  Assuming: %s", guess)
     with step("Tracing the rest"):
         graph = _traced(surveyed, options.opset, recipe)
-    model = _model(surveyed, graph, graph.with_parts_found if recipe.fused else None)
+        model = _model(surveyed, graph, graph.with_parts_found if recipe.fused else None)
+        attentions = sum(isinstance(part, WindowAttention) for part in model.traced_parts)
+    assert model.whole
+    whole = replace(model.whole, attentions=attentions)
+    model = replace(model, whole=whole)
+    for line in whole.summary:
+        log.info("  %s", line)
     if overrides.weights:
         stated = model.source.overrides | {"weights": overrides.weights}
         model = replace(model, source=replace(model.source, overrides=stated))
-    if recipe.int8 and not any(part.has_attention for part in model.parts):
-        raise InputError(
-            f"No Swin block was replaced, so INT8 has nothing to quantise. {' '.join(summary[1:])} "
-            "Use --precision fp16 or fp32."
-        )
     if loaded.kind == "path":
         remember_source(model.source, loaded.name)
     return model
@@ -102,14 +118,20 @@ def survey_module(source: object, options: GraphOptions, overrides: Overrides) -
 def _load(source: object, options: GraphOptions, overrides: Overrides, transform: object = None) -> LoadedModule:
     with step("Loading the model"):
         ranged = isinstance(options.size, SizeRange)
-        loaded = load_module(source, overrides, run_code=True, ranged=ranged, transform=transform)
+        volumes = isinstance(options.size, tuple) and len(options.size) == 3
+        loaded = load_module(source, overrides, run_code=True, ranged=ranged, transform=transform, volumes=volumes)
+        if len(loaded.size) == 3 and not options.size:
+            raise InputError(
+                f"This model takes videos or volumes. Give their size, such as --size {size_text(loaded.size)}."
+            )
         return with_prompt(with_examples(loaded, options.example_inputs), options)
 
 
 def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides) -> Surveyed:
-    signature = Signature.without_outputs(
-        options.input_type, loaded.channels, options.size or loaded.size, options.batch
-    )
+    size = options.size or loaded.size
+    if isinstance(size, SizeRange):
+        size = stepped(size, options.size_multiple or 1)
+    signature = Signature.without_outputs(options.input_type, loaded.channels, size, options.batch)
     signature = replace(signature, mixes_images=options.mixes_images and options.batch.max > 1)
     forward = ForwardPass(Borrowed(loaded.original), signature, loaded.examples, loaded.constants, options.keep or ())
     images = TrialImages(loaded.channels, loaded.preprocessing)
@@ -120,8 +142,11 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
         if loaded.prompt and not options.example_inputs:
             per_image = tuple(loaded.examples)
         forward, guesses = with_input_ports(forward, images, per_image)
+        forward = with_lengths(forward, options.input_lengths or ())
         footprint = _measured_footprint(loaded, forward, images)
         footprint.check(signature.batch.min)
+        if signature.sizes:
+            forward = with_needed_step(forward, images, may_refine=not options.size_multiple)
         if loaded.preprocessing.resize == "edges" and not signature.sizes:
             fitting = f"images are scaled to fit {size_text(signature.size)} and padded, not kept at their own shape"
             guesses.append(Guess(f"{fitting} (--size)", "pixels"))
@@ -130,9 +155,12 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
         check_repeatable(forward, images)
         traceable = _with_merged_adapters(loaded, forward, images)
         found = survey(traceable, images)
-        if not found.has_attention:
-            raise InputError(f"{loaded.name} runs no Swin block. Give a model that has one.")
+        if signature.sizes and found.unreplaced and not options.size_multiple:
+            refined = with_needed_step(traceable, images, may_refine=True, unreplaced=found.unreplaced)
+            if refined.signature != traceable.signature:
+                found = survey(refined, images)
         forward = replace(forward, signature=found.signature)
+        loaded = _with_own_padding(loaded, forward)
         if signature.batch.max > 1 and not signature.mixes_images:
             check_images_are_independent(forward, images)
 
@@ -140,8 +168,21 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
     return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
 
 
+def _with_own_padding(loaded: LoadedModule, forward: ForwardPass) -> LoadedModule:
+    sizes = forward.signature.sizes
+    if not sizes or not sizes.rule:
+        return loaded
+    log.info("  The range is %s%s", sizes, sizes.rule)
+    if loaded.preprocessing.resize == "mirror":  # The processor has padded the image before the model could.
+        return loaded
+    padding = own_padding(forward, sizes, loaded.preprocessing)
+    return replace(loaded, preprocessing=replace(loaded.preprocessing, padding=padding))
+
+
 def _with_task(loaded: LoadedModule, found: Survey, options: GraphOptions, overrides: Overrides) -> LoadedModule:
     """A task that only the model's class implied is dropped if the outputs do not suit it, as after `--keep`."""
+    if found.signature.takes_volumes and not overrides.task:
+        loaded = with_task_of_volumes(loaded, found.signature)
     if loaded.task in SPATIAL_TASKS:
         try:
             return with_decoding(loaded, found.signature, found.trial, found.parts.values(), options.output_scale)
@@ -224,15 +265,21 @@ def _measured_footprint(loaded: LoadedModule, forward: ForwardPass, images: Tria
 
 def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
     signature = surveyed.survey.signature
-    traced = trace(surveyed.forward, surveyed.survey, surveyed.images, opset)
-    if traced.model.opset_imports[""] != opset:
-        log.warning("The model has an operator that needs opset %d.", traced.model.opset_imports[""])
     echoes = signature.outputs.keys() & signature.inputs.keys() if recipe.has_engine else set()
     if echoes:
         log.warning("TensorRT cannot return an input under its own name, so %s is left out.", ", ".join(sorted(echoes)))
-    graph = framed(traced, signature, surveyed.loaded.preprocessing, echoes)
-    if recipe.has_engine and graph.ragged:
-        raise InputError(f"The shape of {graph.ragged[0]} depends on the image's content. Use --backend onnxruntime.")
+
+    def attempt() -> Framed:
+        traced = trace(surveyed.forward, surveyed.survey, surveyed.images, opset)
+        return framed(traced, signature, surveyed.loaded.preprocessing, echoes)
+
+    graph = attempt()
+    converting = {each.line.file: each.line.namespace for each in graph.guarded if each.call in CONVERSIONS}
+    if converting and not signature.one_shape:
+        with suppress(InputError), sizes_stay_tensors(converting.values()):  # If that fails, the guards stay.
+            graph = attempt()
+    if graph.model.opset_imports[""] != opset:
+        log.warning("The model has an operator that needs opset %d.", graph.model.opset_imports[""])
     return graph
 
 
@@ -250,13 +297,16 @@ def _model(surveyed: Surveyed, graph: Framed | None, find_parts: Callable[[], Fu
     selections = graph.selections if graph else ()
     sha256, parameters_alone = weight_hashes(loaded.module)
 
+    title = type(loaded.original).__name__
+    if loaded.kind in ("live", "function"):
+        title = f"the live {title}"
+    original = replace(forward, borrowed=surveyed.original)
+
     def make_reference(size: Size | None, device: str) -> Reference:
-        name = type(loaded.original).__name__
-        if loaded.kind in ("live", "function"):
-            name = f"the live {name}"
-        if size:
-            return TimedModuleReference(name, replace(forward, borrowed=surveyed.original), device)
-        return ModuleReference(name, replace(forward, borrowed=surveyed.original))
+        return TimedModuleReference(title, original, device) if size else ModuleReference(title, original)
+
+    def reference_given(inputs: Arrays) -> Reference:
+        return ModuleReference(title, replace(original, examples=inputs))
 
     notes = [f"transformers has no place for {len(loaded.left_out)} of the tensors."] if loaded.left_out else []
     found_parts = tuple(replace(part, values=values.get(part.name, ())) for part in found.found)
@@ -284,6 +334,7 @@ def _model(surveyed: Surveyed, graph: Framed | None, find_parts: Callable[[], Fu
         decoding=loaded.decoding,
         tokenizer=loaded.tokenizer if loaded.decoding else None,
         processor=loaded.processor,
+        reference_given=reference_given,
         earlier_hashes=(parameters_alone,),
     )
 

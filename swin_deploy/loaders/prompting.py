@@ -37,9 +37,16 @@ def with_prompt(loaded: LoadedModule, options: GraphOptions) -> LoadedModule:
     text = _EXAMPLE if options.prompt is None else options.prompt
     rows = encode_prompt(loaded.tokenizer, text, None, warn=False)
     length = options.prompt_length or max(min(_USUAL_LENGTH, _longest(loaded)), rows[TOKENS].shape[1])
+    shortest = None
+    for asked in options.input_lengths or ():
+        if asked.name in rows:
+            if options.prompt_length:
+                raise InputError("Both --prompt-length and --input-lengths give the prompt's length. Give one of them.")
+            shortest = asked.min
+            length = asked.max
     if length > _longest(loaded):
         raise InputError(f"The model reads {_longest(loaded)} tokens at most, not {length}. Shorten the prompt.")
-    rows = encode_prompt(loaded.tokenizer, text, length, warn=options.prompt is not None)
+    rows = encode_prompt(loaded.tokenizer, text, length, warn=options.prompt is not None, shortest=shortest)
     parameters = inspect.signature(loaded.original.forward).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     examples = {name: row for name, row in rows.items() if takes_any or name in parameters}

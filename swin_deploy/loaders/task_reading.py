@@ -40,7 +40,9 @@ def with_decoding(
     loaded: LoadedModule, signature: Signature, trial: Trial, parts: Iterable[Part], scale: OutputScale | None
 ) -> LoadedModule:
     """`scale` is what the user said of the output's numbers."""
-    if loaded.task in ("detection", "instances"):
+    if signature.takes_volumes:
+        loaded = _with_volume(loaded, signature)
+    elif loaded.task in ("detection", "instances"):
         loaded = _with_detections(loaded, signature)
     elif loaded.task == "segmentation" and (queries := _mask_queries(loaded, signature)):
         loaded = replace(loaded, decoding=queries)
@@ -60,11 +62,44 @@ def with_decoding(
         raise Unfit("The processor turns some images, and no task turns its result back. Give --resize fit.")
 
     step = _tile_step(parts, signature, 2 if loaded.task == "image" else 4)
-    if loaded.preprocessing.keeps_every_pixel:
+    if loaded.preprocessing.keeps_every_pixel and not signature.takes_volumes:
         divisor = loaded.preprocessing.size_divisor or step
         loaded = replace(loaded, preprocessing=replace(loaded.preprocessing, size_divisor=divisor))
         step = max(step, divisor)
     return replace(loaded, decoding=replace(decoding, tile_step=step, reduce_labels=loaded.reduce_labels))
+
+
+def with_task_of_volumes(loaded: LoadedModule, signature: Signature) -> LoadedModule:
+    """A restored volume has the channels of its input, and scores for classes seldom do."""
+    names = _volumes_among(signature)
+    if len(names) != 1 or signature.outputs[names[0]][0] in (1, signature.channels):
+        return loaded
+    guess = Guess(f"the task is segmentation, as {names[0]} has several scores for each voxel (--task)", "display")
+    return replace(loaded, task="segmentation", guesses=(*loaded.guesses, guess))
+
+
+def _volumes_among(signature: Signature) -> list[str]:
+    floats = (name for name, port in signature.ports.items() if port.batched and port.dtype.startswith("float"))
+    return [name for name in floats if signature.outputs[name][1:] == signature.size]
+
+
+def _with_volume(loaded: LoadedModule, signature: Signature) -> LoadedModule:
+    if loaded.task != "segmentation":
+        raise Unfit(f"--task {loaded.task} is for pictures. For a volume, give --task segmentation or none.")
+    names = _volumes_among(signature)
+    if len(names) != 1:
+        raise _unfit(loaded, signature, f"one output of classes x {size_text(signature.size)}")
+    loaded, classes = _with_classes(loaded, signature.outputs[names[0]][0])
+    return replace(loaded, decoding=Decoding("volume", {"map": names[0]}, classes))
+
+
+def _with_classes(loaded: LoadedModule, scores: int) -> tuple[LoadedModule, int]:
+    """A lone score for each pixel is that of a foreground."""
+    if scores > 1:
+        _check_labels(loaded, scores)
+        return loaded, scores
+    _check_labels(loaded, 2, 1)
+    return replace(loaded, labels=("background", *(loaded.labels or ("foreground",)))[-2:]), 2
 
 
 def _unfit(loaded: LoadedModule, signature: Signature, needed: str) -> Unfit:
@@ -138,12 +173,8 @@ def _with_map(loaded: LoadedModule, signature: Signature, trial: Trial) -> Loade
             raise InputError(f"--task {loaded.task} has no classes. Remove --labels.")
     elif planes.dtype.kind != "f":
         classes = len(loaded.labels) or 255
-    elif classes == 1:
-        classes = 2
-        _check_labels(loaded, 2, 1)
-        loaded = replace(loaded, labels=("background", *(loaded.labels or ("foreground",)))[-2:])
     else:
-        _check_labels(loaded, classes)
+        loaded, classes = _with_classes(loaded, classes)
     return replace(loaded, decoding=Decoding("map", {"map": names[0]}, classes))
 
 
@@ -167,6 +198,8 @@ def _is_map(loaded: LoadedModule, signature: Signature, name: str, output: Array
 
 def _has_a_scale(loaded: LoadedModule, trial: Trial) -> bool:
     assert loaded.decoding
+    if loaded.decoding.form == "volume":
+        return len(trial.outputs[loaded.decoding.outputs["map"]]) == 1
     if loaded.task == "segmentation" and loaded.decoding.form == "map":
         planes = as_planes(trial.outputs[loaded.decoding.outputs["map"]])
         return len(planes) == 1 and planes.dtype.kind == "f"

@@ -85,6 +85,7 @@ class Model:
     whole, decoding: the manifest's sections of those names.
     tokenizer: the JSON of the one that reads its prompt.
     processor: the image processor that came with it.
+    reference_given: the reference for other inputs than `examples`.
     earlier_hashes: what earlier releases computed in place of `source.sha256`.
     """
 
@@ -107,6 +108,7 @@ class Model:
     decoding: Decoding | None = None
     tokenizer: str | None = field(default=None, repr=False)
     processor: Processor | None = None
+    reference_given: Callable[[Arrays], Reference] | None = None
 
     @property
     def selections(self) -> tuple[str, ...]:

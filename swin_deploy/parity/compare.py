@@ -59,7 +59,7 @@ def run_batch(runner: Runner, batch: ImageBatch) -> Arrays:
     """All the runner's outputs, with the rows that fill its smallest batch."""
     signature = runner.manifest.signature
     pixel_values = signature.filled(batch.graph_input)
-    return runner.run(pixel_values, **signature.repeated(runner.examples, len(pixel_values)))
+    return runner.run_graph(pixel_values, **signature.repeated(runner.examples | batch.inputs, len(pixel_values)))
 
 
 class _ScoreRunner(OnnxRuntimeRunner):

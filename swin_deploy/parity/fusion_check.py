@@ -130,5 +130,5 @@ class FusionCheck:
 
 def _as_map(x: Tensor) -> Tensor:
     """One map of [1, rows, columns, channels] with all of a tensor's values. A batch's maps lie one below another."""
-    columns = x.shape[2] if x.ndim == 4 else 1
+    columns = x.shape[-2] if x.ndim in (4, 5) else 1
     return x.reshape(1, -1, columns, x.shape[-1])

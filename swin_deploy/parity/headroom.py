@@ -10,7 +10,7 @@ from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.model.model import Model
 from swin_deploy.parity.compare import expected_outputs
 from swin_deploy.parity.task_check import TaskTally
-from swin_deploy.tasks import TASKS
+from swin_deploy.tasks import task_class
 from swin_deploy.tasks.base import Limit, Task
 from swin_deploy.tasks.prompts import TOKENS, Phrase, phrases_of
 from swin_deploy.values.measures import Tally, comparable, decibels
@@ -83,4 +83,4 @@ def _task_of(model: Model) -> Task[Any] | None:
     if decoding.form == "phrase-queries":
         ids = model.examples[TOKENS]
         phrases = phrases_of(ids.reshape(-1, ids.shape[-1])[0], model.tokenizer, decoding.prompt)
-    return TASKS[model.task](decoding, model.labels, model.preprocessing, decoding.threshold, phrases)
+    return task_class(model.task, decoding)(decoding, model.labels, model.preprocessing, decoding.threshold, phrases)

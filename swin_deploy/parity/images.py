@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 
 from swin_deploy.bundle.store import Bundle
@@ -12,7 +13,7 @@ from swin_deploy.images.synthetic import extreme_images
 from swin_deploy.images.transforms import WrongSize
 from swin_deploy.model.memory import memory_limit
 from swin_deploy.model.model import Model
-from swin_deploy.parity.compare import compare_with_eager
+from swin_deploy.parity.compare import compare_with_eager, with_scores
 from swin_deploy.parity.processor_check import check_processor
 from swin_deploy.parity.routes import Candidate, affordable
 from swin_deploy.parity.transform_check import check_pixels
@@ -48,6 +49,7 @@ def compare_on_images(
         across = [replace(each, name=f"{each.name}, across the range", check="sizes") for each in unclassified]
         stages += compare_with_eager(bundle, across, model.reference, synthetic)[0]
         notes.append(f"The range was tried on {synthetic.description}.")
+    stages += _at_other_lengths(bundle, model, unclassified, synthetic)
     if model.surroundings.traced and not feed.signature.batch.fixed:
         stages += _at_largest_batch(bundle, model, last_that_runs(unclassified), synthetic)
     if model.surroundings.traced:
@@ -62,6 +64,27 @@ def compare_on_images(
 def last_that_runs(candidates: Sequence[Candidate]) -> Candidate:
     """That is the path which users get by default."""
     return [candidate for candidate in candidates if isinstance(candidate.runner, Runner)][-1]
+
+
+def _at_other_lengths(bundle: Bundle, model: Model, paths: Sequence[Candidate], synthetic: Feed) -> list[StageResult]:
+    signature = synthetic.signature
+    feed = replace(synthetic, signature=signature.at(signature.smallest_size), items=range(1))
+    running = [path for path in paths if isinstance(path.runner, Runner)]
+    stages = []
+    with ExitStack() as stack:
+        running = with_scores(bundle, running, stack) if signature.lengths else []
+        for length in signature.lengths:
+            assert model.reference_given
+            for trial in length.trials:
+                inputs = length.resized(model.examples, trial)
+                named = [
+                    replace(path, name=f"{path.name}, {length.axes[0][0]} of length {trial}", check="sizes")
+                    for path in running
+                ]
+                stages += compare_with_eager(
+                    bundle, named, model.reference_given(inputs), replace(feed, inputs=inputs)
+                )[0]
+    return stages
 
 
 def _at_largest_batch(bundle: Bundle, model: Model, path: Candidate, synthetic: Feed) -> list[StageResult]:

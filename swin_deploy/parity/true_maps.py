@@ -76,14 +76,22 @@ class TrueMaps:
         if self._task.decoding.reduce_labels:
             self.notes.append("As the processor's do_reduce_labels says, 0 in a true mask means unlabelled.")
         elif self._task.decoding.classes == 2:
-            masks = map(_read_mask, self._files)
+            masks = map(self._mask_in, self._files)
             self._is_black_and_white = all(((mask == 0) | (mask == _UNLABELLED)).all() for mask in masks)
         if self._is_black_and_white:
             self.notes.append("The true masks are black and white, so white was read as class 1.")
 
+    def _mask_in(self, file: Path) -> Array:
+        return _read_mask(file, is_volume=self._task.decoding.form == "volume")
+
     def _compare_masks(self, file: Path, found: Array) -> Array:
         classes = self._task.decoding.classes
-        mask = _of_size(_read_mask(file), size_of(found), file)
+        mask = self._mask_in(file)
+        if found.ndim == 3 and mask.shape != found.shape:
+            raise InputError(
+                f"{file} has the shape {mask.shape}, and its volume {found.shape}. Give one class a voxel."
+            )
+        mask = _of_size(mask, size_of(found), file)
         counts = np.zeros((3, classes), np.int64)
         for top in range(0, len(mask), _ROWS_AT_ONCE):
             wanted = mask[top : top + _ROWS_AT_ONCE].astype(np.int32)
@@ -123,7 +131,7 @@ def _paired(images: Sequence[Path], root: Path, folder: Path) -> list[Path]:
     return files
 
 
-def _read_mask(file: Path) -> Array:
+def _read_mask(file: Path, is_volume: bool) -> Array:
     """A palette image's indices, or a grey one's values."""
     try:
         if file.suffix.lower() == ".npy":
@@ -136,7 +144,7 @@ def _read_mask(file: Path) -> Array:
                 mask = np.asarray(image)
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"Cannot read the mask {file} ({first_line(error)}). Save it as PNG.") from error
-    if mask.ndim == 3:
+    if mask.ndim == 3 and not is_volume:
         colours = mask[..., : 3 if mask.shape[2] >= 3 else 1]
         if (colours != colours[..., :1]).any():
             raise InputError(

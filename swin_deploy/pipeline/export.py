@@ -28,14 +28,18 @@ from swin_deploy.pipeline.graphs import Graphs, planned_parts, tunes_on_images, 
 from swin_deploy.pipeline.rebuild import add_plan
 from swin_deploy.pipeline.request import Request, parse_request
 from swin_deploy.pipeline.tuning import within_limits
+from swin_deploy.sources.modules import starts_with_a_volume
 from swin_deploy.support.progress import log
 from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.values.sizes import size_text
 from swin_deploy.version import VERSION
 
 
 def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:
     keywords = dict(keywords)
     transform = keywords.pop("transform", None)
+    if starts_with_a_volume(model) and isinstance(keywords.get("size"), (tuple, list)):
+        keywords["size"] = size_text(keywords["size"])  # For any other model, three numbers are a range.
     request = parse_request(keywords)
     output = Path(output)
     _check_destinations(output, request)

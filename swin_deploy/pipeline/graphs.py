@@ -60,8 +60,7 @@ def tunes_on_images(model: Model, recipe: Recipe) -> bool:
 def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
     recipe = request.recipe
     signature = model.signature
-    one_shape = signature.batch.fixed and not signature.sizes
-    linears = BiasColumnLinears() if recipe.bias_column and one_shape else FloatLinears()
+    linears = BiasColumnLinears() if recipe.bias_column and signature.one_shape else FloatLinears()
     style = Style(linears, fused=recipe.fused and not recipe.int8, lowering=request.lowering)
     with step(f"Writing the FP32 graph at {signature.sizes or size_text(signature.size)}"):
         graphs = Graphs(write_graph(model, style), _every_layer(model, "fp32"))

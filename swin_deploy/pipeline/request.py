@@ -19,12 +19,14 @@ from swin_deploy.values.options import (
     reject_unknown,
 )
 from swin_deploy.values.recipes import FP32, Lowering, Recipe, recipe_for
-from swin_deploy.values.sizes import SizeRange
+from swin_deploy.values.sizes import SizeRange, size_text
 from swin_deploy.values.spec import SPATIAL_TASKS
 
+_MOST_CHANNELS = 4
 _FOR_WHOLE_MODELS = (
     "example_inputs",
     "per_image_inputs",
+    "input_lengths",
     "mixes_images",
     "keep",
     "output_scale",
@@ -92,7 +94,14 @@ def parse_request(keywords: dict[str, Any]) -> Request:
 
 
 def with_implied_outputs(graph: GraphOptions, overrides: Overrides) -> GraphOptions:
-    """A task such as segmentation needs the whole model."""
+    """A task such as segmentation needs the whole model, and so does a video or a volume."""
+    if isinstance(graph.size, tuple) and len(graph.size) == 3 and graph.outputs != ("model",):
+        if graph.outputs or graph.size[0] <= _MOST_CHANNELS:
+            raise InputError(
+                f"--size {size_text(graph.size)} is that of a video or a volume, which needs --outputs model. "
+                "For an image, leave out the channels and give HEIGHTxWIDTH."
+            )
+        return graph.model_copy(update={"outputs": ("model",)})
     if overrides.task not in SPATIAL_TASKS:
         return graph
     if graph.outputs not in (None, ("model",)):
@@ -113,6 +122,8 @@ def _check_inputs(request: Request) -> None:
         )
     if not request.sizes and (unused := sorted(given & {"shortest_edge", "longest_edge"})):
         raise InputError(f"{flag(unused[0])} is for a range of sizes. Remove it, or change --size.")
+    if graph.size_multiple and not request.sizes:
+        raise InputError("--size-multiple is for a range of sizes. Give one with --size MIN:OPT:MAX, or remove it.")
     if request.overrides.full_scale and graph.input_type == "uint8":
         raise InputError("--input-type uint8 would round 16-bit images to 8 bits. Remove it, or --full-scale.")
 

@@ -115,12 +115,14 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
     thumbnails = {image.name: _thumbnail(feed.pixels(places[image.name])) for image in stage.worst_images}
     section = Section(bundle, replace(parity, notes=(*parity.notes, *notes)), stage, thumbnails)
     of_task = [each for each in parity.stages if each.check == "task" and each.worst_images]
-    if not (source and of_task):
+    if not (source and of_task) or manifest.signature.takes_volumes:
         return section
     return replace(section, of_task=of_task[-1], comparisons=comparisons(bundle, source.reference, feed, of_task[-1]))
 
 
 def _thumbnail(pixels: np.ndarray) -> str:
     """A small JPEG as a data URL: the first three channels in colour, or the first one in grey."""
+    if pixels.ndim == 4:  # A volume is shown by its middle slice.
+        pixels = pixels[len(pixels) // 2]
     shown = pixels[..., :3] if pixels.shape[2] >= 3 else pixels[..., 0]
     return data_url(Image.fromarray(shown.clip(0, 255).astype(np.uint8)), _THUMBNAIL)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.support.progress import log
 from swin_deploy.values.options import ResultOptions
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 if TYPE_CHECKING:
     from swin_deploy.images.decode import Source
@@ -41,7 +42,22 @@ class Runner(ABC):
         self._warned = False
 
     def run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
-        """Run one batch, and return the outputs by name. Pass a whole model's extra inputs as keywords."""
+        """Run one batch, and return the outputs by name. Pass a whole model's extra inputs as keywords.
+
+        If each image has its own number of results and the bundle takes batches, such an output is a list of arrays.
+        """
+        signature = self.manifest.signature
+        if not signature.looped:
+            return self.run_graph(pixel_values, **inputs)
+        feeds = replace(signature, batch=signature.looped).feeds(pixel_values, inputs)
+        results = []
+        for row in range(len(feeds[INPUT_NAME])):
+            own = {name: x[row : row + 1] if signature.port(name).batched else x for name, x in feeds.items()}
+            results.append(self._run(**own))
+        return self._joined(results)
+
+    def run_graph(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
+        """As `run`, for a batch that the graph itself takes. Every output is an array."""
         return self._run(**self.manifest.signature.feeds(pixel_values, inputs))
 
     def run_some(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
@@ -49,7 +65,7 @@ class Runner(ABC):
         signature = self.manifest.signature
         signature.check_related(inputs)
         filled = signature.filled(pixel_values)
-        outputs = self.run(filled, **signature.repeated(self.examples | inputs, len(filled)))
+        outputs = self.run_graph(filled, **signature.repeated(self.examples | inputs, len(filled)))
         unbatched = {name for name, port in signature.ports.items() if not port.batched}
         return {name: array if name in unbatched else array[: len(pixel_values)] for name, array in outputs.items()}
 
@@ -63,7 +79,7 @@ class Runner(ABC):
         from swin_deploy.images.inputs import joined
 
         batcher = self._batcher()
-        rows = [batcher.prepare(source, name)[None] for source, name in _named(images)]
+        rows = [batcher.prepare(source, name)[None] for source, name in self._named(images)]
         self._warn_once(batcher.warnings)
         return joined(rows, "inputs")
 
@@ -71,8 +87,9 @@ class Runner(ABC):
         """As `run` on `preprocess(images)`, for any number of images.
 
         A whole model's extra inputs have one row for all the images or one for each. They default to `default_inputs`.
+        Where each of several images has its own number of results, the output is a list with an array for each.
         """
-        named = _named(images)
+        named = self._named(images)
         self._check_inputs(inputs, len(named))
         inputs = self.default_inputs | inputs
         batcher = self._batcher()
@@ -82,7 +99,7 @@ class Runner(ABC):
                 raise result.error
             batches.append(result.outputs)
         self._warn_once(batcher.warnings)
-        return {name: self._join_output(name, [batch[name] for batch in batches]) for name in batches[0]}
+        return self._joined(batches)
 
     def results(
         self,
@@ -111,7 +128,7 @@ class Runner(ABC):
             return [Classes.of(logits, manifest.labels, manifest.task) for logits in scores]
         if not manifest.decoding:
             raise no_task("`results`")
-        named = _named(images)
+        named = self._named(images)
         self._check_inputs(inputs, len(named))
         finisher = Finisher(self, manifest.preprocessing, options, {k: np.asarray(v) for k, v in inputs.items()})
         results = []
@@ -129,10 +146,28 @@ class Runner(ABC):
             if self._is_batched_input(name) and rows not in (1, count):
                 raise InputError(f"{name} has {rows} rows for {count} images. Give one, or one for each.")
 
-    def _join_output(self, name: str, batches: list[Array]) -> Array:
-        from swin_deploy.images.inputs import joined
+    def _named(self, images: Images) -> list[tuple[Source, object]]:
+        """Pair each image with what messages call it."""
+        from swin_deploy.images.inputs import listed
 
-        if self.manifest.signature.port(name).batched:
+        sources = listed(images, batch_rank=len(self.manifest.signature.input_shape) + 1)
+        return [
+            (source, source if isinstance(source, Path) else f"at index {index}")
+            for index, source in enumerate(sources)
+        ]
+
+    def _joined(self, batches: list[Arrays]) -> dict[str, Any]:
+        return {name: self._join_output(name, [batch[name] for batch in batches]) for name in batches[0]}
+
+    def _join_output(self, name: str, batches: list[Array]) -> Array | list[Array]:
+        signature = self.manifest.signature
+        batched = signature.port(name).batched
+        stacks = len({batch.shape[1:] for batch in batches}) == 1
+        if signature.is_ragged(name) and (signature.looped or not (stacks if batched else len(batches) == 1)):
+            return [row for batch in batches for row in batch] if batched else batches
+        if batched:
+            from swin_deploy.images.inputs import joined
+
             return joined(batches, name)
         if all(np.array_equal(batches[0], other) for other in batches[1:]):
             return batches[0]
@@ -155,7 +190,7 @@ class Runner(ABC):
     def timed(self, pixel_values: Array) -> dict[str, float]:
         """Time one run, in milliseconds: `wall` always, and on a GPU also `with_copies` and `compute`."""
         start = time.perf_counter()
-        self.run(pixel_values, **self.manifest.signature.repeated(self.examples, len(pixel_values)))
+        self.run_graph(pixel_values, **self.manifest.signature.repeated(self.examples, len(pixel_values)))
         return {"wall": 1e3 * (time.perf_counter() - start)}
 
     @abstractmethod
@@ -173,13 +208,3 @@ class Runner(ABC):
 
     def __repr__(self) -> str:
         return f"<swin-deploy runner: {self.manifest.precision} on {self.path}>"
-
-
-def _named(images: Images) -> list[tuple[Source, object]]:
-    """Pair each image with what messages call it."""
-    from swin_deploy.images.inputs import listed
-
-    return [
-        (source, source if isinstance(source, Path) else f"at index {index}")
-        for index, source in enumerate(listed(images))
-    ]

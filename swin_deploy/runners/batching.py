@@ -17,6 +17,7 @@ from swin_deploy.images.decode import Source
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.inputs import as_input, decoded
 from swin_deploy.images.preprocess import place
+from swin_deploy.images.volumes import read_volume, whole_volume
 from swin_deploy.runners.base import GraphFailure
 from swin_deploy.support.ordered import ordered_map
 from swin_deploy.values.signature import Signature
@@ -79,11 +80,17 @@ class Batcher:
 
     def read(self, source: Source, name: object, keep_alpha: bool = False) -> Image.Image | Array:
         """One image before any resizing. Messages call it `name`."""
+        if self._signature.takes_volumes:
+            return read_volume(source, name, self._signature.channels, self._preprocessing)
         return decoded(source, name, self._signature.channels, self._preprocessing, self._levels, keep_alpha)
 
     def prepare(self, source: Source, name: object) -> Array:
         """One image as the graph takes it, without the batch axis."""
-        pixels, placement = place(self.read(source, name), self._signature, self._preprocessing)
+        image = self.read(source, name)
+        if self._signature.takes_volumes:
+            voxels = whole_volume(np.asarray(image), name, self._signature.size, self._preprocessing)
+            return as_input(voxels, self._signature, self._preprocessing)
+        pixels, placement = place(image, self._signature, self._preprocessing)
         if self._preprocessing.keeps_every_pixel and placement.scaled != placement.image:
             self._has_shrunk = True
         return as_input(pixels, self._signature, self._preprocessing)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
@@ -13,6 +14,7 @@ from swin_deploy.images.decode import Source
 from swin_deploy.images.inputs import as_input
 from swin_deploy.images.preprocess import place, size_of
 from swin_deploy.images.tiles import Tile, cut, tiles_of
+from swin_deploy.images.volumes import cut_volume
 from swin_deploy.runners.batching import Batcher, BatchResult, Piece
 from swin_deploy.tasks.base import Stitcher, Task
 from swin_deploy.tasks.setting_up import check_options, prompted, runs_in_tiles, task_for
@@ -112,7 +114,13 @@ class Finisher:
         step = self.task.decoding.tile_step
         tiles = tiles_of(size_of(image), self._signature, settings, step, self._options.overlap)
         tiled = _Tiled(finished, self.task.stitcher(image, channels), len(tiles))
-        return (self._piece(cut(image, tile, channels, settings), finished.position, (tiled, tile)) for tile in tiles)
+
+        def pixels(tile: Tile) -> Array:
+            return (
+                cut_volume(np.asarray(image), tile, settings) if tile.slices else cut(image, tile, channels, settings)
+            )
+
+        return (self._piece(pixels(tile), finished.position, (tiled, tile)) for tile in tiles)
 
     def _piece(self, pixels: Array, position: int, context: object) -> Piece:
         return Piece(position, as_input(pixels, self._signature, self._preprocessing), context)

@@ -15,6 +15,7 @@ from swin_deploy.bundle.samples import read_examples
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
 from swin_deploy.kernels import instruction_set, kernel_library_path, watched
+from swin_deploy.kernels.contract import FLOAT, HALF
 from swin_deploy.runners.base import GraphFailure, Runner
 from swin_deploy.runners.forks import spare_in_forks
 from swin_deploy.values.recipes import PROVIDER_ROUTES
@@ -139,7 +140,7 @@ class OnnxRuntimeRunner(Runner):
             threads=threads,
             provider=provider,
             spin=spin,
-            ranged=bool(manifest.signature.sizes),
+            ranged=not manifest.signature.one_size,
         )
         if manifest.fused and kernels and provider == "cpu" and instruction_set():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
@@ -148,7 +149,8 @@ class OnnxRuntimeRunner(Runner):
             self.kernels = None
             kinds = set()
         operators = f"fused kernels ({self.kernels})" if kinds else "standard operators"
-        if kinds and not any(kind.endswith("Mlp") for kind in kinds):
+        has_blocks = any(kind.removeprefix(FLOAT).removeprefix(HALF) == "Attention" for kind in kinds)
+        if has_blocks and not any(kind.endswith("Mlp") for kind in kinds):
             operators += " but for the MLPs"
         super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}", read_examples(bundle))
         self._frees_arena = bool(manifest.signature.sizes) and provider == "cpu"

@@ -35,6 +35,8 @@ class Saving:
             return cls(None, ".png")
         if overlay and task.name == "image":
             raise InputError("--overlay draws masks and boxes, and this bundle gives pictures. Remove it.")
+        if overlay and task.decoding.form == "volume":
+            raise InputError("--overlay draws on pictures, and this bundle takes volumes. Remove it.")
         return cls(task.suffix, ".overlay.png" if overlay else None)
 
     def files(self, stem: str) -> list[str]:

@@ -77,7 +77,9 @@ def model_config(
         lines.append(f"optimization {{ execution_accelerators {{ gpu_execution_accelerator {{ {cuda} }} }} }}")
     if threads and route != "engine":
         lines.append(_parameter("intra_op_thread_count", threads))
-    if signature.sizes and route != "engine":  # ONNX Runtime would keep a memory plan for every size that it has seen.
+    if (
+        not signature.one_size and route != "engine"
+    ):  # ONNX Runtime would keep a memory plan for every size that it has seen.
         lines.append(_parameter("enable_mem_pattern", 0))
     if library:
         # Triton passes this path to ONNX Runtime as it is, not relative to the model.

@@ -154,12 +154,21 @@ def _attach(root: nn.Module, name: str, layer: nn.Module) -> None:
     root.add_module(last, layer)
 
 
+def evaluation_copy(module: nn.Module, *placement: Any) -> nn.Module:
+    """A copy in evaluation mode, moved as `to` would. The module's own `to`, `eval` and `train` may do anything."""
+    copied = copy.deepcopy(module)
+    nn.Module.to(copied, *placement)
+    for part in copied.modules():
+        part.training = False
+    return copied
+
+
 def merged_module(module: nn.Module) -> nn.Module:
     """A copy with its active adapters merged and their wrappers gone, or the module itself if it has none."""
     if not any(type(part).__module__.startswith("peft.") for part in module.modules()):
         return module
     try:
-        return _unwrapped(copy.deepcopy(module).to("cpu", torch.float32).eval())
+        return _unwrapped(evaluation_copy(module, "cpu", torch.float32))
     except Exception as error:
         raise InputError(f"The module's adapters cannot be merged ({first_line(error)}). Merge them first.") from error
 

@@ -56,11 +56,17 @@ class _Found:
 
 
 def load_module(
-    source: object, overrides: Overrides, run_code: bool = False, ranged: bool = False, transform: object = None
+    source: object,
+    overrides: Overrides,
+    run_code: bool = False,
+    ranged: bool = False,
+    transform: object = None,
+    volumes: bool = False,
 ) -> LoadedModule:
     """Only with `run_code` may the source name a function. `ranged` says that the export is for a range of sizes.
 
-    `transform` is one that the caller gave, which wins over one that their function returns.
+    `transform` is one that the caller gave, which wins over one that their function returns. `volumes` says that
+    the export's size has three axes.
     """
     used = {*PIXEL_SETTINGS, "revision", "labels", "task"}
     if _is_upscalers_file(source, overrides):
@@ -78,6 +84,8 @@ def load_module(
     hints = whole_hints(module, Path(found.name).name, overrides) | found.hints
     if is_processor(transform):
         hints |= hints_of(transform)
+    if volumes:
+        hints = _for_volumes(hints, overrides, transform)
     task = overrides.task or hints.task or "single-label"
     guesses = list(hints.guesses or ())
     merged = adapters.merged_module(module)
@@ -113,6 +121,28 @@ def load_module(
         processor=processor,
         folder=found.folder,
         reduce_labels=bool(hints.reduce_labels),
+    )
+
+
+def starts_with_a_volume(module: object) -> bool:
+    return isinstance(module, nn.Module) and isinstance(next(_convolutions(module), None), nn.Conv3d)
+
+
+def _convolutions(module: nn.Module) -> Iterator[nn.Conv2d | nn.Conv3d]:
+    return (part for part in module.modules() if isinstance(part, (nn.Conv2d, nn.Conv3d)))
+
+
+def _for_volumes(hints: Hints, overrides: Overrides, transform: object) -> Hints:
+    """A volume is never resized. Scans are scaled in too many ways for any normalisation to be the usual one."""
+    if unused := sorted(overrides.model_fields_set & PIXEL_SETTINGS - {"mean", "std", "full_scale"}):
+        raise InputError(f"{flag(unused[0])} is for pictures, as a video or a volume is never resized. Remove it.")
+    if transform is not None:
+        raise InputError("A transform is for pictures, and this --size is that of a video or a volume. Remove it.")
+    guesses = tuple(hints.guesses or ())
+    if not (overrides.mean or overrides.std):
+        guesses += (Guess("the model takes floats as they are, and bytes from 0 to 1 (--mean, --std)", "pixels"),)
+    return replace(
+        hints, preprocessing=Preprocessing("reflect", mean=(0.0,), std=(1.0,), padding="black"), guesses=guesses
     )
 
 
@@ -279,9 +309,9 @@ def _attention_settings(value: Any, selected: bool = False) -> Iterator[str]:
 
 
 def _channels(module: nn.Module, overrides: Overrides) -> int:
-    """As many as --mean has, or as the thinnest convolution takes."""
+    """As many as --mean has, or as the first convolution takes if that is usual, or else as the thinnest takes."""
     if overrides.mean and len(overrides.mean) > 1:
         return len(overrides.mean)
     stated = (getattr(config, "num_channels", None) for config in configs_of(module))
-    first = (part.in_channels for part in module.modules() if isinstance(part, nn.Conv2d))
-    return next(filter(None, stated), None) or min(first, default=3)
+    widths = [part.in_channels for part in _convolutions(module)] or [3]
+    return next(filter(None, stated), None) or (widths[0] if widths[0] in (1, 3) else min(widths))

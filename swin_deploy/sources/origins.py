@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -64,7 +63,7 @@ def _live(name: str, kind: SourceKind, original: nn.Module) -> Origin:
     if any(map(parametrize.is_parametrized, module.modules())):
         # Compute weights such as weight_norm's, on a copy, because reading one can update the module's state.
         tensors = {key: tensor for key, tensor in tensors.items() if ".parametrizations." not in key}
-        for owner, part in copy.deepcopy(module).eval().named_modules():
+        for owner, part in adapters.evaluation_copy(module).named_modules():
             tensors |= {f"{owner}.{key}": getattr(part, key).detach() for key in getattr(part, "parametrizations", ())}
     return Origin(name, kind, files.Contents(tensors), module=module, original=original)
 

@@ -11,7 +11,7 @@ from torch import nn
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.hub_configs import task_of
 from swin_deploy.values.guesses import Guess
-from swin_deploy.values.options import Overrides, parse_size
+from swin_deploy.values.options import Overrides, parse_size, parse_size_or_volume
 from swin_deploy.values.spec import Preprocessing, Task
 
 # The endings of transformers' class names.
@@ -35,7 +35,7 @@ def whole_hints(module: Any, name: str, overrides: Overrides) -> Hints:
     """`name` is that of its source. The size is that of the first submodule that states one."""
     sizes = [getattr(config, "image_size", None) for config in configs_of(module)]
     sizes += [getattr(part, "img_size", None) for part in module.modules()]
-    hints = Hints(size=next(map(parse_size, filter(None, sizes)), None))
+    hints = Hints(size=next(map(parse_size_or_volume, filter(None, sizes)), None))
     if hasattr(module, "get_base_model"):  # peft's wrapper.
         module = module.get_base_model()
     if _is_detector(module):

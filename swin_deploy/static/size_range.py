@@ -17,6 +17,16 @@ from swin_deploy.values.spec import Arrays, Size, Spec
 __getattr__ = forwarded(__name__, pin_range="compat.graphs")
 
 
+def needed_multiple(spec: Spec) -> int:
+    return spec.patch if spec.dialect.name.startswith("timm") and spec.built_for else 1
+
+
+def stepped(sizes: SizeRange, multiple: int) -> SizeRange:
+    if found := sizes.with_step(multiple):
+        return found
+    raise InputError(f"The range {sizes} has no two sizes in multiples of {multiple}. Widen it, or give one --size.")
+
+
 def check_range(spec: Spec, weights: Arrays, sizes: SizeRange) -> None:
     """Refuse a range unless the source runs every size in it with the same windows."""
     dialect = spec.dialect
@@ -26,10 +36,10 @@ def check_range(spec: Spec, weights: Arrays, sizes: SizeRange) -> None:
             f"{refusal}: it runs only maps of whole windows, so no range works. Export one bundle for each size; "
             f"--dialect {PADDING_RELATIVE[dialect.name]} pads instead, which changes the outputs."
         )
-    if dialect.name.startswith("timm") and spec.built_for:
+    if sizes.multiple % needed_multiple(spec):
         raise InputError(
-            f"{refusal}: with strict_img_size=False it runs only whole patches, so no range works. Export its saved "
-            "state_dict without --built-for, which gives what timm gives when it is built for each size."
+            f"{refusal}: with strict_img_size=False it runs only whole patches. "
+            f"Give a --size-multiple that {spec.patch} divides, or none."
         )
     if "position" in weights and dialect.position_resize != "always":
         raise InputError(
@@ -80,14 +90,16 @@ def covering_sizes(
 
     `cases_at` names the ways that one size takes. Every way occurs within `period` pixels of the smallest size.
     """
-    rows, columns = (range(low, min(low + period, high) + 1) for low, high in zip(sizes.min, sizes.max, strict=True))
+    step = sizes.multiple
+    ends = zip(sizes.min, sizes.max, strict=True)
+    rows, columns = (range(low, min(low + max(period, step), high) + 1, step) for low, high in ends)
     # Each axis is decided by itself, but for the rules that stop both shifts, so three lines of sizes are enough.
     lines = (
         itertools.product(rows, columns[:1]),
         itertools.product(rows[:1], columns),
         zip(rows, columns, strict=False),
     )
-    cases = {size: cases_at(size) for size in itertools.chain(*lines)}
+    cases = {size: cases_at(size) for size in itertools.chain(*lines) if size in sizes}
     chosen = list(dict.fromkeys([*sizes.corners, sizes.opt]))
     seen = set().union(*map(cases_at, chosen))
     while True:

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from swin_deploy.static.model import checked_windows
-from swin_deploy.static.size_range import check_range, trial_sizes
+from swin_deploy.static.size_range import check_range, needed_multiple, stepped, trial_sizes
 from swin_deploy.values.checkpoint import Checkpoint
 from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Size, stage_name
@@ -16,6 +16,7 @@ def summarise(checkpoint: Checkpoint, size: Size | SizeRange) -> dict[str, Any]:
     """Architecture, cost and guesses. MACs count the multiplies of convolution and matrix products."""
     spec = checkpoint.spec
     if isinstance(size, SizeRange):
+        size = stepped(size, needed_multiple(spec))
         check_range(spec, checkpoint.weights, size)
         return summarise(checkpoint, size.opt) | {"sizes": {"range": str(size), "trials": trial_sizes(spec, size)}}
     macs = spec.classes * spec.stages[-1].width

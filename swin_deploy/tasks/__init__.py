@@ -13,6 +13,8 @@ from swin_deploy.tasks.detectors import Detection
 from swin_deploy.tasks.matte import Matte, Matting
 from swin_deploy.tasks.picture import Picture, Restoration
 from swin_deploy.tasks.segmentation import Mask, Segmentation
+from swin_deploy.tasks.volume import VolumeSegmentation
+from swin_deploy.values.decoding import Decoding
 
 Result = Classes | Mask | Detections | DepthMap | Matte | Picture
 
@@ -21,6 +23,10 @@ TASKS: dict[str, type[Task[Any]]] = {
 }
 
 __all__ = ["TASKS", "Classes", "DepthMap", "Detection", "Detections", "Mask", "Matte", "Picture", "Result", "Task"]
+
+
+def task_class(name: str, decoding: Decoding) -> type[Task[Any]]:
+    return VolumeSegmentation if decoding.form == "volume" else TASKS[name]
 
 
 def columns_of(manifest: Manifest) -> dict[str, Any]:

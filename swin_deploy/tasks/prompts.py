@@ -29,8 +29,10 @@ class Phrase:
     tokens: slice
 
 
-def encode_prompt(tokenizer_json: str, text: str, length: int | None, warn: bool = True) -> Arrays:
-    """A row of each of the model's text inputs, padded to this length."""
+def encode_prompt(
+    tokenizer_json: str, text: str, length: int | None, warn: bool = True, shortest: int | None = None
+) -> Arrays:
+    """A row of each of the model's text inputs, of at most this length. It is padded to that, or only to `shortest`."""
     if not _phrase_texts(text):
         raise InputError("The prompt names nothing. Give phrases with a full stop after each, such as 'a cat. a dog.'")
     tokenizer = _tokenizer(tokenizer_json)
@@ -38,11 +40,11 @@ def encode_prompt(tokenizer_json: str, text: str, length: int | None, warn: bool
     encoded = tokenizer.encode(text if text.endswith((".", "?")) else f"{text}.")
     if warn and getattr(tokenizer.model, "unk_token", None) in encoded.tokens:
         log.warning("The tokenizer does not know a word of the prompt, so the model sees it as unknown.")
-    padding = 0 if length is None else length - len(encoded.ids)
-    if padding < 0:
+    padding = max((shortest or length or 0) - len(encoded.ids), 0)
+    if length is not None and len(encoded.ids) > length:
         raise InputError(
             f"The prompt has {len(encoded.ids)} tokens, and the bundle takes {length}. "
-            "Shorten it, or export with a larger --prompt-length."
+            "Shorten it, or export with a larger --prompt-length or --input-lengths."
         )
     rows = {TOKENS: encoded.ids, MASK: encoded.attention_mask, TYPES: encoded.type_ids}
     return {name: np.pad(np.array(row, np.int64), (0, padding))[None] for name, row in rows.items()}

@@ -13,7 +13,7 @@ from swin_deploy.images.encode import write_png
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended, resized
 from swin_deploy.images.tiles import Tile
-from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Task, as_planes, sigmoid, softmax
+from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Stitcher, Task, as_planes, sigmoid, softmax
 from swin_deploy.tasks.drawing import palette
 from swin_deploy.values.options import Limits
 from swin_deploy.values.placement import Placement
@@ -30,7 +30,10 @@ _PIXELS_AT_ONCE = 2**22
 
 @dataclass(frozen=True, eq=False)
 class Mask:
-    """`classes` is [rows, columns] of class indices. Pixels that a crop left out have the type's highest value."""
+    """`classes` is [rows, columns] of class indices, or for a volume [slices, rows, columns].
+
+    Pixels that a crop left out have the type's highest value.
+    """
 
     classes: Array
     labels: tuple[str, ...]
@@ -63,7 +66,7 @@ class Segmentation(Task[Mask]):
             classes[rows.target, columns.target] = rivals[winners]
         return Mask(classes, self.labels)
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> _Stitcher:
+    def stitcher(self, image: Image.Image | Array, channels: int) -> Stitcher[Mask]:
         return _Stitcher(self, np.empty(size_of(image), self._dtype))
 
     def row(self, result: Mask) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.images.tiles import check_overlap
-from swin_deploy.tasks import TASKS
+from swin_deploy.tasks import TASKS, task_class
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.prompts import MASK, TOKENS, Phrase, encode_prompt, phrases_of
 from swin_deploy.values.options import ResultOptions, flag
@@ -31,11 +31,11 @@ def task_for(
         ids = np.asarray(inputs[TOKENS])
         phrases = phrases_of(ids.reshape(-1, ids.shape[-1])[0], tokenizer, prompt)
     threshold = decoding.threshold if threshold is None else threshold
-    return TASKS[manifest.task](decoding, manifest.labels, manifest.preprocessing, threshold, phrases)
+    return task_class(manifest.task, decoding)(decoding, manifest.labels, manifest.preprocessing, threshold, phrases)
 
 
 def runs_in_tiles(manifest: Manifest, options: ResultOptions) -> bool:
-    return options.tile or manifest.task == "image"
+    return options.tile or manifest.task == "image" or manifest.signature.takes_volumes
 
 
 def check_options(manifest: Manifest, options: ResultOptions) -> None:
@@ -76,7 +76,12 @@ def prompted(manifest: Manifest, tokenizer: str | None, prompt: str | None, give
         raise InputError("This bundle has no tokenizer for --prompt. Export it again with --tokenizer.")
     if TOKENS in given:
         raise InputError(f"Both a prompt and {TOKENS} were given. Give one of them.")
-    rows = encode_prompt(tokenizer, prompt, ports[TOKENS].shape[-1])
+    shortest = longest = ports[TOKENS].shape[-1]
+    for length in manifest.signature.lengths:
+        if TOKENS in dict(length.axes):
+            shortest = length.min
+            longest = length.max
+    rows = encode_prompt(tokenizer, prompt, longest, shortest=shortest)
     if MASK not in ports and not rows[MASK].all():
         raise InputError(f"This bundle has no input {MASK}, so a prompt cannot be padded. Export it with --prompt.")
     return given | {name: row for name, row in rows.items() if name in ports}, prompt

@@ -1,15 +1,17 @@
-"""Deciding which of a model's other inputs have a row for each image, and which the whole batch shares."""
+"""Deciding which of a model's other inputs have a row for each image, and which of their lengths vary."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from swin_deploy.eager.module import ForwardPass
 from swin_deploy.errors import InputError
 from swin_deploy.tracing.trial_images import TrialImages
 from swin_deploy.values.guesses import Guess
+from swin_deploy.values.lengths import Length
+from swin_deploy.values.options import AskedLength
 from swin_deploy.values.signature import Port
 
 _MOST_TRIALS = 16
@@ -64,3 +66,46 @@ def _with_ports(forward: ForwardPass, per_image: Collection[str]) -> ForwardPass
         batched = name in per_image
         ports[name] = Port(array.dtype.name, array.shape[1:] if batched else array.shape, batched)
     return replace(forward, signature=replace(forward.signature, inputs=ports))
+
+
+def with_lengths(forward: ForwardPass, asked: Sequence[AskedLength]) -> ForwardPass:
+    """Axes with the same example length and range share one length. So does an input that is shaped alike so far."""
+    examples = forward.examples
+    named = {entry.name for entry in asked}
+    groups: dict[tuple[int, int, int], dict[tuple[str, int], None]] = {}
+    for entry in asked:
+        axis = _varying_axis(forward, entry)
+        leading = examples[entry.name].shape[: axis + 1]
+        alike = [name for name, array in examples.items() if name not in named and array.shape[: axis + 1] == leading]
+        group = groups.setdefault((entry.min, leading[-1], entry.max), {})
+        group.update(dict.fromkeys((name, axis) for name in (entry.name, *alike)))
+    ports = dict(forward.signature.inputs)
+    for name, axis in itertools.chain(*groups.values()):
+        shape = list(ports[name].shape)
+        own_axis = axis - 1 if ports[name].batched else axis
+        if own_axis < 0:
+            raise InputError(f"The first axis of {name} is the batch. Give its range with --batch.")
+        if shape[own_axis] is None:
+            raise InputError(f"--input-lengths gives axis {axis} of {name} two ranges. Give it one.")
+        shape[own_axis] = None
+        ports[name] = replace(ports[name], shape=tuple(shape))
+    lengths = tuple(Length(tuple(axes), *bounds) for bounds, axes in groups.items())
+    return replace(forward, signature=replace(forward.signature, inputs=ports, lengths=lengths))
+
+
+def _varying_axis(forward: ForwardPass, asked: AskedLength) -> int:
+    if asked.name not in forward.examples:
+        raise InputError(
+            f"--input-lengths names {asked.name}, and the example inputs are: {', '.join(forward.examples) or 'none'}."
+        )
+    shape = forward.examples[asked.name].shape
+    first = 1 if forward.signature.inputs[asked.name].batched else 0
+    # At a length of one, the tracer could not tell the axis from one that broadcasts.
+    long_axes = [axis for axis in range(first, len(shape)) if shape[axis] > 1]
+    axis = next(iter(long_axes), None) if asked.axis is None else asked.axis
+    if axis is None or axis not in long_axes or not asked.min <= shape[axis] <= asked.max:
+        raise InputError(
+            f"The example of {asked.name} has the shape {shape}. For --input-lengths, give one whose varying axis is "
+            f"not the batch, and has a length from {max(asked.min, 2)} to {asked.max}."
+        )
+    return axis

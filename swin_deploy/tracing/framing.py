@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
+from swin_deploy.eager.watcher import Escape
 from swin_deploy.errors import InputError
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.geometry.dynamic import guarded_size
 from swin_deploy.exporters.graph import declare, normalised_image
 from swin_deploy.fusion import Fusion, fuse
+from swin_deploy.fusion.editor import Facts
 from swin_deploy.images.inputs import as_bytes
 from swin_deploy.model.placeholders import placeholders
+from swin_deploy.tracing.deformable import numbered_placeholders
 from swin_deploy.tracing.dependence import Dependence, ancestors
 from swin_deploy.tracing.guards import Guard, guarded
 from swin_deploy.tracing.trace import Trace, untraceable
@@ -28,6 +32,7 @@ class Framed:
 
     ragged: the outputs whose shape depends on the image's content.
     feeds: an example of each input, and of each placeholder's result by its value's name.
+    guarded: the places at which the trace holds only for the sizes that Python saw.
     """
 
     model: ir.Model
@@ -35,11 +40,15 @@ class Framed:
     selections: tuple[str, ...]
     ragged: tuple[str, ...]
     feeds: Arrays
+    guarded: tuple[Escape, ...]
 
     def with_parts_found(self) -> Fusion:
         """This edits `model`."""
-        one_shape = self.signature.batch.fixed and not self.signature.sizes
-        return fuse(self.model, self.feeds, Dependence(self.model.graph).ragged, one_shape)
+        found = Dependence(self.model.graph)
+        signature = self.signature
+        return fuse(
+            self.model, Facts(self.feeds, found.on_values, found.ragged, signature.one_size, signature.one_shape)
+        )
 
 
 def input_name(part: str) -> str:
@@ -68,7 +77,7 @@ def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, le
     _prepare_image(g, graph, signature, preprocessing)
     computed = [name for name in results if name not in inputs]
     if guards and computed:
-        results[computed[0]] = g.value(guarded(g, g.adopt(results[computed[0]]), guards))
+        results[computed[0]] = g.value(guarded(g, g.adopt(results[computed[0]]), [guard for guard, _ in guards]))
     graph.extend(g.nodes)
     for initializer in g.initializers():
         graph.register_initializer(initializer)
@@ -89,14 +98,18 @@ def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, le
     graph.sort()
     RemoveUnusedNodesPass()(traced.model)
     feeds = {str(node.outputs[0].name): traced.results[name] for name, node in placeholders(graph).items()}
+    for number, node in numbered_placeholders(graph).items():
+        feeds[str(node.outputs[0].name)] = traced.convolved[number]
     feeds |= traced.examples
     if signature.input_type == "uint8":
-        planes = traced.examples[INPUT_NAME].transpose(0, 2, 3, 1)
+        planes = np.moveaxis(traced.examples[INPUT_NAME], 1, -1)
         feeds[INPUT_NAME] = as_bytes(255 * (planes * preprocessing.std + preprocessing.mean))
-    return Framed(traced.model, signature, tuple(selections), ragged, feeds)
+    return Framed(traced.model, signature, tuple(selections), ragged, feeds, tuple(escape for _, escape in guards))
 
 
-def _guards(traced: Trace, values: list[ir.Value], dependence: Dependence, signature: Signature) -> list[Guard]:
+def _guards(
+    traced: Trace, values: list[ir.Value], dependence: Dependence, signature: Signature
+) -> list[tuple[Guard, Escape]]:
     """A decision that depends on the input's shape gets a guard. One that depends on its content is refused.
 
     Such a decision in a library is guarded instead, as the user cannot rewrite it. torchvision's detectors test that
@@ -112,9 +125,8 @@ def _guards(traced: Trace, values: list[ir.Value], dependence: Dependence, signa
                 "and a trace would fix it for every image"
             )
             raise untraceable(escape.path, cause)
-        shape_varies = signature.sizes or not signature.batch.fixed
-        if (on_content or shape_varies) and ir.convenience.get_const_tensor(source) is None:
-            guards[source] = Guard(source, expected, escape.place)
+        if (on_content or not signature.one_shape) and ir.convenience.get_const_tensor(source) is None:
+            guards[source] = (Guard(source, expected, escape.place), escape)
     return list(guards.values())
 
 

@@ -109,13 +109,20 @@ def _white_level_inside(forward: ForwardPass) -> int | None:
 
 
 def _at_first_convolution(forward: ForwardPass, level: float) -> Array | None:
-    """What a flat grey image has become there. A 1x1 convolution among the channels counts as normalising."""
+    """What a flat grey image has become there."""
     signature = forward.signature
     pixel_values = np.full((signature.batch.min, signature.channels, *signature.smallest_size), level, np.float32)
+    seen = first_convolved(forward, pixel_values)
+    return None if seen is None else _centre(seen)
+
+
+def first_convolved(forward: ForwardPass, pixel_values: Array) -> Array | None:
+    """The first image as its first convolution gets it. A 1x1 convolution among the channels counts as normalising."""
+    signature = forward.signature
     seen = []
 
     def stop(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
-        seen.append(_centre(arguments[0][0].numpy()))
+        seen.append(arguments[0][0].numpy())
         raise _Reached
 
     # The survey says why a model does not run.

@@ -27,7 +27,7 @@ class _TooLarge(BaseException):
 def peak_bytes(forward: ForwardPass, images: TrialImages, size: Size, most: float) -> float:
     """The most that one image's tensors take at once. A run stops as soon as it has passed `most`."""
     input_bytes = images.bytes_of_one(size)
-    if math.prod(size) > _LARGE_PIXELS:
+    if len(size) == 2 and math.prod(size) > _LARGE_PIXELS:
         small, larger = (_measure(forward, images, (side, side), most) for side in _SMALL_SIDES)
         if small and larger:
             per_pixel = (larger - small) / (_SMALL_SIDES[1] ** 2 - _SMALL_SIDES[0] ** 2)

@@ -18,7 +18,14 @@ _CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
 
 
 class Rewrites(TorchFunctionMode):
-    """Puts a stand-in in the place of each call that the exporter would refuse or write wrongly."""
+    """Puts a stand-in in the place of each call that the exporter would refuse or write wrongly.
+
+    `rely_on` is given each fact about a shape that a stand-in holds only for.
+    """
+
+    def __init__(self, rely_on: Callable[[Tensor], None] = lambda fact: None) -> None:
+        super().__init__()
+        self._rely_on = rely_on
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -35,7 +42,16 @@ class Rewrites(TorchFunctionMode):
                     args = (_promoted(args[0], bound)[0], *args[1:])
         elif name == "interpolate" and kwargs.get("mode") == "area" and args[0].ndim == 4:
             return _area_resize(args[0], kwargs.get("size"), kwargs.get("scale_factor"))
+        elif name == "__setitem__" and _is_only_slices(args[1]) and (is_empty := args[0][args[1]].numel() == 0):
+            # The exporter fails on a write to nothing, which a mask has for an axis with no shift.
+            return self._rely_on(torch.as_tensor(is_empty))
+        elif func is F.instance_norm:
+            return _instance_norm(*args, **kwargs)
         return _REWRITES.get(name, func)(*args, **kwargs)
+
+
+def _is_only_slices(index: Any) -> bool:
+    return all(item is Ellipsis or isinstance(item, slice) for item in (index if type(index) is tuple else [index]))
 
 
 def _is_in_place(name: str) -> bool:
@@ -162,6 +178,13 @@ def _unflatten(input: Tensor, dim: int, sizes: Any) -> Tensor:
     sides = list(input.shape)
     dim %= input.ndim
     return input.reshape(*sides[:dim], *sizes, *sides[dim + 1 :])
+
+
+def _instance_norm(input: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, **settings: Any) -> Tensor:
+    """With no weight or bias, the exporter needs the number of channels, which it often cannot infer."""
+    channels = int(input.shape[1])
+    weight = torch.ones(channels) if weight is None else weight
+    return F.instance_norm(input, weight=weight, bias=torch.zeros(channels) if bias is None else bias, **settings)
 
 
 def _keeping_sizes(make: Callable[..., Tensor]) -> Callable[..., Tensor]:

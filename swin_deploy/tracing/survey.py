@@ -26,6 +26,10 @@ from swin_deploy.values.spec import Array, Arrays, Size
 from swin_deploy.values.whole_model import FoundPart
 
 
+class NoRowForEachImage(InputError):
+    """An output's first axis is not the batch."""
+
+
 @dataclass(frozen=True)
 class Trial:
     """One image as the model takes it, and the model's outputs for it. Neither has a batch axis."""
@@ -40,14 +44,15 @@ class Survey:
 
     parts, sites: the submodule calls that we replace, by name and in the order in which they run.
     found: every call that looks like a part, replaced or not.
+    unreplaced: the paths of the submodules that look like parts, and stay traced in some call.
     signature: with the outputs and, for a range, the sizes that the gate tries.
     """
 
     parts: dict[str, Part]
     sites: dict[str, Site]
     found: tuple[FoundPart, ...]
+    unreplaced: frozenset[str]
     signature: Signature
-    has_attention: bool
     trial: Trial
 
 
@@ -72,6 +77,10 @@ def survey(forward: ForwardPass, images: TrialImages) -> Survey:
         trials: tuple[Size, ...] = signature.trials or trial_sizes(list(matcher.parts.values()), signature.sizes)
         signature = replace(signature, trials=trials)
         runs += [matcher.run(images.batch(size, range(batch.min))) for size in trials if size != signature.size]
+    for length in signature.lengths:
+        for trial in length.trials:
+            at_length = replace(forward, examples=length.resized(forward.examples, trial))
+            runs.append(_Run(batch.min, at_length.run(images.batch(signature.smallest_size, range(batch.min))), set()))
 
     replay = _Replay(forward, matcher.lookalikes, first_batch)
     for name in replay.missed_among(matcher.parts):
@@ -82,10 +91,10 @@ def survey(forward: ForwardPass, images: TrialImages) -> Survey:
         if kind.has_attention or name not in matcher.reasons
     ]
     sites = {name: match.site for name, match in matcher.matches.items()}
-    has_attention = any(kind.has_attention for kind in matcher.kinds.values())
     signature = _with_outputs(signature, runs)
     outputs = signature.of_image({name: output.numpy().copy() for name, output in runs[0].outputs.items()}, 0)
-    return Survey(matcher.parts, sites, tuple(found), signature, has_attention, Trial(first_batch[0], outputs))
+    unreplaced = frozenset(matcher.paths[name] for name in matcher.reasons)
+    return Survey(matcher.parts, sites, tuple(found), unreplaced, signature, Trial(first_batch[0], outputs))
 
 
 class _Matcher:
@@ -96,6 +105,7 @@ class _Matcher:
         with forward.borrowed.lent() as module:
             self.lookalikes = find_lookalikes(module)
         self.kinds: dict[str, type[Part]] = {}
+        self.paths: dict[str, str] = {}
         self.matches: dict[str, Match] = {}
         self.reasons: dict[str, str] = {}
 
@@ -124,6 +134,7 @@ class _Matcher:
 
     def _examine(self, call: SubmoduleCall, watcher: Watcher) -> Any:
         self.kinds[call.name] = self.lookalikes[call.path]
+        self.paths[call.name] = call.path
         x = first_tensor(call.arguments)
         if x is None:
             self.refuse(call.name, "it is given no tensor")
@@ -236,7 +247,7 @@ def _port(name: str, runs: list[_Run], signature: Signature) -> Port:
         )
     batched = all(run.outputs[name].shape[:1] == (run.rows,) for run in runs)
     if not batched and signature.batch.max > 1:
-        raise InputError(
+        raise NoRowForEachImage(
             f"The first axis of the model's {name} is not the batch, as it has the shape {tuple(first.shape)}. "
             "Export it with --batch 1, or return it with the batch first."
         )

@@ -24,11 +24,13 @@ from swin_deploy.eager.watcher import Escape, Watcher
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.exporters.graph import IR_VERSIONS
 from swin_deploy.exporters.simplify import fold
+from swin_deploy.fusion import deformable_convolution
 from swin_deploy.model import placeholders
 from swin_deploy.parts.base import Part
 from swin_deploy.parts.sites import Site, first_tensor, grid_of
 from swin_deploy.support.quiet import silenced
 from swin_deploy.tracing.aliases import Aliases
+from swin_deploy.tracing.deformable import DeformableConvolutions, numbered_placeholders
 from swin_deploy.tracing.rewrites import Rewrites, scripted_floor_division
 from swin_deploy.tracing.survey import Survey
 from swin_deploy.tracing.trial_images import TrialImages
@@ -42,7 +44,8 @@ class Trace:
 
     inputs: what the exporter calls the image and each other input. It drops one that nothing reads.
     Its outputs are the model's, then the scores of each of the `selections`, and then the values of the `escapes`.
-    examples: the inputs that it was traced with, by the user's names. `results` has what each part gave for them.
+    examples: the inputs that it was traced with, by the user's names. `results` has what each part gave for them,
+        and `convolved` what each deformable convolution gave.
     """
 
     model: ir.Model
@@ -51,6 +54,7 @@ class Trace:
     escapes: list[tuple[Escape, Array]]
     examples: Arrays
     results: Arrays
+    convolved: list[Array]
 
 
 def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset: int) -> Trace:
@@ -78,14 +82,17 @@ def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset
                         cause += f", at {line}"
                     raise untraceable(_scope(error) or root.watcher.path, cause) from error
         opset += 1
-    _describe_placeholders(model.graph, {name: tokens.shape for name, tokens in results.items()}, signature, rows)
+    root.deformable.complete(model.graph)
+    _describe_placeholders(model.graph, results, root.deformable.results, signature, rows)
     try:
         model = fold(model)
     except Exception as error:
         raise untraceable("", f"the exporter wrote a faulty graph: {first_line(error)}") from error
     escapes = [(escape, escape.value.numpy().copy()) for escape in root.watcher.escapes]
     examples = {name: tensor.numpy() for name, tensor in forward.inputs(pixel_values).items()}
-    return Trace(model, _input_names(len(inputs)), list(root.watcher.scores), escapes, examples, results)
+    return Trace(
+        model, _input_names(len(inputs)), list(root.watcher.scores), escapes, examples, results, root.deformable.results
+    )
 
 
 def untraceable(path: str, cause: str) -> InputError:
@@ -127,6 +134,9 @@ def _export(root: _Root, inputs: dict[str, Tensor], signature: Signature, opset:
             free_axes[name][0] = "batch"
     if signature.sizes:
         free_axes[names[0]] |= {2: "height", 3: "width"}
+    for length in signature.lengths:
+        for own_name, axis in length.axes:
+            free_axes[names[list(inputs).index(own_name)]][axis] = length.name
     file: Any = io.BytesIO()
     # The exporter prints a graph that it fails on. Its warnings concern what the watcher judges more exactly.
     with warnings.catch_warnings(), torch.no_grad(), silenced(1), silenced(2), scripted_floor_division():
@@ -139,7 +149,7 @@ def _export(root: _Root, inputs: dict[str, Tensor], signature: Signature, opset:
             opset_version=opset,
             input_names=names,
             dynamic_axes=free_axes,
-            custom_opsets={placeholders.DOMAIN: 1},
+            custom_opsets={placeholders.DOMAIN: 1, deformable_convolution.DOMAIN: 1},
             autograd_inlining=False,
         )
     return ir.from_proto(onnx.load_from_string(file.getvalue()))
@@ -168,6 +178,7 @@ class _Root(nn.Module):
         self.model = module
         self.training = False
         self.watcher = Watcher(module)
+        self.deformable = DeformableConvolutions(self.watcher)
         self._results = results
         self._forward = forward
         self._survey = survey
@@ -183,7 +194,7 @@ class _Root(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self._input_names, tensors, strict=True))
         aliases = Aliases()
-        with aliases, Rewrites(), self.watcher.watching(inputs):
+        with self.deformable, aliases, Rewrites(self.watcher.note_escape), self.watcher.watching(inputs):
             outputs = self._forward.call(self.model, inputs)
         outputs = {name: aliases.current(output) for name, output in outputs.items()}
         for escape in self.watcher.escapes:
@@ -224,22 +235,27 @@ class _Root(nn.Module):
 
 
 def _describe_placeholders(
-    graph: ir.Graph, shapes: dict[str, tuple[int, ...]], signature: Signature, rows: int
+    graph: ir.Graph, results: Arrays, convolved: list[Array], signature: Signature, rows: int
 ) -> None:
     """With the placeholders' shapes known, the size arithmetic around them folds."""
-    for node in graph:
-        for (
-            value
-        ) in node.outputs:  # The exporter's own inference guesses at shapes behind a node that it does not know.
-            keeps_rank = value.is_graph_output() and value.shape is not None
-            value.shape = ir.Shape([None] * len(value.shape or ())) if keeps_rank else None
-    for name, node in placeholders.placeholders(graph).items():
-        own_rows, tokens, width = shapes[name]
-        batch: int | str | None = own_rows
+    # The exporter's own inference guesses at shapes behind a node that it does not know.
+    for value in (value for node in graph for value in node.outputs):
+        keeps_rank = value.is_graph_output() and value.shape is not None
+        value.shape = ir.Shape([None] * len(value.shape or ())) if keeps_rank else None
+
+    def describe(node: ir.Node, shape: tuple[int, ...], channel_axis: int) -> None:
+        lengths: list[int | str | None] = [None if signature.sizes else length for length in shape]
+        lengths[channel_axis] = shape[channel_axis]
+        lengths[0] = shape[0]
         if not signature.batch.fixed:
-            batch = "batch" if own_rows == rows else None
+            lengths[0] = "batch" if shape[0] == rows else None
         node.outputs[0].dtype = ir.DataType.FLOAT
-        node.outputs[0].shape = ir.Shape([batch, None if signature.sizes else tokens, width])
+        node.outputs[0].shape = ir.Shape(lengths)
+
+    for name, node in placeholders.placeholders(graph).items():
+        describe(node, results[name].shape, channel_axis=2)
+    for number, node in numbered_placeholders(graph).items():
+        describe(node, convolved[number].shape, channel_axis=1)
 
 
 def _scope(error: BaseException) -> str | None:

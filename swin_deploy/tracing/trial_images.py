@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,7 +24,7 @@ class TrialImages:
         return self._normalised(np.stack([dead_leaves(seed, size, self.channels) for seed in seeds]))
 
     def bytes_of_one(self, size: Size) -> int:
-        return 4 * self.channels * size[0] * size[1]
+        return 4 * self.channels * math.prod(size)
 
     def extremes(self, size: Size) -> Array:
         return self._normalised(np.stack(extreme_images(size, self.channels)))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # The ways in which models lay their results out. docs/tasks.md describes each.
-Form = Literal["map", "mask-queries", "softmax-queries", "sigmoid-queries", "phrase-queries", "boxes"]
+Form = Literal["map", "volume", "mask-queries", "softmax-queries", "sigmoid-queries", "phrase-queries", "boxes"]
 # What an output holds.
 Role = Literal["map", "logits", "masks", "boxes", "scores", "labels"]
 # The numbers of a matte, a one-class mask or a picture: from 0 to 1, logits, or normalised as the input is.

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
@@ -38,12 +39,14 @@ from swin_deploy.values.spec import (
 DEFAULT_MODEL = "microsoft/swin-tiny-patch4-window7-224"
 MAX_SIDE = 4096
 MAX_PIXELS = 2048 * 2048
+MAX_VOXELS = 256**3
+MAX_LENGTH = 65536
 MAX_BATCH = 1024
 MAX_WINDOW = 48
 MAX_THREADS = 1024
 SIZE_HELP = (
     "Input size: one side such as 224, HEIGHTxWIDTH, or a range MIN:OPT:MAX of such sizes, where OPT is the size to "
-    "tune for. Default: the model's own size."
+    "tune for. For a video or a volume, DEPTHxHEIGHTxWIDTH. Default: the model's own size."
 )
 FULL_SCALE_HELP = "The pixel value that means white in images with more than 8 bits, such as 4095 for 12 bits."
 PROVIDERS = tuple(PROVIDER_ROUTES)
@@ -94,15 +97,28 @@ def parse_size(value: Any) -> Size:
     return height, width
 
 
+def parse_size_or_volume(value: Any) -> Size:
+    """As `parse_size`, or three sides such as `"16x224x224"`."""
+    parts = _parts(value, "[xX×]")
+    if len(parts) != 3 or not all(part.isdecimal() for part in parts):
+        return parse_size(value)
+    size = tuple(map(int, parts))
+    if min(size) < 1 or max(size) > MAX_SIDE or math.prod(size) > MAX_VOXELS:
+        raise ValueError(f"use sides of 1 to {MAX_SIDE}, with at most {MAX_VOXELS:,} voxels in all")
+    return size
+
+
 def parse_sizes(value: Any) -> Size | SizeRange:
-    """As `parse_size`, or a range such as `"224:800x1216:1344"` or `(224, (800, 1216), 1344)`."""
+    """As `parse_size_or_volume`, or a range such as `"224:800x1216:1344"` or `(224, (800, 1216), 1344)`."""
     parts = value
     if isinstance(value, SizeRange):
-        parts = astuple(value)
+        parts = value.bounds
     elif isinstance(value, str):
         parts = value.split(":")
     if not isinstance(parts, (tuple, list)) or len(parts) != 3:
-        return parse_size(value)
+        return parse_size_or_volume(value)
+    if any(len(parse_size_or_volume(part)) == 3 for part in parts):
+        raise ValueError("a range is for images, so give a video or a volume one size")
     if all(isinstance(part, int) for part in parts) and int(parts[0]) <= 4:
         raise ValueError("leave out the channels, and give (height, width)")
     sizes = SizeRange(*map(parse_size, parts))
@@ -152,6 +168,31 @@ def parse_output_names(value: Any) -> tuple[str, ...]:
     if not names or "" in names:
         raise ValueError("give the outputs' names with commas")
     return names
+
+
+@dataclass(frozen=True)
+class AskedLength:
+    """One entry of `--input-lengths`. With no `axis`, it is the input's first that is longer than 1."""
+
+    name: str
+    axis: int | None
+    min: int
+    max: int
+
+
+def parse_lengths(value: Any) -> tuple[AskedLength, ...]:
+    """Read `"input_ids=4:64,boxes[1]=1:8"`, or a dict such as `{"input_ids": (4, 64)}`."""
+    entries = _parts(value, ",")
+    if isinstance(value, Mapping):
+        entries = [f"{name}={':'.join(_parts(bounds, ':'))}" for name, bounds in value.items()]
+    asked = []
+    for entry in entries:
+        if not (match := re.fullmatch(r"(.+?)(?:\[(\d+)\])?=(\d+):(\d+)", entry)):
+            raise ValueError("give NAME=MIN:MAX or NAME[AXIS]=MIN:MAX with commas, such as input_ids=4:64")
+        asked.append(AskedLength(match[1], int(match[2]) if match[2] else None, int(match[3]), int(match[4])))
+    if not all(1 <= each.min < each.max <= MAX_LENGTH for each in asked):
+        raise ValueError(f"keep 1 <= MIN < MAX <= {MAX_LENGTH}")
+    return tuple(asked)
 
 
 def _examples(value: Any) -> Path | dict[str, Any]:
@@ -266,6 +307,11 @@ class GraphOptions(Options):
     """The shapes, precision and outputs of the graph to export."""
 
     size: Annotated[Size | SizeRange, PlainValidator(parse_sizes)] | None = _option("SIZE", SIZE_HELP)
+    size_multiple: _Side | None = _option(
+        "N",
+        "With a range of sizes: take only sides that are multiples of this, and pad images to them. "
+        "Default: export finds it by trying the model.",
+    )
     precision: Precision = _option(None, "The arithmetic that the bundle uses.", default="fp32")
     backend: Backend = _option(None, "The runtime to build for.", default="onnxruntime")
     batch: Annotated[Batch, BeforeValidator(parse_batch)] = _option(
@@ -283,6 +329,11 @@ class GraphOptions(Options):
         "NAMES",
         "With --outputs model: the example inputs whose first axis has one row for each image, with commas, or none. "
         "Default: export guesses, and lists its guess.",
+    )
+    input_lengths: Annotated[tuple[AskedLength, ...], PlainValidator(parse_lengths)] | None = _option(
+        "NAME=MIN:MAX",
+        "With --outputs model: the example inputs whose length varies, with commas. NAME[AXIS] picks another axis than "
+        "the first that is longer than 1.",
     )
     keep: Annotated[tuple[str, ...], BeforeValidator(parse_output_names)] | None = _option(
         "NAMES",
@@ -384,7 +435,7 @@ class Limits(Options):
 class OneSize(Options):
     """The input size for a command that runs bundles at one size."""
 
-    size: _Size | None = _option(
+    size: Annotated[Size, BeforeValidator(parse_size_or_volume)] | None = _option(
         "SIZE", "Input size: 224 or HEIGHTxWIDTH. Default: each bundle's own size, or the OPT of its range."
     )
 

@@ -22,14 +22,14 @@ class Placement:
     @classmethod
     def filling(cls, size: Size) -> Placement:
         """The placement of an image that is the input as it is."""
-        return cls(size, size, size)
+        return cls(size, size, size, (0,) * len(size))
 
     @property
     def within_canvas(self) -> Placement:
         """That of the part of the scaled image which the model sees, taken as an image of its own."""
-        (top, bottom), (left, right) = (self._on_canvas(axis) for axis in (0, 1))
-        size = (bottom - top, right - left)
-        return replace(self, image=size, scaled=size, offset=(top, left))
+        ends = [self._on_canvas(axis) for axis in range(len(self.canvas))]
+        size = tuple(stop - start for start, stop in ends)
+        return replace(self, image=size, scaled=size, offset=tuple(start for start, _ in ends))
 
     def seen(self, axis: int) -> range:
         """The image's rows, or for axis 1 its columns, that the model sees. There is always at least one."""

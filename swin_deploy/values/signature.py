@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from swin_deploy.errors import InputError, first_line
+from swin_deploy.values.lengths import Length
 from swin_deploy.values.options import Batch, InputType, Output
 from swin_deploy.values.sizes import SizeRange, size_text
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays, Size
@@ -21,7 +23,8 @@ _BULK_IMAGES = 8
 class Port:
     """The type and shape of one input or output.
 
-    shape: without the batch axis. None stands for a length that follows the image's size or content.
+    shape: without the batch axis. None stands for a length that follows the image's size or content,
+        or the length of another input.
     batched: whether it has a batch axis, with one row for each image.
     after_choice: it depends on a selection (a top-k, an argmax or a threshold), where rounding can tip a near tie.
     """
@@ -41,6 +44,9 @@ class Signature:
     inputs: its inputs besides the image.
     ports: the outputs that come from traced nodes. Any other output is float32, with a row for each image.
     mixes_images: an image's result may depend on the others in its batch.
+    lengths: the lengths of `inputs` that vary.
+    looped: the batches that a runner takes, one image at a time, where each image has its own number of results.
+        The graph's own `batch` is then 1.
     """
 
     input_type: InputType
@@ -53,6 +59,8 @@ class Signature:
     inputs: dict[str, Port] = field(default_factory=dict)
     ports: dict[str, Port] = field(default_factory=dict)
     mixes_images: bool = False
+    lengths: tuple[Length, ...] = ()
+    looped: Batch | None = None
 
     @classmethod
     def without_outputs(cls, input_type: InputType, channels: int, size: Size | SizeRange, batch: Batch) -> Signature:
@@ -64,6 +72,20 @@ class Signature:
     def whole(self) -> bool:
         """Whether the graph is a model's own forward pass."""
         return bool(self.ports)
+
+    @property
+    def takes_volumes(self) -> bool:
+        """Whether the input has three axes besides its channels, as a video does too."""
+        return len(self.size) == 3
+
+    @property
+    def one_size(self) -> bool:
+        """Whether no length of any input varies, but for the batch."""
+        return not self.sizes and not self.lengths
+
+    @property
+    def one_shape(self) -> bool:
+        return self.one_size and self.batch.fixed
 
     @property
     def holds_batch(self) -> bool:
@@ -86,7 +108,7 @@ class Signature:
     @property
     def bulk(self) -> int:
         """A batch for many images: enough to share each fetch of a weight, and small enough in memory."""
-        affordable = min(_BULK_IMAGES, _BULK_PIXELS // (self.size[0] * self.size[1]))
+        affordable = min(_BULK_IMAGES, _BULK_PIXELS // math.prod(self.size))
         return min(max(affordable, self.batch.min, self.batch.opt), self.batch.max)
 
     @property
@@ -101,6 +123,9 @@ class Signature:
         """What the graph calls each length of an input or an output that is not fixed."""
         if name == INPUT_NAME:
             return ["height", "width"]
+        if name in self.inputs:
+            names = {axis: length.name for length in self.lengths for own, axis in length.axes if own == name}
+            return [names[axis] for axis in sorted(names)]
         if name in self.ports:
             return [f"{name}_{axis}" for axis in range(len(self.ports[name].shape))]
         return [f"{name}_height", f"{name}_width"]
@@ -114,6 +139,11 @@ class Signature:
     def of_image(self, outputs: Arrays, row: int) -> Arrays:
         """The outputs for one image of a batch, with no batch axis."""
         return {name: output[row] if self.port(name).batched else output for name, output in outputs.items()}
+
+    def is_ragged(self, name: str) -> bool:
+        """Whether an output's shape may differ between two images of one size, as a list of detections does."""
+        port = self.port(name)
+        return None in port.shape and (self.one_size or not port.batched)
 
     def check_related(self, given: Collection[str]) -> None:
         """Refuse only some of the inputs that share their first length, as a prompt's tokens and their mask do."""
@@ -173,24 +203,28 @@ class Signature:
                 f"This bundle takes {', '.join([INPUT_NAME, *self.inputs])}, and was given "
                 f"{', '.join([INPUT_NAME, *others])}. Pass each input but the first by its name."
             )
+        shapes = self.input_shapes(feeds[INPUT_NAME].shape, [_given_length(length, others) for length in self.lengths])
         for name, port in self.inputs.items():
             array = np.asarray(others[name])
-            shape = self.input_shapes(feeds[INPUT_NAME].shape)[name]
+            shape = shapes[name]
             fits = array.dtype.kind in "biuf" and array.shape == shape
             feeds[name] = np.asarray(array, port.dtype, order="C") if fits else array
             if not fits or (feeds[name].dtype.kind != "f" and not np.array_equal(feeds[name], array)):
                 raise InputError(
                     f"{name} is {array.dtype} of shape {array.shape}, but this bundle takes {port.dtype} of shape "
-                    f"{shape}. Pad or convert it, or export with other example inputs."
+                    f"{shape}. Pad or convert it, or export with other example inputs or with --input-lengths."
                 )
         return feeds
 
-    def input_shapes(self, image: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The full shape of every input, given that of the image."""
+    def input_shapes(self, image: tuple[int, ...], lengths: Sequence[int] = ()) -> dict[str, tuple[int, ...]]:
+        """The full shape of every input, given that of the image and each of `self.lengths`, or else their OPT."""
         shapes = {INPUT_NAME: image}
         for name, port in self.inputs.items():
             shape = tuple(length or 0 for length in port.shape)
             shapes[name] = (image[0], *shape) if port.batched else shape
+        for length, own in zip(self.lengths, lengths or [each.opt for each in self.lengths], strict=True):
+            for name, axis in length.axes:
+                shapes[name] = (*shapes[name][:axis], own, *shapes[name][axis + 1 :])
         return shapes
 
     def repeated(self, others: Arrays, rows: int) -> Arrays:
@@ -212,7 +246,8 @@ class Signature:
 
     @property
     def _layout(self) -> str:
-        return "NHWC pixels" if self.input_type == "uint8" else "normalised NCHW"
+        sides = "DHW" if self.takes_volumes else "HW"
+        return f"N{sides}C pixels" if self.input_type == "uint8" else f"normalised NC{sides}"
 
     def _array(self, pixel_values: object) -> Array:
         shape = self.declared(INPUT_NAME)
@@ -222,7 +257,9 @@ class Signature:
             array = np.asarray(pixel_values)
         except (ValueError, TypeError, RuntimeError) as error:
             raise InputError(f"{INPUT_NAME} is not one array ({first_line(error)}), and {wanted}.") from error
-        if array.ndim != 4 or any(n not in (None, own) for n, own in zip(shape, array.shape[1:], strict=True)):
+        if array.ndim != len(shape) + 1 or any(
+            n not in (None, own) for n, own in zip(shape, array.shape[1:], strict=True)
+        ):
             raise InputError(
                 f"{INPUT_NAME} has shape {array.shape}, but {wanted}. Reshape it, or export with another --size."
             )
@@ -234,11 +271,24 @@ class Signature:
     def _wrong_size(self, size: tuple[int, ...]) -> InputError:
         taken = f"only {size_text(self.size)}"
         if self.sizes:
-            taken = f"{size_text(self.sizes.min)} to {size_text(self.sizes.max)}"
-        return InputError(
-            f"The size is {size[0]}x{size[1]}, and this bundle takes {taken}. "
-            "Resize the image, or export with a --size range that includes it."
+            taken = f"{size_text(self.sizes.min)} to {size_text(self.sizes.max)}{self.sizes.rule}"
+        remedy = "Resize the image, or export with a --size range that includes it."
+        if self.sizes and self.sizes.rule:
+            remedy = "Pad or resize the image, as `preprocess` and `predict` do."
+        return InputError(f"The size is {size_text(size)}, and this bundle takes {taken}. {remedy}")
+
+
+def _given_length(length: Length, inputs: Mapping[str, object]) -> int:
+    name, axis = length.axes[0]
+    shape = np.shape(inputs[name])  # type: ignore[arg-type]
+    if len(shape) <= axis:
+        return length.opt  # The check of its whole shape will fail.
+    if not length.min <= shape[axis] <= length.max:
+        raise InputError(
+            f"{name} has the length {shape[axis]}, and this bundle takes {length}. "
+            "Pad or shorten it, or export with other --input-lengths."
         )
+    return shape[axis]
 
 
 def repeat_rows(array: Array, rows: int) -> Array:

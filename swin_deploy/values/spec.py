@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
-Size = tuple[int, int]
+# Rows and columns, or for a video or a volume slices, rows and columns.
+Size = tuple[int, ...]
 Activation = Literal["gelu", "gelu-tanh", "relu", "silu"]
 ResizeMode = Literal["squash", "crop", "fit", "squash-crop", "border", "edges", "thumbnail", "mirror", "reflect"]
+Padding = Literal["reflect", "symmetric", "edge", "mean", "black"]
 CropOffset = Literal["round", "floor"]
 Pooling = Literal["average", "max"]
 ClassTask = Literal["single-label", "multi-label", "regression"]
@@ -71,7 +73,8 @@ class Preprocessing:
     shrunk as PyTorch's `interpolate` does by default.
 
     A bundle with a range of sizes neither squashes nor crops. It scales by the two edges, if they are given, then
-    stretches to whole multiples of `size_divisor`, and scales further only to fit its range.
+    stretches to whole multiples of `size_divisor`, and scales further only to fit its range. If the range has a step,
+    the image is then padded to that. `padding` is how the model's own code pads, and replaces the rule's own way.
     """
 
     resize: ResizeMode = "crop"
@@ -88,6 +91,7 @@ class Preprocessing:
     fill: tuple[float, ...] | None = None
     antialias: bool = True
     turn: bool = False
+    padding: Padding | None = None
 
     @property
     def crops(self) -> bool:

@@ -32,6 +32,7 @@ class Whole:
     constants: the model's arguments that are not tensors, which are fixed in the graph.
     unordered_min_sqnr: the limit of the smoke check that compares the sorted values of what follows a selection.
     kept: the outputs that `--keep` named, if it was given.
+    attentions: how many window attentions were fused by themselves, outside any replaced block.
     """
 
     parts: tuple[FoundPart, ...]
@@ -39,6 +40,7 @@ class Whole:
     constants: dict[str, Any] = field(default_factory=dict)
     unordered_min_sqnr: float = 10.0
     kept: tuple[str, ...] = ()
+    attentions: int = 0
 
     @property
     def summary(self) -> list[str]:
@@ -51,12 +53,19 @@ class Whole:
             f"Replaced {len(replaced)} of {len(blocks)} Swin blocks, which took {_share(replaced)} of eager's time, "
             f"and {len(others)} {kinds}."
         ]
+        if not blocks and not self.attentions:
+            lines = ["No Swin block was found, so the whole model is traced."]
+        if self.attentions:
+            lines.append(
+                f"Fused {self.attentions} window attentions by themselves, in blocks that ours do not reproduce."
+            )
+        fate = "Not replaced whole" if self.attentions else "Left traced"
         for reason in dict.fromkeys(part.reason for part in self.parts if part.reason):
             left = [part for part in self.parts if part.reason == reason]
             names = ", ".join(part.name for part in left[:_MOST_NAMES])
             if len(left) > _MOST_NAMES:
                 names += f" and {len(left) - _MOST_NAMES} more"
-            lines.append(f"Left traced, with {_share(left)} of the time: {names}; {reason}.")
+            lines.append(f"{fate}, with {_share(left)} of the time: {names}; {reason}.")
         return lines
 
 

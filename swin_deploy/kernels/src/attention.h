@@ -83,7 +83,7 @@ void attention(const AttentionProblem& p, Pool& threads) {
 
     const auto attended = [&](size_t row) { return context[places.slots[row]]; };
     for_rows(pool, places.count, [&](Range rows) { quantise_rows(attended, {0, width}, kUnchanged, input, rows); });
-    write_output(pool, input, p.projection, p.norm, p.x.data, p.y, [&](size_t row) { return places.tokens[row]; });
+    write_output(pool, input, p.projection, p.norm, p.residual, p.y, [&](size_t row) { return places.tokens[row]; });
   });
 }
 

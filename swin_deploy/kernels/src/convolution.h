@@ -14,10 +14,55 @@ inline const float* gather_neighbours(const ConvolutionProblem& p, size_t pixel,
   const size_t image = pixel / area, top = pixel % area / p.y.breadth * p.stride, left = pixel % p.y.breadth * p.stride;
   float* next = to;
   for (size_t down = 0; down < p.side; ++down) {
-    for (size_t across = 0; across < p.side; ++across, next += channels) {
-      const size_t row = top + down - p.pad, column = left + across - p.pad;  // These wrap round in the padding.
-      const float* const from = row < p.x.height && column < p.x.breadth ? p.x.at(image, row, column) : nullptr;
-      for_vectors(channels, [&](size_t i, size_t n) { store(next + i, from ? load(from + i, n) : splat(0)); });
+    for (size_t across = 0; across < p.side; ++across) {
+      for (size_t tap = 0; tap < p.depth.side; ++tap, next += channels) {
+        const float* const from = p.depth.pixel(p.x, image, tap, top + down - p.pad, left + across - p.pad);
+        for_vectors(channels, [&](size_t i, size_t n) { store(next + i, from ? load(from + i, n) : splat(0)); });
+      }
+    }
+  }
+  return to;
+}
+
+// The two neighbours of a place along an axis. One outside the map has no share, and an index that is inside.
+struct Between {
+  size_t index[2] = {};
+  float share[2];
+
+  Between(float place, size_t length) {
+    const float below = __builtin_floorf(place), last = static_cast<float>(length - 1);
+    for (size_t side = 0; side < 2; ++side) {
+      const float own = below + static_cast<float>(side);
+      if (own >= 0 && own <= last) index[side] = static_cast<size_t>(own);
+      // The comparisons are false for NaN, which therefore reaches the result.
+      share[side] = own < 0 || own > last ? 0 : side ? place - below : 1 - (place - below);
+    }
+  }
+};
+
+// As `gather_neighbours`, for a deformable convolution: each tap is sampled bilinearly, and weighed.
+inline const float* sample_neighbours(const ConvolutionProblem& p, size_t pixel, float* to) {
+  const Deformation& d = *p.deformation;
+  const size_t members = p.x.channels / d.groups, area = p.y.height * p.y.breadth, image = pixel / area;
+  const auto top = static_cast<float>(pixel % area / p.y.breadth * d.stride_down);
+  const auto left = static_cast<float>(pixel % p.y.breadth * d.stride_across);
+  float* next = to;
+  for (size_t tap = 0; tap < d.taps; ++tap) {
+    for (size_t group = 0; group < d.groups; ++group, next += members) {
+      const size_t own = (pixel * d.groups + group) * d.taps + tap;
+      const Between down(top + d.places[2 * tap] + d.offsets[2 * own], p.x.height);
+      const Between across(left + d.places[2 * tap + 1] + d.offsets[2 * own + 1], p.x.breadth);
+      const float* corners[4];
+      Floats shares[4];
+      SWIN_EACH(c, 4) {
+        corners[c] = p.x.at(image, down.index[c / 2], across.index[c % 2]) + group * members;
+        shares[c] = splat(down.share[c / 2] * across.share[c % 2] * (d.shares ? d.shares[own] : 1));
+      }
+      for_vectors(members, [&](size_t i, size_t n) SWIN_INLINE {
+        Floats sum = load(corners[0] + i, n) * shares[0];
+        SWIN_EACH(c, 3) sum = fma(load(corners[c + 1] + i, n), shares[c + 1], sum);
+        store(next + i, sum);
+      });
     }
   }
   return to;
@@ -27,10 +72,12 @@ template <class Math>
 void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
   const size_t area = p.y.height * p.y.breadth, inputs = p.layer.inputs, outputs = p.y.channels;
   const Norm none{nullptr, nullptr, 0, true};
-  schedule_rows(threads, p.x.images * area, kShortestChunk, kLongestChunk, [&](Range chunk, Pool& pool) {
+  schedule_rows(threads, p.slices() * area, kShortestChunk, kLongestChunk, [&](Range chunk, Pool& pool) {
     const auto input = scratch_quantised<Math>(Slot::kInput, chunk.count, inputs);
     for_rows(pool, chunk.count, [&](Range rows) {
-      const auto neighbours = [&](size_t row, float* spare) { return gather_neighbours(p, chunk.first + row, spare); };
+      const auto neighbours = [&](size_t row, float* spare) {
+        return (p.deformation ? sample_neighbours : gather_neighbours)(p, chunk.first + row, spare);
+      };
       quantise_input(neighbours, inputs, none, input, rows);
     });
     const size_t blocks = ceil_div(outputs, kOutputColumns);

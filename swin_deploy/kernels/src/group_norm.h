@@ -1,4 +1,4 @@
-// GroupNorm of a map with its channels last, with its activation.
+// GroupNorm of a map with its channels last, with its residual and its activation.
 #pragma once
 
 #include "functions.h"
@@ -73,7 +73,8 @@ inline void group_norm(const GroupNormProblem& p, Pool& pool) {
     const Floats slope = splat(p.y.slope);
     for (size_t at = start; at < start + count * channels; at += channels) {
       for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE {
-        const Floats v = fma(load(p.x.data + at + i, n) - load(own[0] + i), load(own[1] + i), load(p.norm.bias + i, n));
+        Floats v = fma(load(p.x.data + at + i, n) - load(own[0] + i), load(own[1] + i), load(p.norm.bias + i, n));
+        if (p.y.residual) v += load(p.y.residual + at + i, n);
         store(p.y.data + at + i, sloped(v, slope), n);
       });
     }

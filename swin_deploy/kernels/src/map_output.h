@@ -11,11 +11,12 @@ class ChannelWriter {
  public:
   ChannelWriter(const MapOutput& y, size_t image, size_t channel)
       : lanes_(least(kLanes, y.channels - channel)),
-        across_(y.channels / y.shuffle),
-        down_(y.breadth * y.channels),
+        across_(y.channels / y.layers / y.shuffle),
+        down_(y.breadth * y.channels / y.layers),
         slope_(splat(y.slope)) {
-    // With a shuffle, a pixel's channels are the rows of its square, one after another.
-    const size_t start = image * y.height * down_ + channel / across_ * y.breadth * across_ + channel % across_;
+    // With a shuffle, a pixel's channels are the rows of its squares, one after another.
+    const size_t row = channel / across_, slice = image * y.layers + row / y.shuffle;
+    const size_t start = slice * y.height * down_ + row % y.shuffle * y.breadth * across_ + channel % across_;
     to_ = y.data + start;
     residual_ = y.residual ? y.residual + start : nullptr;
   }

@@ -2,8 +2,6 @@
 // can trust them.
 #include "operators.h"
 
-#include <vector>
-
 #include "reading.h"
 #include "traced_operators.h"
 
@@ -13,23 +11,6 @@ namespace {
 Stream read_stream(Call& call, FloatInput stream) {
   const auto x = call.input(stream.slot, "x", {kAnyLength, kAnyLength, kAnyLength});
   return {x.data, x.shape[0], x.shape[1], x.shape[2]};
-}
-
-// Every token must appear exactly once, or two tasks would write one row and none another.
-Tensor<int32_t> read_gather(Call& call, IndexInput index, size_t tokens) {
-  const auto gather = call.input<int32_t>(index.slot, "the gather index", {kAnyLength});
-  std::vector<uint8_t> seen(tokens + 1);
-  size_t real = 0;
-  for (size_t slot = 0; slot < gather.shape[0]; ++slot) {
-    const auto token = static_cast<size_t>(gather.data[slot]);
-    if (token > tokens) require(false, "a gather index is out of range");
-    real += token < tokens;
-    seen[token] = 1;
-  }
-  size_t distinct = 0;
-  for (size_t token = 0; token < tokens; ++token) distinct += seen[token];
-  require(real == tokens && distinct == tokens, "the gather index does not hold each token once");
-  return gather;
 }
 
 template <class Inputs>
@@ -55,24 +36,12 @@ void run_attention(Call& call, const Kernels& kernels) {
   constexpr Inputs in{};
   const Layers& layers = layers_for(in.qkv, kernels);
   const Stream x = read_stream(call, in.x);
-  const Norm norm = read_norm(call, in.norm1, x.width);
-  const Linear qkv = read_linear(call, layers, in.qkv, x.width, 3 * x.width);
-  const Linear projection = read_linear(call, layers, in.proj, x.width, x.width);
-  const auto gather = read_gather(call, in.gather, x.tokens);
-  call.input<int32_t>(in.scatter.slot, "the scatter index", {x.tokens});  // Only the standard operators need it.
-  const auto bias = call.input(in.position_bias.slot, "the position bias", {kAnyLength, kAnyLength, kAnyLength});
-  const size_t heads = bias.shape[0], area = bias.shape[1], windows = gather.shape[0] / area;
-  require(bias.shape[2] == area && x.width % heads == 0 && windows * area == gather.shape[0],
-          "the position bias does not fit the windows or the width");
-  const auto masks = call.input(in.masks.slot, "the masks", {kAnyLength, area, area});
-  const int32_t* const kinds = call.input<int32_t>(in.kinds.slot, "the mask kinds", {windows}).data;
-  for (size_t window = 0; window < windows; ++window) {
-    require(static_cast<size_t>(kinds[window]) < masks.shape[0], "a mask kind is out of range");
-  }
-  const float* const logit_scale = call.input(in.logit_scale.slot, "the logit scale", {heads}).data;
-  layers.attention({x, norm, qkv, projection, windows, area, heads, gather.data, bias.data, masks.data, kinds,
-                    logit_scale, call.output(x.images, x.tokens, x.width)},
-                   call);
+  AttentionProblem problem = read_attention<Inputs>(call, layers, x);
+  problem.norm = read_norm(call, in.norm1, x.width);
+  problem.logit_scale = call.input(in.logit_scale.slot, "the logit scale", {problem.heads}).data;
+  problem.residual = x.data;
+  problem.y = call.output(x.images, x.tokens, x.width);
+  layers.attention(problem, call);
 }
 
 template <class Inputs>

@@ -47,7 +47,7 @@ struct PackProblem {
   float* scale;
 };
 
-// V1 normalises a branch's input, and V2 its output.
+// V1 normalises a branch's input, and V2 its output. With no `gain`, an input is left as it is.
 struct Norm {
   const float* gain;
   const float* bias;
@@ -81,6 +81,7 @@ struct AttentionProblem {
   const float* masks;          // [kinds][key][query]; kind 0 is all zeros
   const int32_t* kinds;        // [windows]
   const float* logit_scale;    // [heads], V2 only
+  const float* residual;       // may be null
   float* y;
 };
 
@@ -118,7 +119,7 @@ struct LinearProblem {
   float* y;
 };
 
-// [images][height][breadth][channels]
+// [images][height][breadth][channels]. Each slice of a volume counts as an image.
 struct Map {
   const float* data;
   size_t images, height, breadth, channels;
@@ -134,15 +135,41 @@ struct MapOutput {
   size_t height, breadth, channels;
   const float* residual;  // may be null
   float slope;
-  size_t shuffle;  // above 1, each pixel's channels are spread over a square of this side
+  size_t shuffle;     // above 1, each pixel's channels are spread over a square of this side,
+  size_t layers = 1;  // in each of this many slices
+};
+
+// How a convolution moves through the slices of a volume. An image is a volume of one slice.
+struct Depth {
+  size_t before = 1, after = 1;  // the slices of one input and of one result
+  size_t side = 1, stride = 1, pad = 0;
+
+  // The pixel that a tap reads for a slice of the result. It is null in the padding, where an index wraps round.
+  const float* pixel(const Map& x, size_t slice, size_t tap, size_t row, size_t column) const {
+    const size_t own = slice % after * stride + tap - pad;
+    const bool inside = own < before && row < x.height && column < x.breadth;
+    return inside ? x.at(slice / after * before + own, row, column) : nullptr;
+  }
+};
+
+// Where the taps of a deformable convolution read. Each group of channels has offsets of its own.
+struct Deformation {
+  size_t taps, groups, stride_down, stride_across;
+  const float* places;   // [taps][row, column], from the pixel that the strides lead to
+  const float* offsets;  // [pixels of the result][groups][taps][row, column]
+  const float* shares;   // [pixels of the result][groups][taps]; may be null
 };
 
 struct ConvolutionProblem {
   Map x;
   size_t side, stride, pad;
-  Linear layer;        // inputs in the order [tap][channel]; only the bias and sizes, if there is a `filter`
+  Linear layer;        // inputs in the order [row][column][slice][channel]; only the bias and sizes, with a `filter`
   const void* filter;  // what an algorithm's own `prepare` made of the weights
   MapOutput y;
+  Depth depth{};
+  const Deformation* deformation = nullptr;  // if set, it stands in for the side, the stride and the padding
+
+  size_t slices() const { return x.images / depth.before * depth.after; }
 };
 
 // An algorithm for a 3x3 convolution with a stride and padding of 1, which needs the weights in a form of its own.

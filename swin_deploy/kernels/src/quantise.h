@@ -138,7 +138,7 @@ inline void quantise_input(const Source& source, size_t width, const Norm& norm,
   const Matrix spare = scratch_matrix(Slot::kTask, kLanes, width);
   for (size_t first = rows.first; first < rows.end(); first += kLanes) {
     const RowBlock block(least(kLanes, rows.end() - first), [&](size_t r) { return source(first + r, spare[r]); });
-    if (norm.after) {
+    if (norm.after || !norm.gain) {
       quantise_block(block, {0, width}, kUnchanged, to, first);
     } else {
       quantise_block(block, {0, width}, Normaliser(block, width, norm, is<Math, InFloats>), to, first);

@@ -1,5 +1,7 @@
-// Reading the inputs that several operators have: norms, and linear layers in each arithmetic.
+// Reading the inputs that several operators have: norms, linear layers in each arithmetic, and windows.
 #pragma once
+
+#include <vector>
 
 #include "call.h"
 #include "problem.h"
@@ -59,6 +61,43 @@ inline Linear read_linear(Call& call, const Layers& layers, HalfPanelsInput laye
     layers.pack({stored, weight(lines), scale(lines)}, call);
   });
   return {inputs, outputs, steps, weight(kept), scale(kept), read_bias(call, layer, outputs), nullptr};
+}
+
+// Every token must appear exactly once, or two tasks would write one row and none another.
+inline Tensor<int32_t> read_gather(Call& call, IndexInput index, size_t tokens) {
+  const auto gather = call.input<int32_t>(index.slot, "the gather index", {kAnyLength});
+  std::vector<uint8_t> seen(tokens + 1);
+  size_t real = 0;
+  for (size_t slot = 0; slot < gather.shape[0]; ++slot) {
+    const auto token = static_cast<size_t>(gather.data[slot]);
+    if (token > tokens) require(false, "a gather index is out of range");
+    real += token < tokens;
+    seen[token] = 1;
+  }
+  size_t distinct = 0;
+  for (size_t token = 0; token < tokens; ++token) distinct += seen[token];
+  require(real == tokens && distinct == tokens, "the gather index does not hold each token once");
+  return gather;
+}
+
+// All of an attention but its norm, its logit scale, its residual and its result.
+template <class Inputs>
+AttentionProblem read_attention(Call& call, const Layers& layers, const Stream& x) {
+  constexpr Inputs in{};
+  const Linear qkv = read_linear(call, layers, in.qkv, x.width, 3 * x.width);
+  const Linear projection = read_linear(call, layers, in.proj, x.width, x.width);
+  const auto gather = read_gather(call, in.gather, x.tokens);
+  call.input<int32_t>(in.scatter.slot, "the scatter index", {x.tokens});  // Only the standard operators need it.
+  const auto bias = call.input(in.position_bias.slot, "the position bias", {kAnyLength, kAnyLength, kAnyLength});
+  const size_t heads = bias.shape[0], area = bias.shape[1], windows = gather.shape[0] / area;
+  require(bias.shape[2] == area && x.width % heads == 0 && windows * area == gather.shape[0],
+          "the position bias does not fit the windows or the width");
+  const auto masks = call.input(in.masks.slot, "the masks", {kAnyLength, area, area});
+  const int32_t* const kinds = call.input<int32_t>(in.kinds.slot, "the mask kinds", {windows}).data;
+  for (size_t window = 0; window < windows; ++window) {
+    require(static_cast<size_t>(kinds[window]) < masks.shape[0], "a mask kind is out of range");
+  }
+  return {x, {}, qkv, projection, windows, area, heads, gather.data, bias.data, masks.data, kinds, {}, {}, {}};
 }
 
 constexpr size_t kLargestSize = size_t{1} << 24;

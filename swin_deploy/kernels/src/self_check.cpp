@@ -30,7 +30,7 @@ constexpr Arithmetic kArithmetics[] = {
 };
 
 using Result = std::vector<float>;
-using Results = std::array<Result, 15>;
+using Results = std::array<Result, 16>;
 
 // One set of kernels in one arithmetic, with inputs and weights that are the same for every set.
 class Trial {
@@ -47,6 +47,7 @@ class Trial {
             feed_forward(),
             enlarged_convolution(),
             convolution(false),
+            deformable_convolution(),
             convolution(layers_.fast.run != nullptr),
             layers_.product ? product() : Result(),
             floats ? embed() : Result(),
@@ -68,8 +69,9 @@ class Trial {
     std::fill_n(masks + kArea * kArea, kArea, -100.0f);
     const float logit_scale = 2;
     Result y(kTokens * kWidth);
-    layers_.attention({stream(), norm(kWidth, norm_after), linear(kWidth, 3 * kWidth), linear(kWidth, kWidth), kWindows,
-                       kArea, 1, gather.data(), noise(kArea * kArea), masks, kinds, &logit_scale, y.data()},
+    const Stream x = stream();
+    layers_.attention({x, norm(kWidth, norm_after), linear(kWidth, 3 * kWidth), linear(kWidth, kWidth), kWindows,
+                       kArea, 1, gather.data(), noise(kArea * kArea), masks, kinds, &logit_scale, x.data, y.data()},
                       serial_pool());
     return y;
   }
@@ -114,6 +116,16 @@ class Trial {
       problem.filter = filter;
     }
     (fast ? layers_.fast.run : layers_.convolution)(problem, serial_pool());
+    return y;
+  }
+
+  Result deformable_convolution() {
+    constexpr size_t kTaps = 2, kSamples = kMapSide * kMapSide * kTaps;
+    const Deformation deformation{kTaps, 1, 1, 1, noise(2 * kTaps), noise(2 * kSamples), noise(kSamples)};
+    Result y;
+    layers_.convolution(
+        {map(kMapWidth), 1, 1, 0, linear(kTaps * kMapWidth, kMapWidth), nullptr, output(y, kMapSide), {}, &deformation},
+        serial_pool());
     return y;
   }
 

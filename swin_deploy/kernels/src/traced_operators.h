@@ -30,11 +30,10 @@ inline Map read_map(Call& call, FloatInput map) {
   return {x.data, x.shape[0], x.shape[1], x.shape[2], x.shape[3]};
 }
 
-// `shape` is [images, height, breadth, channels], before any shuffle.
-inline MapOutput map_output(Call& call, FloatInput residual, const Lengths& shape, size_t shuffle = 1) {
-  const Lengths shuffled{shape[0], shape[1] * shuffle, shape[2] * shuffle, shape[3] / (shuffle * shuffle)};
-  const float* const added = read_residual(call, residual, shuffled);
-  return {call.output(shuffled), shape[1], shape[2], shape[3], added, call.node.slope, shuffle};
+// `shape` is [images, height, breadth, channels].
+inline MapOutput map_output(Call& call, FloatInput residual, const Lengths& shape) {
+  const float* const added = read_residual(call, residual, shape);
+  return {call.output(shape), shape[1], shape[2], shape[3], added, call.node.slope, 1};
 }
 
 inline size_t read_side(int32_t side) {
@@ -81,45 +80,109 @@ void run_feed_forward(Call& call, const Kernels& kernels) {
   run_layers<Inputs>(call, kernels, in.fc1, &in.fc2);
 }
 
+// A run of tokens as long as the scatter index counts as one image, whatever the shape of x.
+template <class Inputs>
+void run_window_attention(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.qkv, kernels);
+  Lengths shape;
+  const float* const x = call.input_of_any_rank(in.x.slot, shape);
+  const size_t rows = product_of(shape.begin(), shape.end() - 1);
+  const size_t tokens = call.input<int32_t>(in.scatter.slot, "the scatter index", {kAnyLength}).shape[0];
+  require(rows % tokens == 0, "x does not fit the windows");
+  require(call.node.version == 1, "the version attribute must be 1");
+  AttentionProblem problem = read_attention<Inputs>(call, layers, {x, rows / tokens, tokens, shape.back()});
+  if (call.setting("norm", 0, 1)) problem.norm = read_norm(call, in.norm, shape.back());
+  problem.residual = read_residual(call, in.residual, shape);
+  problem.y = call.output(shape);
+  layers.attention(problem, call);
+}
+
 // The algorithm for a 3x3 convolution, or null if gathering is faster. It depends on the map, never on the batch.
-inline const FastConvolution* fast_algorithm(const Map& x, const Stored& stored, const Layers& own,
+inline const FastConvolution* fast_algorithm(const Map& x, const Depth& depth, const Stored& stored, const Layers& own,
                                              const Kernels& kernels) {
   // Winograd's filter is four times as large, which a map of few tiles spends more time fetching than it saves.
   constexpr size_t kFewestPixels = 400, kFewestChannels = 16;
   // With more channels, a sum of bytes over all nine taps could overflow.
   constexpr size_t kMostByteChannels = 7000;
-  if (x.channels < kFewestChannels) return nullptr;
-  if (stored.bytes && own.fast.run) return x.channels <= kMostByteChannels ? &own.fast : nullptr;
-  if (x.height * x.breadth < kFewestPixels) return nullptr;
+  if (depth.side * x.channels < kFewestChannels) return nullptr;
+  const bool is_flat = depth.side == 1 && depth.stride == 1 && depth.pad == 0;
+  if (stored.bytes && own.fast.run && is_flat) return x.channels <= kMostByteChannels ? &own.fast : nullptr;
+  if (depth.after * x.height * x.breadth < kFewestPixels) return nullptr;
   return stored.bytes ? &kernels.get(&Kernels::pairs).fast : &own.fast;
 }
 
+constexpr size_t kLongestFilter = 64;
+
+inline size_t convolved_length(size_t before, size_t side, size_t stride, size_t pad) {
+  require(before + 2 * pad >= side, "the map is smaller than the filter");
+  return (before + 2 * pad - side) / stride + 1;
+}
+
+inline Depth read_depth(const Call& call, size_t slices) {
+  const size_t side = call.setting("depth_side", 1, kLongestFilter), pad = call.setting("depth_pad", 0, kLongestFilter);
+  const size_t stride = call.setting("depth_stride", 1, kLongestFilter);
+  return {slices, convolved_length(slices, side, stride, pad), side, stride, pad};
+}
+
+// x is [images, rows, columns, channels], or [images, slices, rows, columns, channels].
 template <class Inputs>
 void run_convolution(Call& call, const Kernels& kernels) {
   constexpr Inputs in{};
-  constexpr size_t kLongest = 64;
   const Layers& layers = layers_for(in.layer, kernels);
-  const Map x = read_map(call, in.x);
-  const size_t side = call.setting("side", 1, kLongest), stride = call.setting("stride", 1, kLongest);
-  const size_t pad = call.setting("pad", 0, kLongest), shuffle = call.setting("shuffle", 1, kLongest);
-  const size_t outputs = call.setting("outputs", 1, kLargestSize), inputs = side * side * x.channels;
-  require(least(x.height, x.breadth) + 2 * pad >= side, "the map is smaller than the filter");
-  require(shuffle == 1 || (outputs % (shuffle * shuffle) == 0 && outputs / shuffle % kPanel == 0),
+  Lengths shape;
+  const float* const data = call.input_of_any_rank(in.x.slot, shape);
+  require(shape.size() == 4 || shape.size() == 5, "x has the wrong shape");
+  const bool is_volume = shape.size() == 5;
+  const Depth depth = is_volume ? read_depth(call, shape[1]) : Depth{};
+  const Map x{data, shape[0] * depth.before, shape.end()[-3], shape.end()[-2], shape.back()};
+  const size_t side = call.setting("side", 1, kLongestFilter), stride = call.setting("stride", 1, kLongestFilter);
+  const size_t pad = call.setting("pad", 0, kLongestFilter), shuffle = call.setting("shuffle", 1, kLongestFilter);
+  const size_t outputs = call.setting("outputs", 1, kLargestSize), channels = depth.side * x.channels;
+  const size_t slices = is_volume ? shuffle : 1, spread = slices * shuffle * shuffle;
+  require(shuffle == 1 || (outputs % spread == 0 && outputs / spread * shuffle % kPanel == 0),
           "the outputs do not fit the shuffle");
-  const Stored stored = read_stored(call, in.layer, inputs, outputs);
-  const auto length = [&](size_t before) { return (before + 2 * pad - side) / stride + 1; };
-  const MapOutput y = map_output(call, in.residual, {x.images, length(x.height), length(x.breadth), outputs}, shuffle);
+  const Stored stored = read_stored(call, in.layer, side * side * channels, outputs);
+
+  const size_t height = convolved_length(x.height, side, stride, pad);
+  const size_t breadth = convolved_length(x.breadth, side, stride, pad);
+  Lengths result{shape[0], height * shuffle, breadth * shuffle, outputs / spread};
+  if (is_volume) result.insert(result.begin() + 1, depth.after * slices);
+  const float* const residual = read_residual(call, in.residual, result);
+  const MapOutput y{call.output(result), height, breadth, outputs, residual, call.node.slope, shuffle, slices};
 
   const FastConvolution* const fast =
-      side == 3 && stride == 1 && pad == 1 ? fast_algorithm(x, stored, layers, kernels) : nullptr;
+      side == 3 && stride == 1 && pad == 1 ? fast_algorithm(x, depth, stored, layers, kernels) : nullptr;
   if (!fast) {
-    return layers.convolution({x, side, stride, pad, read_linear(call, layers, in.layer, inputs, outputs), nullptr, y},
-                              call);
+    const Linear layer = read_linear(call, layers, in.layer, stored.inputs, outputs);
+    return layers.convolution({x, side, stride, pad, layer, nullptr, y, depth}, call);
   }
-  const Linear layer{inputs, outputs, 0, nullptr, stored.scale, read_bias(call, in.layer, outputs), nullptr};
-  const void* const filter = call.packed({in.layer.weight, x.channels}, fast->filter_bytes(x.channels, outputs),
+  const Linear layer{stored.inputs, outputs, 0, nullptr, stored.scale, read_bias(call, in.layer, outputs), nullptr};
+  const void* const filter = call.packed({in.layer.weight, channels}, fast->filter_bytes(channels, outputs),
                                          [&](CacheLine* lines) { fast->prepare(stored, lines, call); });
-  fast->run({x, side, stride, pad, layer, filter, y}, call);
+  fast->run({x, side, stride, pad, layer, filter, y, depth}, call);
+}
+
+template <class Inputs>
+void run_deformable_convolution(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.layer, kernels);
+  const Map x = read_map(call, in.x);
+  const auto places = call.input(in.taps.slot, "the taps", {kAnyLength, 2});
+  const auto offsets = call.input(in.offsets.slot, "the offsets", {x.images, kAnyLength, kAnyLength, kAnyLength});
+  const size_t taps = places.shape[0], height = offsets.shape[1], breadth = offsets.shape[2];
+  const size_t groups = offsets.shape[3] / (2 * taps), outputs = call.setting("outputs", 1, kLargestSize);
+  require(groups * 2 * taps == offsets.shape[3] && x.channels % groups == 0, "the offsets do not fit the filter");
+  // The kernel compares a place with a side in floats.
+  require(most(x.height, x.breadth) <= kLargestSize, "the map is too large");
+  const float* const shares = call.setting("weighs", 0, 1)
+                                  ? call.input(in.shares.slot, "the shares", {x.images, height, breadth, groups * taps}).data
+                                  : nullptr;
+  const size_t down = call.setting("stride_down", 1, kLargestSize), across = call.setting("stride_across", 1, kLargestSize);
+  const Deformation deformation{taps, groups, down, across, places.data, offsets.data, shares};
+  const Linear layer = read_linear(call, layers, in.layer, taps * x.channels, outputs);
+  const MapOutput y = map_output(call, in.residual, {x.images, height, breadth, outputs});
+  layers.convolution({x, 1, 1, 0, layer, nullptr, y, {}, &deformation}, call);
 }
 
 template <class Inputs>
@@ -172,12 +235,15 @@ void run_resize_planes(Call& call, const Kernels& kernels) {
 template <class Inputs>
 void run_group_norm(Call& call, const Kernels& kernels) {
   constexpr Inputs in{};
-  const Map x = read_map(call, in.x);
+  Lengths shape;
+  const float* const data = call.input_of_any_rank(in.x.slot, shape);
+  require(shape.size() >= 3, "x has the wrong shape");
+  const Map x{data, shape[0], 1, product_of(shape.begin() + 1, shape.end() - 1), shape.back()};
   const size_t groups = call.setting("groups", 1, x.channels);
   require(x.channels % groups == 0, "the groups do not divide the channels");
   const Norm norm = read_norm(call, in.norm, x.channels);
-  float* const data = call.output({x.images, x.height, x.breadth, x.channels});
-  const MapOutput y{data, x.height, x.breadth, x.channels, nullptr, call.node.slope, 1};
+  const float* const residual = read_residual(call, in.residual, shape);
+  const MapOutput y{call.output(shape), x.height, x.breadth, x.channels, residual, call.node.slope, 1};
   kernels.get(&Kernels::floats).others.group_norm({x, groups, norm, y}, call);
 }
 

@@ -104,15 +104,17 @@ struct Corner {
   }
 };
 
-// Writes the 36 rows of one tile, for some channels.
-inline void transform_tile(const Map& x, Corner corner, Range channels, Matrix to) {
+// Writes the 36 rows of one tile, for some channels of one slice. With `may_overrun` it writes whole vectors.
+inline void transform_slice(const ConvolutionProblem& p, Corner corner, size_t tap, Range channels, Matrix to,
+                            bool may_overrun) {
   alignas(64) static constexpr float kPadding[kGroup] = {};
+  const float* const slice = p.depth.pixel(p.x, corner.image, tap, 0, 0);
   const float* pixels[kReach][kReach];
   for (size_t down = 0; down < kReach; ++down) {
     for (size_t across = 0; across < kReach; ++across) {
       const size_t row = corner.row + down - 1, column = corner.column + across - 1;  // These wrap round at the edge.
-      const bool inside = row < x.height && column < x.breadth;
-      pixels[down][across] = inside ? x.at(corner.image, row, column) + channels.first : kPadding;
+      const bool inside = slice && row < p.x.height && column < p.x.breadth;
+      pixels[down][across] = inside ? slice + (row * p.x.breadth + column) * p.x.channels + channels.first : kPadding;
     }
   }
   for_vectors(channels.count, [&](size_t i, size_t n) SWIN_INLINE {
@@ -124,22 +126,34 @@ inline void transform_tile(const Map& x, Corner corner, Range channels, Matrix t
     }
     for (size_t down = 0; down < kReach; ++down) {
       transform_inputs(half_done[down], v);
-      SWIN_EACH(across, kReach) store(to[down * kReach + across] + i, v[across]);
+      SWIN_EACH(across, kReach) store(to[down * kReach + across] + i, v[across], may_overrun ? kLanes : n);
     }
   });
 }
 
+// In a volume, the channels of the slices that the filter spans follow each other, as if they were those of one map.
+inline void transform_tile(const ConvolutionProblem& p, Corner corner, Range channels, Matrix to) {
+  for (size_t done = 0; done < channels.count;) {
+    const size_t tap = (channels.first + done) / p.x.channels, first = (channels.first + done) % p.x.channels;
+    const Range own{first, least(p.x.channels - first, channels.count - done)};
+    transform_slice(p, corner, tap, own, to.from(0, done), done % kLanes == 0);
+    done += own.count;
+  }
+}
+
 // `input` has `pitch` rows for each place, and this tile's is number `index` among them.
 template <class Math>
-inline void quantise_tile(const Map& x, Corner corner, const QuantisedRows<Math>& input, size_t pitch, size_t index) {
-  for (size_t group = 0; group * kGroup < x.channels; ++group) {
-    const Range channels = piece(group, kGroup, x.channels);
+inline void quantise_tile(const ConvolutionProblem& p, Corner corner, const QuantisedRows<Math>& input, size_t pitch,
+                          size_t index) {
+  const size_t width = p.depth.side * p.x.channels;
+  for (size_t group = 0; group * kGroup < width; ++group) {
+    const Range channels = piece(group, kGroup, width);
     if constexpr (is<Math, InFloats>) {
       const Matrix rows{reinterpret_cast<float*>(input.at(index, group)), pitch * input.stride / sizeof(float)};
-      transform_tile(x, corner, channels, rows);
+      transform_tile(p, corner, channels, rows);
     } else {
       const Matrix staged = scratch_matrix(Slot::kTask, kPlaces, channels.count);
-      transform_tile(x, corner, channels, staged);
+      transform_tile(p, corner, channels, staged);
       float scales[kPlaces];
       const QuantisedRows<Math> own{input.at(index, group), scales, nullptr, pitch * input.stride, kPlaces};
       quantise_rows([&](size_t place) { return staged[place]; }, {0, channels.count}, kUnchanged, own, {0, kPlaces});
@@ -175,15 +189,15 @@ inline void write_tile(const ConvolutionProblem& p, Corner corner, Range columns
 template <class Math>
 void winograd(const ConvolutionProblem& p, Pool& threads) {
   constexpr size_t kCachedFilterBytes = size_t{1} << 19, kColumns = kOutputColumns;
-  const WinogradFilter<Math> layout{p.x.channels, p.y.channels};
-  const size_t tiles = p.x.images * ceil_div(p.x.height, kTileSide) * ceil_div(p.x.breadth, kTileSide);
+  const WinogradFilter<Math> layout{p.depth.side * p.x.channels, p.y.channels};
+  const size_t tiles = p.slices() * ceil_div(p.x.height, kTileSide) * ceil_div(p.x.breadth, kTileSide);
   // A filter that does not stay in the cache is fetched again for every block of tiles, so those are then larger.
   const size_t block = round_up(kPlaces * layout.place_bytes > kCachedFilterBytes ? 56 : 28, kRowGrain);
   schedule_rows(threads, tiles, block / 2, block, [&](Range chunk, Pool& pool) {
     const size_t pitch = chunk.count | 1;  // An odd number keeps a tile's 36 rows in different cache sets.
-    const auto input = scratch_quantised<Math>(Slot::kInput, kPlaces * pitch, p.x.channels);
+    const auto input = scratch_quantised<Math>(Slot::kInput, kPlaces * pitch, layout.channels);
     for_blocks(pool, chunk.count, 1, chunk.count, 1, [&](Range some, size_t) {
-      for (size_t i = some.first; i < some.end(); ++i) quantise_tile(p.x, {p.x, chunk.first + i}, input, pitch, i);
+      for (size_t i = some.first; i < some.end(); ++i) quantise_tile(p, {p.x, chunk.first + i}, input, pitch, i);
     });
     for_blocks(pool, chunk.count, block, block, ceil_div(p.y.channels, kColumns), [&](Range some, size_t index) {
       const Range columns = piece(index, kColumns, p.y.channels);

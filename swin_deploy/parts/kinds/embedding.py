@@ -24,6 +24,8 @@ from swin_deploy.static.geometry import patch_grid
 from swin_deploy.values.rules import PatchRule
 from swin_deploy.values.spec import Size
 
+_IMAGE_CHANNELS = 4
+
 
 @dataclass(frozen=True, eq=False)
 class PatchEmbedding(Part):
@@ -72,7 +74,7 @@ class PatchEmbedding(Part):
         return cls(name, weights, (0, 0), rule="drop", eps=norm.eps)
 
     def candidates(self, record: Record) -> Iterable[Self]:
-        if not record.is_first_part:  # The kernel is tuned for an image's few channels.
+        if not record.is_first_part and self.widths[0] > _IMAGE_CHANNELS:  # The kernel is tuned for few channels.
             raise Mismatch("it is not the first part")
         return self, replace(self, rule="pad")
 

@@ -1,0 +1,84 @@
+"""Videos and volumes, as NumPy arrays or .npy files. Their own libraries read every other format."""
+
+from __future__ import annotations
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from swin_deploy.errors import InputError, first_line
+from swin_deploy.images.decode import Source
+from swin_deploy.images.preprocess import padded, size_of
+from swin_deploy.images.tiles import Tile
+from swin_deploy.values.sizes import size_text
+from swin_deploy.values.spec import Array, Preprocessing, Size
+
+
+def read_volume(source: Source, name: object, channels: int, settings: Preprocessing) -> Array:
+    """[slices, rows, columns, channels] in the type that it has. A file stays on the disk until a part is cut out."""
+    try:
+        volume = _with_channels_last(_array(source), channels)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"Cannot read the volume {name} ({first_line(error)}). Replace or remove it.") from error
+    if volume.dtype.kind not in "uif":
+        raise InputError(f"{name} holds {volume.dtype}. Save it as float32.")
+    if volume.dtype.kind != "f" and volume.dtype not in (np.uint8, np.uint16) and not settings.full_scale:
+        raise InputError(
+            f"{name} holds {volume.dtype}, which does not say what value means 1. Save it as float32, scaled as in "
+            "training, or give --full-scale."
+        )
+    return volume
+
+
+def whole_volume(volume: Array, name: object, size: Size, settings: Preprocessing) -> Array:
+    """The voxels of a volume that has the input's size, on a scale of 0 to 255."""
+    if size_of(volume) != size:
+        raise InputError(
+            f"{name} is {size_text(size_of(volume))}, and this bundle takes {size_text(size)}. Resample it first. "
+            "Only a segmenter's results can be made in tiles."
+        )
+    return _on_scale_of_255(volume, settings)
+
+
+def cut_volume(volume: Array, tile: Tile, settings: Preprocessing) -> Array:
+    """A tile's voxels, on a scale of 0 to 255."""
+    part = volume[tuple(slice(span.start, span.stop) for span in tile.spans)]
+    return padded(_on_scale_of_255(part, settings), tile.placement.canvas, settings)
+
+
+def central_part(volume: Array, size: Size, settings: Preprocessing) -> Array:
+    """As `cut_volume`, for the middle of a volume."""
+    starts = (max((length - side) // 2, 0) for length, side in zip(size_of(volume), size, strict=True))
+    part = volume[tuple(slice(start, start + side) for start, side in zip(starts, size, strict=True))]
+    return padded(_on_scale_of_255(part, settings), size, settings)
+
+
+def _array(source: Source) -> Array:
+    if isinstance(source, np.ndarray):
+        return source
+    if isinstance(source, Path) and source.suffix.lower() == ".npy":
+        return np.lib.format.open_memmap(source, mode="r")
+    if isinstance(source, bytes) and source.startswith(np.lib.format.MAGIC_PREFIX):
+        return np.load(io.BytesIO(source))
+    raise ValueError("this bundle takes volumes or videos, as .npy files")
+
+
+def _with_channels_last(array: Array, channels: int) -> Array:
+    if not array.size or array.ndim not in (3, 4):
+        raise ValueError(f"its shape {array.shape} is not that of one volume")
+    if array.ndim == 3 and channels == 1:
+        return array[..., None]
+    if array.ndim == 3 or channels not in (len(array), array.shape[-1]):
+        raise ValueError(f"its shape {array.shape} has no first or last axis for the model's {channels} channels")
+    if len(array) == array.shape[-1]:
+        raise ValueError(f"either end of its shape {array.shape} could be the channels; pass it to `run`")
+    return array if array.shape[-1] == channels else np.moveaxis(array, 0, -1)
+
+
+def _on_scale_of_255(voxels: Array, settings: Preprocessing) -> Array:
+    """Floats may have any range, as scans are often standardised."""
+    if voxels.dtype == np.uint8:
+        return np.asarray(voxels)
+    white = settings.full_scale or (1 if voxels.dtype.kind == "f" else 65535)
+    return np.asarray(voxels, np.float32) * np.float32(255 / white)
