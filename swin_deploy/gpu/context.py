@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -33,6 +34,7 @@ class Context:
         self._config: Any = None
         self._kernels: _KernelCache | None = None
         self._context: Any = None
+        self._allocator: Any = None
 
     def load(self, plan: bytes, rtx: bool, cuda_graphs: bool) -> None:
         """`cuda_graphs` is for RTX, which captures them itself, and again whenever it has compiled better kernels."""
@@ -69,15 +71,29 @@ class Context:
     def set_shape(self, name: str, shape: Shape) -> None:
         self._check(self._context.set_input_shape(name, shape), f"set the shape of {name}")
 
-    def shape(self, name: str) -> Shape:
-        """An output's shape, once every input has its own."""
+    def shape(self, name: str) -> Shape | None:
+        """An output's shape, once every input has its own. None means that it depends on the inputs' values."""
         shape = tuple(self._context.get_tensor_shape(name))
-        if -1 in shape:
-            raise UnavailableError(
-                f"The shape of {name} depends on the image's content, and the TensorRT runner needs it in advance. "
-                "Use --provider cuda or cpu, or make the model return a fixed number of items."
-            )
-        return shape
+        return None if -1 in shape else shape
+
+    def allocate_while_running(
+        self, names: list[str], reserve: Callable[[str, int], int], report: Callable[[str, Shape], None]
+    ) -> None:
+        """For outputs whose shape depends on the inputs' values. TensorRT makes both calls before `enqueue` returns.
+
+        `reserve` gets an output's name and a number of bytes, and returns an address. `report` gets its shape.
+        """
+
+        class Allocator(self._trt.IOutputAllocator):  # type: ignore[name-defined, misc]
+            def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
+                return reserve(name, size)  # CUDA's own alignment is enough.
+
+            def notify_shape(self, name: str, shape: Any) -> None:
+                report(name, tuple(shape))
+
+        self._allocator = Allocator()
+        for name in names:
+            self._check(self._context.set_output_allocator(name, self._allocator), f"set the allocator of {name}")
 
     def enqueue(self) -> None:
         self._check(self._context.execute_async_v3(self._device.stream), "run the plan")
@@ -92,6 +108,7 @@ class Context:
         if self._kernels and self._context:
             self._kernels.save()
         self._context = None
+        self._allocator = None
         self._config = None
         self._kernels = None
         self._engine = None

@@ -41,7 +41,7 @@ class TensorRTRunner(Runner):
         spare_in_forks(self)
         self._lock = threading.Lock()
         self._buffers: dict[str, Buffer] = {}
-        self._input_shape: Shape = ()
+        self._input_shapes: dict[str, Shape] = {}
         self._output_shapes: dict[str, Shape] = {}
         self._repeats = 0
         self._replay: Callable[[], None] | None = None
@@ -73,14 +73,21 @@ class TensorRTRunner(Runner):
         signature = self.manifest.signature
         self._on_host = set(filter(self._context.on_host, (*signature.inputs, *signature.outputs)))
         largest = (signature.batch.max, *signature.at(signature.largest_size).input_shape)
-        for name, shape in signature.input_shapes(largest).items():
+        shapes = signature.input_shapes(largest, [length.max for length in signature.lengths])
+        for name, shape in shapes.items():
             self._reserve(name, shape)
         # The plan was built for these values of the inputs that set a size, and reads them to find its outputs' shapes.
         examples = signature.repeated(self.examples, signature.batch.opt)
         self._size_inputs = {name: example for name, example in examples.items() if name in self._on_host}
         for name, example in self._size_inputs.items():
             self._buffers[name].host[:] = example.ravel()
-        self._set_shape(largest)
+        self._set_shapes(shapes)
+        if ragged := [name for name in signature.outputs if name not in self._output_shapes]:
+            self._captures = False  # Such an engine waits for the GPU while it is launched.
+            runner = weakref.proxy(self)  # The context must not keep the runner alive.
+            self._context.allocate_while_running(
+                ragged, lambda name, size: runner._reserve_bytes(name, size), self._output_shapes.__setitem__
+            )
 
     @property
     def replays_graph(self) -> bool:
@@ -125,7 +132,7 @@ class TensorRTRunner(Runner):
             raise InputError("The runner is closed. Call swin_deploy.load again.")
         self._check_size_inputs(inputs)
         device = self._device
-        launch = self._launcher(inputs[INPUT_NAME].shape)
+        launch = self._launcher({name: array.shape for name, array in inputs.items()})
         uploads = {name: array for name, array in inputs.items() if name not in self._on_host}
         for name, array in uploads.items():
             self._buffers[name].host[: array.size] = array.ravel()
@@ -137,16 +144,19 @@ class TensorRTRunner(Runner):
             launch()
             mark(2)
             for name, shape in self._output_shapes.items():
-                if name not in self._on_host:
+                if name not in self._on_host and math.prod(shape):
                     device.download(self._buffers[name], math.prod(shape))
             mark(3)
         finally:  # After a failure too, no copy may still be using a buffer.
             device.synchronize()
-        signature = self.manifest.signature
-        return {
-            name: self._buffers[name].host[: math.prod(shape)].reshape(shape).astype(signature.port(name).dtype)
-            for name, shape in self._output_shapes.items()
-        }
+        return {name: self._output(name) for name in self.manifest.signature.outputs}
+
+    def _output(self, name: str) -> Array:
+        shape = self._output_shapes[name]
+        dtype = self.manifest.signature.port(name).dtype
+        if not math.prod(shape):  # TensorRT may have asked for no memory.
+            return np.empty(shape, dtype)
+        return self._buffers[name].host[: math.prod(shape)].reshape(shape).astype(dtype)
 
     def _check_size_inputs(self, inputs: Arrays) -> None:
         for name, example in self._size_inputs.items():
@@ -156,31 +166,39 @@ class TensorRTRunner(Runner):
                     "Export with that value in the example inputs, or use --provider cuda or cpu."
                 )
 
-    def _launcher(self, shape: Shape) -> Callable[[], None]:
+    def _launcher(self, shapes: dict[str, Shape]) -> Callable[[], None]:
         """The call that launches the engine. From the second run of a shape on, it replays a CUDA graph.
 
         A CUDA graph is valid for one shape only, and TensorRT must run that shape once before it is captured.
         """
-        if shape != self._input_shape:
-            self._set_shape(shape)
+        if shapes != self._input_shapes:
+            self._set_shapes(shapes)
         self._repeats += 1
         if self._captures and self._repeats == 2:
             self._replay = self._graph.enter_context(self._device.graph(self._context.enqueue))
         return self._replay or self._context.enqueue
 
-    def _set_shape(self, shape: Shape) -> None:
-        """Prepare for images of this shape."""
+    def _set_shapes(self, shapes: dict[str, Shape]) -> None:
+        """Prepare for inputs of these shapes."""
         self._graph.close()
         self._replay = None
         self._repeats = 0
-        self._input_shape = ()  # If what follows fails, the next call must do it again.
-        signature = self.manifest.signature
-        for name, input_shape in signature.input_shapes(shape).items():
-            self._context.set_shape(name, input_shape)
-        self._output_shapes = {name: self._context.shape(name) for name in signature.outputs}
-        for name, output_shape in self._output_shapes.items():
-            self._reserve(name, output_shape)
-        self._input_shape = shape
+        self._input_shapes = {}  # If what follows fails, the next call must do it again.
+        for name, shape in shapes.items():
+            self._context.set_shape(name, shape)
+        for name in self.manifest.signature.outputs:
+            if (known := self._context.shape(name)) is not None:
+                self._output_shapes[name] = known
+                self._reserve(name, known)
+        self._input_shapes = shapes
+
+    def _reserve_bytes(self, name: str, size: int) -> int:
+        """For an output whose length varies. Buffers last until the runner closes, so each is a power of two."""
+        dtype = self._context.dtype(name)
+        count = 1 << (size // np.dtype(dtype).itemsize).bit_length()
+        if name not in self._buffers or self._buffers[name].host.size < count:
+            self._buffers[name] = self._device.allocate((count,), dtype)
+        return self._buffers[name].address
 
     def _reserve(self, name: str, shape: Shape) -> None:
         """Give a tensor a buffer that holds this shape. Buffers are flat, so that a smaller shape fills their start."""

@@ -89,6 +89,29 @@ def test_types_come_from_the_engine_and_sizes_stay_on_the_host(gpu, tmp_path):
             runner.run(x, count=2, gain=1.0)
 
 
+class Searching(Tiny):
+    """It takes a prompt of any length, and returns the places that score above the prompt's mean."""
+
+    def forward(self, image, prompt):
+        scores = self.head(self.features(image)).flatten()
+        return {"found": scores[scores > prompt.mean()], "echo": prompt * scores[0]}
+
+
+def test_inputs_and_results_of_any_length(gpu, tmp_path):
+    options = {"example_inputs": {"prompt": np.zeros((1, 4), np.float32)}, "input_lengths": "prompt=2:9"}
+    bundle = export(Searching(), tmp_path, backend="tensorrt", batch="1:1:3", **options)
+    x = noise((32, 32), 2)
+    with swin_deploy.load(bundle) as runner:
+        for length, level in [(4, 0.5), (9, 100), (2, -100), (2, -100), (2, 0.1), (7, 0.1)]:
+            prompt = np.full((2, length), level, np.float32)
+            outputs = runner.run(x, prompt=prompt)
+            for row in range(2):
+                with torch.no_grad():
+                    expected = Searching()(torch.from_numpy(x[row : row + 1]), torch.from_numpy(prompt[:1]))
+                np.testing.assert_allclose(outputs["found"][row], expected["found"], atol=1e-3)
+                np.testing.assert_allclose(outputs["echo"][row], expected["echo"][0], rtol=1e-3)
+
+
 def test_predict_verify_and_bench(gpu, engines, photos, cli, in_child_processes):
     bundle = engines().path
     ours, graph = (json.loads(cli("predict", bundle, photos, "--json", *f).stdout) for f in ([], ["--provider", "cpu"]))

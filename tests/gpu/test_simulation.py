@@ -72,7 +72,7 @@ def graph_with_old_addresses(patch, runner):
 
 
 def capture_before_any_run(patch, runner):
-    runner._set_shape((2, 3, 32, 32))
+    runner._set_shapes({"pixel_values": (2, 3, 32, 32)})
     runner._repeats = 1
 
 

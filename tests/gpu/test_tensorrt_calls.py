@@ -120,7 +120,6 @@ def test_regular_tensorrt_builds_and_runs_only_for_the_gpu_at_hand(simulated, en
     [
         ("cudaMalloc", "out of memory. Check the GPU's free memory"),
         ("create_execution_context", "could not create an execution context: .*planted"),
-        ("get_tensor_shape", "logits depends on the image's content"),
     ],
 )
 @pytest.mark.parametrize("library", ["cuda-bindings", "pycuda"])

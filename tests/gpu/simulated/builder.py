@@ -7,6 +7,7 @@ does not, so it borrows RTX's parser and compiles nothing.
 import pickle
 from dataclasses import dataclass
 
+import onnx
 import tensorrt_rtx as real
 
 
@@ -30,6 +31,15 @@ class Plan:
     tensors: dict[str, Tensor]
     layers: list[str]
     detailed: bool
+
+    @property
+    def ragged(self):
+        """The outputs with a free length that follow an operator whose result's shape depends on values."""
+        following = set()
+        for node in onnx.load_from_string(self.graph).graph.node:
+            if node.op_type in ("NonZero", "NonMaxSuppression") or following.intersection(node.input):
+                following.update(node.output)
+        return {name for name, tensor in self.tensors.items() if name in following and -1 in tensor.shape}
 
 
 class Wrapper:

@@ -121,6 +121,8 @@ class IExecutionContext:
         self._addresses = {}
         self._last_launched = None
         self._probed = {}
+        self._ragged = engine._plan.ragged
+        self._allocators = {}
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -143,7 +145,12 @@ class IExecutionContext:
         return name in self._tensors
 
     def get_tensor_shape(self, name):
-        return real.Dims((-1,) if "get_tensor_shape" in self._gpu.refused else self._probe()[name].shape)
+        return real.Dims(self._tensors[name].shape if name in self._ragged else self._probe()[name].shape)
+
+    def set_output_allocator(self, name, output_allocator):
+        self._gpu.require(isinstance(output_allocator, real.IOutputAllocator), "the allocator is of another class")
+        self._allocators[name] = weakref.ref(output_allocator)  # The caller must keep it alive.
+        return not self._refuses("set_output_allocator")
 
     def is_stream_capturable(self, stream):
         return "cudaStreamEndCapture" not in self._gpu.refused
@@ -153,6 +160,8 @@ class IExecutionContext:
         if self._refuses("execute_async_v3", "a tensor has no address" if self._unbound() else None):
             return False
         gpu.require(self.nvtx_verbosity != real.ProfilingVerbosity.DETAILED, "detailed profiling slows this launch")
+        if self._ragged:
+            self._allocate_ragged(stream_handle)
         state = self._state()
         if gpu.get("stream", stream_handle).capture is None:
             self._last_launched = state
@@ -179,8 +188,21 @@ class IExecutionContext:
         gpu.submit(stream_handle, start)
         return True
 
+    def _allocate_ragged(self, stream):
+        """The launch waits for the stream, as it needs the lengths. It asks for more memory than it fills."""
+        self._gpu.synchronize(stream)
+        outputs = self._run({name: self._read(name) for name in self._inputs})
+        for name in self._ragged:
+            allocator = self._allocators[name]()
+            self._gpu.require(allocator, "the output allocator was freed")
+            size = 2 * outputs[name].nbytes
+            current = self._addresses.get(name, 0)
+            self._addresses[name] = allocator.reallocate_output_async(name, current, size, 256, stream)
+            self._gpu.memory("device memory", self._addresses[name], size)
+            allocator.notify_shape(name, real.Dims(outputs[name].shape))
+
     def _unbound(self):
-        return self._tensors.keys() - self._addresses.keys()
+        return self._tensors.keys() - self._addresses.keys() - self._allocators.keys()
 
     def _state(self):
         return dict(self._shapes), dict(self._addresses)
