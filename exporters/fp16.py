@@ -53,6 +53,14 @@ def _float_constants(graph: ir.Graph) -> dict[ir.Value, Array]:
     return {value: tensor.numpy() for value, tensor in tensors.items() if tensor is not None and tensor.dtype == _FULL}
 
 
+def _is_softmax(value: ir.Value | None) -> bool:
+    """Whether it is a softmax's result, perhaps with the rows that had no key set to zero."""
+    node = value.producer() if value else None
+    if node and node.op_type == "Where":
+        return any(map(_is_softmax, node.inputs[1:]))
+    return node is not None and node.op_type == "Softmax"
+
+
 class _Converter:
     """One pass over a graph that gives each node a float type, and adds a Cast wherever two types meet."""
 
@@ -99,8 +107,7 @@ class _Converter:
         computed = [value for value in node.inputs if value and value in self._copies and value not in self._constants]
         if node.op_type in _PRODUCTS:
             # TensorRT fails to build an attention with a cast after its softmax.
-            producers = (value.producer() for value in computed if _HALF not in self._copies[value])
-            return not any(producer and producer.op_type == "Softmax" for producer in producers)
+            return not any(_is_softmax(value) for value in computed if _HALF not in self._copies[value])
         types = {next(iter(self._copies[value])) for value in computed}
         return node.op_type in _FOLLOWERS and types == {_HALF}
 

@@ -83,7 +83,7 @@ def faster_rcnn():
     backbone = nn.Sequential(torchvision_swin(window=4).features[:4], Permute([0, 3, 1, 2]))
     backbone.out_channels = 16
     anchors = AnchorGenerator(((16, 32),), ((1.0,),))
-    return FasterRCNN(backbone, 3, 64, 64, rpn_anchor_generator=anchors, rpn_post_nms_top_n_test=10)
+    return FasterRCNN(backbone, 3, 96, 160, rpn_anchor_generator=anchors, rpn_post_nms_top_n_test=10)
 
 
 def swinir():
