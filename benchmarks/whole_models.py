@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import transformers as tf
 from torch import nn
-from torchvision.models.swin_transformer import SwinTransformerBlock
 from torchvision.models.video import swin3d_t
 
 from benchmarks.matting import Matting
@@ -29,20 +28,6 @@ class Headed(nn.Module):
 
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"logits": self.head(self.swin(pixel_values).pooler_output)}
-
-
-class BesideSwin(nn.Module):
-    """A trained model with no Swin, for its layers. INT8 needs a Swin block, so a small one gives a second output."""
-
-    def __init__(self, kind: type, name: str) -> None:
-        super().__init__()
-        self.trained = kind.from_pretrained(name)
-        self.stem = nn.Conv2d(3, 32, 32, 32)
-        self.block = SwinTransformerBlock(32, 1, [7, 7], [0, 0])
-
-    def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
-        tokens = self.block(self.stem(pixel_values).permute(0, 2, 3, 1))
-        return {"logits": self.trained(pixel_values).logits, "tokens": tokens}
 
 
 def _over_swin(kind: type, config: type, stages: range, **options: object) -> nn.Module:
@@ -142,11 +127,12 @@ MODELS = {
     "swin-unetr": WholeModel(_swin_unetr, (96, 96, 96), channels=1, takes_0_to_1=True, against_eager=True),
     "matting": WholeModel(_matting, (1024, 1024), against_eager=True),
     "unet": WholeModel(_unet, (512, 512)),
+    # These two have no Swin. They are here for their trained layers.
     "resnet-50": WholeModel(
-        partial(BesideSwin, tf.ResNetForImageClassification, "microsoft/resnet-50"), (224, 224), "logits"
+        partial(tf.ResNetForImageClassification.from_pretrained, "microsoft/resnet-50"), (224, 224), "logits"
     ),
     "detr-resnet-50": WholeModel(
-        partial(BesideSwin, tf.DetrForObjectDetection, "facebook/detr-resnet-50"), (384, 384), "logits"
+        partial(tf.DetrForObjectDetection.from_pretrained, "facebook/detr-resnet-50"), (384, 384), "logits"
     ),
     "grounding-dino": WholeModel(
         partial(_over_swin, tf.GroundingDinoForObjectDetection, tf.GroundingDinoConfig, range(2, 5)),

@@ -19,7 +19,7 @@ pytestmark = needs_kernels
 LIMITS = {"int8": 28, "fp16": 55, "fp32": 100}
 OPERATORS = [
     *("Linear", "FeedForward", "Convolution", "EnlargedConvolution", "Product", "ResizeMap", "ResizePlanes"),
-    *("GroupNorm", "DeformableAttention", "MaskedAttention"),
+    *("GroupNorm", "DeformableAttention", "MaskedAttention", "WindowAttention", "DeformableConvolution"),
 ]
 
 
@@ -34,7 +34,7 @@ def test_every_kind_of_part_is_found(precision, zoo_bundles):
     nodes = onnx.load(zoo_bundles(precision).path / "model.onnx").graph.node
     fused = {node.op_type for node in nodes if node.domain == DOMAIN}
     assert [name for name in OPERATORS if not any(each.endswith(name) for each in fused)] == []
-    assert not {"Conv", "Resize", "GridSample", "DepthToSpace", "MatMul"} & {node.op_type for node in nodes}
+    assert not {"Conv", "ConvTranspose", "Resize", "GridSample", "DepthToSpace", "MatMul"} & {node.op_type for node in nodes}
 
 
 @pytest.mark.parametrize("precision", LIMITS)
@@ -55,7 +55,7 @@ def test_an_image_depends_on_neither_batch_mates_nor_threads_nor_their_nans(prec
         together = session.run(list(alone), {"pixel_values": x})
         for name, y in zip(alone, together, strict=True):
             np.testing.assert_array_equal(y[1:2], alone[name], f"{name} on {isa}")
-            assert np.isnan(y[0]).any() or name in ("strided", "merged", "nearest", "planes"), (name, isa)
+            assert np.isnan(y[0]).any() or name in ("strided", "merged", "nearest", "planes", "windows"), (name, isa)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torchvision.models.swin_transformer import SwinTransformerBlock
+from torchvision.ops import deform_conv2d
 
 import swin_deploy
 from tests.models import randomised
@@ -40,6 +41,38 @@ class Deformable(nn.Module):
         return summed.view(images, WIDTH, count).transpose(1, 2).contiguous()
 
 
+class WindowAttention(nn.Module):
+    """Windows of 1x5 tokens, with layers and a bias that are stored as no Swin stores them."""
+
+    def __init__(self):
+        super().__init__()
+        self.keys_and_values = nn.Linear(WIDTH, 2 * WIDTH)
+        self.queries = nn.Linear(WIDTH, WIDTH, bias=False)
+        self.offsets = nn.Parameter(torch.zeros(2, 5, 5))
+        self.out = nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, tokens):
+        windows = tokens[:, :35].reshape(-1, 5, WIDTH)
+        keys, values = self.keys_and_values(windows).reshape(-1, 5, 2, 2, WIDTH // 2).permute(2, 0, 3, 1, 4)
+        queries = self.queries(windows).reshape(-1, 5, 2, WIDTH // 2).transpose(1, 2)
+        attended = (queries @ keys.mT / 3 + self.offsets).softmax(-1) @ values
+        return self.out(attended.transpose(1, 2).flatten(2)).reshape(-1, 35, WIDTH)
+
+
+class DeformableConvolution(nn.Module):
+    """Two groups of offsets and two of weights, with unequal strides and a dilation."""
+
+    def __init__(self):
+        super().__init__()
+        self.places = nn.Conv2d(WIDTH, 2 * 3 * 6, 1)
+        self.filter = nn.Conv2d(WIDTH, 34, (2, 3), groups=2)
+
+    def forward(self, x):
+        offsets, shares = self.places(x[:, :, 1:, ::2]).split([24, 12], 1)
+        geometry = {"stride": (1, 2), "padding": (0, 2), "dilation": (1, 2), "mask": shares.sigmoid()}
+        return deform_conv2d(x, 2 * offsets, self.filter.weight, self.filter.bias, **geometry).relu()
+
+
 class Zoo(nn.Module):
     def __init__(self):
         super().__init__()
@@ -56,6 +89,10 @@ class Zoo(nn.Module):
         self.norm = nn.LayerNorm(WIDTH)
         self.linear = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 67))
         self.deformable = Deformable()
+        self.windows = WindowAttention()
+        self.deformed = DeformableConvolution()
+        self.cubic = nn.Sequential(nn.Conv3d(WIDTH, 17, 3, 1, 1), nn.InstanceNorm3d(17), nn.LeakyReLU())
+        self.transposed = nn.ConvTranspose3d(WIDTH, 16, 2, 2)
         randomised(self)
 
     def forward(self, image):
@@ -69,6 +106,7 @@ class Zoo(nn.Module):
         # The later half of the keys is hidden from every query.
         places = torch.arange(tokens.shape[1])
         mask = torch.zeros_like(tokens[:, None, None, :, 0]).masked_fill(2 * places > tokens.shape[1], -torch.inf)
+        volume = torch.stack([x, x.flip(2), -x], 2)
         return {
             "swin": self.block(x.permute(0, 2, 3, 1)),
             "plain": self.plain(x),
@@ -84,6 +122,10 @@ class Zoo(nn.Module):
             "product": wide[:, :41] @ wide.transpose(1, 2),
             "attention": (heads[:, :, :19] @ heads.transpose(2, 3) / 30 + mask).softmax(-1) @ heads,
             "deformable": self.deformable([x, small]),
+            "windows": self.windows(tokens),
+            "deformed": self.deformed(x),
+            "cubic": self.cubic(volume),
+            "transposed": self.transposed(volume),
         }
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from torchvision.ops import nms
 
 import swin_deploy
 from swin_deploy.gpu.device import open_device
@@ -90,19 +91,20 @@ def test_types_come_from_the_engine_and_sizes_stay_on_the_host(gpu, tmp_path):
 
 
 class Searching(Tiny):
-    """It takes a prompt of any length, and returns the places that score above the prompt's mean."""
+    """It takes a prompt of any length, and returns the scores of the boxes that suppress their neighbours."""
 
     def forward(self, image, prompt):
         scores = self.head(self.features(image)).flatten()
-        return {"found": scores[scores > prompt.mean()], "echo": prompt * scores[0]}
+        corners = torch.arange(8.0)[:, None] * prompt.mean() + torch.tensor([0.0, 0, 2, 2])
+        return {"found": scores[nms(corners, scores[:8].sigmoid(), 0.5)], "echo": prompt * scores[0]}
 
 
 def test_inputs_and_results_of_any_length(gpu, tmp_path):
-    options = {"example_inputs": {"prompt": np.zeros((1, 4), np.float32)}, "input_lengths": "prompt=2:9"}
-    bundle = export(Searching(), tmp_path, backend="tensorrt", batch="1:1:3", **options)
+    options = {"example_inputs": {"prompt": np.full((1, 4), 0.3, np.float32)}, "input_lengths": "prompt=2:9"}
+    bundle = export(Searching(), tmp_path, backend="tensorrt", engine="tensorrt", batch="1:1:3", **options)
     x = noise((32, 32), 2)
     with swin_deploy.load(bundle) as runner:
-        for length, level in [(4, 0.5), (9, 100), (2, -100), (2, -100), (2, 0.1), (7, 0.1)]:
+        for length, level in [(4, 0.3), (9, 0), (2, 5), (2, 5), (2, 0.1), (7, 0.1)]:
             prompt = np.full((2, length), level, np.float32)
             outputs = runner.run(x, prompt=prompt)
             for row in range(2):

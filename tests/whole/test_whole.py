@@ -291,3 +291,40 @@ def test_an_output_that_follows_the_prompt_more_than_the_image_passes_in_fp16(tm
 
     bundle = export(Prompted(), tmp_path, example_inputs={"prompt": torch.ones(1, 16)}, precision="fp16")
     assert swin_deploy.verify(bundle).passed
+
+
+def test_a_model_with_no_swin_is_traced_and_says_so(tmp_path):
+    model = seeded(lambda: nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3)))
+    bundle = export(model, tmp_path, precision="int8")
+    assert bundle.manifest.whole.summary == ["No Swin block was found, so the whole model is traced."]
+    assert worst(bundle, model, (32, 32)) > 30
+
+
+def test_a_module_may_override_to_eval_and_train(tmp_path):
+    class Overriding(Tiny):
+        def to(self, *args, **kwargs):
+            super().to(*args, **kwargs)
+
+        def train(self, mode=True):
+            super().train(mode)
+
+        def eval(self):
+            self.train(False)
+
+    model = Overriding()
+    model.train()
+    bundle = export(model, tmp_path)
+    assert model.training
+    assert worst(bundle, Tiny(), (32, 32)) > 80
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_one_swin_at_two_scales_is_stored_once(precision, tmp_path):
+    def stored_bytes(finish):
+        graph = onnx.load(export(Tiny(finish), tmp_path, precision=precision).path / "model.onnx").graph
+        return sum(len(tensor.raw_data) for tensor in graph.initializer if tensor.data_type != onnx.TensorProto.INT32)
+
+    def twice(self, image, scores):
+        return scores.mean((1, 2)) + self.head(self.features(image[:, :, ::2, ::2])).mean((1, 2))
+
+    assert stored_bytes(twice) < 1.1 * stored_bytes(None)

@@ -1,0 +1,125 @@
+"""What varies from one call to the next: sizes with a step, lengths of other inputs, and numbers of results."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import swin_deploy
+from swin_deploy import InputError
+from swin_deploy.images.preprocess import normalise
+from swin_deploy.images.synthetic import dead_leaves
+from tests.models import eager, noise
+from tests.whole.tiny import Tiny, assert_right, export
+
+
+class PaddingIfNeeded(Tiny):
+    def __init__(self, mode):
+        super().__init__()
+        self.mode = mode
+
+    def forward(self, image):
+        below, beside = (-side % 12 for side in image.shape[2:])
+        if below > 0 or beside > 0:
+            image = F.pad(image, (0, beside, 0, below), self.mode)
+        return super().forward(image)
+
+
+@pytest.mark.parametrize("mode", ["reflect", "replicate", "constant"])
+def test_the_step_is_found_and_images_are_padded_as_the_model_pads(mode, tmp_path):
+    bundle = export(PaddingIfNeeded(mode), tmp_path, size="20:36:50")
+    assert str(bundle.manifest.signature.sizes) + bundle.manifest.signature.sizes.rule == "24:36:48, in multiples of 12"
+    pixels = dead_leaves(7, (29, 41), 3)
+    expected = eager(PaddingIfNeeded(mode), normalise(pixels[None], bundle.manifest.preprocessing))
+    runner = swin_deploy.load(bundle)
+    np.testing.assert_allclose(runner.predict(pixels)["output"], expected, atol=1e-5)
+    with pytest.raises(InputError, match="in multiples of 12"):
+        runner.run(noise((29, 41), 1))
+
+
+def test_a_stated_step_is_kept(tmp_path):
+    assert export(Tiny(), tmp_path, size="20:32:50", size_multiple=8).manifest.signature.sizes.bounds[0] == (24, 24)
+    with pytest.raises(InputError, match="--size-multiple"):
+        export(Tiny(), tmp_path, size=32, size_multiple=8)
+
+
+def arithmetic_of_sizes(self, image, scores):
+    """Python works in float64, and float32 would round several of these the other way."""
+    height, width = image.shape[2:]
+    scaled = F.interpolate(image, scale_factor=1.7, recompute_scale_factor=True)
+    numbers = {
+        "windows": int(math.ceil(height / 7)),
+        "to an edge": int(height * (96 / height)),
+        "shrunk": int(width * 0.7),
+        "ratio": int(width / height * height),
+        "resized": scaled.shape[2],
+    }
+    return {name: scores.mean((1, 2)) * number for name, number in numbers.items()}
+
+
+def test_arithmetic_on_sizes_is_pythons_at_every_size(tmp_path):
+    runner = swin_deploy.load(export(Tiny(arithmetic_of_sizes), tmp_path, size="20:32:120"), threads=1)
+    model = Tiny(arithmetic_of_sizes)
+    for height in range(20, 121):
+        x = noise((height, 140 - height), 1)
+        outputs = runner.run(x)
+        with torch.no_grad():
+            for name, y in model(torch.from_numpy(x)).items():
+                np.testing.assert_allclose(outputs[name], y, rtol=1e-3, atol=1e-3, err_msg=f"{name} at {height}")
+
+
+class Prompted(Tiny):
+    def forward(self, image, tokens, mask):
+        words = self.head.weight[tokens] * mask[..., None]
+        return self.features(image).mean(1) @ words.mT
+
+
+PROMPT = {"tokens": np.array([[0, 1, 2, 3, 1]]), "mask": np.ones((1, 5), np.float32)}
+
+
+def test_inputs_that_are_shaped_alike_share_a_length(tmp_path):
+    bundle = export(Prompted(), tmp_path, example_inputs=PROMPT, input_lengths="tokens=2:9")
+    for length in (2, 7, 9):
+        assert_right(bundle, Prompted, tokens=np.arange(length)[None] % 4, mask=np.ones((1, length), np.float32))
+    runner = swin_deploy.load(bundle)
+    with pytest.raises(InputError, match="takes 2 to 9"):
+        runner.run(noise((32, 32), 1), tokens=np.zeros((1, 10), int), mask=np.ones((1, 10), np.float32))
+    with pytest.raises(InputError, match="mask"):
+        runner.run(noise((32, 32), 1), tokens=np.zeros((1, 3), int), mask=PROMPT["mask"])
+    assert swin_deploy.verify(bundle).passed
+
+
+def test_a_branch_on_a_length_is_found(tmp_path):
+    class Branching(Prompted):
+        def forward(self, image, tokens, mask):
+            return super().forward(image, tokens, mask) * (2 if tokens.shape[1] > 7 else 1)
+
+    with pytest.raises(InputError, match=r"line \d+ of test_varying.py"):
+        export(Branching(), tmp_path, example_inputs=PROMPT, input_lengths="tokens=2:9")
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [("words=2:9", "names words"), ("tokens=6:9", "from 6 to 9"), ("tokens[0]=1:9", "not the batch"), ("9", "MIN:MAX")],
+)
+def test_lengths_that_do_not_fit_are_refused(lengths, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        export(Prompted(), tmp_path, example_inputs=PROMPT, input_lengths=lengths)
+
+
+def test_each_image_gets_its_own_results(photos, tmp_path):
+    def build():
+        return Tiny(lambda self, image, scores: {"kept": scores[scores[..., 0] > 0], "mean": scores.mean((1, 2))})
+
+    runner = swin_deploy.load(export(build(), tmp_path, batch="1:2:3"))
+    files = sorted(photos.glob("0/*.png"))
+    outputs = runner.predict(files)
+    assert len({len(kept) for kept in outputs["kept"]}) > 1
+    assert len(runner.run(runner.preprocess(files[:3]))["kept"]) == 3
+    for index, file in enumerate(files):
+        with torch.no_grad():
+            expected = build()(torch.from_numpy(runner.preprocess(file)))
+        np.testing.assert_allclose(outputs["kept"][index], expected["kept"], atol=1e-5)
+        np.testing.assert_allclose(outputs["mean"][index], expected["mean"][0], atol=1e-5)
