@@ -116,6 +116,10 @@ def _build(
     if not (parsed := parser.parse(model.read_bytes())) and parser.num_errors:
         logger.errors.insert(0, parser.get_error(0).desc())  # The log's own first line names only the node.
     require(parsed, "parse the graph")
+    layers = [network.get_layer(index) for index in range(network.num_layers)]
+    for layer in layers if rtx else ():
+        if layer.type == trt.LayerType.NMS:  # It would be refused only late in the build, with no name.
+            raise UnavailableError(f"TensorRT for RTX has no non-maximum suppression ({layer.name}). Use {_REGULAR}")
 
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
@@ -147,7 +151,7 @@ def _build(
     engine = Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
     if signature.sizes:
         if blocks is None:
-            blocks = sum(network.get_layer(index).type == trt.LayerType.SOFTMAX for index in range(network.num_layers))
+            blocks = sum(layer.type == trt.LayerType.SOFTMAX for layer in layers)
         _check_still_fused(engine, blocks)
     return bytes(plan), engine
 

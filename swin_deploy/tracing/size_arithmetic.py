@@ -47,7 +47,9 @@ class _ActsAsItsBase(type):
 
 class _Int(int, metaclass=_ActsAsItsBase):
     def __new__(cls, *args: Any) -> Any:
-        return args[0].long() if args and _is_traced_number(args[0]) else int(*args)
+        if not args or not _is_traced_number(args[0]):
+            return int(*args)
+        return (args[0].double() if args[0].is_floating_point() else args[0]).long()
 
 
 class _Float(float, metaclass=_ActsAsItsBase):

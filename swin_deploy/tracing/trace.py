@@ -31,6 +31,7 @@ from swin_deploy.parts.sites import Site, first_tensor, grid_of
 from swin_deploy.support.quiet import silenced
 from swin_deploy.tracing.aliases import Aliases
 from swin_deploy.tracing.deformable import DeformableConvolutions, numbered_placeholders
+from swin_deploy.tracing.exact_sizes import ExactSizes
 from swin_deploy.tracing.rewrites import Rewrites, scripted_floor_division
 from swin_deploy.tracing.survey import Survey
 from swin_deploy.tracing.trial_images import TrialImages
@@ -194,7 +195,7 @@ class _Root(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self._input_names, tensors, strict=True))
         aliases = Aliases()
-        with self.deformable, aliases, Rewrites(self.watcher.note_escape), self.watcher.watching(inputs):
+        with self.deformable, aliases, Rewrites(self.watcher.note_escape), self.watcher.watching(inputs), ExactSizes():
             outputs = self._forward.call(self.model, inputs)
         outputs = {name: aliases.current(output) for name, output in outputs.items()}
         for escape in self.watcher.escapes:

@@ -34,7 +34,9 @@ def test_every_kind_of_part_is_found(precision, zoo_bundles):
     nodes = onnx.load(zoo_bundles(precision).path / "model.onnx").graph.node
     fused = {node.op_type for node in nodes if node.domain == DOMAIN}
     assert [name for name in OPERATORS if not any(each.endswith(name) for each in fused)] == []
-    assert not {"Conv", "ConvTranspose", "Resize", "GridSample", "DepthToSpace", "MatMul"} & {node.op_type for node in nodes}
+    assert not {"Conv", "ConvTranspose", "Resize", "GridSample", "DepthToSpace", "MatMul"} & {
+        node.op_type for node in nodes
+    }
 
 
 @pytest.mark.parametrize("precision", LIMITS)

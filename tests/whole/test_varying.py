@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 import swin_deploy
 from swin_deploy import InputError
@@ -30,7 +31,8 @@ class PaddingIfNeeded(Tiny):
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "constant"])
 def test_the_step_is_found_and_images_are_padded_as_the_model_pads(mode, tmp_path):
     bundle = export(PaddingIfNeeded(mode), tmp_path, size="20:36:50")
-    assert str(bundle.manifest.signature.sizes) + bundle.manifest.signature.sizes.rule == "24:36:48, in multiples of 12"
+    sizes = bundle.manifest.signature.sizes
+    assert (sizes.min, sizes.max, sizes.multiple) == ((24, 24), (48, 48), 12)
     pixels = dead_leaves(7, (29, 41), 3)
     expected = eager(PaddingIfNeeded(mode), normalise(pixels[None], bundle.manifest.preprocessing))
     runner = swin_deploy.load(bundle)
@@ -50,7 +52,7 @@ def arithmetic_of_sizes(self, image, scores):
     height, width = image.shape[2:]
     scaled = F.interpolate(image, scale_factor=1.7, recompute_scale_factor=True)
     numbers = {
-        "windows": int(math.ceil(height / 7)),
+        "windows": math.ceil(height / 0.7),
         "to an edge": int(height * (96 / height)),
         "shrunk": int(width * 0.7),
         "ratio": int(width / height * height),
@@ -123,3 +125,15 @@ def test_each_image_gets_its_own_results(photos, tmp_path):
             expected = build()(torch.from_numpy(runner.preprocess(file)))
         np.testing.assert_allclose(outputs["kept"][index], expected["kept"], atol=1e-5)
         np.testing.assert_allclose(outputs["mean"][index], expected["mean"][0], atol=1e-5)
+
+
+def test_torchvisions_transform_resizes_as_it_does_untraced(tmp_path):
+    def resizing(self, image, scores):
+        resized, _ = GeneralizedRCNNTransform(96, 160, [0] * 3, [1] * 3).eval().resize(image[0])
+        return scores.mean((1, 2)) * (resized.shape[1] + resized.shape[2])
+
+    runner = swin_deploy.load(export(Tiny(resizing), tmp_path, size="48:64:80"), threads=1)
+    model = Tiny(resizing)
+    for height in range(48, 81):
+        x = noise((height, 61), 1)
+        np.testing.assert_allclose(runner.run(x)["output"], eager(model, x), rtol=1e-3, atol=1e-3)

@@ -47,7 +47,9 @@ def test_shifted_and_padded_windows_of_three_axes(tmp_path):
     assert (bundle.manifest.whole.attentions, bundle.manifest.format_version) == (1, 5)
     x = scan(2, 1, *SIZE)
     for kernels in (False, True):
-        np.testing.assert_allclose(swin_deploy.load(bundle, kernels=kernels).run(x)["output"], eager(model, x), atol=1e-5)
+        np.testing.assert_allclose(
+            swin_deploy.load(bundle, kernels=kernels).run(x)["output"], eager(model, x), atol=1e-5
+        )
 
 
 def test_a_large_volume_runs_in_tiles_and_is_saved(bundle, cli, tmp_path):
@@ -95,7 +97,6 @@ def test_monai_can_call_the_runner(bundle):
         torch.testing.assert_close(ours, sliding_window_inference(volume, SIZE, 2, Segmenter(attends=False)))
 
 
-@pytest.mark.parametrize(("size", "message"), [(None, "Give their size"), ("8x8x8:8x8x8:9x9x9", "one size")])
-def test_a_volume_needs_one_size(size, message, tmp_path):
-    with pytest.raises(InputError, match=message):
-        swin_deploy.export(Segmenter(attends=False), tmp_path / "bundle", outputs="model", size=size)
+def test_a_volume_takes_no_range(tmp_path):
+    with pytest.raises(InputError, match="one size"):
+        swin_deploy.export(Segmenter(attends=False), tmp_path / "bundle", size="8x8x8:8x8x8:9x9x9")

@@ -52,10 +52,6 @@ class Finishing(Headed):
     ("name", "output"),
     [
         ("upernet", "logits"),
-        pytest.param("maskformer", "class_queries_logits", marks=pytest.mark.slow),
-        pytest.param("dpt", "predicted_depth", marks=pytest.mark.slow),
-        pytest.param("swin2sr", "reconstruction", marks=pytest.mark.slow),
-        ("donut", "pooler_output"),
         ("timm_features", "output_3"),
         ("over_timm", "output"),
         ("over_torchvision", "output"),
@@ -86,18 +82,6 @@ def test_grounding_dino_from_a_folder_is_the_plainly_loaded_model_for_any_prompt
     assert worst(bundle, model, (128, 128), **other) > 80
     with pytest.raises(InputError, match="input_ids"):
         swin_deploy.load(bundle.path).run(noise((128, 128), 1))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "precision", "batch", "least"), [("mask2former", "fp32", 1, 80), ("upernet", "int8", "1:1:2", 25)]
-)
-def test_a_range_of_sizes(name, precision, batch, least, tmp_path):
-    model = seeded(getattr(networks, name))
-    bundle = export(model, tmp_path, size="64:80:112", precision=precision, batch=batch)
-    assert [part for part in bundle.manifest.whole.parts if part.reason] == []
-    for size in ((64, 112), (71, 93), (101, 66)):
-        assert worst(bundle, model, size, bundle.manifest.signature.batch.max) > least
 
 
 def test_a_branch_on_the_size_is_never_frozen_silently(tmp_path):

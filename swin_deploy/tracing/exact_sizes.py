@@ -1,0 +1,108 @@
+"""Rounding a number that comes from sizes as Python does, as in `int(height * scale)`.
+
+A traced size is a tensor, and PyTorch divides those in float32. Python uses float64, and at some sizes the two land
+on different sides of a whole number. So each such number gets a float64 twin, which is what is rounded or compared.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+_SIZE_READERS = {"size", "shape", "_shape_as_tensor"}
+_OPERATIONS: dict[str, Callable[..., Tensor]] = {
+    **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "remainder")},
+    **{name: getattr(torch, name) for name in ("sqrt", "floor", "ceil")},
+    **{name: getattr(torch, name) for name in ("min", "max", "lt", "le", "gt", "ge", "eq", "ne")},
+    "truediv": torch.div,
+    "floordiv": torch.floor_divide,
+    "floor_divide": torch.floor_divide,
+    "mod": torch.remainder,
+}
+
+
+class ExactSizes(TorchFunctionMode):
+    """`double()` of such a number gives its twin."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A whole number needs no twin, and has None.
+        self._twins = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name == "__get__":  # A property.
+            name = getattr(func.__self__, "__name__", name)
+        if name == "interpolate" and kwargs.get("recompute_scale_factor") and kwargs.get("scale_factor") is not None:
+            return func(*args, **kwargs | self._as_sizes(args[0], kwargs["scale_factor"]))
+        if name == "double" and self._is_from_sizes(args[0]):
+            twin = self._twin(args[0])
+            result = twin.reshape(()) if args[0].ndim == 0 else twin.clone()
+            self._twins[result] = twin
+            return result
+        result = func(*args, **kwargs)
+        if name in _SIZE_READERS:
+            for size in result if isinstance(result, tuple) else [result]:
+                if isinstance(size, Tensor):
+                    self._twins[size] = None
+        elif isinstance(result, Tensor) and args:
+            operation, operands = _operation(name, args)
+            if operation and not kwargs and all(map(self._is_known, operands)):
+                return self._with_twin(result, operation, operands)
+            self._follow(name, args[0], result)
+        return result
+
+    def _with_twin(self, result: Tensor, operation: Callable[..., Tensor], operands: Any) -> Tensor:
+        """Note a result of sizes and Python's numbers. A comparison is made again, from the twins."""
+        has_fraction = any(each.is_floating_point() if torch.is_tensor(each) else each % 1 for each in operands)
+        if result.dtype == torch.bool:
+            return operation(*map(self._twin, operands)).reshape(()) if has_fraction and not result.ndim else result
+        self._twins[result] = operation(*map(self._twin, operands)).reshape(-1) if result.is_floating_point() else None
+        return result
+
+    def _follow(self, name: str, first: Any, result: Tensor) -> None:
+        if result is first:
+            if name.endswith("_"):  # It has been changed in place, by something else than sizes.
+                self._twins.pop(result, None)
+        elif name in ("to", "long", "__getitem__") and self._is_from_sizes(first) and result.ndim <= 1:
+            if not result.is_floating_point():
+                self._twins[result] = None
+            elif name == "to":
+                self._twins[result] = self._twin(first)
+
+    def _as_sizes(self, planes: Tensor, scale_factor: Any) -> dict[str, Any]:
+        sides: Any = planes.shape[2:]
+        factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * len(sides)
+        products = (self._twin(side) * self._twin(factor) for side, factor in zip(sides, factors, strict=True))
+        size = [product.long().reshape(()) for product in products]
+        return {"size": size, "scale_factor": None, "recompute_scale_factor": None}
+
+    def _is_known(self, value: Any) -> bool:
+        return type(value) in (int, float) or self._is_from_sizes(value)
+
+    def _is_from_sizes(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value in self._twins
+
+    def _twin(self, number: Any) -> Tensor:
+        """It has an axis, as the exporter writes all arithmetic on single numbers in float32."""
+        if not isinstance(number, Tensor):
+            return torch.tensor([number], dtype=torch.float64)
+        twin: Tensor | None = self._twins.get(number)
+        return number.double().reshape(-1) if twin is None else twin
+
+
+def _operation(name: str, args: Any) -> tuple[Callable[..., Tensor] | None, Any]:
+    """The arithmetic that a tensor's method does, with its operands in order."""
+    if name in ("min", "max") and not all(map(torch.is_tensor, args)):  # The number is an axis.
+        return None, args
+    if operation := _OPERATIONS.get(name.strip("_")):
+        return operation, args
+    if name.startswith(("__r", "__i")):  # It is reflected, or in place.
+        return _OPERATIONS.get(name[3:-2]), args[::-1] if name.startswith("__r") else args
+    return None, args
