@@ -56,7 +56,7 @@ def what_is_fused(whole):
     blocks = [part for part in whole.parts if part.kind == "block"]
     if blocks and not any(block.reason for block in blocks):
         return "blocks"
-    return "attention" if whole.attentions >= max(len(blocks), 1) else whole.summary
+    return "attention" if whole.attentions >= 2 else whole.summary
 
 
 def kind_of_range(sizes):
@@ -81,7 +81,7 @@ def test_on_a_cpu(name, tmp_path):
     assert what_is_fused(manifest.whole) == TABLE[name]["fused"]
     assert kind_of_range(manifest.signature.sizes) == TABLE[name]["range"]
     fp32 = manifest.parity.stages[0]
-    assert (fp32.status, fp32.limit) == ("passed", 80)
+    assert (fp32.status, fp32.min_sqnr) == ("passed", 80)
 
     x = noise(family.unseen, 1, manifest.signature.channels)
     inputs = family.options.get("example_inputs", {})
