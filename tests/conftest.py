@@ -32,7 +32,7 @@ def pytest_runtest_setup():
 
 
 def pytest_itemcollected(item):
-    if item.get_closest_marker("real"):
+    if item.get_closest_marker("real") or item.get_closest_marker("thorough"):
         item.add_marker(pytest.mark.slow)
 
 

@@ -45,7 +45,7 @@ _CHECKPOINT_HEADINGS = {
     cls=flags.GroupedCommand,
     headings={
         "Common options": (
-            "--model --output --size --size-multiple --batch --precision --backend --outputs --task --labels --json"
+            "--model --output --size --batch --precision --backend --outputs --task --labels --size-multiple --json"
         ),
         "Parity gate": "--check-data --min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
         "Whole models": (

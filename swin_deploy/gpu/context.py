@@ -84,7 +84,7 @@ class Context:
         `reserve` gets an output's name and a number of bytes, and returns an address. `report` gets its shape.
         """
 
-        class Allocator(self._trt.IOutputAllocator):  # type: ignore[name-defined, misc]
+        class Allocator(self._trt.IOutputAllocator):  # type: ignore[name-defined]
             def reallocate_output_async(self, name: str, memory: int, size: int, alignment: int, stream: int) -> int:
                 return reserve(name, size)  # CUDA's own alignment is enough.
 

@@ -69,7 +69,7 @@ def _scaled(image: Image.Image | Array, size: Size, settings: Preprocessing) -> 
         height, width = size_of(image)
         raise InputError(f"An image of {width}x{height} is too narrow to crop. Remove it.")
     if isinstance(image, Image.Image) and image.mode in ("L", "RGB") and settings.antialias:
-        return np.atleast_3d(np.asarray(image.resize(size[::-1], Image.Resampling[settings.interpolation.upper()])))
+        return np.atleast_3d(np.asarray(image.resize((size[1], size[0]), _method(settings))))
     return _resampled(on_scale_of_255(image, settings), size, settings)
 
 
@@ -80,9 +80,14 @@ def _resampled(pixels: Array, size: Size, settings: Preprocessing) -> Array:
     if not settings.antialias:
         return resized(bands, size).transpose(1, 2, 0)
     # Band by band, or Pillow would weight the colours by the fourth channel.
-    method = Image.Resampling[settings.interpolation.upper()]
-    images = (Image.fromarray(np.ascontiguousarray(band)).resize(size[::-1], method) for band in bands)
+    images = (
+        Image.fromarray(np.ascontiguousarray(band)).resize((size[1], size[0]), _method(settings)) for band in bands
+    )
     return np.stack([np.asarray(band) for band in images], axis=-1)
+
+
+def _method(settings: Preprocessing) -> Image.Resampling:
+    return Image.Resampling[settings.interpolation.upper()]
 
 
 def _laid_out(pixels: Array, placement: Placement, settings: Preprocessing) -> Array:

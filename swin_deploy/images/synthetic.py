@@ -47,7 +47,7 @@ def _draw(seed: int, size: Size, channels: int) -> Array:
         )
         gaps = [(places - at) / radius for places, at in zip(np.ogrid[box], centre, strict=True)]
         colour = random.normal(120, 50) + random.normal(0, 25, channels)
-        shade = sum(random.normal(0, 20) * gap for gap in gaps)
+        shade = np.asarray(sum(random.normal(0, 20) * gap for gap in gaps))
         inside = sum(gap**2 for gap in gaps) <= 1
         image[box][inside] = colour + shade[inside][:, None]
     return (image + random.normal(0, 3, (*size, 1))).clip(0, 255).astype(np.uint8)

@@ -144,7 +144,7 @@ class TensorRTRunner(Runner):
             launch()
             mark(2)
             for name, shape in self._output_shapes.items():
-                if name not in self._on_host and math.prod(shape):
+                if name not in self._on_host and 0 not in shape:
                     device.download(self._buffers[name], math.prod(shape))
             mark(3)
         finally:  # After a failure too, no copy may still be using a buffer.

@@ -110,7 +110,8 @@ def sizes_for(settings: Preprocessing) -> SizeRange:
     long = min(settings.longest_edge or _LONGEST_SIDE, 3 * short, _LONGEST_SIDE)
     least = min(max(short // 2, _SHORTEST_SIDE), short)
     sizes = ((least, least), (short, min(short * 4 // 3, long)), (long, long))
-    return SizeRange(*(_rounded_up(size, settings.size_divisor or 1) for size in sizes))
+    smallest, usual, largest = (_rounded_up(size, settings.size_divisor or 1) for size in sizes)
+    return SizeRange(smallest, usual, largest)
 
 
 def _rounded_up(size: Size, step: int) -> Size:

@@ -86,7 +86,8 @@ def _of_transform(transform: Transform, channels: int, forward: ForwardPass) -> 
         return None
     size = forward.signature.size[::-1]
     greys = (
-        Image.new("L", size, round(255 * level)).convert("L" if channels == 1 else "RGB") for level in (_DARK, _LIGHT)
+        Image.new("L", list(size), round(255 * level)).convert("L" if channels == 1 else "RGB")
+        for level in (_DARK, _LIGHT)
     )
     try:
         mean, std = _line_through(*(_centre(transformed(transform, grey)) for grey in greys))
@@ -141,7 +142,8 @@ def _gives_a_picture(forward: ForwardPass, channels: int) -> bool:
     pixel_values = images.batch(signature.smallest_size, range(signature.batch.min))
     for output in forward.run(pixel_values).values():
         if output.shape[:2] == pixel_values.shape[:2] and output.ndim == 4 and output.is_floating_point():
-            shrunk = nn.functional.adaptive_avg_pool2d(output, signature.smallest_size)
+            rows, columns = signature.smallest_size
+            shrunk = nn.functional.adaptive_avg_pool2d(output, (rows, columns))
             correlation = torch.corrcoef(torch.stack([shrunk.flatten(), torch.from_numpy(pixel_values).flatten()]))
             if correlation[0, 1] > _PICTURE_CORRELATION:
                 return True

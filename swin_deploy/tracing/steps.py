@@ -74,7 +74,7 @@ def own_padding(forward: ForwardPass, sizes: SizeRange, settings: Preprocessing)
     for way in get_args(Padding) if missing and own is not None else ():
         ours = convolved(padded(pixels, sizes.min, replace(settings, padding=way)))
         if ours is not None and ours.shape == own.shape and np.allclose(ours, own, atol=1e-4):
-            return way  # type: ignore[no-any-return]
+            return way
     return None
 
 

@@ -121,7 +121,8 @@ def parse_sizes(value: Any) -> Size | SizeRange:
         raise ValueError("a range is for images, so give a video or a volume one size")
     if all(isinstance(part, int) for part in parts) and int(parts[0]) <= 4:
         raise ValueError("leave out the channels, and give (height, width)")
-    sizes = SizeRange(*map(parse_size, parts))
+    least, usual, most = map(parse_size, parts)
+    sizes = SizeRange(least, usual, most)
     if sizes.opt not in sizes:
         raise ValueError("keep MIN <= OPT <= MAX, in height and in width")
     return sizes.min if sizes.min == sizes.max else sizes

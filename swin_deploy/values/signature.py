@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -278,9 +279,9 @@ class Signature:
         return InputError(f"The size is {size_text(size)}, and this bundle takes {taken}. {remedy}")
 
 
-def _given_length(length: Length, inputs: Mapping[str, object]) -> int:
+def _given_length(length: Length, inputs: Mapping[str, Any]) -> int:
     name, axis = length.axes[0]
-    shape = np.shape(inputs[name])  # type: ignore[arg-type]
+    shape = np.shape(inputs[name])
     if len(shape) <= axis:
         return length.opt  # The check of its whole shape will fail.
     if not length.min <= shape[axis] <= length.max:

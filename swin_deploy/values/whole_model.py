@@ -56,9 +56,7 @@ class Whole:
         if not blocks and not self.attentions:
             lines = ["No Swin block was found, so the whole model is traced."]
         if self.attentions:
-            lines.append(
-                f"Fused {self.attentions} window attentions by themselves, in blocks that ours do not reproduce."
-            )
+            lines.append(f"Fused the window attention alone in {self.attentions} of the blocks that stay traced.")
         fate = "Not replaced whole" if self.attentions else "Left traced"
         for reason in dict.fromkeys(part.reason for part in self.parts if part.reason):
             left = [part for part in self.parts if part.reason == reason]

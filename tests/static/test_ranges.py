@@ -120,9 +120,16 @@ def test_an_absolute_embedding_follows_the_size_where_the_sources_does(tmp_path)
 
 
 def test_sources_that_cannot_run_every_size(tmp_path):
-    for model in (hf_swin(use_absolute_embeddings=True, **SMALL), small_swin(strict_img_size=False)):
-        with pytest.raises(InputError, match="no range works"):
-            swin_deploy.export(model, tmp_path, size=RANGE)
+    with pytest.raises(InputError, match="no range works"):
+        swin_deploy.export(hf_swin(use_absolute_embeddings=True, **SMALL), tmp_path, size=RANGE)
+
+
+def test_a_source_that_runs_only_whole_patches_gets_a_step(tmp_path):
+    model = small_swin(strict_img_size=False)
+    bundle = swin_deploy.export(model, tmp_path, size="33:40:50")
+    assert bundle.manifest.signature.sizes.multiple == 4
+    x = noise((36, 44), 1)
+    assert sqnr(eager(model, x), swin_deploy.load(bundle).run(x)["logits"]) >= 90
 
 
 def test_an_axis_of_one_length_may_keep_a_shrunken_window(tmp_path):

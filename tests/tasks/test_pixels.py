@@ -61,7 +61,7 @@ def test_our_pixels_are_the_processors(family, config):
 def test_the_gate_compares_with_the_folders_processor(trained_bundles, tmp_path, monkeypatch):
     parity = trained_bundles("swin2sr").manifest.parity
     assert [stage.status for stage in parity.stages if stage.check == "pixels"] == ["passed"]
-    monkeypatch.setattr(preprocess, "mirrored", lambda pixels, size, _: np.zeros((*size, 3)))
+    monkeypatch.setattr(preprocess, "padded", lambda pixels, size, _: np.zeros((*size, 3)))
     with pytest.raises(GateError, match="levels from Swin2SRImageProcessor"):
         export(models.source("swin2sr", tmp_path), tmp_path, size=8)
 

@@ -259,7 +259,7 @@ class ClampedGelu(nn.GELU):
 def test_a_block_that_differs_only_on_large_values_stays_traced(path, kind, tmp_path):
     model = Tiny()
     model.get_submodule(path).__class__ = kind
-    assert "differs from ours on large" in export(model, tmp_path).manifest.whole.summary[1]
+    assert "differs from ours on large" in export(model, tmp_path).manifest.whole.summary[-1]
 
 
 @pytest.mark.parametrize(("precision", "least"), [("fp32", 80), ("fp16", 35), ("int8", 20)])

@@ -166,7 +166,8 @@ def test_a_changed_block_stays_traced(tmp_path):
     model.swin.layers[0].blocks[1].mlp.act = nn.Hardswish()
     bundle = export(model, tmp_path)
     assert bundle.manifest.whole.summary[0].startswith("Replaced 3 of 4 Swin blocks")
-    assert "swin.layers.0.blocks.1; no dialect's rules reproduce" in bundle.manifest.whole.summary[1]
+    assert bundle.manifest.whole.attentions == 1
+    assert "swin.layers.0.blocks.1; no dialect's rules reproduce" in bundle.manifest.whole.summary[-1]
     assert worst(bundle, model, (32, 32)) > 80
 
 

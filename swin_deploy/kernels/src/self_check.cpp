@@ -70,8 +70,8 @@ class Trial {
     const float logit_scale = 2;
     Result y(kTokens * kWidth);
     const Stream x = stream();
-    layers_.attention({x, norm(kWidth, norm_after), linear(kWidth, 3 * kWidth), linear(kWidth, kWidth), kWindows,
-                       kArea, 1, gather.data(), noise(kArea * kArea), masks, kinds, &logit_scale, x.data, y.data()},
+    layers_.attention({x, norm(kWidth, norm_after), linear(kWidth, 3 * kWidth), linear(kWidth, kWidth), kWindows, kArea,
+                       1, gather.data(), noise(kArea * kArea), masks, kinds, &logit_scale, x.data, y.data()},
                       serial_pool());
     return y;
   }

@@ -175,10 +175,12 @@ void run_deformable_convolution(Call& call, const Kernels& kernels) {
   require(groups * 2 * taps == offsets.shape[3] && x.channels % groups == 0, "the offsets do not fit the filter");
   // The kernel compares a place with a side in floats.
   require(most(x.height, x.breadth) <= kLargestSize, "the map is too large");
-  const float* const shares = call.setting("weighs", 0, 1)
-                                  ? call.input(in.shares.slot, "the shares", {x.images, height, breadth, groups * taps}).data
-                                  : nullptr;
-  const size_t down = call.setting("stride_down", 1, kLargestSize), across = call.setting("stride_across", 1, kLargestSize);
+  const float* const shares =
+      call.setting("weighs", 0, 1)
+          ? call.input(in.shares.slot, "the shares", {x.images, height, breadth, groups * taps}).data
+          : nullptr;
+  const size_t down = call.setting("stride_down", 1, kLargestSize),
+               across = call.setting("stride_across", 1, kLargestSize);
   const Deformation deformation{taps, groups, down, across, places.data, offsets.data, shares};
   const Linear layer = read_linear(call, layers, in.layer, taps * x.channels, outputs);
   const MapOutput y = map_output(call, in.residual, {x.images, height, breadth, outputs});
