@@ -145,6 +145,8 @@ def _inspect_module(source: str, graph: GraphOptions, overrides: Overrides, as_j
         display.document({"source": loaded.name, **facts, "task": loaded.task, "guesses": loaded.guesses})
     else:
         display.network(loaded, found.signature, Whole(found.found))
+        if not found.parts or found.unreplaced:
+            click.echo("Export may still fuse window attention that it finds in the trace.")
 
 
 def _inspect_checkpoint(source: str, graph: GraphOptions, overrides: Overrides, as_json: bool) -> None:

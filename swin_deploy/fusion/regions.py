@@ -101,6 +101,12 @@ class Region:
         read = (value for node in self.nodes for value in node.inputs if value)
         self.others = [value for value in dict.fromkeys(read) if value not in self._editor.on_values]
 
+    @property
+    def coefficients(self) -> list[ir.Value]:
+        """The `others` that are multiplied with the data or added to it."""
+        read = {value for node in self.nodes if node.op_type not in _MOVES for value in node.inputs}
+        return [value for value in self.others if value in read]
+
     def as_function(self, known: Mapping[ir.Value, Array]) -> Callable[[Array], list[Array]]:
         """From any values of the source's size to the results. `known` has the `others`."""
         source = str(self.source.name)

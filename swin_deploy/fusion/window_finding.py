@@ -108,6 +108,10 @@ def _site_at(walker: Walker, softmax: ir.Node) -> _Site | None:
     projected = _projection(walker, mixing.outputs[0], heads * depth)
     if not (tokens and projected) or math.prod(editor.shape(projected[1])) != size:
         return None
+    qkv = Region(walker, tokens, factors)
+    # Its weights are measured at one size, so no factor or addend may follow the size.
+    if not editor.one_size and any(editor.constant(x) is None for x in qkv.coefficients):
+        return None
     projection, result = projected
     before: list[Region] = []
     after: list[tuple[Region, ir.Value]] = []
@@ -116,9 +120,7 @@ def _site_at(walker: Walker, softmax: ir.Node) -> _Site | None:
         after = [(Region(walker, result, [y]), y) for y in walker.results(result, walker.moves) if holds_tokens(y)]
     name = name_of(softmax).removesuffix(".softmax")
     own_shape = (math.prod(leading), heads, area, depth)
-    return _Site(
-        name, own_shape, scores, Region(walker, tokens, factors), projection, result, before[::-1], after[::-1]
-    )
+    return _Site(name, own_shape, scores, qkv, projection, result, before[::-1], after[::-1])
 
 
 def _keeps_values(walker: Walker, node: ir.Node) -> bool:

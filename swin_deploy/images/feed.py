@@ -121,7 +121,7 @@ class Feed:
         item = self.items[index]
         signature = self.signature
         if isinstance(item, Path) and signature.takes_volumes:
-            volume = read_volume(item, item, signature.channels, self.preprocessing)
+            volume = read_volume(item, item, signature, self.preprocessing)
             item = central_part(volume, signature.size, self.preprocessing)
         if isinstance(item, Path) or self.transform:
             return place(self.image(index), signature, self.preprocessing)

@@ -11,18 +11,23 @@ from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.decode import Source
 from swin_deploy.images.preprocess import padded, size_of
 from swin_deploy.images.tiles import Tile
+from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array, Preprocessing, Size
 
 
-def read_volume(source: Source, name: object, channels: int, settings: Preprocessing) -> Array:
+def read_volume(source: Source, name: object, signature: Signature, settings: Preprocessing) -> Array:
     """[slices, rows, columns, channels] in the type that it has. A file stays on the disk until a part is cut out."""
     try:
-        volume = _with_channels_last(_array(source), channels)
+        volume = _with_channels_last(_array(source), signature.channels)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"Cannot read the volume {name} ({first_line(error)}). Replace or remove it.") from error
     if volume.dtype.kind not in "uif":
         raise InputError(f"{name} holds {volume.dtype}. Save it as float32.")
+    if signature.input_type == "uint8" and volume.dtype != np.uint8:
+        raise InputError(
+            f"{name} holds {volume.dtype}, and this bundle takes bytes. Export without --input-type uint8."
+        )
     if volume.dtype.kind != "f" and volume.dtype not in (np.uint8, np.uint16) and not settings.full_scale:
         raise InputError(
             f"{name} holds {volume.dtype}, which does not say what value means 1. Save it as float32, scaled as in "

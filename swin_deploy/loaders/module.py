@@ -160,7 +160,7 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
             if refined.signature != traceable.signature:
                 found = survey(refined, images)
         forward = replace(forward, signature=found.signature)
-        loaded = _with_own_padding(loaded, forward)
+        loaded = _with_own_padding(loaded, forward, is_stated=bool(options.size_multiple))
         if signature.batch.max > 1 and not signature.mixes_images:
             check_images_are_independent(forward, images)
 
@@ -168,14 +168,19 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
     return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
 
 
-def _with_own_padding(loaded: LoadedModule, forward: ForwardPass) -> LoadedModule:
+def _with_own_padding(loaded: LoadedModule, forward: ForwardPass, is_stated: bool) -> LoadedModule:
     sizes = forward.signature.sizes
     if not sizes or not sizes.rule:
         return loaded
     log.info("  The range is %s%s", sizes, sizes.rule)
     if loaded.preprocessing.resize == "mirror":  # The processor has padded the image before the model could.
         return loaded
-    padding = own_padding(forward, sizes, loaded.preprocessing)
+    padding = own_padding(forward, sizes, loaded.preprocessing, is_stated)
+    if not padding:
+        guess = Guess(
+            "other sizes may be padded, though not as the model itself would pad them (--size-multiple)", "pixels"
+        )
+        return replace(loaded, guesses=(*loaded.guesses, guess))
     return replace(loaded, preprocessing=replace(loaded.preprocessing, padding=padding))
 
 

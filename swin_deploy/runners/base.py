@@ -169,6 +169,8 @@ class Runner(ABC):
             from swin_deploy.images.inputs import joined
 
             return joined(batches, name)
+        if signature.looped:
+            return batches
         if all(np.array_equal(batches[0], other) for other in batches[1:]):
             return batches[0]
         raise InputError(f"The output {name} has no row for each image, so batches cannot be joined. Use run.")

@@ -81,7 +81,7 @@ class Batcher:
     def read(self, source: Source, name: object, keep_alpha: bool = False) -> Image.Image | Array:
         """One image before any resizing. Messages call it `name`."""
         if self._signature.takes_volumes:
-            return read_volume(source, name, self._signature.channels, self._preprocessing)
+            return read_volume(source, name, self._signature, self._preprocessing)
         return decoded(source, name, self._signature.channels, self._preprocessing, self._levels, keep_alpha)
 
     def prepare(self, source: Source, name: object) -> Array:

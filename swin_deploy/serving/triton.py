@@ -139,6 +139,8 @@ def _check_scalars(manifest: Manifest, images: bool) -> None:
 
 
 def _check_takes_images(manifest: Manifest) -> None:
+    if manifest.signature.takes_volumes:
+        raise InputError("--images is for pictures, and this bundle takes videos or volumes. Remove the flag.")
     if manifest.decoding:
         return
     vectors = vector_names(manifest)

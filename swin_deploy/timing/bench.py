@@ -154,6 +154,8 @@ def _check_batches(named: dict[str, Bundle], batches: Sequence[int], baseline: B
         refused_by_all = [batch for batch in refused if not any(batch in other for other in ranges.values())]
         if refused and (refused_by_all or len(refused) == len(batches) or named[name] is baseline):
             batch = (refused_by_all or refused)[0]
+            if named[name].manifest.signature.looped:
+                raise InputError(f"The graph of {name} takes one image at a time. Time it with --batch 1.")
             raise InputError(
                 f"{name} was exported with --batch {allowed} and does not take batch {batch}. "
                 "Change --batch, or export with a range such as 1:8:32."

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swin_deploy.eager.watcher import Watcher
+from swin_deploy.eager.code_lines import running_line
+from swin_deploy.eager.watcher import Escape, Watcher
 from swin_deploy.fusion.deformable_convolution import DOMAIN, OPERATOR
 from swin_deploy.values.spec import Array
 
@@ -30,6 +31,10 @@ class DeformableConvolutions(TorchFunctionMode):
         x, weight, offsets, shares, bias, *numbers, weighs = args
         if self._watcher.marks(weight, bias):
             raise ValueError("the weights of a deformable convolution depend on an input")
+        line = running_line()
+        for tensor in (weight, bias):  # The placeholder fixes them, so one that follows a size needs a guard.
+            if line and not isinstance(tensor, torch.nn.Parameter):
+                self._watcher.escapes.append(Escape(self._watcher.path, line, tensor.clone(), from_input=False))
         numbers = list(map(int, numbers))
         *_, weight_groups, offset_groups = numbers
         rows, columns = (

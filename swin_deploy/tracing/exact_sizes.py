@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -84,7 +85,7 @@ class ExactSizes(TorchFunctionMode):
         return {"size": size, "scale_factor": None, "recompute_scale_factor": None}
 
     def _is_known(self, value: Any) -> bool:
-        return type(value) in (int, float) or self._is_from_sizes(value)
+        return isinstance(value, (int, float, np.integer)) or self._is_from_sizes(value)
 
     def _is_from_sizes(self, value: Any) -> bool:
         return isinstance(value, Tensor) and value in self._twins

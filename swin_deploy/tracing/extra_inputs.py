@@ -69,15 +69,15 @@ def _with_ports(forward: ForwardPass, per_image: Collection[str]) -> ForwardPass
 
 
 def with_lengths(forward: ForwardPass, asked: Sequence[AskedLength]) -> ForwardPass:
-    """Axes with the same example length and range share one length. So does an input that is shaped alike so far."""
+    """Axes with the same example length and range share one length. So does an unnamed input of the same shape."""
     examples = forward.examples
     named = {entry.name for entry in asked}
     groups: dict[tuple[int, int, int], dict[tuple[str, int], None]] = {}
     for entry in asked:
         axis = _varying_axis(forward, entry)
-        leading = examples[entry.name].shape[: axis + 1]
-        alike = [name for name, array in examples.items() if name not in named and array.shape[: axis + 1] == leading]
-        group = groups.setdefault((entry.min, leading[-1], entry.max), {})
+        example = examples[entry.name]
+        alike = [name for name, array in examples.items() if name not in named and array.shape == example.shape]
+        group = groups.setdefault((entry.min, example.shape[axis], entry.max), {})
         group.update(dict.fromkeys((name, axis) for name in (entry.name, *alike)))
     ports = dict(forward.signature.inputs)
     for name, axis in itertools.chain(*groups.values()):

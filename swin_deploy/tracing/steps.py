@@ -61,8 +61,11 @@ def _needed_step(trials: _Trials, sizes: SizeRange, may_refine: bool) -> SizeRan
     return sizes
 
 
-def own_padding(forward: ForwardPass, sizes: SizeRange, settings: Preprocessing) -> Padding | None:
-    """The way to pad that gives the model's first convolution what the model's own padding gives it."""
+def own_padding(forward: ForwardPass, sizes: SizeRange, settings: Preprocessing, is_stated: bool) -> Padding | None:
+    """The way to pad that gives the model's first convolution what the model's own padding gives it.
+
+    A model that pads or resizes in another way is refused, unless the step `is_stated` by the user.
+    """
     signature = forward.signature
     missing = min(sizes.multiple - 1, 2)
     pixels = dead_leaves(0, tuple(side - missing for side in sizes.min), signature.channels)
@@ -71,10 +74,18 @@ def own_padding(forward: ForwardPass, sizes: SizeRange, settings: Preprocessing)
         return first_convolved(forward, normalise(np.stack([image] * signature.batch.min), settings))
 
     own = convolved(pixels)
-    for way in get_args(Padding) if missing and own is not None else ():
+    if not missing or own is None:
+        return None
+    for way in get_args(Padding):
         ours = convolved(padded(pixels, sizes.min, replace(settings, padding=way)))
         if ours is not None and ours.shape == own.shape and np.allclose(ours, own, atol=1e-4):
             return way
+    if ours is not None and ours.shape == own.shape and not is_stated:
+        raise InputError(
+            f"The model brings an image to a multiple of {sizes.multiple} in a way that our padding does not "
+            f"reproduce, so other sizes would get other results. Give --size-multiple {sizes.multiple} to accept "
+            "our padding, or export one --size."
+        )
     return None
 
 

@@ -53,10 +53,10 @@ class Whole:
             f"Replaced {len(replaced)} of {len(blocks)} Swin blocks, which took {_share(replaced)} of eager's time, "
             f"and {len(others)} {kinds}."
         ]
-        if not blocks and not self.attentions:
+        if not blocks:
             lines = ["No Swin block was found, so the whole model is traced."]
         if self.attentions:
-            lines.append(f"Fused the window attention alone in {self.attentions} of the blocks that stay traced.")
+            lines.append(f"Window attentions that were found in the trace and fused: {self.attentions}.")
         fate = "Not replaced whole" if self.attentions else "Left traced"
         for reason in dict.fromkeys(part.reason for part in self.parts if part.reason):
             left = [part for part in self.parts if part.reason == reason]

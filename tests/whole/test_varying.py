@@ -7,12 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import deform_conv2d
 
 import swin_deploy
 from swin_deploy import InputError
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
-from tests.models import eager, noise
+from tests.fusion.zoo import WIDTH, WindowAttention
+from tests.models import eager, noise, randomised
 from tests.whole.tiny import Tiny, assert_right, export
 
 
@@ -55,6 +57,7 @@ def arithmetic_of_sizes(self, image, scores):
         "windows": math.ceil(height / 0.7),
         "to an edge": int(height * (96 / height)),
         "shrunk": int(width * 0.7),
+        "by NumPy": int(height * np.float64(0.7)),
         "ratio": int(width / height * height),
         "resized": scaled.shape[2],
     }
@@ -113,7 +116,10 @@ def test_lengths_that_do_not_fit_are_refused(lengths, message, tmp_path):
 
 def test_each_image_gets_its_own_results(photos, tmp_path):
     def build():
-        return Tiny(lambda self, image, scores: {"kept": scores[scores[..., 0] > 0], "mean": scores.mean((1, 2))})
+        def finish(self, image, scores):
+            return {"kept": scores[scores[..., 0] > 0], "mean": scores.mean((1, 2)), "best": scores.max()}
+
+        return Tiny(finish)
 
     runner = swin_deploy.load(export(build(), tmp_path, batch="1:2:3"))
     files = sorted(photos.glob("0/*.png"))
@@ -125,6 +131,7 @@ def test_each_image_gets_its_own_results(photos, tmp_path):
             expected = build()(torch.from_numpy(runner.preprocess(file)))
         np.testing.assert_allclose(outputs["kept"][index], expected["kept"], atol=1e-5)
         np.testing.assert_allclose(outputs["mean"][index], expected["mean"][0], atol=1e-5)
+        np.testing.assert_allclose(outputs["best"][index], expected["best"], atol=1e-5)
 
 
 def test_torchvisions_transform_resizes_as_it_does_untraced(tmp_path):
@@ -137,3 +144,40 @@ def test_torchvisions_transform_resizes_as_it_does_untraced(tmp_path):
     for height in range(48, 81):
         x = noise((height, 61), 1)
         np.testing.assert_allclose(runner.run(x)["output"], eager(model, x), rtol=1e-3, atol=1e-3)
+
+
+def test_padding_that_we_cannot_reproduce_needs_a_stated_step(tmp_path):
+    class Centring(Tiny):
+        def forward(self, image):
+            below, beside = (-side % 8 for side in image.shape[2:])
+            if below > 0 or beside > 0:
+                image = F.pad(image, (beside // 2, beside - beside // 2, below // 2, below - below // 2))
+            return super().forward(image)
+
+    with pytest.raises(InputError, match="Give --size-multiple 8"):
+        export(Centring(), tmp_path, size="24:32:40")
+    guesses = export(Centring(), tmp_path, size="24:32:40", size_multiple=8).manifest.source.guesses
+    assert any("not as the model itself" in guess for guess in guesses)
+
+
+def test_attention_whose_queries_follow_the_size_stays_traced(tmp_path):
+    class Scaling(WindowAttention):
+        def forward(self, image):
+            tokens = image.flatten(1)[:, : 35 * WIDTH].unflatten(1, (35, WIDTH))
+            with self.queries.register_forward_hook(lambda _, x, y: y * (1 + 1.0 * (image.shape[2] == 27))):
+                return super().forward(tokens)
+
+    model = randomised(Scaling())
+    bundle = export(model, tmp_path, size="20:24:32")
+    x = noise((27, 20), 1)
+    np.testing.assert_allclose(swin_deploy.load(bundle).run(x)["output"], eager(model, x), atol=1e-5)
+
+
+def test_a_deformable_filter_that_follows_the_size_is_guarded(tmp_path):
+    def finish(self, image, scores):
+        weight = self.stem.weight[:, :, :1, :1] * (1 + 1.0 * (image.shape[2] == 27))
+        return scores.mean() + deform_conv2d(image, image[:, :2], weight)
+
+    runner = swin_deploy.load(export(Tiny(finish), tmp_path, size="20:24:32"))
+    with pytest.raises(InputError, match="The graph fails"):
+        runner.run(noise((27, 20), 1))

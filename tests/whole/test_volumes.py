@@ -100,3 +100,13 @@ def test_monai_can_call_the_runner(bundle):
 def test_a_volume_takes_no_range(tmp_path):
     with pytest.raises(InputError, match="one size"):
         swin_deploy.export(Segmenter(attends=False), tmp_path / "bundle", size="8x8x8:8x8x8:9x9x9")
+
+
+def test_a_bundle_for_bytes_takes_no_floats(tmp_path):
+    bundle = swin_deploy.export(Segmenter(attends=False), tmp_path / "bundle", size=SIZE, input_type="uint8")
+    with pytest.raises(InputError, match="takes bytes"):
+        swin_deploy.load(bundle).results(scan(*SIZE))
+
+
+def test_triton_decodes_no_volumes(bundle, cli, tmp_path):
+    assert "for pictures" in cli("triton", bundle, "--images", "--output", tmp_path / "models", status=2).output
