@@ -24,6 +24,7 @@ from tests.models import hf_swin, saved, small_swin
 from tests.processes import python
 from tests.trained import models as trained
 from tests.trained.shapes import coco_of, scene
+from tests.whole.test_volumes import Segmenter
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -66,6 +67,8 @@ def fill_desk(folder, photos):
     for name, image in {"scenes": street.image, **answers}.items():
         (folder / name).mkdir()
         image.save(folder / name / "street.png")
+    # SwinUNETR is too large here, so a small model stands in for the bundle that the page exports.
+    swin_deploy.export(Segmenter(attends=False), folder / "organs", size="16x24x28")
     (folder / "coco.json").write_text(json.dumps(coco_of({"street.png": street})))
 
 

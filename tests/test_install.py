@@ -76,6 +76,7 @@ def test_the_server_installs_from_a_checkout(repository, tmp_path):
         assert (tmp_path / "site" / name).exists()
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(not instruction_set(), reason="the fused kernels do not build or run here")
 def test_the_servers_manylinux_wheel_does_all_that_a_server_needs(server_sdist, bundles, photos, tmp_path):
     """The wheel is built from the sdist, with an assembler that knows neither AVX-VNNI nor AMX."""
@@ -138,6 +139,7 @@ def test_the_gpu_build_of_onnxruntime_survives_the_next_install(tmp_path):
     assert (packages / "onnxruntime.py").read_text() == "onnxruntime-gpu"
 
 
+@pytest.mark.thorough
 def test_a_git_url_installs_even_with_no_compiler(repository, checkpoint_file, tmp_path):
     command = [*PIP, "install", *ALONE, "--no-cache-dir", "--target", tmp_path / "site", f"git+{repository.as_uri()}"]
     subprocess.run(command, check=True, env=os.environ | NO_COMPILER)

@@ -83,6 +83,7 @@ def test_masks_do_not_blow_up_the_file():
     assert large <= 1.25 * small
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("precision", "batch"), [("fp16", Batch()), ("int8", Batch(1, 8, 32))])
 def test_tensorrt_fuses_all_attention_and_multiplies_in_int8(precision, batch, photos, tmp_path):
     pytest.importorskip("tensorrt_rtx")

@@ -54,6 +54,8 @@ class BlockLayers:
         if len(norms) != 2 or not all(map(is_affine, norms)) or len(tables) > 1 or len(scales) > 1:
             raise Mismatch(_NOT_A_BLOCK)
         bias_mlp = [] if tables else _take_bias_mlp(linears)
+        if layers_in(module, nn.Conv2d):
+            raise Mismatch("it has a convolution, which a Swin block lacks")
         width = len(norms[0].weight)
         if len(linears) not in (4, 6) or any(layer.in_features != width for layer in linears[:-1]):
             raise Mismatch(_NOT_A_BLOCK)

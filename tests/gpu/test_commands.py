@@ -130,7 +130,7 @@ def test_the_benchmark_keeps_what_it_has_when_time_runs_out(simulated, photos, t
     assert CliRunner().invoke(benchmark.main, list(map(str, arguments))).exit_code == 3
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_ray_waits_for_a_gpu_node_resumes_a_local_run_and_gives_error_rows(
     simulated, bundles, photos, tmp_path, cli, in_child_processes, monkeypatch

@@ -157,7 +157,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch,
                 np.testing.assert_array_equal(checked, installed)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.skipif(
     not (os.environ.get("ONNXRUNTIME_ARM") and shutil.which("aarch64-linux-gnu-g++") and shutil.which("qemu-aarch64")),
     reason="this needs a cross compiler, qemu-user, and ONNXRUNTIME_ARM to name an unpacked Arm wheel of onnxruntime",
@@ -222,7 +222,7 @@ def test_both_paths_are_right_on_haswell_where_full_range_weights_saturate(tmp_p
         assert ours >= 30 > 20 >= stock
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @needs_qemu
 @pytest.mark.parametrize(
     ("cpu", "path", "precisions"),

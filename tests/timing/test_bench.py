@@ -9,7 +9,7 @@ from swin_deploy.timing import bench
 from swin_deploy.timing.interleave import Timings, interleave
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_sweep_over_bundles_batches_and_threads(bundles, cli):
     paths = [bundles().path, bundles("int8", batch=1).path]
     result = json.loads(

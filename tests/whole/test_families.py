@@ -71,8 +71,16 @@ def test_the_table_has_every_family():
     assert list(TABLE) == list(FAMILIES)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FAMILIES)
+def tiers(*in_every_run):
+    """The other families take too long for that, and the tests of the tasks export most of them at one size."""
+    marks = dict.fromkeys(in_every_run, pytest.mark.slow)
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.thorough)) for name in FAMILIES]
+
+
+ON_BOTH = ("HAT", "SwinIR", "Video Swin", "Matting in BiRefNet's manner")
+
+
+@pytest.mark.parametrize("name", tiers(*ON_BOTH, "Uformer", "SwinUNETR", "UperNet", "timm's `strict_img_size=False`"))
 def test_on_a_cpu(name, tmp_path):
     family = FAMILIES[name]
     model = seeded(family.build)
@@ -93,9 +101,8 @@ def test_on_a_cpu(name, tmp_path):
         assert manifest.signature.ports[key].after_choice or sqnr(wanted[key], outputs[key]) > 18, key
 
 
-@pytest.mark.slow
 @needs_tensorrt
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", tiers(*ON_BOTH, "Faster R-CNN"))
 def test_the_engine(name, tmp_path):
     family = FAMILIES[name]
     options = {"backend": "tensorrt", "engine": "tensorrt-rtx", "precision": "fp16", **family.options}

@@ -18,7 +18,7 @@ except swin_deploy.InputError as error:
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_under_a_memory_cap(tmp_path):
     assert "GB of memory, and there are 6.0 GB" in python(CAPPED, tmp_path / "bundle").stdout
 

@@ -73,7 +73,7 @@ def test_every_block_is_replaced_and_every_output_matches(name, output, tmp_path
     assert worst(bundle, model, (64, 64), batch=2) > 80
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_grounding_dino_from_a_folder_is_the_plainly_loaded_model_for_any_prompt(tmp_path):
     seeded(networks.grounding_dino).save_pretrained(tmp_path / "source")
     bundle = export(tmp_path / "source", tmp_path, size=128, example_inputs=PROMPT)
@@ -95,7 +95,7 @@ def test_a_branch_on_the_size_is_never_frozen_silently(tmp_path):
         swin_deploy.load(bundle).run(noise((47, 20), 1))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_every_command_takes_a_whole_model(cli, photos, tmp_path):
     model = seeded(networks.upernet)
     source = tmp_path / "source"
