@@ -19,6 +19,7 @@ from swin_deploy.fusion.layout import keep_channels_last
 from swin_deploy.fusion.linear import find_linear_layers
 from swin_deploy.fusion.masks import compute_before_repeating, drop_empty_choices
 from swin_deploy.fusion.product import find_products, resize_before_products
+from swin_deploy.fusion.row_gathers import gather_rows
 from swin_deploy.fusion.window_finding import find_window_attention
 
 _PASSES = (
@@ -33,6 +34,7 @@ _PASSES = (
     absorb_neighbours,
     find_attention,
     find_products,
+    gather_rows,
 )
 
 

@@ -184,6 +184,8 @@ class Editor:
         self.graph.append(node)
         (result,) = node.outputs
         result.name = name
+        if node.op_type != "Shape" and not self.on_values.isdisjoint(node.inputs):
+            self.on_values.add(result)
         if shape is not None:
             self.declare(result, shape)
         return result

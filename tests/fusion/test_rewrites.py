@@ -57,3 +57,32 @@ def test_each_value_is_kept_and_the_costly_nodes_are_gone(batch, tmp_path):
         outputs = swin_deploy.load(bundle, kernels=kernels).run(x)
         for name, y in eager(model, x).items():
             np.testing.assert_allclose(outputs[name], y, atol=2e-5 * np.abs(y).max(), rtol=0, err_msg=name)
+
+
+class Unfolding(nn.Module):
+    """Overlapping windows as HAT cuts them, and a patch merging."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 16, 2, 2)
+        self.windows = nn.Linear(16, 16)
+        self.merged = nn.Linear(64, 16)
+        randomised(self)
+
+    def forward(self, image):
+        planes = self.stem(image)
+        windows = F.unfold(planes, 6, stride=4, padding=1).unflatten(1, (16, 36)).permute(0, 3, 2, 1)
+        x = planes.permute(0, 2, 3, 1)
+        corners = torch.cat([x[:, row::2, column::2] for row in (0, 1) for column in (0, 1)], -1)
+        return {"windows": self.windows(windows), "merged": self.merged(corners)}
+
+
+def test_a_chain_of_copies_becomes_one_gather(tmp_path):
+    model = Unfolding().eval()
+    bundle = swin_deploy.export(model, tmp_path / "bundle", outputs="model", size=(16, 24), batch=2)
+    operators = [node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node]
+    assert (operators.count("Gather"), operators.count("Transpose"), operators.count("Slice")) == (2, 1, 0)
+    x = noise((16, 24), 2)
+    outputs = swin_deploy.load(bundle).run(x)
+    for name, y in eager(model, x).items():
+        np.testing.assert_allclose(outputs[name], y, atol=1e-5, err_msg=name)
