@@ -10,7 +10,6 @@ import nncf
 import onnxruntime
 import openvino
 from onnxruntime import quantization
-from torch.onnx import symbolic_helper
 
 from benchmarks.cache import once
 from benchmarks.common import Run
@@ -63,11 +62,10 @@ def ort_static(stock: Path, images: Sequence[Array], reduce_range: bool) -> Path
     )
 
 
-@symbolic_helper.parse_args(*"vvvvv", *"i" * 8, "b")
-def deformable_convolution(g: Any, x: Any, weight: Any, offsets: Any, shares: Any, bias: Any, *settings: int) -> Any:
+def deformable_convolution(g: Any, x: Any, weight: Any, offsets: Any, shares: Any, bias: Any, *settings: Any) -> Any:
     """torchvision's `deform_conv2d` as ONNX's DeformConv, which OpenVINO reads as an operator of its own."""
-    strides, pads, dilations = settings[:2], settings[2:4], settings[4:6]
-    geometry = {"strides_i": strides, "pads_i": pads * 2, "dilations_i": dilations}
+    numbers = [int(setting.node().t("value")) for setting in settings]
+    geometry = {"strides_i": numbers[:2], "pads_i": numbers[2:4] * 2, "dilations_i": numbers[4:6]}
     node = g.op("DeformConv", x, weight, offsets, bias, shares, **geometry)
     return node.setType(x.type().with_sizes([None] * 4))
 
