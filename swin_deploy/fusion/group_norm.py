@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.builder import KEEP_FP32, Graph
 from swin_deploy.exporters.fused import Kernel
+from swin_deploy.exporters.moments import mean_by_axes, standardised
 from swin_deploy.fusion.base import Inputs, Rounding, TracedPart, Unpack
 from swin_deploy.fusion.editor import Editor, attribute, name_of
 from swin_deploy.values.spec import Array
@@ -30,13 +30,17 @@ class GroupNorm(TracedPart):
         return Kernel("GroupNorm", self.eps, settings=self.settings(inputs) | {"groups": self.groups})
 
     def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
-        planes = g.op("Transpose", g.op("Reshape", inputs["x"], [0, -1, len(self.weight)]), perm=[0, 2, 1])
-        neutral = (np.ones(self.groups, np.float32), np.zeros(self.groups, np.float32))
-        grouped = g.op("Reshape", planes, [0, self.groups, -1])
-        normalised = g.op("InstanceNormalization", grouped, *neutral, epsilon=g.epsilon(self.eps))
+        channels = len(self.weight)
+
+        def mean(values: str) -> str:
+            of_channels = g.op("Reshape", mean_by_axes(g, values, 2, 1), [0, self.groups, -1], tag=KEEP_FP32)
+            of_groups = mean_by_axes(g, of_channels, 2)
+            repeated = g.op("Expand", of_groups, [channels // self.groups], tag=KEEP_FP32)
+            return g.op("Reshape", repeated, [0, 1, 1, channels], tag=KEEP_FP32)
+
+        y = standardised(g, g.op("Reshape", inputs["x"], [0, 0, -1, channels]), mean, self.eps)
         with g.geometry():
             shape = g.op("Shape", inputs["x"])
-        y = g.op("Transpose", g.op("Reshape", normalised, [0, len(self.weight), -1]), perm=[0, 2, 1])
         y = g.op("Mul", g.op("Reshape", y, shape), g.parameter(f"{self.name}.norm.weight", self.weight))
         return self.write_ending(g, g.op("Add", y, g.parameter(f"{self.name}.norm.bias", self.bias)), inputs)
 

@@ -32,7 +32,7 @@ class Recorder:
         for name in names:
             graph.node.append(make_node("Shape" if only_shapes else "Identity", [name], [f"recorded/{name}"]))
             graph.output.append(make_empty_tensor_value_info(f"recorded/{name}"))
-        self._session = open_session(copy.SerializeToString(), ranged=True, optimise=False)
+        self._session = open_session(copy.SerializeToString(), optimise=False, keeps_memory=False)
 
     def run(self, feeds: Arrays) -> list[Array]:
         return self._session.run(None, {each.name: feeds[each.name] for each in self._session.get_inputs()})

@@ -13,6 +13,7 @@ from swin_deploy.exporters.geometry import Geometry, Grid, GridValue
 from swin_deploy.exporters.geometry.dynamic import DynamicGeometry
 from swin_deploy.exporters.geometry.fixed import FixedGeometry
 from swin_deploy.exporters.graph import IR_VERSIONS, check_fits_one_file
+from swin_deploy.exporters.moments import split_long_norms
 from swin_deploy.exporters.simplify import simplify, with_shapes
 from swin_deploy.exporters.writer import Style, Writer
 from swin_deploy.fusion.deformable_convolution import expand_placeholders
@@ -33,6 +34,7 @@ def write_graph(model: Model, style: Style) -> ir.Model:
 def assemble(parts: Iterable[Part], surroundings: Surroundings, signature: Signature, style: Style) -> ir.Model:
     graph = surroundings.graph().graph
     expand_placeholders(graph)
+    split_long_norms(graph)
     opset = graph.opset_imports[""]
     geometry: Geometry[Any] = DynamicGeometry(style.fused) if signature.sizes else FixedGeometry(style.lowering)
     g = Graph(opset=opset, taken=set(ir.convenience.create_value_mapping(graph)))

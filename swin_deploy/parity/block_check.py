@@ -26,7 +26,7 @@ from swin_deploy.parity.fusion_check import FusionCheck
 from swin_deploy.parity.stored_plan import plan_of
 from swin_deploy.parity.window_scores import Score, block_stages, output_limit, score_step
 from swin_deploy.parts.base import EXACT, Part
-from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.runners.onnxruntime import CheckRunner
 from swin_deploy.values.measures import comparable, decibels, energies
 from swin_deploy.values.options import Batch
 from swin_deploy.values.plan import PlannedPart, layer_plan
@@ -104,7 +104,7 @@ def _score(
     scores: dict[Route, list[Score]] = {}
     for route in routes:
         kernels = route == "kernels"
-        with OnnxRuntimeRunner(bundle.taking(signature), model=with_probes, kernels=kernels, spin=False) as runner:
+        with CheckRunner(bundle.taking(signature), model=with_probes, kernels=kernels) as runner:
             if kernels and not runner.kernels:
                 continue
             for size in block_sizes(signature):
@@ -119,6 +119,7 @@ def _score(
                 at = f" at {size_text(size)}" if signature.sizes else ""
                 for score in (*follower.scores(images, rounding, fused, runner.kernels), *found):
                     scores.setdefault(route, []).append(replace(score, place=score.place + at))
+                del tensors, follower  # The next run needs their memory.
     return scores
 
 

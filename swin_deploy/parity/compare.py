@@ -24,7 +24,7 @@ from swin_deploy.parity.routes import Candidate, affordable, with_probes
 from swin_deploy.parity.task_check import TaskTally, task_of
 from swin_deploy.parity.verdicts import judge
 from swin_deploy.runners.base import Runner
-from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
 from swin_deploy.values.measures import Tally, comparable
 from swin_deploy.values.results import StageResult
 from swin_deploy.values.signature import Signature
@@ -62,7 +62,7 @@ def run_batch(runner: Runner, batch: ImageBatch) -> Arrays:
     return runner.run_graph(pixel_values, **signature.repeated(runner.examples | batch.inputs, len(pixel_values)))
 
 
-class _ScoreRunner(OnnxRuntimeRunner):
+class _ScoreRunner(CheckRunner):
     """A runner whose outputs include the scores of each selection."""
 
 
@@ -80,7 +80,7 @@ def showing_scores(bundle: Bundle, runner: Runner, stack: ExitStack) -> Runner:
         return runner
     model = with_probes(bundle, runner.model, bundle.manifest.selections)
     kernels = bool(runner.kernels)
-    return stack.enter_context(_ScoreRunner(bundle, model=model, provider=runner.provider, kernels=kernels, spin=False))
+    return stack.enter_context(_ScoreRunner(bundle, model=model, provider=runner.provider, kernels=kernels))
 
 
 def following(reference: Any, batch: ImageBatch, outputs: Arrays, manifest: Manifest) -> tuple[Arrays, Arrays, Arrays]:

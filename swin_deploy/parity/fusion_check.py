@@ -115,7 +115,7 @@ class FusionCheck:
         scores = []
         for name, wanted in zip(self._between, self._recorder.run(feeds | results), strict=True):
             actual = tensors[name if name in self._manifest.signature.outputs else probe_name(name)]
-            level = sqnr(*comparable(wanted.astype(np.float32)[None], actual.astype(np.float32)[None]))
+            level = sqnr(*comparable(np.asarray(wanted, np.float32)[None], np.asarray(actual, np.float32)[None]))
             scores.append(Score(name, "output", "all", level, limit))
         return scores
 

@@ -18,7 +18,7 @@ from swin_deploy.parity.block_check import graph_input
 from swin_deploy.parity.compare import run_batch
 from swin_deploy.parity.stored_plan import plan_of
 from swin_deploy.parts.base import Part
-from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.runners.onnxruntime import CheckRunner
 from swin_deploy.values.measures import comparable, decibels, energies
 from swin_deploy.values.options import Batch
 from swin_deploy.values.plan import PlannedPart
@@ -47,7 +47,7 @@ def compare_parts(
     rows = signature.least_rows
     smallest = bundle.taking(replace(signature, batch=Batch(rows, rows, rows)))
     totals = _Totals(model, plan)
-    with OnnxRuntimeRunner(smallest, model=with_probes, kernels=kernels, spin=False) as runner, torch.no_grad():
+    with CheckRunner(smallest, model=with_probes, kernels=kernels) as runner, torch.no_grad():
         for image in feed.spread(MOST_IMAGES).singles("Blocks"):
             totals.add(torch.from_numpy(signature.with_least_rows(image.eager_input)), run_batch(runner, image))
 

@@ -14,7 +14,7 @@ from swin_deploy.gpu.device import find_gpu
 from swin_deploy.kernels import instruction_set
 from swin_deploy.runners import open_unchecked
 from swin_deploy.runners.base import Runner
-from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
 from swin_deploy.values.options import Batch, Limits
 from swin_deploy.values.recipes import CPU_ROUTES, FP32, PROVIDER_ROUTES, Recipe, Route
 from swin_deploy.values.results import Check
@@ -105,7 +105,7 @@ def cpu_runner(bundle: Bundle, kernels: bool, model: bytes | None = None) -> Onn
             model = with_probes(bundle, model, [])
         else:  # A machine that only serves runs the batch that it will serve.
             signature = own
-    return OnnxRuntimeRunner(bundle.taking(signature), model=model, kernels=kernels, spin=False)
+    return CheckRunner(bundle.taking(signature), model=model, kernels=kernels)
 
 
 def with_probes(bundle: Bundle, model: bytes | None, names: Sequence[str]) -> bytes:

@@ -19,7 +19,7 @@ from swin_deploy.images.feed import Feed
 from swin_deploy.parity.compare import run_batch
 from swin_deploy.parity.routes import title, with_probes
 from swin_deploy.parity.window_scores import Score, judge_scores
-from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner, open_session
+from swin_deploy.runners.onnxruntime import CheckRunner, open_session
 from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import Batch
 from swin_deploy.values.results import StageResult
@@ -39,7 +39,7 @@ def check_traced_layers(bundle: Bundle, fp32: bytes, scales: Mapping[str, float]
     rows = manifest.signature.least_rows
     signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
     image = next(Feed.of(None, signature.at(signature.size), manifest.preprocessing).singles("Layers"))
-    with OnnxRuntimeRunner(bundle.taking(signature), model=graph, kernels=False, spin=False) as runner:
+    with CheckRunner(bundle.taking(signature), model=graph, kernels=False) as runner:
         tensors = run_batch(runner, image)
     scores = []
     for layer in layers:

@@ -18,6 +18,7 @@ from swin_deploy.kernels import instruction_set, kernel_library_path, watched
 from swin_deploy.kernels.contract import FLOAT, HALF
 from swin_deploy.runners.base import GraphFailure, Runner
 from swin_deploy.runners.forks import spare_in_forks
+from swin_deploy.support.heap import return_freed_memory
 from swin_deploy.values.recipes import PROVIDER_ROUTES
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
@@ -48,12 +49,13 @@ def open_session(
     ranged: bool = False,
     optimise: bool = True,
     profile: Path | None = None,
+    keeps_memory: bool = True,
 ) -> Any:
     """Open a session on this provider, never falling back to another.
 
     `fused` registers our kernels, and `ranged` says that the input's size varies. With `spin`, idle threads busy-wait,
     which lowers latency but takes the cores from other sessions. `profile` starts the name of a file for each
-    node's times.
+    node's times. Without `keeps_memory`, a session holds its tensors' memory only while it runs, which is slower.
     """
     name, settings = _PROVIDERS[provider]
     missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
@@ -67,7 +69,8 @@ def open_session(
     options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
     # Q/DQ nodes are meant for TensorRT. Fusing them would run other arithmetic than the graph describes.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
-    options.enable_mem_pattern = not ranged  # It would keep a plan for every size that it has seen.
+    options.enable_cpu_mem_arena = keeps_memory
+    options.enable_mem_pattern = keeps_memory and not ranged  # It would keep a plan for every size that it has seen.
     if not optimise:  # For only a few runs, optimising takes longer than it saves.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if profile:
@@ -116,6 +119,8 @@ class OnnxRuntimeRunner(Runner):
     set of the fused kernels in use, or None.
     """
 
+    _keeps_memory = True
+
     def __init__(
         self,
         bundle: Bundle,
@@ -141,6 +146,7 @@ class OnnxRuntimeRunner(Runner):
             provider=provider,
             spin=spin,
             ranged=not manifest.signature.one_size,
+            keeps_memory=self._keeps_memory,
         )
         if manifest.fused and kernels and provider == "cpu" and instruction_set():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
@@ -153,7 +159,7 @@ class OnnxRuntimeRunner(Runner):
         if has_blocks and not any(kind.endswith("Mlp") for kind in kinds):
             operators += " but for the MLPs"
         super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}", read_examples(bundle))
-        self._frees_arena = bool(manifest.signature.sizes) and provider == "cpu"
+        self._frees_arena = self._keeps_memory and bool(manifest.signature.sizes) and provider == "cpu"
         self._largest_input = 0
         self._names = [output.name for output in self._session.get_outputs()]
 
@@ -188,3 +194,13 @@ class OnnxRuntimeRunner(Runner):
 
     def close(self) -> None:
         self._session = None
+
+
+class CheckRunner(OnnxRuntimeRunner):
+    """One of several that take turns in a check. It leaves the cores and the memory to the others between its runs."""
+
+    _keeps_memory = False
+
+    def __init__(self, bundle: Bundle, *, kernels: bool, model: bytes | None, provider: str = "cpu") -> None:
+        return_freed_memory()
+        super().__init__(bundle, provider=provider, kernels=kernels, spin=False, model=model)

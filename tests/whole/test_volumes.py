@@ -10,6 +10,7 @@ from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d
 
 import swin_deploy
 from swin_deploy import InputError
+from swin_deploy.values.measures import sqnr
 from tests.models import eager, randomised
 
 SIZE = (8, 12, 16)
@@ -110,3 +111,14 @@ def test_a_bundle_for_bytes_takes_no_floats(tmp_path):
 
 def test_triton_decodes_no_volumes(bundle, cli, tmp_path):
     assert "for pictures" in cli("triton", bundle, "--images", "--output", tmp_path / "models", status=2).output
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+def test_norms_of_a_large_volume_keep_their_digits(backend, tmp_path):
+    norms = (nn.InstanceNorm3d(4, affine=True), nn.GroupNorm(2, 4))
+    model = randomised(nn.Sequential(nn.Conv3d(1, 4, 1), *norms))
+    options = {"backend": backend, "precision": "fp32", "engine": "none"} if backend == "tensorrt" else {}
+    bundle = swin_deploy.export(model, tmp_path / "bundle", size=(48, 56, 64), batch="1:1:2", **options)
+    x = np.kron(scan(2, 1, 6, 7, 8), np.ones((8, 8, 8), "float32")) + 3
+    exact = model.double()(torch.from_numpy(x).double()).detach().numpy()
+    assert sqnr(exact, swin_deploy.load(bundle, provider="cpu", kernels=False).run(x)["output"]) > 105

@@ -1,0 +1,67 @@
+"""Normalising over very many values.
+
+ONNX Runtime's InstanceNormalization adds them one after another in float32, and keeps only about 80 dB of a volume.
+A mean of means keeps 115.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from swin_deploy.exporters.builder import KEEP_FP32, Graph
+
+_LONGEST_SUM = 2**16
+
+
+def standardised(g: Graph, x: str, mean: Callable[[str], str], eps: float) -> str:
+    """`x` with a mean of 0 and a variance of 1, where `mean` says which values belong together."""
+    gaps = g.op("Sub", x, mean(x), tag=KEEP_FP32)
+    variance = mean(g.op("Mul", gaps, gaps, tag=KEEP_FP32))
+    deviation = g.op("Sqrt", g.op("Add", variance, float(eps), tag=KEEP_FP32), tag=KEEP_FP32)
+    return g.op("Div", gaps, deviation, tag=KEEP_FP32)
+
+
+def mean_by_axes(g: Graph, x: str, *axes: int) -> str:
+    for axis in axes:
+        x = g.reduce("ReduceMean", x, axis, tag=KEEP_FP32)
+    return x
+
+
+def split_long_norms(graph: ir.Graph) -> None:
+    """Rewrite each InstanceNormalization over a large map of a known size."""
+    nodes = [node for node in graph if node.op_type == "InstanceNormalization"]
+    nodes = [node for node in nodes if math.prod(_sides(node)) > _LONGEST_SUM]
+    if not nodes:
+        return
+    g = Graph("long_norms", graph.opset_imports[""], set(ir.convenience.create_value_mapping(graph)))
+    for node in nodes:
+        result = g.value(_write_in_runs(g, node))
+        (output,) = node.outputs
+        result.name = output.name
+        result.type = output.type
+        result.shape = output.shape
+        ir.convenience.replace_all_uses_with(output, result, replace_graph_outputs=True)
+        graph.insert_before(node, g.take_nodes_from(0))
+        graph.remove(node, safe=True)
+    for initializer in g.initializers():
+        graph.register_initializer(initializer)
+
+
+def _sides(node: ir.Node) -> list[int]:
+    """The lengths of the axes that are averaged, with 0 for one that varies."""
+    shape = node.inputs[0].shape if node.inputs[0] else None
+    return [side if isinstance(side, int) else 0 for side in list(shape or ())[2:]]
+
+
+def _write_in_runs(g: Graph, node: ir.Node) -> str:
+    x, weight, bias = (g.adopt(value) for value in node.inputs if value)
+    count = math.prod(_sides(node))
+    runs = next(runs for runs in range(math.isqrt(count), 0, -1) if count % runs == 0)
+    x = g.op("Reshape", x, [0, 0, runs, -1], tag=KEEP_FP32)
+    y = standardised(g, x, lambda values: mean_by_axes(g, values, 3, 2), node.attributes.get_float("epsilon", 1e-5))
+    y = g.op("Mul", y, g.op("Unsqueeze", weight, [1, 2], tag=KEEP_FP32), tag=KEEP_FP32)
+    y = g.op("Add", y, g.op("Unsqueeze", bias, [1, 2], tag=KEEP_FP32), tag=KEEP_FP32)
+    return g.op("Reshape", y, [0, 0, *_sides(node)], tag=KEEP_FP32)
