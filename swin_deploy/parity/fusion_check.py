@@ -42,7 +42,7 @@ class _InBytes(Rounding):
         axes = (-1,) if by_token else tuple(range(1, x.ndim))
         spread = x.amax(axes, keepdim=True).clamp(min=0) - x.amin(axes, keepdim=True).clamp(max=0)
         step = (spread / _ACTIVATION_STEPS).clamp(min=1e-20)
-        return (x / step).round() * step
+        return (x / step).round_().mul_(step)
 
 
 class _InHalves(Rounding):
@@ -97,7 +97,7 @@ class FusionCheck:
         rounding = _ROUNDINGS.get(self._planned[part.name].arithmetic)
         rounded = part.compute(inputs, rounding) if rounding else wanted
         # What the part makes of its residual alone is no proof of its own work.
-        given = torch.zeros_like(wanted)
+        given = torch.zeros(()).expand_as(wanted)
         if "residual" in inputs and not getattr(part, "norm_after", False):
             given = inputs["residual"]
         # A mask's infinities must be in the same places, and then count for nothing.

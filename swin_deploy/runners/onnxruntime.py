@@ -27,6 +27,8 @@ _PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
     # TF32 would silently cost an FP32 graph half of its digits.
     "cuda": ("CUDAExecutionProvider", {"use_tf32": "0"}),
 }
+# Writing and loading a graph of this size leaves enough copies behind to be worth a search for them.
+_LARGE_GRAPH_BYTES = 5e7
 # A failure inside a subgraph names the outer node first.
 _FAILED_NODE = re.compile(r"Name:'(.*?)' Status Message: ", re.DOTALL)
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad[_ ]alloc|out of memory|ALLOC_FAILED|Available memory of")
@@ -202,5 +204,6 @@ class CheckRunner(OnnxRuntimeRunner):
     _keeps_memory = False
 
     def __init__(self, bundle: Bundle, *, kernels: bool, model: bytes | None, provider: str = "cpu") -> None:
-        return_freed_memory()
         super().__init__(bundle, provider=provider, kernels=kernels, spin=False, model=model)
+        if (len(model) if model else (bundle.path / MODEL).stat().st_size) > _LARGE_GRAPH_BYTES:
+            return_freed_memory()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import platform
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what is freed in the middle of its heap, which after copying a few graphs can be gigabytes."""
+    """A graph's nodes refer to each other, so a copy outlives its last use. And glibc keeps what is freed mid-heap."""
+    gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
