@@ -223,8 +223,19 @@ def _affine(editor: Editor, grids: ir.Value) -> dict[str, ir.Value]:
 
 
 def _sides(editor: Editor, site: _Site) -> ir.Value:
-    if editor.one_shape:
+    if editor.one_size:
         return editor.value_of(np.array([editor.shape(planes)[2:] for planes in site.planes], np.int32))
-    targets = (operand(node, 1) for planes in site.planes if (node := planes.producer()))
+    targets = (_shape_of(editor, planes) for planes in site.planes)
     joined = editor.add("Concat", *(editor.add("Slice", target, [2], [4]) for target in targets), axis=0)
     return editor.add("Cast", editor.add("Reshape", joined, [-1, 2]), to=ir.DataType.INT32)
+
+
+def _shape_of(editor: Editor, planes: ir.Value) -> ir.Value:
+    """The target of the Reshape that made them, so that they need not be made, unless it leaves a length open."""
+    reshape = planes.producer()
+    assert reshape
+    target = operand(reshape, 1)
+    joining = target.producer()
+    pieces = joining.inputs if joining and joining.op_type == "Concat" else [target]
+    is_open = any((lengths <= 0).any() for lengths in map(editor.constant, pieces) if lengths is not None)
+    return editor.add("Shape", planes) if is_open else target

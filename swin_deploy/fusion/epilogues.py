@@ -78,6 +78,8 @@ def _residual(editor: Editor, node: ir.Node, part: TracedPart) -> None:
     if not (adding and part.takes_residual and ends_linearly) or "residual" in inputs:
         return
     other = operand(adding, 1 if adding.inputs[0] is result else 0)
+    if not editor.one_size and 1 in editor.shape(result)[1:-1]:  # At another size, that axis may be broadcast.
+        return
     # A constant may have the example's shape and still be broadcast over a larger batch.
     if editor.shape(other) == editor.shape(result) and (editor.one_shape or editor.constant(other) is None):
         _extend(editor, adding.outputs[0], part, inputs | {"residual": other})

@@ -93,8 +93,17 @@ def _constant_layer(editor: Editor, node: ir.Node) -> tuple[Array, Array | None]
     if weight is None or (has_bias and bias is None) or len(editor.shape(node.inputs[0])) not in (4, 5):
         return None
     is_plain = attribute(node, "group", 1) == 1 and set(attribute(node, "dilations", [1])) == {1}
-    states_pads = attribute(node, "auto_pad", "NOTSET") == "NOTSET"
-    return (weight, bias) if is_plain and states_pads and np.isfinite(weight).all() else None
+    return (weight, bias) if is_plain and _pads(node, weight) and np.isfinite(weight).all() else None
+
+
+def _pads(node: ir.Node, weight: Array) -> list[int] | None:
+    """At the start of each axis, and then at its end. None if they depend on the size."""
+    sides = weight.shape[2:]
+    rule = attribute(node, "auto_pad", "NOTSET")
+    if rule in ("NOTSET", "VALID"):
+        return attribute(node, "pads", [0] * 2 * len(sides))
+    is_centred = set(attribute(node, "strides", [1])) == {1} and all(side % 2 for side in sides)
+    return [side // 2 for side in sides] * 2 if is_centred else None
 
 
 def _convolution(editor: Editor, node: ir.Node) -> None:
@@ -103,7 +112,7 @@ def _convolution(editor: Editor, node: ir.Node) -> None:
     weight, bias = layer
     sides = weight.shape[2:]
     strides = tuple(attribute(node, "strides", [1] * len(sides)))
-    pads, end_pads = np.reshape(attribute(node, "pads", [0] * 2 * len(sides)), (2, -1)).tolist()
+    pads, end_pads = np.reshape(_pads(node, weight) or [], (2, -1)).tolist()
     is_even = pads == end_pads and all(each[-1] == each[-2] for each in (sides, strides, pads))
     if not is_even or max(*strides, *pads, *sides) > _LONGEST_FILTER:
         return

@@ -96,9 +96,9 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
     of_convolution = ("outputs", "adds", "side", "stride", "pad", "shuffle", "depth_side", "depth_stride", "depth_pad")
     samples = dict.fromkeys(("offsets", "shares", "taps"), "FloatInput")
     return {
-        f"{prefix}Linear": Operator(x | {"layer": linear} | around, _numbered(8, bodies), settings=of_linear),
+        f"{prefix}Linear": Operator(x | {"layer": linear} | around, _numbered(24, bodies), settings=of_linear),
         f"{prefix}FeedForward": Operator(
-            x | {"fc1": linear, "fc2": linear} | around, _numbered(3, bodies), settings=of_linear
+            x | {"fc1": linear, "fc2": linear} | around, _numbered(12, bodies), settings=of_linear
         ),
         f"{prefix}Convolution": Operator(
             x | {"layer": linear} | residual, _numbered(10, bodies), settings=of_convolution

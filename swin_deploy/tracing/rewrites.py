@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from swin_deploy.tracing import nearest
+
 _LEAST_OPSET = 17
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide", "pow", "mod", "remainder"}
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
@@ -20,12 +22,13 @@ _CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
 class Rewrites(TorchFunctionMode):
     """Puts a stand-in in the place of each call that the exporter would refuse or write wrongly.
 
-    `rely_on` is given each fact about a shape that a stand-in holds only for.
+    `rely_on` is given each fact about a shape that a stand-in holds only for. With `one_size`, only the batch varies.
     """
 
-    def __init__(self, rely_on: Callable[[Tensor], None] = lambda fact: None) -> None:
+    def __init__(self, rely_on: Callable[[Tensor], None] = lambda fact: None, one_size: bool = True) -> None:
         super().__init__()
         self._rely_on = rely_on
+        self._one_size = one_size
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -42,6 +45,9 @@ class Rewrites(TorchFunctionMode):
                     args = (_promoted(args[0], bound)[0], *args[1:])
         elif name == "interpolate" and kwargs.get("mode") == "area" and args[0].ndim == 4:
             return _area_resize(args[0], kwargs.get("size"), kwargs.get("scale_factor"))
+        elif name == "interpolate" and kwargs.get("mode") == "nearest" and kwargs.get("size") is not None:
+            if not (self._one_size and nearest.picks_agree(args[0], kwargs["size"])):
+                return nearest.gathered(args[0], kwargs["size"])
         elif name == "__setitem__" and _is_only_slices(args[1]) and (is_empty := args[0][args[1]].numel() == 0):
             # The exporter fails on a write to nothing, which a mask has for an axis with no shift.
             return self._rely_on(torch.as_tensor(is_empty))

@@ -195,7 +195,8 @@ class _Root(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self._input_names, tensors, strict=True))
         aliases = Aliases()
-        with self.deformable, aliases, Rewrites(self.watcher.note_escape), self.watcher.watching(inputs), ExactSizes():
+        rewrites = Rewrites(self.watcher.note_escape, self._survey.signature.one_size)
+        with self.deformable, aliases, rewrites, self.watcher.watching(inputs), ExactSizes():
             outputs = self._forward.call(self.model, inputs)
         outputs = {name: aliases.current(output) for name, output in outputs.items()}
         for escape in self.watcher.escapes:

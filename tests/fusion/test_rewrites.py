@@ -10,7 +10,7 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 
 import swin_deploy
 from swin_deploy.kernels import DOMAIN
-from tests.fusion.zoo import eager
+from tests.fusion.zoo import WIDTH, Deformable, eager
 from tests.models import noise, randomised
 
 
@@ -86,3 +86,66 @@ def test_a_chain_of_copies_becomes_one_gather(tmp_path):
     outputs = swin_deploy.load(bundle).run(x)
     for name, y in eager(model, x).items():
         np.testing.assert_allclose(outputs[name], y, atol=1e-5, err_msg=name)
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.coarse = nn.Conv2d(3, 4, 3, 8, 1)
+
+    def forward(self, image):
+        return {"map": F.interpolate(self.coarse(image), image.shape[2:])}
+
+
+@pytest.mark.parametrize("size", [122, "32:64:160"])
+def test_nearest_resizing_picks_pytorchs_pixels(size, tmp_path):
+    model = Decoder().eval()
+    runner = swin_deploy.load(swin_deploy.export(model, tmp_path / "bundle", outputs="model", size=size))
+    for side in [size] if size == 122 else range(32, 161):
+        x = noise((side, 122), 1)
+        np.testing.assert_allclose(runner.run(x)["map"], eager(model, x)["map"], atol=1e-5, err_msg=str(side))
+
+
+class OpenSides(Deformable):
+    def sides_of(self, level):
+        return level.shape[2], -1
+
+
+class Unusual(nn.Module):
+    """Five forms of MLP, "same" padding, a reshape with -1, and a sum that broadcasts at all but the traced size."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, WIDTH, 4, 4)
+        self.same = nn.Conv2d(WIDTH, WIDTH, 3, padding="same")
+        self.coarse = nn.Conv2d(WIDTH, WIDTH, 8, 8)
+        self.pooled = nn.Conv2d(WIDTH, WIDTH, 1)
+        self.deformable = OpenSides()
+
+        def mlp(activation):
+            return [nn.Linear(WIDTH, 256), activation, nn.Linear(256, WIDTH)]
+
+        forms = [[*mlp(nn.ReLU()), nn.LayerNorm(WIDTH)], [*mlp(nn.GELU()), nn.LayerNorm(WIDTH)]]
+        forms += [[nn.LayerNorm(WIDTH), *mlp(nn.GELU())], mlp(nn.ReLU()), mlp(nn.GELU())]
+        self.mlps = nn.ModuleList(nn.Sequential(*form) for form in forms)
+        randomised(self)
+
+    def forward(self, image):
+        x = self.same(self.stem(image))
+        coarse = self.coarse(x)
+        tokens = self.deformable([x, x[:, :, ::2, ::2]])
+        results = {f"mlp{number}": mlp(tokens) for number, mlp in enumerate(self.mlps)}
+        return results | {"sum": coarse.sin() + self.pooled(coarse.mean((2, 3), keepdim=True))}
+
+
+def test_unusual_forms_are_fused_and_hold_at_any_size(tmp_path):
+    model = Unusual().eval()
+    bundle = swin_deploy.export(model, tmp_path / "bundle", outputs="model", size="32:32:96")
+    operators = [node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node]
+    assert sum(name.endswith("FeedForward") for name in operators) == 5
+    assert "DeformableAttention" in operators
+    assert "Conv" not in operators
+    x = noise((64, 88), 1)
+    outputs = swin_deploy.load(bundle).run(x)
+    for name, y in eager(model, x).items():
+        np.testing.assert_allclose(outputs[name], y, atol=2e-5 * np.abs(y).max(), rtol=0, err_msg=name)

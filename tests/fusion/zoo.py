@@ -23,6 +23,9 @@ class Deformable(nn.Module):
         self.offsets = nn.Linear(WIDTH, 2 * 2 * 3 * 2)
         self.shares = nn.Linear(WIDTH, 2 * 2 * 3)
 
+    def sides_of(self, level):
+        return level.shape[2:]
+
     def forward(self, levels):
         tokens = torch.cat([level.flatten(2).transpose(1, 2) for level in levels], 1)
         images, count, _ = tokens.shape
@@ -33,7 +36,7 @@ class Deformable(nn.Module):
         )
         samples = []
         for index, level in enumerate(levels):
-            planes = values[index].flatten(2).transpose(1, 2).reshape(images * 2, WIDTH // 2, *level.shape[2:])
+            planes = values[index].flatten(2).transpose(1, 2).reshape(images * 2, WIDTH // 2, *self.sides_of(level))
             grid = grids[:, :, :, index].transpose(1, 2).flatten(0, 1)
             samples.append(F.grid_sample(planes, grid, align_corners=False))
         shares = shares.transpose(1, 2).reshape(images * 2, 1, count, 6)
