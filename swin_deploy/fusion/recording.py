@@ -21,7 +21,7 @@ class Recorder:
         needed = set(names)
         for index in reversed(range(len(graph.node))):
             node = graph.node[index]
-            if node.domain:
+            if node.domain and node.output[0] in needed:
                 graph.input.append(make_tensor_value_info(node.output[0], onnx.TensorProto.FLOAT, None))
             if node.domain or needed.isdisjoint(node.output):  # ONNX Runtime would run a node that nothing needs.
                 del graph.node[index]
@@ -33,9 +33,10 @@ class Recorder:
             graph.node.append(make_node("Shape" if only_shapes else "Identity", [name], [f"recorded/{name}"]))
             graph.output.append(make_empty_tensor_value_info(f"recorded/{name}"))
         self._session = open_session(copy.SerializeToString(), optimise=False, keeps_memory=False)
+        self.inputs = {each.name for each in self._session.get_inputs()}
 
     def run(self, feeds: Arrays) -> list[Array]:
-        return self._session.run(None, {each.name: feeds[each.name] for each in self._session.get_inputs()})
+        return self._session.run(None, {name: feeds[name] for name in self.inputs})
 
 
 def _names_read(node: onnx.NodeProto) -> Iterator[str]:

@@ -89,9 +89,8 @@ def _score(
         ]
         return dict.fromkeys(routes, wrong)
     fused = {node.output[0] for node in graph.graph.node if node.domain == DOMAIN}
-    names = [name for part in plan.values() for name in (part.input, *part.results) if name]
-    if traced:
-        names = list(dict.fromkeys([*names, *traced.names]))
+    of_blocks = [name for part in plan.values() for name in (part.input, *part.results) if name]
+    names = list(dict.fromkeys([*of_blocks, *traced.names])) if traced else of_blocks
     with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
     rounding = BundleRounding(layer_plan(plan.values()), manifest.recipe.half, scales)
 
@@ -114,7 +113,7 @@ def _score(
                 if traced:
                     pixel_values = signature.filled(images.graph_input)
                     feeds = signature.feeds(pixel_values, signature.repeated(runner.examples, len(pixel_values)))
-                    found = traced.scores(feeds, tensors)
+                    found = traced.scores(feeds, tensors, kept=of_blocks)
                 follower = _Follower(model, plan, manifest.recipe, tensors, rounds_the_rest)
                 at = f" at {size_text(size)}" if signature.sizes else ""
                 for score in (*follower.scores(images, rounding, fused, runner.kernels), *found):
@@ -162,6 +161,8 @@ class _Follower:
                 scores.append(score_step(part.name, step, windows, self._recipe, given, wanted, rounded, x[-1:]))
             return x
 
+        if not (self._plan or self._checks_outputs):
+            return []
         image = torch.from_numpy(self._model.signature.with_least_rows(images.eager_input))
         outputs = self._model.surroundings.run(image, compute)
         if self._checks_outputs:

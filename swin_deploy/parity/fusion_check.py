@@ -5,6 +5,9 @@ As for a block, PyTorch is given the graph's own inputs to the part. Its weights
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
+from collections.abc import Collection
 from functools import cached_property
 
 import numpy as np
@@ -81,12 +84,26 @@ class FusionCheck:
         return self._planned.keys() == self._fusion.parts.keys() and shipped.issuperset(self.names)
 
     @torch.no_grad()
-    def scores(self, feeds: Arrays, tensors: Arrays) -> list[Score]:
-        """`tensors` are the graph's outputs and probes for the inputs `feeds`."""
-        scores = [self._score(part, tensors) for part in self._fusion.parts.values()]
-        if self._manifest.recipe.int8:  # Float32 is checked against the module itself, and FP16 rounds every node.
-            scores += self._scores_between(feeds, tensors)
-        return scores
+    def scores(self, feeds: Arrays, tensors: Arrays, kept: Collection[str]) -> list[Score]:
+        """`tensors` are the graph's outputs and probes for the inputs `feeds`.
+
+        They can take gigabytes. So the small parts go first, and each probe that is not `kept` is removed once used.
+        """
+        # Float32 is checked against the module itself, and FP16 rounds every node.
+        checks_between = bool(self._manifest.recipe.int8)
+        used = {name: [f"{name}/output", *inputs.values()] for name, inputs in self._inputs.items()}
+        uses_left = Counter(itertools.chain(kept, *used.values()))
+        if checks_between:
+            uses_left.update([*self._between, *self._read_between.values()])
+        of_part = {}
+        for name in sorted(used, key=lambda name: tensors[probe_name(f"{name}/output")].size):
+            of_part[name] = self._score(self._fusion.parts[name], tensors)
+            for tensor in used[name]:
+                uses_left[tensor] -= 1
+                if not uses_left[tensor]:
+                    del tensors[probe_name(tensor)]
+        scores = [of_part[name] for name in self._fusion.parts]
+        return scores + self._scores_between(feeds, tensors) if checks_between else scores
 
     def _score(self, part: TracedPart, tensors: Arrays) -> Score:
         inputs = {role: torch.from_numpy(tensors[probe_name(name)]) for role, name in self._inputs[part.name].items()}
@@ -110,7 +127,7 @@ class FusionCheck:
 
     def _scores_between(self, feeds: Arrays, tensors: Arrays) -> list[Score]:
         """The traced nodes, given the results of all the parts. Those cannot hide a fault in them."""
-        results = {name: tensors[probe_name(shipped)] for name, shipped in self._results.items()}
+        results = {name: tensors[probe_name(shipped)] for name, shipped in self._read_between.items()}
         limit = output_limit(self._manifest.recipe)
         scores = []
         for name, wanted in zip(self._between, self._recorder.run(feeds | results), strict=True):
@@ -122,6 +139,11 @@ class FusionCheck:
     @cached_property
     def _between(self) -> list[str]:
         return [*self.names[len(self._results) :], *self._manifest.signature.outputs]
+
+    @cached_property
+    def _read_between(self) -> dict[str, str]:
+        """Those of `_results` that the traced nodes read."""
+        return {name: shipped for name, shipped in self._results.items() if name in self._recorder.inputs}
 
     @cached_property
     def _recorder(self) -> Recorder:
