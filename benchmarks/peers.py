@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import nncf
 import onnxruntime
 import openvino
+from nncf.common.quantization.quantizer_propagation.solver import PostprocessingNodeLocator
 from onnxruntime import quantization
 
 from benchmarks.cache import once
@@ -95,13 +97,15 @@ def openvino_int8(stock: Path, images: Sequence[Array], vnni: bool) -> Path:
             smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.5),
             overflow_fix=None if vnni else nncf.OverflowFix.ENABLE,
         )
-        model = nncf.quantize(
-            openvino.Core().read_model(stock),
-            nncf.Dataset(images),
-            model_type=nncf.ModelType.TRANSFORMER,
-            subset_size=len(images),
-            advanced_parameters=advanced,
-        )
+        # NNCF takes what leads to a top-k for post-processing, and in Grounding DINO its search for that takes too long.
+        with mock.patch.object(PostprocessingNodeLocator, "get_post_processing_node_keys", return_value=set()):
+            model = nncf.quantize(
+                openvino.Core().read_model(stock),
+                nncf.Dataset(images),
+                model_type=nncf.ModelType.TRANSFORMER,
+                subset_size=len(images),
+                advanced_parameters=advanced,
+            )
         openvino.save_model(model, path, compress_to_fp16=False)
 
     return once(stock.with_name(f"openvino-int8-{8 if vnni else 7}.xml"), make, stock, *images)

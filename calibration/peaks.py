@@ -33,7 +33,8 @@ def measure_peaks(model: onnx.ModelProto, element: int, feeds: Sequence[Feed], e
     if not names:
         return Peaks({}, owners)
     signature = feeds[0].signature
-    graph = probed(model, names, any_batch=not signature.holds_batch, peaks=True)
+    # ONNX Runtime computes the last output first. In the graph's own order, every tensor would wait for its probe.
+    graph = probed(model, reversed(names), any_batch=not signature.holds_batch, peaks=True)
     session = open_session(graph, ranged=True, optimise=False)
     peaks = np.zeros(len(names))
     for feed in feeds:
