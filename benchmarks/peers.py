@@ -97,7 +97,7 @@ def openvino_int8(stock: Path, images: Sequence[Array], vnni: bool) -> Path:
             smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=0.5),
             overflow_fix=None if vnni else nncf.OverflowFix.ENABLE,
         )
-        # NNCF takes what leads to a top-k for post-processing, and in Grounding DINO its search for that takes too long.
+        # NNCF takes what leads to a top-k for post-processing. In Grounding DINO its search for that is too slow.
         with mock.patch.object(PostprocessingNodeLocator, "get_post_processing_node_keys", return_value=set()):
             model = nncf.quantize(
                 openvino.Core().read_model(stock),
