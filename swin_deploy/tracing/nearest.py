@@ -32,7 +32,11 @@ def gathered(input: Tensor, size: Any) -> Tensor:
     """One gather for each axis, the last first, so that the largest copies whole rows."""
     lengths = target_lengths(input, size)
     for axis in reversed(range(2, input.ndim)):
-        before, after = (torch.as_tensor(length).float() for length in (input.shape[axis], lengths[axis - 2]))
+        before, after = map(_as_float, (input.shape[axis], lengths[axis - 2]))
         places = torch.arange(lengths[axis - 2]).float() * (before / after)
         input = input.index_select(axis, torch.minimum(places, before - 1).long())
     return input
+
+
+def _as_float(length: Any) -> Tensor:
+    return length.float() if torch.is_tensor(length) else torch.tensor(float(length))
