@@ -18,7 +18,9 @@ Timed = Callable[[], dict[str, float]]
 ROUNDS = 10
 # A benchmark counts as noisy if any contender's `Timings.spread` is above this.
 NOISY_SPREAD = 0.1
+# A contender warms up for this many runs, or until this time has passed.
 _WARM_UP_RUNS = 3
+_WARM_UP_SECONDS = 2
 
 
 @dataclass
@@ -59,8 +61,11 @@ def wall_clock(call: Callable[[], object]) -> Timed:
 def interleave(contenders: Mapping[Key, Timed], seconds: float, rounds: int = ROUNDS) -> dict[Key, Timings]:
     """Give each contender about `seconds` of timed runs, and at least one run a round."""
     for run in contenders.values():
+        deadline = time.perf_counter() + _WARM_UP_SECONDS
         for _ in range(_WARM_UP_RUNS):
             run()
+            if time.perf_counter() > deadline:
+                break
     timings = {key: Timings() for key in contenders}
     order = list(contenders)
     for _ in track(range(rounds), "Timing"):
