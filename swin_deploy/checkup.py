@@ -18,16 +18,17 @@ from PIL import Image
 
 from swin_deploy import api, kernels
 from swin_deploy.bundle.store import Bundle
-from swin_deploy.errors import SwinDeployError, UnavailableError
+from swin_deploy.errors import InputError, SwinDeployError, UnavailableError
+from swin_deploy.exporters.tensorrt import choose_target
 from swin_deploy.gpu.device import describe_gpu, find_gpu
 from swin_deploy.gpu.flavours import installed_flavours
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.runners.base import Runner
-from swin_deploy.runners.first_load import check_samples
 from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.runners.sample_check import check_samples
 from swin_deploy.runners.tensorrt import TensorRTRunner
 from swin_deploy.support.progress import log
-from swin_deploy.values.options import Flavour
+from swin_deploy.values.options import EngineOptions, Flavour
 from swin_deploy.values.recipes import RECIPES, Recipe
 from swin_deploy.values.results import Status
 
@@ -121,7 +122,15 @@ def _try_recipe(model: Any, recipe: Recipe, folder: Path, cuda: bool) -> Iterato
     yield _try("CPU, standard operators", bundle, partial(OnnxRuntimeRunner, kernels=False))
     yield from _try_kernels(bundle)
     if cuda and "cuda" in recipe.paths:
-        yield _try(_CUDA, bundle, partial(OnnxRuntimeRunner, provider="cuda"))
+        yield _try_cuda(bundle)
+
+
+def _try_cuda(bundle: Bundle) -> Trial:
+    """The provider is tried even if we find no GPU, because it needs no cuda-bindings and we do."""
+    trial = _try(_CUDA, bundle, partial(OnnxRuntimeRunner, provider="cuda"))
+    if trial.sqnr is None and not find_gpu():
+        return replace(trial, status="not run", detail=f"it needs a GPU, and {describe_gpu()}")
+    return trial
 
 
 def _export_options(recipe: Recipe, folder: Path) -> dict[str, Any]:
@@ -165,12 +174,24 @@ def _instruction_set_capped_at(name: str) -> Iterator[None]:
 
 def _try_engine(bundle: Bundle, flavour: Flavour) -> Iterator[Trial]:
     try:
+        if reason := _why_not_offered(flavour, bundle.manifest.recipe):
+            yield Trial(flavour, bundle.manifest.precision, "not run", detail=reason)
+            return
         bundle = api.build(bundle, engine=flavour)
     except SwinDeployError as error:
         yield _failure(flavour, bundle.manifest.recipe, error)
         return
     yield _try(flavour, bundle, partial(TensorRTRunner, cuda_graphs=False))
     yield _try(f"{flavour}, CUDA graphs", bundle, TensorRTRunner, _why_no_graph)
+
+
+def _why_not_offered(flavour: Flavour, recipe: Recipe) -> str | None:
+    """A TensorRT may lack a precision on this GPU, which is no fault of the machine."""
+    try:
+        choose_target(EngineOptions(engine=flavour), recipe)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _why_no_kernels(runner: OnnxRuntimeRunner) -> str | None:

@@ -36,8 +36,12 @@ class Context:
         self._context: Any = None
         self._allocator: Any = None
 
-    def load(self, plan: bytes, rtx: bool, cuda_graphs: bool) -> None:
-        """`cuda_graphs` is for RTX, which captures them itself, and again whenever it has compiled better kernels."""
+    def load(self, plan: bytes, rtx: bool, cuda_graphs: bool, few_shapes: bool) -> None:
+        """The last two are for RTX, which captures CUDA graphs itself, and compiles kernels for each new shape.
+
+        With `few_shapes` a run waits for those kernels, so that checks and timings are of the ones that will serve.
+        Otherwise general kernels run until they are ready, as nearly every image would have to wait.
+        """
         trt = self._trt
         self._runtime = trt.Runtime(self._logger)
         self._engine = self._runtime.deserialize_cuda_engine(plan)
@@ -47,6 +51,10 @@ class Context:
             self._config = self._engine.create_runtime_config()
             strategies = trt.CudaGraphStrategy
             self._config.cuda_graph_strategy = strategies.WHOLE_GRAPH_CAPTURE if cuda_graphs else strategies.DISABLED
+            compiling = trt.DynamicShapesKernelSpecializationStrategy
+            self._config.dynamic_shapes_kernel_specialization_strategy = (
+                compiling.EAGER if few_shapes else compiling.LAZY
+            )
             self._kernels = _KernelCache(self._config, f"{hashlib.sha256(plan).hexdigest()} {self._device.name}")
             self._context = self._engine.create_execution_context(self._config)
         else:

@@ -222,15 +222,21 @@ class PycudaDevice(Device):
         return start.time_till(end)
 
 
+_DEVICES: dict[str, Callable[[], Device]] = {"cuda-bindings": BindingsDevice, "pycuda": PycudaDevice}
+
+
 def open_device() -> Device:
-    """Open the GPU through cuda-bindings, or through pycuda if only that is installed or SWIN_DEPLOY_CUDA names it."""
-    kinds: dict[str, Callable[[], Device]] = {"cuda-bindings": BindingsDevice, "pycuda": PycudaDevice}
+    return _DEVICES[cuda_library()]()
+
+
+def cuda_library() -> str:
+    """cuda-bindings, or pycuda if only that is installed or SWIN_DEPLOY_CUDA names it."""
     bindings = importlib.util.find_spec("cuda") and importlib.util.find_spec("cuda.bindings")
     default = "pycuda" if not bindings and importlib.util.find_spec("pycuda") else "cuda-bindings"
     library = os.environ.get("SWIN_DEPLOY_CUDA", default)
-    if library not in kinds:
+    if library not in _DEVICES:
         raise InputError(f"SWIN_DEPLOY_CUDA is {library!r}. Set it to cuda-bindings or pycuda.")
-    return kinds[library]()
+    return library
 
 
 def find_gpu() -> tuple[str, str] | None:

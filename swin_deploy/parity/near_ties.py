@@ -11,7 +11,6 @@ from __future__ import annotations
 import platform
 from dataclasses import replace
 
-import numpy as np
 import onnxruntime
 
 from swin_deploy.bundle.manifest import Manifest
@@ -22,8 +21,8 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.recipes import CPU_ROUTES, FP32
 from swin_deploy.values.results import StageResult
-from swin_deploy.values.shortfalls import sorted_values_tell
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.values.shortfalls import sorted_values_tell, without_worst
+from swin_deploy.values.spec import Arrays
 
 
 def rounding_of(candidate: Candidate, manifest: Manifest) -> str:
@@ -48,7 +47,7 @@ class NearTies:
         self._sorted = Tally()
 
     def add_in_place(self, names: list[str], reference: Arrays, outputs: Arrays) -> None:
-        forgiven = {name: _without_worst(wanted, outputs[name], self._tipped) for name, wanted in reference.items()}
+        forgiven = {name: without_worst(wanted, outputs[name], self._tipped) for name, wanted in reference.items()}
         self._in_place.add_comparable(names, reference, forgiven)
 
     def add_sorted(self, names: list[str], reference: Arrays, outputs: Arrays) -> None:
@@ -71,17 +70,3 @@ class NearTies:
         )
         unchecked = not_run(candidate, f"{reason}. `verify --data` checks the graph's outputs in full", name)
         return [unchecked, *judge(smoke, self._sorted)]
-
-
-def _without_worst(reference: Array, output: Array, share: float) -> Array:
-    """[images, values], with this share of each image's values, the furthest from the reference, set to it."""
-    count = int(share * reference.shape[1])
-    if not count or reference.shape != output.shape:
-        return output
-    with np.errstate(invalid="ignore"):
-        distance = np.where(reference == output, 0, np.abs(reference.astype(np.float64) - output))
-    # A NaN is no near tie, so it is never among those that are forgiven.
-    worst = np.argsort(np.nan_to_num(distance, nan=-1), axis=1)[:, -count:]
-    result = output.copy()
-    np.put_along_axis(result, worst, np.take_along_axis(reference, worst, 1), 1)
-    return result

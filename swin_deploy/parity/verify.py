@@ -17,6 +17,8 @@ from swin_deploy.parity.fp16_range import check_fp16_range
 from swin_deploy.parity.routes import Candidate, batch_notes, bundle_paths
 from swin_deploy.parity.samples import SAMPLE_ALLOWANCE_DB, compare_with_samples
 from swin_deploy.parity.task_check import check_task_limits
+from swin_deploy.runners.base import Runner
+from swin_deploy.runners.first_load import forget_pass
 from swin_deploy.support.progress import step
 from swin_deploy.values.guesses import basis_of
 from swin_deploy.values.options import Depth, Limits, reject_unknown
@@ -96,6 +98,7 @@ def verify_opened(
         else:
             feed, _ = read_samples(bundle)
         notes += batch_notes(paths, manifest.signature)
+        _forget_failed_gpus(bundle, paths, [*stages, *on_images])
     if source:
         stages += _each_block(bundle, source)
     stages += on_images
@@ -115,6 +118,13 @@ def reopened(bundle: Bundle, model: object = None, transform: object = None) -> 
     from swin_deploy.loaders import reopen_model
 
     return reopen_model(bundle, model, transform)
+
+
+def _forget_failed_gpus(bundle: Bundle, paths: list[Candidate], stages: list[StageResult]) -> None:
+    failed = {stage.path for stage in stages if stage.status == "failed" and stage.path not in CPU_ROUTES}
+    for path in paths:
+        if path.route in failed and isinstance(path.runner, Runner):
+            forget_pass(bundle, path.runner)
 
 
 def _sample_limit(manifest: Manifest, path: Candidate, wanted: float) -> float:

@@ -10,7 +10,7 @@ from typing import Any
 from swin_deploy.bundle.provenance import without_path
 from swin_deploy.bundle.publish import staged_bundle
 from swin_deploy.bundle.samples import read_examples
-from swin_deploy.bundle.store import MODEL, PLAN, SAMPLES, Bundle, check_not_in_bundle, open_bundle, seal
+from swin_deploy.bundle.store import MODEL, PLAN, Bundle, check_not_in_bundle, open_bundle, seal
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.tensorrt import Target, build_plan, choose_target
 from swin_deploy.parity.routes import bundle_paths
@@ -33,7 +33,7 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
         raise InputError("--engine none builds nothing. Remove it.")
     target = choose_target(options, old.manifest.recipe)
     with staged_bundle(old.path) as folder:
-        for name in (MODEL, SAMPLES):
+        for name in old.manifest.files.keys() - {PLAN}:
             shutil.copyfile(old.path / name, folder / name)
         bundle = add_plan(Bundle(folder, old.manifest), target, options)
         with bundle_paths(bundle, old.manifest.sample_min_sqnr) as paths:

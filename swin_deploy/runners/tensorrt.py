@@ -62,15 +62,16 @@ class TensorRTRunner(Runner):
             raise UnavailableError(
                 f"{_origin(built)}, and the {device.name} has {device.compute_capability}. {_REBUILD}"
             )
+        signature = self.manifest.signature
+        few_shapes = not (signature.sizes or signature.lengths)
         try:
-            self._context.load((bundle.path / PLAN).read_bytes(), rtx, cuda_graphs)
+            self._context.load((bundle.path / PLAN).read_bytes(), rtx, cuda_graphs, few_shapes)
         except PlanDoesNotLoad as error:
             message = f"{_origin(built)}, and does not load on the {device.name}: {error}. {_REBUILD}"
             raise UnavailableError(message) from error
         self._captures = cuda_graphs and not rtx
         self._events = [device.event() for _ in range(4)]
 
-        signature = self.manifest.signature
         self._on_host = set(filter(self._context.on_host, (*signature.inputs, *signature.outputs)))
         largest = (signature.batch.max, *signature.at(signature.largest_size).input_shape)
         shapes = signature.input_shapes(largest, [length.max for length in signature.lengths])

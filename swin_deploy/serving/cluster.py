@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from swin_deploy.bundle.store import MANIFEST, open_bundle
-from swin_deploy.errors import SwinDeployError, UnavailableError, first_line, require
+from swin_deploy.errors import GateError, SwinDeployError, UnavailableError, first_line, require
 from swin_deploy.runners import open_runner
 from swin_deploy.serving.inputs import Item
 from swin_deploy.serving.job import Job, Scored
@@ -36,14 +36,14 @@ class Worker:
 
         job, files = ray.get(pickle.loads(job_reference))
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-        self._failure: str | None = None
+        self._failure: SwinDeployError | None = None
         try:
             with tempfile.TemporaryDirectory() as folder:
                 for name, content in files.items():
                     Path(folder, name).write_bytes(content)
                 runner = open_runner(open_bundle(folder), job.threads or 1, job.provider, job.kernels, spin=False)
         except SwinDeployError as error:
-            self._failure = str(error)  # Raising here would make Ray restart this worker for ever.
+            self._failure = error  # Raising here would make Ray restart this worker for ever.
         else:
             self._runtime = runner.path
             self._scorer = job.scorer(runner)
@@ -54,7 +54,7 @@ class Worker:
     def reply(self, task: str) -> str:
         """Score a JSON list of items, and answer in JSON."""
         if self._failure:
-            return json.dumps({"failure": self._failure})
+            return json.dumps({"failure": str(self._failure), "at_gate": isinstance(self._failure, GateError)})
         items = [Item(*fields) for fields in json.loads(task)]
         rows = self._scorer.rows(items)
         return json.dumps({"rows": rows, "runtime": self._runtime, "warnings": self._scorer.warnings})
@@ -181,5 +181,6 @@ def _reply_to_no_images(job_reference: bytes) -> str:
 def _parse_reply(text: str) -> dict[str, Any]:
     reply = json.loads(text)
     if "failure" in reply:
-        raise UnavailableError(f"On a Ray worker: {reply['failure']}")
+        kind = GateError if reply["at_gate"] else UnavailableError
+        raise kind(f"On a Ray worker: {reply['failure']}")
     return reply

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.signature import Port, Signature
 from swin_deploy.values.spec import Array
@@ -47,3 +49,17 @@ def shortfalls(tally: Tally, limit: float, variations: dict[str, float]) -> list
         for name, sqnr in variations.items()
         if sqnr < variation_limit(limit)
     ]
+
+
+def without_worst(reference: Array, output: Array, share: float) -> Array:
+    """[images, values], with this share of each image's values, the furthest from the reference, set to it."""
+    count = int(share * reference.shape[1])
+    if not count or reference.shape != output.shape:
+        return output
+    with np.errstate(invalid="ignore"):
+        distance = np.where(reference == output, 0, np.abs(reference.astype(np.float64) - output))
+    # A NaN is no near tie, so it is never among those that are forgiven.
+    worst = np.argsort(np.nan_to_num(distance, nan=-1), axis=1)[:, -count:]
+    result = output.copy()
+    np.put_along_axis(result, worst, np.take_along_axis(reference, worst, 1), 1)
+    return result

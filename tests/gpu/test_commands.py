@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import pickle
 import re
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from click.testing import CliRunner
 import swin_deploy
 from swin_deploy import checkup, kernels
 from swin_deploy.runners.tensorrt import TensorRTRunner
-from swin_deploy.serving.cluster import Cluster
+from swin_deploy.serving.cluster import Cluster, Worker, _parse_reply
 from swin_deploy.serving.job import Job
 from swin_deploy.support.progress import log
 from swin_deploy.values.recipes import RECIPES
@@ -84,6 +85,26 @@ def test_doctor_says_what_it_could_not_run(check, simulated, cli, monkeypatch):
     assert "CUDA provider not run it needs onnxruntime-gpu TensorRT not run it needs a GPU" in table
     monkeypatch.setattr(checkup, "find_spec", lambda name: None)
     assert "swin-deploy verify" in cli("doctor", "--check", status=3).stderr
+
+
+def test_doctor_does_not_fail_what_the_machine_does_not_offer(simulated, bundles):
+    bundle = bundles("fp32", backend="tensorrt", engine="none")
+    simulated.capability = (7, 5)
+    (trial,) = checkup._try_engine(bundle, "tensorrt-rtx")
+    assert (trial.status, "--precision fp16" in trial.detail) == ("not run", True)
+    simulated.present = False
+    trial = checkup._try_cuda(bundle)
+    assert (trial.status, "it needs a GPU" in trial.detail) == ("not run", True)
+
+
+def test_a_gpu_that_is_refused_on_a_ray_worker_fails_the_gate(simulated, bundles, monkeypatch):
+    ray = pytest.importorskip("ray")
+    bundle = bundles()
+    files = {path.name: path.read_bytes() for path in bundle.path.iterdir()}
+    monkeypatch.setattr(ray, "get", lambda reference: (Job(bundle, provider="cuda"), files))
+    simulated.distort = np.negative
+    with pytest.raises(swin_deploy.GateError, match="On a Ray worker"):
+        _parse_reply(Worker(pickle.dumps(None)).reply("[]"))
 
 
 class OnTheCpu(torch.overrides.TorchFunctionMode):

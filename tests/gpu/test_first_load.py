@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import swin_deploy
 from swin_deploy.runners.tensorrt import TensorRTRunner
@@ -89,6 +90,59 @@ def test_what_follows_a_selection_may_be_reordered_but_not_changed(simulated, tm
         swin_deploy.load(bundle, provider="cuda")
     simulated.distort = lambda y: y[:, ::-1]
     assert "CUDA" in swin_deploy.load(bundle, provider="cuda").path
+
+
+def test_a_lone_mask_is_compared_in_place(simulated, tmp_path):
+    bundle = export(Tiny(lambda self, image, scores: scores.argmax(-1)), tmp_path)
+    simulated.distort = lambda y: y + 1
+    with pytest.raises(swin_deploy.GateError, match="output differs"):
+        swin_deploy.load(bundle, provider="cuda")
+    simulated.distort = np.positive
+    swin_deploy.load(bundle, provider="cuda")
+    assert cache_file("checked", "").parent.exists()
+
+
+def test_a_short_selection_may_differ_with_a_warning_but_not_be_nan(simulated, tmp_path, cli, photos):
+    def best(self, image, scores):
+        means = scores.mean((1, 2))
+        return {"means": means, "best": means.gather(1, means.topk(3).indices)}
+
+    bundle = export(Tiny(best), tmp_path)
+    simulated.distort = lambda y: np.full_like(y, np.nan) if y.shape[1] == 3 else y
+    with pytest.raises(swin_deploy.GateError, match="best has NaN"):
+        swin_deploy.load(bundle, provider="cuda")
+    simulated.distort = lambda y: y[:, ::-1] if y.shape[1] == 3 else y
+    assert "gives the right best." in cli("predict", bundle.path, photos, "--provider", "cuda").stderr
+
+
+def test_samples_on_which_nothing_is_found_record_no_pass(simulated, tmp_path, cli):
+    images = tmp_path / "white"
+    images.mkdir()
+    Image.new("RGB", (32, 32), "white").save(images / "white.png")
+
+    def only_on_white(self, image, scores):
+        return scores.mean((1, 2)) * (image.mean((1, 2, 3))[:, None] - 2).relu()
+
+    bundle = export(Tiny(only_on_white), tmp_path, check_data=images)
+    for _ in range(2):
+        assert "gives the right output." in cli("predict", bundle.path, images, "--provider", "cuda").stderr
+
+
+def test_a_pass_through_pycuda_does_not_vouch_for_cuda_graphs(load, monkeypatch):
+    monkeypatch.setenv("SWIN_DEPLOY_CUDA", "pycuda")
+    assert [bool(load()), bool(load())] == [True, False]
+    monkeypatch.delenv("SWIN_DEPLOY_CUDA")
+    assert load()
+
+
+@pytest.mark.parametrize("provider", ["tensorrt", "cuda"])
+def test_a_failed_verify_takes_the_pass_back(provider, simulated, engines):
+    bundle = engines()
+    swin_deploy.load(bundle, provider=provider).close()
+    simulated.distort = np.negative
+    assert not swin_deploy.verify(bundle, provider=provider).passed
+    with REFUSED():
+        swin_deploy.load(bundle, provider=provider)
 
 
 def test_where_nothing_can_be_recorded_every_load_checks(load, tmp_path, monkeypatch):

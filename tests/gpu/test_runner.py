@@ -11,6 +11,7 @@ from torchvision.ops import nms
 
 import swin_deploy
 from swin_deploy.gpu.device import open_device
+from swin_deploy.gpu.flavours import installed_flavours
 from swin_deploy.values.measures import sqnr
 from tests.models import eager, noise, small_swin
 from tests.whole.tiny import Tiny, export
@@ -100,6 +101,8 @@ class Searching(Tiny):
 
 
 def test_inputs_and_results_of_any_length(gpu, tmp_path):
+    if "tensorrt" not in installed_flavours():
+        pytest.skip("only regular TensorRT has non-maximum suppression")
     options = {"example_inputs": {"prompt": np.full((1, 4), 0.3, np.float32)}, "input_lengths": "prompt=2:9"}
     bundle = export(Searching(), tmp_path, backend="tensorrt", engine="tensorrt", batch="1:1:3", **options)
     x = noise((32, 32), 2)

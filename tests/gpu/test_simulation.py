@@ -40,6 +40,7 @@ def test_each_tensorrt_member_has_the_real_name_and_parameters():
     assert "execute_async_v3" in checked
     assert isinstance(real.IExecutionContext.nvtx_verbosity, property)
     assert isinstance(real.IRuntimeConfig.cuda_graph_strategy, property)
+    assert isinstance(real.IRuntimeConfig.dynamic_shapes_kernel_specialization_strategy, property)
 
 
 def freed_buffer(patch, runner):

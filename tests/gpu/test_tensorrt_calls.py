@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import swin_deploy
+from swin_deploy.bundle.store import TOKENIZER, open_bundle, read_tokenizer, seal
 from swin_deploy.exporters.tensorrt import Target, build_plan
 from swin_deploy.gpu.device import open_device
 from swin_deploy.runners import open_unchecked
@@ -18,6 +19,7 @@ from swin_deploy.support.user_cache import cache_file
 from swin_deploy.values.options import EngineOptions
 from swin_deploy.values.signature import Port
 from tests.models import noise
+from tests.whole.tiny import Tiny, export
 
 X = noise((32, 32), 1)
 
@@ -53,6 +55,26 @@ def test_rtx_keeps_its_compiled_kernels_for_the_next_load(simulated, engines):
     (file,) = cache_file("rtx-kernels", "").parent.iterdir()
     file.write_text("damaged")
     assert [compilations(), compilations()] == [1, 0]
+
+
+class Prompted(Tiny):
+    def forward(self, image, prompt):
+        return super().forward(image) * prompt.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize(("lengths", "strategy"), [(None, "EAGER"), ("prompt=2:9", "LAZY")])
+def test_rtx_waits_for_its_kernels_only_where_shapes_are_few(lengths, strategy, simulated, tmp_path):
+    options = {"example_inputs": {"prompt": np.ones((1, 4), np.float32)}, "input_lengths": lengths}
+    bundle = export(Prompted(), tmp_path, backend="tensorrt", engine="tensorrt-rtx", **options)
+    with TensorRTRunner(bundle) as runner:
+        assert runner._context._config.dynamic_shapes_kernel_specialization_strategy.name == strategy
+
+
+def test_a_build_keeps_the_tokenizer(simulated, unbuilt):
+    (unbuilt / TOKENIZER).write_text("{}")
+    seal(open_bundle(unbuilt))
+    swin_deploy.build(unbuilt)
+    assert read_tokenizer(open_bundle(unbuilt)) == "{}"
 
 
 def test_regular_tensorrt_lists_its_layers_and_keeps_its_timings(simulated, unbuilt, tmp_path):

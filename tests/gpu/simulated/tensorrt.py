@@ -83,6 +83,7 @@ class EngineInspector:
 class IRuntimeConfig:
     def __init__(self):
         self.cuda_graph_strategy = real.CudaGraphStrategy.DISABLED
+        self.dynamic_shapes_kernel_specialization_strategy = real.DynamicShapesKernelSpecializationStrategy.LAZY
         self._cache = IRuntimeCache
 
     def create_runtime_cache(self):
