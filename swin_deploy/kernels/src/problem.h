@@ -139,6 +139,8 @@ struct MapOutput {
   size_t layers = 1;  // in each of this many slices
 };
 
+constexpr size_t kLongestFilter = 64;
+
 // How a convolution moves through the slices of a volume. An image is a volume of one slice.
 struct Depth {
   size_t before = 1, after = 1;  // the slices of one input and of one result

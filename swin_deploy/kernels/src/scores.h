@@ -59,6 +59,9 @@ SWIN_INLINE inline Floats softmax(float* scores, size_t area, Floats highest) {
   return splat(1) / rounder.rounded;
 }
 
+// A block of queries reads a little of every row of a table, which the hardware does not foresee.
+SWIN_INLINE inline void prefetch_next_block(const float* entry) { __builtin_prefetch(entry + kTileColumns, 0, 2); }
+
 // `transposed` holds the queries as [step][kTileColumns].
 template <class Math>
 inline void weigh_queries(const Scoring& s, Range queries, const float* transposed, float* scores, float* inverses) {
@@ -66,13 +69,15 @@ inline void weigh_queries(const Scoring& s, Range queries, const float* transpos
   const float* offsets = s.bias + queries.first;
   size_t stride = area;
   if (s.mask || queries.count % kLanes) {  // The tile reads whole vectors of a single table.
-    const float* const mask = s.mask;
-    for_vectors(queries.count, [&](size_t i, size_t n) SWIN_INLINE {
-      for (size_t key = 0; key < area; ++key) {
-        const Floats bias = load(offsets + key * area + i, n);
-        store(scores + key * kScoreStride + i, mask ? bias + load(mask + key * area + queries.first + i, n) : bias);
-      }
-    });
+    for (size_t key = 0; key < area; ++key) {
+      const float* const bias = offsets + key * area;
+      const float* const mask = s.mask ? s.mask + key * area + queries.first : nullptr;
+      for_vectors(queries.count, [&](size_t i, size_t n) SWIN_INLINE {
+        prefetch_next_block(bias + i);
+        if (mask) prefetch_next_block(mask + i);
+        store(scores + key * kScoreStride + i, mask ? load(bias + i, n) + load(mask + i, n) : load(bias + i, n));
+      });
+    }
     offsets = scores;
     stride = kScoreStride;
   }
@@ -80,6 +85,7 @@ inline void weigh_queries(const Scoring& s, Range queries, const float* transpos
   for (Floats& v : highest) v = splat(-__builtin_inff());
   multiply_small<Math>({s.keys.data, s.keys.stride, 1}, area, s.steps, transposed, kTileColumns, queries.count,
                        [=, unit = splat(s.unit), &highest](size_t key, size_t i, Floats v) SWIN_INLINE {
+                         prefetch_next_block(offsets + key * stride + i);
                          v = fma(v, unit, load(offsets + key * stride + i));
                          highest[i / kLanes] = max(highest[i / kLanes], v);
                          store(scores + key * kScoreStride + i, v);

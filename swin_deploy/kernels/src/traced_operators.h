@@ -112,8 +112,6 @@ inline const FastConvolution* fast_algorithm(const Map& x, const Depth& depth, c
   return stored.bytes ? &kernels.get(&Kernels::pairs).fast : &own.fast;
 }
 
-constexpr size_t kLongestFilter = 64;
-
 inline size_t convolved_length(size_t before, size_t side, size_t stride, size_t pad) {
   require(before + 2 * pad >= side, "the map is smaller than the filter");
   return (before + 2 * pad - side) / stride + 1;

@@ -13,6 +13,8 @@ namespace swin {
 namespace {
 
 constexpr size_t kTileSide = 4, kReach = 6, kPlaces = kReach * kReach;
+// A tile touches several rows of a map at once, more than the hardware follows, so it fetches for a later tile.
+constexpr size_t kColumnsAhead = 2 * kTileSide;
 constexpr float kNear = 2.0f / 3, kFar = 1.5f;
 
 // Each point's weights for a filter's three taps.
@@ -120,7 +122,10 @@ inline void transform_slice(const ConvolutionProblem& p, Corner corner, size_t t
   for_vectors(channels.count, [&](size_t i, size_t n) SWIN_INLINE {
     Floats d[kReach], v[kReach], half_done[kReach][kReach];
     for (size_t across = 0; across < kReach; ++across) {
-      SWIN_EACH(down, kReach) d[down] = load(pixels[down][across] + i, n);
+      SWIN_EACH(down, kReach) {
+        d[down] = load(pixels[down][across] + i, n);
+        if (across < kTileSide) __builtin_prefetch(pixels[down][across] + i + kColumnsAhead * p.x.channels, 0, 2);
+      }
       transform_inputs(d, v);
       SWIN_EACH(down, kReach) half_done[down][across] = v[down];
     }
@@ -180,6 +185,7 @@ inline void write_tile(const ConvolutionProblem& p, Corner corner, Range columns
     for (size_t down = 0; down < rows; ++down) {
       transform_back(half_done[down], y);
       SWIN_EACH(across, kTileSide) {
+        write.prefetch(corner.row + down, corner.column + across + kColumnsAhead);
         if (across < breadth) write(corner.row + down, corner.column + across, y[across] + bias);
       }
     }
