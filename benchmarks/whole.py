@@ -21,7 +21,7 @@ from benchmarks import common, peers
 from benchmarks.cache import once, our_code
 from benchmarks.kernel_rates import kernel_rates
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
-from benchmarks.whole_models import MODELS, OneOutput, WholeModel
+from benchmarks.whole_models import MODELS, NeededOutputs, WholeModel
 from swin_deploy.images.feed import Feed
 from swin_deploy.timing.footprint import measure_footprint, memory_mb
 from swin_deploy.timing.hardware import describe_cpu
@@ -113,7 +113,8 @@ def peer(case: Case) -> common.Run:
         torch.onnx.register_custom_op_symbolic("torchvision::deform_conv2d", peers.deformable_convolution, 19)
         with Rewrites(), torch.no_grad():
             options = {"dynamo": False, "opset_version": 19, "input_names": [INPUT_NAME]}
-            torch.onnx.export(OneOutput(case.model(), case.described), (torch.zeros(shape),), path, **options)
+            model = NeededOutputs(case.model(), case.described)
+            torch.onnx.export(model, (torch.zeros(shape),), path, **options)
 
     graph = once(case.folder / "stock.onnx", export)
     if case.precision == "int8":
@@ -131,7 +132,8 @@ def contenders(case: Case) -> dict[str, common.Run]:
 
 def eager(case: Case) -> common.Run:
     torch.set_num_threads(case.threads)
-    return common.eager(OneOutput(case.model(), case.described))
+    model = NeededOutputs(case.model(), case.described)
+    return common.eager(lambda x: model(x)[0])
 
 
 def score(case: Case) -> dict[str, float]:

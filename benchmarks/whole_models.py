@@ -73,6 +73,8 @@ class WholeModel:
 
     takes_0_to_1: it is fed pixels from 0 to 1, and not normalised as for ImageNet.
     against_eager: eager PyTorch is timed too.
+    unscored: further outputs that the peers must compute. Those behind a top-k cannot be scored row by row, because
+        near ties change their order.
     """
 
     build: Callable[[], nn.Module]
@@ -83,10 +85,11 @@ class WholeModel:
     channels: int = 3
     takes_0_to_1: bool = False
     against_eager: bool = False
+    unscored: tuple[str, ...] = ()
 
 
-class OneOutput(nn.Module):
-    """A model reduced to the one output that is scored. The peers run this; our bundle computes every output."""
+class NeededOutputs(nn.Module):
+    """A model reduced to the scored output, then the unscored. The peers run this; our bundle computes every output."""
 
     def __init__(self, model: nn.Module, described: WholeModel) -> None:
         super().__init__()
@@ -94,10 +97,12 @@ class OneOutput(nn.Module):
         self.described = described
         self.eval()
 
-    def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+    def forward(self, pixel_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
         inputs = {name: torch.from_numpy(array) for name, array in self.described.inputs.items()}
         result = self.model(pixel_values, **inputs)
-        return result[self.described.output] if self.described.output else result
+        if not self.described.output:
+            return (result,)
+        return tuple(result[name] for name in (self.described.output, *self.described.unscored))
 
 
 _SEGMENTER = {"stages": range(1, 5), "num_labels": 150}
@@ -137,7 +142,8 @@ MODELS = {
     "grounding-dino": WholeModel(
         partial(_over_swin, tf.GroundingDinoForObjectDetection, tf.GroundingDinoConfig, range(2, 5)),
         (800, 1216),
-        "pred_boxes",
+        "encoder_last_hidden_state_vision",
         inputs={"input_ids": _PROMPT, "attention_mask": np.ones_like(_PROMPT)},
+        unscored=("pred_boxes",),
     ),
 }
