@@ -89,7 +89,7 @@ class WholeModel:
 
 
 class NeededOutputs(nn.Module):
-    """A model reduced to the scored output, then the unscored. The peers run this; our bundle computes every output."""
+    """What the peers run: it returns the scored output, then any `unscored` ones. Our bundle computes every output."""
 
     def __init__(self, model: nn.Module, described: WholeModel) -> None:
         super().__init__()

@@ -12,16 +12,16 @@ namespace {
 inline const float* gather_neighbours(const ConvolutionProblem& p, size_t pixel, float* to) {
   const size_t channels = p.x.channels, area = p.y.height * p.y.breadth;
   const size_t image = pixel / area, top = pixel % area / p.y.breadth * p.stride, left = pixel % p.y.breadth * p.stride;
-  const size_t side = p.side, taps = p.depth.side, pad = p.pad, height = p.x.height, breadth = p.x.breadth;
+  // With copies of these, the compiler need not read them again after every store.
+  const Map x = p.x;
+  const size_t side = p.side, taps = p.depth.side, pad = p.pad;
   const float* slices[kLongestFilter];
-  for (size_t tap = 0; tap < taps; ++tap) slices[tap] = p.depth.pixel(p.x, image, tap, 0, 0);
+  for (size_t tap = 0; tap < taps; ++tap) slices[tap] = p.depth.input_slice(x, image, tap);
   float* next = to;
   for (size_t down = 0; down < side; ++down) {
     for (size_t across = 0; across < side; ++across) {
-      const size_t row = top + down - pad, column = left + across - pad;  // These wrap round at the edge.
-      const bool inside = row < height && column < breadth;
       for (size_t tap = 0; tap < taps; ++tap, next += channels) {
-        const float* const from = inside && slices[tap] ? slices[tap] + (row * breadth + column) * channels : nullptr;
+        const float* const from = x.pixel_of(slices[tap], top + down - pad, left + across - pad);
         for_vectors(channels, [&](size_t i, size_t n) { store(next + i, from ? load(from + i, n) : splat(0)); });
       }
     }

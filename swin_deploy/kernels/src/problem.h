@@ -127,6 +127,12 @@ struct Map {
   const float* at(size_t image, size_t row, size_t column) const {
     return data + ((image * height + row) * breadth + column) * channels;
   }
+
+  // A pixel of the slice that begins at `start`. It is null in the padding, where `start` is null or an index wraps.
+  const float* pixel_of(const float* start, size_t row, size_t column) const {
+    const bool inside = start && row < height && column < breadth;
+    return inside ? start + (row * breadth + column) * channels : nullptr;
+  }
 };
 
 // A map to write, and what is done to each value on the way: the residual is added, and then the slope applied.
@@ -146,11 +152,10 @@ struct Depth {
   size_t before = 1, after = 1;  // the slices of one input and of one result
   size_t side = 1, stride = 1, pad = 0;
 
-  // The pixel that a tap reads for a slice of the result. It is null in the padding, where an index wraps round.
-  const float* pixel(const Map& x, size_t slice, size_t tap, size_t row, size_t column) const {
+  // The slice that a tap reads for a slice of the result. It is null in the padding, where the index wraps round.
+  const float* input_slice(const Map& x, size_t slice, size_t tap) const {
     const size_t own = slice % after * stride + tap - pad;
-    const bool inside = own < before && row < x.height && column < x.breadth;
-    return inside ? x.at(slice / after * before + own, row, column) : nullptr;
+    return own < before ? x.at(slice / after * before + own, 0, 0) : nullptr;
   }
 };
 

@@ -74,8 +74,12 @@ inline void weigh_queries(const Scoring& s, Range queries, const float* transpos
       const float* const mask = s.mask ? s.mask + key * area + queries.first : nullptr;
       for_vectors(queries.count, [&](size_t i, size_t n) SWIN_INLINE {
         prefetch_next_block(bias + i);
-        if (mask) prefetch_next_block(mask + i);
-        store(scores + key * kScoreStride + i, mask ? load(bias + i, n) + load(mask + i, n) : load(bias + i, n));
+        Floats sum = load(bias + i, n);
+        if (mask) {
+          prefetch_next_block(mask + i);
+          sum += load(mask + i, n);
+        }
+        store(scores + key * kScoreStride + i, sum);
       });
     }
     offsets = scores;

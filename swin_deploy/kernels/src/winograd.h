@@ -110,13 +110,12 @@ struct Corner {
 inline void transform_slice(const ConvolutionProblem& p, Corner corner, size_t tap, Range channels, Matrix to,
                             bool may_overrun) {
   alignas(64) static constexpr float kPadding[kGroup] = {};
-  const float* const slice = p.depth.pixel(p.x, corner.image, tap, 0, 0);
+  const float* const slice = p.depth.input_slice(p.x, corner.image, tap);
   const float* pixels[kReach][kReach];
   for (size_t down = 0; down < kReach; ++down) {
     for (size_t across = 0; across < kReach; ++across) {
-      const size_t row = corner.row + down - 1, column = corner.column + across - 1;  // These wrap round at the edge.
-      const bool inside = slice && row < p.x.height && column < p.x.breadth;
-      pixels[down][across] = inside ? slice + (row * p.x.breadth + column) * p.x.channels + channels.first : kPadding;
+      const float* const pixel = p.x.pixel_of(slice, corner.row + down - 1, corner.column + across - 1);
+      pixels[down][across] = pixel ? pixel + channels.first : kPadding;
     }
   }
   for_vectors(channels.count, [&](size_t i, size_t n) SWIN_INLINE {
@@ -124,6 +123,7 @@ inline void transform_slice(const ConvolutionProblem& p, Corner corner, size_t t
     for (size_t across = 0; across < kReach; ++across) {
       SWIN_EACH(down, kReach) {
         d[down] = load(pixels[down][across] + i, n);
+        // Tiles overlap, so the next one fetches for the last two columns.
         if (across < kTileSide) __builtin_prefetch(pixels[down][across] + i + kColumnsAhead * p.x.channels, 0, 2);
       }
       transform_inputs(d, v);
