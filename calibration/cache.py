@@ -13,13 +13,10 @@ from pydantic import TypeAdapter
 
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.errors import InputError
-from swin_deploy.moved import forwarded
 from swin_deploy.support.textfiles import read_text, write_file
 from swin_deploy.values.builds import Calibrated
 from swin_deploy.values.layers import Linear
 from swin_deploy.values.options import RangeMethod
-
-__getattr__ = forwarded(__name__, subject_of="loaders.checkpoint", load="compat.calibration")
 
 FORMAT = "swin-deploy calibration"
 FORMAT_VERSION = 1

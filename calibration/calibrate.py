@@ -12,12 +12,9 @@ from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
 from swin_deploy.model.model import Model
-from swin_deploy.moved import forwarded
 from swin_deploy.support.progress import log, step
 from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import CalibrationOptions, flag
-
-__getattr__ = forwarded(__name__, calibrate="compat.calibration")
 
 _MOST_HELD_OUT = 32
 

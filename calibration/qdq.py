@@ -9,11 +9,8 @@ import numpy as np
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLinears, layer_norm, product
-from swin_deploy.moved import forwarded
 from swin_deploy.values.layers import Linear, Norm, Qkv
 from swin_deploy.values.spec import Array
-
-__getattr__ = forwarded(__name__, QdqLayers="compat.graphs")
 
 
 class QdqLinears(FloatLinears):

@@ -11,13 +11,10 @@ from torch import Tensor
 
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.model.model import ComputePart, Surroundings
-from swin_deploy.moved import forwarded
 from swin_deploy.parts.base import EXACT, Part, Rounding
 from swin_deploy.values.layers import Linear
 from swin_deploy.values.measures import relative_error
 from swin_deploy.values.spec import Array, Arrays
-
-__getattr__ = forwarded(__name__, Simulator="compat.calibration")
 
 
 class QuantisedLinear:

@@ -10,10 +10,7 @@ import numpy as np
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLinears, dense
-from swin_deploy.moved import forwarded
 from swin_deploy.values.layers import Qkv
-
-__getattr__ = forwarded(__name__, BiasColumnLayers="compat.graphs")
 
 # Tensor cores want the inner dimension in multiples of eight.
 _EXTRA_CHANNELS = 8

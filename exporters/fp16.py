@@ -12,13 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from swin_deploy.exporters import metadata
-from swin_deploy.exporters.fp16_fused import HEADROOM as HEADROOM
 from swin_deploy.exporters.fp16_fused import HIGHEST, cast, survives
 from swin_deploy.kernels.contract import DOMAIN
-from swin_deploy.moved import forwarded
 from swin_deploy.values.spec import Array
-
-__getattr__ = forwarded(__name__, to_fp16="compat.graphs")
 
 # A traced model also computes coordinates and sizes in floats. So only its products become FP16, and these
 # other operators where all that they read already is.

@@ -12,9 +12,6 @@ import onnx_ir as ir
 
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.kernels.contract import DOMAIN, OPERATORS
-from swin_deploy.moved import forwarded
-
-__getattr__ = forwarded(__name__, FusedLayers="compat.graphs")
 
 
 @dataclass(frozen=True)

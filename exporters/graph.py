@@ -7,11 +7,8 @@ import onnx_ir as ir
 
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
-from swin_deploy.moved import forwarded
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import INPUT_NAME, Preprocessing
-
-__getattr__ = forwarded(__name__, emit="compat.graphs", signature_of="compat.graphs")
 
 # Protobuf cannot hold more than 2 GiB.
 MAX_WEIGHT_BYTES = 2_000_000_000

@@ -13,10 +13,7 @@ from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.exporters.panels import unpack_qkv
 from swin_deploy.kernels.contract import PANEL, QUAD
-from swin_deploy.moved import forwarded
 from swin_deploy.values.layers import Linear, Qkv
-
-__getattr__ = forwarded(__name__, IntegerLayers="compat.graphs")
 
 
 class IntegerLinears(FloatLinears):

@@ -8,11 +8,8 @@ import numpy as np
 
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
-from swin_deploy.moved import forwarded
 from swin_deploy.values.layers import Linear, Norm, Qkv
 from swin_deploy.values.spec import Activation, Array
-
-__getattr__ = forwarded(__name__, FloatLayers="compat.graphs")
 
 
 class FloatLinears:

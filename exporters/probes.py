@@ -9,10 +9,6 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_node, make_tensor_value_info
 
-from swin_deploy.moved import forwarded
-
-__getattr__ = forwarded(__name__, with_outputs="compat.graphs", measure_peaks="compat.graphs")
-
 
 def probe_name(name: str) -> str:
     return f"probe/{name}"

@@ -14,7 +14,6 @@ from typing import Any
 from swin_deploy.errors import InputError, UnavailableError, first_line
 from swin_deploy.gpu.device import describe_gpu, find_gpu
 from swin_deploy.gpu.flavours import for_cuda_12, import_flavour, installed_flavours, recording_logger
-from swin_deploy.moved import forwarded
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import write_file
 from swin_deploy.values.builds import Engine
@@ -22,8 +21,6 @@ from swin_deploy.values.options import EngineOptions, Flavour
 from swin_deploy.values.recipes import Recipe
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.spec import Arrays
-
-__getattr__ = forwarded(__name__, add_plan="pipeline.rebuild")
 
 A100 = "8.0"
 _TURING = "7.5"

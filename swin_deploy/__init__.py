@@ -8,7 +8,6 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from swin_deploy.api import build, export, load, verify
 from swin_deploy.errors import GateError, InputError, SwinDeployError, UnavailableError
 from swin_deploy.kernels import kernel_library_path
-from swin_deploy.moved import forwarded
 from swin_deploy.version import VERSION as __version__
 
 __all__ = [
@@ -23,5 +22,3 @@ __all__ = [
     "load",
     "verify",
 ]
-
-__getattr__ = forwarded(__name__)

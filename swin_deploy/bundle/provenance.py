@@ -16,12 +16,9 @@ from typing import Any, TypeVar
 from swin_deploy.bundle.manifest import Source
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import printable
-from swin_deploy.moved import forwarded
 from swin_deploy.support.textfiles import read_text, write_file
 from swin_deploy.support.user_cache import cache_file
 from swin_deploy.values.checkpoint import SourceKind
-
-__getattr__ = forwarded(__name__, describe_source="loaders.checkpoint", reopen_source="loaders.checkpoint")
 
 _Loaded = TypeVar("_Loaded")
 _REMEDY = "Pass --model with the checkpoint that the bundle was exported from."

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps, TiffImagePlugin
 
 from swin_deploy.errors import InputError, SwinDeployError, first_line
-from swin_deploy.images.channels import PILLOW_MODES, match_array, match_image
+from swin_deploy.images.channels import match_array, match_image
 from swin_deploy.images.limits import check_size, open_with_pillow
 from swin_deploy.images.tiff import read_tiff
 from swin_deploy.values.spec import Array
@@ -51,17 +51,6 @@ def white_level(pixels: Array, full_scale: float | None, name: object) -> float:
             "State the value of white with --full-scale."
         )
     return 1.0
-
-
-def open_image(path: Path, channels: int) -> Image.Image:
-    """An image reduced to 8 bits, for display."""
-    image = read_image(path, channels)
-    if isinstance(image, Image.Image):
-        return image
-    if channels not in PILLOW_MODES:
-        raise InputError(f"Only an image of 1, 3 or 4 channels can be displayed, not {channels}. Use read_image.")
-    pixels = np.rint(image * (255 / white_level(image, None, path))).clip(0, 255).astype(np.uint8)
-    return Image.fromarray(pixels[..., 0] if channels == 1 else pixels)
 
 
 def _read(source: Source, channels: int, stretch: bool, name: object, keep_alpha: bool) -> Image.Image | Array:

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.decode import open_image as open_image
 
 SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
 SUFFIXES |= {".ppm", ".pgm", ".pnm"}

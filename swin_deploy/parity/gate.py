@@ -4,39 +4,30 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from swin_deploy.bundle.samples import read_samples, write_examples
 from swin_deploy.bundle.store import Bundle
+from swin_deploy.calibration.cache import LAYERS_JSON
+from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.errors import GateError, InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.moved import forwarded
+from swin_deploy.model.model import Model
 from swin_deploy.parity.advice import advice_for
+from swin_deploy.parity.block_check import check_blocks
 from swin_deploy.parity.compare import with_scores
 from swin_deploy.parity.fp16_range import check_fp16_range
+from swin_deploy.parity.images import compare_on_images
 from swin_deploy.parity.routes import Candidate, batch_notes, bundle_paths, cpu_runner
 from swin_deploy.parity.samples import compare_with_samples, sample_floor, sample_limit, store_samples
+from swin_deploy.parity.traced_check import check_traced_layers
 from swin_deploy.runners.base import GraphFailure
 from swin_deploy.support.progress import step
 from swin_deploy.values.guesses import basis_of
 from swin_deploy.values.options import Limits
 from swin_deploy.values.recipes import FP32
 from swin_deploy.values.results import ParityError, ParityReport, StageResult, pixels_passed
-
-if TYPE_CHECKING:
-    from swin_deploy.calibration.scales import LayerScales
-    from swin_deploy.model.model import Model
-
-__getattr__ = forwarded(
-    __name__,
-    ENGINE="parity.routes",
-    STANDARD="parity.routes",
-    IMAGE_ALLOWANCE_DB="values.shortfalls",
-    compare_with_eager="parity.compare",
-    MIN_SQNR="compat",
-)
 
 
 def pass_gate(
@@ -56,8 +47,6 @@ def pass_gate(
     try:
         bundle, report = _examined(bundle, model, fp32, scales, feed, limits)
         if fp32 and traced_scales:
-            from swin_deploy.parity.traced_check import check_traced_layers
-
             first, *others = report.stages
             report = replace(report, stages=(first, check_traced_layers(bundle, fp32, traced_scales), *others))
     except GraphFailure as error:
@@ -77,11 +66,6 @@ def pass_gate(
 def _examined(
     bundle: Bundle, model: Model, fp32: bytes | None, scales: dict[str, LayerScales] | None, feed: Feed, limits: Limits
 ) -> tuple[Bundle, ParityReport]:
-    # These need torch, and a server imports this module for the names that it forwards.
-    from swin_deploy.calibration.cache import LAYERS_JSON
-    from swin_deploy.parity.block_check import check_blocks
-    from swin_deploy.parity.images import compare_on_images
-
     manifest = bundle.manifest
     reference = model.reference
     write_examples(bundle, model.examples)

@@ -13,7 +13,6 @@ from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.exporters.probes import probe_name, probed
 from swin_deploy.images.feed import Feed
 from swin_deploy.model.model import Model
-from swin_deploy.moved import forwarded
 from swin_deploy.parity.block_check import graph_input
 from swin_deploy.parity.compare import run_batch
 from swin_deploy.parity.stored_plan import plan_of
@@ -24,8 +23,6 @@ from swin_deploy.values.options import Batch
 from swin_deploy.values.plan import PlannedPart
 from swin_deploy.values.results import BlockResult
 from swin_deploy.values.spec import Array, Arrays
-
-__getattr__ = forwarded(__name__, compare_blocks="compat.calibration")
 
 # Each image costs about one eager run for every two blocks.
 MOST_IMAGES = 4

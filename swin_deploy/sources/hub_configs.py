@@ -10,8 +10,7 @@ from typing import Any, Literal, TypeVar
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.processors import processor_hints
 from swin_deploy.sources.settings import setting
-from swin_deploy.sources.timm_config import timm_hints as timm_hints
-from swin_deploy.sources.timm_config import timm_preprocessing as timm_preprocessing
+from swin_deploy.sources.timm_config import timm_hints
 from swin_deploy.support.textfiles import read_text
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.spec import Activation, Size, Task

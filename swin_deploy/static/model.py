@@ -6,13 +6,10 @@ import itertools
 import math
 
 from swin_deploy.errors import InputError
-from swin_deploy.moved import forwarded
 from swin_deploy.static.geometry import UnrunnableSize, Windows, plan_windows, stem_grid
 from swin_deploy.values.dialects import PADDING_RELATIVE
 from swin_deploy.values.options import MAX_SIDE
 from swin_deploy.values.spec import Arrays, Size, Spec
-
-__getattr__ = forwarded(__name__, Block="compat.graphs", StaticSwin="compat.graphs", pin="compat.graphs")
 
 
 def checked_windows(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windows, Windows]]:

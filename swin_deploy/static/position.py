@@ -8,14 +8,8 @@ import numpy as np
 import torch
 
 from swin_deploy.errors import InputError
-from swin_deploy.values.layers import weights_under
 from swin_deploy.values.rules import BiasRules
-from swin_deploy.values.spec import Array, Arrays, Size, Spec, Stage
-
-
-def position_bias(spec: Spec, weights: Arrays, block: str, stage: Stage, window: Size) -> Array:
-    """`relative_bias` for one block of a checkpoint."""
-    return relative_bias(weights_under(weights, block), BiasRules.of(spec, stage), window)
+from swin_deploy.values.spec import Array, Arrays, Size
 
 
 def relative_bias(weights: Arrays, rules: BiasRules, window: Size) -> Array:

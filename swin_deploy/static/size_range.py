@@ -7,14 +7,11 @@ import math
 from collections.abc import Callable
 
 from swin_deploy.errors import InputError
-from swin_deploy.moved import forwarded
 from swin_deploy.static.geometry import UnrunnableSize, plan_windows
 from swin_deploy.values.dialects import PADDING_RELATIVE
 from swin_deploy.values.options import MAX_PIXELS, MAX_SIDE
 from swin_deploy.values.sizes import SizeRange, size_text
 from swin_deploy.values.spec import Arrays, Size, Spec
-
-__getattr__ = forwarded(__name__, pin_range="compat.graphs")
 
 
 def needed_multiple(spec: Spec) -> int:

@@ -13,8 +13,8 @@ import transformers
 from PIL import Image
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.decode import read_image
-from swin_deploy.images.files import find_images, open_image
+from swin_deploy.images.decode import read_image, white_level
+from swin_deploy.images.files import find_images
 from swin_deploy.images.preprocess import normalise, resize
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.values.spec import Preprocessing
@@ -49,7 +49,10 @@ def turned(path):
 )
 def test_image_kinds(name, write, expected, tmp_path):
     write(tmp_path / name)
-    np.testing.assert_array_equal(open_image(find_images(tmp_path)[0], 3), expected.convert("RGB"))
+    pixels = np.asarray(read_image(find_images(tmp_path)[0], 3))
+    if pixels.dtype != np.uint8:
+        pixels = np.rint(pixels * (255 / white_level(pixels, None, name)))
+    np.testing.assert_array_equal(pixels, expected.convert("RGB"))
 
 
 def test_folders_as_people_keep_them(tmp_path):
@@ -63,7 +66,7 @@ def test_folders_as_people_keep_them(tmp_path):
         "dir.png/4.webp",
     ]
     with pytest.raises(InputError, match=r"Cannot read the image .*2\.jpeg"):
-        open_image(tmp_path / "2.jpeg", 3)
+        read_image(tmp_path / "2.jpeg", 3)
 
 
 def theirs_and_ours(library, folder):
