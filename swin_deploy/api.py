@@ -33,6 +33,7 @@ def export(
     outputs: Outputs | None = None,
     example_inputs: _Path | Mapping[str, Any] | None = None,
     per_image_inputs: str | Sequence[str] | None = None,
+    fixed_inputs: str | Sequence[str] | None = None,
     input_lengths: str | Mapping[str, str | tuple[int, int]] | None = None,
     keep: str | Sequence[str] | None = None,
     output_scale: OutputScale | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from typing import Any
@@ -13,9 +13,10 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from swin_deploy.bundle.upgrade import upgraded
+from swin_deploy.errors import InputError
 from swin_deploy.values.builds import Calibrated, Engine
 from swin_deploy.values.checkpoint import SourceKind
-from swin_deploy.values.decoding import Decoding
+from swin_deploy.values.decoding import PROMPT_INPUTS, Decoding
 from swin_deploy.values.guesses import Guess, Topic
 from swin_deploy.values.options import Limits
 from swin_deploy.values.plan import PlannedPart
@@ -26,7 +27,7 @@ from swin_deploy.values.spec import Preprocessing, Task
 from swin_deploy.values.whole_model import Whole
 
 FORMAT = "swin-deploy bundle"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,28 @@ class Manifest:
         return [part for part in self.plan or () if part.in_trace]
 
     @property
+    def fixed_inputs(self) -> tuple[str, ...]:
+        """The inputs that take their stored value where none is given. A prompt that was given at export is one."""
+        fixed = self.whole.fixed_inputs if self.whole else ()
+        if self.decoding and self.decoding.form == "phrase-queries" and not self.decoding.needs_prompt:
+            fixed += tuple(name for name in PROMPT_INPUTS if name in self.signature.inputs)
+        return fixed
+
+    def check_inputs(self, given: Collection[str]) -> None:
+        """Refuse to run without one of the model's inputs, or with one that it does not have."""
+        inputs = self.signature.inputs
+        if unknown := [name for name in given if name not in inputs]:
+            raise InputError(
+                f"This bundle has no input {unknown[0]}. Besides the image, it takes {', '.join(inputs) or 'nothing'}."
+            )
+        if missing := [name for name in inputs if name not in given and name not in self.fixed_inputs]:
+            raise InputError(
+                f"The model needs {', '.join(missing)} besides the image. Give that with `predict --inputs`, or as a "
+                "keyword in Python. If one value holds for every image, export with --fixed-inputs."
+            )
+        self.signature.check_related(given)
+
+    @property
     def selections(self) -> tuple[str, ...]:
         """The graph's names for the scores that feed each top-k, argmax or threshold."""
         return self.whole.choices if self.whole else ()
@@ -122,6 +145,8 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The oldest format whose readers understand this bundle."""
+        if self.whole and self.whole.made_up_inputs:  # An earlier `predict` would score images with them.
+            return 6
         settings = self.preprocessing
         new_resize = settings.resize in ("edges", "thumbnail", "mirror", "reflect")
         signature = self.signature

@@ -30,6 +30,7 @@ from swin_deploy.support.progress import log, step
 from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable, first_difference
 from swin_deploy.tracing.extra_inputs import with_input_ports, with_lengths
 from swin_deploy.tracing.framing import Framed, framed, input_name
+from swin_deploy.tracing.made_up_inputs import check_fixed, made_up_inputs
 from swin_deploy.tracing.normalisation import with_normalisation
 from swin_deploy.tracing.peak_memory import peak_bytes
 from swin_deploy.tracing.size_arithmetic import CONVERSIONS, sizes_stay_tensors
@@ -38,6 +39,7 @@ from swin_deploy.tracing.surroundings import TracedSurroundings
 from swin_deploy.tracing.survey import NoRowForEachImage, Survey, survey
 from swin_deploy.tracing.trace import trace
 from swin_deploy.tracing.trial_images import TrialImages
+from swin_deploy.values.decoding import PROMPT_INPUTS
 from swin_deploy.values.guesses import Guess, topic_of
 from swin_deploy.values.loaded_module import LoadedModule
 from swin_deploy.values.options import Batch, GraphOptions, Overrides
@@ -98,8 +100,11 @@ def _export_model(loaded: LoadedModule, options: GraphOptions, overrides: Overri
         model = _model(surveyed, graph, graph.with_parts_found if recipe.fused else None)
         attentions = sum(isinstance(part, WindowAttention) for part in model.traced_parts)
     assert model.whole
-    whole = replace(model.whole, attentions=attentions)
-    model = replace(model, whole=whole)
+    fixed = options.fixed_inputs or ()
+    prompt = PROMPT_INPUTS if loaded.decoding and loaded.decoding.form == "phrase-queries" else ()
+    made_up = made_up_inputs(surveyed.forward, surveyed.images, (*fixed, *prompt))
+    whole = replace(model.whole, attentions=attentions, fixed_inputs=fixed, made_up_inputs=tuple(made_up))
+    model = replace(model, whole=whole, made_up_inputs=made_up)
     for line in whole.summary:
         log.info("  %s", line)
     if overrides.weights:
@@ -142,6 +147,7 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
         if loaded.prompt and not options.example_inputs:
             per_image = tuple(loaded.examples)
         forward, guesses = with_input_ports(forward, images, per_image)
+        check_fixed(forward, options.fixed_inputs or ())
         forward = with_lengths(forward, options.input_lengths or ())
         footprint = _measured_footprint(loaded, forward, images)
         footprint.check(signature.batch.min)

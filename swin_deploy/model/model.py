@@ -80,6 +80,7 @@ class Model:
     calibration_subject: all that calibrated scales depend on, other than the images.
     mismatch_advice: what to tell the user if the FP32 graph differs from the reference, given that reference.
     examples: its inputs besides the image.
+    made_up_inputs: what the bundle stores in place of some of those.
     transform: the user's own preprocessing, from a PIL image to a tensor.
     notes: remarks for the parity report.
     whole, decoding: the manifest's sections of those names.
@@ -101,6 +102,7 @@ class Model:
     calibration_subject: dict[str, Any]
     mismatch_advice: Callable[[Reference], str]
     examples: Arrays = field(default_factory=dict, repr=False)
+    made_up_inputs: Arrays = field(default_factory=dict, repr=False)
     transform: Callable[[Any], Any] | None = None
     notes: tuple[str, ...] = ()
     whole: Whole | None = None

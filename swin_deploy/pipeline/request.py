@@ -26,6 +26,7 @@ _MOST_CHANNELS = 4
 _FOR_WHOLE_MODELS = (
     "example_inputs",
     "per_image_inputs",
+    "fixed_inputs",
     "input_lengths",
     "mixes_images",
     "keep",

@@ -30,7 +30,8 @@ class GraphFailure(InputError):
 class Runner(ABC):
     """Runs a bundle: it validates the input, then calls a backend. `run` may be called from several threads.
 
-    `path` describes the provider and kernels in use. `examples` are the stored values of a whole model's extra inputs.
+    `path` describes the provider and kernels in use. `examples` are the stored values of a whole model's extra inputs,
+    which serve checks and benchmarks.
     `tokenizer` is the JSON of the one that reads prompts, if the bundle has it.
     """
 
@@ -47,6 +48,9 @@ class Runner(ABC):
         If each image has its own number of results and the bundle takes batches, such an output is a list of arrays.
         """
         signature = self.manifest.signature
+        if defaults := self.default_inputs:
+            signature.check_related(inputs)
+            inputs = signature.repeated(defaults, len(pixel_values)) | inputs
         if not signature.looped:
             return self.run_graph(pixel_values, **inputs)
         feeds = replace(signature, batch=signature.looped).feeds(pixel_values, inputs)
@@ -71,8 +75,9 @@ class Runner(ABC):
 
     @property
     def default_inputs(self) -> Arrays:
-        """The first row of each example, so that an image's result does not depend on its position in a batch."""
-        return {name: array[:1] if self._is_batched_input(name) else array for name, array in self.examples.items()}
+        """The inputs that were fixed at export, with one row if they have a row for each image."""
+        fixed = {name: self.examples[name] for name in self.manifest.fixed_inputs}
+        return {name: array[:1] if self._is_batched_input(name) else array for name, array in fixed.items()}
 
     def preprocess(self, images: Images) -> Array:
         """The input that `run` takes for one image or several: paths, encoded bytes, PIL images or arrays of pixels."""
@@ -86,11 +91,13 @@ class Runner(ABC):
     def predict(self, /, images: Images, **inputs: Array) -> Arrays:
         """As `run` on `preprocess(images)`, for any number of images.
 
-        A whole model's extra inputs have one row for all the images or one for each. They default to `default_inputs`.
+        A whole model's extra inputs have one row for all the images or one for each. Only those that were fixed
+        at export may be left out.
         Where each of several images has its own number of results, the output is a list with an array for each.
         """
         named = self._named(images)
-        self._check_inputs(inputs, len(named))
+        self.manifest.check_inputs(inputs)
+        self._check_rows(inputs, len(named))
         inputs = self.default_inputs | inputs
         batcher = self._batcher()
         batches = []
@@ -129,7 +136,7 @@ class Runner(ABC):
         if not manifest.decoding:
             raise no_task("`results`")
         named = self._named(images)
-        self._check_inputs(inputs, len(named))
+        self._check_rows(inputs, len(named))
         finisher = Finisher(self, manifest.preprocessing, options, {k: np.asarray(v) for k, v in inputs.items()})
         results = []
         for finished in finisher.run(named):
@@ -139,8 +146,7 @@ class Runner(ABC):
         self._warn_once(finisher.batcher.warnings)
         return results
 
-    def _check_inputs(self, inputs: Arrays, count: int) -> None:
-        self.manifest.signature.check_related(inputs)
+    def _check_rows(self, inputs: Arrays, count: int) -> None:
         for name, array in inputs.items():
             rows = len(np.atleast_1d(array))
             if self._is_batched_input(name) and rows not in (1, count):

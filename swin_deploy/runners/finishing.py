@@ -71,6 +71,7 @@ class Finisher:
         self._preprocessing = preprocessing
         self._options = options
         given, self._prompt = prompted(manifest, runner.tokenizer, options.prompt, inputs or {})
+        manifest.check_inputs(given)
         self._inputs = runner.default_inputs | given
         self.batcher = Batcher(runner, preprocessing)
         self.task = self._task_of(0)

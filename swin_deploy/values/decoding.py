@@ -11,6 +11,8 @@ Form = Literal["map", "volume", "mask-queries", "softmax-queries", "sigmoid-quer
 Role = Literal["map", "logits", "masks", "boxes", "scores", "labels"]
 # The numbers of a matte, a one-class mask or a picture: from 0 to 1, logits, or normalised as the input is.
 OutputScale = Literal["unit", "logits", "input"]
+# The inputs that a tokenizer makes of a prompt.
+PROMPT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 @dataclass(frozen=True)

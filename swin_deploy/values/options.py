@@ -331,6 +331,11 @@ class GraphOptions(Options):
         "With --outputs model: the example inputs whose first axis has one row for each image, with commas, or none. "
         "Default: export guesses, and lists its guess.",
     )
+    fixed_inputs: Annotated[tuple[str, ...], BeforeValidator(parse_input_names)] | None = _option(
+        "NAMES",
+        "With --outputs model: the example inputs whose value holds for every image, with commas. The bundle stores "
+        "them. Any other input must be given with each image.",
+    )
     input_lengths: Annotated[tuple[AskedLength, ...], PlainValidator(parse_lengths)] | None = _option(
         "NAME=MIN:MAX",
         "With --outputs model: the example inputs whose length varies, with commas. NAME[AXIS] picks another axis than "

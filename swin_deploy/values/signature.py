@@ -155,7 +155,7 @@ class Signature:
             missing = [other for other, port in self.inputs.items() if port.shape[:1] == length and other not in given]
             if missing:
                 raise InputError(
-                    f"{name} was given without {', '.join(missing)}, so the model would get the stored example for "
+                    f"{name} was given without {', '.join(missing)}, so the model would get the value stored for "
                     "that. Give them together."
                 )
 

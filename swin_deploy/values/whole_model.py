@@ -33,6 +33,8 @@ class Whole:
     unordered_min_sqnr: the limit of the smoke check that compares the sorted values of what follows a selection.
     kept: the outputs that `--keep` named, if it was given.
     attentions: how many window attentions were fused by themselves, outside any replaced block.
+    fixed_inputs: the inputs whose stored value the user gave for every image.
+    made_up_inputs: the inputs whose stored value is random, in place of the user's example.
     """
 
     parts: tuple[FoundPart, ...]
@@ -41,6 +43,8 @@ class Whole:
     unordered_min_sqnr: float = 10.0
     kept: tuple[str, ...] = ()
     attentions: int = 0
+    fixed_inputs: tuple[str, ...] = ()
+    made_up_inputs: tuple[str, ...] = ()
 
     @property
     def summary(self) -> list[str]:
