@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from swin_deploy.eager.borrowing import Borrowed
 from swin_deploy.eager.code_lines import failing_line
+from swin_deploy.eager.padding_mask import MASK_ARGUMENT, PADDING_MASK, PaddingColour
 from swin_deploy.errors import InputError, SwinDeployError, first_line
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import size_text
@@ -70,15 +71,26 @@ def intercept(module: nn.Module, paths: Iterable[str], handler: Callable[[Submod
 
 @dataclasses.dataclass(frozen=True)
 class ForwardPass:
-    """A borrowed module, with the arguments that it takes besides the image. `keep` chooses among its outputs."""
+    """A borrowed module, with the arguments that it takes besides the image. `keep` chooses among its outputs.
+
+    With `padding`, the module is also given a mask of where the image has been padded with that colour.
+    """
 
     borrowed: Borrowed
     signature: Signature
     examples: Arrays
     constants: dict[str, Any]
     keep: tuple[str, ...] = ()
+    padding: PaddingColour | None = None
 
     def inputs(self, pixel_values: Array) -> Tensors:
+        """All the tensors that the module is called with."""
+        return self.with_mask(self.graph_inputs(pixel_values))
+
+    def with_mask(self, inputs: Tensors) -> Tensors:
+        return inputs | {PADDING_MASK: self.padding.mask_of(inputs[INPUT_NAME])} if self.padding else inputs
+
+    def graph_inputs(self, pixel_values: Array) -> Tensors:
         """New tensors of the image and of the examples, which the model may write into."""
         arrays = {INPUT_NAME: pixel_values, **self.signature.repeated(self.examples, len(pixel_values))}
         return {name: torch.tensor(array) for name, array in arrays.items()}
@@ -117,7 +129,9 @@ class ForwardPass:
 def call(module: nn.Module, inputs: Tensors, constants: dict[str, Any], keep: tuple[str, ...] = ()) -> Tensors:
     """The named outputs. The image is passed as the argument `pixel_values`, or else as the first."""
     keywords = inputs | constants
-    positional = [] if _takes_pixel_values(module) else [keywords.pop(INPUT_NAME)]
+    if PADDING_MASK in keywords:
+        keywords[MASK_ARGUMENT] = keywords.pop(PADDING_MASK)
+    positional = [] if takes_argument(module, INPUT_NAME) else [keywords.pop(INPUT_NAME)]
     named = list(_flattened(module(*positional, **keywords), ""))
     if keep:
         named = _kept(named, keep)
@@ -145,10 +159,10 @@ def _kept(named: list[tuple[str, Any]], patterns: tuple[str, ...]) -> list[tuple
     return [(name, value) for name, value in named if name in chosen]
 
 
-def _takes_pixel_values(module: Any) -> bool:
+def takes_argument(module: Any, name: str) -> bool:
     if hasattr(module, "get_base_model"):  # peft's wrapper hands its arguments on.
         module = module.get_base_model()
-    return INPUT_NAME in inspect.signature(module.forward).parameters
+    return name in inspect.signature(module.forward).parameters
 
 
 def _is_out_of_memory(error: Exception) -> bool:

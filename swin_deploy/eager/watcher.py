@@ -23,6 +23,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from swin_deploy.eager.code_lines import CodeLine, deciding_line, errors_are_caught, running_line
 from swin_deploy.eager.nms import batched_nms_as_traced, nms_as_one_call
+from swin_deploy.eager.padding_mask import PADDING_MASK
 from swin_deploy.values.spec import Arrays
 
 
@@ -31,7 +32,11 @@ class Depends(enum.Flag):
 
     NOTHING = 0
     INPUT = enum.auto()
+    # The mask of the image's padding. It is exact, so no rounding can tip what is selected by it alone.
+    PADDING = enum.auto()
     SELECTION = enum.auto()
+    # A list of indices whose length follows the inputs' values.
+    LISTING = enum.auto()
     # The input of the submodule that is being matched.
     PART_INPUT = enum.auto()
     EARLIER_CALL = enum.auto()
@@ -67,6 +72,8 @@ _RANK_READERS = {"dim", "ndim", "ndimension", "shape", "size"}
 # These take only the type or the shape from their second argument.
 _FIRST_ARGUMENT_ONLY = {"to", "type_as", "view_as", "expand_as", "reshape_as"}
 _STEP_FUNCTIONS = {"round", "floor", "ceil", "trunc", "sign", "floor_divide", "__floordiv__"}
+_LISTERS = {"nonzero", "argwhere", "nms", "batched_nms"}
+_PICKERS = {"__getitem__", "index_select", "masked_select"}
 # What peft's wrappers add to a path. Without it, a selection has one name whether or not the adapters are merged.
 _ADAPTER_WRAPPERS = re.compile(r"\bbase_model(\.model|$)\.?|\.base_layer\b|\.original_module\b|\.modules_to_save\.\w+")
 
@@ -74,7 +81,8 @@ _ADAPTER_WRAPPERS = re.compile(r"\bbase_model(\.model|$)\.?|\.base_layer\b|\.ori
 class Watcher(TorchFunctionMode):
     """Sees every PyTorch call of a lent module, and marks each tensor with what it depends on.
 
-    Where scores are `given`, each selection is made from those. `scores` always holds the model's own.
+    Where scores are `given`, each selection is made from those. `scores` always holds the model's own, and
+    also the boxes that a selection picks from.
     """
 
     def __init__(self, module: nn.Module, given: Arrays | None = None) -> None:
@@ -107,8 +115,8 @@ class Watcher(TorchFunctionMode):
         """Watch one call. What an earlier one computed from its inputs is marked as such."""
         for tensor in list(self._marks):
             self._marks[tensor] = Depends.EARLIER_CALL
-        for tensor in inputs.values():
-            self.mark(tensor, Depends.INPUT)
+        for name, tensor in inputs.items():
+            self.mark(tensor, Depends.PADDING if name == PADDING_MASK else Depends.INPUT)
         with self, self._seeing_hashes(), nms_as_one_call():
             yield
 
@@ -166,8 +174,12 @@ class Watcher(TorchFunctionMode):
         if Depends.EARLIER_CALL in marks and not self.stale_line:
             self.stale_line = running_line()
 
+        if name in _PICKERS and args and self._picks_boxes(args[0], _tensors((args[1:], kwargs))):
+            self._record("boxes", args[0])
+        if name in _LISTERS or (name == "where" and len(args) == 1 and not kwargs):
+            marks |= Depends.LISTING
         positional = _tensors(args[:1] if name in _FIRST_ARGUMENT_ONLY else args)
-        scores = [tensor for tensor in positional if tensor.is_floating_point() and self.marks(tensor)]
+        scores = [tensor for tensor in positional if tensor.is_floating_point() and self._is_rounded(tensor)]
         is_discrete = name in _STEP_FUNCTIONS or any(not tensor.is_floating_point() for tensor in _tensors(result))
         selects = is_discrete and bool(scores)
         if selects:
@@ -180,6 +192,27 @@ class Watcher(TorchFunctionMode):
         if _overwrites(name, args):
             self._marks[args[0]] = self.marks(args[1:])
         return result
+
+    def _is_rounded(self, tensor: Tensor) -> bool:
+        return bool(self.marks(tensor) & ~Depends.PADDING)
+
+    def _picks_boxes(self, source: Tensor, indices: list[Tensor]) -> bool:
+        """Whether these indices take some of a list of boxes, and perhaps none."""
+        if not (source.is_floating_point() and source.ndim >= 2 and self.marks(source)):
+            return False
+        is_picking = any(
+            (Depends.SELECTION if index.dtype == torch.bool else Depends.LISTING) in self.marks(index)
+            for index in indices
+        )
+        return is_picking and int(source.shape[-1]) == 4
+
+    def _record(self, name: str, tensor: Tensor) -> str:
+        """Keep a copy among the scores, and return its key."""
+        place = f"choice/{self.path}/{name.strip('_')}"
+        self._selection_counts[place] += 1
+        key = f"{place}_{self._selection_counts[place]}"
+        self.scores[key] = tensor.clone()
+        return key
 
     def _facts_of_shape(self, name: str, args: Any, kwargs: Any) -> list[Tensor]:
         """What a traced call lets Python know of a shape, other than through a size that is itself a tensor."""
@@ -225,10 +258,7 @@ class Watcher(TorchFunctionMode):
         """Record a selection's scores, and make it again from the given ones if there are any."""
         replacements = {}
         for tensor in scores:
-            place = f"choice/{self.path}/{name.strip('_')}"
-            self._selection_counts[place] += 1
-            key = f"{place}_{self._selection_counts[place]}"
-            self.scores[key] = tensor.clone()
+            key = self._record(name, tensor)
             if key in self._given and self._given[key].shape == tensor.shape:
                 replacements[id(tensor)] = torch.from_numpy(self._given[key]).to(tensor.dtype)
         if not replacements:

@@ -150,7 +150,8 @@ class _Matcher:
         result = call.run_with(x, own_input)
         with watcher.paused():
             try:
-                if Depends.INPUT in watcher.marks(result) or decisions != (len(watcher.escapes), len(watcher.scores)):
+                reads_more = watcher.marks(result) & (Depends.INPUT | Depends.PADDING)
+                if reads_more or decisions != (len(watcher.escapes), len(watcher.scores)):
                     raise Mismatch("it reads a further input, or branches on its own")
                 self._match(call, x, result)
             except Mismatch as reason:

@@ -68,7 +68,7 @@ def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset
     opset = least_opset
     while True:
         with forward.borrowed.lent() as module:
-            inputs = forward.inputs(pixel_values)
+            inputs = forward.graph_inputs(pixel_values)
             root = _Root(module, forward, survey, list(inputs), results)
             try:
                 model = _export(root, inputs, signature, opset)
@@ -90,7 +90,7 @@ def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset
     except Exception as error:
         raise untraceable("", f"the exporter wrote a faulty graph: {first_line(error)}") from error
     escapes = [(escape, escape.value.numpy().copy()) for escape in root.watcher.escapes]
-    examples = {name: tensor.numpy() for name, tensor in forward.inputs(pixel_values).items()}
+    examples = {name: tensor.numpy() for name, tensor in forward.graph_inputs(pixel_values).items()}
     return Trace(
         model, _input_names(len(inputs)), list(root.watcher.scores), escapes, examples, results, root.deformable.results
     )
@@ -193,7 +193,7 @@ class _Root(nn.Module):
         return self
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(self._input_names, tensors, strict=True))
+        inputs = self._forward.with_mask(dict(zip(self._input_names, tensors, strict=True)))
         aliases = Aliases()
         rewrites = Rewrites(self.watcher.note_escape, self._survey.signature.one_size)
         with self.deformable, aliases, rewrites, self.watcher.watching(inputs), ExactSizes():
