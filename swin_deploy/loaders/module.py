@@ -18,7 +18,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.fusion import Fusion
 from swin_deploy.fusion.window_attention import WindowAttention
 from swin_deploy.loaders.prompting import with_prompt
-from swin_deploy.loaders.task_reading import Unfit, with_decoding, with_task_of_volumes
+from swin_deploy.loaders.task_reading import Unfit, with_decoding
 from swin_deploy.model.memory import Footprint
 from swin_deploy.model.model import Model, Reference, result_names
 from swin_deploy.model.placeholders import placeholders
@@ -31,6 +31,7 @@ from swin_deploy.tracing.behaviour import check_images_are_independent, check_re
 from swin_deploy.tracing.extra_inputs import with_input_ports, with_lengths
 from swin_deploy.tracing.framing import Framed, framed, input_name
 from swin_deploy.tracing.made_up_inputs import check_fixed, made_up_inputs
+from swin_deploy.tracing.masked_padding import needs_mask, with_mask
 from swin_deploy.tracing.normalisation import with_normalisation
 from swin_deploy.tracing.peak_memory import peak_bytes
 from swin_deploy.tracing.size_arithmetic import CONVERSIONS, sizes_stay_tensors
@@ -158,6 +159,9 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
             guesses.append(Guess(f"{fitting} (--size)", "pixels"))
         loaded = with_normalisation(replace(loaded, guesses=(*loaded.guesses, *guesses)), forward, overrides)
         images = TrialImages(loaded.channels, loaded.preprocessing)
+        if needs_mask(forward, loaded.preprocessing):
+            loaded = replace(loaded, preprocessing=replace(loaded.preprocessing, masks_padding=True))
+            forward = with_mask(forward, loaded.preprocessing)
         check_repeatable(forward, images)
         traceable = _with_merged_adapters(loaded, forward, images)
         found = survey(traceable, images)
@@ -170,7 +174,7 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
         if signature.batch.max > 1 and not signature.mixes_images:
             check_images_are_independent(forward, images)
 
-    loaded = _with_task(loaded, found, options, overrides)
+    loaded = _with_task(loaded, forward, found, options, overrides)
     return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
 
 
@@ -190,20 +194,22 @@ def _with_own_padding(loaded: LoadedModule, forward: ForwardPass, is_stated: boo
     return replace(loaded, preprocessing=replace(loaded.preprocessing, padding=padding))
 
 
-def _with_task(loaded: LoadedModule, found: Survey, options: GraphOptions, overrides: Overrides) -> LoadedModule:
+def _with_task(
+    loaded: LoadedModule, forward: ForwardPass, found: Survey, options: GraphOptions, overrides: Overrides
+) -> LoadedModule:
     """A task that only the model's class implied is dropped if the outputs do not suit it, as after `--keep`."""
-    if found.signature.takes_volumes and not overrides.task:
-        loaded = with_task_of_volumes(loaded, found.signature)
     if loaded.task in SPATIAL_TASKS:
         try:
-            return with_decoding(loaded, found.signature, found.trial, found.parts.values(), options.output_scale)
-        except Unfit:
+            return with_decoding(loaded, forward, found, options.output_scale)
+        except Unfit as error:
             if overrides.task:
                 raise
-            log.warning("The outputs are not those of the task %s, so the bundle gives only tensors.", loaded.task)
+            log.warning("The bundle gives only tensors, and not the task %s: %s", loaded.task, error)
             loaded = replace(loaded, task="single-label", labels=loaded.labels if overrides.labels else ())
     if options.output_scale:
-        raise InputError("--output-scale is for a matte, a one-class mask or a picture. Add --task, or remove it.")
+        raise InputError(
+            "--output-scale is for a matte, a one-class mask, regions or a picture. Add --task, or remove it."
+        )
     scores = found.signature.outputs.get("logits") or found.signature.outputs.get("output") or ()
     if overrides.labels and scores[:1] != (len(loaded.labels),):
         raise InputError(f"There are {len(loaded.labels)} labels, and no logits or lone output with as many classes.")
@@ -238,6 +244,7 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
     original = Borrowed(loaded.original)
     images = TrialImages(loaded.channels, loaded.preprocessing)
     forward = ForwardPass(original, manifest.signature, loaded.examples, loaded.constants, manifest.whole.kept)
+    forward = with_mask(forward, manifest.preprocessing)
     forward = _with_merged_adapters(loaded, forward, images)
     found = survey(forward, images)
     replaced = {part.name for part in manifest.whole.parts if part.values}

@@ -6,16 +6,17 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-import numpy as np
-
+from swin_deploy.eager.module import ForwardPass
 from swin_deploy.errors import InputError
-from swin_deploy.images.resample import resized
+from swin_deploy.loaders.cover_reading import cover_of
+from swin_deploy.loaders.scale_reading import scale_of
 from swin_deploy.parts.base import Part
-from swin_deploy.sources.whole_hints import configs_of
+from swin_deploy.sources.whole_hints import configs_of, is_of_transformers
 from swin_deploy.tasks.base import as_planes
 from swin_deploy.tasks.prompts import TOKENS
-from swin_deploy.tracing.survey import Trial
-from swin_deploy.values.decoding import Decoding, OutputScale, Role
+from swin_deploy.tracing.survey import Survey, Trial
+from swin_deploy.tracing.trial_images import TrialImages
+from swin_deploy.values.decoding import Cover, Decoding, OutputScale, Role
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.loaded_module import LoadedModule
 from swin_deploy.values.signature import Signature
@@ -24,22 +25,20 @@ from swin_deploy.values.spec import Array
 
 # What transformers and torchvision call a model's main map.
 _USUAL_NAMES = ("logits", "predicted_depth", "reconstruction", "alphas", "out")
+_WITH_CLASSES = ("segmentation", "regions")
 _PROMPT_THRESHOLD = 0.25
 _MASK2FORMER_SIDE = 384
 # A map's two scales may differ by this factor, as each side is rounded at every stride.
 _MOST_STRETCH = 1.5
-# A model that gives alpha with no sigmoid and no clamp leaves the range of 0 to 1 by up to this.
-_OVERSHOOT = 0.25
 
 
 class Unfit(InputError):
     """The model's outputs are not those of the task."""
 
 
-def with_decoding(
-    loaded: LoadedModule, signature: Signature, trial: Trial, parts: Iterable[Part], scale: OutputScale | None
-) -> LoadedModule:
+def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, scale: OutputScale | None) -> LoadedModule:
     """`scale` is what the user said of the output's numbers."""
+    signature = found.signature
     if signature.takes_volumes:
         loaded = _with_volume(loaded, signature)
     elif loaded.task in ("detection", "instances"):
@@ -47,35 +46,27 @@ def with_decoding(
     elif loaded.task == "segmentation" and (queries := _mask_queries(loaded, signature)):
         loaded = replace(loaded, decoding=queries)
     else:
-        loaded = _with_map(loaded, signature, trial)
+        loaded = _with_map(loaded, forward, found.trial)
     decoding = loaded.decoding
     assert decoding
-    if _has_a_scale(loaded, trial):
-        guessed, guesses = _scale_of(loaded, trial)
-        decoding = replace(decoding, scale=scale or guessed)
-        loaded = loaded if scale else replace(loaded, guesses=(*loaded.guesses, *guesses))
-        if decoding.scale == "input" and (loaded.task != "image" or decoding.classes != loaded.channels):
-            raise InputError("--output-scale input is for a picture with the input's channels. Give unit or logits.")
+    if _has_a_scale(loaded, found.trial):
+        if not scale:
+            scale, guess = scale_of(loaded, decoding, forward)
+            loaded = replace(loaded, guesses=(*loaded.guesses, guess))
+        if scale == "input" and (loaded.task != "image" or decoding.classes != loaded.channels):
+            raise InputError("--output-scale input is for a picture with the input's channels. Give another scale.")
+        decoding = replace(decoding, scale=scale)
     elif scale:
-        raise InputError("--output-scale is for a matte, a one-class mask or a picture. Remove it.")
+        raise InputError("--output-scale is for a matte, a one-class mask, regions or a picture. Remove it.")
     if loaded.preprocessing.turn:
         raise Unfit("The processor turns some images, and no task turns its result back. Give --resize fit.")
 
-    step = _tile_step(parts, signature, 2 if loaded.task == "image" else 4)
+    step = _tile_step(found.parts.values(), signature, 2 if loaded.task == "image" else 4)
     if loaded.preprocessing.keeps_every_pixel and not signature.takes_volumes:
         divisor = loaded.preprocessing.size_divisor or step
         loaded = replace(loaded, preprocessing=replace(loaded.preprocessing, size_divisor=divisor))
         step = max(step, divisor)
     return replace(loaded, decoding=replace(decoding, tile_step=step, reduce_labels=loaded.reduce_labels))
-
-
-def with_task_of_volumes(loaded: LoadedModule, signature: Signature) -> LoadedModule:
-    """A restored volume has the channels of its input, and scores for classes seldom do."""
-    names = _volumes_among(signature)
-    if len(names) != 1 or signature.outputs[names[0]][0] in (1, signature.channels):
-        return loaded
-    guess = Guess(f"the task is segmentation, as {names[0]} has several scores for each voxel (--task)", "display")
-    return replace(loaded, task="segmentation", guesses=(*loaded.guesses, guess))
 
 
 def _volumes_among(signature: Signature) -> list[str]:
@@ -84,8 +75,8 @@ def _volumes_among(signature: Signature) -> list[str]:
 
 
 def _with_volume(loaded: LoadedModule, signature: Signature) -> LoadedModule:
-    if loaded.task != "segmentation":
-        raise Unfit(f"--task {loaded.task} is for pictures. For a volume, give --task segmentation or none.")
+    if loaded.task not in _WITH_CLASSES:
+        raise Unfit(f"--task {loaded.task} is for pictures. For a volume, give --task segmentation, regions or none.")
     names = _volumes_among(signature)
     if len(names) != 1:
         raise _unfit(loaded, signature, f"one output of classes x {size_text(signature.size)}")
@@ -94,8 +85,8 @@ def _with_volume(loaded: LoadedModule, signature: Signature) -> LoadedModule:
 
 
 def _with_classes(loaded: LoadedModule, scores: int) -> tuple[LoadedModule, int]:
-    """A lone score for each pixel is that of a foreground."""
-    if scores > 1:
+    """A segmenter's lone score for each pixel is that of a foreground."""
+    if scores > 1 or loaded.task == "regions":
         _check_labels(loaded, scores)
         return loaded, scores
     _check_labels(loaded, 2, 1)
@@ -104,7 +95,8 @@ def _with_classes(loaded: LoadedModule, scores: int) -> tuple[LoadedModule, int]
 
 def _unfit(loaded: LoadedModule, signature: Signature, needed: str) -> Unfit:
     shapes = ", ".join(f"{name} {'x'.join(map(str, shape))}".strip() for name, shape in signature.outputs.items())
-    return Unfit(f"--task {loaded.task} needs {needed}. The model gives {shapes}. Choose another --task, or --keep.")
+    remedy = "Return that from your module, leave it in with --keep, or choose another --task."
+    return Unfit(f"--task {loaded.task} needs {needed}. The model gives {shapes}. {remedy}")
 
 
 def _check_labels(loaded: LoadedModule, *counts: int) -> None:
@@ -123,6 +115,11 @@ def _mask_queries(loaded: LoadedModule, signature: Signature) -> Decoding | None
 
 
 def _with_detections(loaded: LoadedModule, signature: Signature) -> LoadedModule:
+    if any(getattr(config, "model_type", None) == "oneformer" for config in configs_of(loaded.original)):
+        raise Unfit(
+            f"--task {loaded.task} does not have OneFormer's own rule for instances. Export with --outputs model and "
+            "no task, and give the outputs to its processor."
+        )
     if decoding := _mask_queries(loaded, signature) or _boxes(loaded, signature):
         return replace(loaded, decoding=decoding)
     outputs: dict[Role, str] = {"logits": "logits", "boxes": "pred_boxes"}
@@ -154,28 +151,56 @@ def _boxes(loaded: LoadedModule, signature: Signature) -> Decoding | None:
     return None
 
 
-def _with_map(loaded: LoadedModule, signature: Signature, trial: Trial) -> LoadedModule:
+def _with_map(loaded: LoadedModule, forward: ForwardPass, trial: Trial) -> LoadedModule:
+    signature = forward.signature
     names = [name for name, output in trial.outputs.items() if _is_map(loaded, signature, name, output)]
     if len(names) > 1:
         names = [name for name in names if name in _USUAL_NAMES] or names
+    if len(names) > 1 and loaded.task == "image":
+        names = [name for name in names if trial.outputs[name].shape[-1] % signature.size[1] == 0] or names
     if len(names) > 1:
         raise Unfit(f"Each of {', '.join(names)} could be the model's {loaded.task}. Choose one with --keep.")
     if not names:
         needed = {
             "segmentation": "an output of classes x rows x columns",
-            "image": f"an output of channels x rows x columns, at a whole multiple of {size_text(signature.size)}",
+            "regions": "an output of regions x rows x columns",
+            "image": "an output of channels x rows x columns",
         }
         raise _unfit(loaded, signature, needed.get(loaded.task, "an output of rows x columns, with one channel"))
     planes = as_planes(trial.outputs[names[0]])
     classes = len(planes)
-    if loaded.task != "segmentation":
+    if loaded.task not in _WITH_CLASSES:
         if loaded.labels:
             raise InputError(f"--task {loaded.task} has no classes. Remove --labels.")
     elif planes.dtype.kind != "f":
         classes = len(loaded.labels) or 255
     else:
         loaded, classes = _with_classes(loaded, classes)
-    return replace(loaded, decoding=Decoding("map", {"map": names[0]}, classes))
+    cover = _checked_cover(loaded, forward, names[0])
+    return replace(loaded, decoding=Decoding("map", {"map": names[0]}, classes, cover=cover))
+
+
+def _checked_cover(loaded: LoadedModule, forward: ForwardPass, name: str) -> Cover | None:
+    """transformers' own post-processing says that each of its models' maps spans the input."""
+    size = forward.signature.size
+    cells = forward.signature.outputs[name][-2:]
+    cover = None
+    if not is_of_transformers(loaded.original):
+        cover = cover_of(forward, TrialImages(loaded.channels, loaded.preprocessing), name)
+    if loaded.task == "image":
+        scales = {1 / cover.stride} if cover else {cells[0] / size[0], cells[1] / size[1]}
+        if len(scales) > 1 or not scales.pop().is_integer():
+            raise _unfit(loaded, forward.signature, f"a picture at a whole multiple of {size_text(size)}")
+    if cover and 4 * cover.border > min(size):
+        raise Unfit(
+            f"The model's {name} lacks {cover.border} pixels at an edge of {size_text(size)}. Give a larger --size."
+        )
+    if cover and max(cover.origin) > 0 and loaded.task in ("matte", "regions"):
+        raise Unfit(
+            f"The model's {name} lacks a border of {cover.border} pixels, and --task {loaded.task} has no value for a "
+            "pixel with no result. Pad the input by that much in your module."
+        )
+    return cover
 
 
 def _is_map(loaded: LoadedModule, signature: Signature, name: str, output: Array) -> bool:
@@ -190,7 +215,9 @@ def _is_map(loaded: LoadedModule, signature: Signature, name: str, output: Array
         return False
     is_float = output.dtype.kind == "f"
     if loaded.task == "image":
-        return is_float and scales[0] == scales[1] and scales[0].is_integer()
+        return is_float and min(scales) >= 0.5
+    if loaded.task == "regions":
+        return is_float
     if loaded.task == "segmentation":
         return is_float or channels == 1
     return is_float and channels == 1
@@ -198,35 +225,14 @@ def _is_map(loaded: LoadedModule, signature: Signature, name: str, output: Array
 
 def _has_a_scale(loaded: LoadedModule, trial: Trial) -> bool:
     assert loaded.decoding
+    if loaded.task == "regions":
+        return True
     if loaded.decoding.form == "volume":
         return len(trial.outputs[loaded.decoding.outputs["map"]]) == 1
     if loaded.task == "segmentation" and loaded.decoding.form == "map":
         planes = as_planes(trial.outputs[loaded.decoding.outputs["map"]])
         return len(planes) == 1 and planes.dtype.kind == "f"
     return loaded.task in ("matte", "image")
-
-
-def _scale_of(loaded: LoadedModule, trial: Trial) -> tuple[OutputScale, list[Guess]]:
-    assert loaded.decoding
-    name = loaded.decoding.outputs["map"]
-    planes = as_planes(trial.outputs[name])
-    if loaded.task != "image":
-        if planes.min() >= -_OVERSHOOT and planes.max() <= 1 + _OVERSHOOT:
-            scale: OutputScale = "unit"
-            reading = "is from 0 to 1"
-        else:
-            scale = "logits"
-            reading = "holds logits"
-        evidence = f"a trial image gave {planes.min():.3g} to {planes.max():.3g}"
-        return scale, [Guess(f"{name} {reading}, as {evidence} (--output-scale)", "display")]
-    mean, std = (np.reshape(values, (-1, 1, 1)) for values in (loaded.preprocessing.mean, loaded.preprocessing.std))
-    if len(planes) != loaded.channels or (not mean.any() and (std == 1).all()):
-        return "unit", []
-    # A restored picture is near the one that it came from.
-    shrunk = resized(planes, (trial.pixel_values.shape[1], trial.pixel_values.shape[2]))
-    if np.abs(shrunk - trial.pixel_values).mean() < np.abs(shrunk - (trial.pixel_values * std + mean)).mean():
-        return "input", [Guess(f"{name} is normalised as the input is (--output-scale)", "display")]
-    return "unit", [Guess(f"{name} is from 0 to 1 (--output-scale)", "display")]
 
 
 def _tile_step(parts: Iterable[Part], signature: Signature, fewest_steps: int) -> int:

@@ -31,6 +31,11 @@ def configs_of(module: nn.Module) -> Iterator[Any]:
     return (part.config for part in module.modules() if hasattr(getattr(part, "config", None), "to_dict"))
 
 
+def is_of_transformers(module: nn.Module) -> bool:
+    """Whether the forward pass is the library's own, and not that of a subclass."""
+    return type(module).forward.__module__.startswith("transformers.")
+
+
 def whole_hints(module: Any, name: str, overrides: Overrides) -> Hints:
     """`name` is that of its source. The size is that of the first submodule that states one."""
     sizes = [getattr(config, "image_size", None) for config in configs_of(module)]

@@ -12,21 +12,34 @@ from swin_deploy.tasks.detection import Detections, Instances, ObjectDetection
 from swin_deploy.tasks.detectors import Detection
 from swin_deploy.tasks.matte import Matte, Matting
 from swin_deploy.tasks.picture import Picture, Restoration
+from swin_deploy.tasks.regions import RegionFinding, Regions
 from swin_deploy.tasks.segmentation import Mask, Segmentation
 from swin_deploy.tasks.volume import VolumeSegmentation
 from swin_deploy.values.decoding import Decoding
 
-Result = Classes | Mask | Detections | DepthMap | Matte | Picture
+Result = Classes | Mask | Regions | Detections | DepthMap | Matte | Picture
 
 TASKS: dict[str, type[Task[Any]]] = {
-    task.name: task for task in (Segmentation, Instances, ObjectDetection, Depth, Matting, Restoration)
+    task.name: task for task in (Segmentation, RegionFinding, Instances, ObjectDetection, Depth, Matting, Restoration)
 }
 
-__all__ = ["TASKS", "Classes", "DepthMap", "Detection", "Detections", "Mask", "Matte", "Picture", "Result", "Task"]
+__all__ = [
+    "TASKS",
+    "Classes",
+    "DepthMap",
+    "Detection",
+    "Detections",
+    "Mask",
+    "Matte",
+    "Picture",
+    "Regions",
+    "Result",
+    "Task",
+]
 
 
 def task_class(name: str, decoding: Decoding) -> type[Task[Any]]:
-    return VolumeSegmentation if decoding.form == "volume" else TASKS[name]
+    return VolumeSegmentation if name == "segmentation" and decoding.form == "volume" else TASKS[name]
 
 
 def columns_of(manifest: Manifest) -> dict[str, Any]:

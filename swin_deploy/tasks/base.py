@@ -12,7 +12,7 @@ from PIL import Image
 from swin_deploy.errors import InputError
 from swin_deploy.images.tiles import Tile
 from swin_deploy.tasks.prompts import Phrase
-from swin_deploy.values.decoding import Decoding, Role
+from swin_deploy.values.decoding import Decoding, OutputScale, Role
 from swin_deploy.values.options import Limits
 from swin_deploy.values.placement import Placement
 from swin_deploy.values.spec import Array, Arrays, Preprocessing, SpatialTask
@@ -129,19 +129,37 @@ class Task(ABC, Generic[R]):
     def output(self, outputs: Arrays, role: Role) -> Array:
         return outputs[self.decoding.outputs[role]]
 
+    def placed_map(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
+        """The map as [channels, rows, columns], and a placement whose canvas it spans."""
+        planes = as_planes(self.output(outputs, "map"))
+        cover = self.decoding.cover
+        return cover.placed(planes, placement) if cover else (planes, placement)
+
     def check_finite(self, outputs: Arrays) -> None:
         """Minus infinity is allowed among class scores, where models use it as a mask."""
         for role, name in self.decoding.outputs.items():
             output = outputs[name]
             if not output.size:
                 continue
-            may_mask = role in ("logits", "masks") or self.name == "segmentation"
+            may_mask = role in ("logits", "masks") or self.name in ("segmentation", "regions")
             ends = [output.max()] if may_mask else [output.max(), output.min()]
             if not np.isfinite(ends).all():
                 problem = "NaN" if np.isnan(ends).any() else "infinity"
                 raise InputError(
                     f"The output {name} contains {problem}. Check what the original model gives for this image."
                 )
+
+
+def from_0_to_1(planes: Array, scale: OutputScale, settings: Preprocessing) -> Array:
+    """[channels, rows, columns] on this scale, brought to that from 0 to 1. Nothing is clipped."""
+    if scale == "logits":
+        return sigmoid(planes)
+    if scale == "input":
+        mean, std = (np.array(values, np.float32).reshape(-1, 1, 1) for values in (settings.mean, settings.std))
+        return planes * std + mean
+    if scale == "signed":
+        return (planes + 1) / 2
+    return planes / 255 if scale == "bytes" else planes
 
 
 def sigmoid(logits: Array) -> Array:

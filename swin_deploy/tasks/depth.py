@@ -11,7 +11,7 @@ from PIL import Image
 from swin_deploy.images.encode import write_tiff
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler
-from swin_deploy.tasks.base import Limit, Task, as_planes
+from swin_deploy.tasks.base import Limit, Task
 from swin_deploy.tasks.drawing import in_false_colour
 from swin_deploy.tasks.stitching import PlaneStitcher
 from swin_deploy.values.options import Limits
@@ -24,7 +24,7 @@ _LARGEST_SHOWN_ERROR = 0.1
 
 @dataclass(frozen=True, eq=False)
 class DepthMap:
-    """`depth` is [rows, columns] of float32. Pixels that a crop left out are NaN."""
+    """`depth` is [rows, columns] of float32. Pixels for which the model gave nothing are NaN."""
 
     depth: Array
 
@@ -63,7 +63,9 @@ class Depth(Task[DepthMap]):
         return np.abs(result.depth - reference.depth) / (usual * _LARGEST_SHOWN_ERROR)
 
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
-        return depth_errors(self._depth(reference, placement), self._depth(outputs, placement))
+        wanted, found = (self._depth(side, placement) for side in (reference, outputs))
+        seen = ~np.isnan(wanted)
+        return depth_errors(wanted[seen], found[seen])
 
     def measures(self, counts: Array) -> dict[str, float]:
         error, total = counts
@@ -73,7 +75,7 @@ class Depth(Task[DepthMap]):
         return [Limit("relative_error", 3 if asked.max_error is None else asked.max_error, "--max-error", at_most=True)]
 
     def _depth(self, outputs: Arrays, placement: Placement) -> Array:
-        (plane,) = as_planes(self.output(outputs, "map"))
+        (plane,), placement = self.placed_map(outputs, placement)
         return Resampler(plane.shape, placement, "bicubic")(plane, unseen=np.nan)
 
 

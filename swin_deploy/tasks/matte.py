@@ -11,7 +11,7 @@ from PIL import Image
 from swin_deploy.images.encode import write_png
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler
-from swin_deploy.tasks.base import Limit, Task, as_planes, sigmoid
+from swin_deploy.tasks.base import Limit, Task, from_0_to_1
 from swin_deploy.tasks.stitching import PlaneStitcher
 from swin_deploy.values.options import Limits
 from swin_deploy.values.placement import Placement
@@ -66,9 +66,8 @@ class Matting(Task[Matte]):
         return [Limit("alpha_error", 1 if asked.max_error is None else asked.max_error, "--max-error", at_most=True)]
 
     def _alpha(self, outputs: Arrays, placement: Placement) -> Array:
-        (plane,) = as_planes(self.output(outputs, "map"))
-        if self.decoding.scale == "logits":
-            plane = sigmoid(plane)
+        planes, placement = self.placed_map(outputs, placement)
+        (plane,) = from_0_to_1(planes, self.decoding.scale, self.preprocessing)
         return Resampler(plane.shape, placement)(plane).clip(0, 1)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import IO, Any, ClassVar
+from typing import IO, Any, ClassVar, Generic
 
 import numpy as np
 from PIL import Image
@@ -13,18 +14,19 @@ from swin_deploy.images.encode import write_png
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended, resized
 from swin_deploy.images.tiles import Tile
-from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Stitcher, Task, as_planes, sigmoid, softmax
+from swin_deploy.tasks.base import WITHOUT_TIES, Limit, R, Stitcher, Task, sigmoid, softmax
 from swin_deploy.tasks.drawing import palette
+from swin_deploy.values.decoding import HALF_WAY
 from swin_deploy.values.options import Limits
 from swin_deploy.values.placement import Placement
 from swin_deploy.values.spec import Array, Arrays
 
 # Stands in for minus infinity, which a weight of zero would turn into NaN.
-_LOWEST_SCORE = -1e30
+LOWEST_SCORE = -1e30
 # A pixel is a near tie if eager's lead over the bundle's class is under this share of its usual lead over the mean.
-_NEAR_TIE = 0.05
+NEAR_TIE = 0.05
 # A class with a smaller share of the pixels is left out of the judged mIoU, as a few pixels would decide its figure.
-_SMALLEST_JUDGED_SHARE = 0.002
+SMALLEST_JUDGED_SHARE = 0.002
 _PIXELS_AT_ONCE = 2**22
 
 
@@ -32,7 +34,7 @@ _PIXELS_AT_ONCE = 2**22
 class Mask:
     """`classes` is [rows, columns] of class indices, or for a volume [slices, rows, columns].
 
-    Pixels that a crop left out have the type's highest value.
+    Pixels for which the model gave nothing have the type's highest value.
     """
 
     classes: Array
@@ -47,14 +49,14 @@ class Segmentation(Task[Mask]):
     def decode(self, outputs: Arrays, placement: Placement) -> Mask:
         classes = np.full(placement.image, np.iinfo(self._dtype).max, self._dtype)
         if self._gives_indices(outputs):
-            indices = self._checked_indices(outputs)
+            indices, placement = self._checked_indices(outputs, placement)
             resampler = Resampler(indices.shape, placement, "nearest")
             for rows, columns in resampler.blocks():
                 source = indices[rows.source, columns.source].astype(np.float32)
                 classes[rows.target, columns.target] = blended(source, rows, columns)
             return Mask(classes, self.labels)
 
-        scores = self._scores(outputs)
+        scores, placement = self._scores(outputs, placement)
         for rows, columns in Resampler(scores.shape[1:], placement).blocks():
             source = np.ascontiguousarray(scores[:, rows.source, columns.source])
             flat = source.reshape(len(source), -1)
@@ -62,12 +64,13 @@ class Segmentation(Task[Mask]):
             rivals = np.flatnonzero(flat.max(axis=1) >= flat.min(axis=1).max())
             winners = 0
             if len(rivals) > 1:
-                winners = blended(np.maximum(source[rivals], _LOWEST_SCORE), rows, columns).argmax(axis=0)
+                winners = blended(np.maximum(source[rivals], LOWEST_SCORE), rows, columns).argmax(axis=0)
             classes[rows.target, columns.target] = rivals[winners]
         return Mask(classes, self.labels)
 
     def stitcher(self, image: Image.Image | Array, channels: int) -> Stitcher[Mask]:
-        return _Stitcher(self, np.empty(size_of(image), self._dtype))
+        mask = Mask(np.empty(size_of(image), self._dtype), self.labels)
+        return CentralStitcher(mask, lambda result: result.classes, self.decode)
 
     def row(self, result: Mask) -> dict[str, Any]:
         flat = result.classes.ravel()
@@ -95,19 +98,19 @@ class Segmentation(Task[Mask]):
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
         """[with near ties or without, 3, classes], as `overlaps` counts them, at the resolution of the scores."""
         if self._gives_indices(reference):
-            wanted, found = (_seen_part(self._checked_indices(side), placement) for side in (reference, outputs))
+            wanted, found = (seen_part(*self._checked_indices(side, placement)) for side in (reference, outputs))
             return np.stack([overlaps(wanted, found, self.decoding.classes)] * 2)
-        scores = _seen_part(self._scores(reference), placement)
+        scores = seen_part(*self._scores(reference, placement))
         wanted = scores.argmax(axis=0)
-        found = _seen_part(self._scores(outputs), placement).argmax(axis=0)
+        found = seen_part(*self._scores(outputs, placement)).argmax(axis=0)
         best = scores.max(axis=0)
         usual_lead = best.mean() - scores.mean(where=np.isfinite(scores))
-        is_tie = best - np.take_along_axis(scores, found[None], axis=0)[0] <= _NEAR_TIE * usual_lead
+        is_tie = best - np.take_along_axis(scores, found[None], axis=0)[0] <= NEAR_TIE * usual_lead
         forgiven = np.where(is_tie, wanted, found)
         return np.stack([overlaps(wanted, side, self.decoding.classes) for side in (found, forgiven)])
 
     def measures(self, counts: Array) -> dict[str, float]:
-        judged = overlap_measures(counts[1], _SMALLEST_JUDGED_SHARE)
+        judged = overlap_measures(counts[1], SMALLEST_JUDGED_SHARE)
         return overlap_measures(counts[0]) | {name + WITHOUT_TIES: figure for name, figure in judged.items()}
 
     def limits(self, asked: Limits) -> list[Limit]:
@@ -120,55 +123,61 @@ class Segmentation(Task[Mask]):
 
     @property
     def _dtype(self) -> type[np.unsignedinteger[Any]]:
-        spare = 1 if self.preprocessing.crops else 0
+        spare = 1 if self.preprocessing.crops or self.decoding.border else 0
         return np.uint8 if self.decoding.classes + spare <= 256 else np.uint16
 
     def _gives_indices(self, outputs: Arrays) -> bool:
         return self.decoding.form == "map" and self.output(outputs, "map").dtype.kind != "f"
 
-    def _checked_indices(self, outputs: Arrays) -> Array:
-        (indices,) = as_planes(self.output(outputs, "map"))
+    def _checked_indices(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
+        (indices,), placement = self.placed_map(outputs, placement)
         if indices.min() < 0 or indices.max() >= self.decoding.classes:
             raise InputError(
                 f"The model gives classes from {indices.min()} to {indices.max()}, and the bundle has "
                 f"{self.decoding.classes}. Export it with --labels that name every class."
             )
-        return indices
+        return indices, placement
 
-    def _scores(self, outputs: Arrays) -> Array:
-        """[classes, rows, columns], over the whole input."""
+    def _scores(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
+        """[classes, rows, columns], and a placement whose canvas they span."""
         if self.decoding.form == "mask-queries":
             masks = self.output(outputs, "masks")
             if side := self.decoding.mask_side:
                 masks = resized(masks, (side, side))
             shares = softmax(self.output(outputs, "logits"))[:, :-1]  # The last class is "no object".
-            return np.tensordot(shares.T, sigmoid(masks), axes=1)
-        scores = as_planes(self.output(outputs, "map"))
-        if len(scores) > 1:
-            return scores
-        border = 0.0 if self.decoding.scale == "logits" else 0.5
-        return np.concatenate([np.full_like(scores, border), scores])
+            return np.tensordot(shares.T, sigmoid(masks), axes=1), placement
+        if self.decoding.form == "volume":
+            scores = self.output(outputs, "map")
+        else:
+            scores, placement = self.placed_map(outputs, placement)
+        if len(scores) == 1:
+            scores = np.concatenate([np.full_like(scores, HALF_WAY[self.decoding.scale]), scores])
+        return scores, placement
 
 
 @dataclass(frozen=True)
-class _Stitcher:
-    """Each pixel comes from the tile in which it is most central, so no score is kept beyond its tile."""
+class CentralStitcher(Generic[R]):
+    """Each pixel comes from the tile in which it is most central, so no score is kept beyond its tile.
 
-    task: Segmentation
-    classes: Array
+    `whole` is the result to fill, and `array_of` gives a result's array, whose last axes are those of the image.
+    """
+
+    whole: R
+    array_of: Callable[[R], Array]
+    decode: Callable[[Arrays, Placement], R]
 
     def add(self, tile: Tile, outputs: Arrays) -> None:
-        rows = tile.rows.own
-        columns = tile.columns.own
-        if not rows or not columns:
+        size = tuple(len(span.own) for span in tile.spans)
+        if not all(size):
             return
-        size = (len(rows), len(columns))
-        offset = (rows.start - tile.rows.start, columns.start - tile.columns.start)
-        own = self.task.decode(outputs, Placement(size, size, tile.placement.canvas, offset))
-        self.classes[rows.start : rows.stop, columns.start : columns.stop] = own.classes
+        starts = zip(tile.spans, tile.placement.offset, strict=True)
+        offset = tuple(start + span.own.start - span.start for span, start in starts)
+        own = self.decode(outputs, Placement(size, size, tile.placement.canvas, offset))
+        place = (slice(span.own.start, span.own.stop) for span in tile.spans)
+        self.array_of(self.whole)[..., *place] = self.array_of(own)
 
-    def result(self) -> Mask:
-        return Mask(self.classes, self.task.labels)
+    def result(self) -> R:
+        return self.whole
 
 
 def overlaps(wanted: Array, found: Array, classes: int) -> Array:
@@ -190,15 +199,15 @@ def overlap_measures(counts: Array, smallest_share: float = 0) -> dict[str, floa
     }
 
 
-def _seen_part(planes: Array, placement: Placement) -> Array:
-    """The part of some planes that is not padding."""
+def seen_part(planes: Array, placement: Placement) -> Array:
+    """The part of some planes, or of a volume's, that is not padding."""
     seen = placement.within_canvas
     stretches = []
-    for axis, length in enumerate(planes.shape[-2:]):
+    for axis, length in enumerate(planes.shape[-len(seen.canvas) :]):
         start = seen.offset[axis] * length // seen.canvas[axis]
         stop = -(-(seen.offset[axis] + seen.image[axis]) * length // seen.canvas[axis])
         stretches.append(slice(start, stop))
-    return planes[..., stretches[0], stretches[1]]
+    return planes[..., *stretches]
 
 
 def _coloured(mask: Mask) -> Image.Image:

@@ -2,17 +2,50 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import Literal
+
+import numpy as np
+
+from swin_deploy.values.placement import Placement
+from swin_deploy.values.spec import Array
 
 # The ways in which models lay their results out. docs/tasks.md describes each.
 Form = Literal["map", "volume", "mask-queries", "softmax-queries", "sigmoid-queries", "phrase-queries", "boxes"]
 # What an output holds.
 Role = Literal["map", "logits", "masks", "boxes", "scores", "labels"]
-# The numbers of a matte, a one-class mask or a picture: from 0 to 1, logits, or normalised as the input is.
-OutputScale = Literal["unit", "logits", "input"]
+# The numbers of a matte, a one-class mask, regions or a picture: from 0 to 1, logits, normalised as the input is,
+# from 0 to 255, or from -1 to 1.
+OutputScale = Literal["unit", "logits", "input", "bytes", "signed"]
+# The number that stands for a probability of one half.
+HALF_WAY: dict[OutputScale, float] = {"unit": 0.5, "logits": 0, "bytes": 127.5, "signed": 0}
 # The inputs that a tokenizer makes of a prompt.
 PROMPT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+@dataclass(frozen=True)
+class Cover:
+    """Where a map lies on the input, if it does not span it: it lacks a border, or keeps the model's own padding.
+
+    stride: the side of one of its cells, in the input's pixels.
+    origin: the input's row and column at which it starts.
+    border: the most pixels that it lacks at any edge.
+    """
+
+    stride: float
+    origin: tuple[int, int]
+    border: int
+
+    def placed(self, planes: Array, placement: Placement) -> tuple[Array, Placement]:
+        """The map, and where the image lies on it. Its last cells also stand for a remainder that was rounded off."""
+        if not any(self.origin):
+            cells = (math.ceil(side / self.stride) for side in placement.canvas)
+            lacking = [(0, max(needed - own, 0)) for needed, own in zip(cells, planes.shape[1:], strict=True)]
+            planes = np.pad(planes, [(0, 0), *lacking], "edge")
+        canvas = tuple(round(cells * self.stride) for cells in planes.shape[1:])
+        offset = tuple(start - origin for start, origin in zip(placement.offset, self.origin, strict=True))
+        return planes, replace(placement, canvas=canvas, offset=offset)
 
 
 @dataclass(frozen=True)
@@ -20,7 +53,7 @@ class Decoding:
     """The manifest's `decoding` section.
 
     outputs: the name of the output that has each role.
-    classes: how many classes a mask has, or how many channels a picture has.
+    classes: how many classes a mask has, how many regions there are, or how many channels a picture has.
     threshold: the least score of a detection that is kept by default.
     mask_side: the side that the library resizes masks to before it reads them, if it does.
     tile_step: tiles start at multiples of this, so that they cut the image into the same windows.
@@ -39,3 +72,9 @@ class Decoding:
     reduce_labels: bool = False
     prompt: str | None = None
     needs_prompt: bool = False
+    cover: Cover | None = None
+
+    @property
+    def border(self) -> int:
+        """The pixels that the model must see around a part of an image, to give a result for all of that part."""
+        return self.cover.border if self.cover else 0

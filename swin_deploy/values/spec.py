@@ -19,7 +19,7 @@ CropOffset = Literal["round", "floor"]
 Pooling = Literal["average", "max"]
 ClassTask = Literal["single-label", "multi-label", "regression"]
 # The tasks whose results lie in the image's own pixels.
-SpatialTask = Literal["segmentation", "instances", "detection", "depth", "matte", "image"]
+SpatialTask = Literal["segmentation", "regions", "instances", "detection", "depth", "matte", "image"]
 Task = Literal[ClassTask, SpatialTask]
 SPATIAL_TASKS: tuple[SpatialTask, ...] = get_args(SpatialTask)
 Interpolation = Literal["nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"]
@@ -70,7 +70,9 @@ class Preprocessing:
     repeats the edge and always adds some, and the second does neither. Both pad to whole multiples of `size_divisor`.
 
     `fill` is the colour of the padding of `fit` and `edges`, if that is not the mean. Without `antialias`, an image is
-    shrunk as PyTorch's `interpolate` does by default.
+    shrunk as PyTorch's `interpolate` does by default. With `round_down`, scaling by the edges rounds as torchvision's
+    detectors do. With `masks_padding`, the graph finds the rows and columns of padding by their colour, and gives the
+    model a `pixel_mask`.
 
     A bundle with a range of sizes neither squashes nor crops. It scales by the two edges, if they are given, then
     stretches to whole multiples of `size_divisor`, and scales further only to fit its range. If the range has a step,
@@ -92,6 +94,8 @@ class Preprocessing:
     antialias: bool = True
     turn: bool = False
     padding: Padding | None = None
+    round_down: bool = False
+    masks_padding: bool = False
 
     @property
     def crops(self) -> bool:

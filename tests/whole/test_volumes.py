@@ -37,7 +37,7 @@ def scan(*shape):
 @pytest.fixture(scope="module")
 def bundle(shared_folder):
     def export(folder):
-        swin_deploy.export(Segmenter(attends=False), folder / "bundle", size=SIZE, batch="1:2:2")
+        swin_deploy.export(Segmenter(attends=False), folder / "bundle", size=SIZE, batch="1:2:2", task="segmentation")
 
     return shared_folder("volumes", export) / "bundle"
 
@@ -46,6 +46,7 @@ def test_shifted_and_padded_windows_of_three_axes(tmp_path):
     model = Segmenter(attends=True)
     bundle = swin_deploy.export(model, tmp_path / "bundle", size="8x12x16", batch="1:1:2")
     assert (bundle.manifest.whole.attentions, bundle.manifest.format_version) == (1, 5)
+    assert not bundle.manifest.decoding  # Three scores a voxel may be classes or regions.
     x = scan(2, 1, *SIZE)
     for kernels in (False, True):
         np.testing.assert_allclose(
@@ -60,6 +61,18 @@ def test_a_large_volume_runs_in_tiles_and_is_saved(bundle, cli, tmp_path):
     (saved,) = json.loads(shown.stdout)[0]["saved"]
     expected = eager(Segmenter(attends=False), volume[None, None]).argmax(1)[0]
     np.testing.assert_array_equal(np.load(saved), expected)
+
+
+def test_the_regions_of_a_volume_overlap(cli, tmp_path):
+    model = Segmenter(attends=False)
+    bundle = swin_deploy.export(model, tmp_path / "bundle", size=SIZE, task="regions", labels=["core", "whole", "rim"])
+    volume = scan(13, 30, 21)
+    np.save(tmp_path / "scan.npy", volume)
+    shown = cli("predict", bundle.path, tmp_path / "scan.npy", "--overlap", 4, "--save", tmp_path / "masks", "--json")
+    expected = eager(model, volume[None, None])[0] > 0
+    np.testing.assert_array_equal(np.load(tmp_path / "masks/scan.npy"), expected)
+    shares = {entry["label"]: entry["share"] for entry in json.loads(shown.stdout)[0]["shares"]}
+    assert shares == dict(zip(bundle.manifest.labels, expected.mean((1, 2, 3)), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +117,9 @@ def test_a_volume_takes_no_range(tmp_path):
 
 
 def test_a_bundle_for_bytes_takes_no_floats(tmp_path):
-    bundle = swin_deploy.export(Segmenter(attends=False), tmp_path / "bundle", size=SIZE, input_type="uint8")
+    bundle = swin_deploy.export(
+        Segmenter(attends=False), tmp_path / "bundle", size=SIZE, input_type="uint8", task="segmentation"
+    )
     with pytest.raises(InputError, match="takes bytes"):
         swin_deploy.load(bundle).results(scan(*SIZE))
 

@@ -1,0 +1,123 @@
+"""Regions that may overlap, such as a tumour and its core: each has a score of its own at every pixel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from swin_deploy.errors import require
+from swin_deploy.images.preprocess import size_of
+from swin_deploy.images.resample import Resampler, blended
+from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Stitcher, Task
+from swin_deploy.tasks.drawing import bright_colour_of, tint
+from swin_deploy.tasks.segmentation import (
+    LOWEST_SCORE,
+    NEAR_TIE,
+    SMALLEST_JUDGED_SHARE,
+    CentralStitcher,
+    Segmentation,
+    seen_part,
+)
+from swin_deploy.values.decoding import HALF_WAY
+from swin_deploy.values.options import Limits
+from swin_deploy.values.placement import Placement
+from swin_deploy.values.spec import Array, Arrays
+
+
+@dataclass(frozen=True, eq=False)
+class Regions:
+    """`planes` is [regions, rows, columns] of 0 and 1, or for a volume [regions, slices, rows, columns]."""
+
+    planes: Array
+    labels: tuple[str, ...]
+
+
+class RegionFinding(Task[Regions]):
+    name = "regions"
+    columns: ClassVar[dict[str, Any]] = Segmentation.columns
+    limit_keywords = ("min_agreement",)
+
+    def decode(self, outputs: Arrays, placement: Placement) -> Regions:
+        leads, placement = self._leads(outputs, placement)
+        if self._takes_volumes:
+            return Regions((seen_part(leads, placement) > 0).astype(np.uint8), self.labels)
+        planes = np.zeros((len(leads), *placement.image), np.uint8)
+        for rows, columns in Resampler(leads.shape[1:], placement).blocks():
+            planes[:, rows.target, columns.target] = blended(leads[:, rows.source, columns.source], rows, columns) > 0
+        return Regions(planes, self.labels)
+
+    def stitcher(self, image: Image.Image | Array, channels: int) -> Stitcher[Regions]:
+        planes = np.empty((self.decoding.classes, *size_of(image)), np.uint8)
+        return CentralStitcher(Regions(planes, self.labels), lambda result: result.planes, self.decode)
+
+    def row(self, result: Regions) -> dict[str, Any]:
+        shares = [np.count_nonzero(plane) / plane.size for plane in result.planes]
+        return {"shares": [{"index": i, "label": self.label(i), "share": float(each)} for i, each in enumerate(shares)]}
+
+    def describe(self, row: dict[str, Any]) -> list[str]:
+        return [f"{entry['share']:6.1%}  {entry['label']}" for entry in row["shares"]]
+
+    @property
+    def suffix(self) -> str:
+        return ".npy" if self._takes_volumes else ".tif"
+
+    def write(self, result: Regions, file: IO[bytes]) -> None:
+        if self._takes_volumes:
+            np.save(file, result.planes)
+        else:
+            require("tifffile", "Writing a TIFF").imwrite(file, result.planes, photometric="minisblack")
+
+    def draw(self, result: Regions, photograph: Image.Image) -> Image.Image:
+        for index, plane in enumerate(result.planes):
+            tint(photograph, plane, bright_colour_of(index))
+        return photograph
+
+    def difference(self, reference: Regions, result: Regions) -> Array:
+        return (reference.planes != result.planes).any(axis=0)
+
+    def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
+        """[with near ties or without, 3, regions], as `region_overlaps` counts them, at the scores' resolution."""
+        leads, found = (seen_part(*self._leads(side, placement)) for side in (reference, outputs))
+        distance = np.abs(leads)
+        is_tie = distance <= NEAR_TIE * distance.mean(where=leads > LOWEST_SCORE)
+        return np.stack([region_overlaps(leads > 0, side > 0) for side in (found, np.where(is_tie, leads, found))])
+
+    def measures(self, counts: Array) -> dict[str, float]:
+        judged = region_measures(counts[1], self.labels, SMALLEST_JUDGED_SHARE)["lowest_iou"]
+        return region_measures(counts[0], self.labels) | {"lowest_iou" + WITHOUT_TIES: judged}
+
+    def limits(self, asked: Limits) -> list[Limit]:
+        if asked.min_agreement is not None:
+            return [Limit("lowest_iou", asked.min_agreement, "--min-agreement")]
+        return [Limit("lowest_iou" + WITHOUT_TIES, 90, "--min-agreement")]
+
+    @property
+    def _takes_volumes(self) -> bool:
+        return self.decoding.form == "volume"
+
+    def _leads(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
+        """How far each score is above that of a probability of one half, and where the image lies on the scores."""
+        if self._takes_volumes:
+            scores = self.output(outputs, "map")
+        else:
+            scores, placement = self.placed_map(outputs, placement)
+        return np.maximum(scores - np.float32(HALF_WAY[self.decoding.scale]), LOWEST_SCORE), placement
+
+
+def region_overlaps(wanted: Array, found: Array) -> Array:
+    """[3, regions], from planes of bool: the pixels that both sides have, those that either has, and all of them."""
+    counts = [(np.count_nonzero(a & b), np.count_nonzero(a | b), a.size) for a, b in zip(wanted, found, strict=True)]
+    return np.array(counts).T
+
+
+def region_measures(counts: Array, labels: Sequence[str], smallest_share: float = 0) -> dict[str, float]:
+    """The lowest IoU, and then that of each region which either side has on more than this share of the pixels."""
+    each = {}
+    for index, (both, either, pixels) in enumerate(counts.T.tolist()):
+        if either > smallest_share * pixels:
+            each[f"iou_of_{labels[index] if labels else index}"] = 100 * both / either
+    return {"lowest_iou": min(each.values(), default=100.0)} | each
