@@ -48,7 +48,7 @@ class BundleRounding(Rounding):
 
     def stored(self, tensor: Tensor) -> Tensor:
         """A norm can magnify the rounding of its input."""
-        return _to_half(tensor) if self._half else tensor
+        return to_half(tensor) if self._half else tensor
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
         if layer.name in self._scales:
@@ -57,11 +57,11 @@ class BundleRounding(Rounding):
             return F.linear(self._dynamic_input(x, layer), self._dequantised(layer), _bias(layer))
         if self.is_exact((layer,)):
             return super().linear(x, layer)
-        return _to_half(F.linear(_to_half(x), _to_half(torch.from_numpy(layer.weight)), _bias(layer)))
+        return to_half(F.linear(to_half(x), to_half(torch.from_numpy(layer.weight)), _bias(layer)))
 
     def _dynamic_input(self, x: Tensor, layer: Linear) -> Tensor:
         if self._kernels:
-            steps = _STEPS.get(self._kernels, _ALL_STEPS)
+            steps = activation_steps(self._kernels)
             return torch.cat([_rounded(group, -1, steps) for group in x.split(GROUP, -1)], -1)
         if layer.has_outliers:
             size = x.abs().amax(-1, True).clamp_(min=layer.least_token_size)
@@ -72,9 +72,9 @@ class BundleRounding(Rounding):
         """A shifted input makes the product and the bias large and opposite, so each is rounded by itself."""
         scales = self._scales[layer.name]
         quantised = QuantisedLinear(scales, layer.weight, layer.bias)
-        x = _to_half(quantised.integers(_to_half(x)) * scales.scale)
-        product = F.linear(x, _to_half(quantised.weight / scales.scale))
-        return _to_half(_to_half(product) + _to_half(quantised.bias))
+        x = to_half(quantised.integers(to_half(x)) * scales.scale)
+        product = F.linear(x, to_half(quantised.weight / scales.scale))
+        return to_half(to_half(product) + to_half(quantised.bias))
 
     def _dequantised(self, layer: Linear) -> Tensor:
         if layer.name not in self._integer_weights:
@@ -82,6 +82,11 @@ class BundleRounding(Rounding):
         integers, scale = self._integer_weights[layer.name]
         outputs, inputs = layer.weight.shape
         return torch.from_numpy(np.multiply(integers[:outputs, :inputs], scale[:outputs, None]))
+
+
+def activation_steps(kernels: str | None) -> int:
+    """How many steps these kernels, or else the standard operators, give an INT8 activation."""
+    return _STEPS.get(kernels or "", _ALL_STEPS)
 
 
 def _bias(layer: Linear) -> Tensor | None:
@@ -95,6 +100,6 @@ def _rounded(x: Tensor, axis: int | None, steps: int) -> Tensor:
     return (x / scale).round_().mul_(scale)
 
 
-def _to_half(x: Tensor) -> Tensor:
+def to_half(x: Tensor) -> Tensor:
     """FP16's precision without its range, since the graph keeps in FP32 whatever would not fit."""
     return (x.contiguous().view(torch.int32) + 0x1000).bitwise_and_(~0x1FFF).view(torch.float32)

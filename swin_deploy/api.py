@@ -140,6 +140,7 @@ def verify(
     transform: Callable[[Any], Any] | None = None,
     truth: _Path | None = None,
     tile: bool = False,
+    reduce_labels: bool = False,
     layers: bool = False,
     full_scale: float | None = None,
     min_accuracy: float | None = None,

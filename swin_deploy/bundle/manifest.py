@@ -67,6 +67,8 @@ class Manifest:
     fused_nodes: false for FP32 and FP16 bundles of earlier releases, which had none.
     plan: the precision plan. Bundles of earlier releases have none.
     decoding: how the outputs become a mask, boxes or a picture, if the task is one of those.
+    samples_from_graph: the stored samples hold the graph's own outputs. It matched the reference on the user's images,
+        and synthetic ones are too unlike those to compare the two on.
     task_limits: the limits on those that the user gave at export, by their keywords.
     """
 
@@ -92,6 +94,7 @@ class Manifest:
     plan: tuple[PlannedPart, ...] | None = None
     decoding: Decoding | None = None
     task_limits: dict[str, float] = field(default_factory=dict)
+    samples_from_graph: bool = False
 
     @property
     def limits_of_task(self) -> Limits:
@@ -121,7 +124,7 @@ class Manifest:
                 f"The model needs {', '.join(missing)} besides the image. Give that with `predict --inputs`, or as a "
                 "keyword in Python. If one value holds for every image, export with --fixed-inputs."
             )
-        self.signature.check_related(given)
+        self.signature.check_related(given, self.fixed_inputs)
 
     @property
     def selections(self) -> tuple[str, ...]:
@@ -146,6 +149,8 @@ class Manifest:
     def format_version(self) -> int:
         """The oldest format whose readers understand this bundle."""
         if self.whole and self.whole.made_up_inputs:  # An earlier `predict` would score images with them.
+            return 6
+        if self.samples_from_graph:
             return 6
         settings = self.preprocessing
         new_resize = settings.resize in ("edges", "thumbnail", "mirror", "reflect")

@@ -7,8 +7,8 @@ input is one tile repeated, and a large output is kept only at evenly spaced pla
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +28,7 @@ _TILE = 227  # a prime, so that the repeats never line up with the windows
 _VOLUME_TILE = 37
 _MOST_VALUES = 32768
 _MOST_TRACED_VALUES = 8192
+_MOST_SCORES = 1024
 _SCALES = "calibration.json"
 
 
@@ -36,10 +37,12 @@ class Selected:
     """The reference's outputs that follow a selection, unsorted, when it made the selections that one route made.
 
     `rounding` identifies that route's arithmetic on the exporting machine. The same arithmetic selects the same items.
+    `scores` are what the selections were made from. They are stored if an output is empty on every sample.
     """
 
     outputs: Arrays
     rounding: str = ""
+    scores: Arrays = field(default_factory=dict)
 
 
 def thin(output: Array, ranged: bool = False) -> Array:
@@ -59,6 +62,15 @@ def stored_values(signature: Signature, name: str, output: Array, in_place: bool
     if port.after_choice and not in_place:
         rows = np.sort(rows, axis=1).astype(np.float32)
     count = _MOST_TRACED_VALUES if None in port.shape else min(rows.shape[1], _MOST_TRACED_VALUES)
+    return _spaced(rows, count)
+
+
+def stored_scores(scores: Array) -> Array:
+    """[1, values]: the part that is stored of what one batch's selection is made from."""
+    return _spaced(scores.reshape(1, scores.size).astype(np.float32), _MOST_SCORES)
+
+
+def _spaced(rows: Array, count: int) -> Array:
     if not rows.size:
         return np.zeros((len(rows), count), rows.dtype)
     return rows[:, np.arange(count) * (rows.shape[1] - 1) // max(count - 1, 1)]
@@ -81,16 +93,15 @@ def read_examples(bundle: Bundle) -> Arrays:
         return {name: file[f"input/{name}"] for name in names}
 
 
-def write_samples(bundle: Bundle, reference: Callable[[Array], Arrays], scales: bytes | None = None) -> None:
-    """`scales` describes the calibrated layers, for the block check."""
+def write_samples(bundle: Bundle, run: Callable[[ImageBatch], Arrays], scales: bytes | None = None) -> None:
+    """`run` gives outputs with a row for each image. `scales` describes the calibrated layers, for the block check."""
     signature = bundle.manifest.signature
     size = tuple(min(side, _VOLUME_TILE if signature.takes_volumes else _TILE) for side in signature.size)
     tiles = np.stack([dead_leaves(_FIRST_SEED + index, size, signature.channels) for index in range(_COUNT)])
     feed = _feed(bundle, tiles)
     rows = defaultdict(list)
     for batch in sample_batches(feed) if signature.holds_batch else feed.singles("Samples"):
-        outputs = reference(signature.with_least_rows(batch.eager_input))
-        for name, output in signature.by_image(outputs, len(batch.names)).items():
+        for name, output in run(batch).items():
             rows[_key(signature, name)].append(stored_values(signature, name, output))
     arrays = {key: np.concatenate(values) for key, values in rows.items()}
     arrays |= {f"input/{name}": array for name, array in read_examples(bundle).items()}
@@ -113,6 +124,7 @@ def write_selected(bundle: Bundle, by_route: dict[str, Selected]) -> None:
     for route, selected in by_route.items():
         arrays[f"rounding/{route}"] = np.array(selected.rounding)
         arrays |= {f"selected/{route}/{name}": values for name, values in selected.outputs.items()}
+        arrays |= {f"scores/{route}/{name}": values for name, values in selected.scores.items()}
     np.savez_compressed(Path(bundle, SAMPLES), allow_pickle=False, **arrays)
 
 
@@ -121,10 +133,13 @@ def read_selected(bundle: Bundle, route: str | None) -> Selected | None:
     with np.load(Path(bundle, SAMPLES)) as file:
         for key in (route, OWN_SELECTIONS):
             if f"rounding/{key}" in file:
-                prefix = f"selected/{key}/"
-                outputs = {name.removeprefix(prefix): file[name] for name in file if name.startswith(prefix)}
-                return Selected(outputs, str(file[f"rounding/{key}"]))
+                rounding = str(file[f"rounding/{key}"])
+                return Selected(_under(file, f"selected/{key}/"), rounding, _under(file, f"scores/{key}/"))
     return None
+
+
+def _under(file: Mapping[str, Array], prefix: str) -> Arrays:
+    return {name.removeprefix(prefix): file[name] for name in file if name.startswith(prefix)}
 
 
 def read_scales(bundle: Bundle) -> bytes | None:

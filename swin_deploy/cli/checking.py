@@ -21,7 +21,7 @@ from swin_deploy.values.results import ParityError, ParityReport, StageResult
     cls=flags.GroupedCommand,
     headings={
         "Common options": "--data --model --provider --layers",
-        "Masks, boxes and pictures": "--truth --tile",
+        "Masks, boxes and pictures": "--truth --tile --reduce-labels",
         "Limits": "--min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
         "Results": "--json --junit",
     },
@@ -37,7 +37,12 @@ from swin_deploy.values.results import ParityError, ParityReport, StageResult
     metavar="PATH",
     help="The right answers for --data: a folder of masks, maps or pictures named as the images are, or a COCO file.",
 )
-@click.option("--tile", is_flag=True, help="With --truth: run each image in tiles, as `predict --tile` does.")
+@click.option("--tile", is_flag=True, help="Run each image of --data in tiles, as `predict --tile` does.")
+@click.option(
+    "--reduce-labels",
+    is_flag=True,
+    help="In the true masks, 0 means unlabelled and classes count from 1, as in ADE20K.",
+)
 @click.option("--layers", is_flag=True, help="Compare block by block, to find where an error starts.")
 @click.option("--junit", type=flags.PATH, metavar="FILE.xml", help="Also write the result as JUnit XML.")
 @flags.as_json

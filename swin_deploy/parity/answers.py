@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -29,6 +29,9 @@ from swin_deploy.values.spec import Array, Arrays
 _ACCURACIES = ("miou", "mask_ap", "box_ap")
 # Average precision looks at weak detections too.
 _AP_THRESHOLD = 0.001
+# An accuracy is near chance if it has come less than this share of the way from chance to 100.
+_LEAST_SKILL = {"miou": 0.1, "mask_ap": 0.01, "box_ap": 0.01}
+_CAUSES = "the order of the classes, the preprocessing, or untrained weights"
 
 
 class Truth(Protocol):
@@ -40,6 +43,9 @@ class Truth(Protocol):
         """What one image's result adds to the figures."""
 
     def measures(self, compared: Sequence[Any]) -> dict[str, float]: ...
+
+    def chance(self, compared: Sequence[Any]) -> float:
+        """The mIoU or the AP of answers that do not depend on the image."""
 
 
 class _EagerRunner(Runner):
@@ -75,13 +81,19 @@ class Answers:
     def score(self, reference: Callable[[Array], Arrays], path: Candidate, min_accuracy: float | None) -> StageResult:
         runner = path.runner
         assert isinstance(runner, Runner)
-        ours = self._measures(runner)
-        theirs = self._measures(_EagerRunner(runner.manifest, reference, runner.examples))
+        compared = self._compared(runner)
+        ours = self.truth.measures(compared)
+        theirs = self.truth.measures(self._compared(_EagerRunner(runner.manifest, reference, runner.examples)))
         detail = f"{figures_text(ours)}; the reference has {figures_text(theirs)}"
         accuracy = next((name for name in _ACCURACIES if name in ours), "")
         has_failed = min_accuracy is not None and not ours.get(accuracy, 0) >= min_accuracy
         if has_failed:
             detail += f"; the limit is {amount(accuracy, min_accuracy or 0)}"
+        if min_accuracy is None and accuracy:
+            chance = self.truth.chance(compared)
+            if ours[accuracy] < chance + _LEAST_SKILL[accuracy] * (100 - chance):
+                has_failed = True
+                detail += f"; that is near chance ({chance:.1f}%). Likely causes: {self._causes(accuracy)}"
         name = f"{path.name}, against {self.name}"
         if not ours:
             return StageResult(name, "failed", "it labels nothing in these images", check="truth", path=path.route)
@@ -90,7 +102,11 @@ class Answers:
             name, status, detail, check="truth", path=path.route, measures=ours, reference_measures=theirs
         )
 
-    def _measures(self, runner: Runner) -> dict[str, float]:
+    def _causes(self, accuracy: str) -> str:
+        masks = "true masks whose classes count from 1 (--reduce-labels), " if accuracy == "miou" else ""
+        return f"{masks}{_CAUSES}. If it is expected, state a --min-accuracy"
+
+    def _compared(self, runner: Runner) -> list[Any]:
         runner.tokenizer = self.tokenizer
         paths = [item for item in self.feed.items if isinstance(item, Path)]
         compared = []
@@ -100,14 +116,16 @@ class Answers:
                 raise finished.error
             compared.append(self.truth.compare(finished.position, finished.result))
             finished.release()
-        return self.truth.measures(compared)
+        return compared
 
 
-def read_answers(bundle: Bundle, feed: Feed, place: Path | None, tile: bool, limits: Limits) -> Answers | None:
+def read_answers(
+    bundle: Bundle, feed: Feed, place: Path | None, tile: bool, reduce_labels: bool, limits: Limits
+) -> Answers | None:
     """Pair each image with its answer now, before any model is loaded."""
+    if reduce_labels and (place is None or bundle.manifest.task != "segmentation"):
+        raise InputError("--reduce-labels is for a segmenter's true masks. Give those with --truth, or remove it.")
     if place is None:
-        if tile:
-            raise InputError("--tile is for scoring against the right answers. Add --truth, or remove it.")
         return None
     manifest = bundle.manifest
     if not manifest.decoding:
@@ -118,8 +136,15 @@ def read_answers(bundle: Bundle, feed: Feed, place: Path | None, tile: bool, lim
         raise InputError("--truth scores the bundle's own prompt, and it has none. Export it with --prompt.")
     if limits.min_accuracy is not None and manifest.task not in ("segmentation", "detection", "instances"):
         raise InputError(f"The task {manifest.task} has no mIoU or AP. Remove --min-accuracy.")
+    if missing := [name for name in manifest.signature.inputs if name not in manifest.fixed_inputs]:
+        raise InputError(
+            f"--truth cannot score this model, as it needs {', '.join(missing)} for each image. "
+            "If one value holds for every image, export with --fixed-inputs."
+        )
     tokenizer = read_tokenizer(bundle)
     task = task_of(bundle, tokenizer)
+    if reduce_labels:
+        task = replace(task, decoding=replace(task.decoding, reduce_labels=True))
     options = ResultOptions(tile=tile, threshold=None if task.is_dense else _AP_THRESHOLD)
     check_options(manifest, options)
     paths = [item for item in feed.items if isinstance(item, Path)]

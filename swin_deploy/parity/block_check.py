@@ -22,8 +22,10 @@ from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.kernels import DOMAIN
 from swin_deploy.model.model import Model
 from swin_deploy.parity.compare import run_batch
+from swin_deploy.parity.cut_feeds import in_place_of
 from swin_deploy.parity.fusion_check import FusionCheck
 from swin_deploy.parity.stored_plan import plan_of
+from swin_deploy.parity.synthetic import is_unsuited
 from swin_deploy.parity.window_scores import Score, block_stages, output_limit, score_step
 from swin_deploy.parts.base import EXACT, Part
 from swin_deploy.runners.onnxruntime import CheckRunner
@@ -39,8 +41,27 @@ from swin_deploy.values.spec import Arrays, Size
 _USUAL_SIZE_TRIALS = 16
 
 
-def check_blocks(bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None) -> list[StageResult]:
-    """`scales` are those of the calibrated layers, or None if the bundle stores none."""
+def check_blocks(
+    bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None, real: Feed | None = None
+) -> list[StageResult]:
+    """`scales` are those of the calibrated layers, or None if the bundle stores none.
+
+    If the synthetic image fails, `real` ones decide. As their borders may be blank, they can clear a part only if
+    the model has no finite result for synthetic images, or magnifies their rounding.
+    """
+    stages = _check_blocks(bundle, model, scales, None)
+    if real and real.root and any(stage.status == "failed" for stage in stages):
+        signature = bundle.manifest.signature
+        synthetic = Feed.of(None, signature.at(signature.smallest_size), real.preprocessing).spread(2)
+        parts = {part.name for part in (*model.parts, *model.traced_parts)}
+        if all(parts.isdisjoint(stage.faulty) for stage in stages) or is_unsuited(model.reference, synthetic):
+            return _check_blocks(bundle, model, scales, real)
+    return stages
+
+
+def _check_blocks(
+    bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None, real: Feed | None
+) -> list[StageResult]:
     recipe = bundle.manifest.recipe
     obstacle = None
     if recipe.calibrated and scales is None:
@@ -57,7 +78,7 @@ def check_blocks(bundle: Bundle, model: Model, scales: dict[str, LayerScales] | 
         traced = None
         reason = "the model's trace is not the one of the export, as with another version of PyTorch"
         unchecked.append(StageResult("The parts outside the Swin", "not run", reason, check="blocks"))
-    return [*block_stages(recipe, None, partial(_score, bundle, graph, model, traced, scales or {})), *unchecked]
+    return [*block_stages(recipe, None, partial(_score, bundle, graph, model, traced, scales or {}, real)), *unchecked]
 
 
 def _tensor_names(model: onnx.ModelProto) -> set[str]:
@@ -79,6 +100,7 @@ def _score(
     model: Model,
     traced: FusionCheck | None,
     scales: dict[str, LayerScales],
+    real: Feed | None,
     routes: Sequence[Route],
 ) -> dict[Route, list[Score]]:
     manifest = bundle.manifest
@@ -107,13 +129,14 @@ def _score(
             if kernels and not runner.kernels:
                 continue
             for size in block_sizes(signature):
-                images = next(Feed.of(None, signature.at(size), manifest.preprocessing).batches("Blocks"))
+                feed = replace(Feed.of(None, signature.at(size), manifest.preprocessing), inputs=model.examples)
+                images = next((in_place_of(feed, real) if real else feed).batches("Blocks"))
                 tensors = run_batch(runner, images)
                 found = []
                 if traced:
                     pixel_values = signature.filled(images.graph_input)
-                    feeds = signature.feeds(pixel_values, signature.repeated(runner.examples, len(pixel_values)))
-                    found = traced.scores(feeds, tensors, kept=of_blocks)
+                    feeds = signature.feeds(pixel_values, signature.repeated(model.examples, len(pixel_values)))
+                    found = traced.scores(feeds, tensors, of_blocks, runner.kernels)
                 follower = _Follower(model, plan, manifest.recipe, tensors, rounds_the_rest)
                 at = f" at {size_text(size)}" if signature.sizes else ""
                 for score in (*follower.scores(images, rounding, fused, runner.kernels), *found):

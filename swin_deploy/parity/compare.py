@@ -20,6 +20,7 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.parity.accuracy import Truth
 from swin_deploy.parity.near_ties import NearTies
+from swin_deploy.parity.proof import shown_before_threshold
 from swin_deploy.parity.routes import Candidate, affordable, with_probes
 from swin_deploy.parity.task_check import TaskTally, task_of
 from swin_deploy.parity.verdicts import judge
@@ -154,8 +155,15 @@ class _Comparison:
         if self.runner and self._judged is not self.unaided and not self._follows:
             stages += self._near_ties.stages(self._candidate, self._manifest.sorted_limit(self._candidate.min_sqnr))
         if self.runner and self._results and self._candidate.task_limits:
-            stages.append(self._results.stage(self._candidate, self._candidate.task_limits, self._is_synthetic))
+            limits = self._candidate.task_limits
+            stages.append(self._results.stage(self._candidate, limits, self._is_synthetic, self._saw_task_outputs()))
         return stages
+
+    def _saw_task_outputs(self) -> bool:
+        assert self._manifest.decoding
+        seen = self._judged.outputs.keys() - self._judged.unseen
+        seen |= shown_before_threshold(self._manifest, seen)
+        return seen.issuperset(self._manifest.decoding.outputs.values())
 
     def notes(self) -> list[str]:
         unaided = {name: self.unaided.outputs[name] for name in self._selected if name not in self.unaided.unseen}

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import numpy as np
 
-from swin_deploy.bundle.samples import read_examples
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import UnavailableError, require
 from swin_deploy.images.feed import Feed
 from swin_deploy.values.results import StageResult
+from swin_deploy.values.spec import Arrays
 
 _NAME = "FP16 range"
 
 
-def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
+def check_fp16_range(bundle: Bundle, feed: Feed, examples: Arrays) -> StageResult:
     try:
         onnx = require("onnx", "This check")
         require("onnx_ir", "This check")
@@ -21,9 +21,7 @@ def check_fp16_range(bundle: Bundle, feed: Feed) -> StageResult:
         return StageResult(_NAME, "not run", str(error), check="range")
     from swin_deploy.calibration.peaks import measure_peaks
 
-    peaks = measure_peaks(
-        onnx.load(bundle.path / MODEL), onnx.TensorProto.FLOAT16, [feed], read_examples(bundle)
-    ).values
+    peaks = measure_peaks(onnx.load(bundle.path / MODEL), onnx.TensorProto.FLOAT16, [feed], examples).values
     for tensor, peak in peaks.items():
         if not peak <= np.finfo(np.float16).max.item():
             detail = f"{tensor} overflows. Export again with images like these as --calibration-data"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.calibration.rounding import activation_steps, to_half
 from swin_deploy.exporters.packing import integer_weights
 from swin_deploy.exporters.probes import probe_name
 from swin_deploy.fusion import Fusion
@@ -30,12 +31,13 @@ from swin_deploy.values.measures import comparable, sqnr
 from swin_deploy.values.rules import WindowRules
 from swin_deploy.values.spec import Arrays
 
-# The fewest steps that any instruction set gives an activation.
-_ACTIVATION_STEPS = 185
 _SQUARE = WindowRules((7, 7))
 
 
 class _InBytes(Rounding):
+    def __init__(self, kernels: str | None) -> None:
+        self._steps = activation_steps(kernels)
+
     def weight(self, layer: Linear) -> Tensor:
         integers, scale = integer_weights(layer.weight)
         outputs, inputs = layer.weight.shape
@@ -44,19 +46,16 @@ class _InBytes(Rounding):
     def factor(self, x: Tensor, by_token: bool) -> Tensor:
         axes = (-1,) if by_token else tuple(range(1, x.ndim))
         spread = x.amax(axes, keepdim=True).clamp(min=0) - x.amin(axes, keepdim=True).clamp(max=0)
-        step = (spread / _ACTIVATION_STEPS).clamp(min=1e-20)
+        step = (spread / self._steps).clamp(min=1e-20)
         return (x / step).round_().mul_(step)
 
 
 class _InHalves(Rounding):
     def weight(self, layer: Linear) -> Tensor:
-        return torch.from_numpy(layer.weight).half().float()
+        return to_half(torch.from_numpy(layer.weight))
 
     def factor(self, x: Tensor, by_token: bool) -> Tensor:
-        return x.half().float()
-
-
-_ROUNDINGS = {"int8": _InBytes(), "fp16": _InHalves()}
+        return to_half(x)
 
 
 class FusionCheck:
@@ -84,7 +83,7 @@ class FusionCheck:
         return self._planned.keys() == self._fusion.parts.keys() and shipped.issuperset(self.names)
 
     @torch.no_grad()
-    def scores(self, feeds: Arrays, tensors: Arrays, kept: Collection[str]) -> list[Score]:
+    def scores(self, feeds: Arrays, tensors: Arrays, kept: Collection[str], kernels: str | None) -> list[Score]:
         """`tensors` are the graph's outputs and probes for the inputs `feeds`.
 
         They can take gigabytes. So the small parts go first, and each probe that is not `kept` is removed once used.
@@ -97,7 +96,7 @@ class FusionCheck:
             uses_left.update([*self._between, *self._read_between.values()])
         of_part = {}
         for name in sorted(used, key=lambda name: tensors[probe_name(f"{name}/output")].size):
-            of_part[name] = self._score(self._fusion.parts[name], tensors)
+            of_part[name] = self._score(self._fusion.parts[name], tensors, kernels)
             for tensor in used[name]:
                 uses_left[tensor] -= 1
                 if not uses_left[tensor]:
@@ -105,13 +104,13 @@ class FusionCheck:
         scores = [of_part[name] for name in self._fusion.parts]
         return scores + self._scores_between(feeds, tensors) if checks_between else scores
 
-    def _score(self, part: TracedPart, tensors: Arrays) -> Score:
+    def _score(self, part: TracedPart, tensors: Arrays, kernels: str | None) -> Score:
         inputs = {role: torch.from_numpy(tensors[probe_name(name)]) for role, name in self._inputs[part.name].items()}
         wanted = part.compute(inputs, Rounding())
         actual = torch.from_numpy(tensors[probe_name(f"{part.name}/output")])
         if actual.shape != wanted.shape:
             return Score(part.name, "", "its shape", -200, 0)
-        rounding = _ROUNDINGS.get(self._planned[part.name].arithmetic)
+        rounding = {"int8": _InBytes(kernels), "fp16": _InHalves()}.get(self._planned[part.name].arithmetic)
         rounded = part.compute(inputs, rounding) if rounding else wanted
         # What the part makes of its residual alone is no proof of its own work.
         given = torch.zeros(()).expand_as(wanted)

@@ -19,14 +19,22 @@ from swin_deploy.parity.block_check import check_blocks
 from swin_deploy.parity.compare import with_scores
 from swin_deploy.parity.fp16_range import check_fp16_range
 from swin_deploy.parity.images import compare_on_images
+from swin_deploy.parity.proof import unproven
 from swin_deploy.parity.routes import Candidate, batch_notes, bundle_paths, cpu_runner
-from swin_deploy.parity.samples import compare_with_samples, sample_floor, sample_limit, store_samples
+from swin_deploy.parity.samples import (
+    compare_with_samples,
+    sample_floor,
+    sample_limit,
+    store_graph_samples,
+    store_samples,
+)
+from swin_deploy.parity.synthetic import is_excused
 from swin_deploy.parity.traced_check import check_traced_layers
-from swin_deploy.runners.base import GraphFailure
+from swin_deploy.runners.base import GraphFailure, Runner
 from swin_deploy.support.progress import step
 from swin_deploy.values.guesses import basis_of
 from swin_deploy.values.options import Limits
-from swin_deploy.values.recipes import FP32
+from swin_deploy.values.recipes import CPU_ROUTES, FP32
 from swin_deploy.values.results import ParityError, ParityReport, StageResult, pixels_passed
 
 
@@ -48,7 +56,9 @@ def pass_gate(
         bundle, report = _examined(bundle, model, fp32, scales, feed, limits)
         if fp32 and traced_scales:
             first, *others = report.stages
-            report = replace(report, stages=(first, check_traced_layers(bundle, fp32, traced_scales), *others))
+            report = replace(
+                report, stages=(first, check_traced_layers(bundle, fp32, traced_scales, model.examples), *others)
+            )
     except GraphFailure as error:
         raise InputError(
             f"{error} Nothing was published. Export one --size and one --batch, or keep that step in tensor operators."
@@ -78,30 +88,66 @@ def _examined(
             candidates.insert(0, Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model"))
         stages, notes = compare_on_images(bundle, model, candidates, feed, limits.min_accuracy, limits)
         notes += batch_notes(paths, manifest.signature)
-        store_samples(bundle, reference, scored_paths, None if scales is None else LAYERS_JSON.dump_json(scales))
-        on_samples = compare_with_samples(bundle, [replace(path, min_sqnr=sample_floor(bundle)) for path in paths])
-        _refuse_samples_of_nan(bundle)
+        stored_scales = None if scales is None else LAYERS_JSON.dump_json(scales)
+        bundle, on_samples = _with_samples(bundle, model, paths, scored_paths, stored_scales, bool(feed.root))
     with step("Comparing each block, window by window"):
         # The report starts with the FP32 graph, and the blocks come next.
-        stages = [stages[0], *check_blocks(bundle, model, scales), *stages[1:]]
+        stages = [stages[0], *check_blocks(bundle, model, scales, feed), *stages[1:]]
     if manifest.half:
-        stages.append(check_fp16_range(bundle, feed))
+        stages.append(check_fp16_range(bundle, feed, model.examples))
     if all(stage.status != "failed" for stage in stages):
         stages += [stage for stage in on_samples if stage.status == "failed"]
+    if bundle.manifest.samples_from_graph:
+        notes.append(
+            "Synthetic images do not suit this model, so the bundle stores its own outputs for them. "
+            "`verify` needs --data wherever those cannot be compared."
+        )
 
     basis = basis_of(manifest.source.topical_guesses, reference.own, bool(model.transform) or pixels_passed(stages))
-    report = ParityReport(reference.name, feed.description, tuple(stages), notes=(*notes, *model.notes), basis=basis)
-    return Bundle(bundle.path, replace(manifest, sample_min_sqnr=sample_limit(bundle, on_samples))), report
+    report = ParityReport(
+        reference.name,
+        feed.description,
+        tuple(stages),
+        notes=(*notes, *model.notes),
+        basis=basis,
+        unproven=unproven(manifest, stages),
+    )
+    return Bundle(bundle.path, replace(bundle.manifest, sample_min_sqnr=sample_limit(bundle, on_samples))), report
 
 
-def _refuse_samples_of_nan(bundle: Bundle) -> None:
-    _, stored = read_samples(bundle)
-    for name, values in stored.items():
-        if values.size and np.isnan(values).all():
-            raise GateError(
-                f"The model's {name} is NaN for every synthetic sample, so `verify` could never check it. Nothing was "
-                "published. Check --mean and --std, or make the model give numbers for any image."
-            )
+def _with_samples(
+    bundle: Bundle,
+    model: Model,
+    paths: list[Candidate],
+    scored_paths: list[Candidate],
+    scales: bytes | None,
+    has_real_images: bool,
+) -> tuple[Bundle, list[StageResult]]:
+    """Store the samples, and judge the paths on them. From here on, the paths run the inputs that the bundle stores."""
+    reference = model.reference
+    if model.made_up_inputs:
+        assert model.reference_given
+        stored = model.examples | model.made_up_inputs
+        write_examples(bundle, stored)
+        reference = model.reference_given(stored)
+        for path in (*paths, *scored_paths):
+            if isinstance(path.runner, Runner):
+                path.runner.examples = stored
+    paths = [replace(path, min_sqnr=sample_floor(bundle)) for path in paths]
+    store_samples(bundle, reference, scored_paths, scales)
+    stages = compare_with_samples(bundle, paths)
+    feed, outputs = read_samples(bundle)
+    all_nan = [name for name, values in outputs.items() if values.size and np.isnan(values).all()]
+    if not has_real_images and all_nan:
+        raise GateError(
+            f"The model's {all_nan[0]} is NaN for every synthetic image, so it could not be checked. Nothing was "
+            "published. Check --mean and --std, or give images that suit the model with --check-data."
+        )
+    failed = [stage.sqnr or 0 for stage in stages if stage.status == "failed" and stage.path in CPU_ROUTES]
+    if has_real_images and failed and (not bundle.manifest.recipe.exact or is_excused(min(failed), reference, feed)):
+        bundle = store_graph_samples(bundle, paths, scales)
+        stages = compare_with_samples(bundle, paths)
+    return bundle, stages
 
 
 def _saw_an_output(report: ParityReport, model: Model) -> bool:

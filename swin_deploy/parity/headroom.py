@@ -15,7 +15,7 @@ from swin_deploy.tasks.base import Limit, Task
 from swin_deploy.tasks.prompts import TOKENS, Phrase, phrases_of
 from swin_deploy.values.measures import Tally, comparable, decibels
 from swin_deploy.values.options import Limits
-from swin_deploy.values.shortfalls import variation_limit
+from swin_deploy.values.shortfalls import IMAGE_ALLOWANCE_DB, judged_variations, variation_limit
 from swin_deploy.values.spec import Arrays
 
 # Room for other images than those that were measured.
@@ -47,7 +47,8 @@ class Headroom:
             if results:
                 results.add(image, wanted, outputs, followed)
         rooms = {name: sqnr - self._min_sqnr for name, sqnr in tally.outputs.items()}
-        for name, sqnr in tally.variations.items():
+        rooms["the worst image"] = tally.worst_first()[0].sqnr + IMAGE_ALLOWANCE_DB - self._min_sqnr
+        for name, sqnr in judged_variations(tally, self._model.signature, None).items():
             rooms[f"what varies in {name}"] = sqnr - variation_limit(self._min_sqnr)
         if self._task and results and (measures := results.measures):
             for limit in self._task.limits(self._limits):

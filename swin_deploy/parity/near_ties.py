@@ -22,6 +22,7 @@ from swin_deploy.values.measures import Tally
 from swin_deploy.values.recipes import CPU_ROUTES, FP32
 from swin_deploy.values.results import StageResult
 from swin_deploy.values.shortfalls import sorted_values_tell, without_worst
+from swin_deploy.values.signature import Port
 from swin_deploy.values.spec import Arrays
 
 
@@ -51,13 +52,15 @@ class NearTies:
         self._in_place.add_comparable(names, reference, forgiven)
 
     def add_sorted(self, names: list[str], reference: Arrays, outputs: Arrays) -> None:
-        telling = {
-            name: wanted for name, wanted in reference.items() if sorted_values_tell(self._signature.port(name), wanted)
-        }
+        telling = {name: wanted for name, wanted in reference.items() if sorted_values_tell(self._port(name), wanted)}
         self._sorted.add_comparable(names, telling, outputs)
 
-    def stages(self, candidate: Candidate, sorted_limit: float) -> list[StageResult]:
-        name = f"{candidate.name}, after selections"
+    def _port(self, name: str) -> Port:
+        """A selection's scores are no output, and are always floats."""
+        return self._signature.port(name) if name in self._signature.outputs else Port("float32", ())
+
+    def stages(self, candidate: Candidate, sorted_limit: float, what: str = "after selections") -> list[StageResult]:
+        name = f"{candidate.name}, {what}"
         candidate = replace(candidate, min_agreement=None, min_accuracy=None)
         reason = "this bundle stores only their sorted values"
         if self._in_place.images:

@@ -25,6 +25,10 @@ STANDARD = "standard operators"
 NO_KERNELS = "the kernel library is not built, or does not suit this CPU or this ONNX Runtime"
 # The gate's batches hold no more pixels than this, or else two images.
 _MOST_PIXELS = 2**20
+# The numbers of three fields in onnx.proto.
+_MODEL_GRAPH = 7
+_GRAPH_OUTPUT = 12
+_VALUE_NAME = 1
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,24 @@ def with_probes(bundle: Bundle, model: bytes | None, names: Sequence[str]) -> by
 
     graph = onnx.load_from_string(model or (bundle.path / MODEL).read_bytes())
     return probed(graph, names, any_batch=not bundle.manifest.signature.holds_batch)
+
+
+def with_outputs(model: bytes, names: Sequence[str]) -> bytes:
+    """A graph with these tensors as further outputs, under their own names. A server has no onnx to edit it with.
+
+    Protobuf merges two messages that follow each other, so this appends a model that has only those outputs.
+    """
+
+    def field(number: int, content: bytes) -> bytes:
+        encoded = bytearray([number << 3 | 2])
+        length = len(content)
+        while length > 127:
+            encoded.append(length & 127 | 128)
+            length >>= 7
+        return bytes([*encoded, length]) + content
+
+    outputs = b"".join(field(_GRAPH_OUTPUT, field(_VALUE_NAME, name.encode())) for name in names)
+    return model + field(_MODEL_GRAPH, outputs)
 
 
 def title(recipe: Recipe, route: Route) -> str:

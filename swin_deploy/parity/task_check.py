@@ -87,9 +87,10 @@ class TaskTally:
         limits = self._task.limits(asked) if measures else []
         return [limit for limit in limits if not limit.is_met_by(measures[limit.measure])]
 
-    def stage(self, candidate: Candidate, asked: Limits, is_synthetic: bool) -> StageResult:
+    def stage(self, candidate: Candidate, asked: Limits, is_synthetic: bool, saw_boxes: bool = False) -> StageResult:
+        """`saw_boxes` says that a detector's scores and boxes were compared before its threshold."""
         measures = self.measures
-        status, detail = self._verdict(asked, is_synthetic)
+        status, detail = self._verdict(asked, is_synthetic, saw_boxes)
         main = next(iter(measures), "")
         sign = -1 if self._task.limits(asked)[0].at_most else 1
         worst = sorted(self._images, key=lambda image: ([sign * each for each in image.measures.values()], image.sqnr))
@@ -104,7 +105,7 @@ class TaskTally:
             measures=measures,
         )
 
-    def _verdict(self, asked: Limits, is_synthetic: bool) -> tuple[Status, str]:
+    def _verdict(self, asked: Limits, is_synthetic: bool, saw_boxes: bool) -> tuple[Status, str]:
         measures = self.measures
         remedy = "Give real images, with --check-data for export or --data for verify"
         if self._problem:
@@ -113,6 +114,8 @@ class TaskTally:
             nothing = "neither side found anything"
             if not self._task.is_dense:
                 nothing += f" with a score of {self._task.threshold:g} or more"
+                if saw_boxes:
+                    return "passed", f"{nothing}, and the scores and boxes below that were compared"
             return "not run", f"{nothing}. {remedy if is_synthetic else 'Give images of what the model knows'}"
         missed = self.missed(asked)
         judged = []

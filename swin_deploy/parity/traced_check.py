@@ -23,13 +23,13 @@ from swin_deploy.runners.onnxruntime import CheckRunner, open_session
 from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import Batch
 from swin_deploy.values.results import StageResult
-from swin_deploy.values.spec import Array
+from swin_deploy.values.spec import Array, Arrays
 
 # What FP16 operands and an FP16 result may add, as a share of the result's energy.
 _FP16_NOISE = 1e-5
 
 
-def check_traced_layers(bundle: Bundle, fp32: bytes, scales: Mapping[str, float]) -> StageResult:
+def check_traced_layers(bundle: Bundle, fp32: bytes, scales: Mapping[str, float], examples: Arrays) -> StageResult:
     """`scales` has the calibrated scale of each such layer's input."""
     manifest = bundle.manifest
     original = ir.from_proto(onnx.load_from_string(fp32))
@@ -40,7 +40,7 @@ def check_traced_layers(bundle: Bundle, fp32: bytes, scales: Mapping[str, float]
     signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
     image = next(Feed.of(None, signature.at(signature.size), manifest.preprocessing).singles("Layers"))
     with CheckRunner(bundle.taking(signature), model=graph, kernels=False) as runner:
-        tensors = run_batch(runner, image)
+        tensors = run_batch(runner, replace(image, inputs=examples))
     scores = []
     for layer in layers:
         x, actual = (tensors[probe_name(name)] for name in (layer.input, layer.result))

@@ -61,6 +61,9 @@ class TrueBoxes:
             ) from error
         return {name: 100 * figure for name, figure in figures.items() if figure >= 0}
 
+    def chance(self, compared: Sequence[_Results]) -> float:
+        return 0.0
+
     def _precision(self, results: _Results, kind: str) -> float:
         """The mean over overlaps from 0.5 to 0.95. It is -1 if the images have no annotations."""
         from pycocotools.coco import COCO

@@ -66,6 +66,14 @@ class TrueMaps:
         figures = overlap_measures(counts)
         return {"miou": figures["miou"], "pixel_accuracy": figures["pixel_agreement"]} if figures else {}
 
+    def chance(self, compared: Sequence[Array]) -> float:
+        """That of the model's own classes in shuffled places, or of the commonest class everywhere if that is more."""
+        _, wanted, found = np.sum(compared, axis=0, dtype=np.float64)
+        if np.count_nonzero(wanted) < 2:  # Then the right answer does not depend on the image either.
+            return 0.0
+        shuffled = overlap_measures(np.stack([wanted * found / wanted.sum(), wanted, found]))["miou"]
+        return max(shuffled, 100 * wanted.max() / wanted.sum() / np.count_nonzero(wanted + found))
+
     def _shares_of_white(self, file: Path, channels: int) -> Array:
         pixels = np.atleast_3d(np.asarray(read_image(file, channels)))
         full_scale = self._task.preprocessing.full_scale if self._task.name == "image" else None
@@ -74,7 +82,7 @@ class TrueMaps:
     def _read_convention(self) -> None:
         """255 means unlabelled, but in the masks of two classes that have no other value than it and 0."""
         if self._task.decoding.reduce_labels:
-            self.notes.append("As the processor's do_reduce_labels says, 0 in a true mask means unlabelled.")
+            self.notes.append("In a true mask, 0 was read as unlabelled, and the classes as counting from 1.")
         elif self._task.decoding.classes == 2:
             masks = map(self._mask_in, self._files)
             self._is_black_and_white = all(((mask == 0) | (mask == _UNLABELLED)).all() for mask in masks)
@@ -105,7 +113,8 @@ class TrueMaps:
             if wanted.size and not 0 <= wanted.min() <= wanted.max() < classes:
                 raise InputError(
                     f"{file} has classes from {wanted.min()} to {wanted.max()}, and the model has {classes}. "
-                    f"A mask's pixel must be its class index, or {_UNLABELLED} for unlabelled."
+                    f"A mask's pixel must be its class index, or {_UNLABELLED} for unlabelled. "
+                    "If 0 means unlabelled and the classes count from 1, as in ADE20K, add --reduce-labels."
                 )
             counts += overlaps(wanted, found[top : top + _ROWS_AT_ONCE][labelled], classes)
         return counts

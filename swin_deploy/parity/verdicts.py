@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from swin_deploy.parity.proof import shown_before_threshold
 from swin_deploy.parity.routes import Candidate
 from swin_deploy.values.measures import Tally
 from swin_deploy.values.results import StageResult
@@ -20,8 +21,12 @@ def judge(candidate: Candidate, tally: Tally, truth: list[int] | None = None) ->
         return [not_run(candidate, candidate.runner)]
     outputs = {name: sqnr for name, sqnr in tally.outputs.items() if name not in tally.unseen}
     stages = [_stage(candidate, tally, outputs, truth)] if outputs else []
-    if tally.unseen:
-        names = ", ".join(tally.unseen)
+    manifest = candidate.runner.manifest
+    unseen = tally.unseen
+    if picked := shown_before_threshold(manifest, outputs):
+        unseen = [name for name in unseen if name not in picked and name not in manifest.selections]
+    if unseen:
+        names = ", ".join(unseen)
         reason = (
             f"{names}: empty or zero on every image, so not checked. "
             "Give images on which it is not, with --check-data for export or --data for verify"

@@ -13,7 +13,9 @@ from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.parity.answers import Answers, read_answers
+from swin_deploy.parity.cut_feeds import tile_feed
 from swin_deploy.parity.fp16_range import check_fp16_range
+from swin_deploy.parity.proof import failed_on_nothing, unproven
 from swin_deploy.parity.routes import Candidate, batch_notes, bundle_paths
 from swin_deploy.parity.samples import SAMPLE_ALLOWANCE_DB, compare_with_samples
 from swin_deploy.parity.task_check import check_task_limits
@@ -39,6 +41,7 @@ def verify_bundle(
     transform: object = None,
     truth: str | os.PathLike[str] | None = None,
     tile: bool = False,
+    reduce_labels: bool = False,
     **keywords: Any,
 ) -> ParityReport:
     """Only `data`, `model` and `layers` need torch and the checkpoint. Limits default to those of the export."""
@@ -49,10 +52,11 @@ def verify_bundle(
     limits.check_images(data is not None, "--data")
     check_task_limits(manifest.task, limits)
     feed = Feed.of(None if data is None else Path(data), manifest.signature, depth.applied(manifest.preprocessing))
-    answers = read_answers(bundle, feed, None if truth is None else Path(truth), tile, limits)
+    answers = read_answers(bundle, feed, None if truth is None else Path(truth), tile, reduce_labels, limits)
+    tiles = tile_feed(manifest, feed) if tile else None
     against_eager = data is not None or model is not None or transform is not None
     source = reopened(bundle, model, transform) if against_eager or layers else None
-    return verify_opened(bundle, feed, source, against_eager, layers, limits, provider, answers)
+    return verify_opened(bundle, feed, source, against_eager, layers, limits, provider, answers, tiles)
 
 
 def verify_opened(
@@ -64,8 +68,12 @@ def verify_opened(
     limits: Limits,
     provider: str | None = None,
     answers: Answers | None = None,
+    tiles: Feed | None = None,
 ) -> ParityReport:
-    """`source` is the reopened model. The bundle's outputs are compared with it on `feed` if `against_eager`."""
+    """`source` is the reopened model. The bundle's outputs are compared with it on `feed` if `against_eager`.
+
+    `tiles` are those of the feed's images, and are judged in their place.
+    """
     manifest = bundle.manifest
     min_sqnr = manifest.min_sqnr if limits.min_sqnr is None else limits.min_sqnr
     # A limit that is given beside images is meant for those images.
@@ -87,7 +95,7 @@ def verify_opened(
             with step(f"Comparing with {name} on {feed.description}"):
                 min_accuracy = None if answers else limits.min_accuracy
                 task_limits = limits if limits.of_task else manifest.limits_of_task
-                on_images, notes = compare_on_images(bundle, source, paths, feed, min_accuracy, task_limits)
+                on_images, notes = compare_on_images(bundle, source, paths, feed, min_accuracy, task_limits, tiles)
             if answers:
                 with step(f"Scoring both against {answers.name}"):
                     on_images.append(answers.score(source.reference, last_that_runs(paths), limits.min_accuracy))
@@ -99,16 +107,19 @@ def verify_opened(
             feed, _ = read_samples(bundle)
         notes += batch_notes(paths, manifest.signature)
         _forget_failed_gpus(bundle, paths, [*stages, *on_images])
+    feed = tiles or feed
     if source:
-        stages += _each_block(bundle, source)
+        stages += _each_block(bundle, source, feed)
     stages += on_images
-    if manifest.half and against_eager:
-        stages.append(check_fp16_range(bundle, feed))
+    if source and manifest.half and against_eager:
+        stages.append(check_fp16_range(bundle, feed, source.examples))
+    stages += failed_on_nothing(stages)
     blocks: list[BlockResult] = []
     if source and layers:
         blocks, note = _layer_report(bundle, source, feed, stages)
         notes.append(note)
-    return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes), basis)
+    missing = unproven(manifest, stages)
+    return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes), basis, missing)
 
 
 def reopened(bundle: Bundle, model: object = None, transform: object = None) -> Model:
@@ -136,13 +147,13 @@ def _sample_limit(manifest: Manifest, path: Candidate, wanted: float) -> float:
     return max(wanted, min(manifest.sample_min_sqnr, FP32.outputs))
 
 
-def _each_block(bundle: Bundle, model: Model) -> list[StageResult]:
+def _each_block(bundle: Bundle, model: Model, feed: Feed) -> list[StageResult]:
     from swin_deploy.calibration.cache import LAYERS_JSON
     from swin_deploy.parity.block_check import check_blocks
 
     stored = read_scales(bundle)
     with step("Comparing each block, window by window"):
-        return check_blocks(bundle, model, LAYERS_JSON.validate_json(stored) if stored else None)
+        return check_blocks(bundle, model, LAYERS_JSON.validate_json(stored) if stored else None, feed)
 
 
 def _layer_report(bundle: Bundle, model: Model, feed: Feed, stages: list[StageResult]) -> tuple[list[BlockResult], str]:

@@ -9,6 +9,7 @@ import bisect
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 import onnx_ir as ir
 
@@ -17,14 +18,12 @@ from swin_deploy.calibration.search import cheap_layers
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import instruction_set
 from swin_deploy.model.model import Model
-from swin_deploy.parity.compare import compare_with_eager
-from swin_deploy.parity.headroom import MARGIN_DB
-from swin_deploy.parity.routes import Candidate, cpu_runner
-from swin_deploy.parity.task_check import task_of
+from swin_deploy.parity.compare import run_batch, showing_scores
+from swin_deploy.parity.headroom import MARGIN_DB, Headroom
+from swin_deploy.parity.routes import cpu_runner
 from swin_deploy.pipeline.graphs import Graphs, with_int8_but_for
 from swin_deploy.pipeline.request import Request
 from swin_deploy.support.progress import log, step
-from swin_deploy.values.options import Limits
 
 _MOST_IMAGES = 8
 _MOST_SYNTHETIC_IMAGES = 2
@@ -45,12 +44,13 @@ def within_limits(
     @functools.cache
     def passes(index: int) -> bool:
         trial = with_int8_but_for(plans[index], graphs, model) if index else graphs
-        passed = _passes(trial, bundle_of(trial), model, request, images)
+        passed = _passes(trial, bundle_of(trial), headroom)
         narrow = list(trial.layers.values()).count("int8")
         log.info("  %d of %d layers in INT8: %s", narrow, len(trial.layers), "enough" if passed else "too coarse")
         return passed
 
     with step(f"Trying the precision plan on {len(images.items)} other images than the gate's"):
+        headroom = Headroom(model, images, request.min_sqnr + MARGIN_DB, request.limits)
         if passes(0) or not passes(len(plans) - 1):
             return graphs
         index = bisect.bisect_left(range(len(plans) - 1), True, lo=1, key=passes)
@@ -67,22 +67,11 @@ def _ever_wider(graphs: Graphs, model: Model) -> list[frozenset[str]]:
     return list(dict.fromkeys(plans))
 
 
-def _passes(graphs: Graphs, bundle: Bundle, model: Model, request: Request, images: Feed) -> bool:
+def _passes(graphs: Graphs, bundle: Bundle, headroom: Headroom) -> bool:
     graph = ir.to_proto(graphs.final).SerializeToString()
-    limits = _tightened(bundle, request.limits) if model.decoding else None
-    with ExitStack() as stack:
-        routes = (False, True) if instruction_set() else (False,)
-        runners = [stack.enter_context(cpu_runner(bundle, kernels, graph)) for kernels in routes]
-        candidates = [Candidate("", runner, request.min_sqnr + MARGIN_DB, task_limits=limits) for runner in runners]
-        stages, _ = compare_with_eager(bundle, candidates, model.reference, images)
-    return all(stage.status != "failed" for stage in stages)
-
-
-def _tightened(bundle: Bundle, asked: Limits) -> Limits:
-    limits = dict(asked.of_task)
-    for limit in task_of(bundle).limits(asked):
-        if limit.measure == "psnr":
-            limits["min_psnr"] = limit.value + MARGIN_DB
-        elif limit.at_most:
-            limits["max_error"] = limit.value * 10 ** (-MARGIN_DB / 20)
-    return Limits.take(limits)
+    for kernels in (False, True) if instruction_set() else (False,):
+        with ExitStack() as stack:
+            runner = showing_scores(bundle, stack.enter_context(cpu_runner(bundle, kernels, graph)), stack)
+            if min(headroom.of(partial(run_batch, runner)).values(), default=0) < 0:
+                return False
+    return True

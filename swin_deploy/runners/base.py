@@ -49,7 +49,7 @@ class Runner(ABC):
         """
         signature = self.manifest.signature
         if defaults := self.default_inputs:
-            signature.check_related(inputs)
+            signature.check_related(inputs, defaults)
             inputs = signature.repeated(defaults, len(pixel_values)) | inputs
         if not signature.looped:
             return self.run_graph(pixel_values, **inputs)
@@ -65,9 +65,11 @@ class Runner(ABC):
         return self._run(**self.manifest.signature.feeds(pixel_values, inputs))
 
     def run_some(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
-        """As `run`, for a batch that may be smaller than the bundle's smallest. Inputs default to the examples."""
+        """As `run`, for a batch that may be smaller than the bundle's smallest.
+
+        Inputs default to the examples, which suits only checks and benchmarks.
+        """
         signature = self.manifest.signature
-        signature.check_related(inputs)
         filled = signature.filled(pixel_values)
         outputs = self.run_graph(filled, **signature.repeated(self.examples | inputs, len(filled)))
         unbatched = {name for name, port in signature.ports.items() if not port.batched}

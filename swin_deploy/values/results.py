@@ -130,7 +130,10 @@ class Basis:
 
 @dataclass(frozen=True)
 class ParityReport:
-    """Every stage of one parity check. `reference` and `data` say what it compared with, and on which images."""
+    """Every stage of one parity check. `reference` and `data` say what it compared with, and on which images.
+
+    unproven: what users take from the bundle, and no stage was able to check.
+    """
 
     reference: str
     data: str
@@ -138,6 +141,7 @@ class ParityReport:
     blocks: tuple[BlockResult, ...] = ()
     notes: tuple[str, ...] = ()
     basis: Basis | None = None
+    unproven: tuple[str, ...] = ()
 
     @property
     def failures(self) -> list[StageResult]:
@@ -153,6 +157,8 @@ class ParityReport:
         if self.failures:
             return f"Parity failed. {self.failures[0].name}: {self.failures[0].detail}."
         sentences = ["Parity passed."]
+        if self.unproven:
+            sentences = [f"No check failed, but parity is not proven for {', '.join(self.unproven)}."]
         if skipped := [stage.name for stage in self.stages if stage.status == "not run"]:
             sentences.append(f"Not run: {'; '.join(skipped)}.")
         if self.basis:

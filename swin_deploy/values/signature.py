@@ -146,14 +146,13 @@ class Signature:
         port = self.port(name)
         return None in port.shape and (self.one_size or not port.batched)
 
-    def check_related(self, given: Collection[str]) -> None:
-        """Refuse only some of the inputs that share their first length, as a prompt's tokens and their mask do."""
-        for name in given:
-            if name not in self.inputs or self.inputs[name].shape[:1] in ((), (1,)):
-                continue
+    def check_related(self, given: Collection[str], fixed: Collection[str]) -> None:
+        """Refuse only some of the `fixed` inputs that share their first length, as a prompt's tokens and mask do."""
+        for name in fixed:
             length = self.inputs[name].shape[:1]
-            missing = [other for other, port in self.inputs.items() if port.shape[:1] == length and other not in given]
-            if missing:
+            if name not in given or length in ((), (1,)):
+                continue
+            if missing := [other for other in fixed if self.inputs[other].shape[:1] == length and other not in given]:
                 raise InputError(
                     f"{name} was given without {', '.join(missing)}, so the model would get the value stored for "
                     "that. Give them together."

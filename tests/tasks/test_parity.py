@@ -192,7 +192,7 @@ def test_answers_and_limits_that_do_not_fit_are_refused(trained_bundles, scenes,
         ({"truth": scenes / "images"}, "its own answer"),
         ({"truth": scenes / "coco.json"}, "not a folder"),
         ({"min_psnr": 30}, "does not apply to the task segmentation"),
-        ({"tile": True}, "Add --truth"),
+        ({"reduce_labels": True}, "Give those with --truth"),
     ]:
         with pytest.raises(InputError, match=message):
             swin_deploy.verify(bundle, scenes / "images", **options)
@@ -206,3 +206,24 @@ def test_the_report_shows_both_results_and_their_difference(trained_bundles, sce
     assert [page.count(f'alt="{caption}"') for caption in ("Eager PyTorch", "Bundle", "Difference")] == [4] * 3
     figures = [float(part.split()[0]) for part in page.split('class="result"><b>PSNR ')[1:]]
     assert figures == sorted(figures)
+
+
+def test_an_miou_near_chance_fails_and_names_the_flag_for_masks_that_count_from_one(trained_bundles, scenes, tmp_path):
+    bundle = trained_bundles("upernet")
+
+    def truth(name, change):
+        for file in (scenes / "masks").rglob("*.png"):
+            copy = tmp_path / name / file.relative_to(scenes / "masks")
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(change(np.asarray(Image.open(file)))).save(copy)
+        return tmp_path / name
+
+    images = scenes / "images"
+    verdict = swin_deploy.verify(bundle, images, truth=truth("shifted", lambda mask: (mask + 1) % 3)).verdict
+    assert "Parity failed" in verdict
+    assert "near chance" in verdict
+    from_one = truth("from one", lambda mask: mask + 1)
+    with pytest.raises(InputError, match="--reduce-labels"):
+        swin_deploy.verify(bundle, images, truth=from_one)
+    (stage,) = stages(swin_deploy.verify(bundle, images, truth=from_one, reduce_labels=True), "truth")
+    assert (stage.status, stage.measures["miou"] > 80) == ("passed", True)

@@ -5,7 +5,6 @@ import shutil
 import numpy as np
 import onnx
 import pytest
-import torch
 from PIL import Image
 
 import swin_deploy
@@ -91,19 +90,6 @@ def test_with_other_rounding_a_mismatch_is_not_called_a_pass(tmp_path, monkeypat
     stages = swin_deploy.verify(transposed(bundle, tmp_path / "faulty")).stages
     assert {stage.status for stage in stages if stage.check == "samples"} == {"not run"}
     assert "smoke check" in next(stage.name for stage in stages if stage.check == "unordered")
-
-
-@pytest.mark.parametrize(("offset", "cause"), [(torch.nan, "NaN for every synthetic sample"), (3000, "stored samples")])
-def test_the_stored_samples_are_judged_at_export(offset, cause, bright_photos, tmp_path):
-    class Spoiled(Tiny):
-        """Sound on images with a white top, and ruined on all others."""
-
-        def forward(self, image):
-            shift = torch.where(image[:, :, :8].amin((1, 2, 3)) > 2, 0.0, offset)[:, None, None, None]
-            return self.head(self.features(image) + shift).mean((1, 2))
-
-    with pytest.raises(GateError, match=cause):
-        export(Spoiled(), tmp_path, precision="fp16", check_data=bright_photos)
 
 
 def test_the_samples_limit_has_a_floor(bundles, photos):

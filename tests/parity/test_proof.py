@@ -1,0 +1,144 @@
+"""A verdict says what was proven, and synthetic images alone refuse no model that suits the user's."""
+
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import numpy_helper
+from PIL import Image
+from torch import nn
+
+import swin_deploy
+from swin_deploy import GateError
+from swin_deploy.bundle.store import Bundle, open_bundle, seal
+from tests.processes import LEAN, MAIN, python
+from tests.whole.tiny import Tiny, export
+
+PLAIN_PIXELS = {"mean": 0, "std": 1}
+
+
+@pytest.fixture(scope="module")
+def red_photos(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("red")
+    for index in range(4):
+        noise = np.random.RandomState(index).randint(0, 16, (32, 32, 3), np.uint8)
+        Image.fromarray(noise + np.uint8([235, 0, 0])).save(folder / f"{index}.png")
+    return folder
+
+
+def redness(image):
+    return image[:, 0].amin() - image[:, 1:].amax()
+
+
+def red_detector(self, image, scores):
+    """It finds boxes only in nearly pure red, which synthetic images lack."""
+    means = scores.mean((0, 1, 2))
+    boxes = torch.tensor([[2.0, 4, 10, 20], [8, 8, 30, 30], [0, 0, 31.5, 31.5]]) + means
+    found = {"boxes": boxes, "scores": 0.7 + means[:3].tanh() / 10, "labels": torch.arange(3)}
+    keep = (redness(image) > 0.7).expand(3)
+    return {name: value[keep] for name, value in found.items()}
+
+
+@pytest.fixture(scope="module")
+def detector(tmp_path_factory, red_photos):
+    folder = tmp_path_factory.mktemp("detector")
+    return export(Tiny(red_detector), folder, task="detection", check_data=red_photos, **PLAIN_PIXELS)
+
+
+def resealed(bundle, folder):
+    shutil.copytree(bundle, folder)
+    return Bundle(folder, bundle.manifest)
+
+
+def test_a_detector_with_no_box_on_the_samples_is_checked_before_its_threshold(detector, tmp_path):
+    output = python(LEAN + MAIN, "verify", detector.path).stdout
+    assert "Parity passed" in output
+    assert "not run" not in output.lower()
+    faulty = resealed(detector, tmp_path / "faulty")
+    model = onnx.load(faulty.path / "model.onnx")
+    constants = [node.attribute[0].t for node in model.graph.node if node.op_type == "Constant"]
+    (boxes,) = (tensor for tensor in (*model.graph.initializer, *constants) if tensor.dims == [3, 4])
+    boxes.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(boxes) + 1, boxes.name))
+    onnx.save(model, faulty.path / "model.onnx")
+    seal(faulty)
+    assert "boxes" in swin_deploy.verify(faulty).failures[0].detail
+
+
+def test_samples_that_show_nothing_do_not_pass(detector, tmp_path):
+    blind = resealed(detector, tmp_path / "blind")
+    with np.load(blind.path / "samples.npz") as file:
+        kept = {name: file[name] for name in file if not name.startswith("scores/")}
+    np.savez(blind.path / "samples.npz", **kept)
+    seal(blind)
+    report = swin_deploy.verify(blind)
+    assert not report.passed
+    assert "--data" in report.verdict
+
+
+def test_images_with_no_box_are_checked_before_the_threshold_too(detector, photos):
+    report = swin_deploy.verify(detector, photos, model=Tiny(red_detector))
+    assert {stage.status for stage in report.stages} == {"passed"}
+
+
+def test_a_task_whose_outputs_went_unchecked_is_not_called_passed(tmp_path):
+    def with_features(self, image, scores):
+        return red_detector(self, image, scores) | {
+            "features": scores,
+            "masks": image[:, :1][redness(image)[None] > 0.7],
+        }
+
+    report = export(Tiny(with_features), tmp_path, task="instances", **PLAIN_PIXELS).manifest.parity
+    assert report.unproven == ("masks",)
+    assert "Parity passed" not in report.verdict
+
+
+class OnlyForRed(Tiny):
+    """Sound on red images. On all others, `offset` drowns its features."""
+
+    def __init__(self, offset):
+        super().__init__()
+        self.offset = offset
+        self.norm = nn.LayerNorm(16)
+
+    def forward(self, image):
+        shift = torch.where(image[:, 0].amin((1, 2)) > 0.8, 0.0, self.offset)[:, None, None, None]
+        return self.head(self.norm(self.features(image) + shift)).mean((1, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("offset", "options"),
+    [
+        (torch.nan, {"precision": "int8"}),
+        (1e6, {"size": "24:32:40", "batch": "1:1:2"}),
+        (1e4, {"precision": "fp16"}),
+    ],
+)
+def test_synthetic_images_alone_refuse_no_model(offset, options, red_photos, tmp_path):
+    with pytest.raises(GateError):
+        export(OnlyForRed(offset), tmp_path, **options, **PLAIN_PIXELS)
+    bundle = export(OnlyForRed(offset), tmp_path, check_data=red_photos, **options, **PLAIN_PIXELS)
+    assert swin_deploy.verify(bundle, red_photos, model=OnlyForRed(offset)).verdict.startswith("Parity passed")
+    assert swin_deploy.verify(bundle).passed is not bool(np.isnan(offset))
+    assert open_bundle(bundle).manifest.format_version == (6 if bundle.manifest.samples_from_graph else 5)
+
+
+@pytest.mark.slow
+def test_with_tile_every_tile_is_judged(trained_bundles, tmp_path):
+    Image.fromarray(np.random.RandomState(0).randint(0, 256, (70, 150, 3), np.uint8)).save(tmp_path / "a.png")
+    report = swin_deploy.verify(trained_bundles("upernet"), tmp_path, tile=True)
+    assert "tiles of 1 images" in report.data
+    judged = [stage for stage in report.stages if stage.check in ("outputs", "task")]
+    assert judged
+    assert all("a.png, tile at" in image.name for stage in judged for image in stage.worst_images)
+
+
+def test_a_wrong_trace_is_refused_although_only_synthetic_images_show_it(red_photos, tmp_path):
+    def differs_when_traced(self, image, scores):
+        offset = 5.0 if torch.jit.is_tracing() else 0.0
+        return scores.mean((1, 2)) + offset * (0.5 - image[:, 0].amin((1, 2))).relu()[:, None]
+
+    with pytest.raises(GateError):
+        export(Tiny(differs_when_traced), tmp_path, check_data=red_photos, **PLAIN_PIXELS)
