@@ -8,7 +8,10 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from swin_deploy.api import build, export, load, verify
 from swin_deploy.errors import GateError, InputError, SwinDeployError, UnavailableError
 from swin_deploy.kernels import kernel_library_path
+from swin_deploy.support import telemetry
 from swin_deploy.version import VERSION as __version__
+
+telemetry.turn_off_unless_chosen()
 
 __all__ = [
     "GateError",

@@ -38,8 +38,6 @@ class _Commands(click.Group):
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        # ONNX Runtime reads this as it starts. Its telemetry can hang a process that is exiting.
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         if threading.current_thread() is threading.main_thread():
             # Unwind the stack on SIGTERM, so that no half-written folder stays behind.
             signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))

@@ -31,6 +31,17 @@ from swin_deploy.values.options import PROVIDERS, Depth, ResultOptions
 )
 @click.option("--overlay", is_flag=True, help="With --save: also draw the result on the photograph.")
 @click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Let results replace files that swin-deploy did not write. Inputs are never replaced.",
+)
+@click.option(
+    "--inputs",
+    type=flags.PATH,
+    metavar="FILE",
+    help="A .npz or .jsonl file with the model's other inputs: one value for all images, or one for each by its name.",
+)
+@click.option(
     "--annotations",
     type=flags.PATH,
     metavar="FILE.json",
@@ -99,17 +110,30 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
 @click.option(
     "--top", type=click.IntRange(1), default=5, show_default=True, help="How many classes NAME_images returns."
 )
+@click.option(
+    "--cuda-graphs",
+    is_flag=True,
+    help="Replay a TensorRT engine's launches. Some releases of Triton then answer with the previous request's result.",
+)
 @flags.threads
 @flags.kernels
 def triton(bundle: Path, output: Path, **options: Any) -> None:
     """Write a Triton Inference Server model repository."""
     from swin_deploy.bundle.store import open_bundle
     from swin_deploy.serving.triton import write_repository
+    from swin_deploy.serving.triton_config import shared_memory_mib
 
-    folder = write_repository(open_bundle(bundle), output, **options)
+    opened = open_bundle(bundle)
+    folder = write_repository(opened, output, **options)
     written = f"{folder} and {folder}_images" if options["images"] else str(folder)
     display.line(f"Wrote {written}. This command does not test the repository in a server.")
     display.line(f"Mount {output} at {options['mount']}, and start: tritonserver --model-repository={options['mount']}")
+    docker = "--env ORT_DISABLE_TELEMETRY=1"
+    if options["images"]:
+        size = shared_memory_mib(opened.manifest)
+        display.line(f"{folder.name}_images needs {size} MiB of shared memory, in /dev/shm.")
+        docker += f" --shm-size={size}m"
+    display.line(f"With `docker run`, add: {docker}")
 
 
 @click.command()

@@ -21,11 +21,13 @@ from swin_deploy.runners import open_runner
 from swin_deploy.serving.inputs import Item
 from swin_deploy.serving.job import Job, Scored
 from swin_deploy.support.progress import log
+from swin_deploy.support.textfiles import DiskFullError
 from swin_deploy.values.spec import Arrays
 
 _IMAGES_PER_TASK = 64
 # The driver holds the paths of one dataset at a time, so a long run is split into several datasets.
 _TASKS_PER_DATASET = 4096
+_FAILURES = {"disk": DiskFullError, "gate": GateError, "unavailable": UnavailableError}
 
 
 class Worker:
@@ -35,7 +37,6 @@ class Worker:
         import ray
 
         job, files = ray.get(pickle.loads(job_reference))
-        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         self._failure: SwinDeployError | None = None
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -54,9 +55,12 @@ class Worker:
     def reply(self, task: str) -> str:
         """Score a JSON list of items, and answer in JSON."""
         if self._failure:
-            return json.dumps({"failure": str(self._failure), "at_gate": isinstance(self._failure, GateError)})
-        items = [Item(*fields) for fields in json.loads(task)]
-        rows = self._scorer.rows(items)
+            return json.dumps({"failure": str(self._failure), "kind": _kind_of(self._failure)})
+        try:
+            rows = self._scorer.rows([Item(*fields) for fields in json.loads(task)])
+        except DiskFullError as error:
+            self._failure = error
+            return self.reply(task)
         return json.dumps({"rows": rows, "runtime": self._runtime, "warnings": self._scorer.warnings})
 
 
@@ -171,16 +175,21 @@ def _check_nodes(job: Job, cpus: int, gpus: int) -> None:
 def _tasks(items: Iterator[Item]) -> Iterator[dict[str, str]]:
     """Group the items into tasks. Their paths become absolute, because a worker has another working folder."""
     while chunk := list(itertools.islice(items, _IMAGES_PER_TASK)):
-        yield {"task": json.dumps([(item.name, os.path.abspath(item.path), item.target) for item in chunk])}
+        yield {"task": json.dumps([item._replace(path=os.path.abspath(item.path)) for item in chunk])}
 
 
 def _reply_to_no_images(job_reference: bytes) -> str:
     return Worker(job_reference).reply("[]")
 
 
+def _kind_of(failure: SwinDeployError) -> str:
+    if isinstance(failure, DiskFullError):
+        return "disk"
+    return "gate" if isinstance(failure, GateError) else "unavailable"
+
+
 def _parse_reply(text: str) -> dict[str, Any]:
     reply = json.loads(text)
     if "failure" in reply:
-        kind = GateError if reply["at_gate"] else UnavailableError
-        raise kind(f"On a Ray worker: {reply['failure']}")
+        raise _FAILURES[reply["kind"]](f"On a Ray worker: {reply['failure']}")
     return reply

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import IO, Any
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.serving.rows import Row
@@ -34,13 +34,24 @@ class CocoWriter:
             log.warning("The images are numbered by position. Give --annotations to use a COCO file's numbers.")
 
     def __call__(self, path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
-        with path.open("w", encoding="utf-8", newline="\n") as file:
-            file.write("[")
-            separator = "\n"
-            for row in rows:
-                for detection in row.get("detections", ()):
-                    result = result_of(detection, self._numbers[row["image"]], self._categories)
-                    result |= {"file_name": row["image"], "label": detection["label"]}
-                    file.write(separator + json.dumps(result, allow_nan=False))
-                    separator = ",\n"
-            file.write("\n]\n")
+        with path.open("wb") as file:
+            _write_list(file, self._results(rows))
+
+    def write_masks(self, rows: Iterable[Row], file: IO[bytes]) -> None:
+        """The results without their boxes. Where there is a box, pycocotools takes its area for the mask's."""
+        _write_list(file, ({key: each[key] for key in each if key != "bbox"} for each in self._results(rows)))
+
+    def _results(self, rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
+        for row in rows:
+            for detection in row.get("detections", ()):
+                result = result_of(detection, self._numbers[row["image"]], self._categories)
+                yield result | {"file_name": row["image"], "label": detection["label"]}
+
+
+def _write_list(file: IO[bytes], results: Iterable[dict[str, Any]]) -> None:
+    file.write(b"[")
+    separator = b"\n"
+    for result in results:
+        file.write(separator + json.dumps(result, allow_nan=False).encode())
+        separator = b",\n"
+    file.write(b"\n]\n")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -25,17 +27,25 @@ class Item(NamedTuple):
 
     target: with `--save`, the path of its saved files but for their endings.
     folder: the given folder under which it was found, if it was not named by itself.
+    inputs: the hash of its own values in `--inputs`, if it has any.
     """
 
     name: str
     path: str
     target: str | None = None
     folder: str | None = None
+    inputs: str | None = None
+
+    @property
+    def short_name(self) -> str:
+        """Its path under the folder that was given, or else its file's own name."""
+        return os.path.relpath(self.path, self.folder) if self.folder else os.path.basename(self.path)
 
 
 def expand(paths: Iterable[Path]) -> Iterator[Item]:
     """The images in these files, folders and list files, in order. A missing image is yielded, to get an error row."""
-    for path in paths:
+    for given in paths:
+        path = Path(_on_disk(str(given)))
         suffix = path.suffix.lower()
         if not path.exists() and suffix not in _IMAGE_SUFFIXES:
             raise InputError(f"{path} does not exist. Give images, folders of them, or a list file.")
@@ -51,6 +61,15 @@ def row_name(path: str) -> str:
     if os.sep != "\\":
         path = _LOOKS_ESCAPED.sub(r"\\x5c", path)
     return path.encode(errors="surrogateescape").decode(errors="backslashreplace")
+
+
+def identity(path: str | Path) -> object:
+    """Equal for two paths of one file, whether or not that exists yet."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
 
 
 def check_folder_remains(path: str) -> None:
@@ -105,10 +124,11 @@ def _read_list(list_file: Path) -> Iterator[tuple[str, str]]:
 
 
 def _locate(line: str, list_file: Path, number: int) -> tuple[str, str]:
-    """Look for a line's file under the working folder and under the list's own folder."""
+    """Look for a line's file under the working folder and under the list's own. Its exact spelling comes first."""
     trimmed = line.strip().strip('"')  # File managers copy paths in quotes.
-    for name in (line, trimmed):
-        found = [path for path in (name, os.path.join(list_file.parent, name)) if os.path.exists(path)]
+    for spelled, name in itertools.product((str, _on_disk), (line, trimmed)):
+        places = (spelled(name), spelled(os.path.join(list_file.parent, name)))
+        found = [path for path in places if os.path.exists(path)]
         if len(found) == 2 and not os.path.samefile(*found):
             first, second = map(os.path.abspath, found)
             raise InputError(
@@ -118,3 +138,15 @@ def _locate(line: str, list_file: Path, number: int) -> tuple[str, str]:
         if found:
             return name, found[0]
     return trimmed, trimmed
+
+
+def _on_disk(path: str) -> str:
+    """The path, with each name that does not exist changed to the other Unicode form of its accents, if that does."""
+    if path.isascii() or os.path.lexists(path):
+        return path
+    found = ""
+    for name in Path(path).parts:
+        forms = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        spellings = [os.path.join(found, form) for form in forms]
+        found = next(filter(os.path.lexists, spellings), spellings[0])
+    return found

@@ -14,6 +14,7 @@ from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.errors import InputError
 from swin_deploy.runners import default_provider
 from swin_deploy.runners.base import Runner
+from swin_deploy.serving.given import Given, digest_of
 from swin_deploy.serving.inputs import Item
 from swin_deploy.serving.predict import Scorer
 from swin_deploy.serving.rows import Row
@@ -21,6 +22,7 @@ from swin_deploy.serving.saving import Saving
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.setting_up import check_options, no_task, prompted, task_for
 from swin_deploy.values.options import Depth, ResultOptions
+from swin_deploy.values.spec import Arrays
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Job:
     save: Path | None = None
     overlay: bool = False
     annotations: Path | None = None
+    inputs: Path | None = None
+    overwrite: bool = False
 
     def check(self) -> None:
         """Refuse flags that do not suit the bundle, before any image is read."""
@@ -46,6 +50,19 @@ class Job:
             raise InputError("--overlay writes drawings. Add --save with a folder for them.")
         if self.save and not self.saving:
             raise no_task("--save")
+        self.bundle.manifest.check_inputs(self._prompted[0])
+
+    @cached_property
+    def given(self) -> Given:
+        return Given.read(self.inputs, self.bundle.manifest.signature) if self.inputs else Given()
+
+    @cached_property
+    def _prompted(self) -> tuple[Arrays, str | None]:
+        """A value for each input that the flags give, and the text of the prompt."""
+        manifest = self.bundle.manifest
+        if not manifest.decoding:
+            return self.given.sample, None
+        return prompted(manifest, read_tokenizer(self.bundle), self.options.prompt, self.given.sample)
 
     @cached_property
     def task(self) -> Task[Any] | None:
@@ -53,16 +70,16 @@ class Job:
         if not manifest.decoding:
             return None
         tokenizer = read_tokenizer(self.bundle)
-        inputs, prompt = prompted(manifest, tokenizer, self.options.prompt, {})
+        inputs, prompt = self._prompted
         return task_for(manifest, read_examples(self.bundle) | inputs, tokenizer, prompt, self.options.threshold)
 
     @cached_property
     def saving(self) -> Saving | None:
-        """`check` has cached this by the time that a Ray worker, which lacks the bundle's folder, asks for it."""
-        return Saving.of(self.task, self.overlay) if self.save and self.task else None
+        """`check` has cached this and `given` before a Ray worker, which lacks the files behind them, asks."""
+        return Saving.of(self.task, self.overlay, self.overwrite) if self.save and self.task else None
 
     def scorer(self, runner: Runner) -> Scorer:
-        return Scorer(runner, self.top, self.depth, self.options, self.saving)
+        return Scorer(runner, self.top, self.depth, self.options, self.saving, self.given)
 
     @property
     def on_cpu(self) -> bool:
@@ -74,7 +91,7 @@ class Job:
         checksum = self.bundle.manifest.to_document()["checksum"]
         full_scale = self.depth.full_scale if self.depth else None
         of_task = [self.options.model_dump(), self.overlay] if self.task else []
-        return json.dumps([checksum, self.top, full_scale, *of_task])
+        return json.dumps([checksum, self.top, full_scale, digest_of(self.given.shared), *of_task])
 
 
 class Scored(NamedTuple):

@@ -8,7 +8,7 @@ import math
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.serving.inputs import Item, check_folder_remains
 from swin_deploy.serving.job import Scored
 from swin_deploy.serving.rows import Row
-from swin_deploy.support.progress import log
+from swin_deploy.serving.saving import FINGERPRINTS, is_intact
 
 _SECONDS_BETWEEN_COMMITS = 0.5
 # `scored` holds the finished rows, and outlives a killed run. `wanted` lists this run's images in order.
@@ -28,7 +28,7 @@ BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS scored (key TEXT PRIMARY KEY, runtime TEXT, failed INTEGER, row TEXT);
 COMMIT;
 CREATE TEMP TABLE wanted (
-    position INTEGER PRIMARY KEY, name TEXT, path BLOB, target BLOB, key TEXT, existed INTEGER,
+    position INTEGER PRIMARY KEY, name TEXT, path BLOB, target BLOB, inputs TEXT, key TEXT, existed INTEGER,
     pending INTEGER DEFAULT 1
 );
 PRAGMA temp.cache_size = -256;
@@ -38,18 +38,17 @@ PRAGMA temp.cache_size = -256;
 class Journal:
     """The images that a run must score, and the rows that it or an earlier run has finished.
 
-    A row is reused only for the same `settings` and runtime, and for a file with the same path, size and modification
-    time. A `resumable` journal stops the run if a folder of images disappears, so that its rows can be scored later.
+    A row is reused only for the same `settings` and runtime, and for a file with the same path, size, modification
+    time and other inputs. A `resumable` journal stops the run if a folder of images disappears, so that its rows
+    can be scored later.
     """
 
     def __init__(self, connection: sqlite3.Connection, items: Iterable[Item], settings: str, resumable: bool) -> None:
         self._sql = connection
         self._resumable = resumable
-        connection.executescript(_SETUP)
-        _discard_earlier_format(connection)
         connection.execute("DELETE FROM scored WHERE failed")  # Try them again, as the cause may be gone.
         connection.executemany(
-            "INSERT INTO wanted (name, path, target, key, existed) VALUES (?, ?, ?, ?, ?)",
+            "INSERT INTO wanted (name, path, target, inputs, key, existed) VALUES (?, ?, ?, ?, ?, ?)",
             (_wanted_entry(item, settings) for item in items),
         )
         connection.commit()
@@ -75,12 +74,16 @@ class Journal:
     def names(self) -> list[str]:
         return [name for (name,) in self._sql.execute("SELECT name FROM wanted ORDER BY position")]
 
-    def reuse_rows(self, runtime: str, is_saved: Callable[[str], bool] = bool) -> None:
-        """Mark as done the images that an earlier run scored on this runtime, if the files of their target remain."""
-        self._sql.create_function("is_saved", 1, lambda target: not target or is_saved(os.fsdecode(target)))
+    def reuse_rows(self, runtime: str) -> None:
+        """Mark as done the images that an earlier run scored on this runtime, if the files that it saved are intact."""
+
+        def is_saved(target: bytes, row: str) -> bool:
+            return not target or is_intact(os.fsdecode(target), json.loads(row))
+
+        self._sql.create_function("is_saved", 2, is_saved)
         reused = self._sql.execute(
-            "UPDATE wanted SET pending = 0 "
-            "WHERE EXISTS (SELECT 1 FROM scored WHERE scored.key = wanted.key AND runtime = ?) AND is_saved(target)",
+            "UPDATE wanted SET pending = 0 WHERE EXISTS "
+            "(SELECT 1 FROM scored WHERE scored.key = wanted.key AND runtime = ? AND is_saved(target, row))",
             (runtime,),
         )
         self.remaining = self.total - reused.rowcount
@@ -88,8 +91,9 @@ class Journal:
 
     def pending(self) -> Iterator[Item]:
         """The images that are still to be scored, in order."""
-        found = self._sql.execute("SELECT name, path, target FROM wanted WHERE pending ORDER BY position")
-        return (Item(name, os.fsdecode(path), os.fsdecode(target) or None) for name, path, target in found)
+        query = "SELECT name, path, target, inputs FROM wanted WHERE pending ORDER BY position"
+        for name, path, target, inputs in self._sql.execute(query):
+            yield Item(name, os.fsdecode(path), os.fsdecode(target) or None, inputs=inputs)
 
     def record(self, results: Iterable[Scored]) -> None:
         """Store the results for the images of `pending`, which must come in the same order."""
@@ -119,7 +123,10 @@ class Journal:
     def rows(self) -> Iterator[Row]:
         """The rows of the wanted images, in order."""
         found = self._sql.execute("SELECT row FROM wanted CROSS JOIN scored USING (key) ORDER BY position")
-        return (json.loads(row) for (row,) in found)
+        for (text,) in found:
+            row = json.loads(text)
+            row.pop(FINGERPRINTS, None)
+            yield row
 
 
 @contextmanager
@@ -127,6 +134,7 @@ def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Ite
     """The file is deleted when the block succeeds, or if it holds no results. With no path, it is temporary."""
     try:
         with closing(sqlite3.connect(path or "", timeout=0)) as connection:
+            connection.executescript(_SETUP)
             finished = False
             try:
                 yield Journal(connection, items, settings, resumable=path is not None)
@@ -140,31 +148,22 @@ def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Ite
                 f"Another run is using {path}. Wait for it, or choose another --output or --save."
             ) from error
         raise InputError(
-            f"Cannot save the progress in {path or 'a temporary file'} ({error}). Check the folder and its free space, "
-            "or remove that file to start again."
+            f"Cannot save the progress in {path or 'a temporary file'} ({error}). If the disk is full, free some "
+            "space and run the same command again. Otherwise check the folder, or remove that file to start again."
         ) from error
-
-
-def _discard_earlier_format(connection: sqlite3.Connection) -> None:
-    """Earlier releases kept rows in the table `done`, without the runtime that scored them."""
-    if connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'done'").fetchone():
-        log.warning("The saved progress is from an earlier release, so every image is scored again.")
-        connection.execute("DROP TABLE done")
 
 
 def _holds_results(connection: sqlite3.Connection) -> bool:
     return bool(connection.execute("SELECT 1 FROM scored WHERE NOT failed").fetchone())
 
 
-def _wanted_entry(item: Item, settings: str) -> tuple[str, bytes, bytes, str, bool]:
-    """The name, the path, the target, the key under which the row is stored, and whether the file exists now."""
+def _wanted_entry(item: Item, settings: str) -> tuple[str, bytes, bytes, str | None, str, bool]:
+    """The name, the path, the target, the inputs, the key of the stored row, and whether the file exists now."""
     try:
         status = os.stat(item.path)
         stamp = (status.st_size, status.st_mtime_ns)
     except OSError:
         stamp = None
-    identity = [settings, item.name, os.path.abspath(item.path), stamp]
-    if item.target:
-        identity.append(item.target)
+    identity = [settings, item.name, os.path.abspath(item.path), stamp, item.target, item.inputs]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
-    return item.name, os.fsencode(item.path), os.fsencode(item.target or ""), key, stamp is not None
+    return item.name, os.fsencode(item.path), os.fsencode(item.target or ""), item.inputs, key, stamp is not None

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from swin_deploy.errors import InputError
+from swin_deploy.errors import SwinDeployError
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.inputs import input_row
 from swin_deploy.runners import open_runner
@@ -74,7 +74,7 @@ def _has_large_input(job: Job, sample: Sequence[Item]) -> bool:
         return False
     preprocessing = job.depth.applied(manifest.preprocessing) if job.depth else manifest.preprocessing
     for item in sample:
-        with suppress(InputError):  # The image gets its error row later.
+        with suppress(SwinDeployError):  # The image gets its error row later.
             image = input_row(Path(item.path), item.name, signature, preprocessing, Levels())
             if image.size // signature.channels > LARGE_PIXELS:
                 return True

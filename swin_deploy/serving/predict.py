@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Generator, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from swin_deploy.errors import InputError
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.batching import Batcher
 from swin_deploy.runners.finishing import Finished, Finisher
+from swin_deploy.serving.given import Given
 from swin_deploy.serving.inputs import Item, expand
 from swin_deploy.serving.rows import Row, row_of, row_of_image
 from swin_deploy.serving.saving import Saving
 from swin_deploy.support.ordered import ordered_map
 from swin_deploy.support.progress import log
+from swin_deploy.support.textfiles import DiskFullError
 from swin_deploy.values.options import Depth, ResultOptions
+from swin_deploy.values.spec import Arrays
 
 
 def predict(runner: Runner, paths: Sequence[Path], top: int, depth: Depth | None = None) -> list[Row]:
@@ -39,14 +46,19 @@ class Scorer:
         depth: Depth | None = None,
         options: ResultOptions | None = None,
         saving: Saving | None = None,
+        given: Given | None = None,
     ) -> None:
         self._runner = runner
         self._top = top
         self._saving = saving
+        self._given = given or Given()
         preprocessing = depth.applied(runner.manifest.preprocessing) if depth else runner.manifest.preprocessing
+        self._new_finisher = partial(Finisher, runner, preprocessing, options or ResultOptions())
         self._finisher = None
         if runner.manifest.decoding:
-            self._finisher = Finisher(runner, preprocessing, options or ResultOptions())
+            self._finisher = self._new_finisher(self._given.sample)
+        else:
+            runner.manifest.check_inputs(self._given.sample)
         self._batcher = self._finisher.batcher if self._finisher else Batcher(runner, preprocessing)
 
     @property
@@ -65,21 +77,50 @@ class Scorer:
             log.warning("%s", warning)
 
     def rows(self, items: Sequence[Item]) -> list[Row]:
-        """Score these images on the calling thread."""
+        """Score these images on the calling thread. Only a full disk raises an error."""
         rows = [Row(image=item.name) for item in items]
+        groups: dict[object, dict[int, Arrays]] = defaultdict(dict)
+        for position, item in enumerate(items):
+            try:
+                values = self._given.of(item)
+            except InputError as error:
+                rows[position]["error"] = str(error)
+            else:
+                groups[self._shared_by_a_batch(values)][position] = values
+        for group in groups.values():
+            positions = list(group)
+            inputs = self._stacked(list(group.values()))
+            for index, row in self._results([items[position] for position in positions], inputs):
+                rows[positions[index]].update(row)
+        return rows
+
+    def _shared_by_a_batch(self, values: Arrays) -> object:
+        """Images can run together if their inputs have one shape, and those with no batch axis have one value."""
+        ports = self._runner.manifest.signature.inputs
+        return frozenset((name, x.shape, None if ports[name].batched else x.tobytes()) for name, x in values.items())
+
+    def _stacked(self, values: Sequence[Arrays]) -> Arrays:
+        ports = self._runner.manifest.signature.inputs
+        batched = {name: np.concatenate([own[name] for own in values]) for name in values[0] if ports[name].batched}
+        return values[0] | batched
+
+    def _results(self, items: Sequence[Item], inputs: Arrays) -> Iterator[tuple[int, Row]]:
+        """The position of each image and its results, in any order."""
         images = [(Path(item.path), item.name) for item in items]
-        if self._finisher:
-            for finished in self._finisher.run(images, keep_images=bool(self._saving and self._saving.overlay)):
-                rows[finished.position].update(self._finished_row(finished, items[finished.position]))
+        if finisher := self._finisher:
+            if self._given.own:
+                finisher = self._new_finisher(inputs)
+                finisher.batcher = self._batcher  # It gathers the warnings, and limits the large runs.
+            for finished in finisher.run(images, keep_images=bool(self._saving and self._saving.overlay)):
+                yield finished.position, self._finished_row(finished, items[finished.position])
                 finished.release()
-            return rows
-        for result in self._batcher.run(images, self._runner.default_inputs):
+            return
+        for result in self._batcher.run(images, self._runner.default_inputs | inputs):
             for index, position in enumerate(result.positions):
                 if result.error:
-                    rows[position]["error"] = str(result.error)
+                    yield position, {"error": str(result.error)}
                 else:
-                    rows[position].update(row_of(self._runner.manifest, result.outputs, index, self._top))
-        return rows
+                    yield position, row_of(self._runner.manifest, result.outputs, index, self._top)
 
     def _finished_row(self, finished: Finished, item: Item) -> Row:
         assert self._finisher
@@ -91,7 +132,9 @@ class Scorer:
         row = self._finisher.task.row(finished.result)
         if self._saving and item.target:
             try:
-                row["saved"] = self._saving.write(self._finisher.task, finished, item.target)
+                row |= self._saving.write(self._finisher.task, finished, item.target)
+            except DiskFullError:
+                raise
             except InputError as error:
                 return {"error": str(error)}
         return row | of_outputs

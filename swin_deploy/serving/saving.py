@@ -4,59 +4,77 @@ from __future__ import annotations
 
 import hashlib
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import write_png
 from swin_deploy.runners.finishing import Finished
-from swin_deploy.serving.inputs import Item, row_name
-from swin_deploy.support.textfiles import replaced
+from swin_deploy.serving.inputs import Item, identity, row_name
+from swin_deploy.serving.ownership import check_replaceable, fingerprint, folded, write_own
+from swin_deploy.serving.rows import Row
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.drawing import photograph_of
+
+# The key under which a row carries the fingerprint of each saved file, by its ending. Only the journal sees it.
+FINGERPRINTS = "saved fingerprints"
 
 
 @dataclass(frozen=True)
 class Saving:
-    """What is saved for each image: the endings that follow its name, for the result and for the drawn photograph."""
+    """What is saved for each image. A file's name is a stem, which follows the image's name, and an ending.
 
-    result: str | None
+    overlay: the ending of the drawn photograph, if there is one.
+    overwrite: whether a file that `predict` did not write may be replaced.
+    """
+
+    task: Task[Any]
     overlay: str | None
+    overwrite: bool
 
     @classmethod
-    def of(cls, task: Task[Any], overlay: bool) -> Saving:
+    def of(cls, task: Task[Any], overlay: bool, overwrite: bool) -> Saving:
         if not task.is_dense:
             if not overlay:
                 raise InputError("Detections are in the rows, so --save has only drawings to write. Add --overlay.")
-            return cls(None, ".png")
+            return cls(task, ".png", overwrite)
         if overlay and task.name == "image":
             raise InputError("--overlay draws masks and boxes, and this bundle gives pictures. Remove it.")
         if overlay and task.decoding.form == "volume":
             raise InputError("--overlay draws on pictures, and this bundle takes volumes. Remove it.")
-        return cls(task.suffix, ".overlay.png" if overlay else None)
+        return cls(task, ".overlay.png" if overlay else None, overwrite)
 
-    def files(self, stem: str) -> list[str]:
-        return [stem + ending for ending in (self.result, self.overlay) if ending]
+    def endings(self, image: str) -> list[str]:
+        """Those of every file that may be saved for the image at this path."""
+        endings = [self.task.suffix] if self.task.is_dense else []
+        return [*endings, self.overlay] if self.overlay else endings
 
-    def write(self, task: Task[Any], finished: Finished, stem: str) -> list[str]:
-        """Each file appears whole or not at all. Returns their names for the row."""
-        if self.result:
-            with replaced(Path(stem + self.result)) as partial, partial.open("wb") as file:
-                task.write(finished.result, file)
+    def write(self, task: Task[Any], finished: Finished, stem: str) -> Row:
+        """Each file appears whole or not at all. Returns what the row says of them."""
+        files = {task.suffix: partial(task.write, finished.result)} if task.is_dense else {}
         if self.overlay:
-            assert finished.image is not None
-            drawn = task.draw(finished.result, photograph_of(finished.image, task.preprocessing))
-            with replaced(Path(stem + self.overlay)) as partial, partial.open("wb") as file:
-                write_png(file, drawn)
-        return list(map(row_name, self.files(stem)))
+            files[self.overlay] = partial(_write_overlay, task, finished)
+        written = {ending: write_own(Path(stem + ending), write, self.overwrite) for ending, write in files.items()}
+        return {"saved": [row_name(stem + ending) for ending in written], FINGERPRINTS: written}
 
 
-def with_targets(items: Iterable[Item], folder: Path, saving: Saving) -> list[Item]:
-    """The items, each with the path of its saved files but for their endings. No two images share a file."""
+def _write_overlay(task: Task[Any], finished: Finished, file: IO[bytes]) -> None:
+    assert finished.image is not None
+    write_png(file, task.draw(finished.result, photograph_of(finished.image, task.preprocessing)))
+
+
+def is_intact(stem: str, row: Row) -> bool:
+    """Whether the files of a row are still the very ones that were written for it."""
+    written = row.get(FINGERPRINTS, {})
+    return bool(written) and all(fingerprint(Path(stem + ending)) == own for ending, own in written.items())
+
+
+def with_targets(items: Iterable[Item], folder: Path, saving: Saving) -> tuple[list[Item], list[Path]]:
+    """The items, each with the stem of its saved files, and all those files. No two images share a file."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"--save {folder} is a file. Give a folder.")
     found = list(items)
@@ -64,16 +82,17 @@ def with_targets(items: Iterable[Item], folder: Path, saving: Saving) -> list[It
     # An image that is given twice keeps the name that it had first.
     names: dict[str, str] = {}
     for item in found:
-        name = os.path.relpath(item.path, item.folder) if item.folder else os.path.basename(item.path)
-        names.setdefault(os.path.abspath(item.path), name)
-    stems = _distinct(names, saving)
+        names.setdefault(os.path.abspath(item.path), item.short_name)
+    endings = {path: saving.endings(path) for path in names}
     root = os.path.abspath(folder)
-    targets = [item._replace(target=os.path.join(root, stems[os.path.abspath(item.path)])) for item in found]
-    _check_inputs_are_safe(targets, saving)
-    return targets
+    stems = {path: os.path.join(root, stem) for path, stem in _distinct(names, endings).items()}
+    files = {Path(stem + ending): path for path, stem in stems.items() for ending in endings[path]}
+    _check_inputs_are_safe(found, files)
+    check_replaceable(files, saving.overwrite)
+    return [item._replace(target=stems[os.path.abspath(item.path)]) for item in found], list(files)
 
 
-def _distinct(names: dict[str, str], saving: Saving) -> dict[str, str]:
+def _distinct(names: dict[str, str], endings: dict[str, list[str]]) -> dict[str, str]:
     """A name loses its suffix. If it then clashes it keeps that, and if it still does it gains a hash of its path."""
     choices = {}
     for path, name in names.items():
@@ -82,9 +101,8 @@ def _distinct(names: dict[str, str], saving: Saving) -> dict[str, str]:
     while True:
         owners = defaultdict(list)
         for path, (stem, *_) in choices.items():
-            for file in saving.files(stem):
-                # Some file systems tell neither case nor the forms of an accent apart.
-                owners[unicodedata.normalize("NFC", file).casefold()].append(path)
+            for ending in endings[path]:
+                owners[folded(stem + ending)].append(path)
         clashing = {path for paths in owners.values() if len(paths) > 1 for path in paths}
         if not clashing:
             return {path: stems[0] for path, stems in choices.items()}
@@ -101,19 +119,11 @@ def _check_outside(folder: Path, input_folders: Iterable[str]) -> None:
             )
 
 
-def _check_inputs_are_safe(items: Sequence[Item], saving: Saving) -> None:
-    inputs = {_identity(item.path): item.name for item in items}
-    for item in items:
-        assert item.target
-        for file in saving.files(item.target):
-            if overwritten := inputs.get(_identity(file)):
-                raise InputError(f"The result for {item.name} would overwrite {overwritten}. Choose another --save.")
-
-
-def _identity(path: str) -> object:
-    """Equal for two paths of one file, whether or not that exists yet."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return os.path.realpath(path)
-    return status.st_dev, status.st_ino
+def _check_inputs_are_safe(items: Sequence[Item], files: dict[Path, str]) -> None:
+    """`files` has the image for which each is saved."""
+    inputs = {identity(item.path): item.name for item in items}
+    for file, image in files.items():
+        if overwritten := inputs.get(identity(file)):
+            raise InputError(
+                f"The result for {row_name(image)} would overwrite the input {overwritten}. Choose another --save."
+            )

@@ -13,6 +13,7 @@ from swin_deploy.bundle.publish import staged
 from swin_deploy.bundle.store import MANIFEST, MODEL, PLAN, SAMPLES, TOKENIZER, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
+from swin_deploy.serving.ownership import fingerprint
 from swin_deploy.serving.rows import vector_names
 from swin_deploy.serving.triton_config import (
     LABELS,
@@ -21,12 +22,15 @@ from swin_deploy.serving.triton_config import (
     classifies,
     images_config,
     model_config,
-    scalars,
+    task_options,
+    unsupported,
 )
 from swin_deploy.support.progress import log
 from swin_deploy.values.recipes import PROVIDER_ROUTES, Route
 
 _CONFIG = "config.pbtxt"
+_FILES = (MANIFEST, SAMPLES, TOKENIZER, LABELS, LIBRARY_NAME, "1/model.py", f"1/{MODEL}", f"1/{PLAN}")
+_FILES_COMMENT = b"# Its other files: "
 _IMAGES_MODEL = b"from swin_deploy.serving.triton_images import TritonPythonModel\n"
 
 
@@ -41,6 +45,7 @@ def write_repository(
     provider: str | None = None,
     images: bool = False,
     top: int = 5,
+    cuda_graphs: bool = False,
 ) -> Path:
     """Add or replace one model in a repository, and return its folder. `mount` is where the server sees it.
 
@@ -60,6 +65,8 @@ def write_repository(
             f"run `swin-deploy build {bundle.path} --engine tensorrt` with that version first (docs/serving.md)."
         )
     route = _route(manifest, provider)
+    if cuda_graphs and route != "engine":
+        raise InputError("--cuda-graphs is for a TensorRT engine, and this bundle has none. Remove the flag.")
     _check_scalars(manifest, images)
     _check_replaceable(folder)
     if images:
@@ -85,20 +92,20 @@ def write_repository(
             lines = (" ".join(label.splitlines()) + "\n" for label in manifest.labels)
             (new / LABELS).write_bytes("".join(lines).encode(errors="replace"))
         library_path = str(PurePosixPath(mount, name, LIBRARY_NAME)) if library else None
-        config = model_config(manifest, name, route, library_path, queue_delay_us, threads)
-        (new / _CONFIG).write_bytes(_signed(config.encode()))
+        config = model_config(manifest, name, route, library_path, queue_delay_us, threads, cuda_graphs)
+        _write_config(new, config)
     if images:
         with staged(images_folder) as new:
             (new / "1").mkdir()
             (new / "1/model.py").write_bytes(_IMAGES_MODEL)
             for file in _files_for_images(manifest):
                 shutil.copyfile(bundle.path / file, new / file)
-            (new / _CONFIG).write_bytes(_signed(images_config(manifest, images_folder.name, name, top).encode()))
+            _write_config(new, images_config(manifest, images_folder.name, name, top))
     return folder
 
 
 def _files_for_images(manifest: Manifest) -> list[str]:
-    """A task's model may have other inputs, whose examples are among the samples."""
+    """A model may have other inputs, whose fixed values are among the samples."""
     files = [MANIFEST]
     if manifest.signature.inputs:
         files += [file for file in (SAMPLES, TOKENIZER) if file in manifest.files]
@@ -128,28 +135,33 @@ def _check_not_stale(images_folder: Path, bundle: Bundle) -> None:
 
 def _check_scalars(manifest: Manifest, images: bool) -> None:
     """A scalar output can be left out, unless it is all there is, or the images model needs it."""
-    names = scalars(manifest)
+    names = unsupported(manifest)
     for name in names:
         if (images and not manifest.decoding) or name in manifest.signature.inputs:
             raise InputError(
-                f"Triton does not support the scalar {name}. Give it an axis of length 1, and export again."
+                f"Triton cannot pass an engine the scalar {name}. Give it an axis of length 1, and export again."
             )
     if names == list(manifest.signature.outputs):
-        raise InputError("Triton does not support scalars, and the model returns nothing else. Give an output an axis.")
+        raise InputError(
+            "Triton takes no scalars from an engine, and this one returns nothing else. Give an output an axis."
+        )
 
 
 def _check_takes_images(manifest: Manifest) -> None:
     if manifest.signature.takes_volumes:
         raise InputError("--images is for pictures, and this bundle takes videos or volumes. Remove the flag.")
+    own_inputs = ("image", *(task_options(manifest) if manifest.decoding else ()))
+    if taken := [name for name in own_inputs if name in manifest.signature.inputs]:
+        raise InputError(f"--images has an input {taken[0]} of its own, as the model has. Rename the model's.")
     if manifest.decoding:
         return
     vectors = vector_names(manifest)
     has_results = manifest.scores or vectors
     names_clash = class_outputs(manifest).keys() & vectors
-    if manifest.signature.inputs or not has_results or names_clash:
+    if not has_results or names_clash:
         raise InputError(
-            "--images needs a model with a task, or one that takes only an image and gives class scores or an "
-            "embedding. Remove the flag, or export with --task or other --outputs."
+            "--images needs a model with a task, or one that gives class scores or an embedding. "
+            "Remove the flag, or export with --task or other --outputs."
         )
 
 
@@ -159,12 +171,24 @@ def _advise(manifest: Manifest, route: Route | None, kernels: bool) -> None:
         log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
     if manifest.labels and manifest.scores and not classifies(manifest):
         log.warning("Without dynamic batching, Triton cannot label each image's classes. Use --images to get labels.")
-    if names := scalars(manifest):
-        log.warning("Triton does not support scalars, so it will not return %s. Give each an axis.", ", ".join(names))
+    if names := unsupported(manifest):
+        log.warning(
+            "Triton takes no scalars from an engine, so it will not return %s. Give each an axis.", ", ".join(names)
+        )
     if manifest.engine:
         log.warning("The plan loads only in TensorRT %s. Check that it is the server's.", manifest.engine.version)
     if route is None and manifest.fused and kernels:
         log.warning("Triton will run standard operators, on a GPU if it has one. For a CPU server, add --provider cpu.")
+
+
+def _write_config(folder: Path, config: str) -> None:
+    (folder / _CONFIG).write_bytes(_signed(_files_line(folder) + config.encode()))
+
+
+def _files_line(folder: Path) -> bytes:
+    """A comment with the hash of the model's other files, so that an edit to one of those shows too."""
+    hashes = [fingerprint(folder / name) for name in _FILES]
+    return _FILES_COMMENT + hashlib.sha256(repr(hashes).encode()).hexdigest()[:16].encode() + b"\n"
 
 
 def _signed(config: bytes) -> bytes:
@@ -176,10 +200,13 @@ def _check_replaceable(folder: Path) -> None:
     if not folder.exists():
         return
     config = (folder / _CONFIG).read_bytes() if (folder / _CONFIG).is_file() else b""
-    ours = {MANIFEST, SAMPLES, TOKENIZER, "1/model.py", _CONFIG, LABELS, LIBRARY_NAME, "1", f"1/{MODEL}", f"1/{PLAN}"}
+    body = config.partition(b"\n")[2]
+    ours = {*_FILES, _CONFIG, "1"}
     found = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if "__pycache__" not in path.parts}
     edited = "1/model.py" in found and (folder / "1/model.py").read_bytes() != _IMAGES_MODEL
-    if config != _signed(config.partition(b"\n")[2]) or found - ours or edited:
+    if body.startswith(_FILES_COMMENT):  # Earlier releases did not write it.
+        edited = not body.startswith(_files_line(folder))
+    if config != _signed(body) or found - ours or edited:
         raise InputError(
             f"{folder} has files or edits that this command did not write. Choose another --name or --output."
         )

@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import json
+import math
+
+import numpy as np
 
 from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.runners.batching import LARGE_RUNS_AT_ONCE
 from swin_deploy.serving.rows import vector_names
 from swin_deploy.tasks import TASKS
+from swin_deploy.values.decoding import PROMPT_INPUTS
 from swin_deploy.values.recipes import Route
 from swin_deploy.values.spec import INPUT_NAME
 
 LABELS = "labels.txt"
 # Instances of the images model. Each decodes one request at a time, so it takes several to fill a shared batch.
 _DECODERS = 2
+# The shared memory of one instance for a request's encoded images and the files of its response.
+_FILES_MIB = 192
+# How many detections a model that gives a varying number is taken to have. It is torchvision's limit.
+_MOST_DETECTIONS = 100
 
 
 def batches(manifest: Manifest) -> bool:
@@ -23,9 +32,14 @@ def batches(manifest: Manifest) -> bool:
 
 
 def scalars(manifest: Manifest) -> list[str]:
-    """The tensors with no axis at all, which Triton does not support."""
+    """The tensors with no axis at all. Triton's ONNX Runtime backend passes each as a vector of length 1."""
     ports = manifest.signature.inputs | manifest.signature.ports
     return [name for name, port in ports.items() if not port.batched and not port.shape]
+
+
+def unsupported(manifest: Manifest) -> list[str]:
+    """The tensors that Triton cannot pass: its TensorRT backend takes no scalars."""
+    return scalars(manifest) if manifest.recipe.has_engine else []
 
 
 def classifies(manifest: Manifest) -> bool:
@@ -34,7 +48,13 @@ def classifies(manifest: Manifest) -> bool:
 
 
 def model_config(
-    manifest: Manifest, name: str, route: Route | None, library: str | None, queue_delay_us: int, threads: int | None
+    manifest: Manifest,
+    name: str,
+    route: Route | None,
+    library: str | None,
+    queue_delay_us: int,
+    threads: int | None,
+    cuda_graphs: bool = False,
 ) -> str:
     """The config of the bundle's own model. With no `route`, Triton uses a GPU if it has one."""
     signature = manifest.signature
@@ -47,32 +67,31 @@ def model_config(
         if port.batched and not batching:  # When Triton batches, it adds this axis itself.
             dims.insert(0, batch.min if batch.fixed else -1)
         extra = ""
-        if not dims:  # One number for each image travels as a vector of length 1.
-            dims = [1]
+        if not dims and port.batched:  # One number for each image travels as a vector of length 1.
             extra += " reshape { shape: [] }"
         if classifies(manifest) and tensor_name == manifest.scores:
             extra += f' label_filename: "{LABELS}"'
         # TensorRT has no float64, and its parser makes such a tensor float32.
         dtype = "float32" if route == "engine" and port.dtype == "float64" else port.dtype
-        return _tensor(kind, tensor_name, dtype.upper().replace("FLOAT", "FP"), dims, extra)
+        return _tensor(kind, tensor_name, _element(dtype), dims or [1], extra)
 
     lines = [
         f'name: "{name}"',
         f'backend: "{manifest.backend}"',
         f"max_batch_size: {batch.max if batching else 0}",
         *(tensor("input", each) for each in (INPUT_NAME, *signature.inputs)),
-        *(tensor("output", each) for each in signature.outputs if each not in scalars(manifest)),
+        *(tensor("output", each) for each in signature.outputs if each not in unsupported(manifest)),
     ]
     if batching:
         preferred = ""
-        if route == "engine":  # CUDA graphs are captured only for batch 1, the largest and the preferred batches.
+        if route == "engine":  # The engine is tuned for OPT. Any CUDA graphs are captured for these, and for 1.
             preferred = f" preferred_batch_size: {sorted({batch.opt, batch.max} - {1})}"
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us}{preferred} }}")
     if route:
         lines.append(f"instance_group {{ count: 1 kind: {'KIND_CPU' if route == 'graph' else 'KIND_GPU'} }}")
-    if route == "engine":
+    if cuda_graphs:
         lines.append("optimization { cuda { graphs: true } }")
-    elif route != "graph":  # TF32 would silently cost FP32 products half of their digits.
+    if route in (None, "cuda"):  # TF32 would silently cost FP32 products half of their digits.
         cuda = 'name: "cuda" parameters { key: "use_tf32" value: "0" }'
         lines.append(f"optimization {{ execution_accelerators {{ gpu_execution_accelerator {{ {cuda} }} }} }}")
     if threads and route != "engine":
@@ -103,6 +122,21 @@ def task_options(manifest: Manifest) -> dict[str, str]:
     return {"threshold": "FP32"}
 
 
+def _other_inputs(manifest: Manifest) -> list[str]:
+    """The model's inputs besides the image. A request may leave out one that is fixed, or that a prompt gives."""
+    optional = manifest.fixed_inputs
+    if manifest.decoding and "prompt" in task_options(manifest):
+        optional += PROMPT_INPUTS
+    lines = []
+    for name, port in manifest.signature.inputs.items():
+        dims = [-1 if length is None else length for length in port.shape]
+        if port.batched:
+            dims.insert(0, -1)
+        extra = " optional: true" if name in optional else ""
+        lines.append(_tensor("input", name, _element(port.dtype), dims or [1], extra))
+    return lines
+
+
 def _result_tensors(manifest: Manifest) -> list[str]:
     if not manifest.decoding:
         elements = class_outputs(manifest) | dict.fromkeys(vector_names(manifest), "FP32")
@@ -121,12 +155,38 @@ def images_config(manifest: Manifest, name: str, inner: str, top: int) -> str:
         'backend: "python"',
         "max_batch_size: 0",
         _tensor("input", "image", "STRING", [-1]),
+        *_other_inputs(manifest),
         *_result_tensors(manifest),
         f"instance_group {{ count: {_DECODERS} kind: KIND_CPU }}",
         _parameter("model", inner),
         _parameter("top", top),
     ]
     return "\n".join(lines) + "\n"
+
+
+def outputs_for_images(manifest: Manifest) -> list[str]:
+    """The outputs of the bundle's model that the images model reads."""
+    return list(manifest.decoding.outputs.values() if manifest.decoding else manifest.signature.outputs)
+
+
+def shared_memory_mib(manifest: Manifest) -> int:
+    """What the images model needs in /dev/shm, through which Triton passes it every tensor."""
+    signature = manifest.signature
+    bytes_per_image = 0
+    for name in (INPUT_NAME, *signature.inputs, *outputs_for_images(manifest)):
+        port = signature.port(name)
+        shape = signature.outputs.get(name) or signature.input_shapes((1, *signature.input_shape)).get(name, ())
+        if name in signature.outputs and signature.is_ragged(name) and port.shape[0] is None:
+            shape = (max(shape[0], _MOST_DETECTIONS), *shape[1:])
+        bytes_per_image += math.prod(shape) * np.dtype(port.dtype).itemsize
+    # A batch has no more pixels than one of `bulk` images at OPT, unless the smallest batch has more.
+    images = max(signature.bulk, signature.batch.min * math.prod(signature.largest_size) / math.prod(signature.size))
+    tensors_mib = LARGE_RUNS_AT_ONCE * images * bytes_per_image / 2**20
+    return _DECODERS * (_FILES_MIB + 64 * math.ceil(tensors_mib / 64))
+
+
+def _element(dtype: str) -> str:
+    return dtype.upper().replace("FLOAT", "FP")
 
 
 def _tensor(kind: str, name: str, element: str, dims: list[int], extra: str = "") -> str:

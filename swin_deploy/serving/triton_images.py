@@ -17,7 +17,7 @@ from swin_deploy.errors import InputError, SwinDeployError, UnavailableError
 from swin_deploy.runners.base import Runner
 from swin_deploy.runners.finishing import Finisher
 from swin_deploy.serving.rows import row_of, vector_names
-from swin_deploy.serving.triton_config import class_outputs, task_options
+from swin_deploy.serving.triton_config import class_outputs, outputs_for_images, scalars, task_options
 from swin_deploy.values.options import ResultOptions
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
@@ -28,17 +28,27 @@ class _Served(Runner):
     """A runner that calls another model of the same Triton server. Its `path` is that model's name."""
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
-        decoding = self.manifest.decoding
-        names = list(decoding.outputs.values() if decoding else self.manifest.signature.outputs)
+        names = outputs_for_images(self.manifest)
+        feeds = {INPUT_NAME: pixel_values, **inputs}
         response = backend.InferenceRequest(
             model_name=self.path,
             requested_output_names=names,
-            inputs=[backend.Tensor(name, array) for name, array in {INPUT_NAME: pixel_values, **inputs}.items()],
+            inputs=[backend.Tensor(name, np.atleast_1d(array)) for name, array in feeds.items()],
             preferred_memory=backend.PreferredMemory(backend.TRITONSERVER_MEMORY_CPU, 0),
         ).exec()
         if response.has_error():
             raise UnavailableError(f"The model {self.path} failed: {response.error().message()}")
-        return {name: backend.get_output_tensor_by_name(response, name).as_numpy().copy() for name in names}
+        return self.arrays({name: backend.get_output_tensor_by_name(response, name) for name in names})
+
+    def arrays(self, tensors: dict[str, Any]) -> Arrays:
+        """Copies of the tensors that are there. A scalar loses the axis that it has in Triton."""
+        arrays = {name: tensor.as_numpy().copy() for name, tensor in tensors.items() if tensor is not None}
+        return arrays | {name: arrays[name].reshape(()) for name in scalars(self.manifest) if name in arrays}
+
+    def finisher(self, count: int, options: ResultOptions, inputs: Arrays) -> Finisher:
+        """For a request of `count` images."""
+        self._check_rows(inputs, count)
+        return Finisher(self, self.manifest.preprocessing, options, inputs)
 
     def close(self) -> None:
         """The server owns the model."""
@@ -60,21 +70,24 @@ class TritonPythonModel:
 
     def _answer(self, request: Any) -> Any:
         images = [bytes(image) for image in backend.get_input_tensor_by_name(request, "image").as_numpy()]
+        manifest = self._runner.manifest
+        tensors = {name: backend.get_input_tensor_by_name(request, name) for name in manifest.signature.inputs}
+        inputs = self._runner.arrays(tensors)
         try:
-            results = self._finish(images, request) if self._runner.manifest.decoding else self._score(images)
+            results = self._finish(images, inputs, request) if manifest.decoding else self._score(images, inputs)
         except SwinDeployError as error:
             code = backend.TritonError.INVALID_ARG if isinstance(error, InputError) else backend.TritonError.INTERNAL
             return backend.InferenceResponse(error=backend.TritonError(str(error), code))
         return backend.InferenceResponse([backend.Tensor(name, array) for name, array in results.items()])
 
-    def _finish(self, images: list[bytes], request: Any) -> Arrays:
+    def _finish(self, images: list[bytes], inputs: Arrays, request: Any) -> Arrays:
         """For each image, its row as JSON and, if the task makes a map, the file that `predict --save` would write."""
         manifest = self._runner.manifest
         keywords = {}
         for name in task_options(manifest):
             if (tensor := backend.get_input_tensor_by_name(request, name)) is not None:
                 keywords[name] = tensor.as_numpy().item()
-        finisher = Finisher(self._runner, manifest.preprocessing, ResultOptions.take(keywords))
+        finisher = self._runner.finisher(len(images), ResultOptions.take(keywords), inputs)
         task = finisher.task
         rows = []
         files = []
@@ -91,10 +104,10 @@ class TritonPythonModel:
             results["file"] = np.array(files, object)
         return results
 
-    def _score(self, images: list[bytes]) -> Arrays:
+    def _score(self, images: list[bytes], inputs: Arrays) -> Arrays:
         """A response has no place for an error row, so one image that cannot be scored fails its request."""
         manifest = self._runner.manifest
-        outputs = self._runner.predict(images)
+        outputs = self._runner.predict(images, **inputs)
         rows = [row_of(manifest, outputs, index, self._top) for index in range(len(images))]
         for index, row in enumerate(rows):
             if "error" in row:

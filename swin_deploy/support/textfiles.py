@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import errno
+import functools
+import hashlib
 import os
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +19,10 @@ from swin_deploy.support.replacing import check_writable, inherit_access
 T = TypeVar("T")
 
 MAX_TEXT_BYTES = 32 * 2**20
+
+
+class DiskFullError(InputError):
+    """A disk, a quota or the limit on a file's size has no room left. Further writes would fail too."""
 
 
 def read_text(path: Path, parse: Callable[[str], T], most_bytes: int = MAX_TEXT_BYTES) -> T:
@@ -53,8 +60,8 @@ def replaced(path: Path) -> Iterator[Path]:
         target = path.resolve()
         check_writable(target)
         # A folder of its own gives the file a unique path, and the same default permissions as any new file.
-        with tempfile.TemporaryDirectory(prefix=".", suffix=".partial", dir=target.parent) as folder:
-            partial = Path(folder, target.name)
+        with tempfile.TemporaryDirectory(prefix=_partial_prefix(target), dir=target.parent) as folder:
+            partial = Path(folder, ".partial")
             partial.touch()
             if target.exists():
                 inherit_access(target, partial)
@@ -64,7 +71,29 @@ def replaced(path: Path) -> Iterator[Path]:
             partial.replace(target)
         _sync_folder(target.parent)
     except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise DiskFullError(
+                f"Cannot write {path}: {error.strerror}. The disk is full or a limit is reached. "
+                "Free some space, and run the same command again."
+            ) from error
+        raise InputError(f"Cannot write {path}: {error.strerror or error}. Choose another path.") from error
+
+
+def remove_leftovers(paths: Iterable[Path]) -> None:
+    """Delete what `replaced` left behind for these paths in a process that was killed."""
+
+    @functools.cache
+    def leftovers_in(folder: Path) -> list[Path]:
+        return list(folder.glob(".partial-*"))
+
+    for path in paths:
+        for leftover in leftovers_in(path.parent):
+            if leftover.name.startswith(_partial_prefix(path)):
+                shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _partial_prefix(path: Path) -> str:
+    return f".partial-{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:16]}-"
 
 
 def _sync_folder(folder: Path) -> None:

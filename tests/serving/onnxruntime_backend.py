@@ -21,6 +21,7 @@ class TritonPythonModel:
         responses = []
         for request in requests:
             feeds = {name: backend.get_input_tensor_by_name(request, name).as_numpy() for name in inputs}
+            feeds |= {port.name: feeds[port.name].reshape(()) for port in self.session.get_inputs() if not port.shape}
             results = map(np.ascontiguousarray, self.session.run(outputs, feeds))
             responses.append(backend.InferenceResponse(list(map(backend.Tensor, outputs, results))))
         return responses

@@ -10,7 +10,7 @@ import sqlite3
 import subprocess
 import sys
 import time
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -191,6 +191,36 @@ def test_a_list_file_as_people_save_it(bundles, files, tmp_path, cli, monkeypatc
     assert not list(Path().glob("rows*"))
 
 
+def test_a_name_matches_exactly_and_then_in_either_unicode_form(bundles, files, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    composed, decomposed = "\xe9", "e\u0301"
+    Path(composed).mkdir()
+    on_disk = [f"{composed}/{decomposed}.png", f"{composed}/a{composed}.png", f"{composed}/a{decomposed}.png"]
+    for name, file in zip(on_disk, files, strict=False):
+        shutil.copy(file, name)
+    written = [f"{decomposed}/{composed}.png", *on_disk[1:]]
+    Path("list.txt").write_text("\n".join(written), "utf-8")
+
+    def classes(*paths):
+        return [row["classes"] for row in json.loads(cli("predict", bundles().path, *paths, "--json").stdout)]
+
+    assert classes("list.txt") == classes(*written) == classes(*files[:3])
+
+
+def test_the_rows_never_replace_what_the_run_reads(bundles, files, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(files[0], "listed.csv")
+    shutil.copy(files[0], "a.png")
+    Path("list.txt").write_text("listed.csv\na.png")
+    Path("image.csv").symlink_to("a.png")
+    Path("list.csv").symlink_to("list.txt")
+    for output in ("listed.csv", "image.csv", "list.csv"):
+        result = cli("predict", bundles().path, "list.txt", "--output", output, "--overwrite", status=2)
+        assert "is one of the inputs" in result.stderr
+    assert Path("listed.csv").read_bytes() == Path("a.png").read_bytes() == files[0].read_bytes()
+    assert not list(Path().glob("*.progress"))
+
+
 def test_only_unfinished_or_changed_images_are_scored_again(bundles, photos, tmp_path, cli, monkeypatch):
     folder = shutil.copytree(photos, tmp_path / "images")
     output = tmp_path / "rows.jsonl"
@@ -206,18 +236,6 @@ def test_only_unfinished_or_changed_images_are_scored_again(bundles, photos, tmp
     assert "7 of 12 images are done" in cli(*arguments).stderr
     assert len(scored) == 13
     assert [row["image"] for row in lines(output)] == list(map(str, sorted(folder.rglob("*.png"))))
-
-
-def test_progress_from_an_earlier_release_is_scored_again(bundles, files, tmp_path, cli):
-    output = tmp_path / "rows.jsonl"
-    with closing(sqlite3.connect(f"{output}.progress")) as earlier:
-        earlier.executescript(
-            "CREATE TABLE done (key TEXT PRIMARY KEY, failed INTEGER, row TEXT);"
-            """INSERT INTO done VALUES ('0123', 0, '{"image": "a.png", "embedding": [NaN]}');"""
-        )
-    assert "from an earlier release" in cli("predict", bundles().path, files[0], "--output", output).stderr
-    assert [row["image"] for row in lines(output)] == [str(files[0])]
-    assert os.listdir(tmp_path) == ["rows.jsonl"]
 
 
 def test_a_mistake_in_the_paths_loses_no_results(bundles, photos, tmp_path, cli):

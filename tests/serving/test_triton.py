@@ -8,6 +8,7 @@ from tritonclient.grpc import model_config_pb2 as schema
 
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.kernels import instruction_set
+from swin_deploy.serving.triton_config import shared_memory_mib
 from swin_deploy.values.builds import Engine
 from tests.conftest import LABELS
 from tests.models import noise
@@ -85,9 +86,29 @@ def test_only_regular_tensorrt_plans_are_offered(bundles, tmp_path, cli):
         seal(Bundle(folder, replace(source.manifest, engine=Engine(flavour, "11.1", "8.0"))))
         cli("triton", folder, "--output", tmp_path / "models", status=status)
     config = config_of(tmp_path / "models")
-    assert (config.backend, config.optimization.cuda.graphs) == ("tensorrt", True)
+    assert (config.backend, config.optimization.cuda.graphs) == ("tensorrt", False)
     assert config.dynamic_batching.preferred_batch_size == [2, 8]
     assert (tmp_path / "models/swin/1/model.plan").exists()
+    cli("triton", folder, "--output", tmp_path / "models", "--cuda-graphs")
+    assert config_of(tmp_path / "models").optimization.cuda.graphs
+    cli("triton", bundles().path, "--output", tmp_path / "models", "--cuda-graphs", status=2)
+
+
+def test_the_images_model_is_given_the_shared_memory_for_its_tensors(bundles, tmp_path, cli):
+    manifest = bundles().manifest
+    advice = cli("triton", bundles().path, "--output", tmp_path, "--images").stdout
+    assert f"--shm-size={shared_memory_mib(manifest)}m" in advice
+    segmenter = replace(manifest.signature, size=(512, 512), outputs={"logits": (150, 512, 512)})
+    two_instances = 2 * segmenter.bulk * 150 * 512 * 512 * 4 / 2**20
+    assert two_instances < shared_memory_mib(replace(manifest, signature=segmenter)) < 4 * two_instances
+
+
+@pytest.mark.parametrize("file", ["labels.txt", "1/model.onnx"])
+def test_an_edit_to_any_of_its_files_is_kept(file, bundles, tmp_path, cli):
+    cli("triton", bundles().path, "--output", tmp_path)
+    (tmp_path / "swin" / file).write_text("mine")
+    cli("triton", bundles().path, "--output", tmp_path, status=2)
+    assert (tmp_path / "swin" / file).read_text() == "mine"
 
 
 def test_it_replaces_only_its_own_model(bundles, tmp_path, cli):

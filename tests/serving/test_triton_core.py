@@ -21,6 +21,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 import swin_deploy
 from swin_deploy.serving.predict import predict
 from tests.conftest import LABELS
+from tests.serving.conftest import KINDS
 from tests.trained.shapes import scene
 
 pytestmark = [
@@ -128,7 +129,7 @@ def test_a_real_core_gives_the_answers_of_load(bundles, photos, tmp_path, cli):
         np.testing.assert_allclose(answer.as_numpy("embedding"), [row["embedding"] for row in rows], atol=1e-5)
 
 
-def test_a_real_core_gives_each_tasks_results(trained_bundles, tmp_path, cli):
+def test_a_real_core_gives_each_tasks_results(trained_bundles, with_inputs, tmp_path, cli):
     requests = {
         "upernet": {"tile": np.array([True])},
         "swinir": {},
@@ -138,9 +139,10 @@ def test_a_real_core_gives_each_tasks_results(trained_bundles, tmp_path, cli):
         "grounding_dino": {"prompt": np.array(["a square. a disc."], object)},
     }
     repository = tmp_path / "models"
-    for name in requests:
+    bundles = {name: trained_bundles(name) for name in requests} | {kind: with_inputs(kind) for kind in KINDS}
+    for name, bundle in bundles.items():
         options = ("--mount", repository, "--name", name, "--provider", "cpu", "--images")
-        cli("triton", trained_bundles(name).path, "--output", repository, *options)
+        cli("triton", bundle.path, "--output", repository, *options)
         config = repository / f"{name}_images/config.pbtxt"
         config.write_text(config.read_text().replace("count: 2", "count: 1"))  # Each instance starts a process.
     files = [tmp_path / "scene.png", tmp_path / "blank.png"]
@@ -165,3 +167,29 @@ def test_a_real_core_gives_each_tasks_results(trained_bundles, tmp_path, cli):
                     assert answer.as_numpy("file")[index] == Path(saved).read_bytes()
         with pytest.raises(InferenceServerException, match="image at index 1"):
             ask(client, "dpt_images", "image", np.array([encoded[0], b"junk"], object))
+        for kind in KINDS:
+            assert_takes_inputs(client, kind, swin_deploy.load(bundles[kind]), encoded)
+
+
+def assert_takes_inputs(client, kind, runner, encoded):
+    """`patient` is required, and `gain`, a scalar, is fixed."""
+
+    def infer(**inputs):
+        tensors = [tensor_of(name, np.atleast_1d(array)) for name, array in {"image": encoded, **inputs}.items()]
+        return client.infer(f"{kind}_images", tensors)
+
+    patients = np.float32([[3, 0], [0, 3]])
+    for inputs in ({"patient": patients}, {"patient": patients[1:], "gain": np.array(-2, np.float32)}):
+        answer, wanted = infer(**inputs), runner.results(list(encoded), **inputs)
+        if kind == "classifier":
+            np.testing.assert_allclose(
+                answer.as_numpy("probability")[:, 0], [x.probabilities.max() for x in wanted], 1e-5
+            )
+            assert answer.as_numpy("index")[:, 0].tolist() == [each.index for each in wanted]
+        else:
+            for file, mask in zip(answer.as_numpy("file"), wanted, strict=True):
+                np.testing.assert_array_equal(Image.open(io.BytesIO(file)), mask.classes)
+    with pytest.raises(InferenceServerException, match="patient"):
+        infer()
+    with pytest.raises(InferenceServerException, match="3 rows for 2 images"):
+        infer(patient=patients[[0, 1, 0]])

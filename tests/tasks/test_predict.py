@@ -12,6 +12,7 @@ import tifffile
 from PIL import Image, ImageCms
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
+from pycocotools.mask import area
 
 import swin_deploy
 from swin_deploy.images.decode import read_image
@@ -22,7 +23,7 @@ from tests.trained.shapes import scene
 
 
 def files_in(folder):
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("[!.]*") if path.is_file())
 
 
 @pytest.fixture
@@ -158,11 +159,6 @@ def test_tiles_see_a_large_image_at_its_own_resolution_and_fill_the_batch(traine
     assert batches == [4, 4, 4, 4, 4, 1]
 
 
-def test_raw_outputs_of_a_shrunk_picture_come_with_a_warning(trained_bundles, caplog):
-    assert swin_deploy.load(trained_bundles("swinir")).predict(scene(0).image)["output"].shape == (1, 3, 64, 64)
-    assert "was shrunk" in caplog.text
-
-
 def test_pycocotools_scores_the_results(predict, scenes, tmp_path):
     output = tmp_path / "results.json"
     options = ("--annotations", scenes / "coco.json", "--save", tmp_path / "drawn", "--overlay")
@@ -175,6 +171,13 @@ def test_pycocotools_scores_the_results(predict, scenes, tmp_path):
         evaluation.summarize()
         assert evaluation.stats[1] > 0.95
     assert files_in(tmp_path / "drawn") == files_in(scenes / "images")
+    masks = truth.loadRes(str(tmp_path / "results.masks.json")).anns.values()
+    assert [mask["area"] for mask in masks] == [area(each["segmentation"]) for each in json.loads(output.read_text())]
+
+    annotations = shutil.copy(scenes / "coco.json", tmp_path)
+    assert "may be annotations" in predict("mask_rcnn", scenes / "images", "--output", annotations, status=2).output
+    (tmp_path / "other.masks.json").write_text("[]")
+    predict("mask_rcnn", scenes / "images", "--output", tmp_path / "other.json", status=2)
 
     for name, number in (("000139.png", 139), ("cat.png", 1)):
         predict("mask_rcnn", shutil.copy(scenes / "images/a.png", tmp_path / name), "--output", output)

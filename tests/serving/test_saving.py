@@ -1,0 +1,162 @@
+"""`predict --save` replaces only its own files, and stops when the disk is full."""
+
+import json
+import os
+import pickle
+import resource
+import shutil
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from swin_deploy.serving import ownership
+from swin_deploy.serving.cluster import Worker, _parse_reply
+from swin_deploy.serving.job import Job
+from swin_deploy.support.textfiles import DiskFullError
+from tests.processes import python
+from tests.serving.test_predict import interrupt_after, press_control_c
+
+
+@pytest.fixture(autouse=True)
+def images(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("in/more").mkdir(parents=True)
+    Path("out").mkdir()
+    for name, file in zip(("a", "b", "more/c", "\xe9"), sorted(photos.rglob("*.png")), strict=False):
+        shutil.copy(file, f"in/{name}.png")
+
+
+@pytest.fixture
+def save(cli, trained_bundles):
+    def run(*arguments, bundle="upernet", images="in", folder="out", status=0):
+        return cli("predict", trained_bundles(bundle).path, images, "--save", folder, *arguments, status=status)
+
+    return run
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+@contextmanager
+def files_of_at_most(size):
+    """A write past this size fails as on a full disk. Python ignores the signal that comes with that."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize(
+    ("bundle", "name"),
+    [("upernet", "b.png"), ("upernet", "b.overlay.png"), ("dpt", "b.tif"), ("dpt", "B.TIF"), ("dpt", "e\u0301.tif")],
+)
+def test_a_users_file_is_replaced_only_on_request(bundle, name, save):
+    Path("out", name).write_text("mine")
+    assert name in save("--overlay", bundle=bundle, status=2).stderr
+    assert (os.listdir("out"), Path("out", name).read_text()) == ([name], "mine")
+    save("--overlay", "--overwrite", bundle=bundle)
+    save("--overlay", bundle=bundle)
+
+
+def test_a_link_is_replaced_and_never_written_through(save):
+    Path("truth.png").write_text("mine")
+    Path("out/a.png").symlink_to("../truth.png")
+    Path("out/b.png").symlink_to("../absent.png")
+    assert "and 1 more" in save(status=2).stderr
+    save("--overwrite")
+    assert (Path("truth.png").read_text(), Path("absent.png").exists()) == ("mine", False)
+    assert Image.open("out/a.png").mode == "P"
+
+
+def test_an_input_is_spared_even_on_request_and_even_if_it_is_a_result(save):
+    save()
+    before = contents("out")
+    assert "overwrite the input" in save("--overwrite", images="out/a.png", status=2).stderr
+    assert contents("out") == before
+
+
+def test_results_are_replaced_wherever_their_folder_goes_until_they_are_edited(save):
+    save()
+    shutil.copytree("out", "copy", copy_function=shutil.copyfile)
+    Path("out/more").rename("moved")
+    save(bundle="matting", folder="copy")
+    save(bundle="matting", images="in/more", folder="moved")
+    assert Image.open("moved/c.png").mode == "L"
+    assert len(os.listdir(f"moved/{ownership.RECORD}")) == 1
+    shutil.copy("copy/a.png", "copy/b.png")
+    assert "b.png" in save(folder="copy", status=2).stderr
+
+
+def test_a_file_that_appears_during_the_run_is_kept(save, monkeypatch):
+    interrupt_after(0, monkeypatch, lambda: Path("out/b.png").write_text("mine"))
+    rows = json.loads(save("--json", "--threads", 1, status=2).stdout)
+    assert (["error" in row for row in rows], Path("out/b.png").read_text()) == ([False, True, False, False], "mine")
+    assert list(rows[0]) == ["image", "shares", "saved", "outputs"]
+
+
+@pytest.mark.parametrize("moment", ["touch", "replace", "unlink"])
+def test_a_kill_at_any_step_leaves_only_files_that_may_be_replaced(moment, save):
+    save()
+    code = f"""
+import os, pathlib
+from swin_deploy.serving.ownership import write_own
+step = pathlib.Path.{moment}
+def step_and_die(path, *arguments, **options):
+    step(path, *arguments, **options)
+    os._exit(9)
+def write(file):
+    file.write(b"new")
+    pathlib.Path.{moment} = step_and_die
+write_own(pathlib.Path("out/a.png"), write, overwrite=False)
+"""
+    python(code, status=9)
+    save(bundle="matting")
+    assert [name for name in os.listdir("out") if name[0] == "."] == [ownership.RECORD]
+
+
+def test_a_resumed_run_trusts_only_the_files_that_it_wrote(save, monkeypatch):
+    arguments = ("--output", "rows.jsonl", "--threads", 1)
+    for name in "defghijk":
+        shutil.copy("in/a.png", f"in/{name}.png")
+    interrupt_after(8, monkeypatch, press_control_c)
+    save(*arguments, status=130)
+    save(bundle="matting", images="in/a.png")
+    assert "7 of 12 images are done" in save(*arguments).stderr
+    assert Image.open("out/a.png").mode == "P"
+
+
+def test_a_full_disk_stops_the_run_and_it_resumes(save):
+    Image.open("in/b.png").resize((300, 200)).save("in/c.png")
+    arguments = ("--threads", 1, "--output", "rows.jsonl")
+    save(bundle="dpt", folder="whole")
+    with files_of_at_most(Path("whole/c.tif").stat().st_size - 1):
+        assert "The disk is full" in save(*arguments, bundle="dpt", status=2).stderr
+    assert not Path("rows.jsonl").exists()
+    assert "c.tif" not in os.listdir("out")
+    assert all(path.read_bytes() == Path("whole", path.name).read_bytes() for path in Path("out").glob("*.tif"))
+    save(*arguments, bundle="dpt")
+    assert sorted(contents("out").values()) == sorted(contents("whole").values())
+
+
+def test_an_array_that_loses_only_its_last_byte_is_noticed():
+    with files_of_at_most(128 + 5000 - 1), pytest.raises(DiskFullError):
+        ownership.write_own(Path("out/a.npy"), lambda file: np.save(file, np.zeros(5000, np.uint8)), overwrite=False)
+    assert os.listdir("out") == []
+
+
+def test_a_full_disk_on_a_ray_worker_stops_the_run(trained_bundles, monkeypatch):
+    ray = pytest.importorskip("ray")
+    job = Job(trained_bundles("dpt"), save=Path("out"))
+    files = {path.name: path.read_bytes() for path in job.bundle.path.iterdir()}
+    monkeypatch.setattr(ray, "get", lambda reference: (job, files))
+    worker = Worker(pickle.dumps(None))
+    with files_of_at_most(100):
+        reply = worker.reply(json.dumps([["a", "in/a.png", "out/a"]]))
+    with pytest.raises(DiskFullError, match="On a Ray worker"):
+        _parse_reply(reply)
