@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-import unicodedata
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +17,7 @@ import numpy as np
 
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.serving.inputs import Item
+from swin_deploy.support.names import Names
 from swin_deploy.support.textfiles import read_text
 from swin_deploy.values.options import Batch
 from swin_deploy.values.signature import Signature
@@ -75,13 +75,12 @@ class Given:
         if not self.digests:
             return items
         found = list(items)
-        loose = defaultdict(list)
-        for name in self.digests:
-            loose[_loosely(name)].append(name)
+        entries = Names(((name, name) for name in self.digests), _with_slashes)
+        # For each entry, the files that it could mean, and how far each is from being named by it in full.
         claims: dict[str, dict[str, tuple[bool, bool]]] = defaultdict(dict)
         for item in found:
             for spelling, is_part in _spellings(item):
-                if names := [spelling] if spelling in self.digests else loose.get(_loosely(spelling)):
+                if names := entries.find(spelling):
                     if names[1:]:
                         raise InputError(f"{self.path} names {item.name} in {len(names)} spellings. Keep one entry.")
                     claims[names[0]][os.path.abspath(item.path)] = (is_part, names[0] != spelling)
@@ -118,9 +117,9 @@ def _spellings(item: Item) -> Iterator[tuple[str, bool]]:
         yield os.path.join(*parts[-length:]), length < least
 
 
-def _loosely(name: str) -> str:
-    """The same for both forms of an accent, and for Windows' separators."""
-    return os.path.normpath(unicodedata.normalize("NFC", name).replace("\\", "/"))
+def _with_slashes(name: str) -> str:
+    """For a path that was written on Windows."""
+    return os.path.normpath(name.replace("\\", "/"))
 
 
 def _entries(path: Path) -> list[_Entry]:

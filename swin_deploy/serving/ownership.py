@@ -11,7 +11,6 @@ import functools
 import hashlib
 import io
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -20,6 +19,7 @@ from typing import IO
 
 from swin_deploy.errors import InputError
 from swin_deploy.serving.inputs import row_name
+from swin_deploy.support.names import composed
 from swin_deploy.support.replacing import inherit_access
 from swin_deploy.support.textfiles import replaced
 
@@ -35,7 +35,7 @@ class _CheckedFile(io.BufferedWriter):
 
 def folded(name: str) -> str:
     """The name as a file system sees it that tells neither case nor the forms of an accent apart."""
-    return unicodedata.normalize("NFC", name).casefold()
+    return composed(name).casefold()
 
 
 def fingerprint(path: Path, name: str | None = None) -> str | None:
