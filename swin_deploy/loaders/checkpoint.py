@@ -79,6 +79,7 @@ def checkpoint_model(
         calibration_subject=subject_of(checkpoint, signature),
         mismatch_advice=partial(_mismatch_advice, checkpoint),
         transform=checkpoint.transform,
+        processor=checkpoint.processor,
         notes=tuple(notes),
     )
 

@@ -6,6 +6,10 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
 
 from swin_deploy.bundle.manifest import Source
 from swin_deploy.bundle.provenance import find_again, portable_name, remember_source
@@ -24,7 +28,7 @@ from swin_deploy.model.model import Model, Reference, result_names
 from swin_deploy.model.placeholders import placeholders
 from swin_deploy.parts.kinds.block import Block
 from swin_deploy.sources.functions import names_function
-from swin_deploy.sources.modules import load_module, weight_hashes, with_examples
+from swin_deploy.sources.modules import load_module, starts_with_a_volume, weight_hashes, with_examples
 from swin_deploy.static.size_range import stepped
 from swin_deploy.support.progress import log, step
 from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable, first_difference
@@ -49,6 +53,9 @@ from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import SizeRange, size_text
 from swin_deploy.values.spec import SPATIAL_TASKS, Arrays, Size
 from swin_deploy.values.whole_model import Whole
+
+_LAYERS_FOR_VOLUMES = (nn.Conv3d, nn.ConvTranspose3d, nn.MaxPool3d, nn.AvgPool3d, nn.InstanceNorm3d)
+_ONE_CANVAS = "Give one --size if your photographs have one shape; the detector would see any other at a wrong scale."
 
 
 @dataclass(frozen=True)
@@ -75,7 +82,11 @@ def load_whole_model(
         try:
             return _at_any_batch(loaded, options.model_copy(update={"size": loaded.sizes}), overrides, recipe)
         except InputError as error:
+            if loaded.preprocessing.round_down:
+                raise InputError(f"The range {loaded.sizes} failed: {error} {_ONE_CANVAS}") from error
             log.warning("That range failed, so the size is %s. The cause: %s", size_text(loaded.size), error)
+    if loaded.sizes and not options.size and loaded.preprocessing.round_down:
+        raise InputError(f"This backend, precision or lowering takes no range of sizes. {_ONE_CANVAS}")
     return _at_any_batch(loaded, options, overrides, recipe)
 
 
@@ -144,6 +155,7 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
 
     with step("Running it, to find the blocks that ours reproduce"):
         _footprint(loaded, images.bytes_of_one(signature.largest_size)).check(signature.batch.min)
+        _check_takes_pictures(forward, images)
         per_image = options.per_image_inputs
         if loaded.prompt and not options.example_inputs:
             per_image = tuple(loaded.examples)
@@ -176,6 +188,34 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
 
     loaded = _with_task(loaded, forward, found, options, overrides)
     return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
+
+
+def _check_takes_pictures(forward: ForwardPass, images: TrialImages) -> None:
+    """A layer for volumes also runs on a batch of pictures, which it takes for the channels of one volume."""
+
+    def check(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
+        if arguments and arguments[0].ndim == 4:
+            raise InputError(
+                f"This model takes videos or volumes, as it has a {type(layer).__name__}. "
+                "Give their size, as --size DEPTHxHEIGHTxWIDTH."
+            )
+
+    signature = forward.signature
+    if signature.takes_volumes:
+        return
+    pixel_values = images.batch(signature.smallest_size, range(signature.batch.min))
+    with forward.borrowed.lent() as module, torch.no_grad():
+        layers = [layer for layer in module.modules() if isinstance(layer, _LAYERS_FOR_VOLUMES)]
+        for layer in layers:
+            layer.register_forward_pre_hook(check)
+        try:
+            if layers:
+                forward.call(module, forward.inputs(pixel_values))
+        except InputError:
+            raise
+        except Exception:  # It may have checked the shape by itself. Any other cause is reported later.
+            if starts_with_a_volume(module):
+                check(layers[0], (pixel_values,))
 
 
 def _with_own_padding(loaded: LoadedModule, forward: ForwardPass, is_stated: bool) -> LoadedModule:
@@ -227,7 +267,7 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
             stated["task"] = manifest.task
         if not isinstance(place, (str, os.PathLike)) or names_function(place):
             del stated["weights"]
-        loaded = load_module(place, Overrides.take(stated), run_code=source is not None)
+        loaded = load_module(place, Overrides.take(stated), run_code=source is not None, exported=True)
         return loaded if manifest.source.sha256 in weight_hashes(loaded.module) else None
 
     loaded = replace(

@@ -19,6 +19,7 @@ from swin_deploy.tracing.trial_images import TrialImages
 from swin_deploy.values.decoding import Cover, Decoding, OutputScale, Role
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.loaded_module import LoadedModule
+from swin_deploy.values.measures import decibels
 from swin_deploy.values.signature import Signature
 from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array
@@ -30,6 +31,7 @@ _PROMPT_THRESHOLD = 0.25
 _MASK2FORMER_SIDE = 384
 # A map's two scales may differ by this factor, as each side is rounded at every stride.
 _MOST_STRETCH = 1.5
+_LEAST_TILED_PSNR = 40
 
 
 class Unfit(InputError):
@@ -60,12 +62,18 @@ def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, sca
         raise InputError("--output-scale is for a matte, a one-class mask, regions or a picture. Remove it.")
     if loaded.preprocessing.turn:
         raise Unfit("The processor turns some images, and no task turns its result back. Give --resize fit.")
+    if loaded.preprocessing.crops and loaded.task in ("matte", "regions") and not signature.sizes:
+        raise Unfit(
+            f"Images are cropped, and --task {loaded.task} cannot mark a pixel as unseen. Give --resize squash."
+        )
 
     step = _tile_step(found.parts.values(), signature, 2 if loaded.task == "image" else 4)
     if loaded.preprocessing.keeps_every_pixel and not signature.takes_volumes:
         divisor = loaded.preprocessing.size_divisor or step
         loaded = replace(loaded, preprocessing=replace(loaded.preprocessing, size_divisor=divisor))
         step = max(step, divisor)
+    if loaded.minds_tiles and not signature.sizes:
+        _check_seams(loaded, forward, step)
     return replace(loaded, decoding=replace(decoding, tile_step=step, reduce_labels=loaded.reduce_labels))
 
 
@@ -197,8 +205,8 @@ def _checked_cover(loaded: LoadedModule, forward: ForwardPass, name: str) -> Cov
         )
     if cover and max(cover.origin) > 0 and loaded.task in ("matte", "regions"):
         raise Unfit(
-            f"The model's {name} lacks a border of {cover.border} pixels, and --task {loaded.task} has no value for a "
-            "pixel with no result. Pad the input by that much in your module."
+            f"The model's {name} lacks a border of {cover.border} pixels, and --task {loaded.task} cannot mark a "
+            "pixel as unseen. Pad the input by that much in your module."
         )
     return cover
 
@@ -233,6 +241,22 @@ def _has_a_scale(loaded: LoadedModule, trial: Trial) -> bool:
         planes = as_planes(trial.outputs[loaded.decoding.outputs["map"]])
         return len(planes) == 1 and planes.dtype.kind == "f"
     return loaded.task in ("matte", "image")
+
+
+def _check_seams(loaded: LoadedModule, forward: ForwardPass, step: int) -> None:
+    """Compare a tile, but for an eighth of it at the cuts, with the same part of a larger picture."""
+    signature = forward.signature
+    rows, columns = signature.size
+    larger = (rows + math.ceil(rows / 2 / step) * step, columns + math.ceil(columns / 2 / step) * step)
+    picture = TrialImages(loaded.channels, loaded.preprocessing).batch(larger, range(signature.batch.min))
+    tile, whole = (forward.run(x)["output"].clamp(0, 1) for x in (picture[..., :rows, :columns], picture))
+    kept = (..., slice(tile.shape[2] * 7 // 8), slice(tile.shape[3] * 7 // 8))
+    psnr = decibels(1, float((tile[kept] - whole[kept]).square().mean()))
+    if psnr < _LEAST_TILED_PSNR:
+        raise InputError(
+            f"This network looks far across a picture, so tiles of {size_text(signature.size)} are only {psnr:.0f} dB "
+            "from its result for the whole. Give a larger --size, or a range that holds your pictures."
+        )
 
 
 def _tile_step(parts: Iterable[Part], signature: Signature, fewest_steps: int) -> int:

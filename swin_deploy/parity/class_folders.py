@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+
+from swin_deploy.support.names import CLASS_RULES, Names
 
 
 def classes_of(images: Sequence[Path], root: Path, classes: int, labels: Sequence[str]) -> tuple[list[int] | None, str]:
@@ -51,32 +51,26 @@ def _named(labels: Sequence[str]) -> bool:
 
 
 def _by_label(names: list[str], labels: Sequence[str]) -> bool:
-    known = _known(labels)
-    return all(_plain(name) in known for name in names)
+    return len(_known(names, labels)) == len(names)
 
 
-def _known(labels: Sequence[str]) -> dict[str, int]:
-    return _unique([label.partition(",")[0] for label in labels]) | _unique(labels)
+def _known(names: list[str], labels: Sequence[str]) -> dict[str, int]:
+    """The class of each name that is one label, or else the part of one label before its first comma."""
+    whole = Names(((label, index) for index, label in enumerate(labels)), *CLASS_RULES)
+    first = Names(((label.partition(",")[0], index) for index, label in enumerate(labels)), *CLASS_RULES)
+    found = {name: whole.find(name) or first.find(name) for name in names}
+    return {name: indices[0] for name, indices in found.items() if len(indices) == 1}
 
 
 def _table(names: list[str], classes: int, labels: Sequence[str]) -> tuple[dict[str, int] | None, str]:
-    known = _known(labels)
-    if _by_label(names, labels):
-        return {name: known[_plain(name)] for name in names}, "labels"
+    known = _known(names, labels)
+    if len(known) == len(names):
+        return known, "labels"
     if all(name.isdecimal() and int(name) < classes for name in names):
         return {name: int(name) for name in names}, "class indices"
     if all(re.fullmatch(r"n\d{8}", name) for name in names):
         if len(names) == classes:
             return {name: index for index, name in enumerate(names)}, "synsets in sorted order"
         return None, f"synset folders give a class only if all {classes} are present, and there are {len(names)}"
-    odd = next((name for name in names if _plain(name) not in known), names[0])
+    odd = next((name for name in names if name not in known), names[0])
     return None, f"the folder {odd!r} is not one label, and the folders are not all class indices below {classes}"
-
-
-def _unique(labels: Sequence[str]) -> dict[str, int]:
-    counts = Counter(map(_plain, labels))
-    return {_plain(label): index for index, label in enumerate(labels) if counts[_plain(label)] == 1}
-
-
-def _plain(name: str) -> str:
-    return unicodedata.normalize("NFC", name).replace("_", " ").strip().casefold()

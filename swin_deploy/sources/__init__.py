@@ -22,6 +22,7 @@ from swin_deploy.sources.live import module_hints
 from swin_deploy.sources.microsoft_config import config_hints, yaml_hints
 from swin_deploy.sources.origins import Origin, open_source
 from swin_deploy.sources.preprocessing import overridden
+from swin_deploy.sources.processors import check_reproduced
 from swin_deploy.sources.timm_config import training_hints
 from swin_deploy.values.checkpoint import Checkpoint, Native
 from swin_deploy.values.guesses import Guess
@@ -79,20 +80,19 @@ def load_source(
         revision=origin.revision,
         base=origin.base,
         transform=origin.transform,
+        processor=hints.processor,
         head_problem=problem,
         doubt=found.head_problem if found.head_key else None,
     )
 
 
 def _approximate_resize(spec: Spec, hints: Hints, overrides: Overrides, ranged: bool) -> list[Guess]:
-    """If our resize cannot reproduce the image processor's, report that as a guess, or refuse a classifier."""
+    """A backbone's images are fitted to one size, as a whole model's are, if its processor keeps their shapes."""
+    is_fitted = hints.exact_in_range and not spec.classes and not ranged
+    if not is_fitted:
+        check_reproduced(hints, overrides, ranged)
     if not hints.inexact or overrides.resize or (ranged and hints.exact_in_range):
         return []
-    if spec.classes and not ranged:
-        raise InputError(
-            f"The image processor {hints.inexact}, which swin-deploy cannot reproduce. "
-            "Choose the nearest resize with --resize, or export a --size range."
-        )
     remedy = "--shortest-edge, --longest-edge" if ranged else "--resize"
     return [Guess(f"our resize stands in for the processor, which {hints.inexact} ({remedy})", "pixels")]
 

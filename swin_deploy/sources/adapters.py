@@ -59,6 +59,12 @@ def merged_tensors(base: Tensors, adapter: Tensors, settings: dict[str, Any]) ->
 
 
 def _merge(peft: Any, base: Tensors, adapter: Tensors, settings: dict[str, Any]) -> tuple[Tensors, bool]:
+    if str(settings.get("init_lora_weights")).startswith("pissa_niter"):
+        raise InputError(
+            f"The adapter began with {settings['init_lora_weights']}, which changed its base model by a random method "
+            "that cannot be repeated. Save the trained model after merge_and_unload(), or save the adapter with "
+            "path_initial_model_for_weight_conversion."
+        )
     config = _config(peft, settings)
     # Matches the part of a name that marks one of the adapter's own tensors, such as ".lora_".
     marker = re.compile(r"\." + re.escape(peft.mapping.PEFT_TYPE_TO_PREFIX_MAPPING[config.peft_type]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from swin_deploy.values.loaded_module import Processor
 from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Activation, Pooling, Preprocessing, Size, Task
 
@@ -20,7 +21,8 @@ class Hints:
     - `usual_scale` says that attention is known to have the default scale.
     - `pixels` holds single fields of the preprocessing, for a source that does not state all of it.
     - `inexact` describes a step of the source's image processor that ours cannot reproduce. `exact_in_range` says that
-      a bundle with a range of sizes can.
+      a bundle with a range of sizes can. `recolours` describes a step that no choice of resize can stand in for.
+    - `processor` is transformers' own object, for the gate to compare with.
     - `sizes` is the range that a whole model's processor needs, and `reduce_labels` is as in `Decoding`.
     - `only_geometry` says that the mean and the std in `preprocessing` are not known.
     - `guesses` lists what had to be guessed in reading the source.
@@ -47,6 +49,8 @@ class Hints:
     task: Task | None = None
     pixels: dict[str, Any] | None = None
     inexact: str | None = None
+    recolours: str | None = None
+    processor: Processor | None = None
     exact_in_range: bool | None = None
     sizes: SizeRange | None = None
     reduce_labels: bool | None = None
@@ -57,5 +61,7 @@ class Hints:
         """Combine two sets of hints. Where both state a setting, `other` wins."""
         stated = {field.name: getattr(other, field.name) for field in fields(other)}
         stated["guesses"] = (*(self.guesses or ()), *(other.guesses or ()))
-        kept = replace(self, pixels=None, inexact=None, only_geometry=None) if other.preprocessing else self
+        kept = self
+        if other.preprocessing:
+            kept = replace(self, pixels=None, inexact=None, recolours=None, processor=None, only_geometry=None)
         return replace(kept, **{name: value for name, value in stated.items() if value is not None})

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from swin_deploy.sources.hints import Hints
-from swin_deploy.sources.processors import processor_hints
 from swin_deploy.sources.settings import setting
 from swin_deploy.sources.timm_config import timm_hints
+from swin_deploy.sources.whole_processors import swin_processor_hints
 from swin_deploy.support.textfiles import read_text
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.spec import Activation, Size, Task
@@ -52,7 +52,7 @@ def folder_hints(folder: Path, layout: str) -> Hints:
 
 def folder_processor(folder: Path) -> Hints:
     """What the folder's image processor states, if it has one."""
-    return read_processor(folder, processor_hints) or Hints()
+    return read_processor(folder, swin_processor_hints) or Hints()
 
 
 def read_processor(folder: Path, parse: Callable[[dict[str, Any]], T]) -> T | None:

@@ -22,10 +22,11 @@ from swin_deploy.sources.hub import Repository
 from swin_deploy.sources.hub_configs import read_processor
 from swin_deploy.sources.labels import read_labels
 from swin_deploy.sources.preprocessing import PIXEL_SETTINGS, overridden
+from swin_deploy.sources.processors import check_reproduced
 from swin_deploy.sources.timm_config import timm_preprocessing
 from swin_deploy.sources.tokenizers import TOKENIZER_FILES, takes_prompt
 from swin_deploy.sources.upscalers import load_upscaler
-from swin_deploy.sources.whole_hints import configs_of, whole_hints
+from swin_deploy.sources.whole_hints import check_trimap, configs_of, whole_hints
 from swin_deploy.sources.whole_processors import hints_of, is_processor, open_processor
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import read_text
@@ -62,11 +63,12 @@ def load_module(
     ranged: bool = False,
     transform: object = None,
     volumes: bool = False,
+    exported: bool = False,
 ) -> LoadedModule:
     """Only with `run_code` may the source name a function. `ranged` says that the export is for a range of sizes.
 
     `transform` is one that the caller gave, which wins over one that their function returns. `volumes` says that
-    the export's size has three axes.
+    the export's size has three axes. `exported` says that a bundle already holds the model's preprocessing.
     """
     used = {*PIXEL_SETTINGS, "revision", "labels", "task"}
     if _is_upscalers_file(source, overrides):
@@ -86,6 +88,9 @@ def load_module(
         hints |= hints_of(transform)
     if volumes:
         hints = _for_volumes(hints, overrides, transform)
+    elif not exported and not transform:
+        check_trimap(module, overrides)
+        check_reproduced(hints, overrides, ranged)
     task = overrides.task or hints.task or "single-label"
     guesses = list(hints.guesses or ())
     merged = adapters.merged_module(module)
@@ -99,9 +104,6 @@ def load_module(
         task = "single-label"
     if not overrides.resize and not overrides.crop_fraction:
         guesses += _guesses_of_resize(hints, preprocessing, ranged)
-    processor = found.processor
-    if processor:
-        processor = replace(processor, preprocessing=overridden(processor.preprocessing, channels, Overrides(), []))
     return LoadedModule(
         name=found.name,
         kind=found.kind,
@@ -118,9 +120,10 @@ def load_module(
         transform=transform,
         sizes=None if overrides.resize or overrides.crop_fraction else hints.sizes,
         normalisation=normalisation,
-        processor=processor,
+        processor=found.processor,
         folder=found.folder,
         reduce_labels=bool(hints.reduce_labels),
+        minds_tiles=getattr(module, "minds_tiles", False),
     )
 
 
@@ -138,17 +141,14 @@ def _for_volumes(hints: Hints, overrides: Overrides, transform: object) -> Hints
         raise InputError(f"{flag(unused[0])} is for pictures, as a video or a volume is never resized. Remove it.")
     if transform is not None:
         raise InputError("A transform is for pictures, and this --size is that of a video or a volume. Remove it.")
-    guesses = tuple(hints.guesses or ())
-    if not (overrides.mean or overrides.std):
-        guesses += (Guess("the model takes floats as they are, and bytes from 0 to 1 (--mean, --std)", "pixels"),)
-    return replace(
-        hints, preprocessing=Preprocessing("reflect", mean=(0.0,), std=(1.0,), padding="black"), guesses=guesses
-    )
+    unchanged = Preprocessing("reflect", mean=(0.0,), std=(1.0,), padding="black")
+    return replace(hints, preprocessing=unchanged, only_geometry=True)
 
 
 def _stated_pixels(module: nn.Module, hints: Hints, task: Task) -> tuple[Preprocessing, Normalisation]:
     """A timm backbone states a classifier's crop, which would cut off part of a mask or a picture."""
-    config: Any = next(filter(None, (getattr(part, "pretrained_cfg", None) for part in module.modules())), {})
+    configs = (getattr(part, key, None) for part in module.modules() for key in ("pretrained_cfg", "default_cfg"))
+    config: Any = next(filter(None, configs), {})
     of_backbone = timm_preprocessing(dict(config))
     stated = hints.preprocessing or of_backbone or Preprocessing("squash", interpolation="bilinear")
     if task in SPATIAL_TASKS and not hints.preprocessing:

@@ -22,7 +22,7 @@ PIXEL_SETTINGS = {
     "longest_edge",
 }
 # A mean or standard deviation may be a little above 1. A larger one than this is on a scale of 0 to 255.
-_LARGEST_STATISTIC = 2
+LARGEST_STATISTIC = 2
 
 
 def overridden(stated: Preprocessing, channels: int, overrides: Overrides, guesses: list[str]) -> Preprocessing:
@@ -39,7 +39,7 @@ def overridden(stated: Preprocessing, channels: int, overrides: Overrides, guess
             raise InputError(f"Images cannot be normalised with the {name} {values}. Give another with --{name}.")
         if len(values) not in (1, channels) and name in given:
             raise InputError(f"--{name} has {len(values)} numbers for {channels} channels.")
-        if max(map(abs, values)) > _LARGEST_STATISTIC:
+        if max(map(abs, values)) > LARGEST_STATISTIC:
             raise InputError(
                 f"The {name} {', '.join(f'{value:g}' for value in values)} is not on a scale of 0 to 1. "
                 f"Give --{name} divided by 255, or by --full-scale for images with more than 8 bits."

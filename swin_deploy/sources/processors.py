@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, get_args
 
+from swin_deploy.errors import InputError
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.settings import setting
 from swin_deploy.values.guesses import Guess
-from swin_deploy.values.options import parse_size
+from swin_deploy.values.options import Overrides, parse_size
 from swin_deploy.values.spec import Interpolation, Preprocessing, ResizeMode, Size
 
 # A family is a processor's class name without "ImageProcessor". These families do only what their keys say.
@@ -19,6 +20,12 @@ _SHORT_SIDE = ("Bit", "CLIP", "ConvNext", "MobileNetV1", "MobileNetV2")
 # The `do_...` keys that we reproduce or that do not change the pixels, and other keys that do change them.
 _KNOWN_STEPS = ("resize", "center_crop", "rescale", "normalize", "convert_rgb", "reduce_labels", "convert_annotations")
 _OTHER_STEPS = ("size_divisor", "keep_aspect_ratio", "rescale_offset", "include_top")
+# Those of the other steps that only choose which pixels are seen.
+_GEOMETRY = re.compile(r"size_divisor|keep_aspect_ratio|do_\w*(pad|thumbnail|align|crop|resize)\w*")
+# The keys that a class of unknown code may have, besides steps.
+_PLAIN_KEYS = re.compile(
+    r"_.*|do_.*|.*_(type|class|version)|(crop_)?size|crop_pct|resample|rescale_factor|image_(mean|std)"
+)
 # From this size on, ConvNeXt's processor squashes and ignores its crop_pct.
 _CONVNEXT_SQUASHES = 384
 _OWN_SHAPE = "keeps each image's own shape"
@@ -54,6 +61,8 @@ def processor_hints(config: dict[str, Any]) -> Hints:
     resize = _resize(config, family)
     edges = _edges(config, family) if resize.mode == "fit" else {}
     unsupported = [key for key in _unsupported_steps(config) if key not in edges]
+    if family.endswith(("Detr", "Dino")) and "do_pad" in unsupported and not config.get("pad_size"):
+        unsupported.remove("do_pad")  # It pads a batch to its largest image, and so leaves one image as it is.
     inexact = f"sets {unsupported[0]}" if unsupported else resize.inexact
 
     guesses = []
@@ -76,9 +85,36 @@ def processor_hints(config: dict[str, Any]) -> Hints:
         size=resize.size,
         preprocessing=preprocessing,
         inexact=inexact,
+        recolours=next((f"sets {key}" for key in unsupported if not _GEOMETRY.fullmatch(key)), None),
         exact_in_range=bool(edges.get("shortest_edge")) and not unsupported,
         guesses=tuple(Guess(text, "pixels") for text in guesses),
     )
+
+
+def untested_hints(config: dict[str, Any]) -> Hints:
+    """For a processor that the gate cannot run. If its code is unknown too, every key must be a known one."""
+    hints = processor_hints(config)
+    if family_of(config) in (*_SQUARE, *_SHORT_SIDE, *_DEFAULT_STATISTICS):
+        unknown = [key for key in ("auto_map",) if config.get(key)]
+    else:
+        unknown = [key for key, value in config.items() if value and not _PLAIN_KEYS.fullmatch(key)]
+    return replace(hints, inexact=f"sets {unknown[0]}") if unknown and not hints.inexact else hints
+
+
+def check_reproduced(hints: Hints, overrides: Overrides, ranged: bool) -> None:
+    """Refuse a processor with a step that we cannot reproduce, unless the user has said what stands in for it."""
+    if hints.recolours and not (overrides.mean and overrides.std and "channel" not in hints.recolours):
+        raise InputError(
+            f"The image processor {hints.recolours}, which swin-deploy cannot reproduce. Do that step in a module of "
+            "your own, and name that with --model file.py:function."
+        )
+    chosen = overrides.shortest_edge or overrides.longest_edge if ranged else overrides.crop_fraction
+    if not hints.inexact or hints.recolours or overrides.resize or chosen or (ranged and hints.exact_in_range):
+        return
+    remedy = "Say how images are scaled with --shortest-edge" if ranged else "Choose the nearest resize with --resize"
+    if hints.exact_in_range:
+        remedy += ", or export a --size range"
+    raise InputError(f"The image processor {hints.inexact}, which swin-deploy cannot reproduce. {remedy}.")
 
 
 def family_of(config: dict[str, Any]) -> str:

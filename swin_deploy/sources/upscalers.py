@@ -24,6 +24,7 @@ class Upscaler(nn.Module):
     def __init__(self, descriptor: Any) -> None:
         super().__init__()
         self.model = descriptor.model
+        self.minds_tiles = descriptor.tiling.name != "SUPPORTED"
         self._call = descriptor._call_fn  # The public call runs in inference mode, which cannot be traced.
 
     def forward(self, image: Tensor) -> Tensor:

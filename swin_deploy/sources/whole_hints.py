@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from swin_deploy.errors import InputError
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.hub_configs import task_of
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.options import Overrides, parse_size, parse_size_or_volume
+from swin_deploy.values.sizes import SizeRange
 from swin_deploy.values.spec import Preprocessing, Task
 
 # The endings of transformers' class names.
@@ -24,6 +28,11 @@ _TASKS: dict[str, Task] = {
     "ForImageMatting": "matte",
     "ForImageSuperResolution": "image",
 }
+_NAMED_TASKS: dict[str, Task] = {"instance": "instances", "semantic": "segmentation", "panoptic": "segmentation"}
+# ADE20K, COCO's panoptic classes, Cityscapes and Mapillary each have one of these.
+_STUFF = re.compile(r"(sky|wall|road)(-.*)?$")
+_SHORTEST_SIDE = 32
+_MOST_ELONGATED = 3
 _TAKES_0_TO_1: dict[str, Any] = {"mean": (0.0,), "std": (1.0,)}
 
 
@@ -66,13 +75,41 @@ def _transformers_hints(module: Any, name: str, overrides: Overrides) -> Hints:
     if not ending:
         return hints
     task = _TASKS[ending]
-    hints |= Hints(task=task, labels=labels if task in ("segmentation", "detection") else None)
     if ending in ("ForUniversalSegmentation", "ForInstanceSegmentation") and not overrides.task:
-        # One class serves both tasks, and published names say which.
-        task, verb = ("instances", "has") if "instance" in name.lower() else ("segmentation", "lacks")
-        guess = Guess(f'the task is {task}, as the model\'s name {verb} "instance" (--task)', "display")
-        return hints | Hints(task=task, guesses=(guess,))
-    return hints
+        return hints | _mask_queries_hints(config, name, labels)
+    return hints | Hints(task=task, labels=labels if task in ("segmentation", "detection") else None)
+
+
+def _mask_queries_hints(config: Any, name: str, labels: tuple[str, ...] | None) -> Hints:
+    """One class is trained for classes, for instances or for both, so a task needs evidence.
+
+    A panoptic model gives every pixel a class too. OneFormer's task is one of its inputs.
+    """
+    names = f"{name} {Path(config.name_or_path).name}".lower()
+    words = [word for word in _NAMED_TASKS if word in names]
+    stuff = [label for label in labels or () if _STUFF.match(label.lower())]
+    if config.model_type != "oneformer" and len({_NAMED_TASKS[word] for word in words}) == 1:
+        task = _NAMED_TASKS[words[0]]
+        evidence = f'name has "{words[0]}"'
+    elif config.model_type != "oneformer" and stuff and not words:
+        task = "segmentation"
+        evidence = f'class "{stuff[0]}" has no instances'
+    else:
+        advice = "the bundle gives only tensors, as such a model may be trained for segmentation or for instances"
+        return Hints(guesses=(Guess(f"{advice} (--task)", "display"),))
+    guess = Guess(f"the task is {task}, as the model's {evidence} (--task)", "display")
+    return Hints(task=task, labels=labels, guesses=(guess,))
+
+
+def check_trimap(module: nn.Module, overrides: Overrides) -> None:
+    if (
+        any(getattr(config, "model_type", None) == "vitmatte" for config in configs_of(module))
+        and len(overrides.mean or ()) != 4
+    ):
+        raise InputError(
+            "ViTMatte needs a trimap as a fourth channel, and a photograph has none. For files with one as their "
+            "fourth band, give --mean 0.5,0.5,0.5,0 --std 0.5,0.5,0.5,1 --resize squash."
+        )
 
 
 def _is_detector(module: nn.Module) -> bool:
@@ -85,13 +122,19 @@ def _detector_hints(module: Any) -> Hints:
     short = int(transform.min_size[-1])
     heads = getattr(module, "roi_heads", None)
     settings = {"interpolation": "bilinear", "antialias": False, "fill": tuple(transform.image_mean), **_TAKES_0_TO_1}
-    preprocessing = Preprocessing("edges", shortest_edge=short, longest_edge=int(transform.max_size), **settings)
-    size = (short, max(min(int(transform.max_size), 2 * short), short))
-    if transform.fixed_size:
-        preprocessing = Preprocessing("squash", **settings)
-        size = transform.fixed_size[::-1]
     task: Task = "instances" if heads and heads.has_mask() else "detection"
-    return Hints(size=parse_size(size), preprocessing=preprocessing, task=task)
+    if transform.fixed_size:
+        size = parse_size(transform.fixed_size[::-1])
+        return Hints(size=size, preprocessing=Preprocessing("squash", **settings), task=task)
+    edges = Preprocessing(
+        "edges", shortest_edge=short, longest_edge=int(transform.max_size), round_down=True, **settings
+    )
+    long = min(int(transform.max_size), _MOST_ELONGATED * short)
+    short = min(short, long)
+    size = (short, min(long, 2 * short))
+    # No one canvas holds both an upright and a wide photograph, as the model would shrink a square one.
+    sizes = SizeRange((min(short, _SHORTEST_SIDE),) * 2, size, (long, long))
+    return Hints(size=size, sizes=sizes, preprocessing=edges, task=task)
 
 
 def _wrapped_detector_hints(detector: Any) -> Hints:
@@ -101,7 +144,7 @@ def _wrapped_detector_hints(detector: Any) -> Hints:
     usual = Preprocessing()
     fill = hints.preprocessing.fill if any(detector.transform.image_mean) else None
     preprocessing = replace(hints.preprocessing, mean=usual.mean, std=usual.std, fill=fill)
-    return Hints(size=hints.size, preprocessing=preprocessing, only_geometry=True)
+    return Hints(size=hints.size, sizes=hints.sizes, preprocessing=preprocessing, only_geometry=True)
 
 
 def _coco_labels(module: nn.Module, overrides: Overrides) -> Hints:

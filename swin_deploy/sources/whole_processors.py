@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from swin_deploy.errors import require
 from swin_deploy.sources.hints import Hints
-from swin_deploy.sources.processors import family_of, processor_hints
+from swin_deploy.sources.processors import family_of, processor_hints, untested_hints
 from swin_deploy.sources.settings import setting
 from swin_deploy.values.loaded_module import Processor
 from swin_deploy.values.sizes import SizeRange
@@ -20,17 +22,47 @@ _SHORTEST_SIDE = 32
 
 
 def open_processor(config: dict[str, Any]) -> tuple[Hints, Processor | None]:
-    """What a processor's config states, and the processor itself if transformers has its class."""
-    transformers = require("transformers", "Loading a whole model")
+    """What a whole model's processor states, and the processor itself if transformers has its class."""
+    require("transformers", "Loading a whole model")
+    processor = _built(config)
+    if not processor:
+        return _hints(config, untested_hints), None
+    hints = hints_of(processor)
+    if setting(config, "reduce_labels", bool):  # The older name, which the class no longer reads.
+        hints = replace(hints, reduce_labels=True)
+    return hints, _described(processor, hints)
+
+
+def swin_processor_hints(config: dict[str, Any]) -> Hints:
+    """For a bare Swin. Any class but ViT's, which is Swin's usual one, may do more than its config says."""
+    is_usual = family_of(config) == "ViT" or not importlib.util.find_spec("transformers")
+    processor = None if is_usual else _built(config)
+    if not processor:
+        return untested_hints(config)
+    hints = processor_hints(_without_nulls(json.loads(processor.to_json_string())))
+    return hints if hints.inexact else replace(hints, processor=_described(processor, hints))
+
+
+def _built(config: dict[str, Any]) -> Any:
+    import transformers
+
     family = family_of(config)
     names = (f"{family}ImageProcessorPil", f"{family}ImageProcessor")
     kind = next(filter(None, (getattr(transformers, name, None) for name in names)), None)
-    if not family or not kind or "class_info_file" in config:  # With that key, OneFormer's downloads a file.
-        return _hints(config), None
-    processor = kind.from_dict(dict(config))
-    hints = hints_of(processor)
+    # With class_info_file, OneFormer's downloads a file. auto_map names code of the checkpoint's own.
+    if not family or not hasattr(kind, "from_dict") or "class_info_file" in config or config.get("auto_map"):
+        return None
+    return kind.from_dict(dict(config))  # type: ignore[union-attr]
+
+
+def _described(processor: Any, hints: Hints) -> Processor:
     assert hints.preprocessing
-    return hints, Processor(f"{family}ImageProcessor", processor, hints.preprocessing, hints.inexact)
+    name = type(processor).__name__.removesuffix("Pil")
+    return Processor(name, processor, hints.preprocessing, hints.inexact, hints.size)
+
+
+def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
 def is_processor(transform: object) -> bool:
@@ -42,15 +74,15 @@ def hints_of(processor: Any) -> Hints:
     return replace(_hints(json.loads(processor.to_json_string())), guesses=())
 
 
-def _hints(config: dict[str, Any]) -> Hints:
-    config = {key: value for key, value in config.items() if value is not None}
-    reduce_labels = setting(config, "do_reduce_labels", bool, False)
+def _hints(config: dict[str, Any], read: Callable[[dict[str, Any]], Hints] = processor_hints) -> Hints:
+    config = _without_nulls(config)
+    reduce_labels = any(setting(config, key, bool) for key in ("do_reduce_labels", "reduce_labels"))
     if family_of(config) == "Swin2SR":
         hints = _mirrored(config)
     elif all(setting(config, f"do_{step}", bool) for step in ("resize", "thumbnail", "pad")):
         hints = _thumbnail(config)
     else:
-        hints = _resized(config)
+        hints = _resized(config, read)
     return replace(hints, reduce_labels=reduce_labels)
 
 
@@ -77,7 +109,7 @@ def _thumbnail(config: dict[str, Any]) -> Hints:
     return _with(hints, resize="thumbnail", turn=setting(config, "do_align_long_axis", bool, False))
 
 
-def _resized(config: dict[str, Any]) -> Hints:
+def _resized(config: dict[str, Any], read: Callable[[dict[str, Any]], Hints]) -> Hints:
     family = family_of(config)
     divisor = setting(config, "size_divisor", int)
     handled = []
@@ -86,16 +118,14 @@ def _resized(config: dict[str, Any]) -> Hints:
     stretches = family in ("MaskFormer", "Mask2Former")
     if stretches or (family == "DPT" and not setting(config, "do_pad", bool)):
         handled.append("size_divisor")
-    hints = processor_hints(_without(config, *handled))
+    hints = read(_without(config, *handled))
     settings = hints.preprocessing
     assert settings
     if hints.exact_in_range:
         settings = replace(settings, resize="edges", size_divisor=divisor if stretches else None)
         sizes = sizes_for(settings)
         return replace(hints, preprocessing=settings, inexact=None, size=sizes.opt, sizes=sizes)
-    if "pad_size" in config:
-        hints = replace(hints, inexact=hints.inexact or "sets pad_size")
-    if settings.resize != "squash" or not hints.size:
+    if settings.resize != "squash" or not hints.size or hints.inexact:
         return hints
     if stretches and divisor:
         return replace(hints, size=_rounded_up(hints.size, divisor))

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from swin_deploy.errors import InputError
+from swin_deploy.support.names import CLASS_RULES, Names, composed
 from swin_deploy.support.textfiles import read_text
 
 # The number of an image or a category. Some tools write it as text, and results must then do the same.
@@ -41,14 +42,15 @@ class Annotations:
         return numbers
 
     def _image_id(self, name: str) -> Any:
-        """That of the image whose `file_name` shares the longest ending with this path."""
+        """That of the image whose `file_name` shares the longest ending with this path, and exactly if one does."""
         parts = _parts(name)
         matches = defaultdict(set)
-        namesakes = self._images.get(parts[-1], [])
+        namesakes = self._images.get(composed(parts[-1]), [])
         for own_parts, number in namesakes:
             length = min(len(parts), len(own_parts))
-            if parts[-length:] == own_parts[-length:]:
-                matches[length].add(number)
+            ours, theirs = ("/".join(each[-length:]) for each in (parts, own_parts))
+            if composed(ours) == composed(theirs):
+                matches[length, ours == theirs].add(number)
         if namesakes and not matches:
             raise InputError(
                 f"{self.path} lists {'/'.join(namesakes[0][0])}, whose folders are not those of {name}. "
@@ -63,18 +65,37 @@ class Annotations:
 
     def categories_of(self, labels: Sequence[str]) -> tuple[dict[int, Id], str]:
         """Each class's category, and a sentence that says how they were paired."""
-        by_name = {_plain(name): number for number, name in self._categories.items()}
-        found = {index: by_name.get(_plain(label), _NO_CATEGORY) for index, label in enumerate(labels)}
-        missing = [name for number, name in self._categories.items() if number not in found.values()]
+        named = self._by_name(labels)
+        in_order = dict(enumerate(sorted(self._categories, key=int)))
+        missing = [name for number, name in self._categories.items() if number not in named.values()]
         if not missing:
-            return found, "Classes were matched to categories by name."
-        if len(missing) < len(self._categories):
-            return found, f"Classes were matched to categories by name. No class is named {', '.join(missing[:5])}."
-        if len(labels) == len(self._categories):
-            in_order = dict(enumerate(sorted(self._categories, key=int)))
-            return in_order, "No class has a category's name, so they pair in order."
+            return named, "Classes were matched to categories by name."
+        if len(labels) == len(in_order) and named.items() <= in_order.items():
+            return in_order, f"No class is named {', '.join(missing[:5])}, so classes and categories pair in order."
         by_number = {int(number): number for number in self._categories}
-        return by_number, "No class has a category's name, so a class's index was taken for its category."
+        if not named:
+            return by_number, "No class has a category's name, so a class's index was taken for its category."
+        # Several names that agree with the numbers are no accident, as with torchvision's 91 classes.
+        if len(named) > 1 and named.items() <= by_number.items() and max(by_number) < len(labels):
+            return by_number, f"No class is named {', '.join(missing[:5])}, so a class's index is its category."
+        return named, f"Classes were matched to categories by name. No class is named {', '.join(missing[:5])}."
+
+    def _by_name(self, labels: Sequence[str]) -> dict[int, Id]:
+        """A category that some class names exactly is not also given to one that names it loosely."""
+        taken = set(map(composed, labels))
+        pairs = [(name, number) for number, name in self._categories.items()]
+        exact = Names(pairs)
+        loose = Names((pair for pair in pairs if composed(pair[0]) not in taken), *CLASS_RULES, _bare)
+        named = {}
+        for index, label in enumerate(labels):
+            numbers = exact.find(label) or loose.find(label)
+            if len(numbers) > 1:
+                raise InputError(
+                    f"{self.path} has {len(numbers)} categories that could be {label!r}. Give each its own name there."
+                )
+            if numbers:
+                named[index] = numbers[0]
+        return named
 
     def _parse(self, text: str) -> dict[str, Any]:
         document = json.loads(text)
@@ -83,7 +104,7 @@ class Annotations:
         try:
             for image in document["images"]:
                 parts = _parts(image["file_name"])
-                self._images[parts[-1]].append((parts, image["id"]))
+                self._images[composed(parts[-1])].append((parts, image["id"]))
             for category in document["categories"]:
                 int(category["id"])  # Any other text is refused.
                 self._categories[category["id"]] = str(category["name"])
@@ -111,7 +132,7 @@ def _parts(path: str) -> tuple[str, ...]:
     return tuple(part for part in PurePosixPath(path.replace("\\", "/")).parts if part != "..")
 
 
-def _plain(name: str) -> str:
-    """A name without case, underscores or the article that a prompt puts before it."""
-    words = name.casefold().replace("_", " ").split()
-    return " ".join(words[1:] if words[1:] and words[0] in ("a", "an", "the") else words)
+def _bare(name: str) -> str:
+    """A name without its spaces and hyphens, or the article that a prompt puts before it."""
+    words = name.replace("-", " ").split()
+    return "".join(words[1:] if words[1:] and words[0] in ("a", "an", "the") else words)

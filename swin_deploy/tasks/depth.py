@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any, ClassVar
 
@@ -11,15 +12,18 @@ from PIL import Image
 from swin_deploy.images.encode import write_tiff
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler
+from swin_deploy.images.tiles import Tile
 from swin_deploy.tasks.base import Limit, Task
 from swin_deploy.tasks.drawing import in_false_colour
 from swin_deploy.tasks.stitching import PlaneStitcher
 from swin_deploy.values.options import Limits
 from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.values.spec import Array, Arrays, Size
 
 # The relative error that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 0.1
+# A tile has a scale of its own if changing that leaves under this share of its difference from its neighbours.
+_LEFT_BY_ALIGNING = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +41,8 @@ class Depth(Task[DepthMap]):
     def decode(self, outputs: Arrays, placement: Placement) -> DepthMap:
         return DepthMap(self._depth(outputs, placement))
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> PlaneStitcher[DepthMap]:
-        return PlaneStitcher(size_of(image), self._depth, DepthMap)
+    def stitcher(self, image: Image.Image | Array, channels: int) -> _AligningStitcher:
+        return _AligningStitcher(size_of(image), self._depth)
 
     def row(self, result: DepthMap) -> dict[str, Any]:
         return {"depth": {"min": float(np.nanmin(result.depth)), "max": float(np.nanmax(result.depth))}}
@@ -77,6 +81,44 @@ class Depth(Task[DepthMap]):
     def _depth(self, outputs: Arrays, placement: Placement) -> Array:
         (plane,), placement = self.placed_map(outputs, placement)
         return Resampler(plane.shape, placement, "bicubic")(plane, unseen=np.nan)
+
+
+class _AligningStitcher:
+    """Many models give each input a scale and a zero of its own. Each tile gets those of the tiles before it."""
+
+    def __init__(self, size: Size, depth_of: Callable[[Arrays, Placement], Array]) -> None:
+        self._depth_of = depth_of
+        self._blending = PlaneStitcher(size, lambda aligned, _: aligned["depth"], DepthMap)
+        self._earlier: list[tuple[Tile, Array]] = []
+
+    def add(self, tile: Tile, outputs: Arrays) -> None:
+        depth = self._depth_of(outputs, tile.placement)
+        self._earlier = [each for each in self._earlier if each[0].rows.stop > tile.rows.start]
+        near = [each for each in self._earlier if abs(each[0].columns.start - tile.columns.start) < tile.columns.side]
+        if near:
+            own = np.concatenate([_shared(depth, tile, other) for other, _ in near])
+            theirs = np.concatenate([_shared(plane, other, tile) for other, plane in near])
+            depth = _aligned(depth, own, theirs)
+        self._earlier.append((tile, depth))
+        self._blending.add(tile, {"depth": depth})
+
+    def result(self) -> DepthMap:
+        return self._blending.result()
+
+
+def _shared(plane: Array, tile: Tile, other: Tile) -> Array:
+    """A tile's values at the pixels that another tile covers too."""
+    spans = zip(tile.spans, other.spans, strict=True)
+    return plane[*(slice(max(b.start - a.start, 0), b.stop - a.start) for a, b in spans)].ravel()
+
+
+def _aligned(depth: Array, own: Array, theirs: Array) -> Array:
+    """`depth`, scaled and shifted so that `own` has the mean and spread of `theirs`, if that explains their gap."""
+    factor = theirs.std() / own.std() if min(own.std(), theirs.std()) > 1e-4 * np.abs(theirs).mean() else 1
+    shift = theirs.mean() - factor * own.mean()
+    if np.abs(factor * own + shift - theirs).mean() < _LEFT_BY_ALIGNING * np.abs(own - theirs).mean():
+        return factor * depth + shift
+    return depth
 
 
 def depth_errors(wanted: Array, found: Array) -> Array:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch import nn
 from swin_deploy.eager.module import ForwardPass
 from swin_deploy.errors import InputError
 from swin_deploy.images.transforms import Transform, transformed
+from swin_deploy.sources.held_statistics import HeldStatistics, held_statistics
+from swin_deploy.tracing.behaviour import first_difference
 from swin_deploy.tracing.trial_images import TrialImages
 from swin_deploy.values.guesses import Guess
 from swin_deploy.values.loaded_module import LoadedModule
@@ -50,11 +54,27 @@ def with_normalisation(loaded: LoadedModule, forward: ForwardPass, overrides: Ov
 def _likeliest(loaded: LoadedModule, forward: ForwardPass) -> tuple[Statistics, str | None]:
     """The statistics, and why they are assumed. They are no guess if the user's transform or classifier states them."""
     channels = loaded.channels
+    usual: Statistics = {"mean": loaded.preprocessing.mean, "std": loaded.preprocessing.std}
     if loaded.transform and (found := _of_transform(loaded.transform, channels, forward)):
         return found, None
-    if white := _white_level_inside(forward):
+    inside = None if forward.signature.takes_volumes else _normalisation_inside(forward)
+    white = _white_level(*inside) if inside else None
+    held = held_statistics(loaded.original, channels)
+    if held and not white:
+        if not _is_read(held, forward):
+            held.check_order()
+            if forward.signature.takes_volumes and channels != 3 and held.white != 1:
+                raise InputError(
+                    f"The model holds {held} in a scan's own units, and does not apply it. Give --full-scale, and "
+                    "--mean and --std as shares of that; or --mean 0 --std 1 for scans that are normalised."
+                )
+            return {"mean": held.mean, "std": held.std}, f"as the model holds them in {held}, and does not apply them"
+        if not inside or not np.allclose(inside, (0, 1), atol=1e-3):  # Otherwise they are for something else.
+            white = held.white
+    if white:
         return _unnormalised(channels, white), f"as the model normalises pixels from 0 to {white} by itself"
-    usual: Statistics = {"mean": loaded.preprocessing.mean, "std": loaded.preprocessing.std}
+    if forward.signature.takes_volumes:
+        return usual, "so the model takes floats as they are, and bytes from 0 to 1"
     if loaded.normalisation == "backbone":
         return usual, "as the timm backbone's config says" if loaded.task in SPATIAL_TASKS else None
     if loaded.task == "image" or (loaded.task not in SPATIAL_TASKS and _gives_a_picture(forward, channels)):
@@ -98,12 +118,42 @@ def _of_transform(transform: Transform, channels: int, forward: ForwardPass) -> 
     return {"mean": tuple((mean.round(6) + 0).tolist()), "std": tuple(std.round(6).tolist())}
 
 
-def _white_level_inside(forward: ForwardPass) -> int | None:
-    """1 or 255, if the module centres or rescales pixels of that range before its first convolution."""
+def _is_read(held: HeldStatistics, forward: ForwardPass) -> bool:
+    """Whether the model's outputs change with the statistics that it holds."""
+    signature = forward.signature
+    images = TrialImages(signature.channels, Preprocessing(mean=(0.0,), std=(1.0,)))
+    pixel_values = images.batch(signature.smallest_size, range(signature.batch.min))
+    plain = forward.run(pixel_values)
+    with forward.observed(pixel_values) as module:
+        holder: Any = module
+        for step in filter(None, held.holder.split(".")):
+            holder = getattr(holder, step)
+        is_mapping = isinstance(holder, MutableMapping)
+        name = held.names[1]
+        own = holder[name] if is_mapping else getattr(holder, name)
+        write = holder.__setitem__ if is_mapping else partial(setattr, holder)
+        write(name, nn.Parameter(2 * own) if isinstance(own, nn.Parameter) else _doubled(own))
+        try:
+            return bool(first_difference(plain, forward.call(module, forward.inputs(pixel_values))))
+        finally:
+            write(name, own)
+
+
+def _doubled(numbers: Any) -> Any:
+    return [_doubled(each) for each in numbers] if isinstance(numbers, (list, tuple)) else 2 * numbers
+
+
+def _normalisation_inside(forward: ForwardPass) -> tuple[float, float] | None:
+    """The mean and the std, over all channels, that the module applies before its first convolution."""
     dark, light = (_at_first_convolution(forward, level) for level in (_DARK, _LIGHT))
     if dark is None or light is None:
         return None
-    mean, std = (float(values.mean()) for values in _line_through(dark, light))
+    mean, std = _line_through(dark, light)
+    return float(mean.mean()), float(std.mean())
+
+
+def _white_level(mean: float, std: float) -> int | None:
+    """1 or 255, if these centre or rescale pixels of that range."""
     if 0.2 < mean < 0.8 or 0 < std < 0.01:
         return 1
     return 255 if 50 < mean < 200 or 50 < std < 300 else None

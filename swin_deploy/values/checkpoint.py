@@ -17,11 +17,14 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from swin_deploy.values.spec import Arrays, Spec
+
+if TYPE_CHECKING:
+    from swin_deploy.values.loaded_module import Processor
 
 SourceKind = Literal["path", "hub", "live", "function"]
 
@@ -81,6 +84,7 @@ class Checkpoint:
     revision: str | None = None
     base: str | None = None
     transform: Callable[[Any], Any] | None = field(default=None, repr=False)
+    processor: Processor | None = None
     head_problem: HeadProblem | None = None
     doubt: HeadProblem | None = None
 

@@ -21,12 +21,14 @@ class Processor:
     """A folder's own image processor, and the settings with which we mean to reproduce it.
 
     inexact: what it does that those settings do not.
+    size: the one that it gives every image, if there is one.
     """
 
     name: str
     call: Callable[[Any], Any] = field(repr=False)
     preprocessing: Preprocessing
     inexact: str | None = None
+    size: Size | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class LoadedModule:
     left_out: the checkpoint's tensors that the module has no place for.
     examples: its inputs besides the image. `constants` are its arguments that are not tensors.
     sizes: the range that its processor's images need, if they keep their own shapes.
+    minds_tiles: its library says that tiles may give other results than a whole image.
     folder: the one that its files are in.
     tokenizer: the JSON of the one that reads its `prompt`. `needs_prompt` and `reduce_labels` are as in `Decoding`.
     """
@@ -65,4 +68,5 @@ class LoadedModule:
     prompt: str | None = None
     needs_prompt: bool = False
     reduce_labels: bool = False
+    minds_tiles: bool = False
     decoding: Decoding | None = None

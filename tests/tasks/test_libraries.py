@@ -141,7 +141,8 @@ def test_a_sound_mask_rcnn_passes_where_ties_tip(precision, trained_bundles):
 def test_a_torchvision_detector(trained_bundles):
     bundle = trained_bundles("mask_rcnn")
     assert (bundle.manifest.task, bundle.manifest.preprocessing.std) == ("instances", (1, 1, 1))
-    for image, least in ((scene(1, (64, 96)).image, 0.9999), (WIDE.image, 0.99)):
+    others = [(scene(1, size).image, 0.98) for size in ((96, 64), (120, 120), (190, 101))]
+    for image, least in ((scene(1, (64, 96)).image, 0.9999), (WIDE.image, 0.99), *others):
         with torch.no_grad():
             (theirs,) = models.trained("mask_rcnn")([to_tensor(image)])
         theirs = {key: value[theirs["scores"] >= 0.5] for key, value in theirs.items()}
