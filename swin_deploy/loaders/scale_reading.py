@@ -33,7 +33,7 @@ _NEAR_ZERO = 0.05
 # No scale but that of bytes is mostly beyond this.
 _LARGE = 16
 # A restored picture is within this mean error of the one that it came from, as a share of white.
-_NEAR_THE_INPUT = 0.08
+_NEAR_THE_INPUT = 0.03
 # An output that is this well correlated with the input is the same picture, on whatever scale.
 _SAME_PICTURE = 0.98
 

@@ -11,7 +11,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.loaders.cover_reading import cover_of
 from swin_deploy.loaders.scale_reading import scale_of
 from swin_deploy.parts.base import Part
-from swin_deploy.sources.whole_hints import configs_of, is_of_transformers
+from swin_deploy.sources.whole_hints import has_model_type, is_of_transformers
 from swin_deploy.tasks.base import as_planes
 from swin_deploy.tasks.prompts import TOKENS
 from swin_deploy.tracing.survey import Survey, Trial
@@ -118,12 +118,12 @@ def _mask_queries(loaded: LoadedModule, signature: Signature) -> Decoding | None
         return None
     classes = signature.outputs[outputs["logits"]][-1] - 1
     _check_labels(loaded, classes)
-    resizes = any(getattr(config, "model_type", None) == "mask2former" for config in configs_of(loaded.original))
+    resizes = has_model_type(loaded.original, "mask2former")
     return Decoding("mask-queries", outputs, classes, mask_side=_MASK2FORMER_SIDE if resizes else None)
 
 
 def _with_detections(loaded: LoadedModule, signature: Signature) -> LoadedModule:
-    if any(getattr(config, "model_type", None) == "oneformer" for config in configs_of(loaded.original)):
+    if has_model_type(loaded.original, "oneformer"):
         raise Unfit(
             f"--task {loaded.task} does not have OneFormer's own rule for instances. Export with --outputs model and "
             "no task, and give the outputs to its processor."

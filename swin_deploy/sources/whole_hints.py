@@ -40,6 +40,10 @@ def configs_of(module: nn.Module) -> Iterator[Any]:
     return (part.config for part in module.modules() if hasattr(getattr(part, "config", None), "to_dict"))
 
 
+def has_model_type(module: nn.Module, model_type: str) -> bool:
+    return any(getattr(config, "model_type", None) == model_type for config in configs_of(module))
+
+
 def is_of_transformers(module: nn.Module) -> bool:
     """Whether the forward pass is the library's own, and not that of a subclass."""
     return type(module).forward.__module__.startswith("transformers.")
@@ -102,10 +106,7 @@ def _mask_queries_hints(config: Any, name: str, labels: tuple[str, ...] | None) 
 
 
 def check_trimap(module: nn.Module, overrides: Overrides) -> None:
-    if (
-        any(getattr(config, "model_type", None) == "vitmatte" for config in configs_of(module))
-        and len(overrides.mean or ()) != 4
-    ):
+    if has_model_type(module, "vitmatte") and len(overrides.mean or ()) != 4:
         raise InputError(
             "ViTMatte needs a trimap as a fourth channel, and a photograph has none. For files with one as their "
             "fourth band, give --mean 0.5,0.5,0.5,0 --std 0.5,0.5,0.5,1 --resize squash."
