@@ -148,11 +148,14 @@ class Manifest:
     @property
     def format_version(self) -> int:
         """The oldest format whose readers understand this bundle."""
-        if self.whole and self.whole.made_up_inputs:  # An earlier `predict` would score images with them.
-            return 6
-        if self.samples_from_graph:
-            return 6
         settings = self.preprocessing
+        decoding = self.decoding
+        if self.samples_from_graph or (self.whole and self.whole.made_up_inputs):
+            return 6
+        if self.task == "regions" or settings.round_down or settings.masks_padding:
+            return 6
+        if decoding and (decoding.cover or decoding.scale in ("bytes", "signed")):
+            return 6
         new_resize = settings.resize in ("edges", "thumbnail", "mirror", "reflect")
         signature = self.signature
         has_step = signature.sizes and signature.sizes.rule

@@ -62,6 +62,7 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
 
     if junit:
         check_not_in_bundle(junit, "--junit", bundle)
+        _check_holds_markup(junit, "--junit")
     try:
         report = swin_deploy.verify(bundle, **options)
     except BaseException as error:
@@ -77,6 +78,15 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
     if options["layers"] or report.first_divergence or not _sqnr_too_low(report.failures[0]):
         raise ParityError(report, "Do not release it.")
     raise ParityError(report, "Add --layers to see where it starts.")
+
+
+def _check_holds_markup(path: Path, flag: str) -> None:
+    """Refuse to replace a file that is neither XML nor HTML, such as an image, a checkpoint or annotations."""
+    if path.is_file() and path.resolve().suffix.lower() not in (".xml", ".html", ".htm"):
+        with path.open("rb") as file:
+            start = file.read(1)
+        if start not in (b"", b"<") and not path.is_relative_to("/dev"):
+            raise InputError(f"{flag} {path} would overwrite a file of another kind. Choose another name.")
 
 
 def _sqnr_too_low(stage: StageResult) -> bool:
@@ -159,6 +169,7 @@ def report(
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} is not an HTML file. Give a name such as report.html.")
     check_not_in_bundle(output, "--output")
+    _check_holds_markup(output, "--output")
     thread_counts = [threads] if threads else []
     settings = Settings(batch, thread_counts, seconds=seconds, size=OneSize.take({"size": size}).size, model=model)
     page, passed = render_report([open_bundle(bundle) for bundle in bundles], data, model, settings)

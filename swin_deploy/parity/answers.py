@@ -134,7 +134,7 @@ def read_answers(
         raise InputError("--truth holds the right answers for some images. Give those with --data.")
     if manifest.decoding.needs_prompt:
         raise InputError("--truth scores the bundle's own prompt, and it has none. Export it with --prompt.")
-    if limits.min_accuracy is not None and manifest.task not in ("segmentation", "detection", "instances"):
+    if limits.min_accuracy is not None and manifest.task not in ("segmentation", "regions", "detection", "instances"):
         raise InputError(f"The task {manifest.task} has no mIoU or AP. Remove --min-accuracy.")
     if missing := [name for name in manifest.signature.inputs if name not in manifest.fixed_inputs]:
         raise InputError(

@@ -74,7 +74,11 @@ class TrueBoxes:
         truth = COCO()
         truth.dataset = {"info": {}} | self._annotations.document | {"annotations": copy.deepcopy(self._answers)}
         truth.createIndex()
-        evaluation = COCOeval(truth, truth.loadRes(copy.deepcopy(results)), kind)
+        results = copy.deepcopy(results)
+        if kind == "segm":  # With a box, pycocotools would take that for the mask's area.
+            for result in results:
+                del result["bbox"]
+        evaluation = COCOeval(truth, truth.loadRes(results), kind)
         evaluation.params.imgIds = self._numbers
         evaluation.evaluate()
         evaluation.accumulate()

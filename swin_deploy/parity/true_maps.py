@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tifffile
 from PIL import Image, ImageOps
 
 from swin_deploy.errors import InputError, first_line
@@ -15,10 +15,12 @@ from swin_deploy.images.decode import read_image, white_level
 from swin_deploy.images.files import list_images
 from swin_deploy.images.limits import open_with_pillow
 from swin_deploy.images.preprocess import size_of
+from swin_deploy.support.names import Names
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.depth import depth_errors
 from swin_deploy.tasks.matte import alpha_errors
 from swin_deploy.tasks.picture import squared_errors
+from swin_deploy.tasks.regions import region_measures, region_overlaps
 from swin_deploy.tasks.segmentation import overlap_measures, overlaps
 from swin_deploy.values.spec import Array, Size
 
@@ -45,6 +47,8 @@ class TrueMaps:
         file = self._files[position]
         if self._task.name == "segmentation":
             return self._compare_masks(file, result.classes)
+        if self._task.name == "regions":
+            return _compare_regions(file, result.planes)
         if self._task.name == "image":
             found = result.colours
             wanted = self._shares_of_white(file, found.shape[2])
@@ -61,6 +65,10 @@ class TrueMaps:
 
     def measures(self, compared: Sequence[Array]) -> dict[str, float]:
         counts = np.sum(compared, axis=0)
+        if self._task.name == "regions":
+            figures = region_measures(counts[:3], self._task.labels)
+            each = [figure for name, figure in figures.items() if name != "lowest_iou"]
+            return {"miou": float(np.mean(each)), **figures} if each else {}
         if self._task.name != "segmentation":
             return self._task.measures(counts)
         figures = overlap_measures(counts)
@@ -68,6 +76,9 @@ class TrueMaps:
 
     def chance(self, compared: Sequence[Array]) -> float:
         """That of the model's own classes in shuffled places, or of the commonest class everywhere if that is more."""
+        if self._task.name == "regions":  # The best is then to mark every pixel.
+            _, either, pixels, wanted = np.sum(compared, axis=0)
+            return float(100 * np.mean((wanted / pixels)[either > 0]))
         _, wanted, found = np.sum(compared, axis=0, dtype=np.float64)
         if np.count_nonzero(wanted) < 2:  # Then the right answer does not depend on the image either.
             return 0.0
@@ -120,15 +131,25 @@ class TrueMaps:
         return counts
 
 
+def _compare_regions(file: Path, found: Array) -> Array:
+    """As `region_overlaps`, and then the pixels of each true region."""
+    try:
+        wanted = np.load(file) if file.suffix.lower() == ".npy" else tifffile.imread(file)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read the regions {file} ({first_line(error)}). Save them as TIFF or .npy.") from error
+    if wanted.shape not in (found.shape, found.shape[1:] if len(found) == 1 else None):
+        raise InputError(f"{file} has the shape {wanted.shape}. Give one plane for each region, as {found.shape}.")
+    wanted = wanted.reshape(found.shape) > 0
+    return np.vstack([region_overlaps(wanted, found > 0), [np.count_nonzero(plane) for plane in wanted]])
+
+
 def _paired(images: Sequence[Path], root: Path, folder: Path) -> list[Path]:
-    by_name = defaultdict(list)
-    for file in list_images(folder).images:
-        by_name[file.relative_to(folder).with_suffix("")].append(file)
+    answers = Names((str(file.relative_to(folder).with_suffix("")), file) for file in list_images(folder).images)
     files = []
     for image in images:
         name = image.relative_to(root)
         # `predict --save` keeps the suffix in the name where two images would share it.
-        found = by_name.get(name) or by_name.get(name.with_suffix(""), [])
+        found = answers.find(str(name)) or answers.find(str(name.with_suffix("")))
         if len(found) != 1:
             raise InputError(
                 f"{folder} has {len(found) or 'no'} files named {name.with_suffix('')}, for the image {name}. "

@@ -269,8 +269,9 @@ class Overrides(Options):
     )
     task: Task | None = _option(
         "TASK",
-        "What the outputs mean: single-label, multi-label or regression for a classifier; segmentation, instances, "
-        "detection, depth, matte or image for a whole model. Default: what the model's config or class says.",
+        "What the outputs mean: single-label, multi-label or regression for a classifier; segmentation, regions, "
+        "instances, detection, depth, matte or image for a whole model. "
+        "Default: what the model's config or class says.",
     )
     window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = _option(
         "N[,N...]", "Side of the attention window: one number, or one for each stage."
@@ -348,8 +349,8 @@ class GraphOptions(Options):
     )
     output_scale: OutputScale | None = _option(
         None,
-        "The numbers of a matte, a one-class mask or a picture: from 0 to 1, logits, or normalised as the input is. "
-        "Default: export guesses, and lists its guess.",
+        "The numbers of a matte, a one-class mask, regions or a picture: from 0 to 1 (unit), logits, normalised as the "
+        "input is, from 0 to 255 (bytes) or from -1 to 1 (signed). Default: export tests the model to find out.",
     )
     prompt: str | None = _option("TEXT", "For a model that finds what a text names: the bundle's default prompt.")
     prompt_length: Annotated[int, Field(ge=4, le=4096)] | None = _option(

@@ -142,3 +142,26 @@ def test_a_wrong_trace_is_refused_although_only_synthetic_images_show_it(red_pho
 
     with pytest.raises(GateError):
         export(Tiny(differs_when_traced), tmp_path, check_data=red_photos, **PLAIN_PIXELS)
+
+
+def test_true_regions_are_scored_plane_by_plane(tmp_path):
+    model = Tiny(lambda self, image, scores: 40 * (image - 0.5) + 1e-3 * scores.mean())
+    bundle = export(model, tmp_path, task="regions", output_scale="logits", **PLAIN_PIXELS)
+    planes = np.random.RandomState(0).rand(3, 32, 32) > 0.5
+    for name in ("images", "right", "wrong"):
+        (tmp_path / name).mkdir()
+    Image.fromarray(np.uint8(255) * planes.transpose(1, 2, 0)).save(tmp_path / "images/caf\u00e9.png")
+    np.save(tmp_path / "right/cafe\u0301.npy", planes)
+    np.save(tmp_path / "wrong/caf\u00e9.npy", np.roll(planes, 1, axis=0))
+    right, wrong = (
+        swin_deploy.verify(bundle, tmp_path / "images", model=model, truth=tmp_path / name)
+        for name in ("right", "wrong")
+    )
+    assert next(stage.measures["miou"] for stage in right.stages if stage.check == "truth") == 100
+    assert "near chance" in wrong.verdict
+
+
+def test_junit_never_replaces_a_file_of_another_kind(bundles, cli, tmp_path):
+    (tmp_path / "coco.json").write_text("{}")
+    assert "another kind" in cli("verify", bundles().path, "--junit", tmp_path / "coco.json", status=2).stderr
+    assert (tmp_path / "coco.json").read_text() == "{}"

@@ -240,13 +240,15 @@ def test_options_that_do_not_fit_are_refused(options, message, tmp_path):
         export(seeded(Headed), tmp_path, **options)
 
 
-def test_every_image_gets_the_same_examples_and_every_output_has_its_place(photos, tmp_path, cli):
+def test_every_image_gets_its_own_inputs_and_every_output_has_its_place(photos, tmp_path, cli):
     class Prompted(Headed):
         def forward(self, x, prior):
             logits = super().forward(x) + prior
             return {"logits": logits, "best": logits.amax(-1)}
 
-    bundle = export(seeded(Prompted), tmp_path, batch="1:2:4", example_inputs={"prior": torch.tensor([[0.0], [10.0]])})
+    bundle = export(
+        seeded(Prompted), tmp_path, batch="1:2:4", example_inputs={"prior": torch.zeros(2, 1)}, fixed_inputs="prior"
+    )
     runner, files = swin_deploy.load(bundle.path), [photos / "0/0.png"] * 3
     best = runner.predict(files)["best"]
     np.testing.assert_allclose(runner.predict(files, prior=[[0.0], [1], [2]])["best"] - best[0], [0, 1, 2], atol=1e-5)
@@ -254,10 +256,10 @@ def test_every_image_gets_the_same_examples_and_every_output_has_its_place(photo
     np.testing.assert_allclose([best, [row["outputs"]["best"]["mean"] for row in rows]], best[0], atol=1e-5)
 
 
-def test_triton_is_offered_no_scalar(tmp_path, cli):
+def test_triton_passes_a_scalar_as_a_vector(tmp_path, cli):
     bundle = export(seeded(lambda: Finishing(lambda y: {"scores": y, "mean": y.mean()})), tmp_path)
-    assert "will not return mean" in cli("triton", bundle.path, "--output", tmp_path / "models").stderr
-    assert '"mean"' not in (tmp_path / "models/swin/config.pbtxt").read_text()
+    cli("triton", bundle.path, "--output", tmp_path / "models")
+    assert '"mean" data_type: TYPE_FP32 dims: [1] }' in (tmp_path / "models/swin/config.pbtxt").read_text()
 
 
 @pytest.mark.slow
