@@ -11,7 +11,16 @@ import torch
 import swin_deploy
 from swin_deploy.kernels import instruction_set
 from swin_deploy.values.measures import sqnr
-from tests.bundle.released.sources import EXPORTS, TENSORRT_INT8, WHOLE, whole
+from tests.bundle.released.sources import (
+    EXPORTS,
+    PICTURE,
+    SEGMENTATION,
+    TENSORRT_INT8,
+    WHOLE,
+    WITH_OUTPUTS,
+    segmenter,
+    whole,
+)
 from tests.graph_hash import graph_hash
 from tests.models import noise
 
@@ -78,3 +87,24 @@ def test_a_range_gives_the_bits_that_the_released_one_gives(tmp_path):
         ours, released = (swin_deploy.load(path, kernels=kernels) for path in (bundle, RELEASED / "int8-range"))
         for size in bundle.manifest.signature.trials:
             np.testing.assert_array_equal(ours.run(noise(size))["logits"], released.run(noise(size))["logits"])
+
+
+@pytest.mark.parametrize("name", WITH_OUTPUTS)
+def test_a_released_bundle_gives_the_outputs_that_it_gave(name):
+    stored = np.load(RELEASED / name / "outputs.npz")
+    runner = swin_deploy.load(RELEASED / name, provider="cpu", kernels=False)
+    # Another CPU may round an INT8 or FP16 value the other way.
+    assert sqnr(stored["output"], runner.predict(PICTURE)["output"]) >= (100 if "fp32" in name else 40)
+    if "classes" in stored:
+        assert (runner.results(PICTURE)[0].classes == stored["classes"]).mean() >= (1 if "fp32" in name else 0.99)
+
+
+def test_a_released_cache_with_scales_outside_the_swin_gives_the_released_graph(tmp_path):
+    cache = shutil.copy(RELEASED / "segmenter-calibration.json", tmp_path)
+    bundle = swin_deploy.export(
+        segmenter(), tmp_path / "bundle", calibration_cache=cache, **SEGMENTATION, **TENSORRT_INT8
+    )
+    released = swin_deploy.load(RELEASED / "tensorrt-int8-segmenter", provider="cpu")
+    assert bundle.manifest.calibration == released.manifest.calibration
+    found = swin_deploy.load(bundle, provider="cpu").predict(PICTURE)["output"]
+    assert sqnr(released.predict(PICTURE)["output"], found) >= 40
