@@ -10,23 +10,33 @@ from swin_deploy.values.spec import Array
 
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # The weights of red, green and blue in grey, as in Pillow's own conversion.
-_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+def with_plain_bands(image: Image.Image) -> Image.Image | Array:
+    """An image in one of the modes L, LA, RGB and RGBA or, if it has more than 8 bits, as an array."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        return np.asarray(image)[..., None]
+    is_grey = image.mode in ("1", "L", "LA", "La")
+    if image.mode in ("P", "PA"):
+        palette = np.reshape(image.getpalette() or (), (-1, 3))
+        used = palette[np.flatnonzero(image.histogram()[: len(palette)])]
+        is_grey = bool((used == used[:, :1]).all()) and not image.info.get("icc_profile")  # That would be for RGB.
+        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    mode = ("L" if is_grey else "RGB") + ("A" if image.has_transparency_data else "")
+    return image if image.mode == mode else image.convert(mode)
 
 
 def match_image(image: Image.Image, channels: int, name: object, keep_alpha: bool = False) -> Image.Image | Array:
-    """As `match_array`, for a Pillow image. An 8-bit grey, RGB or RGBA result stays a Pillow image."""
-    if image.mode == "F" or image.mode.startswith("I"):
-        return match_array(np.asarray(image)[..., None], channels, name)
-    if keep_alpha and channels in (1, 3) and image.has_transparency_data:
-        return image.convert("LA" if channels == 1 else "RGBA")
-    if image.mode in ("P", "PA"):
-        image = image.convert("RGBA" if image.has_transparency_data else "RGB")
-    if channels in (1, 3) or (image.mode, channels) == ("RGBA", 4):
-        mode = PILLOW_MODES[channels]
-        return image if image.mode == mode else image.convert(mode)
-    if image.mode not in ("L", "LA", "RGBA"):
-        image = image.convert("RGB")
-    return match_array(np.atleast_3d(np.asarray(image)), channels, name)
+    """As `match_array`, for a Pillow image with plain bands. A grey, RGB or RGBA result stays a Pillow image."""
+    has_alpha = image.mode.endswith("A")
+    if channels in (1, 3):
+        mode = PILLOW_MODES[channels] + ("A" if keep_alpha and has_alpha else "")
+    elif channels == 4 and has_alpha:
+        mode = "RGBA"
+    else:
+        return match_array(np.atleast_3d(np.asarray(image)), channels, name)
+    return image if image.mode == mode else image.convert(mode)
 
 
 def match_array(pixels: Array, channels: int, name: object, has_alpha: bool = False, keep_alpha: bool = False) -> Array:
@@ -44,7 +54,7 @@ def match_array(pixels: Array, channels: int, name: object, has_alpha: bool = Fa
     if (bands, channels) == (1, 3):
         return pixels.repeat(3, axis=2)
     if (bands, channels) == (3, 1):
-        grey = pixels @ _LUMA[:, None]
+        grey = pixels @ LUMA[:, None]
         # Floats are clipped, or rounding could push a white of 1.0 above 1.
         grey = grey.clip(pixels.min(), pixels.max()) if is_float else np.rint(grey)
         return grey.astype(pixels.dtype)

@@ -2,39 +2,83 @@
 
 from __future__ import annotations
 
-import io
-from pathlib import Path
-from typing import IO
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import Image
 
 from swin_deploy.errors import InputError, SwinDeployError, first_line
-from swin_deploy.images.channels import match_array, match_image
-from swin_deploy.images.limits import check_size, open_with_pillow
-from swin_deploy.images.tiff import read_tiff
+from swin_deploy.images.channels import match_array, match_image, with_plain_bands
+from swin_deploy.images.colour import deep_in_srgb, describes, in_srgb, profile_of
+from swin_deploy.images.depth import stretched
+from swin_deploy.images.header import Header
+from swin_deploy.images.hidden import cover_hidden, missing_pixels
+from swin_deploy.images.limits import check_size, lack_of_memory
+from swin_deploy.images.opening import Source as Source
+from swin_deploy.images.opening import open_image
+from swin_deploy.images.png import is_scaled
 from swin_deploy.values.spec import Array
 
-Source = Path | bytes | Image.Image | Array
+
+@dataclass(frozen=True, eq=False)
+class Decoded:
+    """An image as the model takes it, before any resizing.
+
+    image: a Pillow image if it is an ordinary one of 8 bits, and otherwise an array of [rows, columns, bands].
+    header: what is still true of it. The size is the upright one, and a profile that was applied is gone.
+    missing: [rows, columns] of bool, if some pixels have no data.
+    """
+
+    image: Image.Image | Array
+    header: Header
+    missing: Array | None = None
 
 
 def read_image(
     path: Source, channels: int, stretch: bool = True, name: object = None, keep_alpha: bool = False
 ) -> Image.Image | Array:
-    """Decode a file, a file's bytes, or pixels in memory. Messages call the image `name`.
+    """The values that a file, a file's bytes, or pixels in memory hold. Only CMYK goes through its colour profile.
 
-    An ordinary 8-bit image is returned as a Pillow image, and any other as an array of [rows, columns, bands].
-    `stretch` means that the user gave no --full-scale, so a PGM's own maximum value is scaled to 65535.
-    With `keep_alpha`, an image that has alpha has one band more than `channels`.
+    `stretch` means that the user gave no --full-scale, so a white level that the file states is scaled to 65535.
+    With `keep_alpha`, an image that has alpha has one band more than `channels`. Messages call the image `name`.
     """
     name = path if name is None else name
-    try:
-        return _read(path, channels, stretch, name, keep_alpha)
-    except SwinDeployError:
-        raise
-    except Exception as error:  # Each decoder raises errors of its own for a damaged file.
-        cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
-        raise InputError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from error
+    with _named_errors(name):
+        stored = _stored(path, channels, stretch, name)
+        return _matched(stored.image, stored.header, channels, name, keep_alpha)
+
+
+def read_for_model(
+    source: Source,
+    name: object,
+    channels: int,
+    full_scale: float | None,
+    picture_channels: int | None = None,
+    check: Callable[[Header], None] | None = None,
+) -> Decoded:
+    """An image in sRGB, which is what models are trained on. `check` may refuse it before it is decoded.
+
+    Give `picture_channels` if the model makes a picture. The image then keeps its alpha, and its own colour space if
+    the result can be in that too.
+    """
+    with _named_errors(name):
+        decoded = _stored(source, channels, not full_scale, name, check)
+        image = decoded.image
+        header = decoded.header
+        keeps_its_colours = channels == picture_channels and (channels != 1 or header.is_grey)
+        if channels in (1, 3) and not keeps_its_colours:
+            if profile := profile_of(header.chunks, header.profile, header.is_grey):
+                if isinstance(image, Image.Image):
+                    image = in_srgb(image, profile)
+                else:
+                    image = deep_in_srgb(image, white_level(image, full_scale, name), profile)
+            header = replace(header, profile=None, chunks={})
+        image = _matched(image, header, channels, name, keep_alpha=bool(picture_channels))
+        if picture_channels:
+            image = _with_hidden_covered(image, channels, decoded.missing)
+        return Decoded(image, header, decoded.missing)
 
 
 def white_level(pixels: Array, full_scale: float | None, name: object) -> float:
@@ -53,75 +97,91 @@ def white_level(pixels: Array, full_scale: float | None, name: object) -> float:
     return 1.0
 
 
-def _read(source: Source, channels: int, stretch: bool, name: object, keep_alpha: bool) -> Image.Image | Array:
-    if isinstance(source, Image.Image):
-        check_size(*source.size)
-        return match_image(ImageOps.exif_transpose(source) or source, channels, name, keep_alpha)
-    if isinstance(source, np.ndarray):
-        if stretch and source.dtype.kind == "i":  # np.array makes these from a list, whatever the image's bit depth.
-            raise ValueError(f"{source.dtype} does not say what is white; convert it to uint8 or uint16")
-        return _read_array(source, channels, name)
-    if isinstance(source, bytes):
-        if source.startswith(b"\x93NUMPY"):
-            return _read_array(np.load(io.BytesIO(source)), channels, name)
-        return _read_file(io.BytesIO(source), channels, stretch, name, keep_alpha)
-    if source.suffix.lower() == ".npy":
-        return _read_array(np.load(source, mmap_mode="r"), channels, name)
-    with source.open("rb") as file:
-        seekable: IO[bytes] = file if file.seekable() else io.BytesIO(file.read())  # It may be a pipe.
-        return _read_file(seekable, channels, stretch, name, keep_alpha)
+@contextmanager
+def _named_errors(name: object) -> Iterator[None]:
+    try:
+        yield
+    except SwinDeployError:
+        raise
+    except MemoryError as error:
+        raise lack_of_memory(name) from error
+    except Exception as error:  # Each decoder raises errors of its own for a damaged file.
+        cause = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
+        raise InputError(f"Cannot read the image {name} ({cause}). Replace or remove it.") from error
 
 
-def _read_file(file: IO[bytes], channels: int, stretch: bool, name: object, keep_alpha: bool) -> Image.Image | Array:
-    if file.read(4) in TiffImagePlugin.PREFIXES:
-        return read_tiff(file, channels, name, keep_alpha)
-    with open_with_pillow(file) as opened:
-        # The arguments of Pillow's decoder: a PNG's raw mode, or a tuple that ends in a PNM's maximum value.
-        decoder_arguments = opened.tile[0][3] if opened.tile else None
-        if opened.format == "PNG" and decoder_arguments in ("RGB;16B", "RGBA;16B", "LA;16B"):
-            pixels = _read_16_bit_png(file, decoder_arguments)
-            return match_array(pixels, channels, name, has_alpha="A" in decoder_arguments, keep_alpha=keep_alpha)
-        pnm_maximum = None
-        if opened.format == "PPM" and isinstance(decoder_arguments, tuple):
-            pnm_maximum = decoder_arguments[-1]
-        if pnm_maximum and opened.mode == "RGB" and pnm_maximum > 255:
-            raise ValueError("a colour PPM of more than 8 bits is not supported; save it as PNG or TIFF")
-        image = opened
-        image.load()
-        ImageOps.exif_transpose(image, in_place=True)  # A copy would double the memory that a large image needs.
-        if pnm_maximum and image.mode == "I" and not stretch:  # Undo Pillow's scaling to 65535.
-            image = Image.fromarray(np.rint(np.asarray(image) * (pnm_maximum / 65535)).astype(np.uint16))
+def _stored(
+    source: Source, channels: int, stretch: bool, name: object, check: Callable[[Header], None] | None = None
+) -> Decoded:
+    """The image with its own bands. Pixels with no data are black."""
+    with open_image(source, channels, stretch, name) as (header, decode):
+        check_size(header, channels)
+        if check:
+            check(header)
+        image = decode()
+
+    profile = header.profile
+    if isinstance(image, Image.Image):
+        if image.mode == "CMYK":
+            image = in_srgb(image, profile)
+            profile = None
+        image = with_plain_bands(image)
+    if isinstance(image, Image.Image) and header.no_data is not None:
+        image = np.atleast_3d(np.array(image))
+    if isinstance(image, Image.Image):
+        size = (image.height, image.width)
+        is_grey = image.mode in ("L", "LA")
+    else:
+        size = image.shape[:2]
+        is_grey = image.shape[2] == (2 if header.has_alpha else 1)
+
+    missing = None
+    bits = None
+    if isinstance(image, np.ndarray):
+        if header.no_data is not None:
+            missing = missing_pixels(image[..., :-1] if header.has_alpha else image, header.no_data)
+            if missing.all():
+                raise ValueError("none of its pixels has data")
+            if missing.any():
+                image = np.where(missing[..., None], image.dtype.type(0), image)
+            else:
+                missing = None
+        if stretch and header.bits and not (header.may_be_scaled and is_scaled(image, header.bits)):
+            image, bits = stretched(image, header.bits, header.has_alpha)
+
+    header = replace(
+        header,
+        size=size,
+        orientation=1,
+        is_grey=is_grey,
+        profile=profile if describes(profile, "L" if is_grey else "RGB") else None,
+        bits=bits,
+        no_data=None if missing is None else header.no_data,
+    )
+    return Decoded(image, header, missing)
+
+
+def _matched(
+    image: Image.Image | Array, header: Header, channels: int, name: object, keep_alpha: bool
+) -> Image.Image | Array:
+    if isinstance(image, Image.Image):
         return match_image(image, channels, name, keep_alpha)
+    return match_array(image, channels, name, header.has_alpha, keep_alpha)
 
 
-def _read_16_bit_png(file: IO[bytes], raw_mode: str) -> Array:
-    """Pillow keeps only the high byte of 16-bit colour. Told that the bytes are swapped, it keeps the low one."""
-
-    def decode_as(mode: str) -> Array:
-        with open_with_pillow(file) as image:
-            tile = image.tile[0]
-            image.tile = [tile._replace(args=mode) if hasattr(tile, "_replace") else (*tile[:3], mode)]
-            return np.asarray(ImageOps.exif_transpose(image), np.uint16)
-
-    if raw_mode == "LA;16B":  # The four bytes of a grey and alpha pixel can be read as one 8-bit RGBA pixel.
-        all_bytes = decode_as("RGBA")
-        high, low = all_bytes[..., ::2], all_bytes[..., 1::2]
-    else:
-        high, low = decode_as(raw_mode), decode_as(raw_mode.replace("16B", "16L"))
-    return high << 8 | low
+def _with_hidden_covered(image: Image.Image | Array, channels: int, missing: Array | None) -> Image.Image | Array:
+    hidden = missing
+    if (alpha := alpha_of(image, channels)) is not None:
+        hidden = alpha == 0 if missing is None else missing | (alpha == 0)
+    if hidden is None or not hidden.any():
+        return image
+    pixels = np.array(image)
+    cover_hidden(pixels[..., :channels], hidden)
+    return pixels
 
 
-def _read_array(pixels: Array, channels: int, name: object) -> Array:
-    """The channels may be the first axis or the last."""
-    if pixels.ndim not in (2, 3) or not pixels.size:
-        raise ValueError(f"its shape {pixels.shape} is not that of one image")
-    if pixels.ndim == 2:
-        pixels = pixels[..., None]
-    else:
-        first, _, last = pixels.shape
-        if first == last == channels:
-            raise ValueError(f"either end of its shape {pixels.shape} could be the channels; save it as TIFF")
-        if last != channels and (first == channels or first < last):
-            pixels = pixels.transpose(1, 2, 0)
-    check_size(pixels.shape[1], pixels.shape[0])
-    return match_array(np.array(pixels), channels, name)
+def alpha_of(image: Image.Image | Array, channels: int) -> Array | None:
+    """The band that comes after the model's channels, if there is one."""
+    if isinstance(image, Image.Image):
+        return np.asarray(image.getchannel("A")) if len(image.getbands()) > channels else None
+    return image[..., -1] if image.shape[2] > channels else None

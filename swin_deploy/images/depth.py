@@ -1,8 +1,10 @@
-"""Warnings about images of more than 8 bits, such as a white level that does not suit them."""
+"""Images of more than 8 bits: the white level that a file states, and warnings about one that does not suit them."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+
+import numpy as np
 
 from swin_deploy.values.spec import Array
 
@@ -10,6 +12,20 @@ from swin_deploy.values.spec import Array
 _SMALL_SHARE = 0.25
 # In satellite images, glints and clouds can be well above the nominal white.
 _LARGE_SHARE = 3.0
+
+
+def stretched(pixels: Array, bits: int, has_alpha: bool) -> tuple[Array, int | None]:
+    """16-bit pixels that use only their lowest `bits`, scaled to 65535; and `bits`, if they did use no more."""
+    white = 2**bits - 1
+    colours = pixels[..., :-1] if has_alpha else pixels
+    if colours.max() > white:
+        return pixels, None
+    table = np.rint(np.arange(white + 1) * (65535 / white)).astype(np.uint16)
+    result = pixels.copy()
+    scaled = result if pixels.max() <= white else result[..., :-1]
+    for row in scaled:
+        row[:] = table[row]
+    return result, bits
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.decode import Source, read_image, white_level
+from swin_deploy.images.decode import Source, read_for_model, white_level
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.values.signature import Signature
@@ -46,13 +46,17 @@ def listed(images: Images, batch_rank: int = 4) -> list[Source]:
 
 
 def decoded(
-    source: Source, name: object, channels: int, settings: Preprocessing, levels: Levels, keep_alpha: bool = False
+    source: Source, name: object, channels: int, settings: Preprocessing, levels: Levels
 ) -> Image.Image | Array:
     """An image before any resizing. If it has more than 8 bits, its brightness is added to `levels`."""
-    image = read_image(source, channels, stretch=not settings.full_scale, name=name, keep_alpha=keep_alpha)
+    image = read_for_model(source, name, channels, settings.full_scale).image
+    add_level(levels, image, name, channels, settings)
+    return image
+
+
+def add_level(levels: Levels, image: Image.Image | Array, name: object, channels: int, settings: Preprocessing) -> None:
     if isinstance(image, np.ndarray) and image.dtype != np.uint8:
         levels.add(image[..., :channels], white_level(image, settings.full_scale, name))
-    return image
 
 
 def input_row(source: Source, name: object, signature: Signature, settings: Preprocessing, levels: Levels) -> Array:

@@ -10,16 +10,37 @@ from typing import IO, Any
 
 from PIL import Image
 
+from swin_deploy.errors import InputError
+from swin_deploy.images.header import Header
+
 # Enough for a phone's 200 megapixels.
 MAX_FILE_PIXELS = 2**28
+# Enough for a whole Sentinel-2 scene of 13 bands.
+MAX_FILE_BYTES = 2**32
+# Tiles and resampling take memory for each row and column, however thin the image is.
+MAX_SIDE = 2**20
 # Pillow's default limit accepts an image of this size.
 _PILLOW_ACCEPTS_PIXELS = 2**26
 _pillow_limit_lock = threading.RLock()
 
 
-def check_size(width: int, height: int) -> None:
+def check_size(header: Header, channels: int) -> None:
+    height, width = header.size
+    _check_pixels(width, height)
+    needed = height * width * max(header.bands, channels) * header.dtype.itemsize
+    if needed > MAX_FILE_BYTES:
+        raise ValueError(f"its pixels take {needed // 2**20:,} MiB, and the limit is {MAX_FILE_BYTES // 2**20:,} MiB")
+
+
+def lack_of_memory(name: object) -> InputError:
+    return InputError(f"There is not enough memory for the image {name}. Cut it into parts.")
+
+
+def _check_pixels(width: int, height: int) -> None:
     if width * height > MAX_FILE_PIXELS:
         raise ValueError(f"it is {width}x{height}, and the limit is {MAX_FILE_PIXELS:,} pixels")
+    if max(width, height) > MAX_SIDE:
+        raise ValueError(f"it is {width}x{height}, and the limit is {MAX_SIDE:,} pixels on a side")
 
 
 @contextmanager
@@ -33,7 +54,7 @@ def open_with_pillow(file: IO[bytes], page: int = 0) -> Iterator[Any]:
         image = Image.open(file)
         if page:
             image.seek(page)
-    check_size(*image.size)
+    _check_pixels(*image.size)
     is_large = math.prod(image.size) > _PILLOW_ACCEPTS_PIXELS
     with _pillow_limit_lifted() if is_large else nullcontext():
         yield image

@@ -61,7 +61,7 @@ def on_scale_of_255(image: Image.Image | Array, settings: Preprocessing) -> Arra
     pixels = np.atleast_3d(np.asarray(image))
     if pixels.dtype == np.uint8:
         return pixels
-    return pixels.astype(np.float32) * np.float32(255 / white_level(pixels, settings.full_scale, "An image"))
+    return np.multiply(pixels, 255 / white_level(pixels, settings.full_scale, "An image"), dtype=np.float32)
 
 
 def _scaled(image: Image.Image | Array, size: Size, settings: Preprocessing) -> Array:
@@ -70,7 +70,9 @@ def _scaled(image: Image.Image | Array, size: Size, settings: Preprocessing) -> 
         raise InputError(f"An image of {width}x{height} is too narrow to crop. Remove it.")
     if isinstance(image, Image.Image) and image.mode in ("L", "RGB") and settings.antialias:
         return np.atleast_3d(np.asarray(image.resize((size[1], size[0]), _method(settings))))
-    return _resampled(on_scale_of_255(image, settings), size, settings)
+    pixels = np.atleast_3d(np.asarray(image))
+    bands = np.split(pixels, pixels.shape[2], axis=2)  # Only one at a time is held as floats at the image's size.
+    return np.concatenate([_resampled(on_scale_of_255(band, settings), size, settings) for band in bands], axis=2)
 
 
 def _resampled(pixels: Array, size: Size, settings: Preprocessing) -> Array:
@@ -94,7 +96,7 @@ def _laid_out(pixels: Array, placement: Placement, settings: Preprocessing) -> A
     """The scaled image on its canvas, cropped and padded."""
     seen = placement.within_canvas
     top, left = (max(-offset, 0) for offset in placement.offset)
-    pixels = pixels[top : top + seen.image[0], left : left + seen.image[1]]
+    pixels = unlike_padding(pixels[top : top + seen.image[0], left : left + seen.image[1]], settings)
     if seen.image == placement.canvas:
         return pixels
     if settings.keeps_every_pixel or settings.padding:
@@ -103,6 +105,18 @@ def _laid_out(pixels: Array, placement: Placement, settings: Preprocessing) -> A
     top, left = seen.offset
     canvas[top : top + seen.image[0], left : left + seen.image[1]] = pixels
     return canvas
+
+
+def unlike_padding(pixels: Array, settings: Preprocessing) -> Array:
+    """A graph that masks padding knows it by its colour, so an image's last pixel is moved one level from that."""
+    if not settings.masks_padding:
+        return pixels
+    fill = _fill(settings)
+    if np.abs(pixels[-1, -1] - fill).max() > 0.75:
+        return pixels
+    pixels = pixels.copy()
+    pixels[-1, -1, 0] = np.rint(fill[0]) + (1 if fill[0] < 128 else -1)
+    return pixels
 
 
 def padded(pixels: Array, size: Size, settings: Preprocessing) -> Array:

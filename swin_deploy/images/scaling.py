@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 from swin_deploy.values.placement import Placement
 from swin_deploy.values.sizes import SizeRange
@@ -35,7 +36,10 @@ def in_range(image: Size, sizes: SizeRange, settings: Preprocessing) -> Placemen
 
 
 def processor_size(size: Size, settings: Preprocessing) -> Size:
-    """The size that a transformers image processor would resize to."""
+    """The size that a transformers image processor would resize to, or else a torchvision detector."""
+    if settings.round_down and settings.shortest_edge and settings.longest_edge:
+        factor = min(Fraction(settings.shortest_edge, min(size)), Fraction(settings.longest_edge, max(size)))
+        return max(int(size[0] * factor), 1), max(int(size[1] * factor), 1)
     short, long = sorted(size)
     exact = float(settings.shortest_edge or short)
     if settings.longest_edge and long / short * exact > settings.longest_edge:

@@ -6,47 +6,121 @@ Pillow: Pillow converts palettes and colour spaces, and needs no further package
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from swin_deploy.errors import require
-from swin_deploy.images.channels import match_array, match_image
-from swin_deploy.images.limits import check_size, open_with_pillow
+from swin_deploy.images.header import Header, Opened
+from swin_deploy.images.limits import open_with_pillow
+from swin_deploy.images.orientation import upright
+from swin_deploy.images.position import Position
 from swin_deploy.values.spec import Array
 
+NO_DATA_TAG = 42113
+PROFILE_TAG = 34675
 # The grey samples of more than 8 bits that Pillow returns unchanged, as (byte order, NumPy kind, bits).
 _PILLOW_GREY = {("<", "u", 12), ("<", "u", 16), (">", "u", 16), ("<", "i", 16), ("<", "i", 32), ("<", "f", 32)}
-# For each value of the Orientation tag: whether to swap rows and columns, and then which axes to flip.
-_ORIENTATIONS: dict[int, tuple[bool, tuple[int, ...]]] = {
-    2: (False, (1,)),
-    3: (False, (0, 1)),
-    4: (False, (0,)),
-    5: (True, ()),
-    6: (True, (1,)),
-    7: (True, (0, 1)),
-    8: (True, (0,)),
-}
+_PREMULTIPLIED = (1,)
 
 
-def read_tiff(file: IO[bytes], channels: int, name: object, keep_alpha: bool = False) -> Image.Image | Array:
-    """The file's first image that is not marked as a thumbnail or a mask."""
+@contextmanager
+def open_tiff(file: IO[bytes], channels: int, name: object) -> Iterator[Opened]:
     tifffile = require("tifffile", f"Reading {name}")
     file.seek(0)
     with tifffile.TiffFile(file) as tiff:
-        if not tiff.series:
-            raise ValueError("it holds no image")
-        full_size = (series for series in tiff.series if not (series.keyframe.is_reduced or series.keyframe.is_mask))
-        series = next(full_size, tiff.series[0])
+        series = _only_image(tiff, channels)
         page = series.keyframe
-        check_size(page.imagewidth, page.imagelength)
-        if _suits_pillow(series, channels):
-            with open_with_pillow(file, page.index) as image:
-                return match_image(ImageOps.exif_transpose(image) or image, channels, name, keep_alpha)
-        if page.compression not in tifffile.TIFF.DECOMPRESSORS:
-            require("imagecodecs", f"The compression of {name}")
-        return match_array(_decode(series, channels), channels, name, any(page.extrasamples), keep_alpha)
+
+        def decode() -> Image.Image | Array:
+            if _suits_pillow(series, channels):
+                with open_with_pillow(file, page.index) as image:
+                    image.load()
+                    ImageOps.exif_transpose(image, in_place=True)
+                    is_signed = series.dtype.kind == "i"  # Pillow widens such samples to 32 bits.
+                    return np.asarray(image, series.dtype)[..., None] if is_signed else image
+            if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+                require("imagecodecs", f"The compression of {name}")
+            return _decode(series, channels)
+
+        yield _header(series, channels), decode
+
+
+def _only_image(tiff: Any, channels: int) -> Any:
+    """The file's one image, as a series of pages. Thumbnails, a pyramid's levels and masks do not count."""
+    if not tiff.series:
+        raise ValueError("it holds no image")
+    unmarked = [series for series in tiff.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
+    first, *others = unmarked or tiff.series[:1]
+    pages = [len(series.pages) for series in others if not _is_thumbnail(series.keyframe, first.keyframe)]
+    if pages or not (
+        first.size == first.keyframe.size or _has_pages_as_rows(first, channels) or _has_bands(first, channels)
+    ):
+        raise ValueError(
+            f"it has {first.size // first.keyframe.size + sum(pages)} pages, and the model takes one image; "
+            "save each page as a file, or the bands of one image as the samples of one page"
+        )
+    return first
+
+
+def _is_thumbnail(page: Any, of: Any) -> bool:
+    """One that is not marked has the image's proportions, to within a pixel, at half its size or less."""
+    short, long = sorted([(of.imagelength, page.imagelength), (of.imagewidth, page.imagewidth)])
+    return bool(long[1] <= math.ceil(long[0] / 2) and abs(short[1] - short[0] * long[1] / long[0]) <= 1)
+
+
+def _has_pages_as_rows(series: Any, channels: int) -> bool:
+    """Unless told that the last axis is bands, tifffile writes [rows, columns, bands] as one page for each row."""
+    ends_in_channels = channels > 1 and series.shape[2:] == (channels,) and series.shape[0] != channels
+    return bool(series.kind == "shaped" and series.keyframe.samplesperpixel == 1 and ends_in_channels)
+
+
+def _has_bands(series: Any, channels: int) -> bool:
+    """Whether the file states that its pages are the bands of one image, as OME's and ImageJ's channels are.
+
+    tifffile's note that they are one array is enough for a multi-band model, but three grey pages are seldom colours.
+    """
+    axes = [axis for axis, length in zip(series.axes, series.shape, strict=True) if length > 1 and axis not in "YX"]
+    is_one_array = series.kind == "shaped" and axes == ["Q"] and channels != 3
+    return axes in (["C"], ["S"]) or (is_one_array and series.size == series.keyframe.size * channels)
+
+
+def _header(series: Any, channels: int) -> Header:
+    page = series.keyframe
+    size = series.shape[:2] if _has_pages_as_rows(series, channels) else (page.imagelength, page.imagewidth)
+    bands = series.size // math.prod(size)
+    # tifffile and GDAL mark a fourth band as alpha unasked, so a model that takes it gets it as a band.
+    has_alpha = any(page.extrasamples) and bands in (2, 4) and channels in (1, 3)
+    no_data = math.nan if series.dtype.kind == "f" else None
+    with suppress(ValueError):
+        no_data = float(page.tags.valueof(NO_DATA_TAG, "").replace(",", "."))
+    position = None
+    with suppress(ValueError, TypeError):  # Damaged tags state no position.
+        position = Position.of_tiff(page.tags)
+    profile = page.tags.valueof(PROFILE_TAG)
+    return Header(
+        size,
+        bands,
+        series.dtype,
+        has_alpha,
+        orientation=page.tags.valueof("Orientation", 1),
+        profile=profile if isinstance(profile, bytes) else None,
+        bits=_bits_in_use(page),
+        no_data=no_data,
+        position=position,
+    )
+
+
+def _bits_in_use(page: Any) -> int | None:
+    """Some programs put their brightest pixel in MaxSampleValue, so it counts only if it is a whole number of bits."""
+    if page.dtype != np.uint16:
+        return None
+    highest = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+    return next((bits for bits in range(9, 16) if bits == page.bitspersample or highest == 2**bits - 1), None)
 
 
 def _suits_pillow(series: Any, channels: int) -> bool:
@@ -63,7 +137,7 @@ def _suits_pillow(series: Any, channels: int) -> bool:
     extra_bands = page.samplesperpixel - (3 if colours == "RGB" else 1)
     if extra_bands != 1:
         return extra_bands == 0
-    if page.extrasamples == (1,):  # Pillow divides premultiplied alpha out, and a four-band model wants stored values.
+    if page.extrasamples == _PREMULTIPLIED:  # Pillow divides that alpha out, and a four-band model wants stored values.
         return colours == "RGB" and channels != 4
     return page.extrasamples == (2,) or (colours == "RGB" and not page.extrasamples)
 
@@ -74,31 +148,22 @@ def _decode(series: Any, channels: int) -> Array:
     zero_is_white = page.photometric.name == "MINISWHITE" and page.dtype.kind == "u"
     if page.photometric.name not in ("MINISBLACK", "RGB") and not zero_is_white:
         raise ValueError(f"{page.photometric.name} colours are supported only in a single page of 8 bits")
-    pixels = _bands_last(series, channels)
+    pixels = series.asarray()
+    if not _has_pages_as_rows(series, channels):
+        pixels = np.moveaxis(pixels, [series.axes.index("Y"), series.axes.index("X")], [0, 1])
+        pixels = pixels.reshape(*pixels.shape[:2], -1)
+    if page.extrasamples == _PREMULTIPLIED and channels in (1, 3):
+        _divide_by_alpha(pixels, 1 if pixels.dtype.kind == "f" else 2**page.bitspersample - 1)
     if zero_is_white:
-        pixels = (2**page.bitspersample - 1) - pixels
-    swap, flipped_axes = _ORIENTATIONS.get(page.tags.valueof("Orientation", 1), (False, ()))
-    if swap:
-        pixels = pixels.swapaxes(0, 1)
-    return np.flip(pixels, flipped_axes)
+        colours = pixels[..., :-1] if any(page.extrasamples) else pixels
+        np.subtract(2**page.bitspersample - 1, colours, out=colours)
+    return upright(pixels, page.tags.valueof("Orientation", 1))
 
 
-def _bands_last(series: Any, channels: int) -> Array:
-    """The bands may be the samples of one page, or one page each."""
-    page = series.keyframe
-    one_sample = page.samplesperpixel == 1
-    ends_in_channels = channels > 1 and series.shape[2:] == (channels,) and series.shape[0] != channels
-    if series.kind == "shaped" and one_sample and ends_in_channels:
-        # Unless told that the last axis is bands, tifffile writes [rows, columns, bands] as one page for each row.
-        check_size(series.shape[1], series.shape[0])
-        return series.asarray()
-
-    long_axes = [length for length in series.shape if length > 1]
-    if len(long_axes) > 3 or series.size > page.imagewidth * page.imagelength * max(channels, 4):
-        raise ValueError(f"it has the shape {series.shape}, and the model takes one image of {channels} channels")
-    pixels = np.moveaxis(series.asarray(), [series.axes.index("Y"), series.axes.index("X")], [0, 1])
-    pixels = pixels.reshape(*pixels.shape[:2], -1)
-    allowed_bands = (1, channels) if one_sample else (page.samplesperpixel,)
-    if pixels.shape[2] not in allowed_bands:
-        raise ValueError(f"it has {len(series.pages)} pages, and the model takes one image of {channels} channels")
-    return pixels
+def _divide_by_alpha(pixels: Array, opaque: int) -> None:
+    for row in pixels:
+        colours = row[:, :-1] / np.where(row[:, -1:] > 0, row[:, -1:] / opaque, 1)
+        # A white of 1.0 must not be rounded to more.
+        row[:, :-1] = np.minimum(
+            colours if row.dtype.kind == "f" else np.rint(colours), np.maximum(row[:, :-1], opaque)
+        )

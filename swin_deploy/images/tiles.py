@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.preprocess import on_scale_of_255, padded, size_of
+from swin_deploy.images.preprocess import on_scale_of_255, padded, size_of, unlike_padding
 from swin_deploy.images.scaling import padded_size
 from swin_deploy.values.placement import Placement
 from swin_deploy.values.signature import Signature
@@ -50,11 +51,12 @@ class Span:
 
 @dataclass(frozen=True)
 class Tile:
-    """Only a tile of a volume has `slices`."""
+    """Only a tile of a volume has `slices`. The model also sees `border` pixels on every side of the spans."""
 
     rows: Span
     columns: Span
     slices: Span | None = None
+    border: int = 0
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -65,18 +67,25 @@ class Tile:
     def placement(self) -> Placement:
         """That of the part of the image which the tile covers, taken as an image of its own."""
         size = tuple(span.stop - span.start for span in self.spans)
-        return replace(Placement.filling(size), canvas=tuple(span.side for span in self.spans))
+        canvas = tuple(span.side + 2 * self.border for span in self.spans)
+        return Placement(size, size, canvas, (self.border,) * len(size))
 
 
-def tiles_of(size: Size, signature: Signature, settings: Preprocessing, step: int, overlap: int | None) -> list[Tile]:
+def tiles_of(
+    size: Size, signature: Signature, settings: Preprocessing, step: int, overlap: int | None, border: int = 0
+) -> list[Tile]:
     """The tiles of an image, row by row. They start at multiples of `step` where the overlap allows it."""
     whole = padded_size(size, settings) if settings.keeps_every_pixel else size
     sides = signature.size
-    if signature.sizes and whole[0] <= signature.sizes.max[0] and whole[1] <= signature.sizes.max[1]:
-        sides = signature.sizes.holding(whole)
+    seen = tuple(side + 2 * border for side in whole)
+    if signature.sizes and seen[0] <= signature.sizes.max[0] and seen[1] <= signature.sizes.max[1]:
+        sides = signature.sizes.holding(seen)
+    sides = tuple(side - 2 * border for side in sides)
     check_overlap(overlap, signature)
     spans = (_spans(*lengths, step, overlap) for lengths in zip(size, whole, sides, strict=True))
-    return [Tile(rows, columns, *slices) for *slices, rows, columns in itertools.product(*spans)]
+    return [
+        Tile(rows, columns, next(iter(slices), None), border) for *slices, rows, columns in itertools.product(*spans)
+    ]
 
 
 def check_overlap(overlap: int | None, signature: Signature) -> None:
@@ -86,10 +95,12 @@ def check_overlap(overlap: int | None, signature: Signature) -> None:
 
 def cut(image: Image.Image | Array, tile: Tile, channels: int, settings: Preprocessing) -> Array:
     """A tile's pixels, on a scale of 0 to 255. Past the image's edge they are padding."""
-    rows = tile.rows
-    columns = tile.columns
-    pixels = on_scale_of_255(region(image, (rows.start, rows.stop), (columns.start, columns.stop)), settings)
-    return padded(pixels[..., :channels], tile.placement.canvas, settings)
+    border = tile.border
+    rows, columns = ((max(span.start - border, 0), min(span.stop + border, span.length)) for span in tile.spans)
+    pixels = on_scale_of_255(region(image, rows, columns), settings)[..., :channels]
+    if border:
+        pixels = np.pad(pixels, [*((max(border - span.start, 0), 0) for span in tile.spans), (0, 0)], "reflect")
+    return padded(unlike_padding(pixels, settings), tile.placement.canvas, settings)
 
 
 def central_tile(image: Image.Image | Array, size: Size) -> Image.Image | Array:
@@ -110,13 +121,14 @@ def region(image: Image.Image | Array, rows: Size, columns: Size) -> Image.Image
 def _spans(length: int, whole: int, side: int, step: int, overlap: int | None) -> list[Span]:
     if overlap is None:
         overlap = max(min(_USUAL_OVERLAP, side // 4), side // 8)
+    overlap = min(overlap, side // 2)
     stride = (side - overlap) // step * step or side - overlap
     starts = [0] if length <= side else [*range(0, whole - side, stride), whole - side]
     borders = [0, *((first + side + second) // 2 for first, second in itertools.pairwise(starts)), length]
     spans = []
     for index, start in enumerate(starts):
         own = range(min(borders[index], length), min(borders[index + 1], length))
-        neighbours = tuple(other for other in starts if abs(other - start) < side)
+        neighbours = tuple(starts[bisect.bisect_right(starts, start - side) : bisect.bisect_left(starts, start + side)])
         spans.append(Span(start, side, own, neighbours, length))
     return [span for span in spans if span.start < length]
 

@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from PIL import Image
 
-from swin_deploy.errors import InputError
-from swin_deploy.images.decode import Source
+from swin_deploy.errors import InputError, UnavailableError
+from swin_deploy.images.decode import Decoded, Source, read_for_model
 from swin_deploy.images.depth import Levels
-from swin_deploy.images.inputs import as_input, decoded
-from swin_deploy.images.preprocess import place
+from swin_deploy.images.header import Header
+from swin_deploy.images.inputs import add_level, as_input
+from swin_deploy.images.limits import lack_of_memory
+from swin_deploy.images.preprocess import place, size_of
 from swin_deploy.images.volumes import read_volume, whole_volume
 from swin_deploy.runners.base import GraphFailure
 from swin_deploy.support.ordered import ordered_map
+from swin_deploy.values.placement import Placement
 from swin_deploy.values.signature import Signature
+from swin_deploy.values.sizes import size_text
 from swin_deploy.values.spec import Array, Arrays, Preprocessing
 
 if TYPE_CHECKING:
@@ -59,6 +62,17 @@ def batch_size(signature: Signature, pixels: int) -> int:
     return max(min(pixels_in_batch // pixels, signature.bulk), signature.batch.min)
 
 
+@contextmanager
+def as_row_error(name: object) -> Iterator[None]:
+    """A codec or memory that one image lacks is an error of that image, and the others can go on."""
+    try:
+        yield
+    except UnavailableError as error:
+        raise InputError(str(error)) from error
+    except MemoryError as error:
+        raise lack_of_memory(name) from error
+
+
 class Batcher:
     """Runs images through a runner in batches. Several threads may share one."""
 
@@ -67,33 +81,56 @@ class Batcher:
         self._signature = runner.manifest.signature
         self._preprocessing = preprocessing
         self._levels = Levels()
-        self._has_shrunk = False
         self._large_runs = threading.Semaphore(LARGE_RUNS_AT_ONCE)
 
     @property
     def warnings(self) -> list[str]:
         """Warnings about the images that were read so far."""
-        found = self._levels.warnings(self._signature.input_type == "uint8")
-        if self._has_shrunk:
-            found.append("Warning: an image was shrunk to fit the graph's input. `results` runs it whole, in tiles.")
-        return found
+        return self._levels.warnings(self._signature.input_type == "uint8")
 
-    def read(self, source: Source, name: object, keep_alpha: bool = False) -> Image.Image | Array:
-        """One image before any resizing. Messages call it `name`."""
-        if self._signature.takes_volumes:
-            return read_volume(source, name, self._signature, self._preprocessing)
-        return decoded(source, name, self._signature.channels, self._preprocessing, self._levels, keep_alpha)
+    def read(
+        self,
+        source: Source,
+        name: object,
+        picture_channels: int | None = None,
+        check: Callable[[Header], None] | None = None,
+    ) -> Decoded:
+        """One image before any resizing. The arguments are those of `read_for_model`."""
+        signature = self._signature
+        if signature.takes_volumes:
+            volume = read_volume(source, name, signature, self._preprocessing)
+            return Decoded(volume, Header(size_of(volume)))
+        full_scale = self._preprocessing.full_scale
+        decoded = read_for_model(source, name, signature.channels, full_scale, picture_channels, check)
+        image = decoded.image
+        if signature.input_type == "uint8" and isinstance(image, np.ndarray) and image.min() < 0:
+            raise InputError(
+                f"The image {name} has negative values, and this bundle takes bytes. Export without --input-type uint8."
+            )
+        add_level(self._levels, image, name, signature.channels, self._preprocessing)
+        return decoded
 
     def prepare(self, source: Source, name: object) -> Array:
         """One image as the graph takes it, without the batch axis."""
-        image = self.read(source, name)
-        if self._signature.takes_volumes:
-            voxels = whole_volume(np.asarray(image), name, self._signature.size, self._preprocessing)
-            return as_input(voxels, self._signature, self._preprocessing)
-        pixels, placement = place(image, self._signature, self._preprocessing)
-        if self._preprocessing.keeps_every_pixel and placement.scaled != placement.image:
-            self._has_shrunk = True
-        return as_input(pixels, self._signature, self._preprocessing)
+        with as_row_error(name):
+            image = self.read(source, name).image
+            if self._signature.takes_volumes:
+                pixels = whole_volume(np.asarray(image), name, self._signature.size, self._preprocessing)
+            else:
+                pixels, placement = place(image, self._signature, self._preprocessing)
+                self._check_not_shrunk(placement, name)
+            return as_input(pixels, self._signature, self._preprocessing)
+
+    def _check_not_shrunk(self, placement: Placement, name: object) -> None:
+        """Scores and masks stand for an image at any scale, but a picture of a shrunk image has lost its detail."""
+        manifest = self._runner.manifest
+        may_give_pictures = manifest.task == "image" or not (manifest.scores or manifest.decoding)
+        if may_give_pictures and self._preprocessing.keeps_every_pixel and placement.scaled != placement.image:
+            remedy = "Use `results`" if manifest.decoding else "Export with a larger --size, or with --task image"
+            raise InputError(
+                f"The image {name} is {size_text(placement.image)}, and this bundle, which never shrinks one, takes at "
+                f"most {size_text(self._signature.largest_size)}. {remedy}, which runs it in tiles."
+            )
 
     def run(self, images: Iterable[tuple[Source, object]], inputs: Arrays) -> Iterator[BatchResult]:
         """Run pairs of an image and its name. Consecutive images of one size share a batch.

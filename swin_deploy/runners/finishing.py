@@ -4,19 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.decode import Source
+from swin_deploy.images.decode import Decoded, Source
+from swin_deploy.images.header import Header
 from swin_deploy.images.inputs import as_input
 from swin_deploy.images.preprocess import place, size_of
 from swin_deploy.images.tiles import Tile, cut, tiles_of
 from swin_deploy.images.volumes import cut_volume
-from swin_deploy.runners.batching import Batcher, BatchResult, Piece
+from swin_deploy.runners.batching import Batcher, BatchResult, Piece, as_row_error
 from swin_deploy.tasks.base import Stitcher, Task
+from swin_deploy.tasks.no_data import without_missing
+from swin_deploy.tasks.picture import Restoration
+from swin_deploy.tasks.result_size import check_result_size
 from swin_deploy.tasks.setting_up import check_options, prompted, runs_in_tiles, task_for
 from swin_deploy.values.options import ResultOptions
 from swin_deploy.values.placement import Placement
@@ -32,6 +37,8 @@ class Finished:
 
     image: the decoded image, if it was asked for.
     outputs: the graph's outputs for it or, in tiles, for the first tile. They have no batch axis.
+    name: what messages call it.
+    header, missing: as in `Decoded`.
     """
 
     position: int
@@ -39,16 +46,23 @@ class Finished:
     error: InputError | None = None
     image: Image.Image | Array | None = None
     outputs: Arrays = field(default_factory=dict)
+    name: object = None
+    header: Header | None = None
+    missing: Array | None = None
+
+    def finish(self, result: Any) -> None:
+        self.result = result if self.missing is None else without_missing(result, self.missing)
 
     def release(self) -> None:
         """Free the large arrays now. The loop may refer to this object until the next image has been decoded."""
         self.result = None
         self.image = None
+        self.missing = None
 
 
 @dataclass
 class _Tiled:
-    """An image of which some tiles are still to come."""
+    """An image of which some tiles are still to come. It has no `stitcher` once it has its result or its error."""
 
     finished: Finished
     stitcher: Stitcher[Any] | None
@@ -94,34 +108,44 @@ class Finisher:
     def _pieces(
         self, images: Iterable[tuple[Source, object]], in_tiles: bool, keep_images: bool
     ) -> Iterator[Piece | BatchResult]:
+        picture_channels = self.task.decoding.classes if self.task.name == "image" else None
         for position, (source, name) in enumerate(images):
+            check = partial(check_result_size, self.task, self._signature, name=name, in_tiles=in_tiles)
             try:
-                image = self.batcher.read(source, name, keep_alpha=self.task.name == "image")
-                finished = Finished(position, image=image if keep_images else None)
-                pieces = self._tiles(image, finished) if in_tiles else self._whole(image, finished)
+                with as_row_error(name):
+                    decoded = self.batcher.read(source, name, picture_channels, check)
+                    finished = Finished(position, name=name, header=decoded.header, missing=decoded.missing)
+                    finished.image = decoded.image if keep_images else None
+                    pieces = self._tiles(decoded, finished) if in_tiles else self._whole(decoded.image, finished)
             except InputError as error:
                 yield BatchResult([position], error=error)
                 continue
-            del image, finished  # Or a large image would stay in memory until the next has been decoded.
+            del decoded, finished  # Or a large image would stay in memory until the next has been decoded.
             yield from pieces
 
     def _whole(self, image: Image.Image | Array, finished: Finished) -> Iterator[Piece]:
         pixels, placement = place(image, self._signature, self._preprocessing)
         return iter([self._piece(pixels, finished.position, (finished, placement))])
 
-    def _tiles(self, image: Image.Image | Array, finished: Finished) -> Iterator[Piece]:
+    def _tiles(self, decoded: Decoded, finished: Finished) -> Iterator[Piece]:
+        image = decoded.image
         channels = self._signature.channels
         settings = self._preprocessing
-        step = self.task.decoding.tile_step
-        tiles = tiles_of(size_of(image), self._signature, settings, step, self._options.overlap)
-        tiled = _Tiled(finished, self.task.stitcher(image, channels), len(tiles))
+        decoding = self.task.decoding
+        tiles = tiles_of(
+            size_of(image), self._signature, settings, decoding.tile_step, self._options.overlap, decoding.border
+        )
+        if isinstance(self.task, Restoration):
+            tiled = _Tiled(finished, self.task.stitcher(image, channels, decoded.header), len(tiles))
+        else:
+            tiled = _Tiled(finished, self.task.stitcher(image, channels), len(tiles))
 
         def pixels(tile: Tile) -> Array:
             return (
                 cut_volume(np.asarray(image), tile, settings) if tile.slices else cut(image, tile, channels, settings)
             )
 
-        return (self._piece(pixels(tile), finished.position, (tiled, tile)) for tile in tiles)
+        return (self._piece(pixels(tile), finished.position, (tiled, tile)) for tile in tiles if tiled.stitcher)
 
     def _piece(self, pixels: Array, position: int, context: object) -> Piece:
         return Piece(position, as_input(pixels, self._signature, self._preprocessing), context)
@@ -129,27 +153,28 @@ class Finisher:
     def _decode(self, finished: Finished, placement: Placement, batch: BatchResult, row: int) -> Finished:
         try:
             finished.outputs = self._outputs(batch, row)
-            finished.result = self._task_of(finished.position).decode(finished.outputs, placement)
+            with as_row_error(finished.name):
+                finished.finish(self._task_of(finished.position).decode(finished.outputs, placement))
         except InputError as error:
             finished.error = error
         return finished
 
     def _add_tile(self, tiled: _Tiled, tile: Tile, batch: BatchResult, row: int) -> Iterator[Finished]:
+        if not tiled.stitcher:
+            return
         finished = tiled.finished
+        tiled.remaining -= 1
         try:
-            if tiled.stitcher:
-                outputs = self._outputs(batch, row)
-                finished.outputs = finished.outputs or outputs
+            outputs = self._outputs(batch, row)
+            finished.outputs = finished.outputs or outputs
+            with as_row_error(finished.name):
                 tiled.stitcher.add(tile, outputs)
+                if tiled.remaining:
+                    return
+                finished.finish(tiled.stitcher.result())
         except InputError as error:
             finished.error = error
-            tiled.stitcher = None
-        tiled.remaining -= 1
-        if tiled.remaining:
-            return
-        if tiled.stitcher:
-            finished.result = tiled.stitcher.result()
-            tiled.stitcher = None
+        tiled.stitcher = None
         yield finished
 
     def _outputs(self, batch: BatchResult, row: int) -> Arrays:

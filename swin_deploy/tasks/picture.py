@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
-from swin_deploy.images.decode import white_level
+from swin_deploy.images.channels import LUMA
+from swin_deploy.images.decode import alpha_of, white_level
 from swin_deploy.images.encode import write_png, write_tiff
+from swin_deploy.images.header import Header
+from swin_deploy.images.hidden import missing_pixels
+from swin_deploy.images.position import Tag
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended
+from swin_deploy.images.tiff import NO_DATA_TAG, PROFILE_TAG
 from swin_deploy.images.tiles import Blender, Tile
-from swin_deploy.tasks.base import Limit, Task, as_planes, sigmoid
+from swin_deploy.tasks.base import Limit, Task, from_0_to_1
 from swin_deploy.values.measures import decibels
 from swin_deploy.values.options import Limits
 from swin_deploy.values.placement import Placement
@@ -22,25 +28,43 @@ from swin_deploy.values.spec import Array, Arrays
 
 # The error, as a share of white, that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 16 / 255
-_MOST_PNG_BANDS = 4
+_GREY_OR_RGB = (1, 3)
 
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """`pixels` is [rows, columns, bands] of 8 or 16 bits, with any alpha last. `white` is the value of white.
+    """`pixels` is [rows, columns, bands], with any alpha last. `white` is the value of white.
 
-    `profile` is the input's ICC colour profile, without which a viewer would show other colours.
+    The pixels have 8 or 16 bits, or the input's own type if those cannot hold its values.
+    `profile` is the input's ICC colour profile and `chunks` are a PNG's colour chunks, without which a viewer would
+    show other colours. `no_data` is the value of the pixels at which the input had no data, if there are any.
     """
 
     pixels: Array
     white: float = 255
     has_alpha: bool = False
     profile: bytes | None = None
+    chunks: Mapping[bytes, bytes] = field(default_factory=dict)
+    no_data: float | None = None
+
+    @property
+    def colour_bands(self) -> int:
+        return self.pixels.shape[2] - 1 if self.has_alpha else self.pixels.shape[2]
+
+    @property
+    def suffix(self) -> str:
+        """A PNG holds neither negative values nor missing ones, and takes a second or a fourth band for alpha."""
+        is_plain = self.pixels.dtype in (np.uint8, np.uint16) and self.no_data is None
+        return ".png" if is_plain and self.colour_bands in _GREY_OR_RGB else ".tif"
 
     @property
     def colours(self) -> Array:
-        """The bands other than alpha, as floats from 0 to 1."""
-        return (self.pixels[..., :-1] if self.has_alpha else self.pixels) / np.float32(self.white)
+        """The bands other than alpha, as floats from 0 to 1. Pixels with no data are black."""
+        bands = self.pixels[..., : self.colour_bands]
+        colours = bands / np.float32(self.white)
+        if self.no_data is not None:
+            colours[missing_pixels(bands, self.no_data)] = 0
+        return colours
 
 
 class Restoration(Task[Picture]):
@@ -52,8 +76,8 @@ class Restoration(Task[Picture]):
     def decode(self, outputs: Arrays, placement: Placement) -> Picture:
         return Picture(np.rint(255 * self.colours(outputs, placement)).astype(np.uint8))
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> _Stitcher:
-        return _Stitcher(self, image, channels)
+    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> _Stitcher:
+        return _Stitcher(self, image, channels, header or Header(size_of(image)))
 
     def row(self, result: Picture) -> dict[str, Any]:
         return {"size": {"height": result.pixels.shape[0], "width": result.pixels.shape[1]}}
@@ -63,13 +87,17 @@ class Restoration(Task[Picture]):
 
     @property
     def suffix(self) -> str:
-        return ".png" if self.decoding.classes in (1, 3, _MOST_PNG_BANDS) else ".tif"
+        return ".png" if self.decoding.classes in _GREY_OR_RGB else ".tif"
+
+    def possible_suffixes(self, header: Header) -> list[str]:
+        """Those that this image's result may have. For some types, its values decide."""
+        if self.suffix == ".tif" and not (header.has_alpha and self.decoding.classes == 4):
+            return [".tif"]
+        is_plain = header.no_data is None and np.can_cast(header.dtype, np.uint16)
+        return [".png"] if is_plain and self.suffix == ".png" else [".png", ".tif"]
 
     def write(self, result: Picture, file: IO[bytes]) -> None:
-        if self.suffix == ".png":
-            write_png(file, result.pixels, result.profile)
-        else:
-            write_tiff(file, result.pixels)
+        write_picture(result, file)
 
     def draw(self, result: Picture, photograph: Image.Image) -> Image.Image:
         pixels = np.rint(255 * result.colours).astype(np.uint8)
@@ -90,74 +118,104 @@ class Restoration(Task[Picture]):
 
     def colours(self, outputs: Arrays, placement: Placement) -> Array:
         """[rows, columns, channels] from 0 to 1, for the part of the input that is not padding."""
-        planes = as_planes(self.output(outputs, "map"))
+        return self.shares_of_white(outputs, placement).clip(0, 1)
+
+    def shares_of_white(self, outputs: Arrays, placement: Placement) -> Array:
+        """As `colours`, with any values below black or above white."""
+        planes, placement = self.placed_map(outputs, placement)
         scale = planes.shape[1] // placement.canvas[0]
         seen = placement.within_canvas
         top, left = (scale * start for start in seen.offset)
-        pixels = planes[:, top : top + scale * seen.image[0], left : left + scale * seen.image[1]].transpose(1, 2, 0)
-        if self.decoding.scale == "logits":
-            pixels = sigmoid(pixels)
-        elif self.decoding.scale == "input":
-            pixels = pixels * np.array(self.preprocessing.std, np.float32) + np.array(
-                self.preprocessing.mean, np.float32
-            )
-        return pixels.clip(0, 1)
+        part = planes[:, top : top + scale * seen.image[0], left : left + scale * seen.image[1]]
+        return from_0_to_1(part, self.decoding.scale, self.preprocessing).transpose(1, 2, 0)
+
+
+def write_picture(picture: Picture, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+    """`tags` are further tags for a TIFF."""
+    if picture.suffix == ".png":
+        write_png(file, picture.pixels, picture.profile, picture.chunks)
+        return
+    tags = list(tags)
+    if picture.profile:
+        tags.append((PROFILE_TAG, 7, len(picture.profile), picture.profile))
+    if picture.no_data is not None:
+        tags.append((NO_DATA_TAG, "s", 0, f"{picture.no_data:.17g}"))
+    write_tiff(file, picture.pixels, tags, is_rgb=picture.colour_bands == 3, has_alpha=picture.has_alpha)
 
 
 class _Stitcher:
     """Blends tiles straight into pixels of the image's own depth. The model never sees alpha, which is resampled."""
 
-    def __init__(self, task: Restoration, image: Image.Image | Array, channels: int) -> None:
+    def __init__(self, task: Restoration, image: Image.Image | Array, channels: int, header: Header) -> None:
+        classes = task.decoding.classes
         self._task = task
         self._size = size_of(image)
-        self._alpha = _alpha_of(image, channels) if task.decoding.classes in (1, 3) else None
-        self._profile = _rgb_profile(image) if task.decoding.classes == channels == 3 else None
-        self._white = 255.0
-        self._dtype: type[np.unsignedinteger[Any]] = np.uint8
-        if isinstance(image, np.ndarray) and image.dtype != np.uint8:
-            input_white = white_level(image, task.preprocessing.full_scale, "An image")
-            keeps_its_levels = image.dtype.kind != "f" and input_white <= 65535
-            self._white = input_white if keeps_its_levels else 65535.0
-            self._dtype = np.uint16
+        self._alpha = alpha_of(image, channels) if classes in _GREY_OR_RGB else None
+        self._stays_grey = header.is_grey and classes == channels == 3
         self._blender: Blender | None = None
-        self._pixels = np.empty((0, 0, 0), self._dtype)
+
+        dtype, white, self._range = _levels(image, channels, task.preprocessing.full_scale, header)
+        # A model of four channels may take alpha as one of them. Its fourth output is then alpha too.
+        has_alpha = self._alpha is not None or (header.has_alpha and classes == channels == 4)
+        self._picture = Picture(np.empty(0, dtype), white, has_alpha, no_data=header.no_data)
+        if classes == channels and (classes in _GREY_OR_RGB or has_alpha):
+            self._picture = replace(self._picture, profile=header.profile, chunks=header.chunks)
 
     def add(self, tile: Tile, outputs: Arrays) -> None:
-        colours = self._task.colours(outputs, tile.placement)
+        colours = self._task.shares_of_white(outputs, tile.placement)
+        colours = (colours * np.float32(self._picture.white)).clip(*self._range)
+        if self._stays_grey:
+            colours = colours @ LUMA[:, None]
         channels = colours.shape[2]
         if self._blender is None:
             scale = len(colours) // tile.placement.image[0]
-            bands = channels if self._alpha is None else channels + 1
+            shape = (scale * self._size[0], scale * self._size[1], channels if self._alpha is None else channels + 1)
             self._blender = Blender(scale, channels)
-            self._pixels = np.empty((scale * self._size[0], scale * self._size[1], bands), self._dtype)
+            self._picture = replace(self._picture, pixels=np.empty(shape, self._picture.pixels.dtype))
+        pixels = self._picture.pixels
         for rows, done in self._blender.add(tile, colours):
-            self._pixels[rows, :, :channels] = np.rint(done * np.float32(self._white)).clip(0, math.floor(self._white))
+            if pixels.dtype.kind != "f":
+                np.rint(done, out=done)
+            pixels[rows, :, :channels] = done.clip(*self._range, out=done)
 
     def result(self) -> Picture:
         if self._alpha is not None:
-            self._add_alpha(self._alpha)
-        return Picture(self._pixels, self._white, self._alpha is not None, self._profile)
+            self._add_alpha(self._alpha, self._picture.pixels)
+        return self._picture
 
-    def _add_alpha(self, alpha: Array) -> None:
+    @staticmethod
+    def _add_alpha(alpha: Array, pixels: Array) -> None:
         """Alpha in whole numbers spans their type, whatever the white level of the colours."""
-        opaque = np.iinfo(self._dtype).max
-        factor = opaque / (1 if alpha.dtype.kind == "f" else np.iinfo(alpha.dtype).max)
-        resampler = Resampler(alpha.shape, Placement.filling(size_of(self._pixels)), "bicubic")
+        opaque, opaque_before = (1 if each.dtype.kind == "f" else np.iinfo(each.dtype).max for each in (pixels, alpha))
+        resampler = Resampler(alpha.shape, Placement.filling(size_of(pixels)), "bicubic")
         for rows, columns in resampler.blocks():
             block = blended(alpha[rows.source, columns.source].astype(np.float32), rows, columns)
-            self._pixels[rows.target, columns.target, -1] = np.rint(block * factor).clip(0, opaque)
+            block = (block * (opaque / opaque_before)).clip(0, opaque)
+            pixels[rows.target, columns.target, -1] = block if pixels.dtype.kind == "f" else np.rint(block)
 
 
-def _rgb_profile(image: Image.Image | Array) -> bytes | None:
-    """A profile's header names its colour space. One for grey or CMYK does not describe the converted pixels."""
-    profile = image.info.get("icc_profile") if isinstance(image, Image.Image) else None
-    return profile if isinstance(profile, bytes) and profile[16:20] == b"RGB " else None
-
-
-def _alpha_of(image: Image.Image | Array, channels: int) -> Array | None:
-    if isinstance(image, Image.Image):
-        return np.asarray(image.getchannel("A")) if len(image.getbands()) > channels else None
-    return image[..., -1] if image.shape[2] > channels else None
+def _levels(
+    image: Image.Image | Array, channels: int, full_scale: float | None, header: Header
+) -> tuple[np.dtype[Any], float, tuple[float, float]]:
+    """The type of a result's pixels, their white, and the range that they are held to. It takes in the image's own."""
+    if isinstance(image, Image.Image) or image.dtype == np.uint8:
+        return np.dtype(np.uint8), 255.0, (0, 255)
+    if header.bits:
+        return np.dtype(np.uint16), 2**header.bits - 1, (0, 2**header.bits - 1)
+    white = white_level(image, full_scale, "An image")
+    lowest = float(image[..., :channels].min())
+    highest = max(float(image[..., :channels].max()), white)
+    is_float = image.dtype.kind == "f"
+    if lowest >= 0 and header.no_data is None:
+        if not is_float and highest <= 65535:
+            return np.dtype(np.uint16), white, (0, math.floor(highest))
+        if highest == white:
+            return np.dtype(np.uint16), 65535.0, (0, 65535)
+    if is_float:
+        return np.promote_types(image.dtype, np.float32), white, (-math.inf, math.inf)
+    limits = np.iinfo(image.dtype)
+    # Blending is in float32, which rounds the largest 32-bit numbers up.
+    return image.dtype, white, (limits.min, math.floor(limits.max * (1 - 2**-23) + 0.5))
 
 
 def squared_errors(wanted: Array, found: Array) -> Array:

@@ -14,7 +14,7 @@ from swin_deploy.images.resample import Resampler, resized
 from swin_deploy.images.tiles import cut, tiles_of
 from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.run_lengths import decode_mask, encode_mask
-from swin_deploy.values.decoding import Decoding
+from swin_deploy.values.decoding import Cover, Decoding
 from swin_deploy.values.options import Batch
 from swin_deploy.values.placement import Placement
 from swin_deploy.values.signature import Signature
@@ -112,3 +112,20 @@ def test_a_crop_sees_some_pixel_of_the_thinnest_image(shape):
     task = TASKS["depth"](Decoding("map", {"map": "y"}, classes=1), (), cropping, 0.5)
     row = task.row(task.decode({"y": np.ones((16, 16), np.float32)}, placement))
     assert row["depth"] == pytest.approx({"min": 1, "max": 1})
+
+
+def test_planning_a_long_strip_lists_only_the_tiles_that_touch():
+    tiles = tiles_of((3, 2**20), signature((32, 32)), Preprocessing("reflect"), 8, None)
+    assert tiles[1000].columns.neighbours == (23976, 24000, 24024)
+
+
+@seeded
+@given(sizes, st.sampled_from([None, 0, 8]))
+def test_tiles_with_a_border_give_a_result_for_every_pixel(shape, overlap):
+    image = np.random.default_rng(0).integers(0, 256, (*shape, 3), np.uint8)
+    preprocessing = Preprocessing("reflect")
+    decoding = Decoding("map", {"map": "y"}, 3, cover=Cover(1, (4, 4), 4))
+    stitcher = TASKS["image"](decoding, (), preprocessing, 0.5).stitcher(image, 3)
+    for tile in tiles_of(shape, signature((16, 24)), preprocessing, 4, overlap, border=4):
+        stitcher.add(tile, {"y": cut(image, tile, 3, preprocessing)[4:-4, 4:-4].transpose(2, 0, 1) / np.float32(255)})
+    assert (stitcher.result().pixels == image).all()

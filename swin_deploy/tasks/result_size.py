@@ -1,0 +1,41 @@
+"""The largest result that is made. A small file can hold a huge image, and an upscaler multiplies it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from swin_deploy.errors import InputError
+from swin_deploy.images.header import Header
+from swin_deploy.images.limits import MAX_SIDE
+from swin_deploy.tasks.base import Task
+from swin_deploy.values.signature import Signature
+
+MAX_RESULT_PIXELS = 2**29
+MAX_RESULT_BYTES = 2**31
+_FLOAT = 4
+
+
+def check_result_size(task: Task[Any], signature: Signature, header: Header, name: object, in_tiles: bool) -> None:
+    """Refuse an image whose result, with the row of tiles that is being blended, would pass a limit."""
+    if task.name == "detection":
+        return
+    scale = 1
+    planes = task.decoding.classes if task.name in ("image", "regions") else 1
+    pixel_bytes = _FLOAT if task.name in ("depth", "matte") else max(planes, 2)
+    if task.name == "image":
+        columns = signature.outputs[task.decoding.outputs["map"]][-1]
+        scale = round(1 / task.decoding.cover.stride) if task.decoding.cover else columns // signature.size[-1]
+        pixel_bytes = (planes + 1 if header.has_alpha else planes) * header.dtype.itemsize
+    # A PNG may state after its pixels that it is turned, so either side may be the width.
+    short, long = sorted(scale * side for side in header.size)
+    needed = short * long * pixel_bytes
+    if in_tiles or task.name == "instances":  # An object's mask has up to a run for each of the graph's rows.
+        needed += min(short, scale * signature.size[0]) * long * planes * _FLOAT
+    if short * long > MAX_RESULT_PIXELS or long > MAX_SIDE or needed > MAX_RESULT_BYTES:
+        height, width = header.size
+        raise InputError(
+            f"The image {name} is too large: its result would be {scale * width}x{scale * height}, and would need "
+            f"{math.ceil(needed / 2**20):,} MiB. The limits are {MAX_RESULT_PIXELS:,} pixels, {MAX_SIDE:,} on a side "
+            f"and {MAX_RESULT_BYTES // 2**20:,} MiB. Cut it into parts."
+        )
