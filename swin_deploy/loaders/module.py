@@ -141,6 +141,8 @@ def _load(source: object, options: GraphOptions, overrides: Overrides, transform
             raise InputError(
                 f"This model takes videos or volumes. Give their size, such as --size {size_text(loaded.size)}."
             )
+        if options.size:  # The user has chosen the tiles.
+            loaded = replace(loaded, minds_tiles=False)
         return with_prompt(with_examples(loaded, options.example_inputs), options)
 
 
@@ -252,7 +254,10 @@ def _with_task(
         )
     scores = found.signature.outputs.get("logits") or found.signature.outputs.get("output") or ()
     if overrides.labels and scores[:1] != (len(loaded.labels),):
-        raise InputError(f"There are {len(loaded.labels)} labels, and no logits or lone output with as many classes.")
+        raise InputError(
+            f"There are {len(loaded.labels)} labels, and no logits or lone output with as many classes. "
+            "Give one label for each class, and --task if the model gives masks or boxes."
+        )
     return loaded
 
 

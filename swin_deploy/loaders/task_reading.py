@@ -72,7 +72,7 @@ def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, sca
         divisor = loaded.preprocessing.size_divisor or step
         loaded = replace(loaded, preprocessing=replace(loaded.preprocessing, size_divisor=divisor))
         step = max(step, divisor)
-    if loaded.minds_tiles and not signature.sizes:
+    if loaded.minds_tiles:
         _check_seams(loaded, forward, step)
     return replace(loaded, decoding=replace(decoding, tile_step=step, reduce_labels=loaded.reduce_labels))
 
@@ -109,7 +109,9 @@ def _unfit(loaded: LoadedModule, signature: Signature, needed: str) -> Unfit:
 
 def _check_labels(loaded: LoadedModule, *counts: int) -> None:
     if loaded.labels and len(loaded.labels) not in counts:
-        raise InputError(f"There are {len(loaded.labels)} labels, and the model has {counts[0]} classes.")
+        raise InputError(
+            f"There are {len(loaded.labels)} labels, and the model has {counts[0]} classes. Give one for each."
+        )
 
 
 def _mask_queries(loaded: LoadedModule, signature: Signature) -> Decoding | None:

@@ -14,6 +14,7 @@ from swin_deploy.errors import InputError, first_line
 from swin_deploy.sources.architecture import read_architecture
 from swin_deploy.sources.buffers import screened
 from swin_deploy.sources.guesses import complete_spec
+from swin_deploy.sources.held_statistics import stored_statistics
 from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.hub_configs import folder_hints
 from swin_deploy.sources.labels import read_labels
@@ -42,7 +43,9 @@ def load_source(
     overrides = overrides or Overrides.take({})
     stated = _hints_from_flags(overrides)
     origin = open_source(source, overrides, run_code)
-    tensors, buffer_guesses = screened(origin.contents.tensors, overrides.unused or ())
+    stored = None if origin.module is not None else stored_statistics(origin.contents.tensors)
+    unused = (*(overrides.unused or ()), *(stored.paths if stored else ()))
+    tensors, buffer_guesses = screened(origin.contents.tensors, unused)
     found = translate(tensors, overrides.head, judged=origin.module is not None)
     architecture = read_architecture(found)
     try:
@@ -59,6 +62,8 @@ def load_source(
         hints = replace(hints, labels=None, classes=None)  # The head was replaced, but the config was not updated.
     if problem and stated.labels:
         raise InputError(str(problem))
+    if stored:
+        hints |= stored.hints
     hints |= stated
     spec, guesses = complete_spec(architecture, found, hints, ranged)
     if not all(1 <= stage.window <= MAX_WINDOW for stage in spec.stages):

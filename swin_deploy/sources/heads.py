@@ -55,7 +55,8 @@ def read_head(rest: Tensors, prefix: str, parent: str, width: int, pooled: bool,
     if layer is None or (weight is not None and weight.shape[1:] != (width,)):
         problem = HeadProblem(
             f"The head ({_named(modules)}) is not one linear layer on the {width} pooled features, so it was left out",
-            "Export all of it with --outputs model --model file.py:function, or name such a layer with --head",
+            "Export all of it with --outputs model, from a transformers folder or --model file.py:function; or name "
+            "such a layer with --head",
             deep=True,
         )
         if chosen:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,9 @@ import torch
 from torch import nn
 
 from swin_deploy.errors import InputError
+from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.preprocessing import LARGEST_STATISTIC
+from swin_deploy.values.guesses import Guess
 
 _MEAN = re.compile(r"_?((pixel|image|img|input|rgb|norm|normalize|data|dataset|imagenet)_)?means?", re.IGNORECASE)
 # Attributes that are no modules, and may hold the two.
@@ -34,7 +37,18 @@ class HeldStatistics:
     is_bgr: bool
 
     def __str__(self) -> str:
-        return f"{self.holder}.{self.names[0]}".lstrip(".")
+        return self.paths[0]
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(f"{self.holder}.{name}".lstrip(".") for name in self.names)
+
+    @property
+    def hints(self) -> Hints:
+        """For a bundle that holds only the Swin, and so must apply them itself."""
+        self.check_order()
+        guess = Guess(f"the mean and the std are those that the model holds in {self} (--mean, --std)", "pixels")
+        return Hints(pixels={"mean": self.mean, "std": self.std}, guesses=(guess,))
 
     def check_order(self) -> None:
         if self.is_bgr:
@@ -46,7 +60,21 @@ class HeldStatistics:
 
 def held_statistics(module: nn.Module, channels: int) -> HeldStatistics | None:
     """The outermost pair that could be for pixels."""
-    for path, holder in _holders(module):
+    return _first_pair(_holders(module), channels)
+
+
+def stored_statistics(tensors: Mapping[str, torch.Tensor]) -> HeldStatistics | None:
+    """As `held_statistics`, for the buffers of three colours in a state_dict."""
+    holders: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if tensor.numel() == 3:
+            path, _, name = key.rpartition(".")
+            holders[path][name] = tensor
+    return _first_pair(holders.items(), 3)
+
+
+def _first_pair(holders: Iterable[tuple[str, Any]], channels: int) -> HeldStatistics | None:
+    for path, holder in holders:
         entries = _entries(holder)
         for name in filter(_MEAN.fullmatch, map(str, entries)):
             other = name.replace("mean", "std").replace("MEAN", "STD")

@@ -13,6 +13,8 @@ from swin_deploy.sources.heads import NECK_PARTS, Head, read_head
 from swin_deploy.values.checkpoint import HeadProblem
 from swin_deploy.values.spec import Arrays, block_name, merge_name, stage_name
 
+_AS_A_WHOLE = "--outputs model exports any module, from a transformers folder or from --model file.py:function."
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -146,7 +148,7 @@ def translate(tensors: dict[str, torch.Tensor], head: str | None = None, judged:
                 name = f"{stage_name(len(merges))}.{name}"  # Early mmpretrain files call the last stage's norm `norm`.
             our_names[key] = name
         elif not _IGNORED.search(key) and re.match(layout.trunk, key):
-            raise InputError(f"{full_key} is not part of Swin V1 or V2. To trace modified blocks, use --outputs model.")
+            raise InputError(f"{full_key} is not part of Swin V1 or V2. {_AS_A_WHOLE}")
     used = {full_keys[key] for key in our_names} | set(filter(_IGNORED.search, tensors))
     rest = {key: tensor for key, tensor in tensors.items() if key not in used}
 
@@ -194,7 +196,7 @@ def _find_stem(tensors: dict[str, torch.Tensor]) -> tuple[Layout, str]:
     """The layout and the prefix of the one Swin among the tensors."""
     for variant, pattern in _OTHER_ARCHITECTURES.items():
         if any(re.search(pattern, key) for key in tensors):
-            raise InputError(f"This is {variant}, which is not supported. Give a Swin V1 or V2.")
+            raise InputError(f"This is {variant}, which is not supported as a bare checkpoint. {_AS_A_WHOLE}")
     found = []
     for layout in _LAYOUTS:
         for key, tensor in tensors.items():
@@ -202,18 +204,21 @@ def _find_stem(tensors: dict[str, torch.Tensor]) -> tuple[Layout, str]:
             if prefix == key or not _has_window_attention(tensors, layout, prefix):
                 continue
             if tensor.ndim == 5:
-                raise InputError("This is a Video Swin, which is not supported. Give an image model.")
+                raise InputError(
+                    "This is a model of videos or volumes, which needs its own code. Give the module, or name it with "
+                    "--model file.py:function, and add --size DEPTHxHEIGHTxWIDTH."
+                )
             found.append((layout, prefix))
     if not found:
         raise InputError(
             "This is not a Swin Transformer: no patch embedding followed by window attention was found "
-            f"(the first tensor is {next(iter(tensors), 'missing')}). Give a Swin V1 or V2 checkpoint, or use "
-            "--outputs model."
+            f"(the first tensor is {next(iter(tensors), 'missing')}). For an upscaler, add --task image. "
+            f"{_AS_A_WHOLE}"
         )
     if len(found) > 1:
         raise InputError(
             f"The checkpoint holds several Swins ({', '.join(repr(prefix) for _, prefix in found)}). "
-            "Save the one that you want by itself, or use --outputs model."
+            f"Save the one that you want by itself. {_AS_A_WHOLE}"
         )
     return found[0]
 

@@ -11,7 +11,6 @@ from swin_deploy.sources.hints import Hints
 from swin_deploy.sources.hub_configs import transformers_hints
 from swin_deploy.sources.layouts import Translation
 from swin_deploy.sources.timm_config import POOLINGS, timm_preprocessing
-from swin_deploy.values.guesses import Guess
 from swin_deploy.values.options import parse_size
 from swin_deploy.values.spec import Activation, Pooling
 
@@ -22,11 +21,8 @@ def module_hints(module: nn.Module, found: Translation) -> Hints:
     hints = _trunk_hints(module, found) | Hints(neck_eps=getattr(neck, "eps", None), pooling=_pooling(module, found))
     trunk = module.get_submodule(found.prefix.rstrip("."))
     channels = next((part.in_channels for part in trunk.modules() if isinstance(part, nn.Conv2d)), 3)
-    if held := held_statistics(module, channels):  # The bundle holds only the Swin, so it must apply them.
-        held.check_order()
-        guess = Guess(f"the mean and the std are those that your module holds in {held} (--mean, --std)", "pixels")
-        hints |= Hints(pixels={"mean": held.mean, "std": held.std}, guesses=(guess,))
-    return hints
+    held = held_statistics(module, channels)
+    return hints | held.hints if held else hints
 
 
 def _pooling(module: nn.Module, found: Translation) -> Pooling | None:

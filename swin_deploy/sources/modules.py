@@ -175,7 +175,9 @@ def _guesses_of_resize(hints: Hints, settings: Preprocessing, ranged: bool) -> l
 def _labels(overrides: Overrides, hints: Hints) -> tuple[str, ...]:
     given = read_labels(overrides.labels) if isinstance(overrides.labels, Path) else overrides.labels
     if given and hints.labels and hints.task in SPATIAL_TASKS and len(given) != len(hints.labels):
-        raise InputError(f"There are {len(given)} labels, and the model has {len(hints.labels)} classes.")
+        raise InputError(
+            f"There are {len(given)} labels, and the model has {len(hints.labels)} classes. Give one each."
+        )
     return given or hints.labels or ()
 
 

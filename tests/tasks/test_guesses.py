@@ -25,7 +25,7 @@ from swin_deploy.sources.whole_processors import open_processor
 from swin_deploy.tasks.coco import Annotations
 from swin_deploy.values.decoding import Cover
 from swin_deploy.values.options import GraphOptions, Overrides
-from tests.models import randomised
+from tests.models import randomised, small_swin
 from tests.trained import models
 from tests.whole.tiny import Tiny, export
 
@@ -175,6 +175,15 @@ def holding(applies=False, **attributes):
 def test_statistics_that_a_module_holds_are_applied_once(attributes, mean, std):
     settings = surveyed(holding(**attributes)).preprocessing
     assert (settings.mean[0], settings.std[0]) == pytest.approx((mean, std))
+
+
+def test_statistics_in_a_checkpoint_are_used(tmp_path):
+    state = {f"swin.{key}": tensor for key, tensor in small_swin().state_dict().items()}
+    torch.save(
+        state | {"pixel_mean": torch.full((3, 1, 1), 102), "pixel_std": torch.full((3, 1, 1), 51)}, tmp_path / "a.pth"
+    )
+    checkpoint = load_source(tmp_path / "a.pth")
+    assert (checkpoint.spec.preprocessing.std, checkpoint.head_problem) == ((0.2, 0.2, 0.2), None)
 
 
 def test_statistics_for_bgr_are_refused():

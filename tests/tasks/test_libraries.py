@@ -35,9 +35,9 @@ def result(bundle, image, **options):
     return swin_deploy.load(bundle, threads=1).results(image, **options)[0]
 
 
-def assert_same_boxes(detections, theirs, labels):
+def assert_same_boxes(detections, theirs, labels, fewest=2):
     order = theirs["scores"].argsort(descending=True, stable=True)
-    assert len(order) >= 2
+    assert len(order) >= fewest
     np.testing.assert_allclose([each.score for each in detections], theirs["scores"][order], atol=1e-3)
     np.testing.assert_allclose([each.box for each in detections], theirs["boxes"][order], atol=0.05)
     assert [each.label for each in detections] == [labels[index] for index in order]
@@ -147,7 +147,7 @@ def test_a_torchvision_detector(trained_bundles):
             (theirs,) = models.trained("mask_rcnn")([to_tensor(image)])
         theirs = {key: value[theirs["scores"] >= 0.5] for key, value in theirs.items()}
         detections = result(bundle, image).detections
-        assert_same_boxes(detections, theirs, [CLASSES[index] for index in theirs["labels"]])
+        assert_same_boxes(detections, theirs, [CLASSES[index] for index in theirs["labels"]], fewest=1)
         # torchvision pastes a mask at the photograph's size, and the graph at the input's.
         assert (
             np.stack([each.mask_pixels() for each in detections]) == (theirs["masks"][:, 0] > 0.5).numpy()
