@@ -65,14 +65,16 @@ def on_scale_of_255(image: Image.Image | Array, settings: Preprocessing) -> Arra
 
 
 def _scaled(image: Image.Image | Array, size: Size, settings: Preprocessing) -> Array:
-    if math.prod(size) > _MAX_RESIZED_PIXELS:
+    # Each band of more than 8 bits takes as much memory as a whole pixel does in Pillow.
+    bands = image.shape[2] if isinstance(image, np.ndarray) and image.dtype != np.uint8 else 1
+    if math.prod(size) * min(bands, 4) > _MAX_RESIZED_PIXELS:
         height, width = size_of(image)
         raise InputError(f"An image of {width}x{height} is too narrow to crop. Remove it.")
     if isinstance(image, Image.Image) and image.mode in ("L", "RGB") and settings.antialias:
         return np.atleast_3d(np.asarray(image.resize((size[1], size[0]), _method(settings))))
     pixels = np.atleast_3d(np.asarray(image))
-    bands = np.split(pixels, pixels.shape[2], axis=2)  # Only one at a time is held as floats at the image's size.
-    return np.concatenate([_resampled(on_scale_of_255(band, settings), size, settings) for band in bands], axis=2)
+    planes = np.split(pixels, pixels.shape[2], axis=2)  # Only one at a time is held as floats at the image's size.
+    return np.concatenate([_resampled(on_scale_of_255(plane, settings), size, settings) for plane in planes], axis=2)
 
 
 def _resampled(pixels: Array, size: Size, settings: Preprocessing) -> Array:

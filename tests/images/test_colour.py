@@ -143,6 +143,14 @@ def test_the_bits_that_a_file_states_give_its_white(tmp_path):
     assert fed(tmp_path / "a.tif", 1).max() == 2047
 
 
+def test_packed_twelve_bits_are_white_at_4095(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", np.uint8([[0xFF, 0xF0, 0x00]]))
+    with tifffile.TiffFile(tmp_path / "a.tif", mode="r+") as file:
+        for name, value in (("ImageWidth", 2), ("BitsPerSample", 12), ("ImageDescription", "packed")):
+            file.pages[0].tags[name].overwrite(value)
+    assert fed(tmp_path / "a.tif", 1).ravel().tolist() == [65535, 0]
+
+
 @pytest.mark.parametrize(("dtype", "white", "half"), [("u1", 255, 128), ("u2", 65535, 32768), ("f4", 1, 0.5)])
 @pytest.mark.parametrize("channels", [1, 3])
 def test_associated_alpha_is_divided_out(dtype, white, half, channels, tmp_path):

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
+from swin_deploy.errors import InputError
 from swin_deploy.images.preprocess import place
 from swin_deploy.images.resample import Resampler, resized
 from swin_deploy.images.tiles import cut, tiles_of
@@ -129,3 +130,8 @@ def test_tiles_with_a_border_give_a_result_for_every_pixel(shape, overlap):
     for tile in tiles_of(shape, signature((16, 24)), preprocessing, 4, overlap, border=4):
         stitcher.add(tile, {"y": cut(image, tile, 3, preprocessing)[4:-4, 4:-4].transpose(2, 0, 1) / np.float32(255)})
     assert (stitcher.result().pixels == image).all()
+
+
+def test_a_thin_image_is_not_enlarged_without_limit_for_a_crop():
+    with pytest.raises(InputError, match="too narrow"):
+        place(np.zeros((1, 2000, 3), np.uint16), signature((224, 224)), Preprocessing("crop"))

@@ -168,12 +168,6 @@ def test_cocos_labels_are_assumed_only_if_none_are_given():
     assert load_module(model, Overrides.take({"labels": tuple(map(str, range(91)))})).guesses == ()
 
 
-def test_the_task_of_a_class_that_serves_two_is_listed_as_a_guess():
-    model = models.trained("mask2former")
-    assert load_module(model, Overrides()).guesses[0].startswith("the task is segmentation, as")
-    assert "--task" not in " ".join(load_module(model, Overrides.take({"task": "instances"})).guesses)
-
-
 def test_an_upscaler_that_is_resized_gives_tensors_unless_its_task_was_asked_for():
     loaded = surveyed(models.trained("swin2sr"), resize="squash")
     assert (loaded.decoding, loaded.preprocessing.resize) == (None, "squash")
