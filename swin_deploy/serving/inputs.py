@@ -126,9 +126,9 @@ def _read_list(list_file: Path) -> Iterator[tuple[str, str]]:
 def _locate(line: str, list_file: Path, number: int) -> tuple[str, str]:
     """Look for a line's file under the working folder and under the list's own. Its exact spelling comes first."""
     trimmed = line.strip().strip('"')  # File managers copy paths in quotes.
-    for spelled, name in itertools.product((str, _on_disk), (line, trimmed)):
-        places = (spelled(name), spelled(os.path.join(list_file.parent, name)))
-        found = [path for path in places if os.path.exists(path)]
+    for loosely, name in itertools.product((False, True), (line, trimmed)):
+        places = (name, os.path.join(list_file.parent, name))
+        found = [path for path in (map(_on_disk, places) if loosely else places) if os.path.exists(path)]
         if len(found) == 2 and not os.path.samefile(*found):
             first, second = map(os.path.abspath, found)
             raise InputError(

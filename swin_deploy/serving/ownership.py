@@ -86,6 +86,13 @@ def write_own(path: Path, write: Callable[[IO[bytes]], object], overwrite: bool)
     return new
 
 
+def remove_own(path: Path) -> None:
+    """Delete a file if `predict` wrote it."""
+    if (found := fingerprint(path)) and _mark(path, found).exists():
+        path.unlink(missing_ok=True)
+        _mark(path, found).unlink(missing_ok=True)
+
+
 def _is_ours(path: Path) -> bool:
     found = fingerprint(path)
     if found and _mark(path, found).exists():

@@ -13,7 +13,7 @@ import numpy as np
 
 from swin_deploy.errors import InputError
 from swin_deploy.runners.base import Runner
-from swin_deploy.runners.batching import Batcher
+from swin_deploy.runners.batching import Batcher, as_row_error
 from swin_deploy.runners.finishing import Finished, Finisher
 from swin_deploy.serving.given import Given
 from swin_deploy.serving.inputs import Item, expand
@@ -132,7 +132,8 @@ class Scorer:
         row = self._finisher.task.row(finished.result)
         if self._saving and item.target:
             try:
-                row |= self._saving.write(self._finisher.task, finished, item.target)
+                with as_row_error(item.name):
+                    row |= self._saving.write(self._finisher.task, finished, item.target)
             except DiskFullError:
                 raise
             except InputError as error:

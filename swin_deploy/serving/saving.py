@@ -13,12 +13,14 @@ from typing import IO, Any
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import write_png
+from swin_deploy.images.position import world_suffix
 from swin_deploy.runners.finishing import Finished
 from swin_deploy.serving.inputs import Item, identity, row_name
-from swin_deploy.serving.ownership import check_replaceable, fingerprint, folded, write_own
+from swin_deploy.serving.ownership import check_replaceable, fingerprint, folded, remove_own, write_own
 from swin_deploy.serving.rows import Row
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.drawing import photograph_of
+from swin_deploy.tasks.result_files import possible_endings, writers
 
 # The key under which a row carries the fingerprint of each saved file, by its ending. Only the journal sees it.
 FINGERPRINTS = "saved fingerprints"
@@ -50,12 +52,16 @@ class Saving:
 
     def endings(self, image: str) -> list[str]:
         """Those of every file that may be saved for the image at this path."""
-        endings = [self.task.suffix] if self.task.is_dense else []
+        endings = possible_endings(self.task, Path(image)) if self.task.is_dense else []
         return [*endings, self.overlay] if self.overlay else endings
 
     def write(self, task: Task[Any], finished: Finished, stem: str) -> Row:
         """Each file appears whole or not at all. Returns what the row says of them."""
-        files = {task.suffix: partial(task.write, finished.result)} if task.is_dense else {}
+        files = writers(task, finished.result, finished.header) if task.is_dense else {}
+        if suffix := next(iter(files), None):
+            # Those of an earlier result would put this one in that one's place on the map.
+            for ending in {world_suffix(suffix), f"{suffix}.aux.xml"} - files.keys():
+                remove_own(Path(stem + ending))
         if self.overlay:
             files[self.overlay] = partial(_write_overlay, task, finished)
         written = {ending: write_own(Path(stem + ending), write, self.overwrite) for ending, write in files.items()}

@@ -18,6 +18,7 @@ from swin_deploy.runners.base import Runner
 from swin_deploy.runners.finishing import Finisher
 from swin_deploy.serving.rows import row_of, vector_names
 from swin_deploy.serving.triton_config import class_outputs, outputs_for_images, scalars, task_options
+from swin_deploy.tasks.result_files import writers
 from swin_deploy.values.options import ResultOptions
 from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
@@ -97,7 +98,8 @@ class TritonPythonModel:
             rows.append(json.dumps(task.row(finished.result), allow_nan=False).encode())
             if task.is_dense:
                 file = io.BytesIO()
-                task.write(finished.result, file)
+                write, *_ = writers(task, finished.result, finished.header).values()
+                write(file)
                 files.append(file.getvalue())
         results = {"result": np.array(rows, object)}
         if task.is_dense:

@@ -2,12 +2,17 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from swin_deploy import InputError
+from swin_deploy.serving.given import Given
+from swin_deploy.values.lengths import Length
+from swin_deploy.values.signature import Port
 from tests.processes import MAIN, python
 from tests.serving.conftest import KINDS
 from tests.serving.test_predict import interrupt_after, lines, press_control_c
@@ -85,6 +90,17 @@ def test_values_are_given_once_or_by_name(kind, predict):
 def test_values_that_could_be_misread_are_refused(entries, message, predict):
     inputs = ("images/a.png", "images/more/a.png", "--inputs", write_lines(*entries))
     assert message in predict(*inputs, status=2)["error"]
+
+
+def test_each_image_may_have_its_own_length(with_inputs):
+    ports = {"ids": Port("int64", (None,)), "mask": Port("bool", (None,))}
+    lengths = (Length((("ids", 1), ("mask", 1)), 2, 3, 4),)
+    signature = replace(with_inputs("classifier").manifest.signature, inputs=ports, lengths=lengths)
+    file = write_lines({"image": "a.png", "ids": [5, 6], "mask": [1, 0]}, {"image": "b.png", "ids": [5, 6, 7, 8]})
+    assert [values["ids"].shape for values in Given.read(Path(file), signature).own.values()] == [(1, 2), (1, 4)]
+    for values in ({"ids": [1, 2, 3, 4, 5]}, {"ids": [1.5, 2]}, {"ids": [1, 2], "mask": [1, 1, 1]}):
+        with pytest.raises(InputError):
+            Given.read(Path(write_lines(values)), signature)
 
 
 def test_the_file_is_never_unpickled_or_overwritten(predict):

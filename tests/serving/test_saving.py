@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 from swin_deploy.serving import ownership
@@ -91,6 +92,17 @@ def test_results_are_replaced_wherever_their_folder_goes_until_they_are_edited(s
     assert len(os.listdir(f"moved/{ownership.RECORD}")) == 1
     shutil.copy("copy/a.png", "copy/b.png")
     assert "b.png" in save(folder="copy", status=2).stderr
+
+
+def test_the_files_of_a_position_are_guarded_and_never_outlive_their_result(save):
+    tags = [(33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, 500, 900, 0))]
+    tifffile.imwrite("a.tif", np.asarray(Image.open("in/a.png")), extratags=tags)
+    Path("out/a.pgw").write_text("mine")
+    assert "a.pgw" in save(images="a.tif", status=2).stderr
+    save("--overwrite", images="a.tif")
+    assert float(Path("out/a.pgw").read_text().split()[0]) == 10
+    save(images="in/a.png")
+    assert sorted(os.listdir("out")) == [ownership.RECORD, "a.png"]
 
 
 def test_a_file_that_appears_during_the_run_is_kept(save, monkeypatch):
