@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 import threading
+from collections.abc import Collection
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,12 @@ _TURING = "7.5"
 _DRIVER = "one older than 580 needs the -cu12 packages."
 _NO_FP32 = f"TensorRT for RTX has no FP32 matrix product at compute capability {_TURING}."
 _REGULAR = "regular TensorRT on that GPU (--engine tensorrt)."
+# By the names of TensorRT's layers and of ONNX's operators.
+_NOT_IN_RTX = {
+    **dict.fromkeys(("NMS", "NonMaxSuppression"), "non-maximum suppression"),
+    **dict.fromkeys(("NON_ZERO", "NonZero"), "NonZero, which lists the items that pass a test, as a detector does"),
+}
+_FUSED_ATTENTION = "_gemm_mha"
 INSTALL = "pip install tensorrt cuda-bindings (on the GPU machine), or pip install tensorrt-rtx (no GPU needed)"
 # The builds of one process share a logger, whose lines tell what was built.
 _building = threading.Lock()
@@ -72,10 +79,10 @@ def build_plan(
     signature: Signature,
     target: Target,
     options: EngineOptions,
-    blocks: int | None = None,
+    blocks: Collection[str] | None = None,
     examples: Arrays | None = None,
 ) -> tuple[bytes, Engine]:
-    """Build an ONNX file into a plan. `blocks` is how many Swin blocks we wrote; None means one for each softmax.
+    """Build an ONNX file into a plan. `blocks` names the Swin blocks that we wrote; None means every softmax.
 
     `examples` are the inputs besides the image. One that sets a size is fixed at its example's value.
     """
@@ -84,7 +91,12 @@ def build_plan(
 
 
 def _build(
-    model: Path, signature: Signature, target: Target, options: EngineOptions, blocks: int | None, examples: Arrays
+    model: Path,
+    signature: Signature,
+    target: Target,
+    options: EngineOptions,
+    blocks: Collection[str] | None,
+    examples: Arrays,
 ) -> tuple[bytes, Engine]:
     trt = import_flavour(target.flavour)
     rtx = target.flavour == "tensorrt-rtx"
@@ -109,14 +121,14 @@ def _build(
         ) from error
     # The flag's bit differs between versions, so it is taken by name.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    trt.init_libnvinfer_plugins(logger, "")  # The parser makes RoiAlign and some scatters into plugins.
     parser = trt.OnnxParser(network, logger)
     if not (parsed := parser.parse(model.read_bytes())) and parser.num_errors:
         logger.errors.insert(0, parser.get_error(0).desc())  # The log's own first line names only the node.
-    require(parsed, "parse the graph")
     layers = [network.get_layer(index) for index in range(network.num_layers)]
-    for layer in layers if rtx else ():
-        if layer.type == trt.LayerType.NMS:  # It would be refused only late in the build, with no name.
-            raise UnavailableError(f"TensorRT for RTX has no non-maximum suppression ({layer.name}). Use {_REGULAR}")
+    if rtx:
+        _check_rtx_has(layers, [parser.get_error(index) for index in range(parser.num_errors)])
+    require(parsed, "parse the graph")
 
     config = builder.create_builder_config()
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
@@ -144,13 +156,22 @@ def _build(
     if cache is not None and options.timing_cache:
         write_file(options.timing_cache, bytes(config.get_timing_cache().serialize()))
     # Loading a plan needs a GPU. Regular TensorRT always has one, and RTX logs the same list as it builds.
-    counts = _count_layers("\n".join(logger.kept) if rtx else _inspected_layers(trt, logger, plan))
-    engine = Engine(target.flavour, trt.__version__, target.compute_capability, *counts)
+    listing = "\n".join(logger.kept) if rtx else _inspected_layers(trt, logger, plan)
+    engine = Engine(target.flavour, trt.__version__, target.compute_capability, *_count_layers(listing))
     if signature.sizes:
-        if blocks is None:
-            blocks = sum(layer.type == trt.LayerType.SOFTMAX for layer in layers)
-        _check_still_fused(engine, blocks)
+        softmaxes = [layer.name for layer in layers if layer.type == trt.LayerType.SOFTMAX]
+        ours = [name for name in softmaxes if blocks is None or name.rpartition("/")[0] in blocks]
+        _check_still_fused(engine, listing, ours)
     return bytes(plan), engine
+
+
+def _check_rtx_has(layers: list[Any], parser_errors: list[Any]) -> None:
+    """TensorRT for RTX itself refuses these by an assertion, or late in the build and with no name."""
+    nodes = [(layer.type.name, layer.name) for layer in layers]
+    nodes += [(error.node_operator(), error.node_name()) for error in parser_errors]
+    for kind, name in nodes:
+        if kind in _NOT_IN_RTX:
+            raise UnavailableError(f"TensorRT for RTX has no {_NOT_IN_RTX[kind]} ({name}). Use {_REGULAR}")
 
 
 def _fill_profile(profile: Any, signature: Signature, size_inputs: Arrays) -> None:
@@ -175,12 +196,17 @@ def _inspected_layers(trt: Any, logger: Any, plan: Any) -> str:
     return engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.ONELINE)
 
 
-def _check_still_fused(engine: Engine, attentions: int) -> None:
+def _check_still_fused(engine: Engine, listing: str, softmaxes: list[str]) -> None:
+    """Each fused attention lists the nodes that it stands for. Only RTX's name for one is known for sure."""
+    attentions = "\n".join(line for line in listing.split("\n") if _FUSED_ATTENTION in line.partition(",")[0])
+    fused = sum(f"[ONNX Layer: {name}]" in attentions for name in softmaxes)
     if engine.fused_attentions is None:
         log.warning("This TensorRT did not list its layers, so `bench` the range beside a bundle of one size.")
-    elif engine.fused_attentions < attentions:
+    elif fused < len(softmaxes) and engine.flavour == "tensorrt":
+        log.warning("Not every attention is seen to be fused, so `bench` the range beside a bundle of one size.")
+    elif fused < len(softmaxes):
         raise InputError(
-            f"With a range of sizes, {engine.flavour} fuses {engine.fused_attentions} of {attentions} attentions, "
+            f"With a range of sizes, {engine.flavour} fuses {fused} of {len(softmaxes)} attentions, "
             "so the engine would be slow. Export one bundle for each size."
         )
 
@@ -203,7 +229,7 @@ def _attach_cache(config: Any, path: Path) -> Any:
 def _count_layers(log_text: str) -> tuple[int, ...]:
     """All layers, fused attentions, and matrix products and convolutions whose two operands are both INT8."""
     layers = re.findall(r"^Name: (.*?), LayerType: (\w+), (.*?)Outputs:", log_text, re.MULTILINE)
-    attentions = sum("_gemm_mha" in name for name, _, _ in layers)
+    attentions = sum(_FUSED_ATTENTION in name for name, _, _ in layers)
     products = (inputs for _, kind, inputs in layers if kind in ("gemm", "runtime_fusion", "correlation"))
     multiplies = sum(inputs.count("Datatype: Int8") >= 2 for inputs in products)
     return (len(layers), attentions, multiplies) if layers else ()

@@ -43,6 +43,7 @@ class Context:
         Otherwise general kernels run until they are ready, as nearly every image would have to wait.
         """
         trt = self._trt
+        trt.init_libnvinfer_plugins(self._logger, "")  # A plan may hold TensorRT's own plugins, as for RoiAlign.
         self._runtime = trt.Runtime(self._logger)
         self._engine = self._runtime.deserialize_cuda_engine(plan)
         if self._engine is None:

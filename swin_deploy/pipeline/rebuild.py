@@ -51,7 +51,7 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
 def add_plan(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:
     """Build the plan beside a staged bundle's graph."""
     parts = bundle.manifest.plan
-    blocks = None if parts is None else sum(part.kind == "block" for part in parts)
+    blocks = None if parts is None else {part.name for part in parts if part.kind == "block"}
     with step(f"Building the {target.flavour} engine for compute capability {target.compute_capability}"):
         signature = bundle.manifest.signature
         plan, engine = build_plan(bundle.path / MODEL, signature, target, options, blocks, read_examples(bundle))

@@ -5,12 +5,16 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch.nn.functional as F
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.exporters.tensorrt import _check_still_fused
 from swin_deploy.gpu.device import find_gpu
+from swin_deploy.values.builds import Engine
 from tests.models import hf_swin, small_swin
 from tests.processes import LEAN, MAIN, python
+from tests.whole.tiny import Tiny, export
 
 pytest.importorskip("tensorrt_rtx")
 RTX = {"backend": "tensorrt", "engine": "tensorrt-rtx", "compute_capability": "8.0"}
@@ -125,3 +129,27 @@ def test_a_range_is_a_profile_in_which_attention_still_fuses(precision, options,
 def test_a_range_in_which_attention_does_not_fuse_is_refused(tmp_path):
     with pytest.raises(swin_deploy.InputError, match=r"fuses \d of 4 attentions.*one bundle for each size"):
         swin_deploy.export(small_swin(embed_dim=5), tmp_path, size="32:40x50:70", precision="fp16", **RTX)
+
+
+def test_rtx_names_the_operator_that_it_lacks(tmp_path):
+    with pytest.raises(swin_deploy.UnavailableError, match="RTX has no NonZero"):
+        export(Tiny(lambda self, image, scores: scores[scores[..., 0] > 0]), tmp_path, precision="fp16", **RTX)
+
+
+def test_another_attention_does_not_hide_a_block_that_is_not_fused(caplog):
+    listing = "Name: _gemm_mha_v2, LayerType: kgen, Metadata: [ONNX Layer: traced/Softmax]"
+    engine = Engine("tensorrt-rtx", "1.7", "8.0", layers=9, fused_attentions=1)
+    with pytest.raises(swin_deploy.InputError, match="fuses 0 of 1"):
+        _check_still_fused(engine, listing, ["block/Softmax_3"])
+    _check_still_fused(replace(engine, flavour="tensorrt"), listing, ["block/Softmax_3"])
+    assert "Not every attention" in caplog.text
+
+
+def test_a_size_that_float32_would_round_otherwise_is_refused(tmp_path):
+    def resizing(factor):
+        return Tiny(lambda self, image, scores: F.interpolate(image, scale_factor=factor) + scores.mean())
+
+    options = {"size": "24:32:48", "backend": "tensorrt", "engine": "none", "precision": "fp16"}
+    with pytest.raises(swin_deploy.InputError, match="has no float64"):
+        export(resizing(1.4), tmp_path, **options)
+    export(resizing(1.25), tmp_path, **options)
