@@ -37,6 +37,12 @@ class IntegerLinears(FloatLinears):
         return [g.op("Add", _multiply(g, quantised, matrix, scale), bias) for matrix, scale, bias in thirds]
 
 
+def unless_not_finite(g: Graph, x: str, result: str) -> str:
+    """The result, or NaN throughout if `x` holds a NaN or an infinity, which quantising would turn into a number."""
+    total = g.op("ReduceSum", x, keepdims=0)
+    return g.op("Add", result, g.op("Sub", total, total))
+
+
 def unpack_dequantised(g: Graph, layer: Linear) -> list[str]:
     """The float matrix that the INT8 weights stand for, and the bias, for standard operators that compute in floats."""
     matrix, scale, bias = _unpack(g, layer)

@@ -10,7 +10,7 @@ from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.fused import Functions, Kernel
 from swin_deploy.exporters.geometry import Geometry
-from swin_deploy.exporters.integer import IntegerLinears
+from swin_deploy.exporters.integer import IntegerLinears, unless_not_finite
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.panels import PanelLinears
 from swin_deploy.exporters.per_image import per_image
@@ -73,6 +73,10 @@ class Writer:
         return result
 
     def _keeping_images_apart(self, g: Graph, linears: FloatLinears, x: str, write: WriteStep) -> str:
-        if linears.mixes_images and not self._single_image:
-            return per_image(g, x, lambda image: write(g, linears, image))
-        return write(g, linears, x)
+        if not linears.mixes_images:
+            return write(g, linears, x)
+
+        def write_image(image: str) -> str:
+            return unless_not_finite(g, image, write(g, linears, image))
+
+        return write_image(x) if self._single_image else per_image(g, x, write_image)
