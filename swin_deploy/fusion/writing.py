@@ -15,6 +15,7 @@ from swin_deploy.exporters.writer import Writer
 from swin_deploy.fusion.base import Inputs, TracedPart, Unpack
 from swin_deploy.fusion.editor import placeholders_of
 from swin_deploy.kernels.contract import FLOAT, OPERATORS
+from swin_deploy.support.progress import log
 
 
 def write_traced_parts(graph: ir.Graph, parts: dict[str, TracedPart], writer: Writer) -> None:
@@ -53,4 +54,5 @@ def _as_fused_node(part: TracedPart, inputs: Inputs, prefix: str, unpack: Unpack
         if result := writer.functions.call(g, inputs["x"], replace(kernel, variant=variant), prefix, body):
             metadata.set_layers(g.nodes[-1], part.layer_names)
             return result
+    log.warning("%s runs in standard operators, as the model has too many forms of %s.", part.name, kernel.operator)
     return None

@@ -101,7 +101,7 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
             x | {"fc1": linear, "fc2": linear} | around, _numbered(12, bodies), settings=of_linear
         ),
         f"{prefix}Convolution": Operator(
-            x | {"layer": linear} | residual, _numbered(10, bodies), settings=of_convolution
+            x | {"layer": linear} | residual, _numbered(24, bodies), settings=of_convolution
         ),
         f"{prefix}DeformableConvolution": Operator(
             x | {"layer": linear} | samples | residual,
@@ -113,7 +113,7 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
         ),
         f"{prefix}EnlargedConvolution": Operator(
             x | {"layer": linear, "sides": "IndexInput"} | residual,
-            _numbered(4, bodies),
+            _numbered(6, bodies),
             settings=("outputs", "adds", "sampling"),
         ),
     }
@@ -133,7 +133,7 @@ OPERATORS = {
     **_traced_layers(HALF, "HalfPanelsInput", ("", WIDENED)),
     f"{FLOAT}Product": Operator(_PRODUCT),
     f"{HALF}Product": Operator(_PRODUCT, ("", WIDENED)),
-    "ResizeMap": Operator(_RESIZE | {"residual": "FloatInput"}, _numbered(4), settings=("adds", "sampling")),
+    "ResizeMap": Operator(_RESIZE | {"residual": "FloatInput"}, _numbered(6), settings=("adds", "sampling")),
     "ResizePlanes": Operator(_RESIZE, settings=("sampling",)),
     "GroupNorm": Operator(
         {"x": "FloatInput", "norm": "AffineInput", "residual": "FloatInput"}, _numbered(8), True, ("adds", "groups")
