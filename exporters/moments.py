@@ -1,7 +1,7 @@
 """Normalising over very many values.
 
 ONNX Runtime's InstanceNormalization adds them one after another in float32, and keeps only about 80 dB of a volume.
-A mean of means keeps 115.
+A mean of means keeps 115, and so does a sum in float64, which needs no known size.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import onnx_ir as ir
 
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
 
-_LONGEST_SUM = 2**16
+LONGEST_SUM = 2**16
 
 
 def standardised(g: Graph, x: str, mean: Callable[[str], str], eps: float) -> str:
@@ -31,14 +31,13 @@ def mean_by_axes(g: Graph, x: str, *axes: int) -> str:
 
 
 def split_long_norms(graph: ir.Graph) -> None:
-    """Rewrite each InstanceNormalization over a large map of a known size."""
-    nodes = [node for node in graph if node.op_type == "InstanceNormalization"]
-    nodes = [node for node in nodes if math.prod(_sides(node)) > _LONGEST_SUM]
+    """Rewrite each InstanceNormalization whose map is large, or of a size that varies."""
+    nodes = [node for node in graph if node.op_type == "InstanceNormalization" and _may_be_long(node)]
     if not nodes:
         return
     g = Graph("long_norms", graph.opset_imports[""], set(ir.convenience.create_value_mapping(graph)))
     for node in nodes:
-        result = g.value(_write_in_runs(g, node))
+        result = g.value(_write_with_long_sums(g, node))
         (output,) = node.outputs
         result.name = output.name
         result.type = output.type
@@ -50,18 +49,24 @@ def split_long_norms(graph: ir.Graph) -> None:
         graph.register_initializer(initializer)
 
 
-def _sides(node: ir.Node) -> list[int]:
-    """The lengths of the axes that are averaged, with 0 for one that varies."""
+def _may_be_long(node: ir.Node) -> bool:
     shape = node.inputs[0].shape if node.inputs[0] else None
-    return [side if isinstance(side, int) else 0 for side in list(shape or ())[2:]]
+    if shape is None:
+        return True
+    return math.prod(side if isinstance(side, int) else math.inf for side in shape[2:]) > LONGEST_SUM
 
 
-def _write_in_runs(g: Graph, node: ir.Node) -> str:
+def _write_with_long_sums(g: Graph, node: ir.Node) -> str:
     x, weight, bias = (g.adopt(value) for value in node.inputs if value)
-    count = math.prod(_sides(node))
-    runs = next(runs for runs in range(math.isqrt(count), 0, -1) if count % runs == 0)
-    x = g.op("Reshape", x, [0, 0, runs, -1], tag=KEEP_FP32)
-    y = standardised(g, x, lambda values: mean_by_axes(g, values, 3, 2), node.attributes.get_float("epsilon", 1e-5))
-    y = g.op("Mul", y, g.op("Unsqueeze", weight, [1, 2], tag=KEEP_FP32), tag=KEEP_FP32)
-    y = g.op("Add", y, g.op("Unsqueeze", bias, [1, 2], tag=KEEP_FP32), tag=KEEP_FP32)
-    return g.op("Reshape", y, [0, 0, *_sides(node)], tag=KEEP_FP32)
+
+    def mean(values: str) -> str:
+        wide = g.op("Cast", values, to=ir.DataType.DOUBLE)
+        return g.op("Cast", mean_by_axes(g, wide, 2), to=ir.DataType.FLOAT)
+
+    rows = g.op("Reshape", x, [0, 0, -1], tag=KEEP_FP32)
+    y = standardised(g, rows, mean, node.attributes.get_float("epsilon", 1e-5))
+    y = g.op("Mul", y, g.op("Unsqueeze", weight, [1], tag=KEEP_FP32), tag=KEEP_FP32)
+    y = g.op("Add", y, g.op("Unsqueeze", bias, [1], tag=KEEP_FP32), tag=KEEP_FP32)
+    with g.geometry():
+        shape = g.op("Shape", x)
+    return g.op("Reshape", y, shape, tag=KEEP_FP32)

@@ -16,8 +16,11 @@ from swin_deploy.support.quiet import silenced
 _Graph = TypeVar("_Graph", ir.Model, onnx.ModelProto)
 
 # The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice. The softmax one,
-# for windows of one token, writes the batch size into a constant.
+# for windows of one token, writes the batch size into a constant. The one for reductions keeps an axis that the
+# first of them drops, and the one for pools miscounts their windows in `ceil_mode`.
 _UNWANTED = [
+    "fuse_pad_into_pool",
+    "fuse_consecutive_reduce",
     "eliminate_nop_softmax",
     "fuse_matmul_add_bias_into_gemm",
     "fuse_matmul_add_bias_into_gemm_batched",

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
 # A function that names one of these has its own path for tracing.
@@ -48,10 +48,16 @@ def deciding_line() -> CodeLine | None:
     if _package(frame) == "torchvision" and not _TRACING_TESTS.isdisjoint(frame.f_code.co_names):
         return None  # torchvision's detectors test a size to pick the faster of two equal ways, but not when traced.
     in_torch_check = any(inner.f_code.co_name.startswith(("_check", "_assert")) for inner in frames[:first])
-    asserts = in_torch_check or frame.f_lineno in _lines_of(frame.f_code.co_filename)[0]
+    asserts = in_torch_check or frame.f_lineno in _lines_of(frame.f_code.co_filename).asserting
     if asserts and not any(_catches(outer) for outer in frames[first:] if _is_model_code(outer)):
         return None
     return _line(frame, frame.f_lineno)
+
+
+def asserting_line() -> CodeLine | None:
+    """The running line of the user's own code, if it raises an error unless each of its tests comes out as it does."""
+    line = running_line()
+    return line if line and not line.in_library and line.number in _lines_of(line.file).strict else None
 
 
 def errors_are_caught() -> bool:
@@ -91,27 +97,39 @@ def _line(frame: FrameType, number: int) -> CodeLine:
 
 
 def _catches(frame: FrameType) -> bool:
-    return frame.f_lineno in _lines_of(frame.f_code.co_filename)[1]
+    return frame.f_lineno in _lines_of(frame.f_code.co_filename).catching
 
 
-def _lines_of(file: str) -> tuple[set[int], set[int]]:
-    """The lines that only decide whether to raise an error, and the lines whose errors are caught."""
+class _Lines(NamedTuple):
+    """Those of a file that only decide whether to raise an error, and those whose errors are caught.
+
+    `strict` has the asserting lines that can pass in only one way.
+    """
+
+    asserting: set[int]
+    strict: set[int]
+    catching: set[int]
+
+
+def _lines_of(file: str) -> _Lines:
     linecache.checkcache(file)
     return _classified("".join(linecache.getlines(file)))
 
 
 @functools.lru_cache(32)
-def _classified(source: str) -> tuple[set[int], set[int]]:
-    asserting: set[int] = set()
-    catching: set[int] = set()
+def _classified(source: str) -> _Lines:
+    lines = _Lines(set(), set(), set())
+    asserting, strict, catching = lines
     try:
         tree = ast.parse(source)
     except SyntaxError:  # A notebook's cell may hold more than Python.
-        return asserting, catching
+        return lines
     for node in ast.walk(tree):
         if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[-1], ast.Raise)):
             if not any(isinstance(inner, (ast.NamedExpr, ast.Return)) for inner in _own_nodes(node)):
                 asserting.update(_span(node.test))
+                if _passes_one_way(node.test, isinstance(node, ast.Assert)):
+                    strict.update(_span(node.test))
         elif isinstance(node, ast.Expr) and ast.unparse(node).startswith("torch._assert("):
             asserting.update(_span(node))
         elif isinstance(node, ast.Try):
@@ -119,7 +137,26 @@ def _classified(source: str) -> tuple[set[int], set[int]]:
                 catching.update(line for statement in node.body for line in _span(statement))
         elif isinstance(node, ast.With) and "suppress(" in " ".join(map(ast.unparse, node.items)):
             catching.update(_span(node))
-    return asserting, catching
+    return lines
+
+
+def _passes_one_way(test: ast.expr, wanted: bool) -> bool:
+    """Whether a test is `wanted` only if each comparison in it has one outcome. `a or b` is true in two ways."""
+    if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+        return _passes_one_way(test.operand, not wanted)
+    if isinstance(test, ast.BoolOp):
+        return isinstance(test.op, ast.And) == wanted and all(_passes_one_way(each, wanted) for each in test.values)
+    if not isinstance(test, ast.Compare):
+        return isinstance(test, (ast.BinOp, ast.Name))
+    branches = (ast.In, ast.NotIn, ast.IfExp, ast.BoolOp)
+    if any(
+        isinstance(inner, branches) or isinstance(getattr(inner, "func", None), ast.Name) for inner in ast.walk(test)
+    ):
+        return False
+    # Two shapes can differ in several ways, but a plain number is no shape.
+    needs_difference = any(isinstance(op, ast.NotEq if wanted else ast.Eq) for op in test.ops)
+    has_number = any(isinstance(side, ast.Constant) for side in (test.left, *test.comparators))
+    return (wanted or len(test.ops) == 1) and (has_number or not needs_difference)
 
 
 def _own_nodes(node: ast.Assert | ast.If) -> Iterator[ast.AST]:

@@ -7,6 +7,7 @@ turns scores into something discrete, as a top-k, an argmax or a threshold does,
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -21,7 +22,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 from torch.utils.weak import WeakIdKeyDictionary
 
-from swin_deploy.eager.code_lines import CodeLine, deciding_line, errors_are_caught, running_line
+from swin_deploy.eager.code_lines import CodeLine, asserting_line, deciding_line, errors_are_caught, running_line
+from swin_deploy.eager.encoders import drops_padding, with_padding_dropped, without_shortcuts
 from swin_deploy.eager.nms import batched_nms_as_traced, nms_as_one_call
 from swin_deploy.eager.padding_mask import PADDING_MASK
 from swin_deploy.values.spec import Arrays
@@ -47,7 +49,7 @@ class Escape:
     """A tensor whose value went to Python, in the submodule at `path`. While a model is traced, sizes are tensors too.
 
     `from_input` is true where the value is known to depend on an input's values. `call` is the tensor's method that
-    Python called, such as `__bool__`.
+    Python called, such as `__bool__`, or `ASSERTION` for a test of sizes that the model raises an error on.
     """
 
     path: str
@@ -61,6 +63,7 @@ class Escape:
         return f"{self.path or 'the model'} ({self.line})"
 
 
+ASSERTION = "assert"
 # These tell nothing of a tensor's values. Any other call that returns something besides tensors is an escape.
 _DESCRIPTIONS = {
     *("size", "shape", "numel", "nelement", "dim", "ndim", "ndimension", "_shape_as_tensor", "stride", "__len__"),
@@ -104,6 +107,8 @@ class Watcher(TorchFunctionMode):
                 plain_path = _ADAPTER_WRAPPERS.sub("", path) if hasattr(module, "peft_config") else path
                 part.register_forward_pre_hook(lambda *_, path=plain_path: self._paths.append(path), prepend=True)
                 part.register_forward_hook(self._leave)
+            if drops_padding(part):
+                part.layers[-1].register_forward_hook(functools.partial(self._drop_padding, part), with_kwargs=True)
 
     @property
     def path(self) -> str:
@@ -117,7 +122,7 @@ class Watcher(TorchFunctionMode):
             self._marks[tensor] = Depends.EARLIER_CALL
         for name, tensor in inputs.items():
             self.mark(tensor, Depends.PADDING if name == PADDING_MASK else Depends.INPUT)
-        with self, self._seeing_hashes(), nms_as_one_call():
+        with self, self._seeing_hashes(), nms_as_one_call(), without_shortcuts():
             yield
 
     @contextmanager
@@ -143,7 +148,7 @@ class Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = _name_of(func)
+        name = name_of(func)
         if self._paused:
             return func(*args, **kwargs)
         if torch.jit.is_tracing():
@@ -245,12 +250,23 @@ class Watcher(TorchFunctionMode):
         with mock.patch.object(Tensor, "__hash__", hashed) if torch.jit.is_tracing() else nullcontext():
             yield
 
+    def _drop_padding(self, encoder: nn.Module, layer: nn.Module, args: Any, kwargs: Any, tokens: Tensor) -> Tensor:
+        mask = kwargs.get("src_key_padding_mask")
+        if mask is None or kwargs.get("src_mask") is not None or tokens.ndim != 3:
+            return tokens
+        with self.paused():
+            result = with_padding_dropped(encoder, tokens, mask)
+            self.mark(result, self.marks(tokens, mask))
+        return result
+
     def _leave(self, *_: Any) -> None:
         self._paths.pop()
 
     def note_escape(self, value: Tensor, call: str = "") -> None:
         if line := deciding_line():
             self.escapes.append(Escape(self.path, line, value, bool(self.marks(value)), call))
+        elif call == "__bool__" and not self.marks(value) and torch.jit.is_tracing() and (line := asserting_line()):
+            self.escapes.append(Escape(self.path, line, value, False, ASSERTION))
 
     def _select(
         self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, scores: list[Tensor], result: Any
@@ -267,28 +283,28 @@ class Watcher(TorchFunctionMode):
         return _IN_ONNX_ORDER.get(name, func)(*args, **kwargs)
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     name = getattr(func, "__name__", "")
     if name == "__get__":  # A property.
         return getattr(func.__self__, "__name__", name)
     return name.removesuffix(".default")
 
 
-def _leaves(value: Any) -> list[Any]:
+def leaves(value: Any) -> list[Any]:
     """What nested arguments or results hold. A slice's bounds may be tensors too."""
     if isinstance(value, (tuple, list)):
-        return [leaf for item in value for leaf in _leaves(item)]
+        return [leaf for item in value for leaf in leaves(item)]
     if isinstance(value, dict):
-        return _leaves(list(value.values()))
+        return leaves(list(value.values()))
     return [value.start, value.stop, value.step] if isinstance(value, slice) else [value]
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in _leaves(values) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves(values) if isinstance(leaf, Tensor)]
 
 
 def _is_tensors(result: Any) -> bool:
-    return all(leaf is None or leaf is NotImplemented or isinstance(leaf, Tensor) for leaf in _leaves(result))
+    return all(leaf is None or leaf is NotImplemented or isinstance(leaf, Tensor) for leaf in leaves(result))
 
 
 def _values_read(name: str, args: Any, kwargs: Any) -> list[Tensor]:

@@ -7,15 +7,19 @@ on different sides of a whole number. So each such number gets a float64 twin, w
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 _SIZE_READERS = {"size", "shape", "_shape_as_tensor"}
+_BOUNDS = ("start", "end", "step")
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     **{name: getattr(torch, name) for name in ("add", "sub", "mul", "div", "pow", "neg", "abs", "remainder")},
     **{name: getattr(torch, name) for name in ("sqrt", "floor", "ceil")},
@@ -40,8 +44,11 @@ class ExactSizes(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name == "__get__":  # A property.
             name = getattr(func.__self__, "__name__", name)
-        if name == "interpolate" and kwargs.get("recompute_scale_factor") and kwargs.get("scale_factor") is not None:
-            return func(*args, **kwargs | self._as_sizes(args[0], kwargs["scale_factor"]))
+        if name == "interpolate":
+            factors = tree_map_only(Tensor, self._twin, kwargs.get("scale_factor"))
+            return func(*args, **kwargs | {"scale_factor": factors})
+        if name == "arange" and (spaced := self._fractional_range(*args, **kwargs)) is not None:
+            return spaced
         if name == "double" and self._is_from_sizes(args[0]):
             twin = self._twin(args[0])
             result = twin.reshape(()) if args[0].ndim == 0 else twin.clone()
@@ -77,12 +84,16 @@ class ExactSizes(TorchFunctionMode):
             elif name == "to":
                 self._twins[result] = self._twin(first)
 
-    def _as_sizes(self, planes: Tensor, scale_factor: Any) -> dict[str, Any]:
-        sides: Any = planes.shape[2:]
-        factors = scale_factor if isinstance(scale_factor, (tuple, list)) else [scale_factor] * len(sides)
-        products = (self._twin(side) * self._twin(factor) for side, factor in zip(sides, factors, strict=True))
-        size = [product.long().reshape(()) for product in products]
-        return {"size": size, "scale_factor": None, "recompute_scale_factor": None}
+    def _fractional_range(self, *bounds: Any, dtype: torch.dtype | None = None, **named: Any) -> Tensor | None:
+        """`arange` with a fraction among its bounds, whose length PyTorch works out in float64. None for any other."""
+        given = dict(zip(["end"] if len(bounds) == 1 and "end" not in named else _BOUNDS, bounds, strict=False)) | named
+        numbers = [given.get("start", 0), given["end"], given.get("step", 1)]
+        has_fraction = any(each.is_floating_point() if torch.is_tensor(each) else each % 1 for each in numbers)
+        if not (has_fraction and any(map(torch.is_tensor, numbers)) and all(map(self._is_known, numbers))):
+            return None
+        start, end, step = map(self._twin, numbers)
+        count = ((end - start) / step).ceil().long().reshape(())
+        return (start + step * torch.arange(count).double()).to(dtype or torch.float32)
 
     def _is_known(self, value: Any) -> bool:
         return isinstance(value, (int, float, np.integer)) or self._is_from_sizes(value)
@@ -96,6 +107,15 @@ class ExactSizes(TorchFunctionMode):
             return torch.tensor([number], dtype=torch.float64)
         twin: Tensor | None = self._twins.get(number)
         return number.double().reshape(-1) if twin is None else twin
+
+
+def rounding_of_sizes() -> AbstractContextManager[Any]:
+    """Python's `round` takes no tensor, and a traced size is one."""
+
+    def rounded(number: Tensor) -> Tensor:
+        return number.double().round().long()
+
+    return mock.patch.object(Tensor, "__round__", rounded, create=True)
 
 
 def _operation(name: str, args: Any) -> tuple[Callable[..., Tensor] | None, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-from swin_deploy.eager.watcher import Escape
+from swin_deploy.eager.watcher import ASSERTION, Escape
 from swin_deploy.errors import InputError
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import Graph
@@ -119,7 +119,7 @@ def _guards(
     for (escape, expected), value in zip(traced.escapes, values, strict=True):
         source = _source(value)
         on_content = source in dependence.on_values
-        if on_content and not escape.line.in_library:
+        if on_content and not escape.line.in_library and escape.call != ASSERTION:
             cause = (
                 f"{escape.line} takes a length or a value that depends on the image into Python, "
                 "and a trace would fix it for every image"

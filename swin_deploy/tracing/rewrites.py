@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest import mock
 
+import numpy as np
 import onnx
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swin_deploy.tracing import nearest
+from swin_deploy.exporters.moments import LONGEST_SUM
+from swin_deploy.tracing import resizing
 
 _LEAST_OPSET = 17
+_USUAL_THRESHOLD = 20.0
 _ARITHMETIC = {"add", "sub", "mul", "div", "truediv", "floordiv", "floor_divide", "pow", "mod", "remainder"}
 _CLAMPS = {"clamp", "clamp_min", "clamp_max", "clip"}
 
@@ -23,11 +29,18 @@ class Rewrites(TorchFunctionMode):
     """Puts a stand-in in the place of each call that the exporter would refuse or write wrongly.
 
     `rely_on` is given each fact about a shape that a stand-in holds only for. With `one_size`, only the batch varies.
+    `follows_inputs` says whether a tensor depends on the inputs' values.
     """
 
-    def __init__(self, rely_on: Callable[[Tensor], None] = lambda fact: None, one_size: bool = True) -> None:
+    def __init__(
+        self,
+        rely_on: Callable[[Tensor], None] = lambda fact: None,
+        one_size: bool = True,
+        follows_inputs: Callable[[Tensor], object] = lambda tensor: True,
+    ) -> None:
         super().__init__()
         self._rely_on = rely_on
+        self._follows_inputs = follows_inputs
         self._one_size = one_size
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -43,17 +56,74 @@ class Rewrites(TorchFunctionMode):
             for bound in (*args[1:], *kwargs.values()):
                 if isinstance(bound, (float, Tensor)):
                     args = (_promoted(args[0], bound)[0], *args[1:])
-        elif name == "interpolate" and kwargs.get("mode") == "area" and args[0].ndim == 4:
-            return _area_resize(args[0], kwargs.get("size"), kwargs.get("scale_factor"))
-        elif name == "interpolate" and kwargs.get("mode") == "nearest" and kwargs.get("size") is not None:
-            if not (self._one_size and nearest.picks_agree(args[0], kwargs["size"])):
-                return nearest.gathered(args[0], kwargs["size"])
+        elif func is F.interpolate:
+            return resizing.interpolate(args[0], self._one_size, **kwargs)
+        elif func is F.multi_head_attention_forward:
+            # It is written in Python, whose calls need their stand-ins too. No watcher sees what they depend on.
+            inner = Rewrites(self._rely_on, self._one_size)
+            with inner, mock.patch.object(F, "has_torch_function", return_value=False):
+                return func(*args, **kwargs)
+        elif func is F.scaled_dot_product_attention:
+            return self._attention(*args, **kwargs)
+        elif name == "roll":
+            return self._roll(*args, **kwargs)
+        elif func is F.layer_norm:
+            return self._layer_norm(*args, **kwargs)
         elif name == "__setitem__" and _is_only_slices(args[1]) and (is_empty := args[0][args[1]].numel() == 0):
             # The exporter fails on a write to nothing, which a mask has for an axis with no shift.
             return self._rely_on(torch.as_tensor(is_empty))
         elif func is F.instance_norm:
             return _instance_norm(*args, **kwargs)
         return _REWRITES.get(name, func)(*args, **kwargs)
+
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        """A query with no key gets zeros, where a softmax would give NaN. Any other NaN stays."""
+
+        def attend(mask: Tensor | None) -> Tensor:
+            return F.scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
+
+        if attn_mask is None:
+            return attend(None)
+        is_fixed = self._one_size and not self._follows_inputs(attn_mask)
+        if attn_mask.dtype == torch.bool:
+            attn_mask = torch.where(attn_mask, 0.0, -math.inf).to(query.dtype)
+        has_key = (attn_mask != -math.inf).float().sum(-1, keepdim=True) > 0
+        if is_fixed and has_key.all():
+            return attend(attn_mask)
+        return attend(torch.where(has_key, attn_mask, 0.0)) * has_key.to(query.dtype)
+
+    def _roll(self, input: Tensor, shifts: Any, dims: Any = None) -> Tensor:
+        """The exporter's own does nothing where a shift is longer than its axis."""
+        if dims is None:
+            return self._roll(input.flatten(), shifts, 0).reshape(input.shape)
+        pairs = zip(*(each if isinstance(each, (tuple, list)) else [each] for each in (shifts, dims)), strict=True)
+        for shift, axis in pairs:
+            length = input.shape[axis]
+            if self._one_size and not torch.is_tensor(shift) and abs(shift) < length:
+                input = input.roll(shift, axis)
+            else:
+                leading = (slice(None),) * (axis % input.ndim)
+                cut = -shift % length
+                input = torch.cat([input[(*leading, slice(cut, None))], input[(*leading, slice(cut))]], axis)
+        return input
+
+    def _layer_norm(self, input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Tensor:
+        """The exporter's own needs a fixed shape, and ONNX Runtime's loses digits over very many values."""
+        shape = [int(side) for side in normalized_shape]
+        is_fixed = self._one_size or weight is not None or not _holds_tensor(normalized_shape)
+        if is_fixed and math.prod(shape) <= LONGEST_SUM:
+            return F.layer_norm(input, shape, weight, bias, eps)
+
+        def mean(values: Tensor) -> Tensor:
+            total = values.double().sum(list(range(-len(shape), 0)), keepdim=True)
+            return (total / math.prod(normalized_shape)).to(input.dtype)
+
+        gaps = input - mean(input)
+        y = gaps / (mean(gaps * gaps) + eps).sqrt()
+        y = y if weight is None else y * weight
+        return y if bias is None else y + bias
 
 
 def _is_only_slices(index: Any) -> bool:
@@ -117,28 +187,48 @@ def _floor_divide_in_place(input: Tensor, other: Any) -> Tensor:
     return input.copy_(_floor_divide(input, other))
 
 
-def _adaptive_average(input: Tensor, output_size: Any) -> Tensor:
-    """As two matrix products. The exporter knows only a fixed size that the output divides."""
-    sides = output_size if isinstance(output_size, (tuple, list)) else (output_size, output_size)
-    if all(not torch.is_tensor(side) and side == 1 for side in sides):
-        return F.adaptive_avg_pool2d(input, 1)
+def _with_stated_padding(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The exporter writes `padding="same"` as `auto_pad`, which ONNX Runtime does not take with a dilation."""
 
-    def averages(length: Any, cells: int | None) -> Tensor:
-        count = length if cells is None else cells
-        cell = torch.arange(count)[:, None]
-        place = torch.arange(length)[None]
-        inside = ((cell * length < (place + 1) * count) & (place * count < (cell + 1) * length)).to(input.dtype)
-        return inside / inside.sum(1, keepdim=True)
+    def convolution(
+        input: Tensor,
+        weight: Tensor,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: Any = 1,
+    ) -> Tensor:
+        if isinstance(padding, str):
+            sides = np.array([int(side) for side in weight.shape[2:]])
+            totals = (sides - 1) * np.array(dilation) * (padding == "same")
+            padding = (totals // 2).tolist()
+            if (totals % 2).any():  # The odd one goes at the end.
+                input = F.pad(input, [amount for total in totals[::-1].tolist() for amount in (0, total % 2)])
+        return convolve(input, weight, bias, stride, padding, dilation, groups)
 
-    across = input @ averages(input.shape[-1], sides[1]).T
-    return (across.transpose(-1, -2) @ averages(input.shape[-2], sides[0]).T).transpose(-1, -2)
+    return convolution
 
 
-def _area_resize(input: Tensor, size: Any, scale_factor: Any) -> Tensor:
-    if size is None:
-        factors = scale_factor if isinstance(scale_factor, (tuple, list)) else (scale_factor, scale_factor)
-        size = [(side.double() * factor).long() for side, factor in zip(input.shape[2:], factors, strict=True)]  # type: ignore[attr-defined]
-    return _adaptive_average(input, size)
+def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
+    """The exporter's own gives nothing where a negative start reaches the end."""
+    if torch.is_tensor(start) or start < 0:
+        start = start + torch.as_tensor(start < 0).long() * input.shape[dim]
+    return input.narrow(dim, start, length)
+
+
+def _atan2(input: Tensor, other: Tensor) -> Tensor:
+    """The exporter's own is wrong on the axes, and NaN at the origin."""
+    is_left, is_below = ((side < 0) | (1 / side < 0) for side in (other, input))  # Zero has a sign too.
+    angle = torch.where(input == 0, 0.0, (input.abs() / other.abs()).atan())
+    angle = torch.where(is_left, math.pi - angle, angle)
+    return torch.where(is_below, -angle, angle)
+
+
+def _softplus(input: Tensor, beta: float = 1.0, threshold: float = _USUAL_THRESHOLD) -> Tensor:
+    """The exporter passes over the threshold, which changes nothing at its usual value."""
+    smooth = F.softplus(input, beta)
+    return smooth if threshold >= _USUAL_THRESHOLD else torch.where(input * beta > threshold, input, smooth)
 
 
 def _isin(elements: Any, test_elements: Any, assume_unique: bool = False, invert: bool = False) -> Tensor:
@@ -215,12 +305,18 @@ def _holds_tensor(data: Any) -> bool:
 
 
 _REWRITES: dict[str, Callable[..., Any]] = {
-    "adaptive_avg_pool2d": _adaptive_average,
+    **{f"adaptive_avg_pool{axes}d": functools.partial(resizing.adaptive_average, axes=axes) for axes in (1, 2, 3)},
+    **{name: _with_stated_padding(getattr(torch, name)) for name in ("conv1d", "conv2d", "conv3d")},
     "floor_divide": _floor_divide,
     "__floordiv__": _floor_divide,
     "__rfloordiv__": lambda right, left: _floor_divide(left, right),
     "floor_divide_": _floor_divide_in_place,
     "__ifloordiv__": _floor_divide_in_place,
+    "narrow": _narrow,
+    "atan2": _atan2,
+    "arctan2": _atan2,
+    "softplus": _softplus,
+    "log_sigmoid": lambda input: -F.softplus(-input),  # The exporter's own is infinite far below zero.
     "isin": _isin,
     "numel": lambda input: input.numel(),  # `torch.numel` gives the tracer a constant.
     "cummax": _running(torch.max, torch.return_types.cummax),

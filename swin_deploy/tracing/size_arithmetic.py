@@ -38,21 +38,21 @@ def _is_traced_number(value: Any) -> bool:
     return torch.jit.is_tracing() and isinstance(value, Tensor) and value.ndim == 0
 
 
-class _ActsAsItsBase(type):
+class ActsAsItsBase(type):
     """The class of a stand-in for a built-in type, which `isinstance` must still take for that."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__mro__[1])
 
 
-class _Int(int, metaclass=_ActsAsItsBase):
+class _Int(int, metaclass=ActsAsItsBase):
     def __new__(cls, *args: Any) -> Any:
         if not args or not _is_traced_number(args[0]):
             return int(*args)
         return (args[0].double() if args[0].is_floating_point() else args[0]).long()
 
 
-class _Float(float, metaclass=_ActsAsItsBase):
+class _Float(float, metaclass=ActsAsItsBase):
     def __new__(cls, *args: Any) -> Any:
         return args[0].double() if args and _is_traced_number(args[0]) else float(*args)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,11 +20,15 @@ from swin_deploy.parts.base import Mismatch, Part
 from swin_deploy.parts.matching import Call, Match, find_lookalikes, first_match, narrowed
 from swin_deploy.parts.sites import Site, first_tensor
 from swin_deploy.tracing.behaviour import first_difference
+from swin_deploy.tracing.branch_search import BranchSearch
 from swin_deploy.tracing.trial_images import TrialImages
 from swin_deploy.tracing.trial_sizes import trial_sizes
 from swin_deploy.values.signature import Port, Signature
 from swin_deploy.values.spec import Array, Arrays, Size
 from swin_deploy.values.whole_model import FoundPart
+
+# The most runs that are spent on paths through the parts' code which the trial sizes did not take.
+_MOST_FURTHER_RUNS = 32
 
 
 class NoRowForEachImage(InputError):
@@ -77,6 +82,7 @@ def survey(forward: ForwardPass, images: TrialImages) -> Survey:
         trials: tuple[Size, ...] = signature.trials or trial_sizes(list(matcher.parts.values()), signature.sizes)
         signature = replace(signature, trials=trials)
         runs += [matcher.run(images.batch(size, range(batch.min))) for size in trials if size != signature.size]
+    matcher.try_other_paths(images)
     for length in signature.lengths:
         for trial in length.trials:
             at_length = replace(forward, examples=length.resized(forward.examples, trial))
@@ -108,6 +114,7 @@ class _Matcher:
         self.paths: dict[str, str] = {}
         self.matches: dict[str, Match] = {}
         self.reasons: dict[str, str] = {}
+        self._branches = BranchSearch(forward.signature)
 
     @property
     def parts(self) -> dict[str, Part]:
@@ -117,10 +124,26 @@ class _Matcher:
         self.matches.pop(name, None)
         self.reasons[name] = reason
 
+    def try_other_paths(self, images: TrialImages) -> None:
+        """Run wherever a matched submodule's code would go another way, as at a size that it treats specially."""
+        tried = set()
+        for name in list(self.matches):
+            while name in self.matches and (case := self._branches.untried(name)):
+                if case in tried or len(tried) == _MOST_FURTHER_RUNS:
+                    if self._branches.decides_in_own_code(name):
+                        self.refuse(
+                            name, "its code depends on the size or the batch in ways that could not all be tried"
+                        )
+                    break
+                tried.add(case)
+                rows, size = case
+                with suppress(InputError):  # The model itself does not run there.
+                    self.run(images.batch(size, range(rows)))
+
     def run(self, pixel_values: Array) -> _Run:
         with self._forward.observed(pixel_values) as module:
             watcher = Watcher(module)
-            intercept(module, self.lookalikes, lambda call: self._examine(call, watcher))
+            intercept(module, self.lookalikes, lambda call: self._examine(call, watcher, pixel_values.shape))
             inputs = self._forward.inputs(pixel_values)
             with watcher.watching(inputs):
                 outputs = self._forward.call(module, inputs)
@@ -132,7 +155,7 @@ class _Matcher:
             selected = {name for name, output in outputs.items() if Depends.SELECTION in watcher.marks(output)}
             return _Run(len(pixel_values), outputs, selected)
 
-    def _examine(self, call: SubmoduleCall, watcher: Watcher) -> Any:
+    def _examine(self, call: SubmoduleCall, watcher: Watcher, image_shape: tuple[int, ...]) -> Any:
         self.kinds[call.name] = self.lookalikes[call.path]
         self.paths[call.name] = call.path
         x = first_tensor(call.arguments)
@@ -154,6 +177,9 @@ class _Matcher:
                 if reads_more or decisions != (len(watcher.escapes), len(watcher.scores)):
                     raise Mismatch("it reads a further input, or branches on its own")
                 self._match(call, x, result)
+                if self._forward.signature.sizes or not self._forward.signature.batch.fixed:
+                    state.restore()
+                    self._branches.observe(call, x, self.matches[call.name].site, image_shape)
             except Mismatch as reason:
                 self.refuse(call.name, str(reason))
             state.restore()

@@ -31,7 +31,8 @@ from swin_deploy.parts.sites import Site, first_tensor, grid_of
 from swin_deploy.support.quiet import silenced
 from swin_deploy.tracing.aliases import Aliases
 from swin_deploy.tracing.deformable import DeformableConvolutions, numbered_placeholders
-from swin_deploy.tracing.exact_sizes import ExactSizes
+from swin_deploy.tracing.exact_sizes import ExactSizes, rounding_of_sizes
+from swin_deploy.tracing.pasting import masks_pasted_at_once
 from swin_deploy.tracing.rewrites import Rewrites, scripted_floor_division
 from swin_deploy.tracing.survey import Survey
 from swin_deploy.tracing.trial_images import TrialImages
@@ -195,8 +196,9 @@ class _Root(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = self._forward.with_mask(dict(zip(self._input_names, tensors, strict=True)))
         aliases = Aliases()
-        rewrites = Rewrites(self.watcher.note_escape, self._survey.signature.one_size)
-        with self.deformable, aliases, rewrites, self.watcher.watching(inputs), ExactSizes():
+        rewrites = Rewrites(self.watcher.note_escape, self._survey.signature.one_size, self.watcher.marks)
+        watching = self.watcher.watching(inputs)
+        with self.deformable, aliases, rewrites, watching, ExactSizes(), rounding_of_sizes(), masks_pasted_at_once():
             outputs = self._forward.call(self.model, inputs)
         outputs = {name: aliases.current(output) for name, output in outputs.items()}
         for escape in self.watcher.escapes:
@@ -214,6 +216,9 @@ class _Root(nn.Module):
             return call.run()
         part = self._survey.parts[call.name]
         site = self._survey.sites[call.name]
+        for argument in call.arguments:  # A flag or a factor that the caller worked out from sizes.
+            if torch.is_tensor(argument) and argument.ndim == 0 and argument.dtype != torch.int64:
+                self.watcher.note_escape(argument)
         with self.watcher.paused():
             grid = grid_of(x, site.takes, call.module, call.arguments) if self._survey.signature.sizes else part.grid
             result = self._placeholder(part, site, x, grid)
