@@ -32,6 +32,7 @@ from swin_deploy.sources.modules import load_module, starts_with_a_volume, weigh
 from swin_deploy.static.size_range import stepped
 from swin_deploy.support.progress import log, step
 from swin_deploy.tracing.behaviour import check_images_are_independent, check_repeatable, first_difference
+from swin_deploy.tracing.engine_sizes import check_sizes_survive_float32
 from swin_deploy.tracing.extra_inputs import with_input_ports, with_lengths
 from swin_deploy.tracing.framing import Framed, framed, input_name
 from swin_deploy.tracing.made_up_inputs import check_fixed, made_up_inputs
@@ -343,6 +344,8 @@ def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
             graph = attempt()
     if graph.model.opset_imports[""] != opset:
         log.warning("The model has an operator that needs opset %d.", graph.model.opset_imports[""])
+    if recipe.has_engine and signature.sizes:
+        check_sizes_survive_float32(graph.model.graph, signature.sizes)
     return graph
 
 

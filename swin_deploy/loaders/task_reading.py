@@ -103,7 +103,7 @@ def _with_classes(loaded: LoadedModule, scores: int) -> tuple[LoadedModule, int]
 
 def _unfit(loaded: LoadedModule, signature: Signature, needed: str) -> Unfit:
     shapes = ", ".join(f"{name} {'x'.join(map(str, shape))}".strip() for name, shape in signature.outputs.items())
-    remedy = "Return that from your module, leave it in with --keep, or choose another --task."
+    remedy = "Reshape the output in your module, check that --keep has it, or choose another --task."
     return Unfit(f"--task {loaded.task} needs {needed}. The model gives {shapes}. {remedy}")
 
 

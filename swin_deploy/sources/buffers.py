@@ -15,6 +15,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.sources.heads import Tensors
 
 _INDEX = "relative_position_index"
+_STEM = re.compile(r"(patch_embed\w*\.proj\w*|features\.0\.0)\.weight$")
 _UNMERGED = re.compile(r"\.(lora_[AB]|base_layer|modules_to_save)\b")
 
 
@@ -25,6 +26,11 @@ def screened(tensors: Tensors, unused: Sequence[str]) -> tuple[Tensors, list[str
         raise InputError(
             f"{adapter} belongs to an adapter, whose scale a state_dict does not record. Save the model after "
             "merge_and_unload(), give its save_pretrained() folder, or use --model file.py:function."
+        )
+    if any(_STEM.search(key) and tensor.ndim == 5 for key, tensor in kept.items()):
+        raise InputError(
+            "This is a Video Swin or another model of volumes, which needs its own code. Give the module, or name it "
+            "with --model file.py:function, and add --size DEPTHxHEIGHTxWIDTH."
         )
     guesses: list[str] = []
     reordered = 0

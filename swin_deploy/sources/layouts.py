@@ -199,15 +199,10 @@ def _find_stem(tensors: dict[str, torch.Tensor]) -> tuple[Layout, str]:
             raise InputError(f"This is {variant}, which is not supported as a bare checkpoint. {_AS_A_WHOLE}")
     found = []
     for layout in _LAYOUTS:
-        for key, tensor in tensors.items():
+        for key in tensors:
             prefix = key.removesuffix(f"{layout.stem}.weight")
             if prefix == key or not _has_window_attention(tensors, layout, prefix):
                 continue
-            if tensor.ndim == 5:
-                raise InputError(
-                    "This is a model of videos or volumes, which needs its own code. Give the module, or name it with "
-                    "--model file.py:function, and add --size DEPTHxHEIGHTxWIDTH."
-                )
             found.append((layout, prefix))
     if not found:
         raise InputError(

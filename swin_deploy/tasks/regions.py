@@ -69,7 +69,9 @@ class RegionFinding(Task[Regions]):
         if self._takes_volumes:
             np.save(file, result.planes)
         else:
-            require("tifffile", "Writing a TIFF").imwrite(file, result.planes, photometric="minisblack")
+            bands = "separate" if len(result.planes) > 1 else None
+            tifffile = require("tifffile", "Writing a TIFF")
+            tifffile.imwrite(file, result.planes, photometric="minisblack", planarconfig=bands)
 
     def draw(self, result: Regions, photograph: Image.Image) -> Image.Image:
         for index, plane in enumerate(result.planes):

@@ -242,6 +242,13 @@ def test_mask2former_gets_a_task_only_from_evidence():
     assert load_module(model, Overrides()).task == "instances"
 
 
+def test_vitmatte_is_refused_without_a_trimap():
+    model = Tiny()
+    model.config = transformers.VitMatteConfig()
+    with pytest.raises(InputError, match="needs a trimap"):
+        load_module(model, Overrides())
+
+
 def test_an_adapter_whose_base_was_changed_at_random_is_refused():
     with pytest.raises(InputError, match="pissa_niter_4"):
         merged_tensors({}, {}, {"peft_type": "LORA", "init_lora_weights": "pissa_niter_4"})

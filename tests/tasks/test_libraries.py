@@ -132,9 +132,9 @@ def test_grounding_dino_names_each_box_for_any_prompt(trained_bundles):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_sound_mask_rcnn_passes_where_ties_tip(precision, trained_bundles):
-    stages = trained_bundles("mask_rcnn", precision=precision).manifest.parity.stages
-    assert {stage.status for stage in stages if stage.check == "outputs"} == {"passed"}
-    assert swin_deploy.verify(trained_bundles("mask_rcnn", precision=precision)).passed
+    bundle = trained_bundles("mask_rcnn", precision=precision, size="64x96")
+    assert {stage.status for stage in bundle.manifest.parity.stages if stage.check == "outputs"} == {"passed"}
+    assert swin_deploy.verify(bundle).passed
 
 
 @pytest.mark.slow
