@@ -159,10 +159,10 @@ class Segmentation(Task[Mask]):
 class CentralStitcher(Generic[R]):
     """Each pixel comes from the tile in which it is most central, so no score is kept beyond its tile.
 
-    `whole` is the result to fill, and `array_of` gives a result's array, whose last axes are those of the image.
+    `filled` is the result to fill, and `array_of` gives a result's array, whose last axes are those of the image.
     """
 
-    whole: R
+    filled: R
     array_of: Callable[[R], Array]
     decode: Callable[[Arrays, Placement], R]
 
@@ -173,11 +173,11 @@ class CentralStitcher(Generic[R]):
         starts = zip(tile.spans, tile.placement.offset, strict=True)
         offset = tuple(start + span.own.start - span.start for span, start in starts)
         own = self.decode(outputs, Placement(size, size, tile.placement.canvas, offset))
-        place = (slice(span.own.start, span.own.stop) for span in tile.spans)
-        self.array_of(self.whole)[..., *place] = self.array_of(own)
+        place: tuple[Any, ...] = (..., *(slice(span.own.start, span.own.stop) for span in tile.spans))
+        self.array_of(self.filled)[place] = self.array_of(own)
 
     def result(self) -> R:
-        return self.whole
+        return self.filled
 
 
 def overlaps(wanted: Array, found: Array, classes: int) -> Array:
@@ -202,12 +202,12 @@ def overlap_measures(counts: Array, smallest_share: float = 0) -> dict[str, floa
 def seen_part(planes: Array, placement: Placement) -> Array:
     """The part of some planes, or of a volume's, that is not padding."""
     seen = placement.within_canvas
-    stretches = []
+    stretches: list[Any] = [...]
     for axis, length in enumerate(planes.shape[-len(seen.canvas) :]):
         start = seen.offset[axis] * length // seen.canvas[axis]
         stop = -(-(seen.offset[axis] + seen.image[axis]) * length // seen.canvas[axis])
         stretches.append(slice(start, stop))
-    return planes[..., *stretches]
+    return planes[tuple(stretches)]
 
 
 def _coloured(mask: Mask) -> Image.Image:

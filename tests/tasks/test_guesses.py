@@ -249,6 +249,21 @@ def test_vitmatte_is_refused_without_a_trimap():
         load_module(model, Overrides())
 
 
+def test_oneformers_instances_are_not_read_by_another_rule():
+    model = Tiny()
+    model.config = transformers.OneFormerConfig()
+    with pytest.raises(InputError, match="OneFormer's own rule"):
+        surveyed(model, task="instances")
+
+
+def test_an_upscaler_that_minds_tiles_is_tried_in_them():
+    model = pointwise(lambda x: x + 5 * (x.mean() - 0.45))
+    model.minds_tiles = True
+    model.img_size = 32
+    with pytest.raises(InputError, match="looks far across a picture"):
+        surveyed(model, task="image", size=None, output_scale="unit")
+
+
 def test_an_adapter_whose_base_was_changed_at_random_is_refused():
     with pytest.raises(InputError, match="pissa_niter_4"):
         merged_tensors({}, {}, {"peft_type": "LORA", "init_lora_weights": "pissa_niter_4"})
