@@ -54,6 +54,8 @@ class Given:
                 found[name] = _checked(values, signature)
             except (InputError, ValueError) as error:
                 raise InputError(f"{where}: {error}") from error
+        if not any(found.values()):
+            raise InputError(f"{path} holds no values. Check that it was written completely.")
         shared = found.pop(None, {})
         digests = {name: digest_of(values) for name, values in found.items() if name}
         return cls(path, shared, digests, {digest: found[name] for name, digest in digests.items()})

@@ -84,6 +84,7 @@ def test_values_are_given_once_or_by_name(kind, predict):
         ([{"patient": ["1", "2"]}], "patient is"),
         ([{"patient": [[1], [1, 2]]}], "values.jsonl, for all images"),
         ([{"patient": BENIGN, "age": 3}], "no input age"),
+        ([], "holds no values"),
         ([[1, 2]], "line 1 is not an object"),
     ],
 )
