@@ -249,6 +249,7 @@ def _with_task(
                 raise
             log.warning("The bundle gives only tensors, and not the task %s: %s", loaded.task, error)
             loaded = replace(loaded, task="single-label", labels=loaded.labels if overrides.labels else ())
+            loaded = replace(loaded, guesses=tuple(each for each in loaded.guesses if not each.endswith("(--task)")))
     if options.output_scale:
         raise InputError(
             "--output-scale is for a matte, a one-class mask, regions or a picture. Add --task, or remove it."

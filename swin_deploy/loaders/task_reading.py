@@ -11,8 +11,8 @@ from swin_deploy.errors import InputError
 from swin_deploy.loaders.cover_reading import cover_of
 from swin_deploy.loaders.scale_reading import scale_of
 from swin_deploy.parts.base import Part
-from swin_deploy.sources.whole_hints import has_model_type, is_of_transformers
-from swin_deploy.tasks.base import as_planes
+from swin_deploy.sources.whole_hints import IF_EVERY_PIXEL_IS_CLAIMED, has_model_type, is_of_transformers
+from swin_deploy.tasks.base import as_planes, sigmoid, softmax
 from swin_deploy.tasks.prompts import TOKENS
 from swin_deploy.tracing.survey import Survey, Trial
 from swin_deploy.tracing.trial_images import TrialImages
@@ -31,6 +31,8 @@ _PROMPT_THRESHOLD = 0.25
 _MASK2FORMER_SIDE = 384
 # A map's two scales may differ by this factor, as each side is rounded at every stride.
 _MOST_STRETCH = 1.5
+_LEAST_CLAIM = 0.1
+_MOST_UNCLAIMED = 0.1
 _LEAST_TILED_PSNR = 40
 
 
@@ -46,6 +48,8 @@ def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, sca
     elif loaded.task in ("detection", "instances"):
         loaded = _with_detections(loaded, signature)
     elif loaded.task == "segmentation" and (queries := _mask_queries(loaded, signature)):
+        if IF_EVERY_PIXEL_IS_CLAIMED in loaded.guesses:
+            _check_claims_every_pixel(queries, found.trial)
         loaded = replace(loaded, decoding=queries)
     else:
         loaded = _with_map(loaded, forward, found.trial)
@@ -122,6 +126,14 @@ def _mask_queries(loaded: LoadedModule, signature: Signature) -> Decoding | None
     _check_labels(loaded, classes)
     resizes = has_model_type(loaded.original, "mask2former")
     return Decoding("mask-queries", outputs, classes, mask_side=_MASK2FORMER_SIDE if resizes else None)
+
+
+def _check_claims_every_pixel(queries: Decoding, trial: Trial) -> None:
+    """A model that was trained for instances leaves the background to no query."""
+    is_object = 1 - softmax(trial.outputs[queries.outputs["logits"]])[:, -1]
+    claims = np.tensordot(is_object, sigmoid(trial.outputs[queries.outputs["masks"]]), axes=1)
+    if (claims < _LEAST_CLAIM).mean() > _MOST_UNCLAIMED:
+        raise Unfit("Its masks leave pixels with no class. Give --task instances, or else --task segmentation.")
 
 
 def _with_detections(loaded: LoadedModule, signature: Signature) -> LoadedModule:

@@ -53,7 +53,7 @@ def check_blocks(
     if real and real.root and any(stage.status == "failed" for stage in stages):
         signature = bundle.manifest.signature
         synthetic = Feed.of(None, signature.at(signature.smallest_size), real.preprocessing).spread(2)
-        parts = {part.name for part in (*model.parts, *model.traced_parts)}
+        parts = {part.name for part in bundle.manifest.plan or model.parts}
         if all(parts.isdisjoint(stage.faulty) for stage in stages) or is_unsuited(model.reference, synthetic):
             return _check_blocks(bundle, model, scales, real)
     return stages

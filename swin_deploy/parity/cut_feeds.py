@@ -67,7 +67,8 @@ def tile_feed(manifest: Manifest, feed: Feed) -> Feed:
     check_options(manifest, ResultOptions(tile=True))
     if not feed.root:
         raise InputError("--tile cuts your images into tiles. Give them with --data, or remove it.")
-    assert manifest.decoding
+    decoding = manifest.decoding
+    assert decoding
     signature = feed.signature
     settings = feed.preprocessing
 
@@ -82,7 +83,7 @@ def tile_feed(manifest: Manifest, feed: Feed) -> Feed:
     tiles = []
     names = []
     for index in range(len(feed.items)):
-        for tile in tiles_of(size_of(image(index)), signature, settings, manifest.decoding.tile_step, None):
+        for tile in tiles_of(size_of(image(index)), signature, settings, decoding.tile_step, None, decoding.border):
             tiles.append((index, tile))
             names.append(f"{feed.name(index)}, tile at {','.join(str(span.start) for span in tile.spans)}")
 

@@ -77,9 +77,9 @@ class TrueMaps:
     def chance(self, compared: Sequence[Array]) -> float:
         """That of the model's own classes in shuffled places, or of the commonest class everywhere if that is more."""
         if self._task.name == "regions":  # The best is then to mark every pixel.
-            _, either, pixels, wanted = np.sum(compared, axis=0)
+            _, either, pixels, wanted = np.stack(compared).sum(axis=0)
             return float(100 * np.mean((wanted / pixels)[either > 0]))
-        _, wanted, found = np.sum(compared, axis=0, dtype=np.float64)
+        _, wanted, found = np.stack(compared).sum(axis=0).astype(np.float64)
         if np.count_nonzero(wanted) < 2:  # Then the right answer does not depend on the image either.
             return 0.0
         shuffled = overlap_measures(np.stack([wanted * found / wanted.sum(), wanted, found]))["miou"]

@@ -31,6 +31,8 @@ _TASKS: dict[str, Task] = {
 _NAMED_TASKS: dict[str, Task] = {"instance": "instances", "semantic": "segmentation", "panoptic": "segmentation"}
 # ADE20K, COCO's panoptic classes, Cityscapes and Mapillary each have one of these.
 _STUFF = re.compile(r"(sky|wall|road)(-.*)?$")
+# The guess for a model of mask queries with no such evidence. It is tested once the model has run.
+IF_EVERY_PIXEL_IS_CLAIMED = Guess("the task is segmentation, as the model's masks cover the image (--task)", "display")
 _SHORTEST_SIDE = 32
 _MOST_ELONGATED = 3
 _TAKES_0_TO_1: dict[str, Any] = {"mean": (0.0,), "std": (1.0,)}
@@ -98,6 +100,8 @@ def _mask_queries_hints(config: Any, name: str, labels: tuple[str, ...] | None) 
     elif config.model_type != "oneformer" and stuff and not words:
         task = "segmentation"
         evidence = f'class "{stuff[0]}" has no instances'
+    elif config.model_type != "oneformer" and not words:
+        return Hints(task="segmentation", labels=labels, guesses=(IF_EVERY_PIXEL_IS_CLAIMED,))
     else:
         advice = "the bundle gives only tensors, as such a model may be trained for segmentation or for instances"
         return Hints(guesses=(Guess(f"{advice} (--task)", "display"),))
