@@ -28,7 +28,7 @@ from swin_deploy.values.spec import Array, Arrays, Size
 from swin_deploy.values.whole_model import FoundPart
 
 # The most runs that are spent on paths through the parts' code which the trial sizes did not take.
-_MOST_FURTHER_RUNS = 32
+_MOST_FURTHER_RUNS = 64
 
 
 class NoRowForEachImage(InputError):
@@ -126,24 +126,28 @@ class _Matcher:
 
     def try_other_paths(self, images: TrialImages) -> None:
         """Run wherever a matched submodule's code would go another way, as at a size that it treats specially."""
-        tried = set()
+        runs = 0
         for name in list(self.matches):
+            tried = set()
             while name in self.matches and (case := self._branches.untried(name)):
-                if case in tried or len(tried) == _MOST_FURTHER_RUNS:
+                if case in tried or runs == _MOST_FURTHER_RUNS:
                     if self._branches.decides_in_own_code(name):
                         self.refuse(
                             name, "its code depends on the size or the batch in ways that could not all be tried"
                         )
                     break
                 tried.add(case)
+                runs += 1
                 rows, size = case
+                stage = {self.paths[other] for other, part in self.parts.items() if part.grid == self.parts[name].grid}
                 with suppress(InputError):  # The model itself does not run there.
-                    self.run(images.batch(size, range(rows)))
+                    self.run(images.batch(size, range(rows)), stage)
 
-    def run(self, pixel_values: Array) -> _Run:
+    def run(self, pixel_values: Array, paths: Collection[str] = ()) -> _Run:
+        """Examine the submodules at these paths, or else all."""
         with self._forward.observed(pixel_values) as module:
             watcher = Watcher(module)
-            intercept(module, self.lookalikes, lambda call: self._examine(call, watcher, pixel_values.shape))
+            intercept(module, paths or self.lookalikes, lambda call: self._examine(call, watcher, pixel_values.shape))
             inputs = self._forward.inputs(pixel_values)
             with watcher.watching(inputs):
                 outputs = self._forward.call(module, inputs)

@@ -11,11 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torchvision.models.swin_transformer import SwinTransformerBlock
+from transformers.models.swin.modeling_swin import SwinLayer
 
 import swin_deploy
 from swin_deploy import InputError
+from swin_deploy.loaders.module import survey_module
 from swin_deploy.values.measures import sqnr
-from tests.models import noise, randomised
+from swin_deploy.values.options import GraphOptions, Overrides
+from tests.models import hf_swin, noise, randomised
 from tests.whole.tiny import Tiny, export
 
 WIDTH = 8
@@ -258,3 +261,16 @@ def test_int8s_standard_operators_keep_what_is_not_finite_within_its_image(value
     logits = runner.run(image)["logits"]
     assert np.isnan(logits[0]).all()
     np.testing.assert_array_equal(logits[1], clean[1])
+
+
+@pytest.mark.slow
+def test_a_block_of_tokens_in_a_later_stage_is_tried_at_its_special_size():
+    class Special(SwinLayer):
+        def forward(self, tokens, sides, *args, **kwargs):
+            y, *rest = super().forward(tokens, sides, *args, **kwargs)
+            return (2 * y if sides[0] == 9 and sides[1] == 7 else y, *rest)
+
+    model = hf_swin(1, size=32, window=4, embed_dim=8, depths=[1, 2], num_heads=[1, 1]).swin
+    model.encoder.layers[1].blocks[1].__class__ = Special
+    options = GraphOptions.take({"size": "32:48:96", "outputs": "model"})
+    assert survey_module(model, options, Overrides.take({})).survey.unreplaced == {"encoder.layers.1.blocks.1"}
