@@ -95,7 +95,7 @@ class BranchSearch:
             return np.array([paths[0].size[axis]]), np.array([paths[0].grid[axis]])
         seen = sorted({path.size[axis]: path.grid[axis] for path in paths}.items())
         sides = np.arange(sizes.min[axis], sizes.max[axis] + 1, sizes.multiple)
-        estimates = np.rint(np.interp(sides, *zip(*seen, strict=True)))
+        estimates = np.rint(np.interp(sides, [side for side, _ in seen], [length for _, length in seen]))
         lengths = np.unique(estimates)
         groups = (sides[estimates == length] for length in lengths)
         return np.array([group[len(group) // 2] for group in groups]), lengths

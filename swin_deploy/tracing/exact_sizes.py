@@ -92,7 +92,7 @@ class ExactSizes(TorchFunctionMode):
         if not (has_fraction and any(map(torch.is_tensor, numbers)) and all(map(self._is_known, numbers))):
             return None
         start, end, step = map(self._twin, numbers)
-        count = ((end - start) / step).ceil().long().reshape(())
+        count: Any = ((end - start) / step).ceil().long().reshape(())
         return (start + step * torch.arange(count).double()).to(dtype or torch.float32)
 
     def _is_known(self, value: Any) -> bool:

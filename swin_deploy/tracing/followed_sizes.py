@@ -80,9 +80,7 @@ class _FollowedFloat(_Followed, float):  # type: ignore[misc]
 
 
 def _plain(number: Any) -> Any:
-    if not isinstance(number, _Followed):
-        return number
-    return int.__add__(number, 0) if isinstance(number, int) else float.__add__(number, 0)  # type: ignore[arg-type]
+    return number.real if isinstance(number, (_FollowedInt, _FollowedFloat)) else number
 
 
 def _operator(function: Any, on_arrays: Any, is_reflected: bool = False) -> Callable[..., Any]:

@@ -27,7 +27,7 @@ def _pasted(masks: Tensor, boxes: Tensor, height: Tensor, width: Tensor) -> Tens
     return down @ masks[:, 0] @ across.transpose(1, 2)
 
 
-def _stretching(first: Tensor, last: Tensor, length: Tensor, side: int) -> Tensor:
+def _stretching(first: Tensor, last: Tensor, length: Any, side: int) -> Tensor:
     """For each box, the matrix [length, side] that resizes one axis of its mask linearly, and is zero outside it."""
     pixels = torch.arange(length)[None]
     cells = torch.arange(side).float()
