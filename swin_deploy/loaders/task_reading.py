@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from swin_deploy.eager.module import ForwardPass
 from swin_deploy.errors import InputError
 from swin_deploy.loaders.cover_reading import cover_of
