@@ -15,12 +15,13 @@ import transformers
 
 import swin_deploy
 from benchmarks.cache import fingerprint, once, our_code
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.images.feed import Feed
-from swin_deploy.sources.files import locate
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.making.sources.files import locate
+from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.support.arrays import Array
 from swin_deploy.support.progress import log, track
-from swin_deploy.values.measures import Tally
-from swin_deploy.values.options import DEFAULT_MODEL
-from swin_deploy.values.spec import INPUT_NAME, Array
 
 Run = Callable[[Array], Array]
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)

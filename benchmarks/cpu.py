@@ -26,13 +26,13 @@ from benchmarks.common import Run
 from benchmarks.kernel_rates import peak_program
 from benchmarks.plot import plot_tradeoff
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
-from swin_deploy.sources import load_source
-from swin_deploy.sources.files import locate
-from swin_deploy.static.summary import summarise
-from swin_deploy.timing.footprint import measure_footprint
-from swin_deploy.timing.hardware import describe_cpu
-from swin_deploy.timing.interleave import Timed, interleave, wall_clock
-from swin_deploy.values.spec import Array
+from swin_deploy.making.bare.summary import summarise
+from swin_deploy.making.sources import load_source
+from swin_deploy.making.sources.files import locate
+from swin_deploy.measuring.timing.footprint import measure_footprint
+from swin_deploy.measuring.timing.interleave import Timed, interleave, wall_clock
+from swin_deploy.support.arrays import Array
+from swin_deploy.support.hardware import describe_cpu
 
 # Milliseconds, by contender.
 Times = dict[str, float]
@@ -57,7 +57,7 @@ RIVALS = {name for ours, theirs in PEERS.items() for name in (ours, *theirs)}
 PEAK = "peak"
 SECONDS_PER_ROUND = 0.2
 STOCK_MEMORY = """
-import sys, numpy, onnxruntime, swin_deploy.timing.footprint as footprint
+import sys, numpy, onnxruntime, swin_deploy.measuring.timing.footprint as footprint
 options = onnxruntime.SessionOptions()
 options.intra_op_num_threads = int(sys.argv[2])
 session = onnxruntime.InferenceSession(sys.argv[1], options)

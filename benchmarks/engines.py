@@ -12,7 +12,7 @@ from benchmarks import common, whole_engines
 from benchmarks.whole_engines import RTX
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.exporters.tensorrt import A100, Target, build_plan
-from swin_deploy.values.options import DEFAULT_MODEL, EngineOptions
+from swin_deploy.making.options import DEFAULT_MODEL, EngineOptions
 
 
 @click.command(help=__doc__)

@@ -27,12 +27,12 @@ from swin_deploy.bundle.publish import staged
 from swin_deploy.bundle.store import MODEL, Bundle, open_bundle, seal
 from swin_deploy.errors import first_line
 from swin_deploy.exporters.tensorrt import choose_target
-from swin_deploy.gpu.device import find_gpu
-from swin_deploy.pipeline.rebuild import add_plan
-from swin_deploy.runners import open_unchecked
+from swin_deploy.making.options import DEFAULT_MODEL, EngineOptions
+from swin_deploy.making.pipeline.rebuild import add_plan
+from swin_deploy.measuring.timing.interleave import Timed, interleave
+from swin_deploy.serving.gpu.device import find_gpu
+from swin_deploy.serving.runners import open_unchecked
 from swin_deploy.support.textfiles import write_file
-from swin_deploy.timing.interleave import Timed, interleave
-from swin_deploy.values.options import DEFAULT_MODEL, EngineOptions
 
 BATCHES = (1, 8, 32)
 REFERENCE = "Eager PyTorch, FP32"

@@ -11,8 +11,8 @@ import onnx_ir as ir
 
 from swin_deploy.bundle.store import MODEL, open_bundle
 from swin_deploy.kernels import DOMAIN
-from swin_deploy.timing.profile import kind_of, node_times
-from swin_deploy.values.spec import Array
+from swin_deploy.measuring.timing.profile import kind_of, node_times
+from swin_deploy.support.arrays import Array
 
 # A kind that takes less of the time is not listed.
 _LEAST_SHARE = 0.05

@@ -15,8 +15,9 @@ from onnxruntime import quantization
 
 from benchmarks.cache import once
 from benchmarks.common import Run
-from swin_deploy.timing.hardware import describe_cpu
-from swin_deploy.values.spec import INPUT_NAME, Array
+from swin_deploy.bundle.signature import INPUT_NAME
+from swin_deploy.support.arrays import Array
+from swin_deploy.support.hardware import describe_cpu
 
 onnxruntime.disable_telemetry_events()
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from swin_deploy.timing.hardware import describe_cpu
+from swin_deploy.support.hardware import describe_cpu
 
 # A contender's name starts with its tool and ends with its precision.
 _COLOURS = {"swin-deploy": "#2563c9", "OpenVINO": "#d97706", "Stock": "#6b7280"}

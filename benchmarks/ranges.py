@@ -16,14 +16,14 @@ import numpy as np
 
 import swin_deploy
 from benchmarks import common, peers
+from swin_deploy.bundle.sizes import size_text
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.images.feed import Feed
-from swin_deploy.timing.hardware import describe_cpu
-from swin_deploy.timing.interleave import interleave, wall_clock
-from swin_deploy.values.measures import sqnr
-from swin_deploy.values.options import DEFAULT_MODEL
-from swin_deploy.values.sizes import size_text
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.measuring.timing.interleave import interleave, wall_clock
+from swin_deploy.support.arrays import Array, Size
+from swin_deploy.support.hardware import describe_cpu
+from swin_deploy.support.sqnr import sqnr
 
 RANGE = "224:800x1216:1344"
 OPT = (800, 1216)

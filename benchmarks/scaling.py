@@ -16,13 +16,13 @@ import numpy as np
 import swin_deploy
 from benchmarks import common
 from swin_deploy.images.files import find_images
-from swin_deploy.loaders import reopen_model
-from swin_deploy.parity.block_check import check_blocks
-from swin_deploy.timing.interleave import interleave
-from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.making.loading import reopen_model
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.making.parity.parts.block_check import check_blocks
+from swin_deploy.measuring.timing.interleave import interleave
 
 # Each prints its own memory in MB as its last line.
-_MEMORY = "from swin_deploy.timing.footprint import memory_mb\n"
+_MEMORY = "from swin_deploy.measuring.timing.footprint import memory_mb\n"
 _EXPORT = f"""{_MEMORY}import sys, swin_deploy
 swin_deploy.export(sys.argv[1], sys.argv[2], size=sys.argv[3], precision="int8")
 print(memory_mb())"""

@@ -20,9 +20,9 @@ from benchmarks import common
 from benchmarks.cache import once
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.images.files import find_images
-from swin_deploy.serving.batch import Job, write_rows
-from swin_deploy.timing.interleave import interleave, wall_clock
-from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.measuring.timing.interleave import interleave, wall_clock
+from swin_deploy.serving.predict.batch import Job, write_rows
 
 ROOT = Path(__file__).parents[1]
 THREADS = 2
@@ -34,7 +34,7 @@ x = ((x - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]).transpose(2, 0, 1)[Non
 print(onnxruntime.InferenceSession(sys.argv[1] + "/model.onnx").run(None, {"pixel_values": x})[0].argmax())
 """
 PEAK = """
-import atexit, sys, swin_deploy.cli, swin_deploy.timing.footprint as footprint
+import atexit, sys, swin_deploy.cli, swin_deploy.measuring.timing.footprint as footprint
 atexit.register(lambda: print(footprint.memory_mb()))
 swin_deploy.cli.main()
 """

@@ -29,8 +29,8 @@ from benchmarks.cache import once, our_code
 from benchmarks.common import FOLDER, print_table, work_option
 from benchmarks.repeat import Spread, repeat, repeats_option
 from swin_deploy.images.files import find_images
-from swin_deploy.serving.inputs import Item
-from swin_deploy.serving.predict import Scorer
+from swin_deploy.serving.predict.inputs import Item
+from swin_deploy.serving.predict.scorer import Scorer
 from tests.models import randomised
 from tests.trained import models
 from tests.trained.shapes import scene, write_scenes

@@ -22,16 +22,16 @@ from benchmarks.cache import once, our_code
 from benchmarks.kernel_rates import kernel_rates
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
 from benchmarks.whole_models import MODELS, NeededOutputs, WholeModel
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import INPUT_NAME, Batch, Signature
+from swin_deploy.bundle.sizes import size_text
 from swin_deploy.images.feed import Feed
-from swin_deploy.timing.footprint import measure_footprint, memory_mb
-from swin_deploy.timing.hardware import describe_cpu
-from swin_deploy.timing.interleave import interleave, wall_clock
-from swin_deploy.tracing.rewrites import Rewrites
-from swin_deploy.values.measures import decibels
-from swin_deploy.values.options import Batch
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.sizes import size_text
-from swin_deploy.values.spec import INPUT_NAME, Array, Preprocessing, Size
+from swin_deploy.making.whole.eager.rewrites import Rewrites
+from swin_deploy.measuring.timing.footprint import measure_footprint, memory_mb
+from swin_deploy.measuring.timing.interleave import interleave, wall_clock
+from swin_deploy.support.arrays import Array, Size
+from swin_deploy.support.hardware import describe_cpu
+from swin_deploy.support.sqnr import decibels
 
 OURS = "swin-deploy"
 PEER = "OpenVINO"

@@ -18,15 +18,15 @@ from torch import nn
 import swin_deploy
 from benchmarks.cache import once, our_code
 from benchmarks.whole_models import MODELS
+from swin_deploy.bundle.builds import Engine
 from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.exporters.tensorrt import A100, Target, build_plan
 from swin_deploy.images.files import list_images
+from swin_deploy.making.options import EngineOptions
+from swin_deploy.making.whole.eager.rewrites import Rewrites
 from swin_deploy.tasks.figures import figures_text
-from swin_deploy.tracing.rewrites import Rewrites
-from swin_deploy.values.builds import Engine
-from swin_deploy.values.options import EngineOptions
-from swin_deploy.values.spec import INPUT_NAME
 from tests.trained import models, shapes
 
 RTX: dict[str, Any] = {"backend": "tensorrt", "engine": "tensorrt-rtx", "compute_capability": A100}

@@ -14,8 +14,8 @@ from torch import nn
 from torchvision.models.video import swin3d_t
 
 from benchmarks.matting import Matting
-from swin_deploy.values.options import DEFAULT_MODEL
-from swin_deploy.values.spec import Arrays, Size
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.support.arrays import Arrays, Size
 
 
 class Headed(nn.Module):

@@ -11,12 +11,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from swin_deploy.bundle.builds import Calibrated, RangeMethod
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.errors import InputError
+from swin_deploy.making.swin.weights import Linear
 from swin_deploy.support.textfiles import read_text, write_file
-from swin_deploy.values.builds import Calibrated
-from swin_deploy.values.layers import Linear
-from swin_deploy.values.options import RangeMethod
 
 FORMAT = "swin-deploy calibration"
 FORMAT_VERSION = 1

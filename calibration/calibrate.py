@@ -11,10 +11,11 @@ from swin_deploy.calibration.search import choose_fallback
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.model.model import Model
+from swin_deploy.making.model.model import Model
+from swin_deploy.making.options import CalibrationOptions
+from swin_deploy.support.options import flag
 from swin_deploy.support.progress import log, step
-from swin_deploy.values.measures import decibels
-from swin_deploy.values.options import CalibrationOptions, flag
+from swin_deploy.support.sqnr import decibels
 
 _MOST_HELD_OUT = 32
 

@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from swin_deploy.bundle.builds import RangeMethod
 from swin_deploy.calibration.scales import half_exact
 from swin_deploy.calibration.statistics import Histogram
-from swin_deploy.values.options import RangeMethod
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 _SMOOTHING_STRENGTH = 0.65
 _PERCENTILE = 99.99

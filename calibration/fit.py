@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swin_deploy.bundle.builds import RangeMethod
 from swin_deploy.calibration.clipping import choose_range, smoothing_for
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.values.options import RangeMethod
 
 # Means and rankings settle on far fewer images than ranges do.
 _CORRECTION_IMAGES = 32

@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 from onnx.inliner import inline_local_functions
 
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.exporters.probes import probe_name, probed
 from swin_deploy.images.feed import Feed
-from swin_deploy.runners.onnxruntime import explain_failure, open_session
-from swin_deploy.values.spec import INPUT_NAME, Arrays
+from swin_deploy.serving.runners.onnxruntime import explain_failure, open_session
+from swin_deploy.support.arrays import Arrays
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import numpy as np
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLinears, layer_norm, product
-from swin_deploy.values.layers import Linear, Norm, Qkv
-from swin_deploy.values.spec import Array
+from swin_deploy.making.swin.weights import Linear, Norm, Qkv
+from swin_deploy.support.arrays import Array
 
 
 class QdqLinears(FloatLinears):

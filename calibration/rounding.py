@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swin_deploy.bundle.precision_plan import LayerPlan
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import QuantisedLinear
 from swin_deploy.exporters.packing import integer_weights
 from swin_deploy.kernels.contract import GROUP
-from swin_deploy.parts.base import Rounding
-from swin_deploy.values.layers import Linear
-from swin_deploy.values.plan import LayerPlan
-from swin_deploy.values.spec import Array
+from swin_deploy.making.parts.base import Rounding
+from swin_deploy.making.swin.weights import Linear
+from swin_deploy.support.arrays import Array
 
 # Without VNNI the kernels widen only every second step, which leaves room for fewer levels.
 _STEPS = {"avx2": 185, "avx512": 185}

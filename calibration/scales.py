@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 
 def half_exact(scale: float) -> float:

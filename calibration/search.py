@@ -7,16 +7,16 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
+from swin_deploy.bundle.precision_plan import LayerPlan
 from swin_deploy.calibration.rounding import BundleRounding
 from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import GateError
-from swin_deploy.fusion.base import TracedPart
 from swin_deploy.images.feed import Feed
+from swin_deploy.making.parts.from_graph.base import TracedPart
+from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.progress import log
-from swin_deploy.values.measures import Tally
-from swin_deploy.values.plan import LayerPlan
-from swin_deploy.values.spec import Array, Arrays
 
 # Room for other images than those that were measured.
 _MARGIN_DB = 5

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.model.model import ComputePart, Surroundings
-from swin_deploy.parts.base import EXACT, Part, Rounding
-from swin_deploy.values.layers import Linear
-from swin_deploy.values.measures import relative_error
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.making.model.model import ComputePart, Surroundings
+from swin_deploy.making.parts.base import EXACT, Part, Rounding
+from swin_deploy.making.swin.weights import Linear
+from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.support.sqnr import relative_error
 
 
 class QuantisedLinear:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 BINS = 8192
 

@@ -11,15 +11,15 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
+from swin_deploy.bundle.builds import RangeMethod
 from swin_deploy.calibration.clipping import choose_range
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.calibration.traced_layers import TracedLayer
 from swin_deploy.calibration.traced_session import TracedSession
 from swin_deploy.exporters.probes import probe_name
 from swin_deploy.images.feed import Feed
-from swin_deploy.model.model import Model
-from swin_deploy.values.options import RangeMethod
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.making.model.model import Model
+from swin_deploy.support.arrays import Array, Arrays
 
 # Quantising its input is one more kernel, which a layer with less of the model's multiplies than this cannot repay.
 _LEAST_SHARE = 0.001

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from swin_deploy.bundle.precision_plan import PlannedPart
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.exporters import metadata
-from swin_deploy.values.plan import PlannedPart
-from swin_deploy.values.spec import INPUT_NAME, Array
+from swin_deploy.support.arrays import Array
 
 _KINDS = {"Conv": "convolution", "MatMul": "linear", "Gemm": "linear"}
 # A narrower layer reads or writes colours, boxes or a few scores. So does each group of a depthwise convolution.

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 import onnx_ir as ir
 
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.exporters.probes import probe_name, probed
 from swin_deploy.images.feed import ImageBatch
-from swin_deploy.model.model import Model
-from swin_deploy.runners.onnxruntime import explain_failure, open_session
-from swin_deploy.values.spec import INPUT_NAME, Arrays
+from swin_deploy.making.model.model import Model
+from swin_deploy.serving.runners.onnxruntime import explain_failure, open_session
+from swin_deploy.support.arrays import Arrays
 
 
 class TracedSession:

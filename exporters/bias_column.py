@@ -10,7 +10,7 @@ import numpy as np
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLinears, dense
-from swin_deploy.values.layers import Qkv
+from swin_deploy.making.swin.weights import Qkv
 
 # Tensor cores want the inner dimension in multiples of eight.
 _EXTRA_CHANNELS = 8

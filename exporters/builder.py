@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from swin_deploy.exporters import metadata
-from swin_deploy.values.spec import Array, Arrays
+from swin_deploy.support.arrays import Array, Arrays
 
 # A node that is written with this tag stays in float32 in an FP16 graph.
 KEEP_FP32 = "fp32"

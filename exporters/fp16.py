@@ -14,7 +14,7 @@ import onnx_ir as ir
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.fp16_fused import HIGHEST, cast, survives
 from swin_deploy.kernels.contract import DOMAIN
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 # A traced model also computes coordinates and sizes in floats. So only its products become FP16, and these
 # other operators where all that they read already is.

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
+from swin_deploy.bundle.precision_plan import LayerPlan
 from swin_deploy.exporters import metadata
 from swin_deploy.kernels.contract import DOMAIN, FLOAT, HALF, OPERATORS, WIDENED
-from swin_deploy.values.plan import LayerPlan
 
 # Images that were not measured may give larger values, so stay this far below the largest FP16 number.
 HEADROOM = 4

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import INPUT_NAME, Signature
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import INPUT_NAME, Preprocessing
 
 # Protobuf cannot hold more than 2 GiB.
 MAX_WEIGHT_BYTES = 2_000_000_000

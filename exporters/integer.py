@@ -13,7 +13,7 @@ from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.exporters.panels import unpack_qkv
 from swin_deploy.kernels.contract import PANEL, QUAD
-from swin_deploy.values.layers import Linear, Qkv
+from swin_deploy.making.swin.weights import Linear, Qkv
 
 
 class IntegerLinears(FloatLinears):

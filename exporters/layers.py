@@ -8,8 +8,9 @@ import numpy as np
 
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
-from swin_deploy.values.layers import Linear, Norm, Qkv
-from swin_deploy.values.spec import Activation, Array
+from swin_deploy.making.swin.spec import Activation
+from swin_deploy.making.swin.weights import Linear, Norm, Qkv
+from swin_deploy.support.arrays import Array
 
 
 class FloatLinears:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from swin_deploy.kernels.contract import GROUP, PANEL, QUAD
-from swin_deploy.static.geometry import round_up
-from swin_deploy.values.spec import Array
+from swin_deploy.making.swin.windows import round_up
+from swin_deploy.support.arrays import Array
 
 # Without VNNI, x86 adds two neighbouring uint8 x int8 products in a saturating int16.
 # 255 * 128 fits, so neighbouring weights may sum to this much.

@@ -13,7 +13,7 @@ import numpy as np
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.kernels.contract import PANEL
-from swin_deploy.values.layers import Linear, Qkv
+from swin_deploy.making.swin.weights import Linear, Qkv
 
 # Stores a layer in the kernels' order, and returns its matrix [inputs, outputs] and then its vectors [outputs].
 Unpack = Callable[[Graph, Linear], list[str]]

@@ -12,16 +12,16 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Any
 
+from swin_deploy.bundle.builds import Engine, Flavour
+from swin_deploy.bundle.recipes import Recipe
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError, UnavailableError, first_line
-from swin_deploy.gpu.device import describe_gpu, find_gpu
-from swin_deploy.gpu.flavours import for_cuda_12, import_flavour, installed_flavours, recording_logger
+from swin_deploy.making.options import EngineOptions
+from swin_deploy.serving.gpu.device import describe_gpu, find_gpu
+from swin_deploy.serving.gpu.flavours import for_cuda_12, import_flavour, installed_flavours, recording_logger
+from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import write_file
-from swin_deploy.values.builds import Engine
-from swin_deploy.values.options import EngineOptions, Flavour
-from swin_deploy.values.recipes import Recipe
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Arrays
 
 A100 = "8.0"
 _TURING = "7.5"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from swin_deploy.bundle.recipes import Lowering
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.fused import Functions, Kernel
@@ -15,8 +16,7 @@ from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.panels import PanelLinears
 from swin_deploy.exporters.per_image import per_image
 from swin_deploy.kernels.contract import FLOAT
-from swin_deploy.values.layers import Linear
-from swin_deploy.values.recipes import Lowering
+from swin_deploy.making.swin.weights import Linear
 
 # Writes one step's nodes into a graph, given how to write linear layers and the input. Returns the result.
 WriteStep = Callable[[Graph, FloatLinears, str], str]

@@ -9,13 +9,16 @@ from typing import TYPE_CHECKING, Any, Literal, Never
 from swin_deploy.errors import require
 
 if TYPE_CHECKING:
+    from swin_deploy.bundle.builds import RangeMethod
+    from swin_deploy.bundle.decoding import OutputScale, TaskName
+    from swin_deploy.bundle.parity_report import ParityReport
+    from swin_deploy.bundle.preprocessing import CropOffset, Interpolation, ResizeMode
+    from swin_deploy.bundle.recipes import Backend, Lowering, Precision
+    from swin_deploy.bundle.signature import InputType
     from swin_deploy.bundle.store import Bundle
-    from swin_deploy.runners.base import Runner
-    from swin_deploy.values.decoding import OutputScale
-    from swin_deploy.values.options import InputType, Outputs, RangeMethod
-    from swin_deploy.values.recipes import Backend, Lowering, Precision
-    from swin_deploy.values.results import ParityReport
-    from swin_deploy.values.spec import Activation, CropOffset, Interpolation, Pooling, ResizeMode, Task
+    from swin_deploy.making.options import Outputs
+    from swin_deploy.making.swin.spec import Activation, Pooling
+    from swin_deploy.serving.runners.base import Runner
 
 _Path = str | os.PathLike[str]
 _Size = int | str | tuple[int, int]
@@ -67,7 +70,7 @@ def export(
     head: str | None = None,
     pooling: Pooling | None = None,
     unused: str | Sequence[str] | None = None,
-    task: Task | None = None,
+    task: TaskName | None = None,
     window: int | str | Sequence[int] | None = None,
     pretrained_window: int | str | Sequence[int] | None = None,
     built_for: int | str | tuple[int, int] | None = None,
@@ -96,7 +99,7 @@ def export(
     options = _keywords(locals(), "model", "output")
     for package in ("torch", "onnx", "onnx_ir", "onnxsim"):
         require(package, "Export")
-    from swin_deploy.pipeline.export import export_bundle
+    from swin_deploy.making.pipeline.export import export_bundle
 
     return export_bundle(model, output, options)
 
@@ -112,7 +115,7 @@ def build(
 ) -> Bundle:
     """Build a TensorRT bundle's plan on this machine. Every flag of `swin-deploy build` is a keyword."""
     options = _keywords(locals(), "bundle")
-    from swin_deploy.pipeline.rebuild import rebuild
+    from swin_deploy.making.pipeline.rebuild import rebuild
 
     return rebuild(bundle, options)
 
@@ -127,7 +130,7 @@ def load(
     `spin=False` lets idle threads sleep, for a server that shares its cores.
     """
     from swin_deploy.bundle.store import open_bundle
-    from swin_deploy.runners import open_runner
+    from swin_deploy.serving.runners import open_runner
 
     return open_runner(open_bundle(bundle), threads=threads, provider=provider, kernels=kernels, spin=spin)
 
@@ -157,7 +160,7 @@ def verify(
     """
     options = _keywords(locals(), "bundle", "data")
     from swin_deploy.bundle.store import open_bundle
-    from swin_deploy.parity.verify import verify_bundle
+    from swin_deploy.making.parity.verify import verify_bundle
 
     return verify_bundle(open_bundle(bundle), data, **options)
 

@@ -56,7 +56,7 @@ def private_cache(shared_folder):
 def no_waiting_for_idle_threads():
     """No test depends on a time, so none waits for idle threads to stop."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("swin_deploy.timing.interleave._fall_quiet", lambda: None)
+        patch.setattr("swin_deploy.measuring.timing.interleave._fall_quiet", lambda: None)
         yield
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from swin_deploy.parts.kinds.block import Block
-from swin_deploy.pipeline import export, graphs
+from swin_deploy.making.parts.kinds.block import Block
+from swin_deploy.making.pipeline import export, graphs
 
 
 def _with_windows(block, **changes):

@@ -7,15 +7,16 @@ import torch
 import transformers
 from torchvision.models import swin_transformer as tv
 
+from swin_deploy.bundle.signature import Batch
 from swin_deploy.exporters.integer import IntegerLinears
 from swin_deploy.exporters.writer import Style
-from swin_deploy.loaders.checkpoint import checkpoint_model
-from swin_deploy.loaders.checkpoint_parts import checkpoint_parts
-from swin_deploy.loaders.checkpoint_surroundings import checkpoint_signature
-from swin_deploy.model.assembly import assemble
-from swin_deploy.runners.onnxruntime import open_session
-from swin_deploy.sources import load_source
-from swin_deploy.values.options import Batch, Overrides
+from swin_deploy.making.bare.loader import checkpoint_model
+from swin_deploy.making.bare.parts import checkpoint_parts
+from swin_deploy.making.bare.surroundings import checkpoint_signature
+from swin_deploy.making.model.assembly import assemble
+from swin_deploy.making.options import Overrides
+from swin_deploy.making.sources import load_source
+from swin_deploy.serving.runners.onnxruntime import open_session
 
 DEPTHS, HEADS = [2, 2, 2, 2], [1, 2, 2, 4]
 SLICES = Style(lowering="slices")

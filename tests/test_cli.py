@@ -8,7 +8,7 @@ import pytest
 
 import swin_deploy
 from swin_deploy.cli import display, main
-from swin_deploy.values.options import GraphOptions
+from swin_deploy.making.options import GraphOptions
 from tests.models import small_swin
 from tests.processes import python
 
@@ -274,7 +274,7 @@ def test_commands_turn_telemetry_off_unless_the_user_has_chosen(before, after):
 
 @pytest.mark.parametrize(("heads", "cause"), [(2, r"at least 1\.\d GB of memory"), (32, "limited to 2 GB")])
 def test_what_cannot_fit_is_refused_before_it_is_built(heads, cause, tmp_path, monkeypatch):
-    monkeypatch.setattr("swin_deploy.model.memory.memory_limit", lambda: 1e9)
-    monkeypatch.delattr("swin_deploy.pipeline.export.write_graphs")
+    monkeypatch.setattr("swin_deploy.making.model.memory.memory_limit", lambda: 1e9)
+    monkeypatch.delattr("swin_deploy.making.pipeline.export.write_graphs")
     with pytest.raises(swin_deploy.InputError, match=cause):
         swin_deploy.export(small_swin(num_heads=[heads] * 2, always_partition=True), tmp_path, window=48)

@@ -13,12 +13,12 @@ import transformers
 from PIL import Image
 
 import swin_deploy
-from swin_deploy.gpu.flavours import installed_flavours
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.timing import bench
-from swin_deploy.timing.interleave import Timings
-from swin_deploy.values.dialects import DIALECTS
-from swin_deploy.values.options import DEFAULT_MODEL
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.making.swin.dialects import DIALECTS
+from swin_deploy.measuring.timing import bench
+from swin_deploy.measuring.timing.interleave import Timings
+from swin_deploy.serving.gpu.flavours import installed_flavours
 from tests.conftest import LABELS
 from tests.models import hf_swin, saved, small_swin
 from tests.processes import python

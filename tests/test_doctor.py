@@ -4,8 +4,8 @@ from importlib import metadata
 
 import pytest
 
-from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
 from swin_deploy.serving.doctor import examine
+from swin_deploy.serving.runners.onnxruntime import INSTALL_CUDA_PROVIDER
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import pip
 import pytest
 
 from swin_deploy.kernels import CAPS, LIBRARY_NAME, instruction_set
-from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
+from swin_deploy.serving.runners.onnxruntime import INSTALL_CUDA_PROVIDER
 from tests.processes import old_compiler
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,7 @@ def export_with(installed, checkpoint_file, folder):
     path = os.pathsep.join([str(installed), *site.getsitepackages()])
     arguments = ["export", "--model", checkpoint_file, "--size", "32", "--precision", "int8"]
     command = [sys.executable, "-S", installed / "bin/swin-deploy", *arguments]
-    assert (installed / "swin_deploy/report/page.html").exists()
+    assert (installed / "swin_deploy/measuring/report/page.html").exists()
     return subprocess.check_output(command, cwd=folder, env=os.environ | {"PYTHONPATH": f"{folder}:{path}"}, text=True)
 
 
@@ -72,7 +72,7 @@ def test_the_servers_sdist_has_the_licence_and_leaves_the_checkout_clean(server_
 def test_the_server_installs_from_a_checkout(repository, tmp_path):
     command = [*PIP, "install", *ALONE, "--no-compile", "--target", tmp_path / "site", repository / "server"]
     subprocess.run(command, check=True, env=os.environ | NO_COMPILER)
-    for name in ("bin/swin-deploy", "swin_deploy/runners/base.py", "swin_deploy/report/page.html"):
+    for name in ("bin/swin-deploy", "swin_deploy/serving/runners/base.py", "swin_deploy/measuring/report/page.html"):
         assert (tmp_path / "site" / name).exists()
 
 

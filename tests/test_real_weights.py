@@ -11,16 +11,17 @@ import skimage.data
 from PIL import Image
 
 import swin_deploy
+from swin_deploy.bundle.signature import Batch
 from swin_deploy.bundle.store import Bundle, open_bundle
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters.simplify import save
 from swin_deploy.exporters.tensorrt import Target, build_plan
 from swin_deploy.images.feed import Feed
-from swin_deploy.model.assembly import write_graph
-from swin_deploy.parity.block_check import check_blocks
-from swin_deploy.pipeline.graphs import write_graphs
-from swin_deploy.pipeline.request import parse_request
-from swin_deploy.values.options import DEFAULT_MODEL, Batch
+from swin_deploy.making.model.assembly import write_graph
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.making.parity.parts.block_check import check_blocks
+from swin_deploy.making.pipeline.graphs import write_graphs
+from swin_deploy.making.pipeline.request import parse_request
 from tests.faults import spoiled, targets
 from tests.models import FUSED_INT8, as_proto, load, model_of
 from tests.processes import MAIN, python

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import swin_deploy
+from swin_deploy.bundle import recipes
 from swin_deploy.cli import main
-from swin_deploy.values import recipes
 
 ROOT = Path(__file__).parents[1]
 

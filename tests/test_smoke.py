@@ -8,7 +8,7 @@ import pytest
 
 import swin_deploy
 from swin_deploy.images.decode import read_image
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.models import eager, hf_swin, noise, small_swin, torchvision_swin
 from tests.whole.tiny import Tiny, export
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from swin_deploy.exporters.builder import Graph
-from swin_deploy.values.rules import PatchRule, WindowRules
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.making.swin.rules import PatchRule, WindowRules
+from swin_deploy.support.arrays import Array, Size
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from dataclasses import astuple, replace
 import numpy as np
 import onnx_ir as ir
 
+from swin_deploy.bundle.sizes import SizeRange, size_text
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
 from swin_deploy.exporters.geometry.base import Geometry, GridValue, Partition
 from swin_deploy.exporters.geometry.indices import Indices, Request, halved_grids, merge_indices, window_indices
-from swin_deploy.static.geometry import Windows
-from swin_deploy.values.rules import PatchRule, WindowRules
-from swin_deploy.values.sizes import SizeRange, size_text
-from swin_deploy.values.spec import Array
+from swin_deploy.making.swin.rules import PatchRule, WindowRules
+from swin_deploy.making.swin.windows import Windows
+from swin_deploy.support.arrays import Array
 
 
 def guarded_size(g: Graph, image: str, sizes: SizeRange) -> str:

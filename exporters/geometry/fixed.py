@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import numpy as np
 
+from swin_deploy.bundle.recipes import Lowering
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.geometry.base import Geometry, Partition
 from swin_deploy.exporters.geometry.lowerings import Gathers, Slices
-from swin_deploy.static.geometry import Windows, merged_grid, patch_grid
-from swin_deploy.static.position import position_tokens
-from swin_deploy.values.recipes import Lowering
-from swin_deploy.values.rules import PatchRule, WindowRules
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.making.swin.position import position_tokens
+from swin_deploy.making.swin.rules import PatchRule, WindowRules
+from swin_deploy.making.swin.windows import Windows, merged_grid, patch_grid
+from swin_deploy.support.arrays import Array, Size
 
 # Up to this many values, a block's bias and masks are stored already added. Swin-T at 224 just fits.
 _MOST_PRECOMPUTED_OFFSETS = 2**19

@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from swin_deploy.exporters.builder import Graph, Operand
-from swin_deploy.values.rules import WindowRules
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.making.swin.rules import WindowRules
+from swin_deploy.support.arrays import Array, Size
 
 
 @dataclass(frozen=True)

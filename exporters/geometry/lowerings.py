@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from swin_deploy.exporters.builder import FunctionBody, Graph
-from swin_deploy.static.geometry import Windows, merge_index, round_up
-from swin_deploy.values.spec import Size
+from swin_deploy.making.swin.windows import Windows, merge_index, round_up
+from swin_deploy.support.arrays import Size
 
 
 class Slices:

@@ -1,1 +1,1 @@
-"""The bundle on disk: its manifest, its stored samples, and how it is published."""
+"""The bundle on disk: each section of its manifest, and how it is opened and published."""

@@ -8,23 +8,24 @@ import json
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
+from swin_deploy.bundle.builds import Calibrated, Engine
+from swin_deploy.bundle.decoding import PROMPT_INPUTS, Decoding, TaskName
+from swin_deploy.bundle.guesses import Guess, Topic
+from swin_deploy.bundle.limits import Limits
+from swin_deploy.bundle.parity_report import ParityReport
+from swin_deploy.bundle.precision_plan import PlannedPart
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.recipes import Backend, Precision, Recipe, recipe_for
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.upgrade import upgraded
+from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.errors import InputError
-from swin_deploy.values.builds import Calibrated, Engine
-from swin_deploy.values.checkpoint import SourceKind
-from swin_deploy.values.decoding import PROMPT_INPUTS, Decoding
-from swin_deploy.values.guesses import Guess, Topic
-from swin_deploy.values.options import Limits
-from swin_deploy.values.plan import PlannedPart
-from swin_deploy.values.recipes import Backend, Precision, Recipe, recipe_for
-from swin_deploy.values.results import ParityReport
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Preprocessing, Task
-from swin_deploy.values.whole_model import Whole
+
+SourceKind = Literal["path", "hub", "live", "function"]
 
 FORMAT = "swin-deploy bundle"
 FORMAT_VERSION = 6
@@ -87,7 +88,7 @@ class Manifest:
     engine: Engine | None = None
     parity: ParityReport | None = None
     files: dict[str, str] = field(default_factory=dict)
-    task: Task = "single-label"
+    task: TaskName = "single-label"
     whole: Whole | None = None
     fused_nodes: bool = False
     kept_in_16_bits: tuple[str, ...] = ()

@@ -13,12 +13,11 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeVar
 
-from swin_deploy.bundle.manifest import Source
+from swin_deploy.bundle.manifest import Source, SourceKind
 from swin_deploy.errors import InputError
-from swin_deploy.images.feed import printable
+from swin_deploy.support.names import printable
 from swin_deploy.support.textfiles import read_text, write_file
 from swin_deploy.support.user_cache import cache_file
-from swin_deploy.values.checkpoint import SourceKind
 
 _Loaded = TypeVar("_Loaded")
 _REMEDY = "Pass --model with the checkpoint that the bundle was exported from."

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from swin_deploy.bundle.manifest import FORMAT, FORMAT_VERSION, Manifest
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.support.textfiles import read_text
-from swin_deploy.values.signature import Signature
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"

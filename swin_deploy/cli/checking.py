@@ -9,12 +9,15 @@ from typing import Any
 import click
 
 import swin_deploy
+from swin_deploy.bundle.limits import Limits
+from swin_deploy.bundle.parity_report import ParityError, ParityReport, StageResult
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
-from swin_deploy.parity.junit import to_junit
+from swin_deploy.making.options import MAX_BATCH, OneSize
+from swin_deploy.making.parity.junit import to_junit
+from swin_deploy.serving.runners.options import MAX_THREADS
 from swin_deploy.support.textfiles import write_file
-from swin_deploy.values.options import MAX_BATCH, MAX_THREADS, Depth, Limits, OneSize
-from swin_deploy.values.results import ParityError, ParityReport, StageResult
+from swin_deploy.tasks.options import Depth
 
 
 @click.command(
@@ -129,7 +132,7 @@ def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as
     The bundles take turns, so that a change in the machine's load affects all of them alike.
     """
     from swin_deploy.bundle.store import open_bundle
-    from swin_deploy.timing.bench import Settings, run_benchmark
+    from swin_deploy.measuring.timing.bench import Settings, run_benchmark
 
     options["size"] = OneSize.take(options).size
     opened = [open_bundle(bundle) for bundle in bundles]
@@ -163,8 +166,8 @@ def report(
 ) -> None:
     """Verify and time bundles, and write one HTML page."""
     from swin_deploy.bundle.store import check_not_in_bundle, open_bundle
-    from swin_deploy.report.page import render_report
-    from swin_deploy.timing.bench import Settings
+    from swin_deploy.measuring.report.page import render_report
+    from swin_deploy.measuring.timing.bench import Settings
 
     if output.suffix.lower() not in (".html", ".htm") or output.is_dir():
         raise InputError(f"--output {output} is not an HTML file. Give a name such as report.html.")

@@ -10,19 +10,19 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from swin_deploy.bundle.precision_plan import plan_summary
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.cli.documents import JsonOutput
-from swin_deploy.values.plan import plan_summary
-from swin_deploy.values.spec import INPUT_NAME
 
 if TYPE_CHECKING:
+    from swin_deploy.bundle.parity_report import ParityReport
+    from swin_deploy.bundle.signature import Signature
     from swin_deploy.bundle.store import Bundle
+    from swin_deploy.bundle.whole_model import Whole
+    from swin_deploy.making.whole.opening.loaded_module import LoadedModule
+    from swin_deploy.measuring.timing.bench import Benchmark
+    from swin_deploy.measuring.timing.profile import KindTime
     from swin_deploy.tasks.base import Task
-    from swin_deploy.timing.bench import Benchmark
-    from swin_deploy.timing.profile import KindTime
-    from swin_deploy.values.loaded_module import LoadedModule
-    from swin_deploy.values.results import ParityReport
-    from swin_deploy.values.signature import Signature
-    from swin_deploy.values.whole_model import Whole
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from swin_deploy.values.options import MAX_THREADS, PROVIDERS, Options, flag
+from swin_deploy.serving.runners.options import MAX_THREADS, PROVIDERS
+from swin_deploy.support.options import Options, flag
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 

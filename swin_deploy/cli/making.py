@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import swin_deploy
+from swin_deploy.bundle.decoding import SPATIAL_TASKS
+from swin_deploy.bundle.parity_report import ParityError
+from swin_deploy.bundle.sizes import SizeRange
+from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import require
-from swin_deploy.values.options import (
+from swin_deploy.making.options import (
     DEFAULT_MODEL,
     SIZE_HELP,
     CalibrationOptions,
@@ -21,10 +25,6 @@ from swin_deploy.values.options import (
     GraphOptions,
     Overrides,
 )
-from swin_deploy.values.results import ParityError
-from swin_deploy.values.sizes import SizeRange
-from swin_deploy.values.spec import SPATIAL_TASKS
-from swin_deploy.values.whole_model import Whole
 
 if TYPE_CHECKING:
     from swin_deploy.bundle.store import Bundle
@@ -135,7 +135,7 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
 
 
 def _inspect_module(source: str, graph: GraphOptions, overrides: Overrides, as_json: bool) -> None:
-    from swin_deploy.loaders.module import survey_module
+    from swin_deploy.making.whole.loader import survey_module
 
     surveyed = survey_module(source, graph, overrides)
     loaded = surveyed.loaded
@@ -150,8 +150,8 @@ def _inspect_module(source: str, graph: GraphOptions, overrides: Overrides, as_j
 
 
 def _inspect_checkpoint(source: str, graph: GraphOptions, overrides: Overrides, as_json: bool) -> None:
-    from swin_deploy.sources import load_source
-    from swin_deploy.static.summary import summarise
+    from swin_deploy.making.bare.summary import summarise
+    from swin_deploy.making.sources import load_source
 
     checkpoint = load_source(source, overrides, run_code=True, ranged=isinstance(graph.size, SizeRange))
     summary = summarise(checkpoint, graph.size or checkpoint.spec.size)

@@ -11,7 +11,8 @@ import click
 
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError
-from swin_deploy.values.options import PROVIDERS, Depth, ResultOptions
+from swin_deploy.serving.runners.options import PROVIDERS
+from swin_deploy.tasks.options import Depth, ResultOptions
 
 
 @click.command()
@@ -64,8 +65,8 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
     IMAGES are image files, folders, or .txt files that list them.
     """
     from swin_deploy.bundle.store import open_bundle
-    from swin_deploy.serving.batch import show_rows, write_rows
-    from swin_deploy.serving.job import Job
+    from swin_deploy.serving.predict.batch import show_rows, write_rows
+    from swin_deploy.serving.predict.job import Job
 
     depth = Depth.take(options)
     result_options = ResultOptions.take(options)
@@ -153,7 +154,7 @@ def doctor(check: bool, as_json: bool) -> None:
 
 
 def _check_machine(findings: list[dict[str, Any]], as_json: bool) -> None:
-    from swin_deploy.checkup import TITLES, try_every_route
+    from swin_deploy.measuring.checkup import TITLES, try_every_route
 
     trials = try_every_route()
     if as_json:

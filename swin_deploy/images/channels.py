@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # The weights of red, green and blue in grey, as in Pillow's own conversion.

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import numpy as np
 from PIL import Image, ImageCms
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 # For each of Pillow's modes, the name that a profile's header gives its colour space.
 _SPACES = {"L": b"GRAY", "RGB": b"RGB ", "CMYK": b"CMYK"}

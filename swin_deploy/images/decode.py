@@ -19,7 +19,7 @@ from swin_deploy.images.limits import check_size, lack_of_memory
 from swin_deploy.images.opening import Source as Source
 from swin_deploy.images.opening import open_image
 from swin_deploy.images.png import is_scaled
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 
 @dataclass(frozen=True, eq=False)

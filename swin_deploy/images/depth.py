@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 # 14-bit data in a 16-bit file reaches a quarter of the full scale.
 _SMALL_SHARE = 0.25

@@ -13,7 +13,7 @@ from PIL import Image
 from swin_deploy.errors import require
 from swin_deploy.images.png import write_array
 from swin_deploy.images.position import Tag
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 # zlib's default takes several times as long on a photograph, for a file that is about a tenth smaller.
 _COMPRESSION = 1

@@ -10,19 +10,21 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import Signature
+from swin_deploy.bundle.sizes import size_text
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.files import list_images
 from swin_deploy.images.inputs import as_bytes, decoded
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import normalise, place, size_of
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.images.tiles import central_tile
 from swin_deploy.images.transforms import Transform, WrongSize, transformed
 from swin_deploy.images.volumes import central_part, read_volume
+from swin_deploy.support.arrays import Array, Arrays, Size
+from swin_deploy.support.names import printable
 from swin_deploy.support.progress import track
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.sizes import size_text
-from swin_deploy.values.spec import Array, Arrays, Preprocessing, Size
 
 SYNTHETIC_COUNT = 8
 _MOST_SYNTHETIC = 32
@@ -178,8 +180,3 @@ class Feed:
         if self.signature.trials and isinstance(item, int) and not self.transform:
             return f"synthetic {index} at {size_text(self._size(item))}"
         return f"synthetic {index}"
-
-
-def printable(name: str) -> str:
-    """A file name need not be valid UTF-8, but a report must be."""
-    return name.encode(errors="surrogateescape").decode(errors="replace")

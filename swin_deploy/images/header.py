@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.images.position import Position
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.support.arrays import Array, Size
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 # How many pixels far the visible colours spread. Models that make pictures draw on little beyond that.
 _REACH = 16

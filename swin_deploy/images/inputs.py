@@ -9,12 +9,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import Source, read_for_model, white_level
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.preprocess import normalise, prepare
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Array, Preprocessing
+from swin_deploy.support.arrays import Array
 
 OneImage = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
 Images = OneImage | Iterable[OneImage]

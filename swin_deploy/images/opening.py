@@ -18,7 +18,7 @@ from swin_deploy.images.limits import open_with_pillow
 from swin_deploy.images.orientation import to_stored, upright
 from swin_deploy.images.position import Position
 from swin_deploy.images.tiff import open_tiff
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 Source = Path | bytes | Image.Image | Array
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.support.arrays import Array, Size
 
 # For each value of the tag: whether to swap rows and columns, and then which axes to flip.
 _STEPS: dict[int, tuple[bool, tuple[int, ...]]] = {

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 COLOUR_CHUNKS = (b"cICP", b"sRGB", b"gAMA", b"cHRM", b"mDCV", b"cLLI")
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"

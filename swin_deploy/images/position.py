@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 # One of tifffile's `extratags`: the code, the type, the count and the value.
 Tag = tuple[int, Any, int, Any]

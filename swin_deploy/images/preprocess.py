@@ -7,13 +7,14 @@ import math
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images import scaling
 from swin_deploy.images.decode import white_level
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.resample import resized
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Array, Preprocessing, Size
+from swin_deploy.support.arrays import Array, Size
 
 _MAX_RESIZED_PIXELS = 2**27
 

@@ -11,8 +11,8 @@ from typing import Literal
 
 import numpy as np
 
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.images.placement import Placement
+from swin_deploy.support.arrays import Array, Size
 
 Filter = Literal["nearest", "bilinear", "bicubic"]
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.sizes import SizeRange
-from swin_deploy.values.spec import Preprocessing, Size
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.sizes import SizeRange
+from swin_deploy.images.placement import Placement
+from swin_deploy.support.arrays import Size
 
 
 def at_size(image: Size, canvas: Size, settings: Preprocessing) -> Placement:

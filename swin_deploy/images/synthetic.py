@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from swin_deploy.values.spec import Array, Size
+from swin_deploy.support.arrays import Array, Size
 
 _LEAVES = 400
 # Each check of the parity gate asks for the same few images, so those with up to this many values are cached.

@@ -19,7 +19,7 @@ from swin_deploy.images.header import Header, Opened
 from swin_deploy.images.limits import open_with_pillow
 from swin_deploy.images.orientation import upright
 from swin_deploy.images.position import Position
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 NO_DATA_TAG = 42113
 PROFILE_TAG = 34675

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import on_scale_of_255, padded, size_of, unlike_padding
 from swin_deploy.images.scaling import padded_size
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Array, Preprocessing, Size
+from swin_deploy.support.arrays import Array, Size
 
 _USUAL_OVERLAP = 32
 

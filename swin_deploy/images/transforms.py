@@ -3,13 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.values.spec import INPUT_NAME, Array
+from swin_deploy.support.arrays import Array, Size
+
+
+@dataclass(frozen=True)
+class Processor:
+    """A folder's own image processor, and the settings with which we mean to reproduce it.
+
+    inexact: what it does that those settings do not.
+    size: the one that it gives every image, if there is one.
+    """
+
+    name: str
+    call: Callable[[Any], Any] = field(repr=False)
+    preprocessing: Preprocessing
+    inexact: str | None = None
+    size: Size | None = None
+
 
 Transform = Callable[[Any], Any]
 

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import Signature
+from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.decode import Source
 from swin_deploy.images.preprocess import padded, size_of
 from swin_deploy.images.tiles import Tile
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.sizes import size_text
-from swin_deploy.values.spec import Array, Preprocessing, Size
+from swin_deploy.support.arrays import Array, Size
 
 
 def read_volume(source: Source, name: object, signature: Signature, settings: Preprocessing) -> Array:

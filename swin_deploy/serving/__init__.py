@@ -1,1 +1,1 @@
-"""The commands for a machine that serves a bundle: predict, triton and doctor."""
+"""What runs a bundle: the runners, `predict`, Triton and `doctor`. Nothing here imports torch or onnx."""

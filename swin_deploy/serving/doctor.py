@@ -8,8 +8,8 @@ from importlib import metadata
 
 from swin_deploy import kernels
 from swin_deploy.errors import UnavailableError
-from swin_deploy.gpu.device import describe_gpu, find_gpu, identify_gpu
-from swin_deploy.timing.hardware import describe_cpu
+from swin_deploy.serving.gpu.device import describe_gpu, find_gpu, identify_gpu
+from swin_deploy.support.hardware import describe_cpu
 
 # The distribution, its module, and what it is for.
 _PACKAGES = (
@@ -69,7 +69,7 @@ def _kernels() -> Finding:
 def _providers() -> Finding:
     import onnxruntime
 
-    from swin_deploy.runners.onnxruntime import INSTALL_CUDA_PROVIDER
+    from swin_deploy.serving.runners.onnxruntime import INSTALL_CUDA_PROVIDER
 
     providers = onnxruntime.get_available_providers()
     found = ", ".join(providers)

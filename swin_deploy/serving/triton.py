@@ -10,11 +10,12 @@ from pathlib import Path, PurePosixPath
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import staged
+from swin_deploy.bundle.recipes import PROVIDER_ROUTES, Route
 from swin_deploy.bundle.store import MANIFEST, MODEL, PLAN, SAMPLES, TOKENIZER, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
-from swin_deploy.serving.ownership import fingerprint
-from swin_deploy.serving.rows import vector_names
+from swin_deploy.serving.predict.ownership import fingerprint
+from swin_deploy.serving.predict.rows import vector_names
 from swin_deploy.serving.triton_config import (
     LABELS,
     batches,
@@ -26,7 +27,6 @@ from swin_deploy.serving.triton_config import (
     unsupported,
 )
 from swin_deploy.support.progress import log
-from swin_deploy.values.recipes import PROVIDER_ROUTES, Route
 
 _CONFIG = "config.pbtxt"
 _FILES = (MANIFEST, SAMPLES, TOKENIZER, LABELS, LIBRARY_NAME, "1/model.py", f"1/{MODEL}", f"1/{PLAN}")

@@ -7,13 +7,13 @@ import math
 
 import numpy as np
 
+from swin_deploy.bundle.decoding import PROMPT_INPUTS
 from swin_deploy.bundle.manifest import Manifest
-from swin_deploy.runners.batching import LARGE_RUNS_AT_ONCE
-from swin_deploy.serving.rows import vector_names
+from swin_deploy.bundle.recipes import Route
+from swin_deploy.bundle.signature import INPUT_NAME
+from swin_deploy.serving.predict.rows import vector_names
+from swin_deploy.serving.runners.batching import LARGE_RUNS_AT_ONCE
 from swin_deploy.tasks import TASKS
-from swin_deploy.values.decoding import PROMPT_INPUTS
-from swin_deploy.values.recipes import Route
-from swin_deploy.values.spec import INPUT_NAME
 
 LABELS = "labels.txt"
 # Instances of the images model. Each decodes one request at a time, so it takes several to fill a shared batch.

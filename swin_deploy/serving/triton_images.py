@@ -11,16 +11,17 @@ import numpy as np
 import triton_python_backend_utils as backend
 
 from swin_deploy.bundle.manifest import Manifest
-from swin_deploy.bundle.samples import read_examples
+from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import Bundle, read_document, read_tokenizer
 from swin_deploy.errors import InputError, SwinDeployError, UnavailableError
-from swin_deploy.runners.base import Runner
-from swin_deploy.runners.finishing import Finisher
-from swin_deploy.serving.rows import row_of, vector_names
+from swin_deploy.serving.predict.rows import row_of, vector_names
+from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.runners.finishing import Finisher
+from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.serving.triton_config import class_outputs, outputs_for_images, scalars, task_options
+from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.result_files import writers
-from swin_deploy.values.options import ResultOptions
-from swin_deploy.values.spec import INPUT_NAME, Array, Arrays
 
 _ELEMENTS = {"STRING": object, "INT32": np.int32, "FP32": np.float32}
 

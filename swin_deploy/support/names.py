@@ -7,6 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Generic, TypeVar
 
+
+def printable(name: str) -> str:
+    """A file name need not be valid UTF-8, but a report must be."""
+    return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
 T = TypeVar("T")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from swin_deploy.bundle.decoding import Decoding
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.classes import Classes
@@ -15,7 +16,6 @@ from swin_deploy.tasks.picture import Picture, Restoration
 from swin_deploy.tasks.regions import RegionFinding, Regions
 from swin_deploy.tasks.segmentation import Mask, Segmentation
 from swin_deploy.tasks.volume import VolumeSegmentation
-from swin_deploy.values.decoding import Decoding
 
 Result = Classes | Mask | Regions | Detections | DepthMap | Matte | Picture
 

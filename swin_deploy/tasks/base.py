@@ -9,13 +9,14 @@ from typing import IO, Any, ClassVar, Generic, Protocol, TypeVar
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.decoding import Decoding, OutputScale, Role, SpatialTask
+from swin_deploy.bundle.limits import Limits
+from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.errors import InputError
+from swin_deploy.images.placement import Placement, placed_by_cover
 from swin_deploy.images.tiles import Tile
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.prompts import Phrase
-from swin_deploy.values.decoding import Decoding, OutputScale, Role
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays, Preprocessing, SpatialTask
 
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
@@ -133,7 +134,7 @@ class Task(ABC, Generic[R]):
         """The map as [channels, rows, columns], and a placement whose canvas it spans."""
         planes = as_planes(self.output(outputs, "map"))
         cover = self.decoding.cover
-        return cover.placed(planes, placement) if cover else (planes, placement)
+        return placed_by_cover(cover, planes, placement) if cover else (planes, placement)
 
     def check_finite(self, outputs: Arrays) -> None:
         """Minus infinity is allowed among class scores, where models use it as a mask."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from swin_deploy.bundle.decoding import TaskName
+from swin_deploy.support.arrays import Array
 from swin_deploy.tasks.base import softmax
-from swin_deploy.values.spec import Array, Task
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,7 @@ class Classes:
     labels: tuple[str, ...]
 
     @classmethod
-    def of(cls, logits: Array, labels: tuple[str, ...], task: Task) -> Classes:
+    def of(cls, logits: Array, labels: tuple[str, ...], task: TaskName) -> Classes:
         probabilities = None
         if task == "multi-label":
             probabilities = np.exp(-np.logaddexp(0, -logits))  # A sigmoid that keeps the smallest values.

@@ -9,16 +9,16 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.limits import Limits
 from swin_deploy.images.encode import write_tiff
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler
 from swin_deploy.images.tiles import Tile
+from swin_deploy.support.arrays import Array, Arrays, Size
 from swin_deploy.tasks.base import Limit, Task
 from swin_deploy.tasks.drawing import in_false_colour
 from swin_deploy.tasks.stitching import PlaneStitcher
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays, Size
 
 # The relative error that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 0.1

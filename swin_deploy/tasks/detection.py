@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.decoding import SpatialTask
+from swin_deploy.bundle.limits import Limits
+from swin_deploy.images.placement import Placement
+from swin_deploy.support.arrays import Array, Arrays, Size
 from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Task
 from swin_deploy.tasks.detectors import Detection, read_detections
 from swin_deploy.tasks.drawing import bright_colour_of, draw_box, tint
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays, Size, SpatialTask
 
 # Two detections match if they have one class, overlap this much, which is COCO's strict limit, and have near scores.
 _LEAST_OVERLAP = 0.75

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from swin_deploy.bundle.decoding import Form
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.resample import Resampler, blended, nearest_indices, resized
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import Task, sigmoid, softmax
 from swin_deploy.tasks.drawing import Box
 from swin_deploy.tasks.run_lengths import RunLengths, decode_mask, encode_mask
-from swin_deploy.values.decoding import Form
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays
 
 _MOST_SIGMOID_DETECTIONS = 100
 

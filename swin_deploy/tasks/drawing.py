@@ -7,8 +7,9 @@ import colorsys
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.images.preprocess import on_scale_of_255
-from swin_deploy.values.spec import Array, Preprocessing
+from swin_deploy.support.arrays import Array
 
 Colour = tuple[int, int, int]
 Box = tuple[float, float, float, float]

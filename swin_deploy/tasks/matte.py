@@ -8,14 +8,14 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.limits import Limits
 from swin_deploy.images.encode import write_png
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import Limit, Task, from_0_to_1
 from swin_deploy.tasks.stitching import PlaneStitcher
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays
 
 _BACKDROP = (0, 177, 64)
 # The error of alpha that the picture of a difference shows as the brightest.

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from swin_deploy.support.arrays import Array
 from swin_deploy.tasks.depth import DepthMap
 from swin_deploy.tasks.matte import Matte
 from swin_deploy.tasks.picture import Picture
 from swin_deploy.tasks.regions import Regions
 from swin_deploy.tasks.segmentation import Mask
-from swin_deploy.values.spec import Array
 
 
 def without_missing(result: Any, missing: Array) -> Any:

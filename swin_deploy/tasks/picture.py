@@ -10,21 +10,21 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.limits import Limits
 from swin_deploy.images.channels import LUMA
 from swin_deploy.images.decode import alpha_of, white_level
 from swin_deploy.images.encode import write_png, write_tiff
 from swin_deploy.images.header import Header
 from swin_deploy.images.hidden import missing_pixels
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.position import Tag
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended
 from swin_deploy.images.tiff import NO_DATA_TAG, PROFILE_TAG
 from swin_deploy.images.tiles import Blender, Tile
+from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.support.sqnr import decibels
 from swin_deploy.tasks.base import Limit, Task, from_0_to_1
-from swin_deploy.values.measures import decibels
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays
 
 # The error, as a share of white, that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 16 / 255

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from swin_deploy.errors import InputError, require
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.progress import log
-from swin_deploy.values.spec import Array, Arrays
 
 TOKENS = "input_ids"
 MASK = "attention_mask"

@@ -9,9 +9,13 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.decoding import HALF_WAY
+from swin_deploy.bundle.limits import Limits
 from swin_deploy.errors import require
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Stitcher, Task
 from swin_deploy.tasks.drawing import bright_colour_of, tint
 from swin_deploy.tasks.segmentation import (
@@ -22,10 +26,6 @@ from swin_deploy.tasks.segmentation import (
     Segmentation,
     seen_part,
 )
-from swin_deploy.values.decoding import HALF_WAY
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays
 
 
 @dataclass(frozen=True, eq=False)

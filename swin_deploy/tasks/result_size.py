@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images.header import Header
 from swin_deploy.images.limits import MAX_SIDE
 from swin_deploy.tasks.base import Task
-from swin_deploy.values.signature import Signature
 
 MAX_RESULT_PIXELS = 2**29
 MAX_RESULT_BYTES = 2**31

@@ -11,7 +11,7 @@ from typing import TypedDict
 
 import numpy as np
 
-from swin_deploy.values.spec import Array
+from swin_deploy.support.arrays import Array
 
 _FIRST_CHARACTER = ord("0")
 _BITS = 5

@@ -9,17 +9,17 @@ from typing import IO, Any, ClassVar, Generic
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.decoding import HALF_WAY
+from swin_deploy.bundle.limits import Limits
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import write_png
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended, resized
 from swin_deploy.images.tiles import Tile
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Limit, R, Stitcher, Task, sigmoid, softmax
 from swin_deploy.tasks.drawing import palette
-from swin_deploy.values.decoding import HALF_WAY
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays
 
 # Stands in for minus infinity, which a weight of zero would turn into NaN.
 LOWEST_SCORE = -1e30

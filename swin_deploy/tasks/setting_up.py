@@ -9,11 +9,12 @@ import numpy as np
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.images.tiles import check_overlap
+from swin_deploy.support.arrays import Arrays
+from swin_deploy.support.options import flag
 from swin_deploy.tasks import TASKS, task_class
 from swin_deploy.tasks.base import Task
+from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.prompts import MASK, TOKENS, Phrase, encode_prompt, phrases_of
-from swin_deploy.values.options import ResultOptions, flag
-from swin_deploy.values.spec import Arrays
 
 
 def task_for(

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.tiles import Blender, Tile
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Array, Arrays, Size
+from swin_deploy.support.arrays import Array, Arrays, Size
 
 R = TypeVar("R")
 

@@ -6,9 +6,9 @@ from typing import IO
 
 import numpy as np
 
+from swin_deploy.images.placement import Placement
+from swin_deploy.support.arrays import Arrays
 from swin_deploy.tasks.segmentation import Mask, Segmentation, seen_part
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Arrays
 
 
 class VolumeSegmentation(Segmentation):

@@ -10,7 +10,7 @@ import torch
 
 import swin_deploy
 from swin_deploy.kernels import instruction_set
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.bundle.released.sources import (
     EXPORTS,
     PICTURE,

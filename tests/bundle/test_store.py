@@ -73,7 +73,7 @@ def test_a_bundle_survives_a_failed_export(own_bundle, checkpoint_file):
 def test_a_bundle_survives_a_killed_export(own_bundle, checkpoint_file):
     before = contents(own_bundle)
     code = (
-        "import os, sys; sys.modules['timm'] = None; import swin_deploy.pipeline.export as p\n"
+        "import os, sys; sys.modules['timm'] = None; import swin_deploy.making.pipeline.export as p\n"
         "p.seal = lambda bundle: os.kill(os.getpid(), 9)\n"
         "p.export_bundle(sys.argv[1], sys.argv[2], {'size': 32})"
     )

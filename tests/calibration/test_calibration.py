@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import swin_deploy
+from swin_deploy.bundle.signature import Batch, Signature
 from swin_deploy.calibration.calibrate import calibrate_model
 from swin_deploy.calibration.clipping import choose_range
 from swin_deploy.calibration.qdq import QdqLinears
@@ -16,9 +17,8 @@ from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.writer import Style
 from swin_deploy.images.feed import Feed
-from swin_deploy.values.measures import sqnr
-from swin_deploy.values.options import Batch, CalibrationOptions
-from swin_deploy.values.signature import Signature
+from swin_deploy.making.options import CalibrationOptions
+from swin_deploy.support.sqnr import sqnr
 from tests.models import graph_of, load, model_of, randomised, run_graph, small_swin
 
 INT8 = {"backend": "tensorrt", "precision": "int8", "engine": "none"}

@@ -13,9 +13,9 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 import swin_deploy
 from swin_deploy import GateError, InputError
 from swin_deploy.calibration.traced_qdq import add_qdq
-from swin_deploy.gpu.flavours import installed_flavours
-from swin_deploy.parity.headroom import room_to
-from swin_deploy.pipeline import traced_int8
+from swin_deploy.making.parity.headroom import room_to
+from swin_deploy.making.pipeline import traced_int8
+from swin_deploy.serving.gpu.flavours import installed_flavours
 from swin_deploy.tasks.base import Limit
 
 INT8 = {"outputs": "model", "size": 16, "backend": "tensorrt", "precision": "int8", "engine": "none"}

@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import swin_deploy
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import Batch, Signature
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.images.feed import Feed
-from swin_deploy.values.options import Batch
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Preprocessing
 from tests.models import small_swin
 from tests.networks import Headed
 from tests.whole.tiny import export

@@ -14,7 +14,7 @@ from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.combinations import in_turn
 from tests.models import eager, hf_swin, noise, small_swin
 

@@ -8,10 +8,10 @@ import pytest
 import torch.nn.functional as F
 
 import swin_deploy
+from swin_deploy.bundle.builds import Engine
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.exporters.tensorrt import _check_still_fused
-from swin_deploy.gpu.device import find_gpu
-from swin_deploy.values.builds import Engine
+from swin_deploy.serving.gpu.device import find_gpu
 from tests.models import hf_swin, small_swin
 from tests.processes import LEAN, MAIN, python
 from tests.whole.tiny import Tiny, export
@@ -54,7 +54,7 @@ def test_without_a_gpu_it_builds_for_the_a100_and_says_the_engine_was_not_run(bu
 
 
 def test_a_bundle_exported_without_tensorrt_is_built_later_without_torch(checkpoint_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("swin_deploy.pipeline.request.installed_flavours", list)
+    monkeypatch.setattr("swin_deploy.making.pipeline.request.installed_flavours", list)
     bundle = swin_deploy.export(checkpoint_file, tmp_path, size=32, backend="tensorrt", precision="fp16")
     with pytest.raises(swin_deploy.UnavailableError, match="swin-deploy build"):
         swin_deploy.load(bundle)
@@ -84,7 +84,7 @@ def test_refusals(bundles, cli):
 @without_gpu
 def test_on_its_own_gpu_an_engine_that_does_not_load_is_never_skipped(bundles, monkeypatch):
     bundle = bundles("fp16", **RTX)
-    monkeypatch.setattr("swin_deploy.parity.routes.find_gpu", lambda: ("A100", "8.0"))
+    monkeypatch.setattr("swin_deploy.making.parity.routes.find_gpu", lambda: ("A100", "8.0"))
     with pytest.raises(swin_deploy.UnavailableError):
         swin_deploy.verify(bundle)
 

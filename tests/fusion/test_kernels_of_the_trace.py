@@ -9,7 +9,7 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.kernels import DOMAIN
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.fusion.zoo import SIZE, eager, export_zoo, zoo
 from tests.kernels.cases import needs_kernels
 from tests.models import noise

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import swin_deploy
-from swin_deploy.gpu.device import find_gpu
+from swin_deploy.serving.gpu.device import find_gpu
 from swin_deploy.support.user_cache import cache_file
 
 ON_A_REAL_GPU = [pytest.mark.gpu, pytest.mark.skipif(find_gpu() is None, reason="no NVIDIA GPU")]

@@ -14,12 +14,13 @@ import torch
 from click.testing import CliRunner
 
 import swin_deploy
-from swin_deploy import checkup, kernels
-from swin_deploy.runners.tensorrt import TensorRTRunner
-from swin_deploy.serving.cluster import Cluster, Worker, _parse_reply
-from swin_deploy.serving.job import Job
+from swin_deploy import kernels
+from swin_deploy.bundle.recipes import RECIPES
+from swin_deploy.measuring import checkup
+from swin_deploy.serving.predict.cluster import Cluster, Worker, _parse_reply
+from swin_deploy.serving.predict.job import Job
+from swin_deploy.serving.runners.tensorrt import TensorRTRunner
 from swin_deploy.support.progress import log
-from swin_deploy.values.recipes import RECIPES
 from tests.models import hf_swin
 from tests.serving.test_predict import OVERFLOWING, interrupt_after, lines, press_control_c
 

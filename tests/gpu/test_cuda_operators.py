@@ -15,9 +15,9 @@ import pytest
 
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.images.feed import Feed
-from swin_deploy.loaders import load_model
-from swin_deploy.pipeline.graphs import write_graphs
-from swin_deploy.pipeline.request import parse_request
+from swin_deploy.making.loading import load_model
+from swin_deploy.making.pipeline.graphs import write_graphs
+from swin_deploy.making.pipeline.request import parse_request
 from tests.models import small_swin
 
 KERNELS = json.loads(Path(__file__).with_name("cuda-kernels.json").read_text())

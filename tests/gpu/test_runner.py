@@ -10,9 +10,9 @@ import torch
 from torchvision.ops import nms
 
 import swin_deploy
-from swin_deploy.gpu.device import open_device
-from swin_deploy.gpu.flavours import installed_flavours
-from swin_deploy.values.measures import sqnr
+from swin_deploy.serving.gpu.device import open_device
+from swin_deploy.serving.gpu.flavours import installed_flavours
+from swin_deploy.support.sqnr import sqnr
 from tests.models import eager, noise, small_swin
 from tests.whole.tiny import Tiny, export
 
@@ -127,7 +127,7 @@ def test_predict_verify_and_bench(gpu, engines, photos, cli, in_child_processes)
     stages = json.loads(cli("verify", bundle, "--json").stdout)["stages"]
     assert [stage["status"] for stage in stages if stage["path"] == "engine"] == ["passed"]
     if gpu:
-        in_child_processes("swin_deploy.timing.footprint")
+        in_child_processes("swin_deploy.measuring.timing.footprint")
     (result,) = json.loads(cli("bench", bundle, "--seconds", 0, "--no-eager", "--json").stdout)["results"]
     assert 0 < result["gpu_compute_p50"] <= result["gpu_with_copies_p50"]
 

@@ -8,10 +8,10 @@ import pytest
 from cuda.bindings import runtime
 
 import swin_deploy
-from swin_deploy.gpu.context import Context
-from swin_deploy.gpu.device import BindingsDevice, Buffer, PycudaDevice
-from swin_deploy.runners import open_unchecked
-from swin_deploy.runners.tensorrt import TensorRTRunner
+from swin_deploy.serving.gpu.context import Context
+from swin_deploy.serving.gpu.device import BindingsDevice, Buffer, PycudaDevice
+from swin_deploy.serving.runners import open_unchecked
+from swin_deploy.serving.runners.tensorrt import TensorRTRunner
 from tests.gpu.simulated.bindings import Bindings
 from tests.gpu.simulated.machine import Fault
 from tests.models import noise
@@ -99,7 +99,7 @@ def test_a_planted_fault_is_found(plant, message, engines, monkeypatch):
 
     install(monkeypatch)  # Not the fixture, which would also fail the test for the fault.
     bundle = engines()
-    monkeypatch.setattr("swin_deploy.runners.tensorrt._release", lambda *arguments: None)
+    monkeypatch.setattr("swin_deploy.serving.runners.tensorrt._release", lambda *arguments: None)
     runner = open_unchecked(bundle)
     plant(monkeypatch, runner)
     with pytest.raises(Fault, match=message):

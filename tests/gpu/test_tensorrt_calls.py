@@ -9,15 +9,15 @@ import numpy as np
 import pytest
 
 import swin_deploy
+from swin_deploy.bundle.signature import Port
 from swin_deploy.bundle.store import TOKENIZER, open_bundle, read_tokenizer, seal
 from swin_deploy.exporters.tensorrt import Target, build_plan
-from swin_deploy.gpu.device import open_device
-from swin_deploy.runners import open_unchecked
-from swin_deploy.runners.tensorrt import TensorRTRunner
+from swin_deploy.making.options import EngineOptions
+from swin_deploy.serving.gpu.device import open_device
+from swin_deploy.serving.runners import open_unchecked
+from swin_deploy.serving.runners.tensorrt import TensorRTRunner
 from swin_deploy.serving.triton_config import model_config
 from swin_deploy.support.user_cache import cache_file
-from swin_deploy.values.options import EngineOptions
-from swin_deploy.values.signature import Port
 from tests.models import noise
 from tests.whole.tiny import Tiny, export
 

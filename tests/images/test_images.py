@@ -12,12 +12,12 @@ import torchvision
 import transformers
 from PIL import Image
 
+from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import read_image, white_level
 from swin_deploy.images.files import find_images
 from swin_deploy.images.preprocess import normalise, resize
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.values.spec import Preprocessing
 from tests.models import hf_swin, load, saved, small_swin, timm_swin, torchvision_swin
 
 PICTURE = Image.fromarray(dead_leaves(0, (30, 44), 3))

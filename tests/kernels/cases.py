@@ -16,9 +16,9 @@ from swin_deploy.exporters.probes import probed
 from swin_deploy.exporters.writer import Style
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.kernels.contract import GROUP, write_header
-from swin_deploy.parts.base import EXACT, Rounding
-from swin_deploy.runners.onnxruntime import open_session
-from swin_deploy.values.measures import sqnr
+from swin_deploy.making.parts.base import EXACT, Rounding
+from swin_deploy.serving.runners.onnxruntime import open_session
+from swin_deploy.support.sqnr import sqnr
 from tests.models import FUSED_INT8, as_proto, assembled, load, model_of, noise, small_swin
 
 ROOT = Path(__file__).parents[2]

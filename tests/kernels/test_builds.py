@@ -15,7 +15,7 @@ import pytest
 import swin_deploy
 from swin_deploy.exporters import packing
 from swin_deploy.kernels import CAPS, instruction_set
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.combinations import pairwise
 from tests.fusion import zoo
 from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case

@@ -7,7 +7,7 @@ import torch
 
 import swin_deploy
 from swin_deploy.kernels import DOMAIN, instruction_set
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.combinations import pairwise
 from tests.kernels.cases import (
     LIMITS,

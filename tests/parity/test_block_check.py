@@ -50,7 +50,7 @@ def test_a_large_image_does_not_dilute_a_fault(fault, tmp_path, monkeypatch):
     name = "stage1.merge" if "merge" in fault else "stage1.block2"
     plant_in_shipped_graph(monkeypatch, fault, [name])
     monkeypatch.setattr("swin_deploy.images.feed.SYNTHETIC_COUNT", 1)
-    monkeypatch.setattr("swin_deploy.bundle.samples._COUNT", 1)
+    monkeypatch.setattr("swin_deploy.serving.runners.samples._COUNT", 1)
     model = small_swin(size=(800, 1344), window=7, embed_dim=16, depths=[2, 1])
     assert_export_names(name, model, tmp_path, precision="int8")
 

@@ -10,8 +10,9 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.exporters.integer import IntegerLinears
-from swin_deploy.parity.class_folders import classes_of
-from swin_deploy.values.measures import Tally, sqnr
+from swin_deploy.making.parity.truth.class_folders import classes_of
+from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.support.sqnr import sqnr
 from tests.models import randomised, saved, small_swin
 from tests.processes import LEAN, MAIN, python
 
@@ -82,7 +83,7 @@ def test_layers_looks_at_the_path_that_failed(tmp_path, monkeypatch):
     monkeypatch.setattr(IntegerLinears, "linear", faulty)  # The kernels do not run a function's body.
     source = saved(small_swin(), tmp_path / "a.pth")
     with monkeypatch.context() as patch:
-        patch.setattr("swin_deploy.parity.gate.check_blocks", lambda *arguments: [])
+        patch.setattr("swin_deploy.making.parity.gate.check_blocks", lambda *arguments: [])
         bundle = swin_deploy.export(source, tmp_path / "bundle", size=32, precision="int8", min_sqnr=-20)
     report = swin_deploy.verify(bundle, layers=True, min_sqnr=20)
     assert report.first_divergence == "stage2.block1"
@@ -133,7 +134,7 @@ def test_only_a_failed_gate_exits_with_1(error, status, bundles, tmp_path, cli, 
         raise error
 
     cli("verify", bundles().path, "--junit", tmp_path / "out.xml")
-    monkeypatch.setattr("swin_deploy.parity.verify.compare_with_samples", stop)
+    monkeypatch.setattr("swin_deploy.making.parity.verify.compare_with_samples", stop)
     cli("verify", bundles().path, "--junit", tmp_path / "out.xml", status=status)
     assert ElementTree.parse(tmp_path / "out.xml").find("*/*/failure") is not None
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import swin_deploy
-from swin_deploy.parts import kinds
+from swin_deploy.making.parts import kinds
 from tests.whole.tiny import Tiny, assert_right, export
 
 LINEAR = """

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from swin_deploy import InputError
-from swin_deploy.serving.given import Given
-from swin_deploy.values.lengths import Length
-from swin_deploy.values.signature import Port
+from swin_deploy.bundle.lengths import Length
+from swin_deploy.bundle.signature import Port
+from swin_deploy.serving.predict.given import Given
 from tests.processes import MAIN, python
 from tests.serving.conftest import KINDS
 from tests.serving.test_predict import interrupt_after, lines, press_control_c

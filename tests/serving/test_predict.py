@@ -24,8 +24,8 @@ from PIL import Image
 import swin_deploy
 from swin_deploy import InputError
 from swin_deploy.kernels import instruction_set
-from swin_deploy.serving.inputs import row_name
-from swin_deploy.serving.predict import Scorer, predict
+from swin_deploy.serving.predict.inputs import row_name
+from swin_deploy.serving.predict.scorer import Scorer, predict
 from tests.conftest import LABELS
 from tests.processes import MAIN, python
 

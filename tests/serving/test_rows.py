@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from swin_deploy.serving.rows import row_of
+from swin_deploy.serving.predict.rows import row_of
 
 INF = np.inf
 

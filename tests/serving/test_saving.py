@@ -13,9 +13,9 @@ import pytest
 import tifffile
 from PIL import Image
 
-from swin_deploy.serving import ownership
-from swin_deploy.serving.cluster import Worker, _parse_reply
-from swin_deploy.serving.job import Job
+from swin_deploy.serving.predict import ownership
+from swin_deploy.serving.predict.cluster import Worker, _parse_reply
+from swin_deploy.serving.predict.job import Job
 from swin_deploy.support.textfiles import DiskFullError
 from tests.processes import python
 from tests.serving.test_predict import interrupt_after, press_control_c

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 import swin_deploy
-from swin_deploy.runners.batching import Batcher
-from swin_deploy.serving import local
-from swin_deploy.serving.inputs import Item
-from swin_deploy.serving.job import Job
+from swin_deploy.serving.predict import local
+from swin_deploy.serving.predict.inputs import Item
+from swin_deploy.serving.predict.job import Job
+from swin_deploy.serving.runners.batching import Batcher
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import pytest
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
+from swin_deploy.bundle.builds import Engine
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.kernels import instruction_set
 from swin_deploy.serving.triton_config import shared_memory_mib
-from swin_deploy.values.builds import Engine
 from tests.conftest import LABELS
 from tests.models import noise
 

@@ -19,7 +19,7 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import swin_deploy
-from swin_deploy.serving.predict import predict
+from swin_deploy.serving.predict.scorer import predict
 from tests.conftest import LABELS
 from tests.serving.conftest import KINDS
 from tests.trained.shapes import scene

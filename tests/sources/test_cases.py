@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import swin_deploy
-from swin_deploy.eager.reference import reference_for
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.signature import Batch, Signature
 from swin_deploy.images.feed import Feed
-from swin_deploy.sources.labels import read_labels
-from swin_deploy.values.measures import sqnr
-from swin_deploy.values.options import Batch
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.spec import Preprocessing
+from swin_deploy.making.bare.reference import reference_for
+from swin_deploy.making.sources.labels import read_labels
+from swin_deploy.support.sqnr import sqnr
 from tests.models import load, noise, run_fp32
 
 CASES = Path(__file__).parents[1] / "cases"

@@ -5,10 +5,10 @@ import timm
 import torch
 import transformers
 
-from swin_deploy.eager.plain import PlainSwin
-from swin_deploy.eager.reference import PLAIN, reference_for
 from swin_deploy.errors import InputError
-from swin_deploy.values.measures import sqnr
+from swin_deploy.making.bare.plain import PlainSwin
+from swin_deploy.making.bare.reference import PLAIN, reference_for
+from swin_deploy.support.sqnr import sqnr
 from tests.combinations import in_turn
 from tests.models import eager, hf_swin, load, noise, randomised, run_fp32, saved, timm_swin, torchvision_swin
 

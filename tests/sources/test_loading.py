@@ -16,14 +16,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import swin_deploy
 from swin_deploy.errors import InputError
-from swin_deploy.sources.architecture import read_architecture
-from swin_deploy.sources.labels import read_labels
-from swin_deploy.sources.layouts import translate
-from swin_deploy.sources.processors import processor_hints
-from swin_deploy.sources.settings import setting
-from swin_deploy.static.summary import summarise
-from swin_deploy.values.measures import sqnr
-from swin_deploy.values.spec import Size
+from swin_deploy.making.bare.summary import summarise
+from swin_deploy.making.sources.architecture import read_architecture
+from swin_deploy.making.sources.labels import read_labels
+from swin_deploy.making.sources.layouts import translate
+from swin_deploy.making.sources.processors import processor_hints
+from swin_deploy.making.sources.settings import setting
+from swin_deploy.support.arrays import Size
+from swin_deploy.support.sqnr import sqnr
 from tests.models import (
     eager,
     hf_swin,

@@ -19,7 +19,7 @@ from torch import nn
 import swin_deploy
 from swin_deploy.cli import main
 from swin_deploy.errors import InputError
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.combinations import in_turn
 from tests.models import eager, hf_swin, load, noise, randomised, run_fp32, saved, small_swin
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import swin_deploy
-from swin_deploy.eager.reference import reference_for
 from swin_deploy.errors import InputError
-from swin_deploy.values.measures import sqnr
+from swin_deploy.making.bare.reference import reference_for
+from swin_deploy.support.sqnr import sqnr
 from tests.models import load, noise, run_fp32, saved
 
 VECTORS = Path(__file__).parents[1] / "vectors"

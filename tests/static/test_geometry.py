@@ -6,12 +6,12 @@ import torch
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from swin_deploy.eager.plain import PlainSwin
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.writer import Style
-from swin_deploy.static.geometry import Windows, stem_grid
-from swin_deploy.values.dialects import DIALECTS
-from swin_deploy.values.measures import sqnr
+from swin_deploy.making.bare.plain import PlainSwin
+from swin_deploy.making.swin.dialects import DIALECTS
+from swin_deploy.making.swin.windows import Windows, stem_grid
+from swin_deploy.support.sqnr import sqnr
 from tests.models import graph_of, load, noise, run_graph, small_swin
 
 MODELS = {version: load(small_swin(version, embed_dim=8)) for version in (1, 2)}

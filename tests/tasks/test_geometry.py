@@ -9,18 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
+from swin_deploy.bundle.decoding import Cover, Decoding
+from swin_deploy.bundle.preprocessing import Preprocessing, ResizeMode
+from swin_deploy.bundle.signature import Batch, Signature
+from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import InputError
+from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import place
 from swin_deploy.images.resample import Resampler, resized
 from swin_deploy.images.tiles import cut, tiles_of
 from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.run_lengths import decode_mask, encode_mask
-from swin_deploy.values.decoding import Cover, Decoding
-from swin_deploy.values.options import Batch
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.signature import Signature
-from swin_deploy.values.sizes import SizeRange
-from swin_deploy.values.spec import Preprocessing, ResizeMode
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 sizes = st.tuples(st.integers(1, 150), st.integers(1, 150))

@@ -16,15 +16,15 @@ from torch import nn
 
 import swin_deploy
 from swin_deploy import GateError, InputError
-from swin_deploy.loaders.module import survey_module
-from swin_deploy.parity.class_folders import classes_of
-from swin_deploy.sources import load_source
-from swin_deploy.sources.adapters import merged_tensors
-from swin_deploy.sources.modules import load_module
-from swin_deploy.sources.whole_processors import open_processor
+from swin_deploy.bundle.decoding import Cover
+from swin_deploy.making.options import GraphOptions, Overrides
+from swin_deploy.making.parity.truth.class_folders import classes_of
+from swin_deploy.making.sources import load_source
+from swin_deploy.making.sources.adapters import merged_tensors
+from swin_deploy.making.sources.processor_objects import open_processor
+from swin_deploy.making.whole.loader import survey_module
+from swin_deploy.making.whole.opening.modules import load_module
 from swin_deploy.tasks.coco import Annotations
-from swin_deploy.values.decoding import Cover
-from swin_deploy.values.options import GraphOptions, Overrides
 from tests.models import randomised, small_swin
 from tests.trained import models
 from tests.whole.tiny import Tiny, export

@@ -14,10 +14,10 @@ from torchvision.transforms.functional import to_tensor
 
 import swin_deploy
 from swin_deploy import InputError
+from swin_deploy.bundle.decoding import Decoding
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.images.placement import Placement
 from swin_deploy.tasks import TASKS
-from swin_deploy.values.decoding import Decoding
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Preprocessing
 from tests.trained import models
 from tests.trained.shapes import CLASSES, scene
 

@@ -20,10 +20,10 @@ from swin_deploy import InputError
 from swin_deploy.images.decode import read_image
 from swin_deploy.images.header import Header
 from swin_deploy.images.position import Position
-from swin_deploy.runners.finishing import Finisher
+from swin_deploy.serving.runners.finishing import Finisher
+from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.result_files import possible_endings, writers
 from swin_deploy.tasks.result_size import check_result_size
-from swin_deploy.values.options import ResultOptions
 from tests.images.test_colour import ADOBE, GREY, PICTURE, PIXELS, PRESS, encoded, png_of, shown
 
 # UTM zone 33 north, with pixels of 10 metres.

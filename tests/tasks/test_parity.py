@@ -10,14 +10,14 @@ from PIL import Image
 
 import swin_deploy
 from swin_deploy import InputError
-from swin_deploy.parity.task_check import TaskTally, task_of
-from swin_deploy.parity.true_boxes import TrueBoxes
-from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.bundle.decoding import Decoding
+from swin_deploy.bundle.limits import Limits
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.images.placement import Placement
+from swin_deploy.making.parity.task_check import TaskTally, task_of
+from swin_deploy.making.parity.truth.boxes import TrueBoxes
+from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.tasks import TASKS
-from swin_deploy.values.decoding import Decoding
-from swin_deploy.values.options import Limits
-from swin_deploy.values.placement import Placement
-from swin_deploy.values.spec import Preprocessing
 from tests.trained import models
 from tests.trained.shapes import scene
 
@@ -43,7 +43,7 @@ def test_nearest_neighbour_enlargement_passes_in_db_and_fails_in_psnr(trained_bu
         return {"reconstruction": pixel_values.repeat(2, axis=2).repeat(2, axis=3)}
 
     monkeypatch.setattr(OnnxRuntimeRunner, "_run", enlarged)
-    monkeypatch.setattr("swin_deploy.parity.verify._each_block", lambda *_: [])
+    monkeypatch.setattr("swin_deploy.making.parity.verify._each_block", lambda *_: [])
     report = swin_deploy.verify(bundle, scenes / "images")
     assert all(stage.sqnr > 15 for stage in stages(report, "outputs"))
     assert {stage.status for stage in stages(report, "task")} == {"failed"}
@@ -199,7 +199,9 @@ def test_answers_and_limits_that_do_not_fit_are_refused(trained_bundles, scenes,
 
 
 def test_the_report_shows_both_results_and_their_difference(trained_bundles, scenes, cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("swin_deploy.timing.bench.measure_footprint", lambda *arguments, **options: (0.1, 100.0))
+    monkeypatch.setattr(
+        "swin_deploy.measuring.timing.bench.measure_footprint", lambda *arguments, **options: (0.1, 100.0)
+    )
     bundle = trained_bundles("swin2sr", precision="int8")
     cli("report", bundle.path, "--data", scenes / "images", "--seconds", 0, "--output", tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")

@@ -13,14 +13,14 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 
 import swin_deploy
 from swin_deploy import GateError, InputError
+from swin_deploy.bundle.signature import Batch, Signature
 from swin_deploy.images import preprocess
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.loaders.module import survey_module
-from swin_deploy.sources.modules import load_module
-from swin_deploy.sources.preprocessing import overridden
-from swin_deploy.sources.whole_processors import open_processor
-from swin_deploy.values.options import Batch, GraphOptions, Overrides
-from swin_deploy.values.signature import Signature
+from swin_deploy.making.options import GraphOptions, Overrides
+from swin_deploy.making.sources.preprocessing import overridden
+from swin_deploy.making.sources.processor_objects import open_processor
+from swin_deploy.making.whole.loader import survey_module
+from swin_deploy.making.whole.opening.modules import load_module
 from tests.networks import Restorer, seeded
 from tests.trained import models
 from tests.trained.shapes import scene

@@ -16,8 +16,8 @@ from pycocotools.mask import area
 
 import swin_deploy
 from swin_deploy.images.decode import read_image
-from swin_deploy.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.serving.saving import Saving
+from swin_deploy.serving.predict.saving import Saving
+from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from tests.processes import LEAN, python
 from tests.trained.shapes import scene
 

@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from swin_deploy.timing import bench
-from swin_deploy.timing.interleave import Timings, interleave
+from swin_deploy.measuring.timing import bench
+from swin_deploy.measuring.timing.interleave import Timings, interleave
 
 
 @pytest.mark.thorough

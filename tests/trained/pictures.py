@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image
 
 import swin_deploy
-from swin_deploy.parity.task_check import task_of
+from swin_deploy.making.parity.task_check import task_of
 from tests.trained import models
 from tests.trained.shapes import scene, write_scenes
 

@@ -15,9 +15,9 @@ from transformers.models.swin.modeling_swin import SwinLayer
 
 import swin_deploy
 from swin_deploy import InputError
-from swin_deploy.loaders.module import survey_module
-from swin_deploy.values.measures import sqnr
-from swin_deploy.values.options import GraphOptions, Overrides
+from swin_deploy.making.options import GraphOptions, Overrides
+from swin_deploy.making.whole.loader import survey_module
+from swin_deploy.support.sqnr import sqnr
 from tests.models import hf_swin, noise, randomised
 from tests.whole.tiny import Tiny, export
 

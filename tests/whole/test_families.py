@@ -9,7 +9,7 @@ import torch
 
 import swin_deploy
 from swin_deploy import UnavailableError
-from swin_deploy.eager.module import call
+from swin_deploy.making.whole.eager.forward import call
 from tests import networks
 from tests.models import noise
 from tests.networks import PROMPT, seeded

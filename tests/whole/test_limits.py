@@ -30,13 +30,13 @@ def test_large_tensors_inside_the_model_count_and_the_large_size_is_never_run(tm
                 pytest.fail("it ran at the large size")
             return super().forward(image) + torch.cat([image] * 100, 1).mean()
 
-    monkeypatch.setattr("swin_deploy.model.memory.memory_limit", lambda: 8e9)
+    monkeypatch.setattr("swin_deploy.making.model.memory.memory_limit", lambda: 8e9)
     with pytest.raises(InputError, match=r"at least 1\d\.\d GB of memory"):
         export(Widening(), tmp_path, size=2048)
 
 
 def test_the_largest_batch_is_not_run_if_it_cannot_fit(tmp_path, monkeypatch):
-    monkeypatch.setattr("swin_deploy.parity.images.memory_limit", lambda: 0.7e9)
+    monkeypatch.setattr("swin_deploy.making.parity.images.memory_limit", lambda: 0.7e9)
     report = export(Tiny(), tmp_path, size=64, batch="1:1:1024").manifest.parity
     assert [stage.status for stage in report.stages if stage.check == "batch"] == ["not run"]
     assert "at a batch of 1024" in report.verdict

@@ -11,10 +11,10 @@ from torch import nn
 
 import swin_deploy
 from swin_deploy import GateError, InputError
-from swin_deploy.eager.borrowing import Borrowed
-from swin_deploy.sources import adapters
-from swin_deploy.sources.modules import load_module, weight_hashes
-from swin_deploy.values.options import Overrides
+from swin_deploy.making.options import Overrides
+from swin_deploy.making.sources import adapters
+from swin_deploy.making.sources.borrowing import Borrowed
+from swin_deploy.making.whole.opening.modules import load_module, weight_hashes
 from tests import networks
 from tests.networks import seeded
 from tests.whole.tiny import Tiny, assert_right, export

@@ -10,7 +10,7 @@ from torchvision.models.video.swin_transformer import ShiftedWindowAttention3d
 
 import swin_deploy
 from swin_deploy import InputError
-from swin_deploy.values.measures import sqnr
+from swin_deploy.support.sqnr import sqnr
 from tests.models import eager, randomised
 
 SIZE = (8, 12, 16)

@@ -11,9 +11,9 @@ from torch import nn
 
 import swin_deploy
 from swin_deploy import GateError, InputError
-from swin_deploy.eager.module import call
-from swin_deploy.gpu.flavours import installed_flavours
 from swin_deploy.kernels import instruction_set
+from swin_deploy.making.whole.eager.forward import call
+from swin_deploy.serving.gpu.flavours import installed_flavours
 from tests import networks
 from tests.models import hf_swin, noise, small_swin
 from tests.networks import PROMPT, Headed, seeded

@@ -6,10 +6,10 @@ from torch import nn
 from torchvision.models.swin_transformer import SwinTransformerBlock
 
 import swin_deploy
-from swin_deploy.eager.module import call
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.values.measures import comparable, sqnr
+from swin_deploy.making.whole.eager.forward import call
+from swin_deploy.support.sqnr import comparable, sqnr
 from tests.models import randomised
 
 

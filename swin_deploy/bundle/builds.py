@@ -1,0 +1,32 @@
+"""What a TensorRT build and a calibration report about themselves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+RangeMethod = Literal["max", "percentile", "entropy", "search"]
+Flavour = Literal["tensorrt", "tensorrt-rtx"]
+
+
+@dataclass(frozen=True)
+class Engine:
+    """The TensorRT plan. The counts are None where the builder does not list its layers."""
+
+    flavour: Flavour
+    version: str
+    compute_capability: str
+    layers: int | None = None
+    fused_attentions: int | None = None
+    int8_multiplies: int | None = None
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """How a TensorRT INT8 graph was calibrated."""
+
+    method: str
+    images: int
+    held_out_sqnr: float
+    int8_layers: int
+    fp16_layers: tuple[str, ...]

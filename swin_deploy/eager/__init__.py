@@ -1,1 +1,0 @@
-"""The eager PyTorch reference that every artifact is compared with."""

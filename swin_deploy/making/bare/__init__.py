@@ -1,0 +1,1 @@
+"""From a checkpoint of a classifier or a backbone to a `Model`. Nothing is traced."""

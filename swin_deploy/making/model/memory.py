@@ -1,0 +1,87 @@
+"""How much memory an export needs, known before the slow steps start."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from swin_deploy.errors import InputError
+from swin_deploy.exporters.graph import check_fits_one_file
+from swin_deploy.making.parts.base import Part
+from swin_deploy.support.arrays import Size
+from swin_deploy.support.progress import log
+
+# These were fitted to measured exports and then rounded down, so that what could succeed is not refused.
+_LIBRARY_BYTES = 0.6e9
+_GRAPH_COPIES = 5
+_INNER_COPIES = 3
+_RESULT_COPIES = 30
+_EAGER_COPIES = 2
+_NOTABLE_BYTES = 2e9
+_NOTABLE_GRAPH_BYTES = 5e7
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A model's size in bytes: that of its FP32 graph, and the working memory that each image of a batch takes."""
+
+    graph: float
+    per_image: float
+
+    @classmethod
+    def of(cls, parts: Iterable[tuple[Part, Size]], other_weights: float, eager_peak: float = 0) -> Footprint:
+        """`parts` come with their largest grids. `eager_peak` is the most that one image's tensors took in PyTorch."""
+        graph = other_weights
+        inner = 0
+        result = 0
+        for part, grid in parts:
+            graph += part.graph_bytes
+            inner = max(inner, part.largest_tensor_bytes(grid))
+            result = max(result, 4 * math.prod(part.grid_after(grid)) * part.widths[1])
+        return cls(graph, max(_INNER_COPIES * inner + _RESULT_COPIES * result, _EAGER_COPIES * eager_peak))
+
+    def needed(self, rows: int) -> float:
+        """The memory that an export takes if it runs batches of this many images."""
+        return _LIBRARY_BYTES + _GRAPH_COPIES * self.graph + rows * self.per_image
+
+    def largest_eager_peak(self, rows: int) -> float:
+        """The most that one image's tensors may take in PyTorch, if batches of this many are to fit."""
+        return (memory_limit() - self.needed(0)) / rows / _EAGER_COPIES
+
+    def check(self, rows: int, limit: float | None = None) -> None:
+        """Refuse an export that cannot fit in one ONNX file or in this machine's memory."""
+        check_fits_one_file(self.graph)
+        limit = limit or memory_limit()
+        if self.needed(rows) > limit:
+            flags = "--batch or --size" if rows > 1 else "--size"
+            if self.graph > _NOTABLE_GRAPH_BYTES:
+                flags += ", a smaller model or, for a checkpoint, a smaller --window"
+            raise InputError(f"{self._estimate(rows)}, and there are {limit / 1e9:.1f} GB. Use a smaller {flags}.")
+
+    def announce(self, rows: int) -> None:
+        if self.needed(rows) > _NOTABLE_BYTES:
+            log.warning("%s.", self._estimate(rows))
+
+    def _estimate(self, rows: int) -> str:
+        estimate = f"This export needs at least {self.needed(rows) / 1e9:.1f} GB of memory"
+        if self.graph > _NOTABLE_GRAPH_BYTES:
+            estimate += f", for a graph of {self.graph / 1e9:.2f} GB"
+        return estimate
+
+
+def memory_limit() -> float:
+    """The least of the machine's memory, the container's and the process's."""
+    limits = [float("inf")]
+    with suppress(AttributeError, ImportError, ValueError):  # Windows has neither.
+        import resource
+
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limit for limit in limits if limit > 0)

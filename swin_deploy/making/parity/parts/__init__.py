@@ -1,0 +1,1 @@
+"""Checking each part of a graph by itself."""

@@ -1,0 +1,217 @@
+"""The block check: every step of every part, on each CPU path, against the same step in PyTorch.
+
+PyTorch is given the graph's own input to the step, so no error of an earlier step counts against it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import onnx
+import torch
+from torch import Tensor
+
+from swin_deploy.bundle.parity_report import StageResult
+from swin_deploy.bundle.precision_plan import PlannedPart, layer_plan
+from swin_deploy.bundle.recipes import Recipe, Route
+from swin_deploy.bundle.signature import Batch, Signature
+from swin_deploy.bundle.sizes import size_text
+from swin_deploy.bundle.store import MODEL, Bundle
+from swin_deploy.calibration.rounding import BundleRounding
+from swin_deploy.calibration.scales import LayerScales
+from swin_deploy.exporters.probes import probe_name, probed
+from swin_deploy.images.feed import Feed, ImageBatch
+from swin_deploy.kernels import DOMAIN
+from swin_deploy.making.model.model import Model
+from swin_deploy.making.parity.compare import run_batch
+from swin_deploy.making.parity.cut_feeds import in_place_of
+from swin_deploy.making.parity.parts.fusion_check import FusionCheck
+from swin_deploy.making.parity.parts.stored_plan import plan_of
+from swin_deploy.making.parity.parts.window_scores import Score, block_stages, output_limit, score_step
+from swin_deploy.making.parity.synthetic import is_unsuited
+from swin_deploy.making.parts.base import EXACT, Part
+from swin_deploy.serving.runners.onnxruntime import CheckRunner
+from swin_deploy.support.arrays import Arrays, Size
+from swin_deploy.support.sqnr import comparable, decibels, energies
+
+_USUAL_SIZE_TRIALS = 16
+
+
+def check_blocks(
+    bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None, real: Feed | None = None
+) -> list[StageResult]:
+    """`scales` are those of the calibrated layers, or None if the bundle stores none.
+
+    If the synthetic image fails, `real` ones decide. As their borders may be blank, they can clear a part only if
+    the model has no finite result for synthetic images, or magnifies their rounding.
+    """
+    stages = _check_blocks(bundle, model, scales, None)
+    if real and real.root and any(stage.status == "failed" for stage in stages):
+        signature = bundle.manifest.signature
+        synthetic = Feed.of(None, signature.at(signature.smallest_size), real.preprocessing).spread(2)
+        parts = {part.name for part in bundle.manifest.plan or model.parts}
+        if all(parts.isdisjoint(stage.faulty) for stage in stages) or is_unsuited(model.reference, synthetic):
+            return _check_blocks(bundle, model, scales, real)
+    return stages
+
+
+def _check_blocks(
+    bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None, real: Feed | None
+) -> list[StageResult]:
+    recipe = bundle.manifest.recipe
+    obstacle = None
+    if recipe.calibrated and scales is None:
+        obstacle = "this bundle does not store its scales; export it again"
+    elif not (model.parts or bundle.manifest.plan):
+        obstacle = "no block was replaced, so all the nodes are traced"
+    if obstacle:
+        return block_stages(recipe, obstacle, lambda routes: {})
+    graph = onnx.load(bundle.path / MODEL)
+    fusion = model.surroundings.fusion
+    traced = FusionCheck(bundle.manifest, fusion) if fusion and bundle.manifest.traced_parts else None
+    unchecked = []
+    if traced and not traced.fits(_tensor_names(graph)):
+        traced = None
+        reason = "the model's trace is not the one of the export, as with another version of PyTorch"
+        unchecked.append(StageResult("The parts outside the Swin", "not run", reason, check="blocks"))
+    return [*block_stages(recipe, None, partial(_score, bundle, graph, model, traced, scales or {}, real)), *unchecked]
+
+
+def _tensor_names(model: onnx.ModelProto) -> set[str]:
+    graph = model.graph
+    computed = {name for node in graph.node for name in node.output}
+    return computed | {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+
+
+def block_sizes(signature: Signature) -> list[Size]:
+    """The corners of a range that are larger than OPT cost most, and are left to the check of the outputs."""
+    corners = signature.sizes.corners if signature.sizes else ()
+    large = [size for size in corners if math.prod(size) > math.prod(signature.size)]
+    return [size for size in signature.trials or [signature.size] if size not in large]
+
+
+def _score(
+    bundle: Bundle,
+    graph: onnx.ModelProto,
+    model: Model,
+    traced: FusionCheck | None,
+    scales: dict[str, LayerScales],
+    real: Feed | None,
+    routes: Sequence[Route],
+) -> dict[Route, list[Score]]:
+    manifest = bundle.manifest
+    plan = {part.name: part for part in plan_of(manifest, model, graph, scales)}
+    if unmatched := plan.keys() - {part.name for part in model.parts}:
+        wrong = [
+            Score(name, "", "the whole map, as your module computes something else", -200, 0) for name in unmatched
+        ]
+        return dict.fromkeys(routes, wrong)
+    fused = {node.output[0] for node in graph.graph.node if node.domain == DOMAIN}
+    of_blocks = [name for part in plan.values() for name in (part.input, *part.results) if name]
+    names = list(dict.fromkeys([*of_blocks, *traced.names])) if traced else of_blocks
+    with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
+    rounding = BundleRounding(layer_plan(plan.values()), manifest.recipe.half, scales)
+
+    # The image is synthetic even where there are real ones, since a blank border would hide a dropped mask.
+    # It comes last in its batch, which is where a wrong stride between images would show.
+    rows = max(min(manifest.signature.batch.max, 2), manifest.signature.least_rows)
+    signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
+    # Rounding adds up in a deep trace, so its outputs are then no check of its nodes.
+    rounds_the_rest = manifest.recipe.half or any(part.arithmetic != "fp32" for part in manifest.traced_parts)
+    scores: dict[Route, list[Score]] = {}
+    for route in routes:
+        kernels = route == "kernels"
+        with CheckRunner(bundle.taking(signature), model=with_probes, kernels=kernels) as runner:
+            if kernels and not runner.kernels:
+                continue
+            for size in block_sizes(signature):
+                feed = replace(Feed.of(None, signature.at(size), manifest.preprocessing), inputs=model.examples)
+                images = next((in_place_of(feed, real) if real else feed).batches("Blocks"))
+                tensors = run_batch(runner, images)
+                found = []
+                if traced:
+                    pixel_values = signature.filled(images.graph_input)
+                    feeds = signature.feeds(pixel_values, signature.repeated(model.examples, len(pixel_values)))
+                    found = traced.scores(feeds, tensors, of_blocks, runner.kernels)
+                follower = _Follower(model, plan, manifest.recipe, tensors, rounds_the_rest)
+                at = f" at {size_text(size)}" if signature.sizes else ""
+                for score in (*follower.scores(images, rounding, fused, runner.kernels), *found):
+                    scores.setdefault(route, []).append(replace(score, place=score.place + at))
+                del tensors, follower  # The next run needs their memory.
+    return scores
+
+
+def graph_input(planned: PlannedPart, part: Part, tensors: Arrays, eager: Tensor) -> Tensor:
+    """The map that a graph gave a part. Where the graph does not name that, it equals PyTorch's `eager`."""
+    if not planned.input:
+        return eager
+    x = torch.from_numpy(tensors[probe_name(planned.input)])
+    return x.permute(0, 2, 3, 1) if part.graph_input == "planes" else x.reshape(eager.shape)
+
+
+class _Follower:
+    """Runs the model in PyTorch, and hands on the graph's result in place of each part's."""
+
+    def __init__(
+        self, model: Model, plan: dict[str, PlannedPart], recipe: Recipe, tensors: Arrays, rounds_the_rest: bool
+    ) -> None:
+        self._model = model
+        self._plan = plan
+        self._recipe = recipe
+        self._tensors = tensors
+        self._checks_outputs = not (model.surroundings.traced and rounds_the_rest)
+
+    @torch.no_grad()
+    def scores(self, images: ImageBatch, rounding: BundleRounding, fused: set[str], kernels: str | None) -> list[Score]:
+        """`fused` names the results of fused nodes, which run in these `kernels` if there are any."""
+        scores = []
+
+        def compute(part: Part, x: Tensor) -> Tensor:
+            planned = self._plan[part.name]
+            x = graph_input(planned, part, self._tensors, x)
+            windows = part.checked_windows((x.shape[1], x.shape[2]))
+            for step, name in zip(part.steps, planned.results, strict=True):
+                given = x[-1:]
+                wanted = part.compute_step(step, given, EXACT)
+                rounded = wanted
+                if not rounding.is_exact(step.layers):
+                    rounded = part.compute_step(step, given, rounding.in_kernels(kernels if name in fused else None))
+                x = torch.from_numpy(self._tensors.pop(probe_name(name))).reshape(len(x), *wanted.shape[1:])
+                scores.append(score_step(part.name, step, windows, self._recipe, given, wanted, rounded, x[-1:]))
+            return x
+
+        if not (self._plan or self._checks_outputs):
+            return []
+        image = torch.from_numpy(self._model.signature.with_least_rows(images.eager_input))
+        outputs = self._model.surroundings.run(image, compute)
+        if self._checks_outputs:
+            scores += self._output_scores(image, outputs)
+        return scores
+
+    def _output_scores(self, image: Tensor, outputs: dict[str, Tensor]) -> list[Score]:
+        """The nodes around the parts, given the parts' results. The parts' rounding cannot hide a fault in them."""
+        limit = output_limit(self._recipe)
+        scores = []
+        for name, output in outputs.items():
+            if self._model.signature.port(name).after_choice:
+                continue
+            pair = comparable(output.numpy()[None], self._tensors[name][None])
+            signal, error = energies(*pair)[0]
+            if decibels(signal, error) < limit and output.numel() <= 4 * len(image):
+                signal = max(signal, self._usual_energy(image, name))
+            scores.append(Score(name, "output", "all", decibels(signal, error), limit))
+        return scores
+
+    def _usual_energy(self, image: Tensor, name: str) -> float:
+        """An output of a few values may be near zero by chance, so take its size when the parts give random tokens."""
+        generator = torch.Generator().manual_seed(0)
+
+        def anything(part: Part, x: Tensor) -> Tensor:
+            token = torch.randn(len(x), 1, 1, part.widths[1], generator=generator)
+            return token.expand(-1, *part.grid_after(x.shape[1:3]), -1)
+
+        trials = (self._model.surroundings.run(image, anything)[name] for _ in range(_USUAL_SIZE_TRIALS))
+        return sum(float(output.double().square().sum()) for output in trials) / _USUAL_SIZE_TRIALS

@@ -1,0 +1,1 @@
+"""Checking our preprocessing against the user's own."""

@@ -1,0 +1,1 @@
+"""Scoring the bundle and the reference against the right answers."""

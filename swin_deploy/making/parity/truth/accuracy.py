@@ -1,0 +1,65 @@
+"""Accuracy on class folders: a floor on it, and a warning when it is no better than chance."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.errors import InputError
+from swin_deploy.images.feed import Feed
+from swin_deploy.making.parity.truth.class_folders import classes_of, in_text_order
+from swin_deploy.serving.runners.tally import Tally
+
+_CAUSES = "the order of the classes (--labels), the preprocessing, the pooling, or untrained or EMA weights"
+
+
+@dataclass(frozen=True)
+class Truth:
+    """Each image's true class, if the folders tell. `other` is a second reading of them, where they have one."""
+
+    classes: list[int] | None = None
+    count: int = 0
+    note: str | None = None
+    other: list[int] | None = None
+
+    @classmethod
+    def of(cls, manifest: Manifest, feed: Feed, required: bool = False) -> Truth:
+        truth = cls._read(manifest, feed)
+        if required and truth.classes is None:
+            if manifest.decoding:
+                raise InputError("--min-accuracy needs the right answers. Use it with `verify --data --truth`.")
+            reason = truth.note or "No accuracy: this bundle gives no score for each class."
+            raise InputError(f"{reason} Correct that, or remove --min-accuracy.")
+        return truth
+
+    @classmethod
+    def _read(cls, manifest: Manifest, feed: Feed) -> Truth:
+        if not feed.root or not manifest.scores:
+            return cls()
+        if manifest.task == "regression":
+            return cls(note="No accuracy: a regression has no classes.")
+        # One output stands for two classes, no and yes, and its label names only the second.
+        (outputs,) = feed.signature.outputs[manifest.scores]
+        count, labels = (2, ()) if outputs == 1 else (outputs, manifest.labels)
+        paths = [item for item in feed.items if isinstance(item, Path)]
+        classes, note = classes_of(paths, feed.root, count, labels)
+        return cls(classes, count, note, in_text_order(paths, feed.root, count, labels))
+
+    def notes(self, tally: Tally) -> list[str]:
+        """How the folders were read, and what is suspect about the result."""
+        notes = [self.note] if self.note else []
+        if not (self.classes and (scores := tally.accuracy(self.classes))):
+            return notes
+        if self.other:
+            notes.append(
+                "Warning: these folder names are ambiguous. ImageFolder sorts them as text (0, 1, 10, 11, 2), and read "
+                f"that way accuracy is {tally.accuracy(self.other)[0].bundle:.2f}%. Export with --labels, the folder "
+                "names in the order of training, to settle it."
+            )
+        chance = tally.share_on if scores[0].measure == "own label on" else 1 / self.count
+        luck = max(3 * math.sqrt(chance * (1 - chance) / len(self.classes)), 1.5 * chance)
+        if scores[0].bundle <= 100 * (chance + min(luck, (1 - chance) / 4)):
+            notes.append(f"Warning: {scores[0].bundle:.1f}% is near chance ({chance:.1%}). Likely causes: {_CAUSES}.")
+        return notes

@@ -1,0 +1,71 @@
+"""From a tally to a verdict."""
+
+from __future__ import annotations
+
+from swin_deploy.bundle.parity_report import StageResult
+from swin_deploy.making.parity.proof import shown_before_threshold
+from swin_deploy.making.parity.routes import Candidate
+from swin_deploy.serving.runners.shortfalls import judged_variations, shortfalls
+from swin_deploy.serving.runners.tally import Tally
+
+_WORST_IMAGES = 8
+
+
+def not_run(candidate: Candidate, reason: str, name: str | None = None) -> StageResult:
+    return StageResult(name or candidate.name, "not run", reason, check=candidate.check, path=candidate.route)
+
+
+def judge(candidate: Candidate, tally: Tally, truth: list[int] | None = None) -> list[StageResult]:
+    """The candidate's stage. Outputs of which nothing was seen get a second one, which is "not run"."""
+    if isinstance(candidate.runner, str):
+        return [not_run(candidate, candidate.runner)]
+    outputs = {name: sqnr for name, sqnr in tally.outputs.items() if name not in tally.unseen}
+    stages = [_stage(candidate, tally, outputs, truth)] if outputs else []
+    manifest = candidate.runner.manifest
+    unseen = tally.unseen
+    if picked := shown_before_threshold(manifest, outputs):
+        unseen = [name for name in unseen if name not in picked and name not in manifest.selections]
+    if unseen:
+        names = ", ".join(unseen)
+        reason = (
+            f"{names}: empty or zero on every image, so not checked. "
+            "Give images on which it is not, with --check-data for export or --data for verify"
+        )
+        stages.append(not_run(candidate, reason, f"{candidate.name}, {names}"))
+    return stages
+
+
+def _judged_variations(candidate: Candidate, tally: Tally) -> dict[str, float]:
+    if candidate.check == "unordered" or isinstance(candidate.runner, str):
+        return {}
+    manifest = candidate.runner.manifest
+    return judged_variations(tally, manifest.signature, manifest.scores)
+
+
+def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth: list[int] | None) -> StageResult:
+    limit = candidate.min_sqnr
+    worst = tally.worst_first()[:_WORST_IMAGES]
+    variations = _judged_variations(candidate, tally)
+    problems = shortfalls(tally, limit, variations)
+    agreement = tally.agreement
+    if agreement is not None and agreement < (candidate.min_agreement or 0):
+        problems.append(f"agreement is {agreement:.2f}%, below {candidate.min_agreement:g}%")
+    accuracy = tally.accuracy(truth) if truth else ()
+    if accuracy and accuracy[0].bundle < (candidate.min_accuracy or 0):
+        problems.append(
+            f"accuracy ({accuracy[0].title}) is {accuracy[0].bundle:.2f}%, below {candidate.min_accuracy:g}%"
+        )
+    return StageResult(
+        candidate.name,
+        "failed" if problems else "passed",
+        "; ".join(problems) or f"{tally.sqnr:.1f} dB, limit {limit:g}",
+        sqnr=tally.sqnr,
+        min_sqnr=limit,
+        agreement=agreement,
+        outputs=outputs,
+        worst_images=tuple(worst),
+        accuracy=accuracy,
+        check=candidate.check,
+        path=candidate.route,
+        variation_sqnr=min(variations.values(), default=None),
+    )

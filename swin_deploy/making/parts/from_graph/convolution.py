@@ -1,0 +1,179 @@
+"""Convolutions of a map or a volume with its channels last, and of a map that is enlarged first."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from torch import Tensor
+
+from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.fused import Kernel
+from swin_deploy.kernels.contract import PANEL, TAPPED
+from swin_deploy.making.parts.from_graph.base import (
+    Inputs,
+    Rounding,
+    TracedPart,
+    Unpack,
+    bias_of,
+    to_planes,
+    write_channels_last,
+    write_planes,
+)
+from swin_deploy.making.parts.from_graph.editor import Editor
+from swin_deploy.making.parts.from_graph.resize import Sampling
+from swin_deploy.making.swin.weights import Linear
+from swin_deploy.support.arrays import Array
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Convolution(TracedPart):
+    """`weight` is [outputs, rows, columns, channels], or for a volume [outputs, rows, columns, slices, channels].
+
+    strides, pads: one for each axis of the map. Those of the rows and the columns are equal.
+    shuffle: above 1, each pixel's outputs are spread over a square or a cube of this side. They are then in the order
+        of their places in it, and within a place in that of the channels. In a volume the filter is then one voxel.
+    """
+
+    kind = "convolution"
+    takes_residual = takes_slope = multiplies = takes_int8 = True
+
+    weight: Array
+    bias: Array | None
+    strides: tuple[int, ...]
+    pads: tuple[int, ...]
+    shuffle: int = 1
+
+    @property
+    def layer(self) -> Linear:
+        return Linear(f"{self.name}.layer", self.weight.reshape(len(self.weight), -1), self.bias)
+
+    @property
+    def keeps_a_3x3_map(self) -> bool:
+        return (self.weight.shape[1], self.strides, self.pads, self.shuffle) == (3, (1, 1), (1, 1), 1)
+
+    def kernel(self, inputs: Inputs) -> Kernel:
+        outputs, side, *_ = self.weight.shape
+        settings = {"outputs": outputs, "side": side, "stride": self.strides[-1], "pad": self.pads[-1]}
+        depth = {"depth_side": 1, "depth_stride": 1, "depth_pad": 0}
+        if self.weight.ndim == 5:
+            depth = {"depth_side": self.weight.shape[3], "depth_stride": self.strides[0], "depth_pad": self.pads[0]}
+        return Kernel("Convolution", 0.0, settings=self.settings(inputs) | settings | depth | {"shuffle": self.shuffle})
+
+    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+        rank = self.weight.ndim
+        outputs, *sides = self.weight.shape
+        matrix, bias = unpack(g, self.layer)
+        planes = write_planes(g, inputs["x"], rank)
+        if rank == 5 and self.shuffle > 1:  # DepthToSpace takes no volume.
+            cube = [self.shuffle] * 3
+            filters = g.op("Transpose", g.op("Reshape", matrix, [sides[-1], *cube, -1]), perm=to_planes(rank))
+            bias = g.op("Slice", bias, [0], [outputs // self.shuffle**3])
+            planes = g.op("ConvTranspose", planes, filters, bias, strides=g.setting("strides", cube))
+        else:
+            filters = g.op("Reshape", matrix, [*sides, outputs])
+            filters = g.op("Transpose", filters, perm=[*range(rank - 1, 1, -1), 0, 1])
+            geometry = {
+                "strides": g.setting("strides", list(self.strides)),
+                "pads": g.setting("pads", [*self.pads] * 2),
+            }
+            planes = g.op("Conv", planes, filters, bias, **geometry)
+            if self.shuffle > 1:
+                planes = g.op("DepthToSpace", planes, blocksize=g.setting("blocksize", self.shuffle), mode="DCR")
+        return self.write_ending(g, write_channels_last(g, planes, rank), inputs)
+
+    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
+        rank = self.weight.ndim
+        planes = rounding.factor(inputs["x"], by_token=False).movedim(-1, 1)
+        filters = rounding.weight(self.layer).reshape(self.weight.shape).permute(0, *range(rank - 1, 2, -1), 1, 2)
+        convolve = torch.nn.functional.conv2d if rank == 4 else torch.nn.functional.conv3d
+        y = convolve(planes, filters, bias_of(self.layer), self.strides, self.pads).movedim(1, -1)
+        if self.shuffle > 1:
+            for axis in range(1, rank - 1):
+                y = y.unflatten(-1, (self.shuffle, -1)).movedim(-2, axis + 1).flatten(axis, axis + 1)
+        return self.compute_ending(y, inputs)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class EnlargedConvolution(TracedPart):
+    """A 3x3 convolution of a map that is first resized to its input `sides`. `weight` is as for `Convolution`.
+
+    Its kernel mixes the channels on the small map, once for each tap, and resizes those results.
+    """
+
+    kind = "convolution"
+    takes_residual = takes_slope = multiplies = takes_int8 = True
+
+    weight: Array
+    bias: Array | None
+    sampling: Sampling
+
+    @property
+    def _chunk(self) -> int:
+        return PANEL if len(self.weight) % TAPPED else TAPPED
+
+    @property
+    def layer(self) -> Linear:
+        """Its outputs are in the order [chunk, tap, output of the chunk]. The middle tap has the bias."""
+        outputs, _, _, channels = self.weight.shape
+        missing = -outputs % self._chunk
+        taps = np.pad(self.weight.reshape(outputs, 9, channels), [(0, missing), (0, 0), (0, 0)])
+        biases = np.zeros((outputs + missing, 9), np.float32)
+        if self.bias is not None:
+            biases[:outputs, 4] = self.bias
+        weight = taps.reshape(-1, self._chunk, 9, channels).swapaxes(1, 2).reshape(-1, channels)
+        return Linear(f"{self.name}.layer", weight, biases.reshape(-1, self._chunk, 9).swapaxes(1, 2).ravel())
+
+    def kernel(self, inputs: Inputs) -> Kernel:
+        settings = {"outputs": len(self.weight), "sampling": int(self.sampling)}
+        return Kernel("EnlargedConvolution", 0.0, settings=self.settings(inputs) | settings)
+
+    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+        outputs, _, _, channels = self.weight.shape
+        matrix, biases = unpack(g, self.layer)
+        taps = g.op("Transpose", g.op("Reshape", matrix, [channels, -1, 9, self._chunk]), perm=[1, 3, 0, 2])
+        filters = g.op("Reshape", taps, [-1, channels, 3, 3])
+        middle = g.op("Gather", g.op("Reshape", biases, [-1, 9, self._chunk]), [4], axis=1)
+        filters, bias = (g.op("Slice", each, [0], [outputs], [0]) for each in (filters, g.op("Reshape", middle, [-1])))
+        planes = self.sampling.write(g, write_planes(g, inputs["x"]), inputs["sides"])
+        planes = g.op("Conv", planes, filters, bias, pads=[1] * 4)
+        return self.write_ending(g, write_channels_last(g, planes), inputs)
+
+    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
+        outputs, _, _, channels = self.weight.shape
+        taps = rounding.weight(self.layer).reshape(-1, 9, self._chunk, channels).permute(0, 2, 3, 1)
+        filters = taps.reshape(-1, channels, 3, 3)[:outputs]
+        planes = self.sampling.compute(rounding.factor(inputs["x"], by_token=True).permute(0, 3, 1, 2), inputs["sides"])
+        bias = None if self.bias is None else torch.from_numpy(self.bias)
+        y = torch.nn.functional.conv2d(planes, filters, bias, padding=1)
+        return self.compute_ending(y.permute(0, 2, 3, 1), inputs)
+
+
+def add_convolution(
+    editor: Editor,
+    name: str,
+    x: ir.Value,
+    weight: Array,
+    bias: Array | None,
+    strides: tuple[int, ...] = (1, 1),
+    pads: tuple[int, ...] = (1, 1),
+    shuffle: int = 1,
+) -> ir.Value:
+    images, *lengths, _ = editor.shape(x)
+    sides = (*weight.shape[3:-1], *weight.shape[1:3])
+    axes = zip(lengths, sides, strides, pads, strict=True)
+    after = [shuffle * ((length + 2 * pad - side) // stride + 1) for length, side, stride, pad in axes]
+    shape = (images, *after, len(weight) // shuffle ** len(after))
+    part = Convolution(
+        name=name,
+        work=math.prod(shape) * weight[0].size,
+        weight=np.array(weight, order="C"),
+        bias=None if bias is None else bias.copy(),
+        strides=strides,
+        pads=pads,
+        shuffle=shuffle,
+    )
+    return editor.add_part(part, {"x": x}, shape)

@@ -1,0 +1,113 @@
+"""Letting each part take over the nodes around it: an activation, a second layer, a residual and a LayerNorm."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+
+from swin_deploy.making.parts.from_graph.base import NO_ACTIVATION, Activation, TracedPart
+from swin_deploy.making.parts.from_graph.editor import Editor, attribute, inputs_of, operand
+from swin_deploy.making.parts.from_graph.linear import FeedForward, LinearPart
+from swin_deploy.making.parts.from_graph.window_attention import WindowAttention
+from swin_deploy.making.swin.weights import Norm
+
+
+def absorb_neighbours(editor: Editor) -> None:
+    """The order is that in which a kernel applies them. An activation may also follow the residual."""
+    for step in (_activation, _second_layer, _residual, _activation, _norm_after, _norm_before):
+        for node in editor.nodes("TracedPart"):
+            part = editor.part_of(node)
+            assert part
+            step(editor, node, part)
+
+
+def _extend(editor: Editor, result: ir.Value, part: TracedPart, inputs: dict[str, ir.Value]) -> None:
+    editor.replace(result, editor.add_part(part, inputs, editor.shape(result)))
+
+
+def _activation(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+    if not part.takes_slope or part.activation != NO_ACTIVATION:
+        return
+    if reader := editor.sole_reader(node.outputs[0], "Relu", "LeakyRelu"):
+        slope = 0.0 if reader.op_type == "Relu" else attribute(reader, "alpha", 0.01)
+        _extend(editor, reader.outputs[0], replace(part, activation=Activation(slope)), inputs_of(node))
+    elif isinstance(part, LinearPart) and (result := _gelu_of(editor, node.outputs[0])):
+        _extend(editor, result, replace(part, activation=Activation(gelu=True)), inputs_of(node))
+
+
+def _gelu_of(editor: Editor, x: ir.Value) -> ir.Value | None:
+    """x * (erf(x / sqrt(2)) + 1) * 0.5, if nothing else reads x."""
+    divisions = [reader for reader in x.consumers() if reader.op_type == "Div" and reader.inputs[0] is x]
+    if len(x.uses()) != 2 or len(divisions) != 1 or not _has_number(editor, divisions[0], math.sqrt(2)):
+        return None
+    chain = [divisions[0]]
+    for operator in ("Erf", "Add", "Mul", "Mul"):
+        if not (reader := editor.sole_reader(chain[-1].outputs[0], operator)):
+            return None
+        chain.append(reader)
+    _, _, adding, gating, halving = chain
+    is_gelu = _has_number(editor, adding, 1) and x in gating.inputs and _has_number(editor, halving, 0.5)
+    return halving.outputs[0] if is_gelu else None
+
+
+def _has_number(editor: Editor, node: ir.Node, number: float) -> bool:
+    constants = (editor.float_constant(value) for value in node.inputs)
+    return any(each is not None and each.ndim == 0 and np.isclose(each, number, rtol=1e-6) for each in constants)
+
+
+def _second_layer(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+    reader = editor.sole_reader(node.outputs[0], "TracedPart")
+    second = editor.part_of(reader)
+    if type(part) is not LinearPart or type(second) is not LinearPart or not reader:
+        return
+    if part.activation == NO_ACTIVATION or second.activation != NO_ACTIVATION:
+        return
+    layers = {"weight": part.weight, "bias": part.bias, "second_weight": second.weight, "second_bias": second.bias}
+    both = FeedForward(name=part.name, work=part.work + second.work, activation=part.activation, **layers)  # type: ignore[arg-type]
+    _extend(editor, reader.outputs[0], both, inputs_of(node))
+
+
+def _residual(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+    (result,) = node.outputs
+    inputs = inputs_of(node)
+    ends_linearly = part.activation == NO_ACTIVATION or isinstance(part, FeedForward)
+    adding = editor.sole_reader(result, "Add")
+    if not (adding and part.takes_residual and ends_linearly) or "residual" in inputs:
+        return
+    other = operand(adding, 1 if adding.inputs[0] is result else 0)
+    if not editor.one_size and 1 in editor.shape(result)[1:-1]:  # At another size, that axis may be broadcast.
+        return
+    # A constant may have the example's shape and still be broadcast over a larger batch.
+    if editor.shape(other) == editor.shape(result) and (editor.one_shape or editor.constant(other) is None):
+        _extend(editor, adding.outputs[0], part, inputs | {"residual": other})
+
+
+def _norm_after(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+    reader = editor.sole_reader(node.outputs[0], "LayerNormalization")
+    if isinstance(part, LinearPart) and reader and (norm := _norm_of(editor, reader)):
+        _extend(editor, reader.outputs[0], replace(part, norm=norm, norm_after=True), inputs_of(node))
+
+
+def _norm_before(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+    inputs = inputs_of(node)
+    before = inputs["x"].producer()
+    if not isinstance(part, (LinearPart, WindowAttention)) or part.norm:
+        return
+    if not before or before.op_type != "LayerNormalization":
+        return
+    if editor.sole_reader(inputs["x"]) and (norm := _norm_of(editor, before)):
+        _extend(editor, node.outputs[0], replace(part, norm=norm), inputs | {"x": operand(before, 0)})
+
+
+def _norm_of(editor: Editor, node: ir.Node) -> Norm | None:
+    shape = editor.shape(node.inputs[0])
+    vectors = [editor.float_constant(value) for value in node.inputs[1:]]
+    if len(vectors) != 2 or len(node.outputs) != 1 or attribute(node, "axis", -1) not in (-1, len(shape) - 1):
+        return None
+    weight, bias = vectors
+    if weight is None or bias is None or not weight.shape == bias.shape == shape[-1:]:
+        return None
+    return Norm("norm", weight.copy(), bias.copy(), attribute(node, "epsilon", 1e-5))

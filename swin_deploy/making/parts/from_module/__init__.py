@@ -1,0 +1,1 @@
+"""Finding parts by submodule: reading a submodule's weights, and keeping the rules that reproduce it."""

@@ -1,0 +1,125 @@
+"""One export, step by step: load the model, write its graphs, build any engine, pass the gate, publish the bundle."""
+
+from __future__ import annotations
+
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+
+from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.bundle.publish import check_replaceable, staged_bundle
+from swin_deploy.bundle.sizes import size_text
+from swin_deploy.bundle.store import MODEL, TOKENIZER, Bundle, check_not_in_bundle, seal
+from swin_deploy.calibration.tuning_images import ImageSets
+from swin_deploy.exporters.simplify import save
+from swin_deploy.exporters.tensorrt import choose_target
+from swin_deploy.images.feed import Feed
+from swin_deploy.making.loading import load_model
+from swin_deploy.making.model.model import Model
+from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.making.parity.gate import pass_gate
+from swin_deploy.making.parity.task_check import check_task_limits
+from swin_deploy.making.pipeline.graphs import Graphs, planned_parts, tunes_on_images, write_graphs
+from swin_deploy.making.pipeline.rebuild import add_plan
+from swin_deploy.making.pipeline.request import Request, parse_request
+from swin_deploy.making.pipeline.tuning import within_limits
+from swin_deploy.making.whole.opening.modules import starts_with_a_volume
+from swin_deploy.serving.runners.samples import write_examples
+from swin_deploy.support.progress import log
+from swin_deploy.version import VERSION
+
+
+def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:
+    keywords = dict(keywords)
+    transform = keywords.pop("transform", None)
+    if starts_with_a_volume(model) and isinstance(keywords.get("size"), (tuple, list)):
+        keywords["size"] = size_text(keywords["size"])  # For any other model, three numbers are a range.
+    request = parse_request(keywords)
+    output = Path(output)
+    _check_destinations(output, request)
+    target = choose_target(request.engine, request.recipe) if request.builds_plan else None
+
+    source = DEFAULT_MODEL if model is None else model
+    loaded = load_model(source, request.graph, request.overrides, request.recipe, transform)
+    check_task_limits(loaded.task, request.limits)
+    images = _image_sets(loaded, request)
+    graphs = write_graphs(loaded, request, images)
+    fp32 = graphs.fp32
+    scales = graphs.calibration.int8_layers if graphs.calibration else None
+    traced_scales = graphs.calibration.traced_scales if graphs.calibration else None
+
+    with staged_bundle(output) as folder:
+
+        def bundle_of(graphs: Graphs) -> Bundle:
+            return Bundle(folder, _manifest(loaded, request, graphs))
+
+        write_examples(bundle_of(graphs), loaded.examples)
+        if loaded.tokenizer:
+            (folder / TOKENIZER).write_text(loaded.tokenizer, "utf-8")
+        graphs = within_limits(graphs, loaded, request, images.tuning, bundle_of)
+        bundle = bundle_of(graphs)
+        save(graphs.final, folder / MODEL)
+        del graphs  # The gate needs the memory.
+        if target:
+            bundle = add_plan(bundle, target, request.engine)
+        bundle = pass_gate(bundle, loaded, fp32, scales, images.judged, request.limits, traced_scales)
+        return Bundle(output, seal(bundle))
+
+
+def _check_destinations(output: Path, request: Request) -> None:
+    check_replaceable(output)
+    if cache := request.calibration.calibration_cache:
+        check_not_in_bundle(cache, "--calibration-cache", output)
+    if cache := request.engine.timing_cache:
+        check_not_in_bundle(cache, "--timing-cache", output)
+
+
+def _image_sets(model: Model, request: Request) -> ImageSets:
+    folder = request.calibration.calibration_data
+    if folder and not tunes_on_images(model, request.recipe):
+        log.warning("This build needs no calibration, so --calibration-data is not used.")
+        folder = None
+    return ImageSets.of(Feed.of(request.limits.check_data, model.signature, model.preprocessing), folder)
+
+
+def _manifest(model: Model, request: Request, graphs: Graphs) -> Manifest:
+    """All but what the engine's build and the gate add."""
+    return Manifest(
+        source=model.source,
+        signature=model.signature,
+        precision=request.graph.precision,
+        backend=request.graph.backend,
+        opset=graphs.final.opset_imports[""],
+        preprocessing=model.preprocessing,
+        labels=model.labels,
+        tools=_tool_versions(),
+        min_sqnr=request.min_sqnr,
+        sample_min_sqnr=request.min_sqnr,
+        kept_in_fp32=graphs.kept_in_fp32,
+        calibration=graphs.calibration.summary if graphs.calibration else None,
+        task=model.task,
+        whole=model.whole,
+        decoding=model.decoding,
+        task_limits=request.limits.of_task if model.decoding else {},
+        fused_nodes=bool(graphs.final.functions),
+        kept_in_16_bits=graphs.kept_in_16_bits,
+        plan=planned_parts(model, graphs.layers) + graphs.traced_in_int8,
+    )
+
+
+def _tool_versions() -> dict[str, str]:
+    return {
+        "swin-deploy": VERSION,
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "torch": version("torch"),
+        "onnx": onnx.__version__,
+        "onnxsim": version("onnxsim"),
+        "onnxruntime": onnxruntime.__version__,
+    }

@@ -1,0 +1,208 @@
+"""Calling a whole model's own forward pass, with its inputs filled in and its outputs named."""
+
+from __future__ import annotations
+
+import dataclasses
+import fnmatch
+import functools
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from swin_deploy.bundle.signature import INPUT_NAME, Signature
+from swin_deploy.bundle.sizes import size_text
+from swin_deploy.errors import InputError, SwinDeployError, first_line
+from swin_deploy.making.sources.borrowing import Borrowed
+from swin_deploy.making.sources.code_lines import failing_line
+from swin_deploy.making.whole.eager.padding_mask import MASK_ARGUMENT, PADDING_MASK, PaddingColour
+from swin_deploy.support.arrays import Array, Arrays
+
+Tensors = dict[str, Tensor]
+_OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")
+
+
+@dataclasses.dataclass(frozen=True)
+class SubmoduleCall:
+    """One intercepted call. The second call of `a.b` in one pass has the `path` `a.b` and the `name` `a.b#2`."""
+
+    name: str
+    path: str
+    module: nn.Module
+    forward: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def arguments(self) -> list[Any]:
+        return [*self.args, *self.kwargs.values()]
+
+    def run(self) -> Any:
+        return self.forward(*self.args, **self.kwargs)
+
+    def run_with(self, old: Tensor, new: Tensor) -> Any:
+        """Run it with one argument replaced."""
+        args = [new if value is old else value for value in self.args]
+        kwargs = {key: new if value is old else value for key, value in self.kwargs.items()}
+        return self.forward(*args, **kwargs)
+
+
+def intercept(module: nn.Module, paths: Iterable[str], handler: Callable[[SubmoduleCall], Any]) -> None:
+    """Have the handler run in place of these submodules' forward passes. The module must be a lent one."""
+    counts = Counter[str]()
+
+    def forward(path: str, part: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        counts[path] += 1
+        name = path or "model"
+        if counts[path] > 1:
+            name += f"#{counts[path]}"
+        return handler(SubmoduleCall(name, path, part, own, args, kwargs))
+
+    for path in paths:
+        part = module.get_submodule(path)
+        part.forward = functools.partial(forward, path, part, part.forward)
+    module.register_forward_pre_hook(lambda *_: counts.clear())
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardPass:
+    """A borrowed module, with the arguments that it takes besides the image. `keep` chooses among its outputs.
+
+    With `padding`, the module is also given a mask of where the image has been padded with that colour.
+    """
+
+    borrowed: Borrowed
+    signature: Signature
+    examples: Arrays
+    constants: dict[str, Any]
+    keep: tuple[str, ...] = ()
+    padding: PaddingColour | None = None
+
+    def inputs(self, pixel_values: Array) -> Tensors:
+        """All the tensors that the module is called with."""
+        return self.with_mask(self.graph_inputs(pixel_values))
+
+    def with_mask(self, inputs: Tensors) -> Tensors:
+        return inputs | {PADDING_MASK: self.padding.mask_of(inputs[INPUT_NAME])} if self.padding else inputs
+
+    def graph_inputs(self, pixel_values: Array) -> Tensors:
+        """New tensors of the image and of the examples, which the model may write into."""
+        arrays = {INPUT_NAME: pixel_values, **self.signature.repeated(self.examples, len(pixel_values))}
+        return {name: torch.tensor(array) for name, array in arrays.items()}
+
+    def call(self, module: nn.Module, inputs: Tensors) -> Tensors:
+        return call(module, inputs, self.constants, self.keep)
+
+    def run(self, pixel_values: Array) -> Tensors:
+        """The outputs of a plain run. They are copies, as a model may return a tensor that it keeps."""
+        with self.borrowed.lent() as module, torch.no_grad():
+            try:
+                return {name: y.clone() for name, y in self.call(module, self.inputs(pixel_values)).items()}
+            except SwinDeployError:
+                raise
+            except Exception as error:
+                raise _failure(error, pixel_values.shape, self.borrowed.is_converted) from error
+
+    @contextmanager
+    def observed(self, pixel_values: Array) -> Iterator[nn.Module]:
+        """Lend the module for runs with our hooks. If one fails, a plain run shows whether the hooks were why."""
+        try:
+            with self.borrowed.lent() as module, torch.no_grad():
+                yield module
+        except SwinDeployError:
+            raise
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise _failure(error, pixel_values.shape) from error
+            self.run(pixel_values)
+            raise InputError(
+                f"The model runs by itself, but fails{_where(error)} when export observes it or calls it again "
+                f"({type(error).__name__}: {first_line(error)}). Change that step, or export a module without it."
+            ) from error
+
+
+def call(module: nn.Module, inputs: Tensors, constants: dict[str, Any], keep: tuple[str, ...] = ()) -> Tensors:
+    """The named outputs. The image is passed as the argument `pixel_values`, or else as the first."""
+    keywords = inputs | constants
+    if PADDING_MASK in keywords:
+        keywords[MASK_ARGUMENT] = keywords.pop(PADDING_MASK)
+    positional = [] if takes_argument(module, INPUT_NAME) else [keywords.pop(INPUT_NAME)]
+    named = list(_flattened(module(*positional, **keywords), ""))
+    if keep:
+        named = _kept(named, keep)
+    for name, value in named:
+        if not isinstance(value, Tensor):
+            raise InputError(
+                f"The model's {name} is a {type(value).__name__}, and a graph gives only tensors. "
+                "Export a module that returns tensors, or choose them with --keep."
+            )
+    if not named:
+        raise InputError("The model returns no tensor. Return tensors: alone, or in tuples, dicts or dataclasses.")
+    if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
+        raise InputError(f"Two of the model's outputs would be named {twice[0]}. Rename one.")
+    return dict(named)
+
+
+def _kept(named: list[tuple[str, Any]], patterns: tuple[str, ...]) -> list[tuple[str, Any]]:
+    names = [name for name, _ in named]
+    chosen = set()
+    for pattern in patterns:
+        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not matches:
+            raise InputError(f"--keep names {pattern}, and the model's outputs are {', '.join(names)}.")
+        chosen.update(matches)
+    return [(name, value) for name, value in named if name in chosen]
+
+
+def takes_argument(module: Any, name: str) -> bool:
+    if hasattr(module, "get_base_model"):  # peft's wrapper hands its arguments on.
+        module = module.get_base_model()
+    return name in inspect.signature(module.forward).parameters
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))
+
+
+def _where(error: Exception) -> str:
+    return f" at {line}" if (line := failing_line(error)) else ""
+
+
+def _failure(error: Exception, shape: tuple[int, ...], is_converted: bool = False) -> InputError:
+    given = f"a batch of {shape[0]} at {size_text(shape[2:])}"
+    if _is_out_of_memory(error):
+        return InputError(f"PyTorch ran out of memory on {given}. Use a smaller --batch or --size.")
+    remedy = "Choose a --size and --batch that it runs, and give any other inputs with --example-inputs."
+    if len(shape) == 4 and re.search(r"conv3d|expected 5|5D", str(error)):
+        remedy = "For a video or a volume, give --size DEPTHxHEIGHTxWIDTH."
+    if is_converted and re.search(r"type|device", str(error)):
+        remedy = "Export runs it in float32 on the CPU, so remove any cast to another type or device."
+    return InputError(
+        f"The model's forward pass fails{_where(error)} on {given} ({type(error).__name__}: {first_line(error)}). "
+        f"{remedy}"
+    )
+
+
+def _flattened(result: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if result is None:
+        return
+    items: Iterable[tuple[Any, Any]]
+    if isinstance(result, Mapping):
+        items = result.items()
+    elif dataclasses.is_dataclass(result):
+        items = ((field.name, getattr(result, field.name)) for field in dataclasses.fields(result))
+    elif hasattr(result, "_fields"):
+        items = zip(result._fields, result, strict=True)
+    elif isinstance(result, (tuple, list)):
+        items = enumerate(result)
+        name = name or "output"
+    else:
+        yield name or "output", result
+        return
+    for key, value in items:
+        yield from _flattened(value, f"{name}_{key}" if name else str(key))

@@ -1,0 +1,1 @@
+"""Tracing a module into a graph, with a placeholder for each submodule that we replace."""

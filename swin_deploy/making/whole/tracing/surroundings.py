@@ -1,0 +1,97 @@
+"""What surrounds the parts of a user's module: all the rest of its forward pass."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import onnx_ir as ir
+from torch import Tensor
+
+from swin_deploy.bundle.signature import INPUT_NAME
+from swin_deploy.making.model.model import ComputePart, Surroundings
+from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts.from_graph import Fusion
+from swin_deploy.making.parts.from_module.sites import Site, as_map, first_tensor, grid_of
+from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, intercept
+from swin_deploy.making.whole.tracing.framing import input_name
+
+
+class _LastPartDone(BaseException):
+    """Stops a forward pass, past any `except Exception` in the model."""
+
+
+class TracedSurroundings(Surroundings):
+    """A module and the trace of it. One that was loaded only to check a bundle has no trace.
+
+    `find_parts` finds the parts in the trace. It is called only when they are needed.
+    """
+
+    traced = True
+
+    def __init__(
+        self,
+        forward: ForwardPass,
+        parts: dict[str, Part],
+        sites: dict[str, Site],
+        traced: ir.Model | None,
+        find_parts: Callable[[], Fusion] | None = None,
+    ) -> None:
+        self._forward = forward
+        self._parts = parts
+        self._sites = sites
+        self._traced = traced
+        self._find_parts = find_parts
+
+    @cached_property
+    def fusion(self) -> Fusion | None:
+        return self._find_parts() if self._find_parts else None
+
+    def graph(self) -> ir.Model:
+        if self.fusion:
+            return self.fusion.model.clone()
+        assert self._traced, "this module was not traced"
+        return self._traced.clone()
+
+    def value_names(self, part: Part) -> tuple[str | None, str]:
+        return input_name(part.name), f"{part.name}/output"
+
+    def run(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+        def stand_in(call: SubmoduleCall) -> Any:
+            x = first_tensor(call.arguments)
+            if call.name not in self._parts or x is None:
+                return call.run()
+            part = self._parts[call.name]
+            site = self._sites[call.name]
+            y = compute(part, as_map(x, site.takes, grid_of(x, site.takes, call.module, call.arguments)))
+            # The model may write into the result, which `compute` may have kept.
+            return site.result(y.flatten(1, 2).clone(), tuple(y.shape[1:3]), part.widths[1])
+
+        with self._forward.borrowed.lent() as module:
+            intercept(module, {self._sites[name].path for name in self._parts}, stand_in)
+            inputs = self._forward.inputs(image.detach().numpy()) | {INPUT_NAME: image.clone()}
+            outputs = self._forward.call(module, inputs)
+            return {name: outputs[name] for name in self._forward.signature.outputs}
+
+    def run_for_tuning(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+        """The last map of each shape that the parts make, which is what a neck or a decoder usually reads.
+
+        The model's own outputs would cost a run of the rest for each trial, and may jump where a near tie tips.
+        """
+        maps = {}
+        last = next(reversed(self._parts.values()))
+
+        def compute_and_keep(part: Part, x: Tensor) -> Tensor:
+            y = compute(part, x)
+            maps[str(tuple(y.shape))] = y
+            if part is last:
+                raise _LastPartDone
+            return y
+
+        # An input that the batch shares may fit only the batch that the model was exported for.
+        rows = self._forward.signature.least_rows if self._forward.examples else 1
+        with suppress(_LastPartDone):
+            self.run(image.expand(rows, -1, -1, -1), compute_and_keep)
+        return maps

@@ -1,0 +1,152 @@
+"""Finding where a model's map lies on its input, by changing lines of the input and seeing where the map changes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from swin_deploy.bundle.decoding import Cover
+from swin_deploy.bundle.sizes import size_text
+from swin_deploy.errors import InputError
+from swin_deploy.making.whole.eager.forward import ForwardPass
+from swin_deploy.making.whole.trials.images import TrialImages
+from swin_deploy.support.arrays import Array, Size
+from swin_deploy.tasks.base import as_planes
+
+# Where the changed lines are, as shares of a side. A map may lack the rest.
+_PLACES = (0.22, 0.33, 0.41, 0.5, 0.61, 0.69, 0.78)
+_STRIDES = (1 / 8, 1 / 4, 1 / 3, 1 / 2, 1, 2, 3, 4, 8, 16, 32)
+# A step of size that changes the rounding at none of the usual strides.
+_GROWTH = 64
+# A map whose size follows the input's is taken to span it, unless another place fits this many times as well.
+_CLEARLY_BETTER = 3
+
+
+@dataclass(frozen=True)
+class _Responses:
+    """Along one axis: the middles of the changed lines in pixels, and of the map's changes in cells."""
+
+    side: int
+    cells: int
+    lines: Array
+    changes: Array
+
+    def misses(self, stride: float, origin: float) -> Array:
+        return self.lines - (origin + stride * self.changes)
+
+
+def cover_of(forward: ForwardPass, images: TrialImages, name: str) -> Cover | None:
+    """None if the map spans the input, as one at a stride does whichever way it rounds."""
+    probe = _Probe(forward, images, name)
+    signature = forward.signature
+    cells = {size: probe.cells(size) for size in dict.fromkeys((signature.size, *signature.trials))}
+    if all(own == size for size, own in cells.items()):
+        return None
+    uneven = probe.uneven_among(cells)
+    sizes = list(dict.fromkeys((*uneven[:2], signature.size)))
+    responses = [probe.responses(size) for size in sizes]
+    found = None
+    if all(len(axis.lines) > 2 for axes in responses for axis in axes):
+        spanning = _error([axis.misses(axis.side / axis.cells, 0) for axes in responses for axis in axes])
+        fits = ((_error_at(responses, stride, origin), stride, origin) for stride, origin in _candidates(responses[0]))
+        error, stride, origin = min(fits)
+        if spanning <= (error if uneven else max(_CLEARLY_BETTER * error, stride)):
+            return None
+        scatter = _error([_off_the_line(axis) for axes in responses for axis in axes])
+        if error <= 2 * scatter + stride / 2:
+            ends = [side - origin[i] - own[i] * stride for size, own in cells.items() for i, side in enumerate(size)]
+            found = Cover(stride, origin, math.ceil(max(0, *origin, *ends)))
+    if uneven and not found:
+        raise InputError(
+            f"The model's {name} is {size_text(cells[sizes[0]])} for an input of {size_text(sizes[0])}, and trial "
+            "images do not show which part of the input it covers. Crop or pad it to the input's size in your module."
+        )
+    return found
+
+
+@dataclass(frozen=True)
+class _Probe:
+    forward: ForwardPass
+    images: TrialImages
+    name: str
+
+    def cells(self, size: Size) -> Size:
+        return self._map(self._batch(size)).shape[1:]
+
+    def uneven_among(self, cells: dict[Size, Size]) -> list[Size]:
+        """The sizes whose maps are a cell or more from the size that their stride gives."""
+        size, own = next(iter(cells.items()))
+        try:
+            growth = np.subtract(self.cells(tuple(side + _GROWTH for side in size)), own)
+        except InputError:  # It runs at no other size.
+            candidates = [np.array(stride) for stride in _STRIDES]
+        else:
+            if growth.min() <= 0:  # Its map has one size.
+                return []
+            candidates = [_GROWTH / growth]
+        return [
+            size
+            for size, own in cells.items()
+            if not any((np.abs(np.divide(size, stride) - own) < 1).all() for stride in candidates)
+        ]
+
+    def responses(self, size: Size) -> list[_Responses]:
+        """Each run changes one row and one column, about a cell wide, to the opposite end of the scale."""
+        batch = self._batch(size)
+        plain = self._map(batch)
+        opposite = np.where(batch > batch.mean(), batch.min(), batch.max())
+        widths = [max(round(side / cells), 1) for side, cells in zip(size, plain.shape[1:], strict=True)]
+        found: list[list[tuple[float, float, float]]] = [[], []]
+        for place in _PLACES:
+            top, left = starts = [int(place * side - width / 2) for side, width in zip(size, widths, strict=True)]
+            changed = batch.copy()
+            for line in (np.s_[..., top : top + widths[0], :], np.s_[..., left : left + widths[1]]):
+                changed[line] = opposite[line]
+            moved = self._map(changed)
+            change = np.abs(moved - plain) if plain.dtype.kind == "f" else moved != plain
+            for axis in (0, 1):
+                found[axis].append((starts[axis] + widths[axis] / 2, *_peak(change.mean(axis=(0, 2 - axis)))))
+        responses = []
+        for side, cells, (lines, changes, heights) in zip(size, plain.shape[1:], map(np.transpose, found), strict=True):
+            clear = heights > heights.max() / 4
+            responses.append(_Responses(side, cells, lines[clear], changes[clear]))
+        return responses
+
+    def _batch(self, size: Size) -> Array:
+        return self.images.batch(size, range(self.forward.signature.batch.min))
+
+    def _map(self, batch: Array) -> Array:
+        return as_planes(np.nan_to_num(self.forward.run(batch)[self.name][0].numpy(), posinf=0, neginf=0))
+
+
+def _peak(profile: Array) -> tuple[float, float]:
+    """The middle and the height of what stands out in a profile."""
+    excess = profile - np.median(profile)
+    weights = (excess - excess.max() / 3).clip(0)
+    if not weights.any():
+        return 0, 0
+    return np.average(np.arange(len(profile)) + 0.5, weights=weights), excess.max()
+
+
+def _candidates(axes: list[_Responses]) -> Iterator[tuple[float, tuple[int, int]]]:
+    """Each stride, with the map in the middle of the input, or at its start or its end."""
+    for stride in _STRIDES:
+        for share in (0.5, 0, 1):
+            top, left = (int(share * (axis.side - axis.cells * stride)) for axis in axes)
+            yield stride, (top, left)
+
+
+def _error_at(responses: list[list[_Responses]], stride: float, origin: tuple[int, int]) -> float:
+    return _error([axis.misses(stride, start) for axes in responses for axis, start in zip(axes, origin, strict=True)])
+
+
+def _off_the_line(axis: _Responses) -> Array:
+    terms = np.stack([axis.changes, np.ones(len(axis.changes))], axis=1)
+    return axis.lines - terms @ np.linalg.lstsq(terms, axis.lines, rcond=None)[0]
+
+
+def _error(misses: list[Array]) -> float:
+    return float(np.sqrt(np.mean(np.square(np.concatenate(misses)))))

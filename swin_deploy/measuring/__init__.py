@@ -1,0 +1,1 @@
+"""The commands that use both halves to measure a bundle: `bench`, `report` and `doctor --check`."""

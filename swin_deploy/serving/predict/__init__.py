@@ -1,0 +1,1 @@
+"""`swin-deploy predict`: from paths to rows and saved files."""

@@ -1,0 +1,135 @@
+"""`predict --save`: a file name for each image's result, and writing it."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from swin_deploy.errors import InputError
+from swin_deploy.images.encode import write_png
+from swin_deploy.images.position import world_suffix
+from swin_deploy.serving.predict.inputs import Item, identity, row_name
+from swin_deploy.serving.predict.ownership import check_replaceable, fingerprint, folded, remove_own, write_own
+from swin_deploy.serving.predict.rows import Row
+from swin_deploy.serving.runners.finishing import Finished
+from swin_deploy.tasks.base import Task
+from swin_deploy.tasks.drawing import photograph_of
+from swin_deploy.tasks.result_files import possible_endings, writers
+
+# The key under which a row carries the fingerprint of each saved file, by its ending. Only the journal sees it.
+FINGERPRINTS = "saved fingerprints"
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What is saved for each image. A file's name is a stem, which follows the image's name, and an ending.
+
+    overlay: the ending of the drawn photograph, if there is one.
+    overwrite: whether a file that `predict` did not write may be replaced.
+    """
+
+    task: Task[Any]
+    overlay: str | None
+    overwrite: bool
+
+    @classmethod
+    def of(cls, task: Task[Any], overlay: bool, overwrite: bool) -> Saving:
+        if not task.is_dense:
+            if not overlay:
+                raise InputError("Detections are in the rows, so --save has only drawings to write. Add --overlay.")
+            return cls(task, ".png", overwrite)
+        if overlay and task.name == "image":
+            raise InputError("--overlay draws masks and boxes, and this bundle gives pictures. Remove it.")
+        if overlay and task.decoding.form == "volume":
+            raise InputError("--overlay draws on pictures, and this bundle takes volumes. Remove it.")
+        return cls(task, ".overlay.png" if overlay else None, overwrite)
+
+    def endings(self, image: str) -> list[str]:
+        """Those of every file that may be saved for the image at this path."""
+        endings = possible_endings(self.task, Path(image)) if self.task.is_dense else []
+        return [*endings, self.overlay] if self.overlay else endings
+
+    def write(self, task: Task[Any], finished: Finished, stem: str) -> Row:
+        """Each file appears whole or not at all. Returns what the row says of them."""
+        files = writers(task, finished.result, finished.header) if task.is_dense else {}
+        if suffix := next(iter(files), None):
+            # Those of an earlier result would put this one in that one's place on the map.
+            for ending in {world_suffix(suffix), f"{suffix}.aux.xml"} - files.keys():
+                remove_own(Path(stem + ending))
+        if self.overlay:
+            files[self.overlay] = partial(_write_overlay, task, finished)
+        written = {ending: write_own(Path(stem + ending), write, self.overwrite) for ending, write in files.items()}
+        return {"saved": [row_name(stem + ending) for ending in written], FINGERPRINTS: written}
+
+
+def _write_overlay(task: Task[Any], finished: Finished, file: IO[bytes]) -> None:
+    assert finished.image is not None
+    write_png(file, task.draw(finished.result, photograph_of(finished.image, task.preprocessing)))
+
+
+def is_intact(stem: str, row: Row) -> bool:
+    """Whether the files of a row are still the very ones that were written for it."""
+    written = row.get(FINGERPRINTS, {})
+    return bool(written) and all(fingerprint(Path(stem + ending)) == own for ending, own in written.items())
+
+
+def with_targets(items: Iterable[Item], folder: Path, saving: Saving) -> tuple[list[Item], list[Path]]:
+    """The items, each with the stem of its saved files, and all those files. No two images share a file."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"--save {folder} is a file. Give a folder.")
+    found = list(items)
+    _check_outside(folder, {item.folder for item in found if item.folder})
+    # An image that is given twice keeps the name that it had first.
+    names: dict[str, str] = {}
+    for item in found:
+        names.setdefault(os.path.abspath(item.path), item.short_name)
+    endings = {path: saving.endings(path) for path in names}
+    root = os.path.abspath(folder)
+    stems = {path: os.path.join(root, stem) for path, stem in _distinct(names, endings).items()}
+    files = {Path(stem + ending): path for path, stem in stems.items() for ending in endings[path]}
+    _check_inputs_are_safe(found, files)
+    check_replaceable(files, saving.overwrite)
+    return [item._replace(target=stems[os.path.abspath(item.path)]) for item in found], list(files)
+
+
+def _distinct(names: dict[str, str], endings: dict[str, list[str]]) -> dict[str, str]:
+    """A name loses its suffix. If it then clashes it keeps that, and if it still does it gains a hash of its path."""
+    choices = {}
+    for path, name in names.items():
+        digest = hashlib.sha256(os.fsencode(path)).hexdigest()
+        choices[path] = [os.path.splitext(name)[0], name, f"{name}-{digest[:8]}", f"{name}-{digest}"]
+    while True:
+        owners = defaultdict(list)
+        for path, (stem, *_) in choices.items():
+            for ending in endings[path]:
+                owners[folded(stem + ending)].append(path)
+        clashing = {path for paths in owners.values() if len(paths) > 1 for path in paths}
+        if not clashing:
+            return {path: stems[0] for path, stems in choices.items()}
+        for path in clashing:
+            choices[path].pop(0)
+
+
+def _check_outside(folder: Path, input_folders: Iterable[str]) -> None:
+    for inputs in input_folders:
+        if folder.resolve().is_relative_to(Path(inputs).resolve()):
+            raise InputError(
+                f"--save {folder} lies in the input folder {row_name(inputs)}, so results could overwrite images, and "
+                "the next run would read them as inputs. Choose a folder outside it."
+            )
+
+
+def _check_inputs_are_safe(items: Sequence[Item], files: dict[Path, str]) -> None:
+    """`files` has the image for which each is saved."""
+    inputs = {identity(item.path): item.name for item in items}
+    for file, image in files.items():
+        if overwritten := inputs.get(identity(file)):
+            raise InputError(
+                f"The result for {row_name(image)} would overwrite the input {overwritten}. Choose another --save."
+            )

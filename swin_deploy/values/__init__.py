@@ -1,1 +1,0 @@
-"""The plain values that the steps hand to each other. Nothing here imports a step."""
