@@ -41,7 +41,7 @@ _building = threading.Lock()
 
 @dataclass(frozen=True)
 class Target:
-    """Which TensorRT builds the plan, and for which GPU architecture."""
+    """Which TensorRT builds the engine, and for which GPU architecture."""
 
     flavour: Flavour
     compute_capability: str
@@ -74,7 +74,7 @@ def choose_target(options: EngineOptions, recipe: Recipe | None = None) -> Targe
     return Target(flavour, wanted)
 
 
-def build_plan(
+def build_engine(
     model: Path,
     signature: Signature,
     target: Target,
@@ -82,7 +82,7 @@ def build_plan(
     blocks: Collection[str] | None = None,
     examples: Arrays | None = None,
 ) -> tuple[bytes, Engine]:
-    """Build an ONNX file into a plan. `blocks` names the Swin blocks that we wrote; None means every softmax.
+    """Build an ONNX file into an engine. `blocks` names the Swin blocks that we wrote; None means every softmax.
 
     `examples` are the inputs besides the image. One that sets a size is fixed at its example's value.
     """
@@ -151,18 +151,18 @@ def _build(
     elif options.timing_cache:
         cache = _attach_cache(config, options.timing_cache)
 
-    plan = builder.build_serialized_network(network, config)
-    require(plan is not None, "build the engine")
+    serialised = builder.build_serialized_network(network, config)
+    require(serialised is not None, "build the engine")
     if cache is not None and options.timing_cache:
         write_file(options.timing_cache, bytes(config.get_timing_cache().serialize()))
-    # Loading a plan needs a GPU. Regular TensorRT always has one, and RTX logs the same list as it builds.
-    listing = "\n".join(logger.kept) if rtx else _inspected_layers(trt, logger, plan)
+    # Loading an engine needs a GPU. Regular TensorRT always has one, and RTX logs the same list as it builds.
+    listing = "\n".join(logger.kept) if rtx else _inspected_layers(trt, logger, serialised)
     engine = Engine(target.flavour, trt.__version__, target.compute_capability, *_count_layers(listing))
     if signature.sizes:
         softmaxes = [layer.name for layer in layers if layer.type == trt.LayerType.SOFTMAX]
         ours = [name for name in softmaxes if blocks is None or name.rpartition("/")[0] in blocks]
         _check_still_fused(engine, listing, ours)
-    return bytes(plan), engine
+    return bytes(serialised), engine
 
 
 def _check_rtx_has(layers: list[Any], parser_errors: list[Any]) -> None:
@@ -187,10 +187,10 @@ def _fill_profile(profile: Any, signature: Signature, size_inputs: Arrays) -> No
         profile.set_shape_input(name, values, values, values)
 
 
-def _inspected_layers(trt: Any, logger: Any, plan: Any) -> str:
-    """A line for each layer, or nothing if the plan does not load. The gate reports that."""
+def _inspected_layers(trt: Any, logger: Any, serialised: Any) -> str:
+    """A line for each layer, or nothing if the engine does not load. The gate reports that."""
     runtime = trt.Runtime(logger)
-    engine = runtime.deserialize_cuda_engine(plan)
+    engine = runtime.deserialize_cuda_engine(serialised)
     if engine is None:
         return ""
     return engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.ONELINE)
@@ -233,3 +233,6 @@ def _count_layers(log_text: str) -> tuple[int, ...]:
     products = (inputs for _, kind, inputs in layers if kind in ("gemm", "runtime_fusion", "correlation"))
     multiplies = sum(inputs.count("Datatype: Int8") >= 2 for inputs in products)
     return (len(layers), attentions, multiplies) if layers else ()
+
+
+build_plan = build_engine

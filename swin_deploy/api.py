@@ -113,7 +113,7 @@ def build(
     timing_cache: _Path | None = None,
     **unknown: Never,
 ) -> Bundle:
-    """Build a TensorRT bundle's plan on this machine. Every flag of `swin-deploy build` is a keyword."""
+    """Build a TensorRT bundle's engine on this machine. Every flag of `swin-deploy build` is a keyword."""
     options = _keywords(locals(), "bundle")
     from swin_deploy.making.pipeline.rebuild import rebuild
 

@@ -11,7 +11,7 @@ Flavour = Literal["tensorrt", "tensorrt-rtx"]
 
 @dataclass(frozen=True)
 class Engine:
-    """The TensorRT plan. The counts are None where the builder does not list its layers."""
+    """What built a bundle's TensorRT engine. The counts are None where the builder does not list its layers."""
 
     flavour: Flavour
     version: str
@@ -19,6 +19,9 @@ class Engine:
     layers: int | None = None
     fused_attentions: int | None = None
     int8_multiplies: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.flavour} {self.version} for compute capability {self.compute_capability}"
 
 
 @dataclass(frozen=True)

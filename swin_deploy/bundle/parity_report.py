@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from swin_deploy.bundle.recipes import Route
 from swin_deploy.errors import GateError
 
 Status = Literal["passed", "failed", "not run"]
@@ -65,7 +64,7 @@ class Accuracy:
 class StageResult:
     """One comparison. `sqnr` is that of the worst output, and `detail` gives the verdict's reason.
 
-    `name` and `detail` are for people. Programs tell stages apart by `check` and `path`.
+    `name` and `detail` are for people. Programs tell stages apart by `check`, and by `path`, the route's name.
     A block check has each block's worst window in `outputs`, and those that failed in `faulty`.
     `variation_sqnr` is the least SQNR of what varies between images in any output.
     `measures` has the bundle's figures in its task's units: against the reference in a `task` check, and against the
@@ -82,7 +81,7 @@ class StageResult:
     worst_images: tuple[ImageResult, ...] = ()
     accuracy: tuple[Accuracy, ...] = ()
     check: Check = "outputs"
-    path: Route | None = None
+    path: str | None = None
     faulty: tuple[str, ...] = ()
     variation_sqnr: float | None = None
     measures: dict[str, float] = field(default_factory=dict)

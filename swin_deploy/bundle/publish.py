@@ -45,7 +45,7 @@ def staged_bundle(output: Path) -> Iterator[Path]:
     with staged(output, keep=lambda name: name not in _OURS) as folder:
         yield folder
         check_replaceable(output)
-        for name in PAYLOAD:  # A first plan holds the same weights as the graph, so it is as private.
+        for name in PAYLOAD:  # A first engine holds the same weights as the graph, so it is as private.
             if (folder / name).exists() and (output / MODEL).exists():
                 inherit_access(output / MODEL, folder / name)
 

@@ -10,10 +10,8 @@ from swin_deploy.errors import InputError
 Precision = Literal["fp32", "fp16", "int8"]
 Backend = Literal["onnxruntime", "tensorrt"]
 Lowering = Literal["slices", "gather"]
-# The ways to run a bundle: its standard operators on a CPU, our kernels, the CUDA provider, the TensorRT plan.
-Route = Literal["graph", "kernels", "cuda", "engine"]
-CPU_ROUTES: tuple[Route, ...] = ("graph", "kernels")
-PROVIDER_ROUTES: dict[str, Route] = {"cpu": "graph", "cuda": "cuda", "tensorrt": "engine"}
+Route = str
+CPU_ROUTES = ("graph", "kernels")
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,8 @@ INT8 = Tolerance(outputs=15.0, update=10.0, window=40.0, tipped=0.1)
 class Recipe:
     """How one combination of backend and precision is written, checked and run.
 
-    paths: the routes that can run it.
+    fused: whether the graph has nodes for the kernel library.
+    has_engine: whether TensorRT builds the graph into an engine.
     half: whether its float tensors are FP16, where their range allows.
     int8: whether INT8 layers find their input's scale as they run, or have `calibrated` ones in Q/DQ nodes.
     bias_column: whether the QKV bias is folded into the matrix, which saves TensorRT layers.
@@ -51,7 +50,8 @@ class Recipe:
     backend: Backend
     precision: Precision
     tolerance: Tolerance
-    paths: tuple[Route, ...]
+    fused: bool = False
+    has_engine: bool = False
     half: bool = False
     int8: Literal["dynamic", "calibrated"] | None = None
     bias_column: bool = False
@@ -65,16 +65,9 @@ class Recipe:
         return not (self.half or self.int8)
 
     @property
-    def fused(self) -> bool:
-        """Whether the graph has nodes for the kernel library."""
-        return "kernels" in self.paths
-
-    @property
     def unfused(self) -> Recipe:
         """A float recipe without its fused nodes. They are defined by gathers, so the slices lowering gives this."""
-        if self.int8:
-            return self
-        return replace(self, paths=tuple(route for route in self.paths if route != "kernels"))
+        return self if self.int8 else replace(self, fused=False)
 
     @property
     def calibrated(self) -> bool:
@@ -86,21 +79,18 @@ class Recipe:
         return self.half or not self.has_engine
 
     @property
-    def has_engine(self) -> bool:
-        return "engine" in self.paths
+    def paths(self) -> tuple[str, ...]:
+        return CPU_ROUTES if self.fused else CPU_ROUTES[:1]
 
-
-_ONNXRUNTIME: tuple[Route, ...] = ("cuda", "graph", "kernels")
-_TENSORRT: tuple[Route, ...] = ("cuda", "graph", "engine")
 
 RECIPES = (
-    Recipe("onnxruntime", "fp32", FP32, _ONNXRUNTIME),
-    Recipe("onnxruntime", "fp16", FP16, _ONNXRUNTIME, half=True),
+    Recipe("onnxruntime", "fp32", FP32, fused=True),
+    Recipe("onnxruntime", "fp16", FP16, fused=True, half=True),
     # The kernels read indices, and their functions are part of the bundle format.
-    Recipe("onnxruntime", "int8", INT8, CPU_ROUTES, int8="dynamic", lowerings=("gather",), opsets=(17,)),
-    Recipe("tensorrt", "fp32", FP32, _TENSORRT),
-    Recipe("tensorrt", "fp16", FP16, _TENSORRT, half=True, bias_column=True),
-    Recipe("tensorrt", "int8", INT8, _TENSORRT, half=True, int8="calibrated"),
+    Recipe("onnxruntime", "int8", INT8, fused=True, int8="dynamic", lowerings=("gather",), opsets=(17,)),
+    Recipe("tensorrt", "fp32", FP32, has_engine=True),
+    Recipe("tensorrt", "fp16", FP16, has_engine=True, half=True, bias_column=True),
+    Recipe("tensorrt", "int8", INT8, has_engine=True, half=True, int8="calibrated"),
 )
 
 

@@ -16,10 +16,10 @@ from swin_deploy.support.textfiles import read_text
 
 MANIFEST = "manifest.json"
 MODEL = "model.onnx"
-PLAN = "model.plan"
+ENGINE = "model.plan"
 SAMPLES = "samples.npz"
 TOKENIZER = "prompt-tokenizer.json"
-PAYLOAD = (MODEL, PLAN, SAMPLES, TOKENIZER)
+PAYLOAD = (MODEL, ENGINE, SAMPLES, TOKENIZER)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.making.options import MAX_BATCH, OneSize
 from swin_deploy.making.parity.junit import to_junit
-from swin_deploy.serving.runners.options import MAX_THREADS
+from swin_deploy.serving.runners import MAX_THREADS
 from swin_deploy.support.textfiles import write_file
 from swin_deploy.tasks.options import Depth
 

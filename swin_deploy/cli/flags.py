@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import click
 from pydantic.fields import FieldInfo
 
-from swin_deploy.serving.runners.options import MAX_THREADS, PROVIDERS
+from swin_deploy.serving.runners import MAX_THREADS
+from swin_deploy.serving.runners.routes import providers
 from swin_deploy.support.options import Options, flag
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -20,8 +21,8 @@ as_json = click.option(
 )
 provider = click.option(
     "--provider",
-    type=click.Choice(PROVIDERS),
-    metavar="|".join(PROVIDERS),
+    type=click.Choice(providers()),
+    metavar="|".join(providers()),
     help="Where the bundle runs. Default: on the backend that it was built for.",
 )
 kernels = click.option(

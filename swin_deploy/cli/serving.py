@@ -11,7 +11,7 @@ import click
 
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError
-from swin_deploy.serving.runners.options import PROVIDERS
+from swin_deploy.serving.runners.routes import providers
 from swin_deploy.tasks.options import Depth, ResultOptions
 
 
@@ -102,7 +102,7 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
 )
 @click.option(
     "--provider",
-    type=click.Choice(PROVIDERS),
+    type=click.Choice(providers()),
     help="Where Triton runs the model. With cpu, FP32 and FP16 get the fused kernels. Default: a GPU if there is one.",
 )
 @click.option(

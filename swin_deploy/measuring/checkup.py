@@ -7,13 +7,11 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
-import onnxruntime
 from PIL import Image
 
 from swin_deploy import api, kernels
@@ -27,9 +25,9 @@ from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.options import EngineOptions
 from swin_deploy.serving.gpu.device import describe_gpu, find_gpu
 from swin_deploy.serving.gpu.flavours import installed_flavours
-from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.runners.checks.first_load import check_samples
 from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
-from swin_deploy.serving.runners.sample_check import check_samples
+from swin_deploy.serving.runners.routes import ROUTES, Route, routes_of
 from swin_deploy.serving.runners.tensorrt import TensorRTRunner
 from swin_deploy.support.progress import log
 
@@ -39,7 +37,6 @@ TITLES = ("Path", "Precision", "Result", "SQNR, dB", "Latency, ms", "")
 _CALIBRATION_IMAGES = 8
 _WARM_UP_RUNS = 3
 _TIMED_RUNS = 11
-_CUDA = "CUDA provider"
 
 
 @dataclass(frozen=True)
@@ -67,30 +64,23 @@ def try_every_route() -> list[Trial]:
             "On a machine that only serves, run `swin-deploy verify` on your bundle instead."
         )
     model = _small_swin()
-    no_cuda = _why_no_cuda_provider()
-    no_engine = _why_no_engine()
+    obstacles = {route: reason for route in ROUTES if (reason := route.obstacle())}
     trials: list[Trial] = []
     with tempfile.TemporaryDirectory() as temporary:
         for recipe in RECIPES:
-            if not (recipe.has_engine and no_engine):
-                for trial in _try_recipe(model, recipe, Path(temporary), cuda=not no_cuda):
-                    # If a later route crashes the process, the log still has this one.
-                    log.info("%s, %s: %s", trial.path, trial.precision, trial.status)
-                    trials.append(trial)
-    for path, reason in ((_CUDA, no_cuda), ("TensorRT", no_engine)):
-        if reason:
-            trials.append(Trial(path, None, "not run", detail=reason))
-    return trials
+            # An engine's graph is like the others, so only the engine is tried.
+            routes = [r for r in routes_of(recipe) if r.is_engine == recipe.has_engine and r not in obstacles]
+            for trial in _try_recipe(model, recipe, routes, Path(temporary)) if routes else ():
+                # If a later route crashes the process, the log still has this one.
+                log.info("%s, %s: %s", trial.path, trial.precision, trial.status)
+                trials.append(trial)
+    return trials + [Trial(_name(route), None, "not run", detail=reason) for route, reason in obstacles.items()]
 
 
-def _why_no_cuda_provider() -> str | None:
-    return None if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "it needs onnxruntime-gpu"
-
-
-def _why_no_engine() -> str | None:
-    if not find_gpu():
-        return f"it needs a GPU, and {describe_gpu()}"
-    return None if installed_flavours() else f"it needs {' or '.join(get_args(Flavour))}"
+def _name(route: Route) -> str:
+    if route.is_engine:
+        return "TensorRT"
+    return f"{route.provider.upper()} provider" if route.on_gpu else "CPU, standard operators"
 
 
 def _small_swin() -> Any:
@@ -110,26 +100,26 @@ def _small_swin() -> Any:
     return model
 
 
-def _try_recipe(model: Any, recipe: Recipe, folder: Path, cuda: bool) -> Iterator[Trial]:
+def _try_recipe(model: Any, recipe: Recipe, routes: list[Route], folder: Path) -> Iterator[Trial]:
     try:
         bundle = api.export(model, folder / f"{recipe.backend}-{recipe.precision}", **_export_options(recipe, folder))
     except SwinDeployError as error:
         yield _failure(f"Export for {recipe.backend}", recipe, error)
         return
-    if recipe.has_engine:
-        for flavour in installed_flavours():
-            yield from _try_engine(bundle, flavour)
-        return
-    yield _try("CPU, standard operators", bundle, partial(OnnxRuntimeRunner, kernels=False))
-    yield from _try_kernels(bundle)
-    if cuda and "cuda" in recipe.paths:
-        yield _try_cuda(bundle)
+    for route in routes:
+        if route.is_engine:
+            for flavour in installed_flavours():
+                yield from _try_engine(bundle, route, flavour)
+        elif route.fused:
+            yield from _try_kernels(bundle, route)
+        else:
+            yield _try_route(bundle, route)
 
 
-def _try_cuda(bundle: Bundle) -> Trial:
-    """The provider is tried even if we find no GPU, because it needs no cuda-bindings and we do."""
-    trial = _try(_CUDA, bundle, partial(OnnxRuntimeRunner, provider="cuda"))
-    if trial.sqnr is None and not find_gpu():
+def _try_route(bundle: Bundle, route: Route) -> Trial:
+    """A provider is tried even if we find no GPU, because it needs no cuda-bindings and we do."""
+    trial = _try(_name(route), bundle, route)
+    if route.on_gpu and trial.sqnr is None and not find_gpu():
         return replace(trial, status="not run", detail=f"it needs a GPU, and {describe_gpu()}")
     return trial
 
@@ -148,7 +138,7 @@ def _export_options(recipe: Recipe, folder: Path) -> dict[str, Any]:
     return options
 
 
-def _try_kernels(bundle: Bundle) -> Iterator[Trial]:
+def _try_kernels(bundle: Bundle, route: Route) -> Iterator[Trial]:
     for name in kernels.CAPS:
         path = f"CPU, {name} kernels"
         if kernels.fails_self_check(name):
@@ -157,7 +147,7 @@ def _try_kernels(bundle: Bundle) -> Iterator[Trial]:
         with _instruction_set_capped_at(name):
             if kernels.instruction_set() != name:
                 continue
-            trial = _try(path, bundle, OnnxRuntimeRunner, _why_no_kernels)
+            trial = _try(path, bundle, route, _why_no_kernels)
         yield trial
 
 
@@ -173,26 +163,20 @@ def _instruction_set_capped_at(name: str) -> Iterator[None]:
             os.environ["SWIN_DEPLOY_ISA"] = earlier
 
 
-def _try_engine(bundle: Bundle, flavour: Flavour) -> Iterator[Trial]:
+def _try_engine(bundle: Bundle, route: Route, flavour: Flavour) -> Iterator[Trial]:
+    recipe = bundle.manifest.recipe
     try:
-        if reason := _why_not_offered(flavour, bundle.manifest.recipe):
-            yield Trial(flavour, bundle.manifest.precision, "not run", detail=reason)
+        try:
+            choose_target(EngineOptions(engine=flavour), recipe)
+        except InputError as error:  # A TensorRT may lack a precision on this GPU, which is no fault of the machine.
+            yield Trial(flavour, recipe.precision, "not run", detail=str(error))
             return
         bundle = api.build(bundle, engine=flavour)
     except SwinDeployError as error:
-        yield _failure(flavour, bundle.manifest.recipe, error)
+        yield _failure(flavour, recipe, error)
         return
-    yield _try(flavour, bundle, partial(TensorRTRunner, cuda_graphs=False))
-    yield _try(f"{flavour}, CUDA graphs", bundle, TensorRTRunner, _why_no_graph)
-
-
-def _why_not_offered(flavour: Flavour, recipe: Recipe) -> str | None:
-    """A TensorRT may lack a precision on this GPU, which is no fault of the machine."""
-    try:
-        choose_target(EngineOptions(engine=flavour), recipe)
-    except InputError as error:
-        return str(error)
-    return None
+    yield _try(flavour, bundle, route, cuda_graphs=False)
+    yield _try(f"{flavour}, CUDA graphs", bundle, route, _why_no_graph)
 
 
 def _why_no_kernels(runner: OnnxRuntimeRunner) -> str | None:
@@ -206,15 +190,16 @@ def _why_no_graph(runner: TensorRTRunner) -> str | None:
 def _try(
     path: str,
     bundle: Bundle,
-    open_runner: Callable[[Bundle], Runner],
+    route: Route,
     why_not_taken: Callable[[Any], str | None] = lambda runner: None,
+    **settings: bool,
 ) -> Trial:
     """Verify and time one route. `why_not_taken` says whether the runner fell back to another."""
     manifest = bundle.manifest
     image = np.ones((1, *manifest.signature.input_shape), np.float32)
     try:
-        with open_runner(bundle) as runner:
-            result = check_samples(bundle, runner)
+        with route.open(bundle, **settings) as runner:
+            result = check_samples(bundle, route, runner)
             times = [runner.timed(image)["wall"] for _ in range(_WARM_UP_RUNS + _TIMED_RUNS)]
             fallback = why_not_taken(runner)
     except SwinDeployError as error:

@@ -10,12 +10,12 @@ from pathlib import Path, PurePosixPath
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import staged
-from swin_deploy.bundle.recipes import PROVIDER_ROUTES, Route
-from swin_deploy.bundle.store import MANIFEST, MODEL, PLAN, SAMPLES, TOKENIZER, Bundle
+from swin_deploy.bundle.store import ENGINE, MANIFEST, MODEL, SAMPLES, TOKENIZER, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import LIBRARY_NAME, kernel_library_path
 from swin_deploy.serving.predict.ownership import fingerprint
 from swin_deploy.serving.predict.rows import vector_names
+from swin_deploy.serving.runners.routes import Route, routes_of
 from swin_deploy.serving.triton_config import (
     LABELS,
     batches,
@@ -29,7 +29,7 @@ from swin_deploy.serving.triton_config import (
 from swin_deploy.support.progress import log
 
 _CONFIG = "config.pbtxt"
-_FILES = (MANIFEST, SAMPLES, TOKENIZER, LABELS, LIBRARY_NAME, "1/model.py", f"1/{MODEL}", f"1/{PLAN}")
+_FILES = (MANIFEST, SAMPLES, TOKENIZER, LABELS, LIBRARY_NAME, "1/model.py", f"1/{MODEL}", f"1/{ENGINE}")
 _FILES_COMMENT = b"# Its other files: "
 _IMAGES_MODEL = b"from swin_deploy.serving.triton_images import TritonPythonModel\n"
 
@@ -61,11 +61,11 @@ def write_repository(
         raise InputError(f"--mount {mount} is not absolute. Give the repository's path inside the server.")
     if manifest.recipe.has_engine and (manifest.engine is None or manifest.engine.flavour != "tensorrt"):
         raise InputError(
-            "Triton loads only plans built by its own version of regular TensorRT. Inside the server's image, "
+            "Triton loads only engines built by its own version of regular TensorRT. Inside the server's image, "
             f"run `swin-deploy build {bundle.path} --engine tensorrt` with that version first (docs/serving.md)."
         )
     route = _route(manifest, provider)
-    if cuda_graphs and route != "engine":
+    if cuda_graphs and not manifest.recipe.has_engine:
         raise InputError("--cuda-graphs is for a TensorRT engine, and this bundle has none. Remove the flag.")
     _check_scalars(manifest, images)
     _check_replaceable(folder)
@@ -76,7 +76,7 @@ def write_repository(
         _check_not_stale(images_folder, bundle)
     _advise(manifest, route, kernels)
     library = None
-    if manifest.fused and kernels and route == "graph":
+    if manifest.fused and kernels and route and not route.on_gpu:
         try:
             library = kernel_library_path()
         except UnavailableError as error:
@@ -84,7 +84,7 @@ def write_repository(
 
     with staged(folder) as new:
         (new / "1").mkdir()
-        payload = PLAN if manifest.recipe.has_engine else MODEL
+        payload = ENGINE if manifest.recipe.has_engine else MODEL
         shutil.copyfile(bundle.path / payload, new / "1" / payload)
         if library:
             shutil.copy(library, new / LIBRARY_NAME)
@@ -115,12 +115,12 @@ def _files_for_images(manifest: Manifest) -> list[str]:
 def _route(manifest: Manifest, provider: str | None) -> Route | None:
     """How the model will run, or None to let Triton decide between the CPU and a GPU."""
     recipe = manifest.recipe
-    routes: list[Route] = ["engine"] if recipe.has_engine else [path for path in recipe.paths if path != "kernels"]
-    if provider is None:
-        return routes[0] if len(routes) == 1 else None
-    if PROVIDER_ROUTES[provider] not in routes:
+    # Triton loads the engine if there is one. It registers our kernels by itself, so those are no other route to it.
+    routes = [route for route in routes_of(recipe) if route.is_engine == recipe.has_engine and not route.fused]
+    routes = [route for route in routes if provider in (None, route.provider)]
+    if not routes:
         raise InputError(f"Triton cannot run this bundle with --provider {provider}. Remove that flag.")
-    return PROVIDER_ROUTES[provider]
+    return routes[0] if len(routes) == 1 else None
 
 
 def _check_not_stale(images_folder: Path, bundle: Bundle) -> None:
@@ -176,7 +176,7 @@ def _advise(manifest: Manifest, route: Route | None, kernels: bool) -> None:
             "Triton takes no scalars from an engine, so it will not return %s. Give each an axis.", ", ".join(names)
         )
     if manifest.engine:
-        log.warning("The plan loads only in TensorRT %s. Check that it is the server's.", manifest.engine.version)
+        log.warning("The engine loads only in TensorRT %s. Check that it is the server's.", manifest.engine.version)
     if route is None and manifest.fused and kernels:
         log.warning("Triton will run standard operators, on a GPU if it has one. For a CPU server, add --provider cpu.")
 

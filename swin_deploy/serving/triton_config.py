@@ -9,10 +9,10 @@ import numpy as np
 
 from swin_deploy.bundle.decoding import PROMPT_INPUTS
 from swin_deploy.bundle.manifest import Manifest
-from swin_deploy.bundle.recipes import Route
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.serving.predict.rows import vector_names
 from swin_deploy.serving.runners.batching import LARGE_RUNS_AT_ONCE
+from swin_deploy.serving.runners.routes import Route
 from swin_deploy.tasks import TASKS
 
 LABELS = "labels.txt"
@@ -60,6 +60,7 @@ def model_config(
     signature = manifest.signature
     batch = signature.batch
     batching = batches(manifest)
+    is_engine = route and route.is_engine
 
     def tensor(kind: str, tensor_name: str) -> str:
         port = signature.port(tensor_name)
@@ -72,7 +73,7 @@ def model_config(
         if classifies(manifest) and tensor_name == manifest.scores:
             extra += f' label_filename: "{LABELS}"'
         # TensorRT has no float64, and its parser makes such a tensor float32.
-        dtype = "float32" if route == "engine" and port.dtype == "float64" else port.dtype
+        dtype = "float32" if is_engine and port.dtype == "float64" else port.dtype
         return _tensor(kind, tensor_name, _element(dtype), dims or [1], extra)
 
     lines = [
@@ -84,21 +85,19 @@ def model_config(
     ]
     if batching:
         preferred = ""
-        if route == "engine":  # The engine is tuned for OPT. Any CUDA graphs are captured for these, and for 1.
+        if is_engine:  # The engine is tuned for OPT. Any CUDA graphs are captured for these, and for 1.
             preferred = f" preferred_batch_size: {sorted({batch.opt, batch.max} - {1})}"
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {queue_delay_us}{preferred} }}")
     if route:
-        lines.append(f"instance_group {{ count: 1 kind: {'KIND_CPU' if route == 'graph' else 'KIND_GPU'} }}")
+        lines.append(f"instance_group {{ count: 1 kind: {'KIND_GPU' if route.on_gpu else 'KIND_CPU'} }}")
     if cuda_graphs:
         lines.append("optimization { cuda { graphs: true } }")
-    if route in (None, "cuda"):  # TF32 would silently cost FP32 products half of their digits.
+    if not route or (route.on_gpu and not is_engine):  # TF32 would silently cost FP32 products half of their digits.
         cuda = 'name: "cuda" parameters { key: "use_tf32" value: "0" }'
         lines.append(f"optimization {{ execution_accelerators {{ gpu_execution_accelerator {{ {cuda} }} }} }}")
-    if threads and route != "engine":
+    if threads and not is_engine:
         lines.append(_parameter("intra_op_thread_count", threads))
-    if (
-        not signature.one_size and route != "engine"
-    ):  # ONNX Runtime would keep a memory plan for every size that it has seen.
+    if not (signature.one_size or is_engine):  # ONNX Runtime would keep a memory pattern for every size that it sees.
         lines.append(_parameter("enable_mem_pattern", 0))
     if library:
         # Triton passes this path to ONNX Runtime as it is, not relative to the model.

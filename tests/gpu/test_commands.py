@@ -19,7 +19,7 @@ from swin_deploy.bundle.recipes import RECIPES
 from swin_deploy.measuring import checkup
 from swin_deploy.serving.predict.cluster import Cluster, Worker, _parse_reply
 from swin_deploy.serving.predict.job import Job
-from swin_deploy.serving.runners.tensorrt import TensorRTRunner
+from swin_deploy.serving.runners.routes import choose_route
 from swin_deploy.support.progress import log
 from tests.models import hf_swin
 from tests.serving.test_predict import OVERFLOWING, interrupt_after, lines, press_control_c
@@ -70,15 +70,16 @@ def test_doctor_reports_each_failure_and_goes_on(check, simulated, monkeypatch):
 
 def test_doctor_does_not_pass_a_route_that_fails_to_open_or_falls_back(simulated, engines):
     bundle = engines()
+    route = choose_route(bundle.manifest.recipe)
     simulated.refused = {"cudaStreamEndCapture"}
-    assert checkup._try("graphs", bundle, TensorRTRunner, checkup._why_no_graph).status == "not run"
+    assert checkup._try("graphs", bundle, route, checkup._why_no_graph).status == "not run"
     simulated.refused = {"cudaMalloc"}
-    assert "out of memory" in checkup._try("engine", bundle, TensorRTRunner).detail
+    assert "out of memory" in checkup._try("engine", bundle, route).detail
 
 
 def test_doctor_says_what_it_could_not_run(check, simulated, cli, monkeypatch):
     simulated.present = False
-    monkeypatch.setattr(checkup.onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
     monkeypatch.setattr(checkup, "RECIPES", RECIPES[:1])
     monkeypatch.setattr(checkup, "_export_options", lambda recipe, folder: {"min_sqnr": 199})
     table = " ".join(cli("doctor", "--check", status=1).stdout.split())
@@ -91,10 +92,10 @@ def test_doctor_says_what_it_could_not_run(check, simulated, cli, monkeypatch):
 def test_doctor_does_not_fail_what_the_machine_does_not_offer(simulated, bundles):
     bundle = bundles("fp32", backend="tensorrt", engine="none")
     simulated.capability = (7, 5)
-    (trial,) = checkup._try_engine(bundle, "tensorrt-rtx")
+    (trial,) = checkup._try_engine(bundle, choose_route(bundle.manifest.recipe), "tensorrt-rtx")
     assert (trial.status, "--precision fp16" in trial.detail) == ("not run", True)
     simulated.present = False
-    trial = checkup._try_cuda(bundle)
+    trial = checkup._try_route(bundle, choose_route(bundle.manifest.recipe, "cuda"))
     assert (trial.status, "it needs a GPU" in trial.detail) == ("not run", True)
 
 

@@ -152,7 +152,7 @@ def test_where_nothing_can_be_recorded_every_load_checks(load, tmp_path, monkeyp
 
 
 def test_nothing_is_recorded_for_a_gpu_that_cannot_be_identified(simulated, bundles, monkeypatch):
-    monkeypatch.setattr("swin_deploy.serving.runners.first_load.identify_gpu", lambda: None)
+    monkeypatch.setattr("swin_deploy.serving.runners.checks.first_load.identify_gpu", lambda: None)
     swin_deploy.load(bundles(), provider="cuda")
     assert simulated.counts["provider runs"]
     assert not cache_file("checked", "").parent.exists()

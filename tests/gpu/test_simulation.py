@@ -99,7 +99,7 @@ def test_a_planted_fault_is_found(plant, message, engines, monkeypatch):
 
     install(monkeypatch)  # Not the fixture, which would also fail the test for the fault.
     bundle = engines()
-    monkeypatch.setattr("swin_deploy.serving.runners.tensorrt._release", lambda *arguments: None)
+    monkeypatch.setattr("swin_deploy.serving.runners.gpu._release", lambda *arguments: None)
     runner = open_unchecked(bundle)
     plant(monkeypatch, runner)
     with pytest.raises(Fault, match=message):

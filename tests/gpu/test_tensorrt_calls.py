@@ -11,10 +11,11 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle.signature import Port
 from swin_deploy.bundle.store import TOKENIZER, open_bundle, read_tokenizer, seal
-from swin_deploy.exporters.tensorrt import Target, build_plan
+from swin_deploy.exporters.tensorrt import Target, build_engine
 from swin_deploy.making.options import EngineOptions
 from swin_deploy.serving.gpu.device import open_device
 from swin_deploy.serving.runners import open_unchecked
+from swin_deploy.serving.runners.routes import choose_route
 from swin_deploy.serving.runners.tensorrt import TensorRTRunner
 from swin_deploy.serving.triton_config import model_config
 from swin_deploy.support.user_cache import cache_file
@@ -105,7 +106,7 @@ def test_a_range_whose_layers_cannot_be_listed_is_not_called_fused(simulated, en
     assert bundle.manifest.engine.fused_attentions == 4
     simulated.refused = {"deserialize_cuda_engine"}
     target = Target("tensorrt", "8.0")
-    _, engine = build_plan(bundle.path / "model.onnx", bundle.manifest.signature, target, EngineOptions())
+    _, engine = build_engine(bundle.path / "model.onnx", bundle.manifest.signature, target, EngineOptions())
     assert engine.fused_attentions is None
     assert "did not list its layers" in caplog.text
 
@@ -115,10 +116,10 @@ def test_what_stops_a_build_with_rtx(simulated, bundles, tmp_path, caplog, monke
     (tmp_path / "junk.onnx").write_bytes(b"not a graph")
     arguments = (bundle.manifest.signature, Target("tensorrt-rtx", "8.0"), EngineOptions(timing_cache=tmp_path / "t"))
     with pytest.raises(swin_deploy.UnavailableError, match="could not parse the graph"):
-        build_plan(tmp_path / "junk.onnx", *arguments)
+        build_engine(tmp_path / "junk.onnx", *arguments)
     simulated.refused = {"build_serialized_network"}
     with pytest.raises(swin_deploy.UnavailableError, match=r"out of memory\. Check --workspace-mib"):
-        build_plan(bundle.path / "model.onnx", *arguments)
+        build_engine(bundle.path / "model.onnx", *arguments)
     assert "--timing-cache is not used" in caplog.text
     monkeypatch.setattr("swin_deploy.exporters.tensorrt.installed_flavours", list)
     with pytest.raises(swin_deploy.UnavailableError, match="No TensorRT is installed"):
@@ -207,5 +208,6 @@ def test_wrong_choices_of_provider_and_library(simulated, bundles, monkeypatch):
 def test_triton_is_told_that_an_engines_float64_is_float32(bundles):
     manifest = bundles("fp16", backend="tensorrt", engine="none").manifest
     manifest = replace(manifest, signature=replace(manifest.signature, inputs={"gain": Port("float64", (1,))}))
-    assert '"gain" data_type: TYPE_FP32' in model_config(manifest, "swin", "engine", None, 0, None)
-    assert '"gain" data_type: TYPE_FP64' in model_config(manifest, "swin", "cuda", None, 0, None)
+    engine, cuda = (choose_route(manifest.recipe, provider) for provider in ("tensorrt", "cuda"))
+    assert '"gain" data_type: TYPE_FP32' in model_config(manifest, "swin", engine, None, 0, None)
+    assert '"gain" data_type: TYPE_FP64' in model_config(manifest, "swin", cuda, None, 0, None)

@@ -17,7 +17,7 @@ from torchvision import transforms as T
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.tally import Tally
 from tests.models import hf_swin, saved, small_swin
 
 CODE = """

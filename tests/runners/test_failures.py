@@ -4,9 +4,9 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from swin_deploy.serving.runners.base import GraphFailure
 from swin_deploy.serving.runners.batching import Batcher
 from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.serving.runners.tensors import GraphFailure
 
 GUARD = "The model's branch at line 12 of net.py doesn't hold: the image is too bright"
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 from swin_deploy.bundle.parity_report import ParityReport, StageResult
 from swin_deploy.bundle.recipes import FP32
-from swin_deploy.serving.runners.shortfalls import IMAGE_ALLOWANCE_DB, variation_limit
+from swin_deploy.serving.runners.checks.shortfalls import IMAGE_ALLOWANCE_DB, variation_limit
+from swin_deploy.serving.runners.routes import route_of
 from swin_deploy.support.options import flag
 from swin_deploy.tasks import TASKS
 
@@ -36,7 +37,7 @@ def advice_for(report: ParityReport, model: Model) -> str:
         return "The graph is right, but our preprocessing gives it other pixels than your transform gives your model."
     if failure.check == "range":
         return "FP16 would overflow on a GPU."
-    if failure.path == "engine":
+    if route_of(failure).is_engine:
         return (
             "The graph passes on a CPU, and the engine that TensorRT built from it does not. "
             "Try another TensorRT version, or a higher --precision."
@@ -71,5 +72,5 @@ def _misses_fp32_limit(stage: StageResult) -> bool:
     """Whether a graph with no rounding of ours differs from the reference."""
     if stage.check == "extremes":
         return True
-    on_outputs = stage.check in ("model", "outputs", "sizes", "batch") and stage.path != "engine"
+    on_outputs = stage.check in ("model", "outputs", "sizes", "batch") and not route_of(stage).is_engine
     return on_outputs and (stage.min_sqnr or 0) >= FP32.outputs and _worst(stage) < FP32.outputs

@@ -1,4 +1,4 @@
-"""Running every path of a bundle on the same images as the reference.
+"""Running every route of a bundle on the same images as the reference.
 
 Where a model selects (a top-k, an argmax, a threshold), rounding tips near ties, and all that follows differs by any
 amount. So the scores that feed each selection are compared as outputs are. PyTorch is then rerun with the graph's
@@ -19,16 +19,17 @@ from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
-from swin_deploy.making.parity.near_ties import NearTies
-from swin_deploy.making.parity.proof import shown_before_threshold
-from swin_deploy.making.parity.routes import Candidate, affordable, with_probes
+from swin_deploy.making.parity.routes import with_probes
 from swin_deploy.making.parity.task_check import TaskTally, task_of
 from swin_deploy.making.parity.truth.accuracy import Truth
-from swin_deploy.making.parity.verdicts import judge
 from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.runners.checks.candidates import Candidate, affordable, run_batch
+from swin_deploy.serving.runners.checks.near_ties import NearTies
+from swin_deploy.serving.runners.checks.proof import shown_before_threshold
+from swin_deploy.serving.runners.checks.tally import Tally
+from swin_deploy.serving.runners.checks.verdicts import judge
 from swin_deploy.serving.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
 from swin_deploy.serving.runners.samples import stored_values
-from swin_deploy.serving.runners.tally import Tally
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import comparable
 
@@ -57,13 +58,6 @@ def compare_with_eager(
     return stages, [*feed.notes, *truth.notes(last.unaided), *last.notes()]
 
 
-def run_batch(runner: Runner, batch: ImageBatch) -> Arrays:
-    """All the runner's outputs, with the rows that fill its smallest batch."""
-    signature = runner.manifest.signature
-    pixel_values = signature.filled(batch.graph_input)
-    return runner.run_graph(pixel_values, **signature.repeated(runner.examples | batch.inputs, len(pixel_values)))
-
-
 class _ScoreRunner(CheckRunner):
     """A runner whose outputs include the scores of each selection."""
 
@@ -82,7 +76,7 @@ def showing_scores(bundle: Bundle, runner: Runner, stack: ExitStack) -> Runner:
         return runner
     model = with_probes(bundle, runner.model, bundle.manifest.selections)
     kernels = bool(runner.kernels)
-    return stack.enter_context(_ScoreRunner(bundle, model=model, provider=runner.provider, kernels=kernels))
+    return stack.enter_context(_ScoreRunner(bundle, model=model, cuda=runner.cuda, kernels=kernels))
 
 
 def following(reference: Any, batch: ImageBatch, outputs: Arrays, manifest: Manifest) -> tuple[Arrays, Arrays, Arrays]:

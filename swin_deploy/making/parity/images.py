@@ -18,10 +18,9 @@ from swin_deploy.making.model.model import Model, Reference
 from swin_deploy.making.parity.compare import compare_with_eager, with_scores
 from swin_deploy.making.parity.pixels.processor_check import check_processor
 from swin_deploy.making.parity.pixels.transform_check import check_pixels
-from swin_deploy.making.parity.routes import Candidate, affordable
 from swin_deploy.making.parity.synthetic import is_excused, synthetic_or_real
-from swin_deploy.making.parity.verdicts import not_run
 from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.runners.checks.candidates import Candidate, affordable
 
 # The two sides' pixels may differ by rounding to 8 bits, so the limit of an FP32 or FP16 graph cannot hold here.
 _FILE_TO_OUTPUT_DB = 20.0
@@ -40,14 +39,14 @@ def compare_on_images(
     task_limits: Limits | None = None,
     tiles: Feed | None = None,
 ) -> tuple[list[StageResult], list[str]]:
-    """Every path on the images or on their `tiles`, then across the ranges, and then with the user's own transform."""
+    """Every route on the images or on their `tiles`, then across the ranges, and then with the user's own transform."""
     candidates = [each if each.check == "model" else replace(each, min_accuracy=min_accuracy) for each in candidates]
     with_task = [each if each.check == "model" else replace(each, task_limits=task_limits) for each in candidates]
     stages, notes = compare_with_eager(bundle, with_task, model.reference, tiles or feed)
     synthetic = Feed.of(None, feed.signature, feed.preprocessing)
     unclassified = [replace(each, min_agreement=None, min_accuracy=None) for each in candidates]
     if feed.root and feed.signature.sizes:  # The user's images need not reach the ends of the range.
-        across = [replace(each, name=f"{each.name}, across the range", check="sizes") for each in unclassified]
+        across = [each.named("across the range", check="sizes") for each in unclassified]
         stages += synthetic_or_real(_check(bundle, across, model.reference), synthetic, feed)
         notes.append(f"The range was tried on {synthetic.description}.")
     stages += _at_other_lengths(bundle, model, unclassified, synthetic, feed)
@@ -65,7 +64,7 @@ def compare_on_images(
 
 
 def last_that_runs(candidates: Sequence[Candidate]) -> Candidate:
-    """That is the path which users get by default."""
+    """That is the route which users get by default."""
     return [candidate for candidate in candidates if isinstance(candidate.runner, Runner)][-1]
 
 
@@ -88,10 +87,7 @@ def _at_other_lengths(
             assert model.reference_given
             for trial in length.trials:
                 inputs = length.resized(model.examples, trial)
-                named = [
-                    replace(path, name=f"{path.name}, {length.axes[0][0]} of length {trial}", check="sizes")
-                    for path in running
-                ]
+                named = [path.named(f"{length.axes[0][0]} of length {trial}", check="sizes") for path in running]
                 check = _check(bundle, named, model.reference_given(inputs))
                 stages += synthetic_or_real(check, replace(feed, inputs=inputs), real)
     return stages
@@ -101,28 +97,29 @@ def _at_largest_batch(bundle: Bundle, model: Model, path: Candidate, synthetic: 
     """The other stages start at the smallest batch. Traced nodes may be wrong at the other end of the range."""
     signature = synthetic.signature
     rows = signature.batch.max
-    path = replace(path, name=f"{path.name}, at a batch of {rows}", check="batch")
+    path = path.named(f"at a batch of {rows}", check="batch")
     needed = model.footprint.needed(_MEMORY_MARGIN * rows)
     if needed > memory_limit() and rows > affordable(signature).batch.max:
-        return [not_run(path, f"that batch may need {needed / 1e9:.1f} GB of memory")]
+        return [path.stage("not run", f"that batch may need {needed / 1e9:.1f} GB of memory")]
     feed = replace(synthetic, signature=signature.at(signature.smallest_size), items=range(rows))
     return synthetic_or_real(_check(bundle, [path], model.reference, rows), feed, real)
 
 
 def _on_extreme_images(bundle: Bundle, model: Model, path: Candidate, synthetic: Feed, real: Feed) -> list[StageResult]:
     """A clamp, a threshold or a hook that ordinary images never reach may be missing from a trace."""
-    if path.check != "model" and not (bundle.manifest.recipe.exact and path.route == "graph"):
+    if path.check != "model" and not (bundle.manifest.recipe.exact and not (path.route.on_gpu or path.route.fused)):
         return []  # Only the FP32 graph tells a fault from rounding on such images.
-    path = replace(path, name=f"{path.name}, extreme images", check="extremes", min_sqnr=_EXTREME_IMAGES_DB)
+    path = path.named("extreme images", check="extremes", min_sqnr=_EXTREME_IMAGES_DB)
     signature = synthetic.signature.at(synthetic.signature.smallest_size)
     feed = replace(synthetic, signature=signature, items=extreme_images(signature.size, signature.channels))
     try:
         stages, _ = compare_with_eager(bundle, [path], model.reference, feed)
     except InputError as error:  # The model or the graph gives no answer there, which is not a wrong one.
-        return [not_run(path, first_line(error))]
+        return [path.stage("not run", first_line(error))]
     failed = [stage.sqnr or 0 for stage in stages if stage.status == "failed"]
     if failed and real.root and is_excused(min(failed), model.reference, feed):
-        return [not_run(path, f"they give {min(failed):.1f} dB, which rounding may cause on images so unlike yours")]
+        reason = f"they give {min(failed):.1f} dB, which rounding may cause on images so unlike yours"
+        return [path.stage("not run", reason)]
     return [stage for stage in stages if stage.status != "not run"]
 
 
@@ -138,4 +135,4 @@ def _with_transform(bundle: Bundle, model: Model, path: Candidate, feed: Feed) -
     try:
         return [pixels, *compare_with_eager(bundle, [path], model.reference, feed)[0]]
     except WrongSize as error:
-        return [pixels, StageResult(path.name, "failed", str(error), check="whole", path=path.route)]
+        return [pixels, path.stage("failed", str(error))]

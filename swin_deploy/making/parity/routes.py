@@ -1,52 +1,24 @@
-"""The routes of a bundle that the gate checks, and the batches that it can afford."""
+"""Opening the routes of a bundle that the gate checks."""
 
 from __future__ import annotations
 
 import importlib.util
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
 
-from swin_deploy.bundle.limits import Limits
-from swin_deploy.bundle.parity_report import Check
-from swin_deploy.bundle.recipes import CPU_ROUTES, FP32, PROVIDER_ROUTES, Recipe, Route
-from swin_deploy.bundle.signature import Batch, Signature
+from swin_deploy.bundle.recipes import FP32, Recipe
+from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError
 from swin_deploy.kernels import instruction_set
 from swin_deploy.serving.gpu.device import find_gpu
 from swin_deploy.serving.runners import open_unchecked
 from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.runners.checks.candidates import Candidate, affordable
 from swin_deploy.serving.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
+from swin_deploy.serving.runners.routes import ROUTES, STANDARD, Route, choose_route, routes_of
 
-ENGINE = "TensorRT engine"
-STANDARD = "standard operators"
 NO_KERNELS = "the kernel library is not built, or does not suit this CPU or this ONNX Runtime"
-# The gate's batches hold no more pixels than this, or else two images.
-_MOST_PIXELS = 2**20
-# The numbers of three fields in onnx.proto.
-_MODEL_GRAPH = 7
-_GRAPH_OUTPUT = 12
-_VALUE_NAME = 1
-
-
-@dataclass(frozen=True)
-class Candidate:
-    """One way to run the model, with the limits that it must meet. Where it cannot run here, `runner` is the reason.
-
-    `outputs` names the only outputs to judge, if not all. With `task_limits`, the task's results are judged too.
-    """
-
-    name: str
-    runner: Runner | str
-    min_sqnr: float
-    min_agreement: float | None = None
-    route: Route | None = None
-    check: Check = "outputs"
-    min_accuracy: float | None = None
-    outputs: tuple[str, ...] | None = None
-    task_limits: Limits | None = None
 
 
 @contextmanager
@@ -61,41 +33,35 @@ def bundle_paths(
             "A bundle of features or of a regression has no top-1 class to agree on. Remove --min-agreement."
         )
     recipe = manifest.recipe
-    runners: dict[Route, Runner | str] = {}
+    first = choose_route(recipe, provider, kernels=False) if provider else STANDARD
+    others = [route for route in routes_of(recipe) if route not in (first, STANDARD) and not route.only_on_request]
+    candidates = []
     with ExitStack() as stack:
-        if provider not in (None, "cpu"):
-            runners[PROVIDER_ROUTES[provider]] = stack.enter_context(open_unchecked(bundle, provider=provider))
-        else:
-            runners["graph"] = stack.enter_context(cpu_runner(bundle, kernels=False))
-        if recipe.fused:
-            fused = stack.enter_context(cpu_runner(bundle, kernels=True)) if instruction_set() else None
-            runners["kernels"] = fused if fused and fused.kernels else NO_KERNELS
-        if recipe.has_engine and "engine" not in runners:
-            runners["engine"] = f"the provider is {provider}" if provider else _engine(bundle, stack)
-        candidates = []
-        for route, runner in runners.items():
+        for route in (first, *others):
+            runner = _opened(bundle, route, provider, stack)
             # An FP32 graph on the CPU is the proof that the graph is the model, which no flag may weaken.
-            limit = max(min_sqnr, FP32.outputs) if recipe.exact and route in CPU_ROUTES else min_sqnr
-            candidates.append(Candidate(title(recipe, route), runner, limit, min_agreement, route))
+            limit = max(min_sqnr, FP32.outputs) if recipe.exact and not route.on_gpu else min_sqnr
+            candidates.append(Candidate(route.title(recipe), runner, limit, min_agreement, route))
         yield candidates
 
 
-def _engine(bundle: Bundle, stack: ExitStack) -> Runner | str:
+def _opened(bundle: Bundle, route: Route, provider: str | None, stack: ExitStack) -> Runner | str:
+    """The route's runner, or the reason why it is not run."""
+    if not route.on_gpu:
+        if route.fused and not instruction_set():
+            return NO_KERNELS
+        runner = stack.enter_context(cpu_runner(bundle, route.fused))
+        return NO_KERNELS if route.fused and not runner.kernels else runner
+    if provider not in (None, route.provider):
+        return f"the provider is {provider}"
     try:
-        return stack.enter_context(open_unchecked(bundle))
+        return stack.enter_context(open_unchecked(bundle, provider=route.provider))
     except UnavailableError as error:
         engine = bundle.manifest.engine
-        if engine and (gpu := find_gpu()) and gpu[1] == engine.compute_capability:
-            raise  # This is the plan's own GPU, so an engine that does not load is no reason to skip.
+        # On the engine's own GPU, an engine that does not load is no reason to skip.
+        if provider or (engine and (gpu := find_gpu()) and gpu[1] == engine.compute_capability):
+            raise
         return f"the engine itself was not run, only its graph. {error}"
-
-
-def affordable(signature: Signature) -> Signature:
-    """The signature with its batches cut down to those that the gate runs, so that memory follows the image alone."""
-    batch = signature.batch
-    most = max(_MOST_PIXELS // math.prod(signature.size), 2, signature.least_rows)
-    least = batch.min if batch.min <= most else 1
-    return replace(signature, batch=Batch(least, least, min(batch.max, most)))
 
 
 def cpu_runner(bundle: Bundle, kernels: bool, model: bytes | None = None) -> OnnxRuntimeRunner:
@@ -122,33 +88,8 @@ def with_probes(bundle: Bundle, model: bytes | None, names: Sequence[str]) -> by
     return probed(graph, names, any_batch=not bundle.manifest.signature.holds_batch)
 
 
-def with_outputs(model: bytes, names: Sequence[str]) -> bytes:
-    """A graph with these tensors as further outputs, under their own names. A server has no onnx to edit it with.
-
-    Protobuf merges two messages that follow each other, so this appends a model that has only those outputs.
-    """
-
-    def field(number: int, content: bytes) -> bytes:
-        encoded = bytearray([number << 3 | 2])
-        length = len(content)
-        while length > 127:
-            encoded.append(length & 127 | 128)
-            length >>= 7
-        return bytes([*encoded, length]) + content
-
-    outputs = b"".join(field(_GRAPH_OUTPUT, field(_VALUE_NAME, name.encode())) for name in names)
-    return model + field(_MODEL_GRAPH, outputs)
-
-
-def title(recipe: Recipe, route: Route) -> str:
-    if route == "engine":
-        return ENGINE
-    how = {
-        "graph": STANDARD if recipe.int8 == "dynamic" else "ONNX Runtime CPU",
-        "kernels": "fused kernels",
-        "cuda": "ONNX Runtime CUDA",
-    }
-    return f"{recipe.precision.upper()} graph, {how[route]}"
+def title(recipe: Recipe, name: str) -> str:
+    return next(route for route in ROUTES if route.name == name).title(recipe)
 
 
 def batch_notes(paths: Sequence[Candidate], signature: Signature) -> list[str]:

@@ -12,7 +12,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.parity.compare import expected_outputs
 from swin_deploy.making.parity.cut_feeds import in_place_of
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Array, Arrays
 
 # A change to a normalised image that is large enough to be rounded otherwise, and small enough to act linearly.

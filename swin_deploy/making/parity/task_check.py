@@ -12,7 +12,8 @@ from swin_deploy.bundle.parity_report import ImageResult, StageResult, Status
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import ImageBatch
-from swin_deploy.making.parity.routes import Candidate
+from swin_deploy.serving.runners.checks.candidates import Candidate
+from swin_deploy.serving.runners.checks.verdicts import WORST_IMAGES
 from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.options import flag
@@ -21,8 +22,6 @@ from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Task
 from swin_deploy.tasks.figures import amount, figure_text, figures_text
 from swin_deploy.tasks.setting_up import task_for
-
-_WORST_IMAGES = 8
 
 
 def check_task_limits(task: TaskName, limits: Limits) -> None:
@@ -95,14 +94,11 @@ class TaskTally:
         main = next(iter(measures), "")
         sign = -1 if self._task.limits(asked)[0].at_most else 1
         worst = sorted(self._images, key=lambda image: ([sign * each for each in image.measures.values()], image.sqnr))
-        return StageResult(
-            f"{candidate.name}, {self._task.name}",
+        return candidate.named(self._task.name, check="task").stage(
             status,
             detail,
             agreement=measures.get(main) if "min_agreement" in self._task.limit_keywords else None,
-            worst_images=tuple(worst[:_WORST_IMAGES]),
-            check="task",
-            path=candidate.route,
+            worst_images=tuple(worst[:WORST_IMAGES]),
             measures=measures,
         )
 

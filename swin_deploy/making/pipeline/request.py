@@ -62,10 +62,12 @@ class Request:
         return self.graph.outputs == ("model",)
 
     @property
-    def builds_plan(self) -> bool:
+    def builds_engine(self) -> bool:
         """Without TensorRT the bundle is still written, for `build` to finish on the target."""
         engine = self.engine.engine
         return self.recipe.has_engine and engine != "none" and (engine != "auto" or bool(installed_flavours()))
+
+    builds_plan = builds_engine
 
 
 def parse_request(keywords: dict[str, Any]) -> Request:

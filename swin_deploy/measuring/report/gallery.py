@@ -14,10 +14,12 @@ from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.images.encode import jpeg_bytes
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.placement import Placement
-from swin_deploy.making.parity.compare import expected_outputs, run_batch
+from swin_deploy.making.parity.compare import expected_outputs
 from swin_deploy.making.parity.routes import cpu_runner
 from swin_deploy.making.parity.task_check import task_of
 from swin_deploy.serving.runners import open_runner
+from swin_deploy.serving.runners.checks.candidates import run_batch
+from swin_deploy.serving.runners.routes import route_of
 from swin_deploy.tasks.drawing import in_false_colour, photograph_of
 from swin_deploy.tasks.figures import figures_text
 
@@ -43,7 +45,8 @@ def comparisons(bundle: Bundle, reference: Reference, feed: Feed, stage: StageRe
     places = {feed.name(index): index for index in range(len(feed.items))}
     worst = feed.subset([feed.items[places[image.name]] for image in stage.worst_images])
     rows = []
-    with open_runner(bundle) if stage.path == "engine" else cpu_runner(bundle, stage.path == "kernels") as runner:
+    route = route_of(stage)
+    with open_runner(bundle, provider=route.provider) if route.on_gpu else cpu_runner(bundle, route.fused) as runner:
         for index, (image, batch) in enumerate(zip(stage.worst_images, worst.singles("Drawing"), strict=True)):
             seen = batch.placements[0].within_canvas
             top, left = seen.offset

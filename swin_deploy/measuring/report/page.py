@@ -19,6 +19,7 @@ from swin_deploy.making.parity.verify import reopened, verify_opened
 from swin_deploy.measuring.report import charts
 from swin_deploy.measuring.report.gallery import Comparison, comparisons, data_url
 from swin_deploy.measuring.timing.bench import Benchmark, Settings, run_benchmark
+from swin_deploy.serving.runners.routes import route_of
 from swin_deploy.serving.runners.samples import read_samples
 from swin_deploy.tasks.figures import figures_text
 from swin_deploy.version import VERSION
@@ -79,7 +80,7 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
 
 def _can_run(section: Section) -> bool:
     """False for a TensorRT bundle whose engine did not run on this machine."""
-    return not section.bundle.manifest.recipe.has_engine or section.stage.path == "engine"
+    return not section.bundle.manifest.recipe.has_engine or route_of(section.stage).is_engine
 
 
 def _shared_batch(bundles: Sequence[Bundle]) -> list[int]:

@@ -18,7 +18,8 @@ from swin_deploy.measuring.timing.footprint import measure_footprint
 from swin_deploy.measuring.timing.interleave import NOISY_SPREAD, Timed, Timings, interleave
 from swin_deploy.measuring.timing.profile import KindTime, profile
 from swin_deploy.serving.gpu.device import find_gpu
-from swin_deploy.serving.runners import default_provider, open_runner
+from swin_deploy.serving.runners import open_runner
+from swin_deploy.serving.runners.routes import choose_route
 from swin_deploy.support.arrays import Size
 from swin_deploy.support.hardware import describe_cpu, usable_cores
 from swin_deploy.support.progress import step
@@ -98,7 +99,7 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
     _check_batches(named, batches, baseline)
     sizes = {name: bundle.manifest.signature.at(settings.size).size for name, bundle in named.items()}
     sizes[EAGER] = sizes[str(bundles[0].path)]
-    on_gpu = any((settings.provider or default_provider(bundle)) != "cpu" for bundle in named.values())
+    on_gpu = any(choose_route(bundle.manifest.recipe, settings.provider).on_gpu for bundle in named.values())
     if settings.profile and on_gpu:
         raise InputError("--profile times the nodes on the CPU. Add --provider cpu, or leave it out.")
     gpu = find_gpu() if on_gpu else None

@@ -1,4 +1,4 @@
-"""A loaded TensorRT plan and its execution context."""
+"""A loaded TensorRT engine and its execution context."""
 
 from __future__ import annotations
 
@@ -10,20 +10,18 @@ from typing import Any
 import numpy as np
 
 from swin_deploy.errors import InputError, UnavailableError
-from swin_deploy.serving.gpu.device import Device
+from swin_deploy.serving.gpu.device import Device, Shape
 from swin_deploy.serving.gpu.flavours import recording_logger
 from swin_deploy.support.textfiles import write_file
 from swin_deploy.support.user_cache import cache_file
 
-Shape = tuple[int, ...]
 
-
-class PlanDoesNotLoad(UnavailableError):
-    """TensorRT refused the plan. The message is TensorRT's reason."""
+class EngineDoesNotLoad(UnavailableError):
+    """TensorRT refused the engine. The message is TensorRT's reason."""
 
 
 class Context:
-    """The TensorRT objects that run one plan on a device's stream. Make calls inside `with device.current()`."""
+    """The TensorRT objects that run one engine on a device's stream. Make calls inside `with device.current()`."""
 
     def __init__(self, trt: Any, device: Device) -> None:
         self._trt = trt
@@ -36,18 +34,18 @@ class Context:
         self._context: Any = None
         self._allocator: Any = None
 
-    def load(self, plan: bytes, rtx: bool, cuda_graphs: bool, few_shapes: bool) -> None:
+    def load(self, serialised: bytes, rtx: bool, cuda_graphs: bool, few_shapes: bool) -> None:
         """The last two are for RTX, which captures CUDA graphs itself, and compiles kernels for each new shape.
 
         With `few_shapes` a run waits for those kernels, so that checks and timings are of the ones that will serve.
         Otherwise general kernels run until they are ready, as nearly every image would have to wait.
         """
         trt = self._trt
-        trt.init_libnvinfer_plugins(self._logger, "")  # A plan may hold TensorRT's own plugins, as for RoiAlign.
+        trt.init_libnvinfer_plugins(self._logger, "")  # An engine may hold TensorRT's own plugins, as for RoiAlign.
         self._runtime = trt.Runtime(self._logger)
-        self._engine = self._runtime.deserialize_cuda_engine(plan)
+        self._engine = self._runtime.deserialize_cuda_engine(serialised)
         if self._engine is None:
-            raise PlanDoesNotLoad(self._logger.cause())
+            raise EngineDoesNotLoad(self._logger.cause())
         if rtx:
             self._config = self._engine.create_runtime_config()
             strategies = trt.CudaGraphStrategy
@@ -56,12 +54,12 @@ class Context:
             self._config.dynamic_shapes_kernel_specialization_strategy = (
                 compiling.EAGER if few_shapes else compiling.LAZY
             )
-            self._kernels = _KernelCache(self._config, f"{hashlib.sha256(plan).hexdigest()} {self._device.name}")
+            self._kernels = _KernelCache(self._config, f"{hashlib.sha256(serialised).hexdigest()} {self._device.name}")
             self._context = self._engine.create_execution_context(self._config)
         else:
             self._context = self._engine.create_execution_context()
         self._check(self._context is not None, "create an execution context")
-        # A plan is built with detailed profiling, to list its layers. Left on, that slows every launch.
+        # An engine is built with detailed profiling, to list its layers. Left on, that slows every launch.
         self._context.nvtx_verbosity = trt.ProfilingVerbosity.NONE
         if self._kernels:
             self._kernels.save()  # A server may be killed before it closes its runner.
@@ -105,7 +103,7 @@ class Context:
             self._check(self._context.set_output_allocator(name, self._allocator), f"set the allocator of {name}")
 
     def enqueue(self) -> None:
-        self._check(self._context.execute_async_v3(self._device.stream), "run the plan")
+        self._check(self._context.execute_async_v3(self._device.stream), "run the engine")
 
     def captures_itself(self) -> bool:
         """Whether RTX replays a CUDA graph of its own."""
@@ -131,7 +129,7 @@ class Context:
 
 
 class _KernelCache:
-    """The kernels that TensorRT for RTX compiles for a plan on this GPU, kept in a file for the next process."""
+    """The kernels that TensorRT for RTX compiles for an engine on this GPU, kept in a file for the next process."""
 
     def __init__(self, config: Any, key: str) -> None:
         self._file = cache_file("rtx-kernels", key)

@@ -17,6 +17,8 @@ import numpy as np
 from swin_deploy.errors import InputError, UnavailableError, first_line, require
 from swin_deploy.support.arrays import Array
 
+Shape = tuple[int, ...]
+
 _NO_GPU = (
     "No usable NVIDIA GPU was found ({}). Check the driver (one older than 580 needs 'cuda-bindings<13') "
     "and `swin-deploy doctor`, or use --provider cpu."
@@ -48,7 +50,7 @@ class Device(ABC):
         """Make this GPU's primary context, which TensorRT uses, current on the calling thread."""
 
     @abstractmethod
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer: ...
+    def allocate(self, shape: Shape, dtype: str) -> Buffer: ...
 
     @abstractmethod
     def upload(self, buffer: Buffer, rows: int) -> None: ...
@@ -120,7 +122,7 @@ class BindingsDevice(Device):
         finally:
             self._call("cudaSetDevice", previous)
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+    def allocate(self, shape: Shape, dtype: str) -> Buffer:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         host_address = int(self._owned("cudaFreeHost", "cudaMallocHost", size))
         device_address = int(self._owned("cudaFree", "cudaMalloc", size))
@@ -197,7 +199,7 @@ class PycudaDevice(Device):
         finally:
             self._cuda.Context.pop()
 
-    def allocate(self, shape: tuple[int, ...], dtype: str) -> Buffer:
+    def allocate(self, shape: Shape, dtype: str) -> Buffer:
         host = self._cuda.pagelocked_empty(shape, np.dtype(dtype))
         memory = self._cuda.mem_alloc(host.nbytes)
         self._cleanup.callback(memory.free)

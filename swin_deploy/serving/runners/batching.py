@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,12 +23,9 @@ from swin_deploy.images.limits import lack_of_memory
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import place, size_of
 from swin_deploy.images.volumes import read_volume, whole_volume
-from swin_deploy.serving.runners.base import GraphFailure
+from swin_deploy.serving.runners.tensors import GraphFailure, TensorRunner
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.ordered import ordered_map
-
-if TYPE_CHECKING:
-    from swin_deploy.serving.runners.base import Runner
 
 # An input with more pixels than this is large: running one on every core would take too much memory.
 LARGE_PIXELS = 512 * 512
@@ -77,7 +74,7 @@ def as_row_error(name: object) -> Iterator[None]:
 class Batcher:
     """Runs images through a runner in batches. Several threads may share one."""
 
-    def __init__(self, runner: Runner, preprocessing: Preprocessing) -> None:
+    def __init__(self, runner: TensorRunner, preprocessing: Preprocessing) -> None:
         self._runner = runner
         self._signature = runner.manifest.signature
         self._preprocessing = preprocessing

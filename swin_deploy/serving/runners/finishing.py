@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -20,6 +20,7 @@ from swin_deploy.images.preprocess import place, size_of
 from swin_deploy.images.tiles import Tile, cut, tiles_of
 from swin_deploy.images.volumes import cut_volume
 from swin_deploy.serving.runners.batching import Batcher, BatchResult, Piece, as_row_error
+from swin_deploy.serving.runners.tensors import TensorRunner
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import Stitcher, Task
 from swin_deploy.tasks.no_data import without_missing
@@ -27,9 +28,6 @@ from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.picture import Restoration
 from swin_deploy.tasks.result_size import check_result_size
 from swin_deploy.tasks.setting_up import check_options, prompted, runs_in_tiles, task_for
-
-if TYPE_CHECKING:
-    from swin_deploy.serving.runners.base import Runner
 
 
 @dataclass
@@ -77,7 +75,7 @@ class Finisher:
     """
 
     def __init__(
-        self, runner: Runner, preprocessing: Preprocessing, options: ResultOptions, inputs: Arrays | None = None
+        self, runner: TensorRunner, preprocessing: Preprocessing, options: ResultOptions, inputs: Arrays | None = None
     ) -> None:
         manifest = runner.manifest
         check_options(manifest, options)

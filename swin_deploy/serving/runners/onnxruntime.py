@@ -11,23 +11,20 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from swin_deploy.bundle.recipes import PROVIDER_ROUTES
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
 from swin_deploy.kernels import instruction_set, kernel_library_path, watched
 from swin_deploy.kernels.contract import FLOAT, HALF
-from swin_deploy.serving.runners.base import GraphFailure, Runner
+from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.forks import spare_in_forks
 from swin_deploy.serving.runners.samples import read_examples
+from swin_deploy.serving.runners.tensors import GraphFailure
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.heap import return_freed_memory
 
-_PROVIDERS: dict[str, tuple[str, dict[str, str]]] = {
-    "cpu": ("CPUExecutionProvider", {}),
-    # TF32 would silently cost an FP32 graph half of its digits.
-    "cuda": ("CUDAExecutionProvider", {"use_tf32": "0"}),
-}
+# TF32 would silently cost an FP32 graph half of its digits.
+_CUDA = ("CUDAExecutionProvider", {"use_tf32": "0"})
 # Writing and loading a graph of this size leaves enough copies behind to be worth a search for them.
 _LARGE_GRAPH_BYTES = 5e7
 # A failure inside a subgraph names the outer node first.
@@ -46,7 +43,7 @@ def open_session(
     model: Path | bytes,
     *,
     threads: int | None = None,
-    provider: str = "cpu",
+    cuda: bool = False,
     fused: bool = False,
     spin: bool = False,
     ranged: bool = False,
@@ -54,17 +51,17 @@ def open_session(
     profile: Path | None = None,
     keeps_memory: bool = True,
 ) -> Any:
-    """Open a session on this provider, never falling back to another.
+    """Open a session on the CPU or on the `cuda` provider, never falling back to the other.
 
     `fused` registers our kernels, and `ranged` says that the input's size varies. With `spin`, idle threads busy-wait,
     which lowers latency but takes the cores from other sessions. `profile` starts the name of a file for each
     node's times. Without `keeps_memory`, a session holds its tensors' memory only while it runs, which is slower.
     """
-    name, settings = _PROVIDERS[provider]
+    name, settings = _CUDA if cuda else ("CPUExecutionProvider", {})
     missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
     if name not in onnxruntime.get_available_providers():
         raise UnavailableError(missing)
-    if provider == "cuda":
+    if cuda:
         onnxruntime.preload_dlls()  # CUDA and cuDNN from pip are not on the loader's path.
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Failures arrive as exceptions.
@@ -73,7 +70,7 @@ def open_session(
     # Q/DQ nodes are meant for TensorRT. Fusing them would run other arithmetic than the graph describes.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.enable_cpu_mem_arena = keeps_memory
-    options.enable_mem_pattern = keeps_memory and not ranged  # It would keep a plan for every size that it has seen.
+    options.enable_mem_pattern = keeps_memory and not ranged  # It would keep a pattern for every size that it has seen.
     if not optimise:  # For only a few runs, optimising takes longer than it saves.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if profile:
@@ -84,7 +81,7 @@ def open_session(
     try:
         session = onnxruntime.InferenceSession(model, options, [(name, settings)], enable_fallback=0)
     except Exception as error:
-        if provider == "cpu":
+        if not cuda:
             raise InputError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot load the graph ({first_line(error)}). "
                 "Upgrade onnxruntime, or export again."
@@ -129,29 +126,24 @@ class OnnxRuntimeRunner(Runner):
         bundle: Bundle,
         *,
         threads: int | None = None,
-        provider: str = "cpu",
+        cuda: bool = False,
         kernels: bool = True,
         spin: bool = True,
         model: bytes | None = None,
     ) -> None:
         manifest = bundle.manifest
         self.model = model
-        self.provider = provider
-        if PROVIDER_ROUTES[provider] not in manifest.recipe.paths:
-            raise InputError(
-                "This INT8 graph is for CPUs, and the CUDA provider would run most of it on the CPU. "
-                "Export with --precision fp16, or with --backend tensorrt."
-            )
+        self.cuda = cuda
         start = partial(
             open_session,
             model or bundle.path / MODEL,
             threads=threads,
-            provider=provider,
+            cuda=cuda,
             spin=spin,
             ranged=not manifest.signature.one_size,
             keeps_memory=self._keeps_memory,
         )
-        if manifest.fused and kernels and provider == "cpu" and instruction_set():
+        if manifest.fused and kernels and not cuda and instruction_set():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
         else:
             self._session = start()
@@ -161,8 +153,8 @@ class OnnxRuntimeRunner(Runner):
         has_blocks = any(kind.removeprefix(FLOAT).removeprefix(HALF) == "Attention" for kind in kinds)
         if has_blocks and not any(kind.endswith("Mlp") for kind in kinds):
             operators += " but for the MLPs"
-        super().__init__(manifest, f"ONNX Runtime {provider.upper()}, {operators}", read_examples(bundle))
-        self._frees_arena = self._keeps_memory and bool(manifest.signature.sizes) and provider == "cpu"
+        super().__init__(manifest, f"ONNX Runtime {'CUDA' if cuda else 'CPU'}, {operators}", read_examples(bundle))
+        self._frees_arena = self._keeps_memory and bool(manifest.signature.sizes) and not cuda
         self._largest_input = 0
         self._names = [output.name for output in self._session.get_outputs()]
 
@@ -204,7 +196,7 @@ class CheckRunner(OnnxRuntimeRunner):
 
     _keeps_memory = False
 
-    def __init__(self, bundle: Bundle, *, kernels: bool, model: bytes | None, provider: str = "cpu") -> None:
-        super().__init__(bundle, provider=provider, kernels=kernels, spin=False, model=model)
+    def __init__(self, bundle: Bundle, *, kernels: bool, model: bytes | None, cuda: bool = False) -> None:
+        super().__init__(bundle, cuda=cuda, kernels=kernels, spin=False, model=model)
         if (len(model) if model else (bundle.path / MODEL).stat().st_size) > _LARGE_GRAPH_BYTES:
             return_freed_memory()

@@ -10,7 +10,7 @@ from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.parity.truth.class_folders import classes_of, in_text_order
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.tally import Tally
 
 _CAUSES = "the order of the classes (--labels), the preprocessing, the pooling, or untrained or EMA weights"
 

@@ -9,16 +9,16 @@ from typing import Any, Protocol
 
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.manifest import Manifest
-from swin_deploy.bundle.parity_report import StageResult, Status
+from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.preprocess import normalise
-from swin_deploy.making.parity.routes import Candidate
 from swin_deploy.making.parity.task_check import task_of
 from swin_deploy.making.parity.truth.boxes import TrueBoxes
 from swin_deploy.making.parity.truth.maps import TrueMaps
 from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.finishing import Finisher
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.names import printable
@@ -96,13 +96,10 @@ class Answers:
             if ours[accuracy] < chance + _LEAST_SKILL[accuracy] * (100 - chance):
                 has_failed = True
                 detail += f"; that is near chance ({chance:.1f}%). Likely causes: {self._causes(accuracy)}"
-        name = f"{path.name}, against {self.name}"
+        path = path.named(f"against {self.name}", check="truth")
         if not ours:
-            return StageResult(name, "failed", "it labels nothing in these images", check="truth", path=path.route)
-        status: Status = "failed" if has_failed else "passed"
-        return StageResult(
-            name, status, detail, check="truth", path=path.route, measures=ours, reference_measures=theirs
-        )
+            return path.stage("failed", "it labels nothing in these images")
+        return path.stage("failed" if has_failed else "passed", detail, measures=ours, reference_measures=theirs)
 
     def _causes(self, accuracy: str) -> str:
         masks = "true masks whose classes count from 1 (--reduce-labels), " if accuracy == "miou" else ""

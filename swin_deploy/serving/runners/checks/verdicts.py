@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from swin_deploy.bundle.parity_report import StageResult
-from swin_deploy.making.parity.proof import shown_before_threshold
-from swin_deploy.making.parity.routes import Candidate
-from swin_deploy.serving.runners.shortfalls import judged_variations, shortfalls
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.candidates import Candidate
+from swin_deploy.serving.runners.checks.proof import shown_before_threshold
+from swin_deploy.serving.runners.checks.shortfalls import judged_variations, shortfalls
+from swin_deploy.serving.runners.checks.tally import Tally
 
-_WORST_IMAGES = 8
-
-
-def not_run(candidate: Candidate, reason: str, name: str | None = None) -> StageResult:
-    return StageResult(name or candidate.name, "not run", reason, check=candidate.check, path=candidate.route)
+WORST_IMAGES = 8
 
 
 def judge(candidate: Candidate, tally: Tally, truth: list[int] | None = None) -> list[StageResult]:
     """The candidate's stage. Outputs of which nothing was seen get a second one, which is "not run"."""
     if isinstance(candidate.runner, str):
-        return [not_run(candidate, candidate.runner)]
+        return [candidate.stage("not run", candidate.runner)]
     outputs = {name: sqnr for name, sqnr in tally.outputs.items() if name not in tally.unseen}
     stages = [_stage(candidate, tally, outputs, truth)] if outputs else []
     manifest = candidate.runner.manifest
@@ -31,7 +27,7 @@ def judge(candidate: Candidate, tally: Tally, truth: list[int] | None = None) ->
             f"{names}: empty or zero on every image, so not checked. "
             "Give images on which it is not, with --check-data for export or --data for verify"
         )
-        stages.append(not_run(candidate, reason, f"{candidate.name}, {names}"))
+        stages.append(candidate.named(names).stage("not run", reason))
     return stages
 
 
@@ -44,7 +40,7 @@ def _judged_variations(candidate: Candidate, tally: Tally) -> dict[str, float]:
 
 def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth: list[int] | None) -> StageResult:
     limit = candidate.min_sqnr
-    worst = tally.worst_first()[:_WORST_IMAGES]
+    worst = tally.worst_first()[:WORST_IMAGES]
     variations = _judged_variations(candidate, tally)
     problems = shortfalls(tally, limit, variations)
     agreement = tally.agreement
@@ -55,8 +51,7 @@ def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth:
         problems.append(
             f"accuracy ({accuracy[0].title}) is {accuracy[0].bundle:.2f}%, below {candidate.min_accuracy:g}%"
         )
-    return StageResult(
-        candidate.name,
+    return candidate.stage(
         "failed" if problems else "passed",
         "; ".join(problems) or f"{tally.sqnr:.1f} dB, limit {limit:g}",
         sqnr=tally.sqnr,
@@ -65,7 +60,5 @@ def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth:
         outputs=outputs,
         worst_images=tuple(worst),
         accuracy=accuracy,
-        check=candidate.check,
-        path=candidate.route,
         variation_sqnr=min(variations.values(), default=None),
     )
