@@ -18,7 +18,7 @@ from benchmarks import common
 from swin_deploy.images.files import find_images
 from swin_deploy.making.loading import reopen_model
 from swin_deploy.making.options import DEFAULT_MODEL
-from swin_deploy.making.parity.parts.block_check import check_blocks
+from swin_deploy.making.parity.parts.check import check_parts
 from swin_deploy.measuring.timing.interleave import interleave
 
 # Each prints its own memory in MB as its last line.
@@ -88,7 +88,7 @@ def gate_share(work: Path) -> None:
         total = time.perf_counter() - start
         model = reopen_model(bundle)
         start = time.perf_counter()
-        check_blocks(bundle, model, None)
+        check_parts(bundle, model, None)
         own = time.perf_counter() - start
         click.echo(f"At {size} the block check takes {own:.1f} of {total:.1f} s, adding {own / (total - own):.0%}.")
 

@@ -26,7 +26,7 @@ class Calibration:
     """The scales of every linear layer, and which layers stay in FP16.
 
     `subject` is everything that the scales depend on, other than the images.
-    `traced_scales` has the input's scale for each INT8 layer around a whole model's Swin. Earlier releases stored none.
+    `traced_scales` has the input's scale for each INT8 layer around a whole model's Swin.
     """
 
     subject: dict[str, Any]
@@ -41,13 +41,13 @@ class Calibration:
 
     @property
     def int8_layers(self) -> dict[str, LayerScales]:
-        return {name: scales for name, scales in self.layers.items() if name not in self.fp16_layers}
+        of_nodes = {name: LayerScales((), scale) for name, scale in self.traced_scales.items()}
+        return {name: scales for name, scales in self.layers.items() if name not in self.fp16_layers} | of_nodes
 
     @property
     def summary(self) -> Calibrated:
-        in_int8 = len(self.int8_layers) + len(self.traced_scales)
         in_fp16 = self.fp16_layers + self.traced_fp16_layers
-        return Calibrated(self.method, self.images, self.held_out_sqnr, in_int8, in_fp16)
+        return Calibrated(self.method, self.images, self.held_out_sqnr, len(self.int8_layers), in_fp16)
 
 
 def save(calibration: Calibration, path: Path) -> None:

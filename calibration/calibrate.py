@@ -27,7 +27,7 @@ def calibrate_model(
     model: Model, options: CalibrationOptions, feed: Feed, extend: Extension | None = None
 ) -> cache.Calibration:
     """A quarter of the images, up to 32, are held out to choose the layers that stay in FP16."""
-    simulation = Simulation(model.parts, model.surroundings)
+    simulation = Simulation(model.submodules, model.surroundings)
     path = options.calibration_cache
     if path and path.exists():
         stored = cache.load_for(path, model.calibration_subject, simulation.layers.values(), model.earlier_hashes)

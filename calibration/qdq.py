@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
-from swin_deploy.calibration.scales import LayerScales
+from swin_deploy.calibration.scales import LayerScales, symmetric_weights
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.layers import FloatLinears, layer_norm, product
 from swin_deploy.making.swin.weights import Linear, Norm, Qkv
@@ -17,11 +18,33 @@ class QdqLinears(FloatLinears):
     """Writes the layers that have `scales` in INT8, and the others in floats.
 
     A layer's smoothing is folded into the norm or the value weights before it where it has those, and is otherwise
-    one multiply.
+    one multiply. With `switched`, for trials, a traced node is quantised only while its input `switch_name` is true.
     """
 
-    def __init__(self, scales: dict[str, LayerScales]) -> None:
+    def __init__(self, scales: dict[str, LayerScales], switched: bool = False) -> None:
         self._scales = scales
+        self._switched = switched
+        # Traced nodes that read one tensor share its Q/DQ.
+        self._rounded: dict[tuple[str, float], str] = {}
+
+    def operands(self, g: Graph, x: str, name: str, weight: Array, axis: int) -> list[str]:
+        if name not in self._scales:
+            return super().operands(g, x, name, weight, axis)
+        scale = self._scales[name].scale
+        if (x, scale) not in self._rounded:
+            self._rounded[x, scale] = _rounded(g, x, scale)
+        integers, steps = symmetric_weights(weight, axis)
+        stored = (g.parameter(f"{name}.int8", integers), g.parameter(f"{name}.scale", steps.ravel()))
+        operands = [
+            self._rounded[x, scale],
+            g.op("DequantizeLinear", *stored, np.zeros(steps.size, np.int8), axis=axis),
+        ]
+        if not self._switched:
+            return operands
+        switch = ir.val(switch_name(name), ir.DataType.BOOL, ir.Shape([]))
+        self.graph_inputs = (*self.graph_inputs, switch)
+        floats = super().operands(g, x, name, weight, axis)
+        return [g.op("Where", g.adopt(switch), *pair) for pair in zip(operands, floats, strict=True)]
 
     def norm_before(self, g: Graph, x: str, norm: Norm | None, layer: Linear) -> str:
         if norm and layer.name in self._scales:
@@ -69,8 +92,16 @@ class QdqLinears(FloatLinears):
             x = g.op("Mul", x, g.parameter(f"{layer.name}.smoothing", 1 / np.array(scales.smoothing, np.float32)))
         if scales.shift:
             x = g.op("Sub", x, scales.shift * scales.scale)
-        zero = np.array(0, np.int8)
-        return g.op("DequantizeLinear", g.op("QuantizeLinear", x, scales.scale, zero), scales.scale, zero)
+        return _rounded(g, x, scales.scale)
+
+
+def switch_name(layer: str) -> str:
+    return f"int8/{layer}"
+
+
+def _rounded(g: Graph, x: str, scale: float) -> str:
+    zero = np.array(0, np.int8)
+    return g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)
 
 
 def _multiply(g: Graph, x: str, layer: Linear, name: str, integers: Array, steps: Array, bias: Array) -> str:

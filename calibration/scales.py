@@ -19,7 +19,8 @@ def half_exact(scale: float) -> float:
 class LayerScales:
     """The calibrated quantisation of one linear layer. Its input becomes round(x / smoothing / scale) - shift, as int8.
 
-    smoothing: one divisor for each input channel; the weights are multiplied by it.
+    smoothing: one divisor for each input channel; the weights are multiplied by it. A layer that is one traced node
+        has none, and no shift or correction either.
     shift: whole steps, so that zero stays exact. It lets a one-sided input use the negative half too.
     correction: added to the bias, to cancel the mean error.
     sensitivity: the layer's share of the squared error at the model's outputs.
@@ -46,3 +47,13 @@ class LayerScales:
         integers = np.rint(smoothed / scales[:, None]).clip(-127, 127).astype(np.int8)
         offset = self.shift * self.scale * integers.sum(axis=1) * scales + np.array(self.correction or 0.0)
         return integers, scales, (offset if bias is None else offset + bias).astype(np.float32)
+
+
+def symmetric_weights(weight: Array, axis: int) -> tuple[Array, Array]:
+    """A traced node's int8 weights, and a scale for each output channel that is shaped to multiply them.
+
+    Each scale is an FP16 number above zero, as it has to be at opset 19.
+    """
+    peaks = np.abs(weight).max(axis=tuple(other for other in range(weight.ndim) if other != axis), keepdims=True)
+    steps = np.nextafter((peaks / 127).astype(np.float16), np.float16(np.inf)).astype(np.float32)
+    return np.rint(weight / steps).astype(np.int8), steps

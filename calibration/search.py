@@ -13,7 +13,7 @@ from swin_deploy.calibration.scales import LayerScales
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import GateError
 from swin_deploy.images.feed import Feed
-from swin_deploy.making.parts.from_graph.base import TracedPart
+from swin_deploy.making.parts.base import Part
 from swin_deploy.serving.runners.tally import Tally
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.progress import log
@@ -24,7 +24,20 @@ _SHARP_IMAGES = 8
 _CHEAP_SHARE = 0.03
 
 
-def fewest_wide_layers(
+def fewest(most: int, is_enough: Callable[[int], bool]) -> int | None:
+    """The least count from 0 to `most` that is enough, if any is. Each search for a plan ranks its layers for this."""
+    # The answer is usually small, so double up to it before bisecting.
+    low = 0
+    high = 0
+    while not is_enough(high):
+        if high == most:
+            return None
+        low = high + 1
+        high = min(2 * high + 2, most)
+    return bisect.bisect_left(range(high), True, lo=low, key=is_enough)
+
+
+def _fewest_wide_layers(
     model: Simulation,
     images: Feed,
     groups: Sequence[Sequence[str]],
@@ -50,15 +63,9 @@ def fewest_wide_layers(
         log.info("  %d of %d layers in INT8: %.1f dB", len(model.layers) - len(wide), len(model.layers), tally.sqnr)
         return tally.sqnr
 
-    # The answer is usually small, so double up to it before bisecting.
-    low = 0
-    high = 0
-    while sqnr_with(high) < min_sqnr:
-        if high == len(groups):
-            return leading(high), sqnr_with(high)
-        low = high + 1
-        high = min(2 * high + 2, len(groups))
-    count = bisect.bisect_left(range(high), True, lo=low, key=lambda count: sqnr_with(count) >= min_sqnr)
+    count = fewest(len(groups), lambda count: sqnr_with(count) >= min_sqnr)
+    if count is None:
+        count = len(groups)
     return leading(count), sqnr_with(count)
 
 
@@ -72,7 +79,7 @@ def choose_fallback(
     def run(image: Array, wide: list[str]) -> Arrays:
         return model.run(image, {name: layer for name, layer in quantised.items() if name not in wide})
 
-    wide, sqnr = fewest_wide_layers(model, held_out, [[name] for name in ranking[:-1]], run, min_sqnr)
+    wide, sqnr = _fewest_wide_layers(model, held_out, [[name] for name in ranking[:-1]], run, min_sqnr)
     if sqnr < min_sqnr:
         raise GateError(
             f"Even one INT8 layer gives {sqnr:.1f} dB, below {min_sqnr:g}. "
@@ -81,21 +88,17 @@ def choose_fallback(
     return wide, sqnr
 
 
-def magnifies_errors(model: Simulation) -> bool:
-    return any(step.magnifies_errors for part in model.parts for step in part.steps)
-
-
-def choose_wide_steps(model: Simulation, images: Feed, min_sqnr: float) -> list[str]:
-    """With dynamic scales: widen the steps that magnify errors, and then those before them, a third at a time.
+def choose_wide_parts(model: Simulation, images: Feed, min_sqnr: float) -> list[str]:
+    """With dynamic scales: widen the parts that magnify errors, and then those before them, a third at a time.
 
     V2 multiplies each cosine by a learned scale of up to 100. Attention then nearly picks one key, and magnifies the
-    rounding of every step before it. The earliest steps go first, as their errors are magnified most often.
+    rounding of every part before it. The earliest parts go first, as their errors are magnified most often.
     """
-    steps = [step for part in model.parts for step in part.steps if step.layers]
-    sharp = [step for step in steps if step.magnifies_errors]
-    before = steps[: steps.index(sharp[-1])]
+    parts = [part for each in model.submodules for part in each.parts if part.layers]
+    sharp = [part for part in parts if part.magnifies_errors]
+    before = parts[: parts.index(sharp[-1])]
     thirds = (before[len(before) * i // 3 : len(before) * (i + 1) // 3] for i in range(3))
-    groups = [sharp, *([step for step in third if not step.magnifies_errors] for third in thirds)]
+    groups = [sharp, *([part for part in third if not part.magnifies_errors] for third in thirds)]
     plan: LayerPlan = {}
     rounding = BundleRounding(plan)
 
@@ -103,18 +106,18 @@ def choose_wide_steps(model: Simulation, images: Feed, min_sqnr: float) -> list[
         plan.update({name: "fp16" if name in wide else "int8" for name in model.layers})
         return model.run_with(image, rounding)
 
-    names = [[layer.name for step in group for layer in step.layers] for group in groups]
-    wide, _ = fewest_wide_layers(model, images.spread(_SHARP_IMAGES), names, run, min_sqnr + _MARGIN_DB)
+    names = [[layer.name for part in group for layer in part.layers] for group in groups]
+    wide, _ = _fewest_wide_layers(model, images.spread(_SHARP_IMAGES), names, run, min_sqnr + _MARGIN_DB)
     return wide
 
 
-def cheap_layers(parts: Sequence[TracedPart], share: float = _CHEAP_SHARE) -> frozenset[str]:
+def cheap_layers(parts: Sequence[Part], share: float = _CHEAP_SHARE) -> frozenset[str]:
     """The layers of a trace that keep 16 bits: any that cannot have 8, and the smallest, up to this share of the work.
 
     Small layers often compute coordinates or the last scores, where rounding costs much and INT8 saves nothing.
     """
-    wide = [name for part in parts if not part.takes_int8 for name in part.layer_names]
-    candidates = sorted((part for part in parts if part.takes_int8), key=lambda part: part.work)
+    wide = [name for part in parts if not part.layers for name in part.layer_names]
+    candidates = sorted((part for part in parts if part.layers), key=lambda part: part.work)
     allowance = share * sum(part.work for part in candidates)
     for part, spent in zip(candidates, itertools.accumulate(part.work for part in candidates), strict=True):
         if spent <= allowance:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.making.model.model import ComputePart, Surroundings
-from swin_deploy.making.parts.base import EXACT, Part, Rounding
+from swin_deploy.making.model.model import ComputeSubmodule, Surroundings
+from swin_deploy.making.parts.base import EXACT, Rounding
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.swin.weights import Linear
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import relative_error
@@ -50,9 +51,9 @@ class _WithLinear(Rounding):
 class Simulation:
     """Runs a model one image at a time, for tuning. Callbacks get tensors as [tokens, channels]."""
 
-    def __init__(self, parts: Sequence[Part], surroundings: Surroundings) -> None:
-        self.parts = parts
-        self.layers = {layer.name: layer for part in parts for layer in part.layers}
+    def __init__(self, submodules: Sequence[Submodule], surroundings: Surroundings) -> None:
+        self.submodules = submodules
+        self.layers = {layer.name: layer for submodule in submodules for layer in submodule.layers}
         self._surroundings = surroundings
 
     def quantised(self, name: str, scales: LayerScales) -> QuantisedLinear:
@@ -66,30 +67,30 @@ class Simulation:
         return self.run_with(image, _quantising(layers))
 
     def run_with(self, image: Array, rounding: Rounding) -> Arrays:
-        return self._run(image, lambda part, x: part.compute(x, rounding))
+        return self._run(image, lambda submodule, x: submodule.compute(x, rounding))
 
     def solo_errors(self, image: Array, layers: dict[str, QuantisedLinear]) -> Iterator[tuple[str, float]]:
-        """The relative squared error of the results with each layer alone in INT8. Earlier parts are not rerun."""
+        """The relative squared error of the results with each layer alone in INT8. Earlier submodules are not rerun."""
         exact = self.run(image, {})
         earlier: dict[str, Tensor] = {}
 
-        def error_with(owner: Part, rounding: Rounding) -> float:
-            def compute(part: Part, x: Tensor) -> Tensor:
-                if part is owner:
-                    return part.compute(x, rounding)
-                if part.name in earlier:
-                    return earlier[part.name]
-                y = part.compute(x)
-                if self.parts.index(part) < self.parts.index(owner):
-                    earlier[part.name] = y
+        def error_with(owner: Submodule, rounding: Rounding) -> float:
+            def compute(submodule: Submodule, x: Tensor) -> Tensor:
+                if submodule is owner:
+                    return submodule.compute(x, rounding)
+                if submodule.name in earlier:
+                    return earlier[submodule.name]
+                y = submodule.compute(x)
+                if self.submodules.index(submodule) < self.submodules.index(owner):
+                    earlier[submodule.name] = y
                 return y
 
             return relative_error(exact, exact, self._run(image, compute))
 
-        for part in self.parts:
-            for layer in part.layers:
+        for submodule in self.submodules:
+            for layer in submodule.layers:
                 if layer.name in layers:
-                    yield layer.name, error_with(part, _quantising({layer.name: layers[layer.name]}))
+                    yield layer.name, error_with(submodule, _quantising({layer.name: layers[layer.name]}))
 
     def watch(self, image: Array, on_input: Callable[[str, Tensor], None]) -> None:
         """Show each linear layer's float input."""
@@ -116,11 +117,11 @@ class Simulation:
             return EXACT.linear(x, layer)
 
         @torch.enable_grad()
-        def compute(part: Part, x: Tensor) -> Tensor:
+        def compute(submodule: Submodule, x: Tensor) -> Tensor:
             if not x.requires_grad:
                 x = x.detach().requires_grad_()
                 detached.append(x)
-            return part.compute(x, _WithLinear(linear))
+            return submodule.compute(x, _WithLinear(linear))
 
         generator = torch.Generator().manual_seed(zlib.crc32(image.data))
         with torch.enable_grad():
@@ -130,11 +131,11 @@ class Simulation:
             # `backward` would leave gradients in the user's parameters.
             torch.autograd.grad(torch.stack(projections).sum(), [x, *detached], allow_unused=True)
 
-    def _run(self, image: Array, compute: ComputePart) -> Arrays:
+    def _run(self, image: Array, compute: ComputeSubmodule) -> Arrays:
         with torch.no_grad():
             return {name: y.numpy() for name, y in self._results(torch.from_numpy(image), compute).items()}
 
-    def _results(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+    def _results(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         return self._surroundings.run_for_tuning(image, compute)
 
 

@@ -19,7 +19,8 @@ class Kernel:
     """A call of one operator of `kernels/contract.py`.
 
     operator: its name there, without the prefix of an arithmetic.
-    variant: a prefix for a function body that differs while the kernel does not, such as `Shifted`.
+    variant: a prefix for a function body that differs while the kernel does not, such as `Shifted`. None
+        takes the first of the operator's variants that is free.
     norm_after: whether the norm follows the branch. The attention kernel takes this to mean cosine attention too.
     size: the patch side of an embedding, or the hidden width of an MLP.
     settings: the operator's further attributes.
@@ -28,7 +29,7 @@ class Kernel:
     operator: str
     epsilon: float
     norm_after: bool = False
-    variant: str = ""
+    variant: str | None = None
     size: int = 0
     settings: dict[str, int | float] = field(default_factory=dict)
 
@@ -43,7 +44,7 @@ class Functions:
     def call(self, g: Graph, x: str, kernel: Kernel, prefix: str, body: FunctionBody) -> str | None:
         """Add a node that calls `body`, which goes from "x" to "y". None means that its name has another body."""
         operator = prefix + kernel.operator
-        name = kernel.variant + operator
+        name = (kernel.variant or "") + operator
         _, *tensors = OPERATORS[operator].tensors
         # The kernels know the placement of the norm as Swin's version.
         version = 2 if kernel.norm_after else 1

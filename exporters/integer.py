@@ -11,7 +11,7 @@ import onnx_ir as ir
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.packing import pack_linear
-from swin_deploy.exporters.panels import unpack_qkv
+from swin_deploy.exporters.panels import PanelLinears, unpack_qkv
 from swin_deploy.kernels.contract import PANEL, QUAD
 from swin_deploy.making.swin.weights import Linear, Qkv
 
@@ -43,10 +43,12 @@ def unless_not_finite(g: Graph, x: str, result: str) -> str:
     return g.op("Add", result, g.op("Sub", total, total))
 
 
-def unpack_dequantised(g: Graph, layer: Linear) -> list[str]:
-    """The float matrix that the INT8 weights stand for, and the bias, for standard operators that compute in floats."""
-    matrix, scale, bias = _unpack(g, layer)
-    return [g.op("Mul", g.op("Cast", matrix, to=ir.DataType.FLOAT), scale), bias]
+class DequantisedLinears(PanelLinears):
+    """Stores INT8 weights for a kernel, where the standard operators compute in floats."""
+
+    def matrix(self, g: Graph, layer: Linear) -> list[str]:
+        matrix, scale, bias = _unpack(g, layer)
+        return [g.op("Mul", g.op("Cast", matrix, to=ir.DataType.FLOAT), scale), bias]
 
 
 def _unpack(g: Graph, layer: Linear) -> list[str]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
+import onnx_ir as ir
 
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
@@ -18,9 +20,20 @@ class FloatLinears:
 
     # Whether one scale is shared by a layer's whole input, so that a batch must go through an image at a time.
     mixes_images = False
+    # Further inputs that the graph needs for these layers.
+    graph_inputs: Sequence[ir.Value] = ()
 
     def linear(self, g: Graph, x: str, layer: Linear) -> str:
         return dense(g, x, layer, layer.name, layer.weight, layer.bias)
+
+    def matrix(self, g: Graph, layer: Linear) -> list[str]:
+        """The layer's float matrix [inputs, outputs] and its bias, for a part that multiplies in its own way."""
+        bias = np.zeros(len(layer.weight), np.float32) if layer.bias is None else layer.bias
+        return [g.parameter(f"{layer.name}.weight", layer.weight.T), g.parameter(f"{layer.name}.bias", bias)]
+
+    def operands(self, g: Graph, x: str, name: str, weight: Array, axis: int) -> list[str]:
+        """The input and the weights of a layer that is one traced node. `axis` counts the weights' outputs."""
+        return [x, g.parameter(f"{name}.weight", weight)]
 
     def qkv(self, g: Graph, x: str, qkv: Qkv) -> list[str]:
         """The queries, keys and values. Three products save a split, and TensorRT joins them again by itself."""

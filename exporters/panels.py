@@ -22,11 +22,22 @@ Unpack = Callable[[Graph, Linear], list[str]]
 class PanelLinears(FloatLinears):
     """Writes the float layers inside a fused node. A panel is the `PANEL` outputs that a kernel computes at once."""
 
+    def matrix(self, g: Graph, layer: Linear) -> list[str]:
+        """The matrix, which is stored as [panels, inputs, PANEL], and the bias."""
+        outputs, inputs = layer.weight.shape
+        missing = -outputs % PANEL
+        panels = np.pad(layer.weight, ((0, missing), (0, 0))).reshape(-1, PANEL, inputs).swapaxes(1, 2)
+        stored = g.parameter(f"{layer.name}.weight", panels)
+        matrix = g.op("Reshape", g.op("Transpose", stored, perm=[1, 0, 2]), [inputs, -1])
+        bias = np.zeros(outputs, np.float32) if layer.bias is None else layer.bias
+        padded_bias = g.parameter(f"{layer.name}.bias", np.pad(bias, (0, missing)))
+        return [g.op("Slice", tensor, [0], [outputs], [-1]) for tensor in (matrix, padded_bias)]
+
     def linear(self, g: Graph, x: str, layer: Linear) -> str:
-        return _affine(g, x, *unpack_panels(g, layer))
+        return _affine(g, x, *self.matrix(g, layer))
 
     def qkv(self, g: Graph, x: str, qkv: Qkv) -> list[str]:
-        return [_affine(g, x, *third) for third in unpack_qkv(g, qkv, unpack_panels)]
+        return [_affine(g, x, *third) for third in unpack_qkv(g, qkv, self.matrix)]
 
 
 def unpack_qkv(g: Graph, qkv: Qkv, unpack: Unpack) -> Iterator[list[str]]:
@@ -45,18 +56,6 @@ def unpack_qkv(g: Graph, qkv: Qkv, unpack: Unpack) -> Iterator[list[str]]:
         own_matrix = g.op("Reshape", g.op("Gather", matrix, [third], axis=-2), [width, width])
         own_vectors = [g.op("Reshape", g.op("Gather", vector, [third], axis=-2), [width]) for vector in vectors]
         yield [own_matrix, *own_vectors]
-
-
-def unpack_panels(g: Graph, layer: Linear) -> list[str]:
-    """The matrix, which is stored as [panels, inputs, PANEL], and the bias."""
-    outputs, inputs = layer.weight.shape
-    missing = -outputs % PANEL
-    panels = np.pad(layer.weight, ((0, missing), (0, 0))).reshape(-1, PANEL, inputs).swapaxes(1, 2)
-    stored = g.parameter(f"{layer.name}.weight", panels)
-    matrix = g.op("Reshape", g.op("Transpose", stored, perm=[1, 0, 2]), [inputs, -1])
-    bias = np.zeros(outputs, np.float32) if layer.bias is None else layer.bias
-    padded_bias = g.parameter(f"{layer.name}.bias", np.pad(bias, (0, missing)))
-    return [g.op("Slice", tensor, [0], [outputs], [-1]) for tensor in (matrix, padded_bias)]
 
 
 def _affine(g: Graph, x: str, matrix: str, bias: str) -> str:

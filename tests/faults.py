@@ -44,13 +44,15 @@ FAULTS = {
 def targets(fault, model):
     """The name of every part that can have this fault."""
     if "merge" in fault:
-        return [part.name for part in model.parts if part.kind == "merge"]
-    blocks = [part for part in model.parts if part.kind == "block"]
-    return [block.name for block in blocks if block.checked_windows(block.grid).shifted or "bias" in fault]
+        return [part.name for part in model.submodules if part.kind == "merge"]
+    blocks = [part for part in model.submodules if part.kind == "block"]
+    return [block.name for block in blocks if block.windows_on(block.grid).shifted or "bias" in fault]
 
 
 def spoiled(model, fault, names):
-    return replace(model, parts=tuple(FAULTS[fault](part) if part.name in names else part for part in model.parts))
+    return replace(
+        model, submodules=tuple(FAULTS[fault](part) if part.name in names else part for part in model.submodules)
+    )
 
 
 def plant_in_every_graph(monkeypatch, fault, names):

@@ -9,12 +9,12 @@ from torchvision.models import swin_transformer as tv
 
 from swin_deploy.bundle.signature import Batch
 from swin_deploy.exporters.integer import IntegerLinears
-from swin_deploy.exporters.writer import Style
 from swin_deploy.making.bare.loader import checkpoint_model
 from swin_deploy.making.bare.parts import checkpoint_parts
 from swin_deploy.making.bare.surroundings import checkpoint_signature
 from swin_deploy.making.model.assembly import assemble
 from swin_deploy.making.options import Overrides
+from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.sources import load_source
 from swin_deploy.serving.runners.onnxruntime import open_session
 
@@ -91,7 +91,7 @@ def model_of(checkpoint, size, outputs="logits", batch=ANY_BATCH):
 
 
 def assembled(model, style):
-    return assemble(model.parts, model.surroundings, model.signature, style)
+    return assemble(model.submodules, model.surroundings, model.signature, style)
 
 
 def as_proto(graph):

@@ -19,7 +19,7 @@ from swin_deploy.exporters.tensorrt import Target, build_plan
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.options import DEFAULT_MODEL
-from swin_deploy.making.parity.parts.block_check import check_blocks
+from swin_deploy.making.parity.parts.check import check_parts
 from swin_deploy.making.pipeline.graphs import write_graphs
 from swin_deploy.making.pipeline.request import parse_request
 from tests.faults import spoiled, targets
@@ -72,9 +72,11 @@ def test_a_fault_in_any_block_of_the_int8_graph_is_named(faults, bundle, tmp_pat
     faulty = model
     for fault in faults:
         faulty = spoiled(faulty, fault, targets(fault, model))
-    names = [part.name for part, written in zip(model.parts, faulty.parts, strict=True) if written is not part]
+    names = [
+        part.name for part, written in zip(model.submodules, faulty.submodules, strict=True) if written is not part
+    ]
     save(write_graph(faulty, FUSED_INT8), tmp_path / "model.onnx")
-    stages = check_blocks(Bundle(tmp_path, open_bundle(bundle).manifest), model, None)
+    stages = check_parts(Bundle(tmp_path, open_bundle(bundle).manifest), model, None)
     assert {stage.faulty for stage in stages if stage.status != "not run"} == {tuple(names)}
 
 

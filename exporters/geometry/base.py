@@ -73,6 +73,27 @@ class Partition(ABC):
         """From `heads_first` back to tokens in windows."""
 
 
+class WindowAxisPartition(Partition):
+    """A partition whose number of windows is not known, so they get an axis of their own and attention has rank 5."""
+
+    def __init__(self, area: int, width: int, heads: int) -> None:
+        self._area = area
+        self._width = width
+        self._heads = heads
+
+    def split_heads(self, g: Graph, x: str) -> str:
+        return g.op("Reshape", x, [0, -1, self._area, self._heads, self._width // self._heads])
+
+    def heads_first(self, g: Graph, tensors: list[str]) -> list[str]:
+        return [g.op("Transpose", tensor, perm=[0, 1, 3, 2, 4]) for tensor in tensors]
+
+    def transpose_keys(self, g: Graph, keys: str) -> str:
+        return g.op("Transpose", keys, perm=[0, 1, 2, 4, 3])
+
+    def join_heads(self, g: Graph, x: str) -> str:
+        return g.op("Reshape", g.op("Transpose", x, perm=[0, 1, 3, 2, 4]), [0, -1, self._width])
+
+
 class Geometry(ABC, Generic[_Grid]):
     """The source of one graph's indices and shapes. `owner` is the part that asks, and names what is stored."""
 

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from swin_deploy.bundle.sizes import SizeRange, size_text
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
-from swin_deploy.exporters.geometry.base import Geometry, GridValue, Partition
+from swin_deploy.exporters.geometry.base import Geometry, GridValue, Partition, WindowAxisPartition
 from swin_deploy.exporters.geometry.indices import Indices, Request, halved_grids, merge_indices, window_indices
 from swin_deploy.making.swin.rules import PatchRule, WindowRules
 from swin_deploy.making.swin.windows import Windows
@@ -129,19 +129,18 @@ class DynamicGeometry(Geometry[GridValue]):
         return [(key[0], requests) for key, requests in groups.items()]
 
 
-class _DynamicPartition(Partition):
-    """The number of windows is not known, so they get an axis of their own and attention has rank 5."""
+class _DynamicPartition(WindowAxisPartition):
+    """One block's windows, whose indices are computed from the input's shape."""
 
     padded = True
 
     def __init__(
         self, indices: Indices, rules: WindowRules, width: int, heads: int, owner: str, fills_scatter: bool
     ) -> None:
+        super().__init__(rules.window[0] * rules.window[1], width, heads)
         self.shifted = any(rules.shift)
         self._indices = indices
         self._rules = rules
-        self._width = width
-        self._heads = heads
         self._owner = owner
         self._fills_scatter = fills_scatter
 
@@ -165,19 +164,6 @@ class _DynamicPartition(Partition):
         """[windows, heads, area, area]. The sum of the four masks and the bias folds at load."""
         masks, kinds = self.masks(g)
         return g.op("Gather", g.op("Add", g.op("Unsqueeze", masks, [1]), bias), kinds)
-
-    def split_heads(self, g: Graph, x: str) -> str:
-        area = self._rules.window[0] * self._rules.window[1]
-        return g.op("Reshape", x, [0, -1, area, self._heads, self._width // self._heads])
-
-    def heads_first(self, g: Graph, tensors: list[str]) -> list[str]:
-        return [g.op("Transpose", tensor, perm=[0, 1, 3, 2, 4]) for tensor in tensors]
-
-    def transpose_keys(self, g: Graph, keys: str) -> str:
-        return g.op("Transpose", keys, perm=[0, 1, 2, 4, 3])
-
-    def join_heads(self, g: Graph, x: str) -> str:
-        return g.op("Reshape", g.op("Transpose", x, perm=[0, 1, 3, 2, 4]), [0, -1, self._width])
 
 
 def _inverted(g: Graph, gather: str, blank: str) -> str:

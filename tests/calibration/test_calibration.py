@@ -15,9 +15,9 @@ from swin_deploy.calibration.qdq import QdqLinears
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
-from swin_deploy.exporters.writer import Style
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.options import CalibrationOptions
+from swin_deploy.making.parts.writing import Style
 from swin_deploy.support.sqnr import sqnr
 from tests.models import graph_of, load, model_of, randomised, run_graph, small_swin
 
@@ -41,7 +41,7 @@ def test_the_graph_computes_what_calibration_simulated(version, photos):
     checkpoint = load(small_swin(version, size=(36, 44)))
     result = calibrated(checkpoint, photos, (36, 44))
     loaded = model_of(checkpoint, (36, 44))
-    model = Simulation(loaded.parts, loaded.surroundings)
+    model = Simulation(loaded.submodules, loaded.surroundings)
     x = next(Feed.of(photos, signature((36, 44)), checkpoint.spec.preprocessing).singles(""))
     for kinds in (("qkv",), ("proj",), ("fc1",), ("fc2",), ("reduction",), ("qkv", "proj")):
         chosen = [

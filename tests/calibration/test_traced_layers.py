@@ -1,10 +1,11 @@
 """Q/DQ on the convolutions and linear layers around a whole model's Swin."""
 
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import onnx
-import onnx_ir as ir
 import pytest
 import torch
 from torch import nn
@@ -12,9 +13,9 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 
 import swin_deploy
 from swin_deploy import GateError, InputError
-from swin_deploy.calibration.traced_qdq import add_qdq
+from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.calibration.qdq import QdqLinears
 from swin_deploy.making.parity.headroom import room_to
-from swin_deploy.making.pipeline import traced_int8
 from swin_deploy.serving.gpu.flavours import installed_flavours
 from swin_deploy.tasks.base import Limit
 
@@ -96,19 +97,38 @@ def test_a_cache_with_an_impossible_scale_is_refused(calibrated, tmp_path):
 
 
 def test_the_gate_names_layers_with_a_wrong_scale_or_weight(calibrated, tmp_path, monkeypatch):
-    def with_faults(model, layers, scales):
-        add_qdq(model, layers, scales | {"model/rows/Gemm": 3 * scales["model/rows/Gemm"]})
-        stored = model.graph.initializers[f"{CONVOLUTION}.int8"]
-        weights = stored.const_value.numpy().copy()
-        weights.flat[np.abs(weights[0]).argmax()] *= -1
-        stored.const_value = ir.tensor(weights, name=stored.name)
+    sound = QdqLinears.operands
 
-    monkeypatch.setattr(traced_int8, "add_qdq", with_faults)
+    def with_faults(self, g, x, name, weight, axis):
+        if name == "model/rows/Gemm":
+            self = QdqLinears({name: replace(self._scales[name], scale=3 * self._scales[name].scale)})
+        if name == CONVOLUTION:
+            weight = weight.copy()
+            weight.flat[np.abs(weight[0]).argmax()] *= -1
+        return sound(self, g, x, name, weight, axis)
+
+    monkeypatch.setattr(QdqLinears, "operands", with_faults)
     with pytest.raises(GateError, match=f"does not compute {CONVOLUTION}") as caught:
         swin_deploy.export(Decoder(), tmp_path / "bundle", calibration_cache=calibrated[1], **INT8)
     # The faults are too small for any other stage to see.
     (failure,) = caught.value.report.failures
     assert failure.faulty == (CONVOLUTION, "model/rows/Gemm")
+
+
+def test_verify_runs_the_gates_stages_and_names_a_wrong_layer(calibrated, photos, tmp_path):
+    bundle, _ = calibrated
+    faulty = Bundle(shutil.copytree(bundle, tmp_path / "faulty"), bundle.manifest)
+    model = onnx.load(faulty.path / "model.onnx")
+    (stored,) = (tensor for tensor in model.graph.initializer if tensor.name == f"{CONVOLUTION}.int8")
+    weights = onnx.numpy_helper.to_array(stored).copy()
+    weights.flat[np.abs(weights[0]).argmax()] *= -1
+    stored.CopyFrom(onnx.numpy_helper.from_array(weights, stored.name))
+    onnx.save(model, faulty.path / "model.onnx")
+    seal(faulty)
+    report = swin_deploy.verify(faulty, photos / "1", model=Decoder())
+    assert [stage.faulty for stage in report.failures] == [(CONVOLUTION,)]
+    against_the_model = [stage.name for stage in report.stages if stage.check not in ("files", "samples")]
+    assert against_the_model == [stage.name for stage in bundle.manifest.parity.stages]
 
 
 @pytest.mark.parametrize(

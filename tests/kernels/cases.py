@@ -13,10 +13,10 @@ import torch
 from swin_deploy.exporters.fp16_fused import convert_fused_nodes
 from swin_deploy.exporters.packing import pack_linear
 from swin_deploy.exporters.probes import probed
-from swin_deploy.exporters.writer import Style
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.kernels.contract import GROUP, write_header
 from swin_deploy.making.parts.base import EXACT, Rounding
+from swin_deploy.making.parts.writing import Style
 from swin_deploy.serving.runners.onnxruntime import open_session
 from swin_deploy.support.sqnr import sqnr
 from tests.models import FUSED_INT8, as_proto, assembled, load, model_of, noise, small_swin
@@ -111,12 +111,12 @@ def compile_library(folder, sources, flags, compiler="g++", isa_flags=()):
 def assert_steps_match(checkpoint, x, graph, rounded, fused, limit=LIMITS["int8"]):
     """Each fused node's output against the plain model on the same input, with INT8's rounding if there is one."""
     rounding = Quantised(rounded) if rounded else EXACT
-    steps = [(part, step) for part in model_of(checkpoint, x.shape[2:], "features").parts for step in part.steps]
+    parts = model_of(checkpoint, x.shape[2:], "features").parts
     names = [node.output[0] for node in graph.graph.node if node.domain == DOMAIN]
     session = open_session(probed(graph, names, any_batch=True), threads=2, fused=fused)
     seen = session.run([f"probe/{name}" for name in names], {"pixel_values": x})
     given = torch.from_numpy(x).permute(0, 2, 3, 1)
-    for name, (part, step), output in zip(names, steps, seen, strict=True):
-        wanted = part.compute_step(step, given, rounding)
+    for name, part, output in zip(names, parts, seen, strict=True):
+        wanted = part.compute({"x": given}, rounding)
         given = torch.from_numpy(output).reshape(wanted.shape)
         assert (found := sqnr(wanted.numpy(), given.numpy())) >= (100 if name == "stem" else limit), (name, found)

@@ -83,7 +83,7 @@ def test_layers_looks_at_the_path_that_failed(tmp_path, monkeypatch):
     monkeypatch.setattr(IntegerLinears, "linear", faulty)  # The kernels do not run a function's body.
     source = saved(small_swin(), tmp_path / "a.pth")
     with monkeypatch.context() as patch:
-        patch.setattr("swin_deploy.making.parity.gate.check_blocks", lambda *arguments: [])
+        patch.setattr("swin_deploy.making.parity.stages.check_parts", lambda *arguments: [])
         bundle = swin_deploy.export(source, tmp_path / "bundle", size=32, precision="int8", min_sqnr=-20)
     report = swin_deploy.verify(bundle, layers=True, min_sqnr=20)
     assert report.first_divergence == "stage2.block1"

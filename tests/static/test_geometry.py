@@ -7,8 +7,8 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 from swin_deploy.errors import InputError
-from swin_deploy.exporters.writer import Style
 from swin_deploy.making.bare.plain import PlainSwin
+from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.swin.dialects import DIALECTS
 from swin_deploy.making.swin.windows import Windows, stem_grid
 from swin_deploy.support.sqnr import sqnr

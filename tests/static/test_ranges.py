@@ -17,13 +17,13 @@ from PIL import Image
 import swin_deploy
 from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import InputError
-from swin_deploy.exporters.writer import Style
 from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.kernels import instruction_set
 from swin_deploy.making.bare.plain import PlainSwin
 from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.options import parse_sizes
+from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.swin.dialects import DIALECTS
 from swin_deploy.making.swin.windows import plan_windows
 from swin_deploy.support.sqnr import sqnr

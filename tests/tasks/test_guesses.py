@@ -235,8 +235,8 @@ def test_the_older_name_of_do_reduce_labels_is_read():
 
 def test_mask2former_gets_a_task_only_from_evidence():
     model = models.trained("mask2former")
-    assert surveyed(model, size=64).loaded.decoding is None  # It was trained for instances.
-    assert surveyed(models.mask2former().eval(), size=64).loaded.task == "segmentation"
+    assert surveyed(model, size=64).decoding is None  # It was trained for instances.
+    assert surveyed(models.mask2former().eval(), size=64).task == "segmentation"
     model.config.id2label = {0: "sky", 1: "car", 2: "person"}
     assert load_module(model, Overrides()).task == "segmentation"
     model.config.name_or_path = "facebook/mask2former-swin-tiny-coco-instance"

@@ -43,7 +43,7 @@ def test_nearest_neighbour_enlargement_passes_in_db_and_fails_in_psnr(trained_bu
         return {"reconstruction": pixel_values.repeat(2, axis=2).repeat(2, axis=3)}
 
     monkeypatch.setattr(OnnxRuntimeRunner, "_run", enlarged)
-    monkeypatch.setattr("swin_deploy.making.parity.verify._each_block", lambda *_: [])
+    monkeypatch.setattr("swin_deploy.making.parity.stages.check_parts", lambda *_: [])
     report = swin_deploy.verify(bundle, scenes / "images")
     assert all(stage.sqnr > 15 for stage in stages(report, "outputs"))
     assert {stage.status for stage in stages(report, "task")} == {"failed"}

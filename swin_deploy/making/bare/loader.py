@@ -20,7 +20,7 @@ from swin_deploy.making.bare.surroundings import CheckpointSurroundings, checkpo
 from swin_deploy.making.model.memory import Footprint
 from swin_deploy.making.model.model import Model, Reference
 from swin_deploy.making.options import GraphOptions, Overrides
-from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.sources import load_source
 from swin_deploy.making.swin.checkpoint import Checkpoint
 from swin_deploy.making.swin.size_range import needed_multiple, stepped
@@ -32,7 +32,7 @@ def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides)
     with step("Loading the checkpoint"):
         checkpoint = load_source(source, overrides, run_code=True, ranged=isinstance(options.size, SizeRange))
     spec = checkpoint.spec
-    for line in (*(f"Assuming: {guess}" for guess in checkpoint.guesses), *checkpoint.left_out_summary):
+    for line in checkpoint.left_out_summary:
         log.info("  %s", line)
     if problem := checkpoint.head_problem:
         # A head that was left out altogether leaves a backbone. One that is only in doubt must not vanish unasked.
@@ -67,7 +67,7 @@ def checkpoint_model(
     if checkpoint.head_problem:
         notes.append(f"The outputs are features, not logits. {checkpoint.head_problem}")
     return Model(
-        parts=tuple(parts),
+        submodules=tuple(parts),
         surroundings=CheckpointSurroundings(spec, checkpoint.weights, parts, signature, opset),
         signature=signature,
         make_reference=partial(_reference, checkpoint, signature),
@@ -155,7 +155,7 @@ def _same_but_for_head(checkpoint: Checkpoint, source: Source) -> bool:
     return False
 
 
-def _footprint(checkpoint: Checkpoint, parts: list[Part], size: Size) -> Footprint:
+def _footprint(checkpoint: Checkpoint, parts: list[Submodule], size: Size) -> Footprint:
     with_grids = []
     grid = size
     for part in parts:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from swin_deploy.bundle.sizes import SizeRange
-from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.parts.kinds.block import Block
 from swin_deploy.making.parts.kinds.embedding import PatchEmbedding
 from swin_deploy.making.parts.kinds.merge import PatchMerging
@@ -18,7 +18,7 @@ from swin_deploy.making.swin.windows import plan_windows
 from swin_deploy.support.arrays import Arrays, Size
 
 
-def checkpoint_parts(spec: Spec, weights: Arrays, size: Size | SizeRange) -> list[Part]:
+def checkpoint_parts(spec: Spec, weights: Arrays, size: Size | SizeRange) -> list[Submodule]:
     """The parts in order. A size that the source cannot run is refused."""
     if isinstance(size, SizeRange):
         check_range(spec, weights, size)
@@ -30,7 +30,7 @@ def checkpoint_parts(spec: Spec, weights: Arrays, size: Size | SizeRange) -> lis
     stem_weights = weights_under(weights, "stem")
     if "position" in weights:
         stem_weights["position"] = weights["position"]
-    parts: list[Part] = [PatchEmbedding("stem", stem_weights, size, spec.dialect.stem, spec.outer_eps)]
+    parts: list[Submodule] = [PatchEmbedding("stem", stem_weights, size, spec.dialect.stem, spec.outer_eps)]
 
     def next_grid() -> Size:
         return parts[-1].grid_after(parts[-1].grid)

@@ -6,6 +6,7 @@ Nothing is traced, so the opset is exact, no shape arithmetic appears, and the c
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -19,10 +20,10 @@ from swin_deploy.exporters.geometry.dynamic import guarded_size
 from swin_deploy.exporters.graph import IR_VERSIONS, batch_axis, declare, normalised_image
 from swin_deploy.exporters.layers import FloatLinears, layer_norm
 from swin_deploy.making.bare.plain import PlainSwin
-from swin_deploy.making.model import placeholders
-from swin_deploy.making.model.model import ComputePart, Surroundings
+from swin_deploy.making.model.model import ComputeSubmodule, Frame, Surroundings
 from swin_deploy.making.options import Outputs, parse_outputs
-from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts import placeholders
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.swin.size_range import trial_sizes
 from swin_deploy.making.swin.spec import Spec, block_name, stage_name
 from swin_deploy.making.swin.weights import Linear, Norm
@@ -53,7 +54,9 @@ def checkpoint_signature(
 class CheckpointSurroundings(Surroundings):
     """Surroundings that we write ourselves, around parts that simply follow each other."""
 
-    def __init__(self, spec: Spec, weights: Arrays, parts: Sequence[Part], signature: Signature, opset: int) -> None:
+    def __init__(
+        self, spec: Spec, weights: Arrays, parts: Sequence[Submodule], signature: Signature, opset: int
+    ) -> None:
         self._spec = spec
         self._weights = weights
         self._parts = parts
@@ -62,10 +65,10 @@ class CheckpointSurroundings(Surroundings):
         self._plain = PlainSwin(spec, weights, signature.kinds)
         self._stage_ends = {block_name(i, stage.depth - 1): i for i, stage in enumerate(spec.stages)}
 
-    def value_names(self, part: Part) -> tuple[str | None, str]:
+    def value_names(self, part: Submodule) -> tuple[str | None, str]:
         return None, part.name
 
-    def run(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+    def run(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         x = image.permute(0, 2, 3, 1)
         outputs: dict[str, Tensor] = {}
         for part in self._parts:
@@ -74,7 +77,11 @@ class CheckpointSurroundings(Surroundings):
                 outputs |= self._plain.stage_outputs(self._stage_ends[part.name], x)
         return outputs
 
-    def graph(self) -> ir.Model:
+    @cached_property
+    def frame(self) -> Frame:
+        return Frame(self._graph())
+
+    def _graph(self) -> ir.Model:
         signature = self._signature
         g = Graph("image", self._opset)
         x = normalised_image(g, signature, self._spec.preprocessing)
@@ -105,7 +112,7 @@ class CheckpointSurroundings(Surroundings):
         )
         return ir.Model(graph, ir_version=IR_VERSIONS[self._opset])
 
-    def _write_stage_output(self, g: Graph, name: str, last_block: Part, x: str, grid: str) -> None:
+    def _write_stage_output(self, g: Graph, name: str, last_block: Submodule, x: str, grid: str) -> None:
         if name not in self._signature.outputs:
             return
         g.scope = name

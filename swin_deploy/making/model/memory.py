@@ -11,7 +11,7 @@ from pathlib import Path
 
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.graph import check_fits_one_file
-from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.support.arrays import Size
 from swin_deploy.support.progress import log
 
@@ -33,7 +33,7 @@ class Footprint:
     per_image: float
 
     @classmethod
-    def of(cls, parts: Iterable[tuple[Part, Size]], other_weights: float, eager_peak: float = 0) -> Footprint:
+    def of(cls, parts: Iterable[tuple[Submodule, Size]], other_weights: float, eager_peak: float = 0) -> Footprint:
         """`parts` come with their largest grids. `eager_peak` is the most that one image's tensors took in PyTorch."""
         graph = other_weights
         inner = 0

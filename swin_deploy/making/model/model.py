@@ -19,12 +19,12 @@ from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.images.transforms import Processor
 from swin_deploy.making.model.memory import Footprint
 from swin_deploy.making.parts.base import Part
-from swin_deploy.making.parts.from_graph import Fusion
-from swin_deploy.making.parts.from_graph.base import TracedPart
+from swin_deploy.making.parts.from_module.submodule import Submodule
+from swin_deploy.making.parts.placeholders import inputs_of, placeholders
 from swin_deploy.support.arrays import Array, Arrays, Size
 
-# Gives a part's result for its input. Both are maps of [batch, rows, columns, channels].
-ComputePart = Callable[[Part, Tensor], Tensor]
+# Gives a submodule's result for its input. Both are maps of [batch, rows, columns, channels].
+ComputeSubmodule = Callable[[Submodule, Tensor], Tensor]
 
 
 class Reference(Protocol):
@@ -43,30 +43,51 @@ class Reference(Protocol):
         """The outputs when each top-k, argmax or threshold is given these scores, and the scores that it had itself."""
 
 
+@dataclass(frozen=True)
+class Frame:
+    """The surroundings' graph, and the parts that were found in it, in the order in which they run.
+
+    The graph has a placeholder for each of those, and for each submodule. See `placeholders.py`.
+    """
+
+    model: ir.Model
+    parts: dict[str, Part] = field(default_factory=dict)
+
+    @cached_property
+    def nodes(self) -> dict[str, ir.Node]:
+        return placeholders(self.model.graph)
+
+    def inputs(self, name: str) -> dict[str, str]:
+        """The graph's names for a part's inputs."""
+        return {role: str(value.name) for role, value in inputs_of(self.nodes[name]).items()}
+
+    def result(self, name: str) -> str:
+        return str(self.nodes[name].outputs[0].name)
+
+
 class Surroundings(ABC):
-    """All of a model but its parts. It exists twice: as an ONNX graph, and as a function in PyTorch."""
+    """All of a model but the submodules that we replace.
+
+    It exists twice: as an ONNX graph, and as a function in PyTorch.
+    """
 
     # Whether the graph is a trace. A trace is simplified already, may be deep, and may hide what it was not shown.
     traced = False
 
     @property
-    def fusion(self) -> Fusion | None:
-        """The parts that were found in a trace, if its recipe has kernels for them. `graph` has their placeholders."""
-        return None
+    @abstractmethod
+    def frame(self) -> Frame:
+        """Its graph must not be edited."""
 
     @abstractmethod
-    def graph(self) -> ir.Model:
-        """A new copy of the graph, with a placeholder node for each part. See `placeholders.py`."""
+    def value_names(self, submodule: Submodule) -> tuple[str | None, str]:
+        """The graph's names for a submodule's input and result. The first is None if no node stands before it."""
 
     @abstractmethod
-    def value_names(self, part: Part) -> tuple[str | None, str]:
-        """The graph's names for a part's input and result. The first is None if no node stands before the part."""
+    def run(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
+        """The model's outputs for a normalised NCHW batch, with `compute` standing in for every submodule."""
 
-    @abstractmethod
-    def run(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
-        """The model's outputs for a normalised NCHW batch, with `compute` standing in for every part."""
-
-    def run_for_tuning(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+    def run_for_tuning(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         """The tensors whose error calibration and the precision search keep small, for a single image."""
         return self.run(image, compute)
 
@@ -75,7 +96,7 @@ class Surroundings(ABC):
 class Model:
     """A checkpoint or a user's module, loaded for one signature.
 
-    parts: the pieces that we write ourselves, in the order in which they run.
+    submodules: those that our parts replace, in the order in which they run.
     make_reference: builds the eager model. Given a size and a device, it builds one that is only for timing.
     source: what the manifest records of where the model came from.
     calibration_subject: all that calibrated scales depend on, other than the images.
@@ -91,7 +112,7 @@ class Model:
     earlier_hashes: what earlier releases computed in place of `source.sha256`.
     """
 
-    parts: tuple[Part, ...]
+    submodules: tuple[Submodule, ...]
     surroundings: Surroundings
     signature: Signature
     make_reference: Callable[[Size | None, str], Reference]
@@ -119,16 +140,20 @@ class Model:
         return self.whole.choices if self.whole else ()
 
     @property
-    def traced_parts(self) -> list[TracedPart]:
-        fusion = self.surroundings.fusion
-        return list(fusion.parts.values()) if fusion else []
+    def parts(self) -> list[Part]:
+        """Those of the submodules, and then those that were found in a trace."""
+        return [*(part for submodule in self.submodules for part in submodule.parts), *self.found_parts]
+
+    @property
+    def found_parts(self) -> list[Part]:
+        return list(self.surroundings.frame.parts.values())
 
     @cached_property
     def reference(self) -> Reference:
         return self.make_reference(None, "cpu")
 
 
-def result_names(part: Part, surroundings: Surroundings) -> tuple[str, ...]:
-    """The graph's name for the result of each of a part's steps."""
-    _, result = surroundings.value_names(part)
-    return *(f"{part.name}/{step.name}" for step in part.steps[:-1]), result
+def result_names(submodule: Submodule, surroundings: Surroundings) -> tuple[str, ...]:
+    """The graph's name for the result of each of a submodule's parts."""
+    _, result = surroundings.value_names(submodule)
+    return *(f"{part.name}/{part.step}" for part in submodule.parts[:-1]), result

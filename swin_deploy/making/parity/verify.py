@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import os
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from swin_deploy.bundle.guesses import basis_of
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.manifest import Manifest
-from swin_deploy.bundle.parity_report import BlockResult, ParityReport, StageResult, pixels_passed
+from swin_deploy.bundle.parity_report import BlockResult, ParityReport, StageResult
 from swin_deploy.bundle.recipes import CPU_ROUTES, FP32
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.parity.cut_feeds import tile_feed
-from swin_deploy.making.parity.fp16_range import check_fp16_range
 from swin_deploy.making.parity.proof import failed_on_nothing, unproven
 from swin_deploy.making.parity.routes import Candidate, batch_notes, bundle_paths
 from swin_deploy.making.parity.samples import SAMPLE_ALLOWANCE_DB, compare_with_samples
@@ -24,7 +23,7 @@ from swin_deploy.making.parity.task_check import check_task_limits
 from swin_deploy.making.parity.truth.answers import Answers, read_answers
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.first_load import forget_pass
-from swin_deploy.serving.runners.samples import read_samples, read_scales
+from swin_deploy.serving.runners.samples import read_samples
 from swin_deploy.support.options import reject_unknown
 from swin_deploy.support.progress import step
 from swin_deploy.tasks.options import Depth
@@ -83,45 +82,40 @@ def verify_opened(
     sample_limit = min(min_sqnr, manifest.sample_min_sqnr) if for_samples is None else for_samples
     files = f"the manifest and {len(manifest.files)} files are unchanged"
     stages = [StageResult("File hashes", "passed", files, check="files")]
-    name = manifest.parity.reference if manifest.parity else "stored outputs"
-    basis = manifest.parity.basis if manifest.parity else None
-    on_images: list[StageResult] = []
-    notes: list[str] = []
-    with bundle_paths(bundle, min_sqnr, limits.min_agreement, provider) as paths:
+    exported = manifest.parity or ParityReport("stored outputs", "", ())
+    report = ParityReport(exported.reference, read_samples(bundle)[0].description, (), basis=exported.basis)
+    with ExitStack() as stack:
+        paths = stack.enter_context(bundle_paths(bundle, min_sqnr, limits.min_agreement, provider))
         sampled = [replace(path, min_sqnr=_sample_limit(manifest, path, sample_limit)) for path in paths]
         stages += compare_with_samples(bundle, sampled, for_samples)
-        if source and against_eager:
-            from swin_deploy.making.parity.images import compare_on_images, last_that_runs
+        notes = batch_notes(paths, manifest.signature)
+        on_truth = []
+        if source and answers:
+            from swin_deploy.making.parity.images import last_that_runs
 
-            name = source.reference.name
-            with step(f"Comparing with {name} on {feed.description}"):
-                min_accuracy = None if answers else limits.min_accuracy
-                task_limits = limits if limits.of_task else manifest.limits_of_task
-                on_images, notes = compare_on_images(bundle, source, paths, feed, min_accuracy, task_limits, tiles)
-            if answers:
-                with step(f"Scoring both against {answers.name}"):
-                    on_images.append(answers.score(source.reference, last_that_runs(paths), limits.min_accuracy))
-                notes += answers.notes
-            own_pixels = bool(source.transform) or pixels_passed(on_images)
-            # The source was opened with the export's settings, so the guesses are the export's.
-            basis = basis_of(manifest.source.topical_guesses, source.reference.own, own_pixels)
-        else:
-            feed, _ = read_samples(bundle)
-        notes += batch_notes(paths, manifest.signature)
-        _forget_failed_gpus(bundle, paths, [*stages, *on_images])
-    feed = tiles or feed
-    if source:
-        stages += _each_block(bundle, source, feed)
-    stages += on_images
-    if source and manifest.half and against_eager:
-        stages.append(check_fp16_range(bundle, feed, source.examples))
-    stages += failed_on_nothing(stages)
+            with step(f"Scoring both against {answers.name}"):
+                on_truth.append(answers.score(source.reference, last_that_runs(paths), limits.min_accuracy))
+            notes += answers.notes
+        if source and against_eager:
+            from swin_deploy.making.parity.stages import compare_with_model, reopened_subject
+
+            own = limits if limits.of_task else manifest.limits_of_task
+            own = own.model_copy(update={"min_accuracy": None if answers else limits.min_accuracy})
+            report = compare_with_model(reopened_subject(bundle, source, feed, tiles), paths, own, stack.close)
+    stages += [*report.stages, *on_truth]
+    _forget_failed_gpus(bundle, paths, stages)
     blocks: list[BlockResult] = []
     if source and layers:
-        blocks, note = _layer_report(bundle, source, feed, stages)
+        if not against_eager:
+            feed, _ = read_samples(bundle)
+            stages += _each_part(bundle, source)
+        blocks, note = _layer_report(bundle, source, tiles or feed, stages)
         notes.append(note)
-    missing = unproven(manifest, stages)
-    return ParityReport(name, feed.description, tuple(stages), tuple(blocks), tuple(notes), basis, missing)
+    stages += failed_on_nothing(stages)
+    notes = [*report.notes, *notes]
+    return replace(
+        report, stages=tuple(stages), blocks=tuple(blocks), notes=tuple(notes), unproven=unproven(manifest, stages)
+    )
 
 
 def reopened(bundle: Bundle, model: object = None, transform: object = None) -> Model:
@@ -149,13 +143,12 @@ def _sample_limit(manifest: Manifest, path: Candidate, wanted: float) -> float:
     return max(wanted, min(manifest.sample_min_sqnr, FP32.outputs))
 
 
-def _each_block(bundle: Bundle, model: Model, feed: Feed) -> list[StageResult]:
-    from swin_deploy.calibration.cache import LAYERS_JSON
-    from swin_deploy.making.parity.parts.block_check import check_blocks
+def _each_part(bundle: Bundle, model: Model) -> list[StageResult]:
+    from swin_deploy.making.parity.parts.check import check_parts
+    from swin_deploy.making.parity.stages import stored_scales
 
-    stored = read_scales(bundle)
     with step("Comparing each block, window by window"):
-        return check_blocks(bundle, model, LAYERS_JSON.validate_json(stored) if stored else None, feed)
+        return check_parts(bundle, model, stored_scales(bundle))
 
 
 def _layer_report(bundle: Bundle, model: Model, feed: Feed, stages: list[StageResult]) -> tuple[list[BlockResult], str]:

@@ -1,1 +1,1 @@
-"""Parts: the pieces of a model that we write ourselves, such as a Swin block. Each kind is one file in `kinds/`."""
+"""Parts: the pieces of a model that we write ourselves. `base.py` says what one is, and `kinds` has every kind."""

@@ -1,34 +1,26 @@
-"""What every kind of part must be able to do: match a submodule, write its nodes, and compute itself in PyTorch."""
+"""What a part is: a piece of a model that one kernel computes, and that has one arithmetic and one check."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from swin_deploy.exporters.geometry import Grid
-from swin_deploy.exporters.writer import Writer
-from swin_deploy.making.swin.eager_layers import Tensors
+from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.fused import Kernel
+from swin_deploy.exporters.layers import FloatLinears, activate
 from swin_deploy.making.swin.rules import WindowRules
-from swin_deploy.making.swin.weights import LayerInput, Linear, Norm
+from swin_deploy.making.swin.weights import Linear
 from swin_deploy.making.swin.windows import Windows
-from swin_deploy.support.arrays import Arrays, Size
+from swin_deploy.support.arrays import Size
 
-if TYPE_CHECKING:
-    from swin_deploy.making.parts.from_module.records import Record, Stress
-
-# [batch, tokens, channels], [batch, rows, columns, channels] and [batch, channels, rows, columns].
-Layout = Literal["tokens", "map", "planes"]
+# The graph's name for each of a part's inputs, by its name in the kernels' contract. Every part has the input `x`.
+Inputs = dict[str, str]
 # A part that has no windows of its own is checked in squares of this size.
 _CHECKED_SQUARE = WindowRules((7, 7))
-
-
-class Mismatch(Exception):
-    """A submodule looks like a part, and is not one that we reproduce. The message says why it stays traced."""
 
 
 class Rounding:
@@ -38,8 +30,15 @@ class Rounding:
     """
 
     def linear(self, x: Tensor, layer: Linear) -> Tensor:
-        bias = None if layer.bias is None else torch.from_numpy(layer.bias)
-        return torch.nn.functional.linear(x, torch.from_numpy(layer.weight), bias)
+        return torch.nn.functional.linear(self.factor(x, layer.name), self.weight(layer), bias_of(layer))
+
+    def weight(self, layer: Linear) -> Tensor:
+        """[outputs, inputs]"""
+        return torch.from_numpy(layer.weight)
+
+    def factor(self, x: Tensor, layer: str, by_token: bool = True) -> Tensor:
+        """An activation as this layer multiplies it. The kernels round each token by itself, or else each image."""
+        return x
 
     def stored(self, tensor: Tensor) -> Tensor:
         """A norm's input, or a weight that is not a matrix, as the graph holds it."""
@@ -50,126 +49,114 @@ EXACT = Rounding()
 
 
 @dataclass(frozen=True)
-class Step:
-    """A stretch of a part that is one fused node, has one arithmetic on a CPU, and is checked by itself.
+class Activation:
+    """GELU, or else a factor on negative values: 1 for no activation, and 0 for ReLU."""
 
-    residual: its result is its input plus an update, so errors are measured against the update.
-    magnifies_errors: it is so sensitive that INT8 may ruin it and the steps before it.
-    """
+    slope: float = 1.0
+    gelu: bool = False
 
-    name: str
-    layers: tuple[Linear, ...] = ()
-    residual: bool = False
-    magnifies_errors: bool = False
+    def write(self, g: Graph, x: str) -> str:
+        if self.gelu:
+            return activate(g, x, "gelu")
+        if self.slope in (0, 1):
+            return x if self.slope else g.op("Relu", x)
+        return g.op("LeakyRelu", x, alpha=g.setting("alpha", self.slope))
+
+    def compute(self, x: Tensor) -> Tensor:
+        if self.gelu:
+            return torch.nn.functional.gelu(x)
+        return x if self.slope == 1 else torch.nn.functional.leaky_relu(x, self.slope)
 
 
-@dataclass(frozen=True, eq=False)
+NO_ACTIVATION = Activation()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Part(ABC):
-    """A piece of a model that takes one map and gives another: its weights, and in each subclass its rules.
+    """A piece of a model with named inputs and one result. Maps have their channels last.
 
-    name: unique in the model. The graph's tensors are named after it.
-    weights: named without the part's name, such as `fc1.weight`.
-    grid: the rows and columns of its input. For a range of sizes, those at OPT.
+    name: its entry in the precision plan. The parts of one submodule share it, and `step` tells them apart.
+    work: its multiplies for one batch of the export's size, where that decides its arithmetic.
+    activation: ends it, after its input `residual` has been added, if it has one.
     """
 
     # The kind's name in the manifest.
     kind: ClassVar[str]
-    # How `write` takes its input. It always gives tokens.
-    graph_input: ClassVar[Layout] = "tokens"
-    # Whether it attends within windows. A model needs such a part, and `inspect` says why any stays traced.
-    has_attention: ClassVar[bool] = False
+    step: ClassVar[str] = ""
+    # Whether it can take over a sum, and an activation with a slope, that follow it in a trace.
+    takes_residual: ClassVar[bool] = False
+    takes_slope: ClassVar[bool] = False
+    # Whether its standard operators multiply INT8 layers in integers. Otherwise they turn the weights into floats.
+    integer_operators: ClassVar[bool] = False
+    # If its result has this axis of channels, the gate measures the error in each channel, in place of each window.
+    channel_axis: ClassVar[int | None] = None
 
     name: str
-    weights: Arrays = field(repr=False)
-    grid: Size
-
-    # Its shape
+    work: int = 0
+    activation: Activation = NO_ACTIVATION
 
     @property
-    @abstractmethod
-    def steps(self) -> tuple[Step, ...]: ...
+    def layers(self) -> tuple[Linear, ...]:
+        """Its products with weights. Each can be in INT8."""
+        return ()
 
     @property
-    @abstractmethod
-    def widths(self) -> tuple[int, int]:
-        """The channels of its input and of its result."""
-
-    def grid_after(self, grid: Any) -> Any:
-        """The rows and columns of its result. While a model is traced, they are tensors."""
-        return grid
-
-    def size_cases(self, grid: Size) -> set[tuple[object, ...]]:
-        """The ways in which it pads or shifts this grid. The gate tries a range at sizes that show every way."""
-        return set()
+    def layer_names(self) -> list[str]:
+        """What the precision plan calls its products."""
+        return [layer.name for layer in self.layers]
 
     @property
-    def graph_bytes(self) -> int:
-        """What it adds to the FP32 graph."""
-        return sum(array.nbytes for array in self.weights.values())
-
-    def largest_tensor_bytes(self, grid: Size) -> int:
-        """The largest tensor inside it for one image, where that can be far larger than its result."""
-        return 0
-
-    # Matching it in a user's module
-
-    @classmethod
-    @abstractmethod
-    def from_module(cls, name: str, module: nn.Module) -> Self | None:
-        """The part with this submodule's weights and the commonest rules, or None if the tensors are of no such part.
-
-        Raises Mismatch for a submodule that is clearly meant as one, and whose tensors do not add up.
-        """
-
-    def candidates(self, record: Record) -> Iterable[Self]:
-        """This part under each set of rules that might reproduce a recorded call, the likeliest first."""
-        return [self]
-
-    def behaviour_on(self, grid: Size) -> Hashable:
-        """Candidates with equal results here compute the same on this grid, so only one of them is run."""
-        return self
-
-    def stresses(self, module: nn.Module) -> list[Stress]:
-        """Changes to the submodule's weights that would expose a difference which ordinary values hide."""
-        return []
-
-    # Writing it
+    def magnifies_errors(self) -> bool:
+        """Whether it is so sensitive that INT8 may ruin it and the parts before it."""
+        return False
 
     @abstractmethod
-    def write(self, writer: Writer, x: str, grid: Grid) -> tuple[list[str], Grid]:
-        """Add its nodes to the graph. Returns each step's result, and the grid of the last."""
-
-    # Computing it in PyTorch, exactly or with a bundle's rounding
+    def kernel(self, inputs: Inputs) -> Kernel | None:
+        """The call of the kernel that computes it, if there is one."""
 
     @abstractmethod
-    def compute_step(self, step: Step, x: Tensor, rounding: Rounding) -> Tensor:
-        """One step, from map to map. Maps are [batch, rows, columns, channels]."""
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+        """Add its standard operators to a graph, with its layers written by `linears`. Returns the result."""
 
-    def compute(self, x: Tensor, rounding: Rounding = EXACT) -> Tensor:
-        for step in self.steps:
-            x = self.compute_step(step, x, rounding)
-        return x
+    @abstractmethod
+    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
+        """Its result in PyTorch. Matching, calibration and the gate all use this."""
+
+    def residual(self, inputs: dict[str, Tensor]) -> Tensor | None:
+        """The input that its result is an update to. Errors are measured against the update alone."""
+        return inputs.get("residual")
 
     def checked_windows(self, grid: Size) -> Windows:
-        """The regions of its result in which the gate measures the error, each by itself."""
-        return Windows.of(self.grid_after(grid), _CHECKED_SQUARE)
+        """The regions of a result with this grid in which the gate measures the error, each by itself."""
+        return Windows.of(grid, _CHECKED_SQUARE)
 
     # Helpers for the kinds
 
+    def write_ending(self, g: Graph, y: str, inputs: Inputs) -> str:
+        if "residual" in inputs:
+            y = g.op("Add", y, inputs["residual"])
+        return self.activation.write(g, y)
+
+    def compute_ending(self, y: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        return self.activation.compute(y + inputs["residual"] if "residual" in inputs else y)
+
+    def settings(self, inputs: Inputs) -> dict[str, int | float]:
+        """The attributes that several kernels share."""
+        return {"adds": int("residual" in inputs), "slope": float(self.activation.slope)}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OneLayer(Part):
+    """A part whose only product is `layer`."""
+
     @property
-    def layers(self) -> list[Linear]:
-        return [layer for step in self.steps for layer in step.layers]
+    @abstractmethod
+    def layer(self) -> Linear: ...
 
-    def linear(self, key: str, input: LayerInput = "tokens", has_outliers: bool = False) -> Linear:
-        weights = self.weights
-        return Linear(f"{self.name}.{key}", weights[f"{key}.weight"], weights.get(f"{key}.bias"), input, has_outliers)
+    @property
+    def layers(self) -> tuple[Linear, ...]:
+        return (self.layer,)
 
-    def norm(self, key: str, eps: float) -> Norm | None:
-        return Norm.find(self.weights, key, eps, name=f"{self.name}.{key}")
 
-    def tensors(self, rounding: Rounding) -> Tensors:
-        """The weights as `eager/layers.py` takes them."""
-        layers = {layer.name: layer for layer in self.layers}
-        weights = {key: torch.from_numpy(array) for key, array in self.weights.items()}
-        weights |= {key: rounding.stored(tensor) for key, tensor in weights.items() if tensor.ndim != 2}
-        return Tensors(weights, lambda x, key: rounding.linear(x, layers[f"{self.name}.{key}"]), rounding.stored)
+def bias_of(layer: Linear) -> Tensor | None:
+    return None if layer.bias is None else torch.from_numpy(layer.bias)

@@ -24,11 +24,11 @@ from swin_deploy.making.loading import load_model
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.options import DEFAULT_MODEL
 from swin_deploy.making.parity.gate import pass_gate
+from swin_deploy.making.parity.stages import Subject
 from swin_deploy.making.parity.task_check import check_task_limits
-from swin_deploy.making.pipeline.graphs import Graphs, planned_parts, tunes_on_images, write_graphs
+from swin_deploy.making.pipeline.graphs import Graphs, planned_parts, tunes_on_images, within_limits, write_graphs
 from swin_deploy.making.pipeline.rebuild import add_plan
 from swin_deploy.making.pipeline.request import Request, parse_request
-from swin_deploy.making.pipeline.tuning import within_limits
 from swin_deploy.making.whole.opening.modules import starts_with_a_volume
 from swin_deploy.serving.runners.samples import write_examples
 from swin_deploy.support.progress import log
@@ -52,7 +52,6 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     graphs = write_graphs(loaded, request, images)
     fp32 = graphs.fp32
     scales = graphs.calibration.int8_layers if graphs.calibration else None
-    traced_scales = graphs.calibration.traced_scales if graphs.calibration else None
 
     with staged_bundle(output) as folder:
 
@@ -68,7 +67,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         del graphs  # The gate needs the memory.
         if target:
             bundle = add_plan(bundle, target, request.engine)
-        bundle = pass_gate(bundle, loaded, fp32, scales, images.judged, request.limits, traced_scales)
+        bundle = pass_gate(Subject(bundle, loaded, fp32, scales, images.judged), request.limits)
         return Bundle(output, seal(bundle))
 
 
@@ -109,7 +108,7 @@ def _manifest(model: Model, request: Request, graphs: Graphs) -> Manifest:
         task_limits=request.limits.of_task if model.decoding else {},
         fused_nodes=bool(graphs.final.functions),
         kept_in_16_bits=graphs.kept_in_16_bits,
-        plan=planned_parts(model, graphs.layers) + graphs.traced_in_int8,
+        plan=planned_parts(model, graphs.layers),
     )
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import onnx_ir as ir
 
-from swin_deploy.bundle.precision_plan import Arithmetic, LayerPlan, PlannedPart, narrowest
+from swin_deploy.bundle.precision_plan import LayerPlan, PlannedPart, narrowest
 from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.bundle.sizes import size_text
+from swin_deploy.bundle.store import Bundle
 from swin_deploy.calibration.cache import Calibration
 from swin_deploy.calibration.calibrate import calibrate_model
 from swin_deploy.calibration.peaks import Peaks, measure_peaks
 from swin_deploy.calibration.qdq import QdqLinears
-from swin_deploy.calibration.search import cheap_layers, choose_wide_steps, magnifies_errors
+from swin_deploy.calibration.search import cheap_layers, choose_wide_parts
 from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters import metadata
@@ -23,12 +25,14 @@ from swin_deploy.exporters.fp16 import convert_to_fp16, out_of_range, touches
 from swin_deploy.exporters.fp16_fused import convert_fused_nodes, weights_survive
 from swin_deploy.exporters.integer import IntegerLinears
 from swin_deploy.exporters.layers import FloatLinears
-from swin_deploy.exporters.writer import Style
+from swin_deploy.images.feed import Feed
 from swin_deploy.kernels.contract import DOMAIN
 from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.model.model import Model, result_names
+from swin_deploy.making.parts.kinds.node_layer import NodeLayer
+from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.pipeline.request import Request
-from swin_deploy.making.pipeline.traced_int8 import calibrate_traced_layers, quantise_traced_layers
+from swin_deploy.making.pipeline.tuning import wide_enough, with_node_scales
 from swin_deploy.support.progress import log, step
 
 
@@ -38,7 +42,7 @@ class Graphs:
 
     fp32: the FP32 graph that it came from, serialised, if that is another.
     kept_in_fp32: in an FP16 graph, the tensors whose range needs float32.
-    kept_in_16_bits: in an INT8 graph for CPUs, the steps that the search kept out of INT8.
+    kept_in_16_bits: in an INT8 graph for CPUs, the parts that the search kept out of INT8.
     """
 
     final: ir.Model
@@ -47,14 +51,15 @@ class Graphs:
     kept_in_fp32: tuple[str, ...] = ()
     kept_in_16_bits: tuple[str, ...] = ()
     calibration: Calibration | None = None
-    traced_in_int8: tuple[PlannedPart, ...] = ()
 
 
 def tunes_on_images(model: Model, recipe: Recipe) -> bool:
     """Whether any images are run to find the precision plan."""
-    if recipe.int8 and (model.traced_parts or model.decoding):
-        return True
-    return recipe.half or bool(recipe.int8 and magnifies_errors(Simulation(model.parts, model.surroundings)))
+    return recipe.half or bool(recipe.int8 and (model.found_parts or model.decoding or _magnifies_errors(model)))
+
+
+def _magnifies_errors(model: Model) -> bool:
+    return any(part.magnifies_errors for part in model.parts)
 
 
 def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
@@ -63,7 +68,7 @@ def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
     linears = BiasColumnLinears() if recipe.bias_column and signature.one_shape else FloatLinears()
     style = Style(linears, fused=recipe.fused and not recipe.int8, lowering=request.lowering)
     with step(f"Writing the FP32 graph at {signature.sizes or size_text(signature.size)}"):
-        graphs = Graphs(write_graph(model, style), _every_layer(model, "fp32"))
+        graphs = Graphs(write_graph(model, style), {name: "fp32" for part in model.parts for name in part.layer_names})
     if recipe.exact:
         return graphs
     graphs = replace(graphs, fp32=ir.to_proto(graphs.final).SerializeToString())
@@ -77,55 +82,73 @@ def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
 
 
 def planned_parts(model: Model, layers: LayerPlan) -> tuple[PlannedPart, ...]:
-    """The plan as the manifest stores it."""
+    """The plan as the manifest stores it. A traced node is listed only if it is quantised."""
     planned = []
-    for part in model.parts:
-        own = {layer.name: layers[layer.name] for layer in part.layers}
-        results = result_names(part, model.surroundings)
-        input_name, _ = model.surroundings.value_names(part)
-        planned.append(PlannedPart(part.name, part.kind, narrowest(own), own, results, input_name))
-    for traced in model.traced_parts:
-        own = {name: layers[name] for name in traced.layer_names}
-        results = (f"{traced.name}/output",)
-        planned.append(PlannedPart(traced.name, traced.kind, narrowest(own), own, results, in_trace=True))
+    for submodule in model.submodules:
+        own = {layer.name: layers[layer.name] for layer in submodule.layers}
+        results = result_names(submodule, model.surroundings)
+        input_name, _ = model.surroundings.value_names(submodule)
+        planned.append(PlannedPart(submodule.name, submodule.kind, narrowest(own), own, results, input_name))
+    frame = model.surroundings.frame
+    for name, part in frame.parts.items():
+        own = {layer: layers[layer] for layer in part.layer_names}
+        if not isinstance(part, NodeLayer) or narrowest(own) == "int8":
+            planned.append(PlannedPart(name, part.kind, narrowest(own), own, (frame.result(name),), in_trace=True))
     return tuple(planned)
 
 
-def _every_layer(model: Model, arithmetic: Arithmetic) -> LayerPlan:
-    names = [layer.name for part in model.parts for layer in part.layers]
-    return dict.fromkeys([*names, *(name for part in model.traced_parts for name in part.layer_names)], arithmetic)
-
-
 def _with_calibrated_int8(graphs: Graphs, model: Model, request: Request, images: ImageSets) -> Graphs:
-    with_traced = partial(calibrate_traced_layers, model, request, images.synthetic)
-    calibration = calibrate_model(model, request.calibration, images.given or images.synthetic.subset([]), with_traced)
+    extend = partial(with_node_scales, model, request, images.synthetic)
+    calibration = calibrate_model(model, request.calibration, images.given or images.synthetic.subset([]), extend)
+    used = {name: scale for name, scale in calibration.traced_scales.items() if name in graphs.layers}
+    if unused := len(calibration.traced_scales) - len(used):
+        log.warning("%d layers of the calibration cache are not in this graph.", unused)
+    calibration = replace(calibration, traced_scales=used)
     scales = calibration.int8_layers
     with step("Writing the INT8 graph"):
         final = write_graph(model, Style(QdqLinears(scales), lowering=request.lowering))
-        calibration, traced = quantise_traced_layers(final, calibration)
     layers: LayerPlan = {name: "int8" if name in scales else "fp32" for name in graphs.layers}
-    return replace(graphs, final=final, layers=layers, calibration=calibration, traced_in_int8=traced)
+    return replace(graphs, final=final, layers=layers, calibration=calibration)
 
 
 def _with_dynamic_int8(graphs: Graphs, model: Model, request: Request, images: ImageSets) -> Graphs:
-    simulation = Simulation(model.parts, model.surroundings)
     wide: frozenset[str] = frozenset()
-    if magnifies_errors(simulation):
-        with step(f"The attention is sharp, so choosing the steps to keep in 16 bits on {images.tuning.description}"):
-            wide = frozenset(choose_wide_steps(simulation, images.tuning, request.min_sqnr))
+    if _magnifies_errors(model):
+        with step(f"The attention is sharp, so choosing the parts to keep in 16 bits on {images.tuning.description}"):
+            wide = frozenset(
+                choose_wide_parts(Simulation(model.submodules, model.surroundings), images.tuning, request.min_sqnr)
+            )
     with step("Writing the INT8 graph"):
-        return with_int8_but_for(wide | cheap_layers(model.traced_parts), graphs, model)
+        return _with_int8_but_for(wide | cheap_layers(model.found_parts), graphs, model)
 
 
-def with_int8_but_for(wide: frozenset[str], graphs: Graphs, model: Model) -> Graphs:
+def within_limits(
+    graphs: Graphs, model: Model, request: Request, images: Feed, bundle_of: Callable[[Graphs], Bundle]
+) -> Graphs:
+    """A whole model's INT8 graph for CPUs, with as many more layers in 16 bits as its limits need."""
+    if request.recipe.int8 != "dynamic" or not (model.found_parts or model.decoding):
+        return graphs
+    at_first = frozenset(name for name, arithmetic in graphs.layers.items() if arithmetic != "int8")
+
+    def graphs_of(wide: frozenset[str]) -> Graphs:
+        return graphs if wide == at_first else _with_int8_but_for(wide, graphs, model)
+
+    def trial(wide: frozenset[str]) -> tuple[Bundle, bytes]:
+        tried = graphs_of(wide)
+        return bundle_of(tried), ir.to_proto(tried.final).SerializeToString()
+
+    return graphs_of(wide_enough(model, request, images, at_first, trial))
+
+
+def _with_int8_but_for(wide: frozenset[str], graphs: Graphs, model: Model) -> Graphs:
     """The INT8 graph for CPUs, in which these layers have 16 bits."""
     final = write_graph(model, Style(IntegerLinears(), float_layers=wide, fused=True))
     layers: LayerPlan = {name: "fp32" if name in wide else "int8" for name in graphs.layers}
     for node in filter(weights_survive, final.graph):
         layers.update(dict.fromkeys(metadata.layers_of(node), "fp16"))
     convert_fused_nodes(final, layers, compute_in_fp32=True)
-    steps = ((part, each) for part in model.parts for each in part.steps)
-    kept = [f"{part.name} {each.name}" for part, each in steps if any(layer.name in wide for layer in each.layers)]
+    of_swin = (part for submodule in model.submodules for part in submodule.parts)
+    kept = [f"{part.name} {part.step or part.of.kind}" for part in of_swin if not wide.isdisjoint(part.layer_names)]
     return replace(graphs, final=final, layers=layers, kept_in_16_bits=tuple(kept))
 
 

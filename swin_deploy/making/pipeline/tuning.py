@@ -1,77 +1,136 @@
 """Widening a whole model's INT8 plan until it keeps its limits, the task's own included.
 
-Each trial is a real graph, judged as the gate judges it, but on other images and with room to spare.
+Each trial is a real graph, judged as the gate judges it, but on other images and with room to spare. For CPUs a trial
+is a graph of its own. For TensorRT, one graph has a switch for each layer.
 """
 
 from __future__ import annotations
 
-import bisect
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 
-import onnx_ir as ir
+import numpy as np
 
 from swin_deploy.bundle.store import Bundle
-from swin_deploy.calibration.search import cheap_layers
+from swin_deploy.calibration.cache import Calibration
+from swin_deploy.calibration.node_fit import TrialSession, fit_node_scales
+from swin_deploy.calibration.qdq import QdqLinears, switch_name
+from swin_deploy.calibration.search import cheap_layers, fewest
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import instruction_set
+from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.compare import run_batch, showing_scores
 from swin_deploy.making.parity.headroom import MARGIN_DB, Headroom
 from swin_deploy.making.parity.routes import cpu_runner
-from swin_deploy.making.pipeline.graphs import Graphs, with_int8_but_for
+from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.pipeline.request import Request
-from swin_deploy.support.progress import log, step
+from swin_deploy.support.progress import log, step, track
 
+# Each trial runs the whole model, and a map has many values to measure on.
 _MOST_IMAGES = 8
 _MOST_SYNTHETIC_IMAGES = 2
-# The shares of the trace's work that are tried in 16 bits, and then the shares of the Swin's steps.
-_TRACED_SHARES = (0.1, 0.3, 0.6, 1.0)
+# The shares of the trace's work that are tried in 16 bits, and then the shares of the Swin's parts.
+_FOUND_SHARES = (0.1, 0.3, 0.6, 1.0)
 _SWIN_SHARES = (0.25, 0.5, 0.75, 1.0)
+# A figure that the Swin's own INT8 leaves with no room may still lose this much.
+_SLACK_DB = 0.5
 
 
-def within_limits(
-    graphs: Graphs, model: Model, request: Request, images: Feed, bundle_of: Callable[[Graphs], Bundle]
-) -> Graphs:
-    """The narrowest plan that passes. If not even the widest does, the gate says so of the plan as it came."""
-    if request.recipe.int8 != "dynamic" or not (model.traced_parts or model.decoding):
-        return graphs
+def wide_enough(
+    model: Model,
+    request: Request,
+    images: Feed,
+    wide: frozenset[str],
+    trial: Callable[[frozenset[str]], tuple[Bundle, bytes]],
+) -> frozenset[str]:
+    """For CPUs: the layers in 16 bits of the narrowest plan that passes, or else `wide`, which the gate then judges.
+
+    `trial` gives the bundle and the graph of a plan.
+    """
     images = images.spread(_MOST_IMAGES if images.root else _MOST_SYNTHETIC_IMAGES)
-    plans = _ever_wider(graphs, model)
+    plans = _ever_wider(wide, model)
 
-    @functools.cache
     def passes(index: int) -> bool:
-        trial = with_int8_but_for(plans[index], graphs, model) if index else graphs
-        passed = _passes(trial, bundle_of(trial), headroom)
-        narrow = list(trial.layers.values()).count("int8")
-        log.info("  %d of %d layers in INT8: %s", narrow, len(trial.layers), "enough" if passed else "too coarse")
+        bundle, graph = trial(plans[index])
+        passed = all(_has_room(headroom, bundle, graph, kernels) for kernels in {False, bool(instruction_set())})
+        log.info("  %d layers in 16 bits: %s", len(plans[index]), "enough" if passed else "too coarse")
         return passed
 
     with step(f"Trying the precision plan on {len(images.items)} other images than the gate's"):
         headroom = Headroom(model, images, request.min_sqnr + MARGIN_DB, request.limits)
-        if passes(0) or not passes(len(plans) - 1):
-            return graphs
-        index = bisect.bisect_left(range(len(plans) - 1), True, lo=1, key=passes)
-        return with_int8_but_for(plans[index], graphs, model)
+        return plans[fewest(len(plans) - 1, passes) or 0]
 
 
-def _ever_wider(graphs: Graphs, model: Model) -> list[frozenset[str]]:
-    """The layers in 16 bits for each plan. The Swin's earliest steps go first, as their errors travel furthest."""
-    plans = [frozenset(name for name, arithmetic in graphs.layers.items() if arithmetic != "int8")]
-    plans += [plans[0] | cheap_layers(model.traced_parts, share) for share in _TRACED_SHARES]
-    steps = [each for part in model.parts for each in part.steps]
+def _ever_wider(wide: frozenset[str], model: Model) -> list[frozenset[str]]:
+    """The layers in 16 bits for each plan. The Swin's earliest parts go first, as their errors travel furthest."""
+    plans = [wide, *(wide | cheap_layers(model.found_parts, share) for share in _FOUND_SHARES)]
+    parts = [part for submodule in model.submodules for part in submodule.parts]
     for share in _SWIN_SHARES:
-        plans.append(plans[-1] | {layer.name for each in steps[: round(share * len(steps))] for layer in each.layers})
+        plans.append(plans[-1] | {name for part in parts[: round(share * len(parts))] for name in part.layer_names})
     return list(dict.fromkeys(plans))
 
 
-def _passes(graphs: Graphs, bundle: Bundle, headroom: Headroom) -> bool:
-    graph = ir.to_proto(graphs.final).SerializeToString()
-    for kernels in (False, True) if instruction_set() else (False,):
-        with ExitStack() as stack:
-            runner = showing_scores(bundle, stack.enter_context(cpu_runner(bundle, kernels, graph)), stack)
-            if min(headroom.of(partial(run_batch, runner)).values(), default=0) < 0:
-                return False
-    return True
+def _has_room(headroom: Headroom, bundle: Bundle, graph: bytes, kernels: bool) -> bool:
+    with ExitStack() as stack:
+        runner = showing_scores(bundle, stack.enter_context(cpu_runner(bundle, kernels, graph)), stack)
+        return min(headroom.of(functools.partial(run_batch, runner)).values()) >= 0
+
+
+def with_node_scales(
+    model: Model, request: Request, synthetic: Feed, calibration: Calibration, fitting: Feed, held_out: Feed
+) -> Calibration:
+    """For TensorRT: the calibration of the submodules, with that of the layers around them added."""
+    if not model.found_parts:
+        return calibration
+    with step("Calibrating the convolutions and linear layers around the Swin"):
+        graph = write_graph(model, Style(QdqLinears(calibration.int8_layers), lowering=request.lowering))
+        scales = fit_node_scales(model, graph, fitting, calibration.method)
+    if not scales:
+        return calibration
+    with step("Choosing those that stay in FP16"):
+        linears = QdqLinears(replace(calibration, traced_scales=scales).int8_layers, switched=True)
+        session = TrialSession(model, write_graph(model, Style(linears, lowering=request.lowering)), model.selections)
+        wide = _sensitive_layers(model, request, session, list(scales), held_out, synthetic)
+    return replace(
+        calibration,
+        traced_scales={name: scale for name, scale in scales.items() if name not in wide},
+        traced_fp16_layers=tuple(name for name in scales if name in wide),
+    )
+
+
+def _sensitive_layers(
+    model: Model, request: Request, session: TrialSession, names: list[str], held_out: Feed, synthetic: Feed
+) -> list[str]:
+    """The fewest that must stay in FP16. They are ranked by what each costs alone, on one image."""
+    gate_sqnr = request.min_sqnr + MARGIN_DB
+    wanted_sqnr = max(request.calibration.calibration_sqnr, gate_sqnr)
+    on_real = Headroom(model, held_out.spread(_MOST_IMAGES), wanted_sqnr, request.limits)
+    # The gate runs synthetic images even where there are real ones.
+    on_synthetic = Headroom(model, synthetic.spread(_MOST_SYNTHETIC_IMAGES), gate_sqnr, request.limits)
+
+    def rooms(headroom: Headroom, in_int8: Collection[str], most_images: int | None = None) -> dict[str, float]:
+        switches = {switch_name(name): np.array(name in in_int8) for name in names}
+        return headroom.of(lambda image: session.run(image, switches), most_images)
+
+    def all_rooms(in_int8: Collection[str]) -> dict[str, float]:
+        of_synthetic = {f"{figure} on synthetic images": room for figure, room in rooms(on_synthetic, in_int8).items()}
+        return rooms(on_real, in_int8) | of_synthetic
+
+    @functools.cache
+    def ranking() -> list[str]:
+        alone = {name: rooms(on_real, [name], most_images=1) for name in track(names, "Layers")}
+        return sorted(names, key=lambda name: -sum(10 ** (-room / 10) for room in alone[name].values()))
+
+    def passes(count: int) -> bool:
+        in_int8 = ranking()[count:] if count else names
+        missed = [figure for figure, room in all_rooms(in_int8).items() if room < floors.get(figure, 0)]
+        verdict = f"too little room in {missed[0]}" if missed else "within the limits"
+        log.info("  %d of %d layers around the Swin in INT8: %s", len(in_int8), len(names), verdict)
+        return not missed
+
+    floors = {figure: min(0, room - _SLACK_DB) for figure, room in all_rooms(()).items()}
+    count = fewest(len(names), passes)
+    return [] if count == 0 else ranking()[:count]

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,12 +23,11 @@ from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.errors import InputError
 from swin_deploy.making.model.memory import Footprint
-from swin_deploy.making.model.model import Model, Reference, result_names
-from swin_deploy.making.model.placeholders import placeholders
+from swin_deploy.making.model.model import Frame, Model, Reference, result_names
 from swin_deploy.making.options import GraphOptions, Overrides
-from swin_deploy.making.parts.from_graph import Fusion
-from swin_deploy.making.parts.from_graph.window_attention import WindowAttention
 from swin_deploy.making.parts.kinds.block import Block
+from swin_deploy.making.parts.kinds.window_attention import WindowAttention
+from swin_deploy.making.parts.placeholders import placeholders
 from swin_deploy.making.sources.borrowing import Borrowed
 from swin_deploy.making.sources.functions import names_function
 from swin_deploy.making.swin.size_range import stepped
@@ -106,12 +106,10 @@ def _at_any_batch(loaded: LoadedModule, options: GraphOptions, overrides: Overri
 def _export_model(loaded: LoadedModule, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
     surveyed = _surveyed(loaded, options, overrides)
     loaded = surveyed.loaded
-    for guess in loaded.guesses:
-        log.info("  Assuming: %s", guess)
     with step("Tracing the rest"):
         graph = _traced(surveyed, options.opset, recipe)
-        model = _model(surveyed, graph, graph.with_parts_found if recipe.fused else None)
-        attentions = sum(isinstance(part, WindowAttention) for part in model.traced_parts)
+        model = _model(surveyed, graph, partial(graph.with_parts_found, recipe))
+        attentions = sum(isinstance(part, WindowAttention) for part in model.found_parts)
     assert model.whole
     fixed = options.fixed_inputs or ()
     prompt = PROMPT_INPUTS if loaded.decoding and loaded.decoding.form == "phrase-queries" else ()
@@ -298,11 +296,11 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
     found = replace(found, parts={name: part for name, part in found.parts.items() if name in replaced})
     surveyed = Surveyed(loaded, forward, original, found, _measured_footprint(loaded, forward, images))
 
-    def find_parts() -> Fusion:
-        with step("Tracing the rest, to check its parts"):
-            return _traced(surveyed, manifest.opset, manifest.recipe).with_parts_found()
+    def make_frame() -> Frame:
+        with step("Tracing the rest"):
+            return _traced(surveyed, manifest.opset, manifest.recipe).with_parts_found(manifest.recipe)
 
-    return _model(surveyed, None, find_parts if manifest.traced_parts else None)
+    return _model(surveyed, None, make_frame)
 
 
 def _with_merged_adapters(loaded: LoadedModule, forward: ForwardPass, images: TrialImages) -> ForwardPass:
@@ -350,7 +348,7 @@ def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
     return graph
 
 
-def _model(surveyed: Surveyed, graph: Framed | None, find_parts: Callable[[], Fusion] | None) -> Model:
+def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Frame]) -> Model:
     loaded = surveyed.loaded
     found = surveyed.survey
     forward = replace(surveyed.forward, signature=graph.signature) if graph else surveyed.forward
@@ -359,7 +357,7 @@ def _model(surveyed: Surveyed, graph: Framed | None, find_parts: Callable[[], Fu
     if graph:  # A part that no output needs has no placeholder.
         placed = placeholders(graph.model.graph)
         parts = {name: part for name, part in parts.items() if name in placed}
-    surroundings = TracedSurroundings(forward, parts, found.sites, graph.model if graph else None, find_parts)
+    surroundings = TracedSurroundings(forward, parts, found.sites, make_frame)
     values = {name: (input_name(name), *result_names(part, surroundings)) for name, part in parts.items()}
     selections = graph.selections if graph else ()
     sha256, parameters_alone = weight_hashes(loaded.module)
@@ -378,7 +376,7 @@ def _model(surveyed: Surveyed, graph: Framed | None, find_parts: Callable[[], Fu
     notes = [f"transformers has no place for {len(loaded.left_out)} of the tensors."] if loaded.left_out else []
     found_parts = tuple(replace(part, values=values.get(part.name, ())) for part in found.found)
     return Model(
-        parts=tuple(parts.values()),
+        submodules=tuple(parts.values()),
         surroundings=surroundings,
         signature=signature,
         make_reference=make_reference,

@@ -17,9 +17,9 @@ from swin_deploy.exporters.probes import probe_name, probed
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.compare import run_batch
-from swin_deploy.making.parity.parts.block_check import graph_input
+from swin_deploy.making.parity.parts.check import graph_input
 from swin_deploy.making.parity.parts.stored_plan import plan_of
-from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.serving.runners.onnxruntime import CheckRunner
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import comparable, decibels, energies
@@ -51,7 +51,7 @@ def compare_parts(
     costs = np.nan_to_num(totals.costs, nan=0, posinf=0)
     shares = 100 * costs / (costs.sum() or 1)
     results = []
-    for index, name in enumerate([*(part.name for part in model.parts), "outputs"]):
+    for index, name in enumerate([*(part.name for part in model.submodules), "outputs"]):
         own = decibels(*totals.own[index])
         results.append(BlockResult(name, decibels(*totals.drift[index]), own, float(shares[index]), own < limit))
     return results, runner.path
@@ -63,32 +63,31 @@ class _Totals:
     def __init__(self, model: Model, plan: dict[str, PlannedPart]) -> None:
         self._model = model
         self._plan = plan
-        self.drift = np.zeros((len(model.parts) + 1, 2))
-        self.own = np.zeros((len(model.parts) + 1, 2))
-        self.costs = np.zeros(len(model.parts) + 1)
+        self.drift = np.zeros((len(model.submodules) + 1, 2))
+        self.own = np.zeros((len(model.submodules) + 1, 2))
+        self.costs = np.zeros(len(model.submodules) + 1)
 
     def add(self, image: Tensor, tensors: Arrays) -> None:
         """One image, with all that the graph computed for it."""
-        parts = self._model.parts
+        parts = self._model.submodules
 
-        def graph_result(part: Part, x: Tensor) -> Tensor:
+        def graph_result(part: Submodule, x: Tensor) -> Tensor:
             result = torch.from_numpy(tensors[probe_name(self._plan[part.name].results[-1])])
             return result.reshape(len(x), *part.grid_after(x.shape[1:3]), -1)
 
-        def exactly(part: Part, x: Tensor) -> Tensor:
+        def exactly(part: Submodule, x: Tensor) -> Tensor:
             y = part.compute(x)
             self.drift[parts.index(part)] += _energies(y.numpy(), graph_result(part, x).numpy())
             return y
 
         def outputs_after(last: int) -> Arrays:
-            def compute(part: Part, x: Tensor) -> Tensor:
+            def compute(part: Submodule, x: Tensor) -> Tensor:
                 index = parts.index(part)
                 if index > last:
                     return part.compute(x)
                 if index == last:
                     given = graph_input(self._plan[part.name], part, tensors, x)
-                    before = given if all(step.residual for step in part.steps) else 0
-                    updates = (part.compute(given) - before, graph_result(part, x) - before)
+                    updates = [part.update(given, y) for y in (part.compute(given), graph_result(part, x))]
                     self.own[index] += _energies(updates[0].numpy(), updates[1].numpy())
                 return graph_result(part, x)
 

@@ -4,32 +4,24 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import onnx_ir as ir
 
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.exporters import metadata
-from swin_deploy.making.parts.from_graph.base import TracedPart
+from swin_deploy.making.parts.base import Part
 from swin_deploy.making.parts.from_graph.recording import Recorder
+from swin_deploy.making.parts.placeholders import DOMAIN, NAME, placeholder
 from swin_deploy.support.arrays import Array, Arrays
 
-DOMAIN = "ai.swin_deploy.traced_part"
+# The most axes that a kernel takes.
+MOST_AXES = 6
 Shape = tuple[int, ...]
 Operand = ir.Value | Array | list[int]
-
-
-def placeholders_of(graph: ir.Graph) -> Iterator[tuple[str, ir.Node, dict[str, ir.Value]]]:
-    """Each traced part's name, its node, and its inputs."""
-    return ((str(node.name), node, inputs_of(node)) for node in list(graph) if node.domain == DOMAIN)
-
-
-def inputs_of(node: ir.Node) -> dict[str, ir.Value]:
-    roles = node.attributes["roles"].as_strings()
-    return {role: value for role, value in zip(roles, node.inputs, strict=True) if value}
 
 
 def operand(node: ir.Node, index: int) -> ir.Value:
@@ -73,7 +65,7 @@ class Editor:
         self._feeds = facts.feeds
         self._traced = model.clone()
         self._replaced: dict[ir.Value, str] = {}
-        self._parts: dict[ir.Node, TracedPart] = {}
+        self._parts: dict[ir.Node, Part] = {}
         self._numbers = itertools.count()
         self.shapes = self._shapes(facts.ragged)
 
@@ -85,7 +77,11 @@ class Editor:
             if node.graph is self.graph and (not operators or node.op_type in operators):
                 yield node
 
-    def part_of(self, node: ir.Node | None) -> TracedPart | None:
+    def parts(self) -> Iterator[tuple[ir.Node, Part]]:
+        """As `nodes`, for the parts that have been found so far."""
+        return ((node, self._parts[node]) for node in self.nodes() if node in self._parts)
+
+    def part_of(self, node: ir.Node | None) -> Part | None:
         return self._parts.get(node) if node else None
 
     def constant(self, value: ir.Value | None) -> Array | None:
@@ -131,8 +127,8 @@ class Editor:
         metadata.set_origin(node, "traced")
         return self._appended(node, name, shape)
 
-    def add_part(self, part: TracedPart, inputs: dict[str, ir.Value], shape: Shape) -> ir.Value:
-        node = ir.node("TracedPart", list(inputs.values()), {"roles": list(inputs)}, domain=DOMAIN)
+    def add_part(self, part: Part, inputs: dict[str, ir.Value], shape: Shape) -> ir.Value:
+        node = placeholder(part.name, inputs)
         self._parts[node] = part
         return self._appended(node, f"fusion/part_{next(self._numbers)}", shape)
 
@@ -165,14 +161,14 @@ class Editor:
                 pending += filter(None, node.inputs)
                 self.graph.remove(node, safe=True)
 
-    def finish(self) -> dict[str, TracedPart]:
+    def finish(self) -> dict[str, Part]:
         """Give each part and its result a name of its own, and drop the weights that the parts have taken over."""
-        parts: dict[str, TracedPart] = {}
+        parts: dict[str, Part] = {}
         taken = {str(value.name).rpartition("/")[0] for node in self.graph for value in node.outputs}
-        for node in self.nodes("TracedPart"):
-            part = self._parts[node]
+        for node, part in self.parts():
             names = itertools.chain([part.name], (f"{part.name}#{number}" for number in itertools.count(2)))
             node.name = next(name for name in names if name not in parts and name not in taken)
+            node.attributes[NAME] = ir.AttrString(NAME, node.name)
             node.outputs[0].name = f"{node.name}/output"
             parts[node.name] = replace(part, name=node.name)
         for name, value in list(self.graph.initializers.items()):
@@ -202,6 +198,18 @@ class Editor:
             recorder = Recorder(self.model, [str(value.name) for value in unknown], only_shapes=True)
             shapes.update(zip(unknown, (tuple(shape.tolist()) for shape in recorder.run(self._feeds)), strict=True))
         return {value: shape for value, shape in shapes.items() if 0 not in shape}
+
+
+@dataclass(frozen=True)
+class Finder:
+    """A file of `kinds` that finds its parts in a graph has one of these, named `FINDER`.
+
+    `stage` says which graph it is given: the trace as it is, the one whose maps have their channels last, or what the
+    other parts have left once they have taken over their activations, residuals and norms.
+    """
+
+    stage: Literal["trace", "channels last", "rest"]
+    find: Callable[[Editor], None]
 
 
 def name_of(node: ir.Node) -> str:

@@ -1,1 +1,1 @@
-"""Finding parts by submodule: reading a submodule's weights, and keeping the rules that reproduce it."""
+"""The tools for finding parts by submodule: reading its weights, and testing rules against a recorded call."""

@@ -12,8 +12,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from swin_deploy.making.options import MAX_WINDOW
-from swin_deploy.making.parts.base import Mismatch
 from swin_deploy.making.parts.from_module.modules import as_array, is_affine, layers_in, stated_pairs, weights_of
+from swin_deploy.making.parts.from_module.submodule import Mismatch
 from swin_deploy.making.swin.rules import BiasRules, BlockRules, ShiftStop, WindowRules
 from swin_deploy.making.swin.spec import Activation
 from swin_deploy.support.arrays import Arrays

@@ -5,13 +5,15 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from swin_deploy.making.parts.base import Layout
 from swin_deploy.support.arrays import Size
+
+# [batch, tokens, channels], [batch, rows, columns, channels] and [batch, channels, rows, columns].
+Layout = Literal["tokens", "map", "planes"]
 
 # Among a submodule's results after the first, this stands for the rows and columns of the first.
 GRID = object()

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.exporters.geometry import Grid, Partition
-from swin_deploy.exporters.layers import FloatLinears, activate, layer_norm, unit_length
-from swin_deploy.exporters.writer import Writer
+from swin_deploy.exporters.geometry import Partition
+from swin_deploy.exporters.layers import FloatLinears, activate, layer_norm
 from swin_deploy.making.options import MAX_WINDOW
-from swin_deploy.making.parts.base import Mismatch, Part, Rounding, Step
+from swin_deploy.making.parts.base import Inputs, Rounding
 from swin_deploy.making.parts.from_module.block_reading import BlockLayers, arithmetic_rules, window_rules
-from swin_deploy.making.parts.from_module.records import Record, Stress
+from swin_deploy.making.parts.from_module.submodule import Mismatch, Record, Stress, Submodule, SubmodulePart
+from swin_deploy.making.parts.kinds.window_attention import AttentionWeights, WindowAttention
 from swin_deploy.making.swin.eager_layers import attention_step, mlp_step
 from swin_deploy.making.swin.position import relative_bias
 from swin_deploy.making.swin.rules import BlockRules, WindowRules
-from swin_deploy.making.swin.weights import LayerInput, Qkv
+from swin_deploy.making.swin.weights import LayerInput, Linear, Qkv
 from swin_deploy.making.swin.windows import Windows
 from swin_deploy.support.arrays import Arrays, Size
 
@@ -35,7 +35,7 @@ _MASK_VALUES = (-100.0, -200.0, -1e4)
 
 
 @dataclass(frozen=True, eq=False)
-class Block(Part):
+class Block(Submodule):
     """A Swin block. `values/checkpoint.py` lists the names of its weights."""
 
     kind = "block"
@@ -45,22 +45,20 @@ class Block(Part):
 
     # Its shape
 
-    @cached_property
-    def steps(self) -> tuple[Step, ...]:
-        rules = self.rules
-        branch_input: LayerInput = "tokens" if rules.norm_after else "norm"
-        attention = (self.linear("qkv", branch_input), self.linear("proj", "attention"))
-        activation: LayerInput = "gelu" if rules.activation == "gelu" else "activation"
-        mlp = (self.linear("fc1", branch_input), self.linear("fc2", activation, has_outliers=True))
-        sharp = rules.cosine and bool(self.weights["logit_scale"].max() > math.log(_SHARP_SCALE))
-        return Step("attention", attention, residual=True, magnifies_errors=sharp), Step("mlp", mlp, residual=True)
+    @property
+    def parts(self) -> tuple[SubmodulePart[Any], ...]:
+        return Attention(name=self.name, of=self), Mlp(name=self.name, of=self)
+
+    @property
+    def branch_input(self) -> LayerInput:
+        return "tokens" if self.rules.norm_after else "norm"
 
     @property
     def widths(self) -> tuple[int, int]:
         width = self.weights["qkv.weight"].shape[1]
         return width, width
 
-    def checked_windows(self, grid: Size) -> Windows:
+    def windows_on(self, grid: Size) -> Windows:
         return Windows.of(grid, self.rules.windows)
 
     def size_cases(self, grid: Size) -> set[tuple[object, ...]]:
@@ -74,7 +72,7 @@ class Block(Part):
         return super().graph_bytes + 4 * self.rules.heads * math.prod(self.rules.windows.window) ** 2
 
     def largest_tensor_bytes(self, grid: Size) -> int:
-        windows = self.checked_windows(grid)
+        windows = self.windows_on(grid)
         return 4 * windows.count * self.rules.heads * windows.area**2
 
     # Matching it
@@ -102,7 +100,7 @@ class Block(Part):
         return sorted(parts, key=lambda part: part.behaviour_on(record.grid) != best.behaviour_on(record.grid))
 
     def behaviour_on(self, grid: Size) -> Hashable:
-        windows = self.checked_windows(grid)
+        windows = self.windows_on(grid)
         order_matters = windows.padded and windows.shifted
         return windows.window, windows.shift, windows.roll_first and order_matters
 
@@ -120,7 +118,7 @@ class Block(Part):
 
     def _mask_value(self, record: Record) -> float:
         """What a mask adds shows only in scores that are as large as it is."""
-        if not self.checked_windows(record.grid).shifted:
+        if not self.windows_on(record.grid).shifted:
             return _MASK_VALUES[0]
         _, large_scores = self.stresses(record.module)
         stressed, part = record.under(large_scores, self)
@@ -150,79 +148,93 @@ class Block(Part):
             folded[key][: self.widths[0]] *= self.query_scale
         return folded
 
-    def write(self, writer: Writer, x: str, grid: Grid) -> tuple[list[str], Grid]:
-        attended = self._write_attention(writer, x, grid)
-        return [attended, self._write_mlp(writer, attended)], grid
 
-    def _write_attention(self, writer: Writer, x: str, grid: Grid) -> str:
-        rules = self.rules
-        weights = self.weights | self.folded_weights()
-        qkv_layer, projection = self.steps[0].layers
-        qkv_layer = replace(qkv_layer, weight=weights["qkv.weight"], bias=weights.get("qkv.bias"))
-        qkv = Qkv(qkv_layer, projection, rules.heads, self.query_scale, rules.cosine)
-        norm = self.norm("norm1", rules.attention_eps)
-        partition = writer.geometry.partition(grid, rules.windows, self.widths[0], rules.heads, self.name)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Attention(SubmodulePart[Block], WindowAttention):
+    """A block's first part. It computes as the paper does, from the raw weights, and so checks how it is written."""
 
-        def nodes(g: Graph, linears: FloatLinears, x: str) -> str:
-            y = x if rules.norm_after else linears.norm_before(g, x, norm, qkv_layer)
-            y = self._attend(g, linears.qkv(g, partition.to_windows(g, y), qkv), partition, weights)
-            y = partition.from_windows(g, linears.linear(g, y, projection))
-            if rules.norm_after:
-                y = layer_norm(g, y, norm)
-            if isinstance(g, FunctionBody):  # The kernel takes these inputs whether or not the body reads them.
-                partition.masks(g)
-                if not rules.cosine:
-                    g.parameter(f"{self.name}.logit_scale", np.ones(rules.heads, np.float32))
-            return g.op("Add", x, y)
+    step = "attention"
 
-        kernel = None
-        if rules.cosine == rules.norm_after:  # The kernel has V1's and V2's combinations.
-            variant = ("Shifted" if partition.shifted else "") + ("Padded" if partition.padded else "")
-            kernel = Kernel("Attention", rules.attention_eps, rules.norm_after, variant)
-        return writer.step(x, self.steps[0].layers, kernel, nodes)
+    @property
+    def layers(self) -> tuple[Linear, ...]:
+        return self.of.linear("qkv", self.of.branch_input), self.of.linear("proj", "attention")
 
-    def _attend(self, g: Graph, qkv: list[str], partition: Partition, weights: Arrays) -> str:
-        query, key, value = (partition.split_heads(g, tensor) for tensor in qkv)
-        if self.rules.cosine:
-            scale = g.parameter(f"{self.name}.logit_scale", weights["logit_scale"])
-            query = g.op("Mul", unit_length(g, query), g.op("Reshape", scale, [self.rules.heads, 1]))
-            key = unit_length(g, key)
-        query, key, value = partition.heads_first(g, [query, key, value])
-        scores = g.op("MatMul", query, partition.transpose_keys(g, key))
-        scores = g.op("Add", scores, self._score_offsets(g, partition, weights["position_bias"]))
-        return partition.join_heads(g, g.op("MatMul", g.op("Softmax", scores, axis=-1), value))
+    @property
+    def magnifies_errors(self) -> bool:
+        return self.of.rules.cosine and bool(self.of.weights["logit_scale"].max() > math.log(_SHARP_SCALE))
 
-    def _score_offsets(self, g: Graph, partition: Partition, bias: np.ndarray) -> str:
-        """The position bias, with each window's mask if the block is shifted."""
-        name = f"{self.name}.position_bias"
-        if isinstance(g, FunctionBody):
-            # It is stored as [heads, keys, queries], because the kernels put queries in the vector lanes.
-            stored = g.op("Transpose", g.parameter(name, bias.swapaxes(1, 2)), perm=[0, 2, 1])
-            return partition.add_masks(g, stored) if partition.shifted else stored
-        offsets = partition.precomputed_offsets(bias[None]) if partition.shifted else bias[None]
-        if offsets is None:
-            return partition.add_masks(g, g.parameter(name, bias[None]))
-        return g.parameter(f"{self.name}.offsets", offsets)
+    def graph_weights(self) -> AttentionWeights:
+        rules = self.of.rules
+        weights = self.of.weights | self.of.folded_weights()
+        layer, projection = self.layers
+        layer = replace(layer, weight=weights["qkv.weight"], bias=weights.get("qkv.bias"))
+        return AttentionWeights(
+            Qkv(layer, projection, rules.heads, self.of.query_scale, rules.cosine),
+            weights["position_bias"],
+            self.of.norm("norm1", rules.attention_eps),
+            rules.norm_after,
+            weights["logit_scale"] if rules.cosine else None,
+        )
 
-    def _write_mlp(self, writer: Writer, x: str) -> str:
-        rules = self.rules
-        fc1, fc2 = self.steps[1].layers
-        norm = self.norm("norm2", rules.mlp_eps)
+    @cached_property
+    def _partition(self) -> Partition:
+        assert self.place
+        geometry, grid = self.place
+        return geometry.partition(grid, self.of.rules.windows, self.of.widths[0], self.of.rules.heads, self.name)
 
-        def nodes(g: Graph, linears: FloatLinears, x: str) -> str:
-            y = x if rules.norm_after else linears.norm_before(g, x, norm, fc1)
-            y = linears.linear(g, activate(g, linears.linear(g, y, fc1), rules.activation), fc2)
-            if rules.norm_after:
-                y = layer_norm(g, y, norm)
-            return g.op("Add", x, y)
+    def kernel(self, inputs: Inputs) -> Kernel | None:
+        rules = self.of.rules
+        if rules.cosine != rules.norm_after:  # The kernel has only V1's and V2's combinations.
+            return None
+        variant = ("Shifted" if self._partition.shifted else "") + ("Padded" if self._partition.padded else "")
+        return Kernel("Attention", rules.attention_eps, rules.norm_after, variant)
 
-        kernel = None
-        if rules.activation == "gelu":  # The kernel has no other.
-            kernel = Kernel("Mlp", rules.mlp_eps, rules.norm_after, size=len(fc1.weight))
-        return writer.step(x, (fc1, fc2), kernel, nodes)
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+        update = self.write_update(g, inputs["x"], self._partition, linears)
+        if isinstance(g, FunctionBody) and not self.of.rules.cosine:  # The kernel takes it in any case.
+            g.parameter(f"{self.name}.logit_scale", np.ones(self.of.rules.heads, np.float32))
+        return g.op("Add", inputs["x"], update)
 
-    # Computing it
+    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
+        return attention_step(inputs["x"], self.of.tensors(rounding), self.of.rules)
 
-    def compute_step(self, step: Step, x: Tensor, rounding: Rounding) -> Tensor:
-        function = attention_step if step.name == "attention" else mlp_step
-        return function(x, self.tensors(rounding), self.rules)
+    def residual(self, inputs: dict[str, Tensor]) -> Tensor:
+        return inputs["x"]
+
+    def checked_windows(self, grid: Size) -> Windows:
+        return self.of.windows_on(grid)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Mlp(SubmodulePart[Block]):
+    """A block's second part."""
+
+    step = "mlp"
+
+    @property
+    def layers(self) -> tuple[Linear, ...]:
+        activation: LayerInput = "gelu" if self.of.rules.activation == "gelu" else "activation"
+        return self.of.linear("fc1", self.of.branch_input), self.of.linear("fc2", activation, has_outliers=True)
+
+    def kernel(self, inputs: Inputs) -> Kernel | None:
+        rules = self.of.rules
+        if rules.activation != "gelu":  # The kernel has no other.
+            return None
+        return Kernel("Mlp", rules.mlp_eps, rules.norm_after, variant="", size=len(self.layers[0].weight))
+
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+        rules = self.of.rules
+        fc1, fc2 = self.layers
+        norm = self.of.norm("norm2", rules.mlp_eps)
+        y = inputs["x"] if rules.norm_after else linears.norm_before(g, inputs["x"], norm, fc1)
+        y = linears.linear(g, activate(g, linears.linear(g, y, fc1), rules.activation), fc2)
+        return g.op("Add", inputs["x"], layer_norm(g, y, norm) if rules.norm_after else y)
+
+    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
+        return mlp_step(inputs["x"], self.of.tensors(rounding), self.of.rules)
+
+    def residual(self, inputs: dict[str, Tensor]) -> Tensor:
+        return inputs["x"]
+
+    def checked_windows(self, grid: Size) -> Windows:
+        return self.of.windows_on(grid)

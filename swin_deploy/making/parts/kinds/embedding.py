@@ -4,21 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from torch import Tensor, nn
 
-from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.fused import Kernel
 from swin_deploy.exporters.geometry import Grid
 from swin_deploy.exporters.layers import FloatLinears, layer_norm
-from swin_deploy.exporters.writer import Writer
 from swin_deploy.kernels.contract import PANEL
-from swin_deploy.making.parts.base import Mismatch, Part, Rounding, Step
+from swin_deploy.making.parts.base import Inputs, Rounding
 from swin_deploy.making.parts.from_module.modules import layer_and_norm, weights_of
-from swin_deploy.making.parts.from_module.records import Record
+from swin_deploy.making.parts.from_module.submodule import Mismatch, Record, Submodule, SubmodulePart
+from swin_deploy.making.parts.writing import Writer
 from swin_deploy.making.swin.eager_layers import patch_embedding
 from swin_deploy.making.swin.rules import PatchRule
 from swin_deploy.making.swin.windows import patch_grid
@@ -28,7 +27,7 @@ _IMAGE_CHANNELS = 4
 
 
 @dataclass(frozen=True, eq=False)
-class PatchEmbedding(Part):
+class PatchEmbedding(Submodule):
     """A patch embedding. Its weights are the convolution `proj`, and perhaps a `norm` and a `position`.
 
     It takes an image, so its `grid` is the image's height and width. It is never quantised.
@@ -41,8 +40,8 @@ class PatchEmbedding(Part):
     eps: float
 
     @property
-    def steps(self) -> tuple[Step, ...]:
-        return (Step("embedding"),)
+    def parts(self) -> tuple[SubmodulePart[Any], ...]:
+        return (Embed(name=self.name, of=self),)
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -80,17 +79,9 @@ class PatchEmbedding(Part):
 
     def write(self, writer: Writer, x: str, grid: Grid) -> tuple[list[str], Grid]:
         geometry = writer.geometry
-        norm = self.norm("norm", self.eps)
-        kernel = Kernel("Embed", self.eps, size=self.patch) if norm else None
-
-        def nodes(patches: Grid, g: Graph, linears: FloatLinears, image: str) -> str:
-            bias = g.parameter(f"{self.name}.proj.bias", self.weights["proj.bias"])
-            y = g.op("Conv", image, self._filter(g, writer.style.fused), bias, strides=[self.patch, self.patch])
-            y = geometry.flatten(g, y, patches, self.widths[1])
-            return layer_norm(g, g.op("Transpose", y, perm=[0, 2, 1]), norm)
 
         def embed(image: str, patches: Grid) -> str:
-            return writer.step(image, (), kernel, partial(nodes, patches))
+            return writer.write(self.parts[0].placed(geometry, patches), {"x": image})
 
         g = writer.graph
         tokens, patches = geometry.patches(g, x, grid, self.patch, self.rule, embed)
@@ -98,16 +89,32 @@ class PatchEmbedding(Part):
             tokens = g.op("Add", tokens, geometry.position_embedding(g, self.weights["position"], patches))
         return [tokens], patches
 
-    def _filter(self, g: Graph, for_kernels: bool) -> str:
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Embed(SubmodulePart[PatchEmbedding]):
+    """It is written from a padded NCHW image, and is placed on the grid of the patches."""
+
+    def kernel(self, inputs: Inputs) -> Kernel | None:
+        return Kernel("Embed", self.of.eps, size=self.of.patch) if "norm.weight" in self.of.weights else None
+
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+        assert self.place
+        geometry, patches = self.place
+        bias = g.parameter(f"{self.name}.proj.bias", self.of.weights["proj.bias"])
+        y = g.op("Conv", inputs["x"], self._filter(g), bias, strides=[self.of.patch, self.of.patch])
+        y = geometry.flatten(g, y, patches, self.of.widths[1])
+        return layer_norm(g, g.op("Transpose", y, perm=[0, 2, 1]), self.of.norm("norm", self.of.eps))
+
+    def _filter(self, g: Graph) -> str:
         """The kernel reads it as [channels * patch * patch, width], with the width padded to whole panels."""
         name = f"{self.name}.proj.weight"
-        weight = self.weights["proj.weight"]
-        if not for_kernels:
+        weight = self.of.weights["proj.weight"]
+        if not isinstance(g, FunctionBody):
             return g.parameter(name, weight)
         width = len(weight)
         stored = np.pad(weight.reshape(width, -1).T, ((0, 0), (0, -width % PANEL)))
         matrix = g.op("Slice", g.parameter(name, stored), [0], [width], [1])
         return g.op("Reshape", g.op("Transpose", matrix, perm=[1, 0]), list(weight.shape))
 
-    def compute_step(self, step: Step, x: Tensor, rounding: Rounding) -> Tensor:
-        return patch_embedding(x.permute(0, 3, 1, 2), self.tensors(rounding), self.rule, self.eps)
+    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
+        return patch_embedding(inputs["x"].permute(0, 3, 1, 2), self.of.tensors(rounding), self.of.rule, self.of.eps)

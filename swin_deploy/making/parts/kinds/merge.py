@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Self
 
 from torch import Tensor, nn
@@ -13,18 +12,19 @@ from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
 from swin_deploy.exporters.geometry import Grid
 from swin_deploy.exporters.layers import FloatLinears, layer_norm
-from swin_deploy.exporters.writer import Writer
-from swin_deploy.making.parts.base import Part, Rounding, Step
+from swin_deploy.making.parts.base import Inputs, Rounding
 from swin_deploy.making.parts.from_module.modules import layer_and_norm, weights_of
-from swin_deploy.making.parts.from_module.records import Record
+from swin_deploy.making.parts.from_module.submodule import Record, Submodule, SubmodulePart
+from swin_deploy.making.parts.writing import Writer
 from swin_deploy.making.sources.layouts import unfold_to_concat
 from swin_deploy.making.swin.eager_layers import patch_merging
+from swin_deploy.making.swin.weights import Linear
 from swin_deploy.making.swin.windows import merged_grid
 from swin_deploy.support.arrays import Size
 
 
 @dataclass(frozen=True, eq=False)
-class PatchMerging(Part):
+class PatchMerging(Submodule):
     """A patch merging. Its weights are the linear layer `reduction` and perhaps a `norm`, before it or after it."""
 
     kind = "merge"
@@ -32,11 +32,9 @@ class PatchMerging(Part):
     norm_after: bool
     eps: float
 
-    @cached_property
-    def steps(self) -> tuple[Step, ...]:
-        follows_norm = "norm.weight" in self.weights and not self.norm_after
-        reduction = self.linear("reduction", "norm" if follows_norm else "tokens", has_outliers=True)
-        return (Step("merge", (reduction,)),)
+    @property
+    def parts(self) -> tuple[SubmodulePart[Any], ...]:
+        return (Merge(name=self.name, of=self),)
 
     @property
     def widths(self) -> tuple[int, int]:
@@ -70,20 +68,33 @@ class PatchMerging(Part):
         return replace(self, weights=self.weights | changed)
 
     def write(self, writer: Writer, x: str, grid: Grid) -> tuple[list[str], Grid]:
-        geometry = writer.geometry
+        results, _ = super().write(writer, x, grid)
+        return results, writer.geometry.halved(grid)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Merge(SubmodulePart[PatchMerging]):
+    @property
+    def layers(self) -> tuple[Linear, ...]:
+        follows_norm = "norm.weight" in self.of.weights and not self.of.norm_after
+        return (self.of.linear("reduction", "norm" if follows_norm else "tokens", has_outliers=True),)
+
+    def kernel(self, inputs: Inputs) -> Kernel | None:
+        assert self.place
+        geometry, grid = self.place
+        if "norm.weight" not in self.of.weights:
+            return None
+        return Kernel("Merge", self.of.eps, self.of.norm_after, variant="Padded" if geometry.may_be_odd(grid) else "")
+
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+        assert self.place
+        geometry, grid = self.place
         (reduction,) = self.layers
-        norm = self.norm("norm", self.eps)
+        norm = self.of.norm("norm", self.of.eps)
+        x = geometry.neighbours(g, inputs["x"], grid, self.of.widths[0], self.name)
+        if self.of.norm_after:
+            return layer_norm(g, linears.linear(g, x, reduction), norm)
+        return linears.linear(g, linears.norm_before(g, x, norm, reduction), reduction)
 
-        def nodes(g: Graph, linears: FloatLinears, x: str) -> str:
-            x = geometry.neighbours(g, x, grid, self.widths[0], self.name)
-            if self.norm_after:
-                return layer_norm(g, linears.linear(g, x, reduction), norm)
-            return linears.linear(g, linears.norm_before(g, x, norm, reduction), reduction)
-
-        kernel = None
-        if norm:
-            kernel = Kernel("Merge", self.eps, self.norm_after, variant="Padded" if geometry.may_be_odd(grid) else "")
-        return [writer.step(x, self.layers, kernel, nodes)], geometry.halved(grid)
-
-    def compute_step(self, step: Step, x: Tensor, rounding: Rounding) -> Tensor:
-        return patch_merging(x, self.tensors(rounding), self.norm_after, self.eps)
+    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
+        return patch_merging(inputs["x"], self.of.tensors(rounding), self.of.norm_after, self.of.eps)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swin_deploy.making.parts.from_graph.deformable_convolution import DOMAIN, OPERATOR
+from swin_deploy.making.parts.kinds.deformable_convolution import DOMAIN, OPERATOR
 from swin_deploy.making.sources.code_lines import running_line
 from swin_deploy.making.whole.eager.watcher import Escape, Watcher
 from swin_deploy.support.arrays import Array

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 
 from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.bundle.signature import INPUT_NAME, Signature
 from swin_deploy.errors import InputError
 from swin_deploy.exporters import metadata
@@ -16,9 +17,11 @@ from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.geometry.dynamic import guarded_size
 from swin_deploy.exporters.graph import declare, normalised_image
 from swin_deploy.images.inputs import as_bytes
-from swin_deploy.making.model.placeholders import placeholders
-from swin_deploy.making.parts.from_graph import Fusion, fuse
+from swin_deploy.making.model.model import Frame
+from swin_deploy.making.parts.finding.by_graph import find_parts
 from swin_deploy.making.parts.from_graph.editor import Facts
+from swin_deploy.making.parts.kinds.node_layer import find_node_layers
+from swin_deploy.making.parts.placeholders import placeholders
 from swin_deploy.making.whole.eager.watcher import ASSERTION, Escape
 from swin_deploy.making.whole.tracing.deformable import numbered_placeholders
 from swin_deploy.making.whole.tracing.dependence import Dependence, ancestors
@@ -43,13 +46,13 @@ class Framed:
     feeds: Arrays
     guarded: tuple[Escape, ...]
 
-    def with_parts_found(self) -> Fusion:
-        """This edits `model`."""
+    def with_parts_found(self, recipe: Recipe) -> Frame:
+        """With the parts that this recipe writes better than the trace does. This edits `model`."""
+        if not recipe.fused:
+            return Frame(self.model, find_node_layers(self.model.graph) if recipe.calibrated else {})
         found = Dependence(self.model.graph)
-        signature = self.signature
-        return fuse(
-            self.model, Facts(self.feeds, found.on_values, found.ragged, signature.one_size, signature.one_shape)
-        )
+        facts = Facts(self.feeds, found.on_values, found.ragged, self.signature.one_size, self.signature.one_shape)
+        return Frame(self.model, find_parts(self.model, facts))
 
 
 def input_name(part: str) -> str:

@@ -7,14 +7,12 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import onnx_ir as ir
 from torch import Tensor
 
 from swin_deploy.bundle.signature import INPUT_NAME
-from swin_deploy.making.model.model import ComputePart, Surroundings
-from swin_deploy.making.parts.base import Part
-from swin_deploy.making.parts.from_graph import Fusion
+from swin_deploy.making.model.model import ComputeSubmodule, Frame, Surroundings
 from swin_deploy.making.parts.from_module.sites import Site, as_map, first_tensor, grid_of
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, intercept
 from swin_deploy.making.whole.tracing.framing import input_name
 
@@ -24,41 +22,30 @@ class _LastPartDone(BaseException):
 
 
 class TracedSurroundings(Surroundings):
-    """A module and the trace of it. One that was loaded only to check a bundle has no trace.
-
-    `find_parts` finds the parts in the trace. It is called only when they are needed.
-    """
+    """A module and the trace of it. `make_frame` is called only when that is needed."""
 
     traced = True
 
     def __init__(
         self,
         forward: ForwardPass,
-        parts: dict[str, Part],
+        parts: dict[str, Submodule],
         sites: dict[str, Site],
-        traced: ir.Model | None,
-        find_parts: Callable[[], Fusion] | None = None,
+        make_frame: Callable[[], Frame],
     ) -> None:
         self._forward = forward
         self._parts = parts
         self._sites = sites
-        self._traced = traced
-        self._find_parts = find_parts
+        self._make_frame = make_frame
 
     @cached_property
-    def fusion(self) -> Fusion | None:
-        return self._find_parts() if self._find_parts else None
+    def frame(self) -> Frame:
+        return self._make_frame()
 
-    def graph(self) -> ir.Model:
-        if self.fusion:
-            return self.fusion.model.clone()
-        assert self._traced, "this module was not traced"
-        return self._traced.clone()
-
-    def value_names(self, part: Part) -> tuple[str | None, str]:
+    def value_names(self, part: Submodule) -> tuple[str | None, str]:
         return input_name(part.name), f"{part.name}/output"
 
-    def run(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+    def run(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         def stand_in(call: SubmoduleCall) -> Any:
             x = first_tensor(call.arguments)
             if call.name not in self._parts or x is None:
@@ -75,7 +62,7 @@ class TracedSurroundings(Surroundings):
             outputs = self._forward.call(module, inputs)
             return {name: outputs[name] for name in self._forward.signature.outputs}
 
-    def run_for_tuning(self, image: Tensor, compute: ComputePart) -> dict[str, Tensor]:
+    def run_for_tuning(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         """The last map of each shape that the parts make, which is what a neck or a decoder usually reads.
 
         The model's own outputs would cost a run of the rest for each trial, and may jump where a near tie tips.
@@ -83,7 +70,7 @@ class TracedSurroundings(Surroundings):
         maps = {}
         last = next(reversed(self._parts.values()))
 
-        def compute_and_keep(part: Part, x: Tensor) -> Tensor:
+        def compute_and_keep(part: Submodule, x: Tensor) -> Tensor:
             y = compute(part, x)
             maps[str(tuple(y.shape))] = y
             if part is last:

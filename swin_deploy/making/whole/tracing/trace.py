@@ -22,10 +22,10 @@ from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.exporters.graph import IR_VERSIONS
 from swin_deploy.exporters.simplify import fold
-from swin_deploy.making.model import placeholders
-from swin_deploy.making.parts.base import Part
-from swin_deploy.making.parts.from_graph import deformable_convolution
+from swin_deploy.making.parts import placeholders
 from swin_deploy.making.parts.from_module.sites import Site, first_tensor, grid_of
+from swin_deploy.making.parts.from_module.submodule import Submodule
+from swin_deploy.making.parts.kinds import deformable_convolution
 from swin_deploy.making.sources.code_lines import failing_line
 from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, intercept
 from swin_deploy.making.whole.eager.rewrites import Rewrites, scripted_floor_division
@@ -225,7 +225,7 @@ class _Root(nn.Module):
             self.watcher.mark(result if site.rest is None else result[0], self.watcher.marks(x))
         return result
 
-    def _placeholder(self, part: Part, site: Site, x: Tensor, grid: Any) -> Any:
+    def _placeholder(self, part: Submodule, site: Site, x: Tensor, grid: Any) -> Any:
         if self._last and self._last[0] is x:  # Parts that follow each other on one map share its geometry.
             _, grid, sides = self._last
         else:

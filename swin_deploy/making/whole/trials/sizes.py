@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 from swin_deploy.bundle.sizes import SizeRange
-from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.swin.size_range import covering_sizes
 from swin_deploy.support.arrays import Size
 
 
-def trial_sizes(parts: list[Part], sizes: SizeRange) -> tuple[Size, ...]:
+def trial_sizes(parts: list[Submodule], sizes: SizeRange) -> tuple[Size, ...]:
     """Sizes that between them make every part pad, shift and merge in each way that it can."""
     strides = [max(round(sizes.opt[0] / part.grid[0]), 1) for part in parts]
 
@@ -26,6 +26,6 @@ def trial_sizes(parts: list[Part], sizes: SizeRange) -> tuple[Size, ...]:
             grid_at_opt = part.grid_after(part.grid)
         return cases
 
-    windows = (max(part.checked_windows(part.grid).window) for part in parts)
+    windows = (max(part.parts[0].checked_windows(part.grid).window) for part in parts)
     period = max((stride * (window + 1) for stride, window in zip(strides, windows, strict=True)), default=2)
     return covering_sizes(sizes, period, cases_at)

@@ -21,7 +21,7 @@ from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import InputError
 from swin_deploy.images.preprocess import normalise, padded
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.making.parts.from_module.matching import find_lookalikes
+from swin_deploy.making.parts.finding.by_submodule import find_lookalikes
 from swin_deploy.making.sources.code_lines import CodeLine
 from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, intercept
 from swin_deploy.making.whole.eager.rewrites import Rewrites

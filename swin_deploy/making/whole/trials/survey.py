@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map_only
 from swin_deploy.bundle.signature import Port, Signature
 from swin_deploy.bundle.whole_model import FoundPart
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.making.parts.base import Mismatch, Part
-from swin_deploy.making.parts.from_module.matching import Call, Match, find_lookalikes, first_match, narrowed
+from swin_deploy.making.parts.finding.by_submodule import Call, Match, find_lookalikes, first_match, narrowed
 from swin_deploy.making.parts.from_module.sites import Site, first_tensor
+from swin_deploy.making.parts.from_module.submodule import Mismatch, Submodule
 from swin_deploy.making.sources.snapshot import Snapshot
 from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, Tensors, intercept
 from swin_deploy.making.whole.eager.watcher import Depends, Watcher
@@ -53,7 +53,7 @@ class Survey:
     signature: with the outputs and, for a range, the sizes that the gate tries.
     """
 
-    parts: dict[str, Part]
+    parts: dict[str, Submodule]
     sites: dict[str, Site]
     found: tuple[FoundPart, ...]
     unreplaced: frozenset[str]
@@ -110,14 +110,14 @@ class _Matcher:
         self._forward = forward
         with forward.borrowed.lent() as module:
             self.lookalikes = find_lookalikes(module)
-        self.kinds: dict[str, type[Part]] = {}
+        self.kinds: dict[str, type[Submodule]] = {}
         self.paths: dict[str, str] = {}
         self.matches: dict[str, Match] = {}
         self.reasons: dict[str, str] = {}
         self._branches = BranchSearch(forward.signature)
 
     @property
-    def parts(self) -> dict[str, Part]:
+    def parts(self) -> dict[str, Submodule]:
         return {name: match.parts[0] for name, match in self.matches.items()}
 
     def refuse(self, name: str, reason: str) -> None:

@@ -13,7 +13,7 @@ from swin_deploy.bundle.guesses import Guess
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError
-from swin_deploy.making.parts.base import Part
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.whole.eager.forward import ForwardPass
 from swin_deploy.making.whole.opening.hints import IF_EVERY_PIXEL_IS_CLAIMED, has_model_type, is_of_transformers
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
@@ -275,11 +275,11 @@ def _check_seams(loaded: LoadedModule, forward: ForwardPass, step: int) -> None:
         )
 
 
-def _tile_step(parts: Iterable[Part], signature: Signature, fewest_steps: int) -> int:
+def _tile_step(parts: Iterable[Submodule], signature: Signature, fewest_steps: int) -> int:
     """The largest window, in the input's pixels, that fits this many times into a tile."""
     steps = [1]
     for part in parts:
         if part.has_attention:
             stride = max(round(signature.size[0] / part.grid[0]), 1)
-            steps += [stride, stride * math.lcm(*part.checked_windows(part.grid).window)]
+            steps += [stride, stride * math.lcm(*part.parts[0].checked_windows(part.grid).window)]
     return max(step for step in steps if step == 1 or step * fewest_steps <= min(signature.size))

@@ -11,10 +11,11 @@ import math
 import numpy as np
 import onnx_ir as ir
 
-from swin_deploy.making.parts.from_graph.convolution import Convolution, EnlargedConvolution, add_convolution
-from swin_deploy.making.parts.from_graph.editor import Editor, attribute, inputs_of
-from swin_deploy.making.parts.from_graph.linear import LinearPart, add_linear
-from swin_deploy.making.parts.from_graph.resize import ResizeMap
+from swin_deploy.making.parts.from_graph.editor import Editor, attribute
+from swin_deploy.making.parts.kinds.convolution import Convolution, EnlargedConvolution, add_convolution
+from swin_deploy.making.parts.kinds.linear import LinearPart, add_linear
+from swin_deploy.making.parts.kinds.resize import ResizeMap
+from swin_deploy.making.parts.placeholders import inputs_of
 from swin_deploy.support.arrays import Array
 
 # A map must gain this many times its pixels, or the passes that the rewrite adds cost more than it saves.
@@ -22,8 +23,7 @@ _LEAST_GROWTH = 3
 
 
 def mix_before_enlarging(editor: Editor) -> None:
-    for node in editor.nodes("TracedPart"):
-        part = editor.part_of(node)
+    for node, part in editor.parts():
         if isinstance(part, LinearPart) or (isinstance(part, Convolution) and part.keeps_a_3x3_map):
             _split(editor, node, part)
 

@@ -1,6 +1,6 @@
-"""The block check: every step of every part, on each CPU path, against the same step in PyTorch.
+"""The check of the parts: each of them, on each CPU route, against the same part in PyTorch.
 
-PyTorch is given the graph's own input to the step, so no error of an earlier step counts against it.
+PyTorch is given the graph's own inputs to the part, so no error of an earlier part counts against it.
 """
 
 from __future__ import annotations
@@ -28,19 +28,20 @@ from swin_deploy.kernels import DOMAIN
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.compare import run_batch
 from swin_deploy.making.parity.cut_feeds import in_place_of
-from swin_deploy.making.parity.parts.fusion_check import FusionCheck
+from swin_deploy.making.parity.parts.found_parts import FoundParts
+from swin_deploy.making.parity.parts.scores import Score, Scorer, block_stages, output_limit
 from swin_deploy.making.parity.parts.stored_plan import plan_of
-from swin_deploy.making.parity.parts.window_scores import Score, block_stages, output_limit, score_step
 from swin_deploy.making.parity.synthetic import is_unsuited
-from swin_deploy.making.parts.base import EXACT, Part
+from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.serving.runners.onnxruntime import CheckRunner
 from swin_deploy.support.arrays import Arrays, Size
 from swin_deploy.support.sqnr import comparable, decibels, energies
 
 _USUAL_SIZE_TRIALS = 16
+_NO_SCALES = "this bundle does not store its scales; export it again"
 
 
-def check_blocks(
+def check_parts(
     bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None, real: Feed | None = None
 ) -> list[StageResult]:
     """`scales` are those of the calibrated layers, or None if the bundle stores none.
@@ -48,36 +49,39 @@ def check_blocks(
     If the synthetic image fails, `real` ones decide. As their borders may be blank, they can clear a part only if
     the model has no finite result for synthetic images, or magnifies their rounding.
     """
-    stages = _check_blocks(bundle, model, scales, None)
+    stages = _check_parts(bundle, model, scales, None)
     if real and real.root and any(stage.status == "failed" for stage in stages):
         signature = bundle.manifest.signature
         synthetic = Feed.of(None, signature.at(signature.smallest_size), real.preprocessing).spread(2)
-        parts = {part.name for part in bundle.manifest.plan or model.parts}
+        parts = {part.name for part in bundle.manifest.plan or model.submodules}
         if all(parts.isdisjoint(stage.faulty) for stage in stages) or is_unsuited(model.reference, synthetic):
-            return _check_blocks(bundle, model, scales, real)
+            return _check_parts(bundle, model, scales, real)
     return stages
 
 
-def _check_blocks(
+def _check_parts(
     bundle: Bundle, model: Model, scales: dict[str, LayerScales] | None, real: Feed | None
 ) -> list[StageResult]:
     recipe = bundle.manifest.recipe
     obstacle = None
     if recipe.calibrated and scales is None:
-        obstacle = "this bundle does not store its scales; export it again"
-    elif not (model.parts or bundle.manifest.plan):
+        obstacle = _NO_SCALES
+    elif not (model.submodules or bundle.manifest.plan):
         obstacle = "no block was replaced, so all the nodes are traced"
     if obstacle:
         return block_stages(recipe, obstacle, lambda routes: {})
     graph = onnx.load(bundle.path / MODEL)
-    fusion = model.surroundings.fusion
-    traced = FusionCheck(bundle.manifest, fusion) if fusion and bundle.manifest.traced_parts else None
-    unchecked = []
-    if traced and not traced.fits(_tensor_names(graph)):
-        traced = None
+    found = FoundParts(bundle.manifest, model.surroundings.frame) if bundle.manifest.traced_parts else None
+    reason = None
+    if found and not found.fits(_tensor_names(graph)):
         reason = "the model's trace is not the one of the export, as with another version of PyTorch"
+    elif scales is not None and any(part.name not in scales for part in bundle.manifest.traced_parts):
+        reason = _NO_SCALES
+    unchecked = []
+    if reason:
+        found = None
         unchecked.append(StageResult("The parts outside the Swin", "not run", reason, check="blocks"))
-    return [*block_stages(recipe, None, partial(_score, bundle, graph, model, traced, scales or {}, real)), *unchecked]
+    return [*block_stages(recipe, None, partial(_score, bundle, graph, model, found, scales or {}, real)), *unchecked]
 
 
 def _tensor_names(model: onnx.ModelProto) -> set[str]:
@@ -97,23 +101,23 @@ def _score(
     bundle: Bundle,
     graph: onnx.ModelProto,
     model: Model,
-    traced: FusionCheck | None,
+    found: FoundParts | None,
     scales: dict[str, LayerScales],
     real: Feed | None,
     routes: Sequence[Route],
 ) -> dict[Route, list[Score]]:
     manifest = bundle.manifest
     plan = {part.name: part for part in plan_of(manifest, model, graph, scales)}
-    if unmatched := plan.keys() - {part.name for part in model.parts}:
+    if unmatched := plan.keys() - {part.name for part in model.submodules}:
         wrong = [
             Score(name, "", "the whole map, as your module computes something else", -200, 0) for name in unmatched
         ]
         return dict.fromkeys(routes, wrong)
     fused = {node.output[0] for node in graph.graph.node if node.domain == DOMAIN}
     of_blocks = [name for part in plan.values() for name in (part.input, *part.results) if name]
-    names = list(dict.fromkeys([*of_blocks, *traced.names])) if traced else of_blocks
+    names = list(dict.fromkeys([*of_blocks, *found.names])) if found else of_blocks
     with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
-    rounding = BundleRounding(layer_plan(plan.values()), manifest.recipe.half, scales)
+    rounding = BundleRounding(layer_plan([*plan.values(), *manifest.traced_parts]), manifest.recipe.half, scales)
 
     # The image is synthetic even where there are real ones, since a blank border would hide a dropped mask.
     # It comes last in its batch, which is where a wrong stride between images would show.
@@ -127,24 +131,25 @@ def _score(
         with CheckRunner(bundle.taking(signature), model=with_probes, kernels=kernels) as runner:
             if kernels and not runner.kernels:
                 continue
+            scorer = Scorer(manifest.recipe, rounding, fused, runner.kernels)
             for size in block_sizes(signature):
                 feed = replace(Feed.of(None, signature.at(size), manifest.preprocessing), inputs=model.examples)
                 images = next((in_place_of(feed, real) if real else feed).batches("Blocks"))
                 tensors = run_batch(runner, images)
-                found = []
-                if traced:
+                of_found = []
+                if found:
                     pixel_values = signature.filled(images.graph_input)
                     feeds = signature.feeds(pixel_values, signature.repeated(model.examples, len(pixel_values)))
-                    found = traced.scores(feeds, tensors, of_blocks, runner.kernels)
+                    of_found = found.scores(scorer, feeds, tensors, of_blocks)
                 follower = _Follower(model, plan, manifest.recipe, tensors, rounds_the_rest)
                 at = f" at {size_text(size)}" if signature.sizes else ""
-                for score in (*follower.scores(images, rounding, fused, runner.kernels), *found):
+                for score in (*follower.scores(images, scorer), *of_found):
                     scores.setdefault(route, []).append(replace(score, place=score.place + at))
                 del tensors, follower  # The next run needs their memory.
     return scores
 
 
-def graph_input(planned: PlannedPart, part: Part, tensors: Arrays, eager: Tensor) -> Tensor:
+def graph_input(planned: PlannedPart, part: Submodule, tensors: Arrays, eager: Tensor) -> Tensor:
     """The map that a graph gave a part. Where the graph does not name that, it equals PyTorch's `eager`."""
     if not planned.input:
         return eager
@@ -165,22 +170,17 @@ class _Follower:
         self._checks_outputs = not (model.surroundings.traced and rounds_the_rest)
 
     @torch.no_grad()
-    def scores(self, images: ImageBatch, rounding: BundleRounding, fused: set[str], kernels: str | None) -> list[Score]:
-        """`fused` names the results of fused nodes, which run in these `kernels` if there are any."""
+    def scores(self, images: ImageBatch, scorer: Scorer) -> list[Score]:
         scores = []
 
-        def compute(part: Part, x: Tensor) -> Tensor:
-            planned = self._plan[part.name]
-            x = graph_input(planned, part, self._tensors, x)
-            windows = part.checked_windows((x.shape[1], x.shape[2]))
-            for step, name in zip(part.steps, planned.results, strict=True):
+        def compute(submodule: Submodule, x: Tensor) -> Tensor:
+            planned = self._plan[submodule.name]
+            x = graph_input(planned, submodule, self._tensors, x)
+            grid = submodule.grid_after(x.shape[1:3])
+            for part, name in zip(submodule.parts, planned.results, strict=True):
                 given = x[-1:]
-                wanted = part.compute_step(step, given, EXACT)
-                rounded = wanted
-                if not rounding.is_exact(step.layers):
-                    rounded = part.compute_step(step, given, rounding.in_kernels(kernels if name in fused else None))
-                x = torch.from_numpy(self._tensors.pop(probe_name(name))).reshape(len(x), *wanted.shape[1:])
-                scores.append(score_step(part.name, step, windows, self._recipe, given, wanted, rounded, x[-1:]))
+                x = torch.from_numpy(self._tensors.pop(probe_name(name))).reshape(len(x), *grid, -1)
+                scores.append(scorer.score(part, {"x": given}, name, x[-1:]))
             return x
 
         if not (self._plan or self._checks_outputs):
@@ -209,7 +209,7 @@ class _Follower:
         """An output of a few values may be near zero by chance, so take its size when the parts give random tokens."""
         generator = torch.Generator().manual_seed(0)
 
-        def anything(part: Part, x: Tensor) -> Tensor:
+        def anything(part: Submodule, x: Tensor) -> Tensor:
             token = torch.randn(len(x), 1, 1, part.widths[1], generator=generator)
             return token.expand(-1, *part.grid_after(x.shape[1:3]), -1)
 

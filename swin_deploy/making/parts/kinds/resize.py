@@ -12,15 +12,10 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.making.parts.from_graph.base import (
-    Inputs,
-    Rounding,
-    TracedPart,
-    Unpack,
-    write_channels_last,
-    write_planes,
-)
+from swin_deploy.exporters.layers import FloatLinears
+from swin_deploy.making.parts.base import Inputs, Part, Rounding
 from swin_deploy.making.parts.from_graph.editor import Editor, attribute, operand
+from swin_deploy.making.parts.layers import write_channels_last, write_planes
 
 
 class Sampling(enum.IntEnum):
@@ -55,7 +50,7 @@ _ATTRIBUTES = {
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ResizeMap(TracedPart):
+class ResizeMap(Part):
     """Its input `sides` has the rows and columns of its result."""
 
     kind = "resize"
@@ -66,7 +61,7 @@ class ResizeMap(TracedPart):
     def kernel(self, inputs: Inputs) -> Kernel:
         return Kernel("ResizeMap", 0.0, settings=self.settings(inputs) | {"sampling": int(self.sampling)})
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         planes = self.sampling.write(g, write_planes(g, inputs["x"]), inputs["sides"])
         return self.write_ending(g, write_channels_last(g, planes), inputs)
 
@@ -76,7 +71,7 @@ class ResizeMap(TracedPart):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ResizePlanes(TracedPart):
+class ResizePlanes(Part):
     """For a result that is wanted as planes, such as a segmenter's scores."""
 
     kind = "resize"
@@ -86,7 +81,7 @@ class ResizePlanes(TracedPart):
     def kernel(self, inputs: Inputs) -> Kernel:
         return Kernel("ResizePlanes", 0.0, settings={"sampling": int(self.sampling), "slope": 1.0})
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         return self.sampling.write(g, inputs["x"], inputs["sides"])
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:

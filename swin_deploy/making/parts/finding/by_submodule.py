@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swin_deploy.making.parts.base import Layout, Mismatch, Part
-from swin_deploy.making.parts.from_module.records import ACCEPTED_DB, EXACT_DB, Record, Stress
-from swin_deploy.making.parts.from_module.sites import GRID, Site, grid_of, is_pair
-from swin_deploy.making.parts.kinds import all_kinds
+from swin_deploy.making.parts.from_module.sites import GRID, Layout, Site, grid_of, is_pair
+from swin_deploy.making.parts.from_module.submodule import ACCEPTED_DB, EXACT_DB, Mismatch, Record, Stress, Submodule
+from swin_deploy.making.parts.kinds import submodule_kinds
 
 # A stress magnifies rounding too. A clamp or another activation leaves far less than this.
 _ACCEPTED_UNDER_STRESS_DB = 55.0
@@ -47,16 +46,16 @@ class Match:
     """A site, and every set of rules that has reproduced its calls so far, with the best first."""
 
     site: Site
-    parts: list[Part]
+    parts: list[Submodule]
 
 
-def find_lookalikes(module: nn.Module) -> dict[str, type[Part]]:
+def find_lookalikes(module: nn.Module) -> dict[str, type[Submodule]]:
     """The submodules whose tensors are shaped like a part, by path.
 
     For each kind these are the smallest such submodules. One that lies inside a part of another kind is left to that.
     """
-    found: dict[str, type[Part]] = {}
-    for kind in all_kinds():
+    found: dict[str, type[Submodule]] = {}
+    for kind in submodule_kinds():
         smallest: list[str] = []
         for path, inner in reversed(list(module.named_modules())):
             if not any(_contains(path, other) for other in smallest) and _looks_like(kind, inner):
@@ -65,7 +64,7 @@ def find_lookalikes(module: nn.Module) -> dict[str, type[Part]]:
     return {path: kind for path, kind in found.items() if not any(_contains(other, path) for other in found)}
 
 
-def first_match(kind: type[Part], name: str, call: Call, every: bool) -> Match:
+def first_match(kind: type[Submodule], name: str, call: Call, every: bool) -> Match:
     """The rules that reproduce a call: the best, or `every` one, for calls at other sizes to choose among."""
     plain = kind.from_module(name, call.module)
     assert plain is not None
@@ -88,14 +87,14 @@ def _contains(outer: str, inner: str) -> bool:
     return outer != inner and (not outer or inner.startswith(f"{outer}."))
 
 
-def _looks_like(kind: type[Part], module: nn.Module) -> bool:
+def _looks_like(kind: type[Submodule], module: nn.Module) -> bool:
     try:
         return kind.from_module("", module) is not None
     except Mismatch:
         return True
 
 
-def _possible_sites(part: Part, call: Call) -> Iterator[Site]:
+def _possible_sites(part: Submodule, call: Call) -> Iterator[Site]:
     """Each pair of layouts that the tensors' ranks and widths allow."""
     y = _main(call.result)
     width_in, width_out = part.widths
@@ -118,7 +117,7 @@ def _layouts(x: Tensor, width: int) -> list[Layout]:
     return [layout for layout, axis in channel_axes.get(x.ndim, {}).items() if x.shape[axis] == width]
 
 
-def _reproducing(candidates: Iterable[Part], record: Record, every: bool) -> list[Part]:
+def _reproducing(candidates: Iterable[Submodule], record: Record, every: bool) -> list[Submodule]:
     """The best first."""
     scores: dict[Hashable, float] = {}
     accepted = []
@@ -134,7 +133,7 @@ def _reproducing(candidates: Iterable[Part], record: Record, every: bool) -> lis
     return accepted if every else accepted[:1]
 
 
-def _check_under_stress(part: Part, record: Record) -> None:
+def _check_under_stress(part: Submodule, record: Record) -> None:
     for stress in (_LARGE_INPUT, _FLAT_INPUT, *part.stresses(record.module)):
         stressed, changed = record.under(stress, part)
         if stressed.score(changed) < _ACCEPTED_UNDER_STRESS_DB:

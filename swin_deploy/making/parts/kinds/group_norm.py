@@ -10,14 +10,15 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
 from swin_deploy.exporters.fused import Kernel
+from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.moments import mean_by_axes, standardised
-from swin_deploy.making.parts.from_graph.base import Inputs, Rounding, TracedPart, Unpack
+from swin_deploy.making.parts.base import Inputs, Part, Rounding
 from swin_deploy.making.parts.from_graph.editor import Editor, attribute, name_of
 from swin_deploy.support.arrays import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class GroupNorm(TracedPart):
+class GroupNorm(Part):
     kind = "group norm"
     takes_residual = takes_slope = True
 
@@ -29,7 +30,7 @@ class GroupNorm(TracedPart):
     def kernel(self, inputs: Inputs) -> Kernel:
         return Kernel("GroupNorm", self.eps, settings=self.settings(inputs) | {"groups": self.groups})
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         channels = len(self.weight)
 
         def mean(values: str) -> str:

@@ -12,25 +12,18 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
+from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.kernels.contract import PANEL, TAPPED
-from swin_deploy.making.parts.from_graph.base import (
-    Inputs,
-    Rounding,
-    TracedPart,
-    Unpack,
-    bias_of,
-    to_planes,
-    write_channels_last,
-    write_planes,
-)
+from swin_deploy.making.parts.base import Inputs, OneLayer, Rounding, bias_of
 from swin_deploy.making.parts.from_graph.editor import Editor
-from swin_deploy.making.parts.from_graph.resize import Sampling
+from swin_deploy.making.parts.kinds.resize import Sampling
+from swin_deploy.making.parts.layers import to_planes, write_channels_last, write_planes
 from swin_deploy.making.swin.weights import Linear
 from swin_deploy.support.arrays import Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Convolution(TracedPart):
+class Convolution(OneLayer):
     """`weight` is [outputs, rows, columns, channels], or for a volume [outputs, rows, columns, slices, channels].
 
     strides, pads: one for each axis of the map. Those of the rows and the columns are equal.
@@ -39,7 +32,7 @@ class Convolution(TracedPart):
     """
 
     kind = "convolution"
-    takes_residual = takes_slope = multiplies = takes_int8 = True
+    takes_residual = takes_slope = True
 
     weight: Array
     bias: Array | None
@@ -63,10 +56,10 @@ class Convolution(TracedPart):
             depth = {"depth_side": self.weight.shape[3], "depth_stride": self.strides[0], "depth_pad": self.pads[0]}
         return Kernel("Convolution", 0.0, settings=self.settings(inputs) | settings | depth | {"shuffle": self.shuffle})
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         rank = self.weight.ndim
         outputs, *sides = self.weight.shape
-        matrix, bias = unpack(g, self.layer)
+        matrix, bias = linears.matrix(g, self.layer)
         planes = write_planes(g, inputs["x"], rank)
         if rank == 5 and self.shuffle > 1:  # DepthToSpace takes no volume.
             cube = [self.shuffle] * 3
@@ -87,7 +80,7 @@ class Convolution(TracedPart):
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
         rank = self.weight.ndim
-        planes = rounding.factor(inputs["x"], by_token=False).movedim(-1, 1)
+        planes = rounding.factor(inputs["x"], self.layer.name, by_token=False).movedim(-1, 1)
         filters = rounding.weight(self.layer).reshape(self.weight.shape).permute(0, *range(rank - 1, 2, -1), 1, 2)
         convolve = torch.nn.functional.conv2d if rank == 4 else torch.nn.functional.conv3d
         y = convolve(planes, filters, bias_of(self.layer), self.strides, self.pads).movedim(1, -1)
@@ -98,14 +91,14 @@ class Convolution(TracedPart):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class EnlargedConvolution(TracedPart):
+class EnlargedConvolution(OneLayer):
     """A 3x3 convolution of a map that is first resized to its input `sides`. `weight` is as for `Convolution`.
 
     Its kernel mixes the channels on the small map, once for each tap, and resizes those results.
     """
 
     kind = "convolution"
-    takes_residual = takes_slope = multiplies = takes_int8 = True
+    takes_residual = takes_slope = True
 
     weight: Array
     bias: Array | None
@@ -131,9 +124,9 @@ class EnlargedConvolution(TracedPart):
         settings = {"outputs": len(self.weight), "sampling": int(self.sampling)}
         return Kernel("EnlargedConvolution", 0.0, settings=self.settings(inputs) | settings)
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         outputs, _, _, channels = self.weight.shape
-        matrix, biases = unpack(g, self.layer)
+        matrix, biases = linears.matrix(g, self.layer)
         taps = g.op("Transpose", g.op("Reshape", matrix, [channels, -1, 9, self._chunk]), perm=[1, 3, 0, 2])
         filters = g.op("Reshape", taps, [-1, channels, 3, 3])
         middle = g.op("Gather", g.op("Reshape", biases, [-1, 9, self._chunk]), [4], axis=1)
@@ -146,7 +139,9 @@ class EnlargedConvolution(TracedPart):
         outputs, _, _, channels = self.weight.shape
         taps = rounding.weight(self.layer).reshape(-1, 9, self._chunk, channels).permute(0, 2, 3, 1)
         filters = taps.reshape(-1, channels, 3, 3)[:outputs]
-        planes = self.sampling.compute(rounding.factor(inputs["x"], by_token=True).permute(0, 3, 1, 2), inputs["sides"])
+        planes = self.sampling.compute(
+            rounding.factor(inputs["x"], self.layer.name).permute(0, 3, 1, 2), inputs["sides"]
+        )
         bias = None if self.bias is None else torch.from_numpy(self.bias)
         y = torch.nn.functional.conv2d(planes, filters, bias, padding=1)
         return self.compute_ending(y.permute(0, 2, 3, 1), inputs)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.making.parts.from_graph.base import Inputs, Rounding, TracedPart, Unpack
-from swin_deploy.making.parts.from_graph.editor import Editor, Shape, attribute, name_of, operand
-from swin_deploy.making.parts.from_graph.linear import MOST_AXES
+from swin_deploy.exporters.layers import FloatLinears
+from swin_deploy.making.parts.base import Inputs, Part, Rounding
+from swin_deploy.making.parts.from_graph.editor import MOST_AXES, Editor, Finder, Shape, attribute, name_of, operand
 
 # Smaller sides would leave most of each vector empty.
 _SHORTEST_SIDE = 8
@@ -21,7 +21,7 @@ _DEEPEST_HEAD = 128
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class MaskedAttention(TracedPart):
+class MaskedAttention(Part):
     """softmax(`x` @ `keys` + `mask`) @ `values`, in float32. Only the mask may be broadcast, or absent."""
 
     kind = "plain attention"
@@ -29,7 +29,7 @@ class MaskedAttention(TracedPart):
     def kernel(self, inputs: Inputs) -> Kernel:
         return Kernel("MaskedAttention", 0.0, settings={"adds": int("mask" in inputs), "slope": 1.0})
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         scores = g.op("MatMul", inputs["x"], inputs["keys"])
         if "mask" in inputs:
             scores = g.op("Add", scores, inputs["mask"])
@@ -110,3 +110,6 @@ def _unexpanded(editor: Editor, mask: ir.Value) -> ir.Value:
     """The kernel broadcasts by itself."""
     node = mask.producer()
     return operand(node, 0) if node and node.op_type == "Expand" and editor.shape(node.inputs[0]) else mask
+
+
+FINDER = Finder("rest", find_attention)

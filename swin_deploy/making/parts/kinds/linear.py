@@ -11,31 +11,23 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.exporters.layers import layer_norm
-from swin_deploy.making.parts.from_graph.base import (
-    Inputs,
-    Rounding,
-    TracedPart,
-    Unpack,
-    compute_layer,
-    compute_norm,
-    write_layer,
-)
-from swin_deploy.making.parts.from_graph.editor import Editor, attribute, name_of, operand
+from swin_deploy.exporters.layers import FloatLinears, layer_norm
+from swin_deploy.making.parts.base import Inputs, OneLayer, Rounding
+from swin_deploy.making.parts.from_graph.editor import MOST_AXES, Editor, Finder, attribute, name_of, operand
+from swin_deploy.making.parts.layers import compute_norm
 from swin_deploy.making.swin.weights import Linear, Norm
 from swin_deploy.support.arrays import Array
 
-MOST_AXES = 6
 # A layer with fewer multiplies takes no time, so it keeps the trace's float32.
 _LEAST_WORK = 2**16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class LinearPart(TracedPart):
+class LinearPart(OneLayer):
     """`weight` is [outputs, inputs]. A `norm` is of the input, or with `norm_after`, of the result."""
 
     kind = "linear"
-    takes_residual = takes_slope = multiplies = takes_int8 = True
+    takes_residual = takes_slope = True
 
     weight: Array
     bias: Array | None
@@ -51,10 +43,10 @@ class LinearPart(TracedPart):
         epsilon = self.norm.eps if self.norm else 0.0
         return Kernel("Linear", epsilon, self.norm_after, settings=self.settings(inputs) | settings)
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         norm = replace(self.norm, name=f"{self.name}.norm") if self.norm else None
         x = inputs["x"] if self.norm_after else layer_norm(g, inputs["x"], norm)
-        y = self._write_layers(g, x, inputs, unpack)
+        y = self._write_layers(g, x, inputs, linears)
         return layer_norm(g, y, norm) if self.norm_after else y
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
@@ -62,11 +54,14 @@ class LinearPart(TracedPart):
         y = self._compute_layers(x, inputs, rounding)
         return compute_norm(y, self.norm) if self.norm_after else y
 
-    def _write_layers(self, g: Graph, x: str, inputs: Inputs, unpack: Unpack) -> str:
-        return self.write_ending(g, write_layer(g, x, self.layer, unpack), inputs)
+    def residual(self, inputs: dict[str, Tensor]) -> Tensor | None:
+        return None if self.norm_after else inputs.get("residual")
+
+    def _write_layers(self, g: Graph, x: str, inputs: Inputs, linears: FloatLinears) -> str:
+        return self.write_ending(g, linears.linear(g, x, self.layer), inputs)
 
     def _compute_layers(self, x: Tensor, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
-        return self.compute_ending(compute_layer(x, self.layer, rounding), inputs)
+        return self.compute_ending(rounding.linear(x, self.layer), inputs)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -80,27 +75,23 @@ class FeedForward(LinearPart):
     second_bias: Array | None
 
     @property
-    def layers(self) -> tuple[Linear, Linear]:
+    def layers(self) -> tuple[Linear, ...]:
         first = Linear(f"{self.name}.fc1", self.weight, self.bias)
         return first, Linear(f"{self.name}.fc2", self.second_weight, self.second_bias)
-
-    @property
-    def layer_names(self) -> list[str]:
-        return [layer.name for layer in self.layers]
 
     def kernel(self, inputs: Inputs) -> Kernel:
         kernel = super().kernel(inputs)
         settings = kernel.settings | {"outputs": len(self.second_weight)}
         return replace(kernel, operator="FeedForward", size=len(self.weight), settings=settings)
 
-    def _write_layers(self, g: Graph, x: str, inputs: Inputs, unpack: Unpack) -> str:
+    def _write_layers(self, g: Graph, x: str, inputs: Inputs, linears: FloatLinears) -> str:
         first, second = self.layers
-        y = write_layer(g, self.activation.write(g, write_layer(g, x, first, unpack)), second, unpack)
+        y = linears.linear(g, self.activation.write(g, linears.linear(g, x, first)), second)
         return g.op("Add", y, inputs["residual"]) if "residual" in inputs else y
 
     def _compute_layers(self, x: Tensor, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
         first, second = self.layers
-        y = compute_layer(self.activation.compute(compute_layer(x, first, rounding)), second, rounding)
+        y = rounding.linear(self.activation.compute(rounding.linear(x, first)), second)
         return y + inputs["residual"] if "residual" in inputs else y
 
 
@@ -141,3 +132,6 @@ def find_linear_layers(editor: Editor) -> None:
 def _vector(editor: Editor, value: ir.Value | None, length: int) -> Array | None:
     array = editor.float_constant(value)
     return array if array is not None and array.shape == (length,) else None
+
+
+FINDER = Finder("channels last", find_linear_layers)

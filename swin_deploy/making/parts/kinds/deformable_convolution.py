@@ -14,16 +14,10 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import KEEP_FP32, Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.making.parts.from_graph.base import (
-    Inputs,
-    Rounding,
-    TracedPart,
-    Unpack,
-    bias_of,
-    write_channels_last,
-    write_planes,
-)
+from swin_deploy.exporters.layers import FloatLinears
+from swin_deploy.making.parts.base import Inputs, OneLayer, Rounding, bias_of
 from swin_deploy.making.parts.from_graph.editor import attribute, name_of, operand
+from swin_deploy.making.parts.layers import write_channels_last, write_planes
 from swin_deploy.making.swin.weights import Linear
 from swin_deploy.support.arrays import Array
 
@@ -34,7 +28,7 @@ _ROLES = ("x", "offsets", "shares")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DeformableConvolution(TracedPart):
+class DeformableConvolution(OneLayer):
     """`weight` is [outputs, taps, channels]. Each of `groups` equal shares of the channels has its own offsets.
 
     taps: [taps, row or column], where each reads for the first pixel of the result, before its offset.
@@ -42,7 +36,7 @@ class DeformableConvolution(TracedPart):
     """
 
     kind = "deformable convolution"
-    takes_residual = takes_slope = multiplies = takes_int8 = True
+    takes_residual = takes_slope = True
 
     weight: Array
     bias: Array | None
@@ -64,9 +58,9 @@ class DeformableConvolution(TracedPart):
         }
         return Kernel(OPERATOR, 0.0, settings=self.settings(inputs) | own)
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         planes = {role: write_planes(g, inputs[role]) for role in _ROLES if role in inputs}
-        y = self.write_on_planes(g, planes, *unpack(g, self.layer))
+        y = self.write_on_planes(g, planes, *linears.matrix(g, self.layer))
         return self.write_ending(g, write_channels_last(g, y), inputs)
 
     def write_on_planes(self, g: Graph, planes: Inputs, matrix: str, bias: str) -> str:
@@ -134,7 +128,8 @@ class DeformableConvolution(TracedPart):
                 samples = samples * inputs["shares"][..., tap::count, None]
             total = (
                 total
-                + rounding.factor(samples.reshape(images, rows, columns, channels), by_token=False) @ weights[:, tap].T
+                + rounding.factor(samples.reshape(images, rows, columns, channels), self.layer.name, by_token=False)
+                @ weights[:, tap].T
             )
         return self.compute_ending(total, inputs)
 

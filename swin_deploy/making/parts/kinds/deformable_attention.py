@@ -16,8 +16,9 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.making.parts.from_graph.base import Inputs, Rounding, TracedPart, Unpack
-from swin_deploy.making.parts.from_graph.editor import Editor, Operand, Shape, attribute, name_of, operand
+from swin_deploy.exporters.layers import FloatLinears
+from swin_deploy.making.parts.base import Inputs, Part, Rounding
+from swin_deploy.making.parts.from_graph.editor import Editor, Finder, Operand, Shape, attribute, name_of, operand
 from swin_deploy.support.sqnr import sqnr
 
 _MOVES = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Slice", "Split", "Gather")
@@ -26,7 +27,7 @@ _ACCEPTED_DB = 80.0
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DeformableAttention(TracedPart):
+class DeformableAttention(Part):
     """Its inputs are these.
 
     x: the values, [images, tokens, heads, depth], with the levels one after another.
@@ -45,7 +46,7 @@ class DeformableAttention(TracedPart):
     def kernel(self, inputs: Inputs) -> Kernel:
         return Kernel("DeformableAttention", 0.0)
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         """Each level's samples are summed before the next level's are made, which needs less memory than a trace."""
         sides = g.op("Cast", inputs["sides"], to=ir.DataType.INT64)
         values = g.op("Transpose", inputs["x"], perm=[0, 2, 3, 1])
@@ -239,3 +240,6 @@ def _shape_of(editor: Editor, planes: ir.Value) -> ir.Value:
     pieces = joining.inputs if joining and joining.op_type == "Concat" else [target]
     is_open = any((lengths <= 0).any() for lengths in map(editor.constant, pieces) if lengths is not None)
     return editor.add("Shape", planes) if is_open else target
+
+
+FINDER = Finder("trace", find_deformable_attention)

@@ -8,27 +8,26 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from swin_deploy.making.parts.from_graph.base import NO_ACTIVATION, Activation, TracedPart
-from swin_deploy.making.parts.from_graph.editor import Editor, attribute, inputs_of, operand
-from swin_deploy.making.parts.from_graph.linear import FeedForward, LinearPart
-from swin_deploy.making.parts.from_graph.window_attention import WindowAttention
+from swin_deploy.making.parts.base import NO_ACTIVATION, Activation, Part
+from swin_deploy.making.parts.from_graph.editor import Editor, attribute, operand
+from swin_deploy.making.parts.kinds.linear import FeedForward, LinearPart
+from swin_deploy.making.parts.kinds.window_attention import MeasuredAttention
+from swin_deploy.making.parts.placeholders import inputs_of
 from swin_deploy.making.swin.weights import Norm
 
 
 def absorb_neighbours(editor: Editor) -> None:
     """The order is that in which a kernel applies them. An activation may also follow the residual."""
     for step in (_activation, _second_layer, _residual, _activation, _norm_after, _norm_before):
-        for node in editor.nodes("TracedPart"):
-            part = editor.part_of(node)
-            assert part
+        for node, part in editor.parts():
             step(editor, node, part)
 
 
-def _extend(editor: Editor, result: ir.Value, part: TracedPart, inputs: dict[str, ir.Value]) -> None:
+def _extend(editor: Editor, result: ir.Value, part: Part, inputs: dict[str, ir.Value]) -> None:
     editor.replace(result, editor.add_part(part, inputs, editor.shape(result)))
 
 
-def _activation(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+def _activation(editor: Editor, node: ir.Node, part: Part) -> None:
     if not part.takes_slope or part.activation != NO_ACTIVATION:
         return
     if reader := editor.sole_reader(node.outputs[0], "Relu", "LeakyRelu"):
@@ -58,8 +57,8 @@ def _has_number(editor: Editor, node: ir.Node, number: float) -> bool:
     return any(each is not None and each.ndim == 0 and np.isclose(each, number, rtol=1e-6) for each in constants)
 
 
-def _second_layer(editor: Editor, node: ir.Node, part: TracedPart) -> None:
-    reader = editor.sole_reader(node.outputs[0], "TracedPart")
+def _second_layer(editor: Editor, node: ir.Node, part: Part) -> None:
+    reader = editor.sole_reader(node.outputs[0])
     second = editor.part_of(reader)
     if type(part) is not LinearPart or type(second) is not LinearPart or not reader:
         return
@@ -70,7 +69,7 @@ def _second_layer(editor: Editor, node: ir.Node, part: TracedPart) -> None:
     _extend(editor, reader.outputs[0], both, inputs_of(node))
 
 
-def _residual(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+def _residual(editor: Editor, node: ir.Node, part: Part) -> None:
     (result,) = node.outputs
     inputs = inputs_of(node)
     ends_linearly = part.activation == NO_ACTIVATION or isinstance(part, FeedForward)
@@ -85,16 +84,16 @@ def _residual(editor: Editor, node: ir.Node, part: TracedPart) -> None:
         _extend(editor, adding.outputs[0], part, inputs | {"residual": other})
 
 
-def _norm_after(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+def _norm_after(editor: Editor, node: ir.Node, part: Part) -> None:
     reader = editor.sole_reader(node.outputs[0], "LayerNormalization")
     if isinstance(part, LinearPart) and reader and (norm := _norm_of(editor, reader)):
         _extend(editor, reader.outputs[0], replace(part, norm=norm, norm_after=True), inputs_of(node))
 
 
-def _norm_before(editor: Editor, node: ir.Node, part: TracedPart) -> None:
+def _norm_before(editor: Editor, node: ir.Node, part: Part) -> None:
     inputs = inputs_of(node)
     before = inputs["x"].producer()
-    if not isinstance(part, (LinearPart, WindowAttention)) or part.norm:
+    if not isinstance(part, (LinearPart, MeasuredAttention)) or part.norm:
         return
     if not before or before.op_type != "LayerNormalization":
         return

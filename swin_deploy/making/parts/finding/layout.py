@@ -15,14 +15,16 @@ import numpy as np
 import onnx_ir as ir
 
 from swin_deploy.kernels.contract import PANEL
-from swin_deploy.making.parts.from_graph import deformable_convolution
-from swin_deploy.making.parts.from_graph.base import NO_ACTIVATION, to_map, to_planes
-from swin_deploy.making.parts.from_graph.convolution import Convolution, add_convolution
-from swin_deploy.making.parts.from_graph.deformable_convolution import DeformableConvolution
-from swin_deploy.making.parts.from_graph.editor import Editor, Operand, attribute, inputs_of, name_of, operand
-from swin_deploy.making.parts.from_graph.group_norm import match_group_norm, match_instance_norm
-from swin_deploy.making.parts.from_graph.linear import LinearPart, add_linear
-from swin_deploy.making.parts.from_graph.resize import ResizeMap, ResizePlanes, sampling_of, sides_of
+from swin_deploy.making.parts.base import NO_ACTIVATION
+from swin_deploy.making.parts.from_graph.editor import Editor, Operand, attribute, name_of, operand
+from swin_deploy.making.parts.kinds import deformable_convolution
+from swin_deploy.making.parts.kinds.convolution import Convolution, add_convolution
+from swin_deploy.making.parts.kinds.deformable_convolution import DeformableConvolution
+from swin_deploy.making.parts.kinds.group_norm import match_group_norm, match_instance_norm
+from swin_deploy.making.parts.kinds.linear import LinearPart, add_linear
+from swin_deploy.making.parts.kinds.resize import ResizeMap, ResizePlanes, sampling_of, sides_of
+from swin_deploy.making.parts.layers import to_map, to_planes
+from swin_deploy.making.parts.placeholders import inputs_of
 from swin_deploy.support.arrays import Array
 
 _SWAP = [0, 2, 1]

@@ -15,11 +15,11 @@ import onnx_ir as ir
 import torch
 
 from swin_deploy.making.options import MAX_WINDOW
-from swin_deploy.making.parts.from_graph.base import Rounding
-from swin_deploy.making.parts.from_graph.editor import Editor, Shape, attribute, name_of, operand
+from swin_deploy.making.parts.base import EXACT
+from swin_deploy.making.parts.from_graph.editor import Editor, Finder, Shape, attribute, name_of, operand
 from swin_deploy.making.parts.from_graph.regions import Region, Walker, known_values
-from swin_deploy.making.parts.from_graph.window_attention import WindowAttention
-from swin_deploy.making.parts.from_graph.window_geometry import (
+from swin_deploy.making.parts.kinds.window_attention import MeasuredAttention
+from swin_deploy.making.parts.kinds.window_geometry import (
     Addend,
     Offsets,
     computed_geometry,
@@ -182,7 +182,7 @@ def _measured_qkv(site: _Site, known: Mapping[ir.Value, Array]) -> Linear:
         own = probes[first : first + windows * area]
         query, key, value = run(np.pad(own, [(0, windows * area - len(own)), (0, 0)]))
         thirds = [site.scores.scale * query, key.reshape(windows, heads, depth, area).swapaxes(2, 3), value]
-        by_token = np.stack([third.reshape(site.shape).swapaxes(1, 2) for third in thirds], axis=3)
+        by_token = np.stack([third.reshape(site.shape).swapaxes(1, 2) for third in thirds], axis=2)
         results.append(by_token.reshape(-1, 3 * width)[: len(own)])
     bias, *rows = np.concatenate(results).astype(np.float64)
     return Linear("qkv", np.array((rows - bias).T / _PROBE, np.float32, order="C"), bias.astype(np.float32))
@@ -219,12 +219,12 @@ def _replacement(
     return result, _shaped_as(editor, editor.add_part(part, {"x": x, **inputs}, editor.shape(x)), result)
 
 
-def _reproducing(site: _Site, offsets: Offsets, known: Mapping[ir.Value, Array]) -> WindowAttention | None:
+def _reproducing(site: _Site, offsets: Offsets, known: Mapping[ir.Value, Array]) -> MeasuredAttention | None:
     """The part for the example's tokens in windows, if it gives their recorded result."""
     windows, heads, area, depth = site.shape
     geometry = constant_geometry(offsets, images=1)
     assert geometry
-    part = WindowAttention(
+    part = MeasuredAttention(
         name=site.name,
         work=4 * windows * area * (heads * depth) ** 2,
         qkv=_measured_qkv(site, known),
@@ -232,10 +232,13 @@ def _reproducing(site: _Site, offsets: Offsets, known: Mapping[ir.Value, Array])
         position_bias=offsets.bias,
         geometry=geometry,
     )
-    ours = part.compute({"x": torch.from_numpy(known[site.qkv.source])}, Rounding()).numpy()
+    ours = part.compute({"x": torch.from_numpy(known[site.qkv.source])}, EXACT).numpy()
     return part if sqnr(known[site.result].reshape(1, -1), ours.reshape(1, -1)) >= _ACCEPTED_DB else None
 
 
 def _shaped_as(editor: Editor, new: ir.Value, old: ir.Value) -> ir.Value:
     shape = editor.shape(old)
     return new if editor.shape(new) == shape else editor.add("Reshape", new, [-1, *shape[1:]], shape=shape)
+
+
+FINDER = Finder("trace", find_window_attention)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.making.parts.from_graph.base import Inputs, Rounding, TracedPart, Unpack
-from swin_deploy.making.parts.from_graph.editor import Editor, attribute, name_of, operand
-from swin_deploy.making.parts.from_graph.linear import MOST_AXES
-from swin_deploy.making.parts.from_graph.resize import sampling_of
+from swin_deploy.exporters.layers import FloatLinears
+from swin_deploy.making.parts.base import Inputs, Part, Rounding
+from swin_deploy.making.parts.from_graph.editor import MOST_AXES, Editor, Finder, attribute, name_of, operand
+from swin_deploy.making.parts.kinds.resize import sampling_of
 
 # Packing the right factor pays only if enough rows share it.
 _SHORTEST_SIDE = 32
@@ -21,20 +21,24 @@ _LEAST_WORK = 2**20
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Product(TracedPart):
+class Product(Part):
     """`x` times `right`, as MatMul has it, with no broadcasting. It has 16 bits at least."""
 
     kind = "product"
-    multiplies = True
+
+    @property
+    def layer_names(self) -> list[str]:
+        return [f"{self.name}.layer"]
 
     def kernel(self, inputs: Inputs) -> Kernel:
         return Kernel("Product", 0.0)
 
-    def write(self, g: Graph, inputs: Inputs, unpack: Unpack) -> str:
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         return g.op("MatMul", inputs["x"], inputs["right"])
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
-        return rounding.factor(inputs["x"], by_token=True) @ rounding.factor(inputs["right"], by_token=False)
+        (name,) = self.layer_names
+        return rounding.factor(inputs["x"], name) @ rounding.factor(inputs["right"], name)
 
 
 def resize_before_products(editor: Editor) -> None:
@@ -103,3 +107,6 @@ def _inherit_name(value: ir.Value, original: ir.Node) -> None:
     node = value.producer()
     assert node
     node.name = f"{original.name}_shrunk"
+
+
+FINDER = Finder("rest", find_products)
