@@ -14,7 +14,7 @@ from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.errors import GateError
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.parts.base import Part
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.progress import log
 

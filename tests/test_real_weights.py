@@ -15,7 +15,7 @@ from swin_deploy.bundle.signature import Batch
 from swin_deploy.bundle.store import Bundle, open_bundle
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters.simplify import save
-from swin_deploy.exporters.tensorrt import Target, build_plan
+from swin_deploy.exporters.tensorrt import Target, build_engine
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.options import DEFAULT_MODEL
@@ -98,5 +98,5 @@ def test_tensorrt_fuses_all_attention_and_multiplies_in_int8(precision, batch, p
     request = parse_request(options)
     images = ImageSets.of(Feed.of(None, model.signature, model.preprocessing), two)
     save(write_graphs(model, request, images).final, tmp_path / "model.onnx")
-    _, engine = build_plan(tmp_path / "model.onnx", model.signature, Target("tensorrt-rtx", "8.0"), request.engine)
+    _, engine = build_engine(tmp_path / "model.onnx", model.signature, Target("tensorrt-rtx", "8.0"), request.engine)
     assert (engine.fused_attentions, engine.int8_multiplies) == (12, 51 if precision == "int8" else 0)

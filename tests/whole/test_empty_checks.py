@@ -11,7 +11,7 @@ import swin_deploy
 from swin_deploy import GateError
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.tally import Tally
 from tests.whole.test_decisions import bright
 from tests.whole.tiny import Tiny, export
 

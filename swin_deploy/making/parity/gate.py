@@ -9,17 +9,14 @@ import numpy as np
 
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.parity_report import ParityError, ParityReport, StageResult
-from swin_deploy.bundle.recipes import CPU_ROUTES
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.calibration.cache import LAYERS_JSON
 from swin_deploy.errors import GateError, InputError
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.advice import advice_for
 from swin_deploy.making.parity.compare import with_scores
-from swin_deploy.making.parity.proof import unproven
-from swin_deploy.making.parity.routes import Candidate, batch_notes, bundle_paths
+from swin_deploy.making.parity.routes import batch_notes, bundle_paths
 from swin_deploy.making.parity.samples import (
-    compare_with_samples,
     sample_floor,
     sample_limit,
     store_graph_samples,
@@ -27,8 +24,13 @@ from swin_deploy.making.parity.samples import (
 )
 from swin_deploy.making.parity.stages import Subject, compare_with_model
 from swin_deploy.making.parity.synthetic import is_excused
-from swin_deploy.serving.runners.base import GraphFailure, Runner
+from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.runners.checks.candidates import Candidate
+from swin_deploy.serving.runners.checks.proof import unproven
+from swin_deploy.serving.runners.checks.stored_samples import compare_with_samples
+from swin_deploy.serving.runners.routes import route_of
 from swin_deploy.serving.runners.samples import read_samples, write_examples
+from swin_deploy.serving.runners.tensors import GraphFailure
 
 
 def pass_gate(subject: Subject, limits: Limits) -> Bundle:
@@ -107,7 +109,7 @@ def _with_samples(
             f"The model's {all_nan[0]} is NaN for every synthetic image, so it could not be checked. Nothing was "
             "published. Check --mean and --std, or give images that suit the model with --check-data."
         )
-    failed = [stage.sqnr or 0 for stage in stages if stage.status == "failed" and stage.path in CPU_ROUTES]
+    failed = [stage.sqnr or 0 for stage in stages if stage.status == "failed" and not route_of(stage).on_gpu]
     if has_real_images and failed and (not bundle.manifest.recipe.exact or is_excused(min(failed), reference, feed)):
         bundle = store_graph_samples(bundle, paths, scales)
         stages = compare_with_samples(bundle, paths)

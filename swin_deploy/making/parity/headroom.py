@@ -11,8 +11,8 @@ from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.compare import expected_outputs
 from swin_deploy.making.parity.task_check import TaskTally
-from swin_deploy.serving.runners.shortfalls import IMAGE_ALLOWANCE_DB, judged_variations, variation_limit
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.shortfalls import IMAGE_ALLOWANCE_DB, judged_variations, variation_limit
+from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.sqnr import comparable, decibels
 from swin_deploy.tasks import task_class

@@ -11,18 +11,20 @@ from typing import TYPE_CHECKING, Any
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import BlockResult, ParityReport, StageResult
-from swin_deploy.bundle.recipes import CPU_ROUTES, FP32
+from swin_deploy.bundle.recipes import FP32
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.parity.cut_feeds import tile_feed
-from swin_deploy.making.parity.proof import failed_on_nothing, unproven
-from swin_deploy.making.parity.routes import Candidate, batch_notes, bundle_paths
-from swin_deploy.making.parity.samples import SAMPLE_ALLOWANCE_DB, compare_with_samples
+from swin_deploy.making.parity.routes import batch_notes, bundle_paths
+from swin_deploy.making.parity.samples import SAMPLE_ALLOWANCE_DB
 from swin_deploy.making.parity.task_check import check_task_limits
 from swin_deploy.making.parity.truth.answers import Answers, read_answers
-from swin_deploy.serving.runners.base import Runner
-from swin_deploy.serving.runners.first_load import forget_pass
+from swin_deploy.serving.runners.checks.candidates import Candidate
+from swin_deploy.serving.runners.checks.first_load import note_gpu_results
+from swin_deploy.serving.runners.checks.proof import failed_on_nothing, unproven
+from swin_deploy.serving.runners.checks.stored_samples import compare_with_samples
+from swin_deploy.serving.runners.routes import STANDARD
 from swin_deploy.serving.runners.samples import read_samples
 from swin_deploy.support.options import reject_unknown
 from swin_deploy.support.progress import step
@@ -103,7 +105,7 @@ def verify_opened(
             own = own.model_copy(update={"min_accuracy": None if answers else limits.min_accuracy})
             report = compare_with_model(reopened_subject(bundle, source, feed, tiles), paths, own, stack.close)
     stages += [*report.stages, *on_truth]
-    _forget_failed_gpus(bundle, paths, stages)
+    note_gpu_results(bundle, paths, stages)
     blocks: list[BlockResult] = []
     if source and layers:
         if not against_eager:
@@ -127,16 +129,9 @@ def reopened(bundle: Bundle, model: object = None, transform: object = None) -> 
     return reopen_model(bundle, model, transform)
 
 
-def _forget_failed_gpus(bundle: Bundle, paths: list[Candidate], stages: list[StageResult]) -> None:
-    failed = {stage.path for stage in stages if stage.status == "failed" and stage.path not in CPU_ROUTES}
-    for path in paths:
-        if path.route in failed and isinstance(path.runner, Runner):
-            forget_pass(bundle, path.runner)
-
-
 def _sample_limit(manifest: Manifest, path: Candidate, wanted: float) -> float:
     """An FP32 graph keeps its own limit, less the allowance that it may have needed at export."""
-    if not (manifest.recipe.exact and path.route in CPU_ROUTES):
+    if path.route.on_gpu or not manifest.recipe.exact:
         return wanted
     if manifest.min_sqnr < FP32.outputs:
         return max(wanted, FP32.outputs - SAMPLE_ALLOWANCE_DB)
@@ -156,7 +151,7 @@ def _layer_report(bundle: Bundle, model: Model, feed: Feed, stages: list[StageRe
     from swin_deploy.making.bare.reference import PLAIN
     from swin_deploy.making.parity.parts.layer_report import MOST_IMAGES, compare_parts
 
-    kernels = not any(stage.path == "graph" and stage.status == "failed" for stage in stages)
+    kernels = not any(stage.path == STANDARD.name and stage.status == "failed" for stage in stages)
     with step("Comparing block by block"):
         blocks, ran = compare_parts(bundle, model, feed, bundle.manifest.recipe.tolerance.update, kernels)
     faulty = {name for stage in stages for name in stage.faulty}

@@ -27,7 +27,7 @@ from swin_deploy.making.parity.gate import pass_gate
 from swin_deploy.making.parity.stages import Subject
 from swin_deploy.making.parity.task_check import check_task_limits
 from swin_deploy.making.pipeline.graphs import Graphs, planned_parts, tunes_on_images, within_limits, write_graphs
-from swin_deploy.making.pipeline.rebuild import add_plan
+from swin_deploy.making.pipeline.rebuild import add_engine
 from swin_deploy.making.pipeline.request import Request, parse_request
 from swin_deploy.making.whole.opening.modules import starts_with_a_volume
 from swin_deploy.serving.runners.samples import write_examples
@@ -43,7 +43,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     request = parse_request(keywords)
     output = Path(output)
     _check_destinations(output, request)
-    target = choose_target(request.engine, request.recipe) if request.builds_plan else None
+    target = choose_target(request.engine, request.recipe) if request.builds_engine else None
 
     source = DEFAULT_MODEL if model is None else model
     loaded = load_model(source, request.graph, request.overrides, request.recipe, transform)
@@ -66,7 +66,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         save(graphs.final, folder / MODEL)
         del graphs  # The gate needs the memory.
         if target:
-            bundle = add_plan(bundle, target, request.engine)
+            bundle = add_engine(bundle, target, request.engine)
         bundle = pass_gate(Subject(bundle, loaded, fp32, scales, images.judged), request.limits)
         return Bundle(output, seal(bundle))
 

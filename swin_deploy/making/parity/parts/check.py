@@ -16,7 +16,7 @@ from torch import Tensor
 
 from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.precision_plan import PlannedPart, layer_plan
-from swin_deploy.bundle.recipes import Recipe, Route
+from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.bundle.signature import Batch, Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.bundle.store import MODEL, Bundle
@@ -34,6 +34,7 @@ from swin_deploy.making.parity.parts.stored_plan import plan_of
 from swin_deploy.making.parity.synthetic import is_unsuited
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.serving.runners.onnxruntime import CheckRunner
+from swin_deploy.serving.runners.routes import Route
 from swin_deploy.support.arrays import Arrays, Size
 from swin_deploy.support.sqnr import comparable, decibels, energies
 
@@ -127,7 +128,7 @@ def _score(
     rounds_the_rest = manifest.recipe.half or any(part.arithmetic != "fp32" for part in manifest.traced_parts)
     scores: dict[Route, list[Score]] = {}
     for route in routes:
-        kernels = route == "kernels"
+        kernels = route.fused
         with CheckRunner(bundle.taking(signature), model=with_probes, kernels=kernels) as runner:
             if kernels and not runner.kernels:
                 continue

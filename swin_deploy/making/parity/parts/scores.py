@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from swin_deploy.bundle.parity_report import StageResult
-from swin_deploy.bundle.recipes import CPU_ROUTES, Recipe, Route
+from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.calibration.rounding import BundleRounding
-from swin_deploy.making.parity.routes import NO_KERNELS, title
+from swin_deploy.making.parity.routes import NO_KERNELS
 from swin_deploy.making.parts.base import EXACT, Part
+from swin_deploy.serving.runners.routes import Route, cpu_routes
 from swin_deploy.support.arrays import Array, Size
 from swin_deploy.support.sqnr import decibels
 
@@ -56,16 +57,16 @@ def block_stages(
     recipe: Recipe, obstacle: str | None, score: Callable[[Sequence[Route]], dict[Route, list[Score]]]
 ) -> list[StageResult]:
     """One stage for each route on the CPU, unless there is an `obstacle`. An engine's graph stands for the engine."""
-    routes = [route for route in recipe.paths if route in CPU_ROUTES]
+    routes = cpu_routes(recipe)
     scores = {} if obstacle else score(routes)
     stages = []
     for route in routes:
         stage = _judged(scores[route]) if route in scores else StageResult("", "not run", obstacle or NO_KERNELS)
-        stages.append(replace(stage, name=f"{title(recipe, route)}, each block", check="blocks", path=route))
+        stages.append(replace(stage, name=f"{route.title(recipe)}, each block", check="blocks", path=route.name))
         if faint := list(dict.fromkeys(score.name for score in scores.get(route, ()) if score.too_faint)):
             reason = "the rounding of the residual stream is nearly as large as what they add, and would hide a fault"
-            name = f"{title(recipe, route)}, {_some_of(faint)}"
-            stages.append(StageResult(name, "not run", reason, check="blocks", path=route))
+            name = f"{route.title(recipe)}, {_some_of(faint)}"
+            stages.append(StageResult(name, "not run", reason, check="blocks", path=route.name))
     return stages
 
 
