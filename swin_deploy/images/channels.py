@@ -8,7 +8,7 @@ from PIL import Image
 from swin_deploy.errors import InputError
 from swin_deploy.support.arrays import Array
 
-PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 # The weights of red, green and blue in grey, as in Pillow's own conversion.
 LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
@@ -27,28 +27,25 @@ def with_plain_bands(image: Image.Image) -> Image.Image | Array:
     return image if image.mode == mode else image.convert(mode)
 
 
-def match_image(image: Image.Image, channels: int, name: object, keep_alpha: bool = False) -> Image.Image | Array:
-    """As `match_array`, for a Pillow image with plain bands. A grey, RGB or RGBA result stays a Pillow image."""
-    has_alpha = image.mode.endswith("A")
-    if channels in (1, 3):
-        mode = PILLOW_MODES[channels] + ("A" if keep_alpha and has_alpha else "")
-    elif channels == 4 and has_alpha:
-        mode = "RGBA"
-    else:
-        return match_array(np.atleast_3d(np.asarray(image)), channels, name)
-    return image if image.mode == mode else image.convert(mode)
-
-
-def match_array(pixels: Array, channels: int, name: object, has_alpha: bool = False, keep_alpha: bool = False) -> Array:
-    """Convert [rows, columns, bands] between grey and colour. No band is added or dropped, other than alpha.
+def with_channels(
+    image: Image.Image | Array, channels: int, name: object, has_alpha: bool, keep_alpha: bool
+) -> Image.Image | Array:
+    """Convert between grey and colour. No band is added or dropped, other than alpha.
 
     With `keep_alpha`, any alpha that the model does not take comes after the channels that it does.
+    A Pillow image must have plain bands. It stays a Pillow image if the result is grey, RGB or RGBA.
     """
+    if isinstance(image, Image.Image):
+        has_alpha = image.mode.endswith("A")
+        if channels in (1, 3) or (channels == 4 and has_alpha):
+            mode = _PILLOW_MODES[channels] + ("A" if keep_alpha and has_alpha and channels != 4 else "")
+            return image if image.mode == mode else image.convert(mode)
+    pixels = np.atleast_3d(np.asarray(image))
     is_float = pixels.dtype.kind == "f"
     if pixels.dtype.kind not in "uif" or (is_float and not np.isfinite(pixels).all()):
         raise ValueError(f"its {pixels.dtype} pixels are not all finite numbers")
     if has_alpha and pixels.shape[2] in (2, 4) and channels in (1, 3):
-        colours = match_array(pixels[..., :-1], channels, name)
+        colours = with_channels(pixels[..., :-1], channels, name, has_alpha=False, keep_alpha=False)
         return np.concatenate([colours, pixels[..., -1:]], axis=2) if keep_alpha else colours
     bands = pixels.shape[2]
     if (bands, channels) == (1, 3):

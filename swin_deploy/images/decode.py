@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError, SwinDeployError, first_line
-from swin_deploy.images.channels import match_array, match_image, with_plain_bands
+from swin_deploy.images.channels import with_channels, with_plain_bands
 from swin_deploy.images.colour import deep_in_srgb, describes, in_srgb, profile_of
 from swin_deploy.images.depth import stretched
 from swin_deploy.images.header import Header
@@ -47,7 +47,7 @@ def read_image(
     name = path if name is None else name
     with _named_errors(name):
         stored = _stored(path, channels, stretch, name)
-        return _matched(stored.image, stored.header, channels, name, keep_alpha)
+        return with_channels(stored.image, channels, name, stored.header.has_alpha, keep_alpha)
 
 
 def read_for_model(
@@ -75,7 +75,7 @@ def read_for_model(
                 else:
                     image = deep_in_srgb(image, white_level(image, full_scale, name), profile)
             header = replace(header, profile=None, chunks={})
-        image = _matched(image, header, channels, name, keep_alpha=bool(picture_channels))
+        image = with_channels(image, channels, name, header.has_alpha, keep_alpha=bool(picture_channels))
         if picture_channels:
             image = _with_hidden_covered(image, channels, decoded.missing)
         return Decoded(image, header, decoded.missing)
@@ -89,7 +89,8 @@ def white_level(pixels: Array, full_scale: float | None, name: object) -> float:
         return full_scale
     if pixels.dtype.kind != "f":
         return 65535.0
-    if not 0 <= pixels.min() <= pixels.max() <= 1:
+    # The floats of a volume may have any range, as scans are often standardised.
+    if pixels.ndim != 4 and not 0 <= pixels.min() <= pixels.max() <= 1:
         raise InputError(
             f"{name} has floating-point pixels from {pixels.min():g} to {pixels.max():g}. "
             "State the value of white with --full-scale."
@@ -159,14 +160,6 @@ def _stored(
         no_data=None if missing is None else header.no_data,
     )
     return Decoded(image, header, missing)
-
-
-def _matched(
-    image: Image.Image | Array, header: Header, channels: int, name: object, keep_alpha: bool
-) -> Image.Image | Array:
-    if isinstance(image, Image.Image):
-        return match_image(image, channels, name, keep_alpha)
-    return match_array(image, channels, name, header.has_alpha, keep_alpha)
 
 
 def _with_hidden_covered(image: Image.Image | Array, channels: int, missing: Array | None) -> Image.Image | Array:

@@ -14,14 +14,13 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.images.depth import Levels
-from swin_deploy.images.files import list_images
-from swin_deploy.images.inputs import as_bytes, decoded
+from swin_deploy.images.files import list_names
+from swin_deploy.images.inputs import as_bytes, read_input
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.preprocess import normalise, place, size_of
+from swin_deploy.images.preprocess import normalise, on_scale_of_255, padded, place, size_of
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.images.tiles import central_tile
 from swin_deploy.images.transforms import Transform, WrongSize, transformed
-from swin_deploy.images.volumes import central_part, read_volume
 from swin_deploy.support.arrays import Array, Arrays, Size
 from swin_deploy.support.names import printable
 from swin_deploy.support.progress import track
@@ -83,16 +82,9 @@ class Feed:
         if folder is None:
             count = max(SYNTHETIC_COUNT, min(signature.batch.min, _MOST_SYNTHETIC))
             return cls(f"{count} seeded synthetic images", range(count), signature, preprocessing)
-        listing = list_images(folder)
-        paths = listing.images
-        return cls(
-            f"{len(paths)} images from {printable(folder.resolve().name)}",
-            paths,
-            signature,
-            preprocessing,
-            folder,
-            listing.notes,
-        )
+        names, skipped = list_names(folder)
+        described = f"{len(names)} images from {printable(folder.resolve().name)}"
+        return cls(described, list(map(Path, names)), signature, preprocessing, folder, skipped)
 
     def subset(self, items: Sequence[Path | int | Array]) -> Feed:
         return replace(self, items=items)
@@ -123,8 +115,8 @@ class Feed:
         item = self.items[index]
         signature = self.signature
         if isinstance(item, Path) and signature.takes_volumes:
-            volume = read_volume(item, item, signature, self.preprocessing)
-            item = central_part(volume, signature.size, self.preprocessing)
+            middle = on_scale_of_255(central_tile(self._whole_image(index), signature.size), self.preprocessing)
+            item = padded(middle, signature.size, self.preprocessing)
         if isinstance(item, Path) or self.transform:
             return place(self.image(index), signature, self.preprocessing)
         if isinstance(item, int):
@@ -145,7 +137,7 @@ class Feed:
         item = self.items[index]
         white = self.preprocessing.full_scale
         if isinstance(item, Path):
-            return decoded(item, item, self.signature.channels, self.preprocessing, self.levels)
+            return read_input(item, item, self.signature, self.preprocessing, self.levels).image
         if not isinstance(item, int):
             return item
         side = max(*self.signature.size, 64)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,30 +17,19 @@ SUFFIXES |= {".ppm", ".pgm", ".pnm"}
 
 @dataclass(frozen=True)
 class Listing:
-    """The images under a folder in a fixed order, and how many other entries there were of each kind."""
-
     images: list[Path]
-    skipped: Counter[str]
-
-    @property
-    def notes(self) -> tuple[str, ...]:
-        if not self.skipped:
-            return ()
-        kinds = ", ".join(f"{count} {kind}" for kind, count in self.skipped.most_common(5))
-        return (f"Skipped {self.skipped.total()} entries that were not read as images: {kinds}.",)
 
 
 def find_images(folder: Path) -> list[Path]:
-    return list_images(folder).images
+    return list(map(Path, list_names(folder)[0]))
 
 
 def list_images(folder: Path) -> Listing:
-    names, skipped = list_names(folder)
-    return Listing(list(map(Path, names)), skipped)
+    return Listing(find_images(folder))
 
 
-def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter[str]]:
-    """The sorted paths of the images under a folder, and a count of the skipped entries of each kind.
+def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], tuple[str, ...]]:
+    """The sorted paths of the images under a folder, and a note on the other entries, if there are any.
 
     A part of the folder that cannot be read is an error, since a score on the rest would mislead. With `dangling`, a
     broken link with an image's suffix is listed instead. The paths are strings, at a quarter of a Path's memory.
@@ -52,8 +41,7 @@ def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Fix its permissions, or move it.") from error
 
     found = []
-    matrices = []  # Two-dimensional .npy files.
-    volumes = []  # Four-dimensional ones.
+    arrays = defaultdict(list)  # The other .npy files, by their rank.
     visited = set()
     skipped = Counter[str]()
     for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
@@ -70,25 +58,22 @@ def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], Counter
                 found.append(str(path))
             elif not os.path.exists(path):
                 raise InputError(f"{path} is a dangling link, or cannot be reached. Fix or remove it.")
-            elif path.is_file() and (suffix in SUFFIXES or (suffix == ".npy" and _rank(path) == 3)):
+            elif path.is_file() and suffix in SUFFIXES:
                 found.append(str(path))
-            elif path.is_file() and suffix == ".npy" and _rank(path) == 2:
-                matrices.append(str(path))
-            elif path.is_file() and suffix == ".npy" and _rank(path) == 4:
-                volumes.append(str(path))
+            elif path.is_file() and suffix == ".npy":
+                arrays[_rank(path)].append(str(path))
             else:
                 skipped[suffix or "with no suffix"] += 1
-    if all(name.lower().endswith(".npy") for name in found):
-        found += volumes
-    else:  # Beside pictures, such an array is likelier a batch of them.
-        skipped[".npy"] += len(volumes)
-    if found:  # Beside images, a matrix is likelier a table of labels or embeddings.
-        skipped[".npy"] += len(matrices)
-    elif not matrices:
+    # Beside pictures, four axes are likelier a batch than a volume. Beside any image, two are likelier a table.
+    found += arrays.pop(3, []) + ([] if found else arrays.pop(4, []))
+    found = found or arrays.pop(2, [])
+    skipped[".npy"] += sum(map(len, arrays.values()))
+    if not found:
         raise InputError(f"{folder} holds no images. Give a folder with JPEG, PNG, TIFF, BMP, WebP or .npy files.")
     # The separator sorts before every character, which gives the order of sorted Path objects.
-    images = sorted(found or matrices, key=lambda name: name.replace(os.sep, "\0"))
-    return images, Counter({kind: count for kind, count in skipped.items() if count})
+    found.sort(key=lambda name: name.replace(os.sep, "\0"))
+    kinds = ", ".join(f"{count} {kind}" for kind, count in skipped.most_common(5) if count)
+    return found, (f"Skipped {skipped.total()} entries that were not read as images: {kinds}.",) if kinds else ()
 
 
 def _rank(path: Path) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +12,11 @@ from PIL import Image
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
-from swin_deploy.images.decode import Source, read_for_model, white_level
+from swin_deploy.images.decode import Decoded, Source, read_for_model, white_level
 from swin_deploy.images.depth import Levels
-from swin_deploy.images.preprocess import normalise, prepare
+from swin_deploy.images.header import Header
+from swin_deploy.images.preprocess import normalise, size_of
+from swin_deploy.images.volumes import read_volume
 from swin_deploy.support.arrays import Array
 
 OneImage = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
@@ -23,10 +25,8 @@ Images = OneImage | Iterable[OneImage]
 
 def listed(images: Images, batch_rank: int = 4) -> list[Source]:
     """One image or several, as a list. An array holds several if it is a batch, or has one axis of paths."""
-    is_one = isinstance(images, (str, bytes, bytearray, memoryview)) or getattr(images, "ndim", 1) not in (
-        1,
-        batch_rank,
-    )
+    is_one_array = getattr(images, "ndim", 1) not in (1, batch_rank)
+    is_one = is_one_array or isinstance(images, (str, bytes, bytearray, memoryview))
     several = images if isinstance(images, Iterable) and not is_one else [images]
     found: list[Source] = []
     for image in several:
@@ -60,10 +60,31 @@ def add_level(levels: Levels, image: Image.Image | Array, name: object, channels
         levels.add(image[..., :channels], white_level(image, settings.full_scale, name))
 
 
-def input_row(source: Source, name: object, signature: Signature, settings: Preprocessing, levels: Levels) -> Array:
-    """One image as the graph takes it, without the batch axis."""
-    image = decoded(source, name, signature.channels, settings, levels)
-    return as_input(prepare(image, signature, settings), signature, settings)
+def read_input(
+    source: Source,
+    name: object,
+    signature: Signature,
+    settings: Preprocessing,
+    levels: Levels,
+    picture_channels: int | None = None,
+    check: Callable[[Header], None] | None = None,
+) -> Decoded:
+    """An image or a volume before any resizing. If an image has more than 8 bits, its brightness is added to `levels`.
+
+    The last two arguments are those of `read_for_model`.
+    """
+    if signature.takes_volumes:
+        volume = read_volume(source, name, signature, settings)
+        return Decoded(volume, Header(size_of(volume)))
+    decoded = read_for_model(source, name, signature.channels, settings.full_scale, picture_channels, check)
+    image = decoded.image
+    if isinstance(image, np.ndarray) and image.dtype != np.uint8:
+        if signature.input_type == "uint8" and image.min() < 0:
+            raise InputError(
+                f"The image {name} has negative values, and this bundle takes bytes. Export without --input-type uint8."
+            )
+        levels.add(image[..., : signature.channels], white_level(image, settings.full_scale, name))
+    return decoded
 
 
 def as_input(pixels: Array, signature: Signature, settings: Preprocessing) -> Array:

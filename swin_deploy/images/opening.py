@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -33,9 +33,8 @@ def open_image(source: Source, channels: int, stretch: bool, name: object) -> It
         if isinstance(source, Image.Image):
             header, decode = _of_pillow_image(source, channels, name)
         elif isinstance(source, np.ndarray):
-            if (
-                stretch and source.dtype.kind == "i"
-            ):  # np.array makes these from a list, whatever the image's bit depth.
+            # np.array makes signed numbers from a list, whatever the image's bit depth.
+            if stretch and source.dtype.kind == "i":
                 raise ValueError(f"{source.dtype} does not say what is white; convert it to uint8 or uint16")
             header, decode = _of_array(source, channels)
         elif isinstance(source, bytes) and source.startswith(np.lib.format.MAGIC_PREFIX):
@@ -56,6 +55,15 @@ def open_image(source: Source, channels: int, stretch: bool, name: object) -> It
         if position:
             header = replace(header, position=position.through(to_stored(header.size, header.orientation)))
         yield header, decode
+
+
+def header_of(path: Path, channels: int) -> Header | None:
+    """None for a file that cannot be read, which is reported when it is decoded, and for a pipe, which would empty."""
+    with suppress(Exception):
+        if path.is_file():
+            with open_image(path, channels, False, path) as (header, _):
+                return header
+    return None
 
 
 def _of_pillow_image(image: Any, channels: int, name: object) -> Opened:

@@ -14,6 +14,8 @@ from swin_deploy.support.arrays import Array
 
 # One of tifffile's `extratags`: the code, the type, the count and the value.
 Tag = tuple[int, Any, int, Any]
+# The endings of the files that place a PNG: its world file, and GDAL's file for the rest.
+SIDE_FILES = (".pgw", ".png.aux.xml")
 
 _PIXEL_SCALE = 33550
 _TIE_POINTS = 33922
@@ -49,25 +51,22 @@ class Position:
             if (value := tags.valueof(code)) is not None:
                 system.append((code, kind, np.size(value), value.encode() if isinstance(value, str) else value))
         points = np.reshape(tags.valueof(_TIE_POINTS, ()), (-1, 6))
+        matrix = None
         if _TRANSFORMATION in tags:
             matrix = np.reshape(tags.valueof(_TRANSFORMATION), (4, 4))[np.ix_([0, 1, 3], [0, 1, 3])]
-            position = cls(matrix)
-        elif len(points) and _PIXEL_SCALE in tags:
+        elif not len(points):
+            return None
+        elif _PIXEL_SCALE in tags:
             across, down = tags.valueof(_PIXEL_SCALE)[:2]
             x, y, _, east, north, _ = points[0]
             matrix = np.array([[across, 0, east - x * across], [0, -down, north + y * down], [0, 0, 1]])
-            position = cls(matrix)
-        elif len(points):
-            position = cls(None, points)
-        else:
-            return None
-        position = replace(position, system=tuple(system))
+        position = cls(matrix, points if matrix is None else None, tuple(system))
         return position.through(_shift(-position._origin))
 
     @classmethod
     def beside(cls, image: Path) -> Position | None:
-        """From the image's world file, if it has one."""
-        for suffix in (world_suffix(image.suffix), image.suffix + "w", ".wld"):
+        """From the image's world file, if it has one. That of `a.png` is `a.pgw`, `a.pngw` or `a.wld`."""
+        for suffix in (f"{image.suffix[:2]}{image.suffix[-1:]}w", image.suffix + "w", ".wld"):
             for spelling in (suffix.lower(), suffix.upper()):
                 with suppress(OSError, ValueError):
                     numbers = np.array(
@@ -99,11 +98,12 @@ class Position:
                 numbers = {_PIXEL_SCALE: [a, -d, 0], _TIE_POINTS: [0, 0, 0, east, north, 0]}
         return [*((code, "d", len(values), values) for code, values in numbers.items()), *self.system]
 
-    def side_files(self, suffix: str) -> dict[str, bytes]:
-        """The files that place an image with this suffix, by their endings: a world file, and GDAL's for the rest."""
+    def side_files(self) -> dict[str, bytes]:
+        """Those of `SIDE_FILES` that have something to state, by their endings."""
+        world_file, gdal_file = SIDE_FILES
         files = {}
         if (matrix := self.through(_shift(0.5)).matrix) is not None:
-            files[world_suffix(suffix)] = "".join(f"{number!r}\n" for number in matrix[:2].T.ravel().tolist()).encode()
+            files[world_file] = "".join(f"{number!r}\n" for number in matrix[:2].T.ravel().tolist()).encode()
         code = self._keys.get(_PROJECTED_KEY, self._keys.get(_GEOGRAPHIC_KEY, 0))
         system = f"EPSG:{code}" if 0 < code < _USER_DEFINED else ""
         root = ElementTree.Element("PAMDataset")
@@ -114,7 +114,7 @@ class Position:
         elif system:
             ElementTree.SubElement(root, "SRS").text = system
         if len(root):
-            files[suffix + ".aux.xml"] = ElementTree.tostring(root)
+            files[gdal_file] = ElementTree.tostring(root)
         return files
 
     @property
@@ -127,11 +127,6 @@ class Position:
     def _origin(self) -> float:
         """Where in the first pixel the GeoTIFF's own coordinates start."""
         return 0.5 if self._keys.get(_RASTER_TYPE_KEY) == _PIXEL_IS_POINT else 0
-
-
-def world_suffix(suffix: str) -> str:
-    """`.pgw` for `.png`."""
-    return f"{suffix[:2]}{suffix[-1:]}w"
 
 
 def _shift(pixels: float) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 from swin_deploy.images.placement import Placement
 from swin_deploy.support.arrays import Array, Size
 
-Filter = Literal["nearest", "bilinear", "bicubic"]
+Filter = Literal["bilinear", "bicubic"]
 
 _BLOCK = 128
 _CUBIC = -0.75
@@ -45,6 +45,15 @@ class Resampler:
         result = np.full((*planes.shape[:-2], *self.size), unseen, np.float32)
         for rows, columns in self.blocks():
             result[..., rows.target, columns.target] = blended(planes[..., rows.source, columns.source], rows, columns)
+        return result
+
+    def above(self, planes: Array, level: float, order: Literal["C", "F"] = "C") -> Array:
+        """Where the resampled planes are above a level, as bool."""
+        result = np.zeros((*planes.shape[:-2], *self.size), bool, order)
+        for rows, columns in self.blocks():
+            source = planes[..., rows.source, columns.source]
+            if source.max() > level:
+                result[..., rows.target, columns.target] = blended(source, rows, columns) > level
         return result
 
 
@@ -86,9 +95,6 @@ def _stretches(length: int, placement: Placement, axis: int, method: Filter) -> 
 
 def _taps(length: int, placement: Placement, axis: int, method: Filter) -> tuple[Array, Array]:
     """[pixels, taps] of indices into the source, and of their weights."""
-    if method == "nearest":
-        indices = nearest_indices(length, placement, axis)[:, None]
-        return indices, np.ones(indices.shape)
     step, start = _step_and_start(length, placement, axis)
     seen = placement.seen(axis)
     centres = (np.arange(seen.start, seen.stop)[:, None] + 0.5) * step + start - 0.5

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 from PIL import Image
 
 from swin_deploy.bundle.preprocessing import Preprocessing
@@ -97,26 +98,26 @@ def check_overlap(overlap: int | None, signature: Signature) -> None:
 def cut(image: Image.Image | Array, tile: Tile, channels: int, settings: Preprocessing) -> Array:
     """A tile's pixels, on a scale of 0 to 255. Past the image's edge they are padding."""
     border = tile.border
-    rows, columns = ((max(span.start - border, 0), min(span.stop + border, span.length)) for span in tile.spans)
-    pixels = on_scale_of_255(region(image, rows, columns), settings)[..., :channels]
+    part = _part(
+        image, [slice(max(span.start - border, 0), min(span.stop + border, span.length)) for span in tile.spans]
+    )
+    pixels = on_scale_of_255(part, settings)[..., :channels]
     if border:
         pixels = np.pad(pixels, [*((max(border - span.start, 0), 0) for span in tile.spans), (0, 0)], "reflect")
     return padded(unlike_padding(pixels, settings), tile.placement.canvas, settings)
 
 
 def central_tile(image: Image.Image | Array, size: Size) -> Image.Image | Array:
-    """The middle of an image, no larger than this."""
-    rows, columns = (
-        (max((length - side) // 2, 0), min((length + side) // 2, length))
-        for length, side in zip(size_of(image), size, strict=True)
-    )
-    return region(image, rows, columns)
+    """The middle of an image or a volume, no larger than this."""
+    sides = zip(size_of(image), size, strict=True)
+    return _part(image, [slice(max((whole - side) // 2, 0), min((whole + side) // 2, whole)) for whole, side in sides])
 
 
-def region(image: Image.Image | Array, rows: Size, columns: Size) -> Image.Image | Array:
+def _part(image: Image.Image | Array, stretches: list[slice]) -> Image.Image | Array:
     if isinstance(image, Image.Image):
-        return image.crop((columns[0], rows[0], columns[1], rows[1]))
-    return image[slice(*rows), slice(*columns)]
+        rows, columns = stretches
+        return image.crop((columns.start, rows.start, columns.stop, rows.stop))
+    return image[tuple(stretches)]
 
 
 def _spans(length: int, whole: int, side: int, step: int, overlap: int | None) -> list[Span]:
@@ -135,31 +136,40 @@ def _spans(length: int, whole: int, side: int, step: int, overlap: int | None) -
 
 
 class Blender:
-    """Blends the results of overlapping tiles, which must come row by row. It holds one row of tiles at a time."""
+    """Blends the results of overlapping tiles, which must come row by row. It holds one row of tiles at a time.
 
-    def __init__(self, scale: int, channels: int) -> None:
-        self._scale = scale
-        self._channels = channels
-        self._top = 0
-        self._band = np.zeros((0, 0, channels), np.float32)
+    It fills `whole`, [rows, columns, channels] of this type and within these bounds, and leaves its spare bands unset.
+    """
 
-    def add(self, tile: Tile, pixels: Array) -> Iterator[tuple[slice, Array]]:
-        """Take a tile's [rows, columns, channels]. Yields the rows of the whole result that are then complete."""
-        scale = self._scale
+    whole: Array
+
+    def __init__(
+        self, dtype: DTypeLike = np.float32, bounds: tuple[float, float] = (-math.inf, math.inf), spare_bands: int = 0
+    ) -> None:
+        self._dtype = dtype
+        self._bounds = bounds
+        self._spare_bands = spare_bands
+
+    def add(self, tile: Tile, pixels: Array) -> None:
+        """Take a tile's [rows, columns, channels], which may be a whole multiple of its size."""
         rows = tile.rows
         columns = tile.columns
+        height, _, channels = pixels.shape
+        scale = height // (rows.stop - rows.start)
         if not columns.start:
-            band = np.zeros(((rows.stop - rows.start) * scale, columns.length * scale, self._channels), np.float32)
-            if len(self._band):
+            band = np.zeros((height, columns.length * scale, channels), np.float32)
+            if rows.start:
                 band[: len(self._band)] = self._band
-            self._band = band
+            else:
+                self.whole = np.empty((rows.length * scale, band.shape[1], channels + self._spare_bands), self._dtype)
+            self._band: Array = band
         weights = rows.weights(scale)[:, None] * columns.weights(scale)
         self._band[:, columns.start * scale : columns.stop * scale] += pixels * weights[..., None]
         if _following(columns) is None:
-            done = ((_following(rows) or rows.stop) - rows.start) * scale
-            yield slice(self._top, self._top + done), self._band[:done]
-            self._top += done
-            self._band = self._band[done:]
+            done, self._band = np.split(self._band, [((_following(rows) or rows.stop) - rows.start) * scale])
+            if self.whole.dtype.kind != "f":
+                np.rint(done, out=done)
+            self.whole[rows.start * scale :][: len(done), :, :channels] = done.clip(*self._bounds, out=done)
 
 
 def _following(span: Span) -> int | None:

@@ -12,8 +12,8 @@ from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.decode import Source
-from swin_deploy.images.preprocess import padded, size_of
-from swin_deploy.images.tiles import Tile
+from swin_deploy.images.preprocess import on_scale_of_255, size_of
+from swin_deploy.images.tiles import Tile, cut
 from swin_deploy.support.arrays import Array, Size
 
 
@@ -44,20 +44,12 @@ def whole_volume(volume: Array, name: object, size: Size, settings: Preprocessin
             f"{name} is {size_text(size_of(volume))}, and this bundle takes {size_text(size)}. Resample it first. "
             "Only a segmenter's results can be made in tiles."
         )
-    return _on_scale_of_255(volume, settings)
+    return on_scale_of_255(volume, settings)
 
 
 def cut_volume(volume: Array, tile: Tile, settings: Preprocessing) -> Array:
     """A tile's voxels, on a scale of 0 to 255."""
-    part = volume[tuple(slice(span.start, span.stop) for span in tile.spans)]
-    return padded(_on_scale_of_255(part, settings), tile.placement.canvas, settings)
-
-
-def central_part(volume: Array, size: Size, settings: Preprocessing) -> Array:
-    """As `cut_volume`, for the middle of a volume."""
-    starts = (max((length - side) // 2, 0) for length, side in zip(size_of(volume), size, strict=True))
-    part = volume[tuple(slice(start, start + side) for start, side in zip(starts, size, strict=True))]
-    return padded(_on_scale_of_255(part, settings), size, settings)
+    return cut(volume, tile, volume.shape[-1], settings)
 
 
 def _array(source: Source) -> Array:
@@ -80,11 +72,3 @@ def _with_channels_last(array: Array, channels: int) -> Array:
     if len(array) == array.shape[-1]:
         raise ValueError(f"either end of its shape {array.shape} could be the channels; pass it to `run`")
     return array if array.shape[-1] == channels else np.moveaxis(array, 0, -1)
-
-
-def _on_scale_of_255(voxels: Array, settings: Preprocessing) -> Array:
-    """Floats may have any range, as scans are often standardised."""
-    if voxels.dtype == np.uint8:
-        return np.asarray(voxels)
-    white = settings.full_scale or (1 if voxels.dtype.kind == "f" else 65535)
-    return np.asarray(voxels, np.float32) * np.float32(255 / white)

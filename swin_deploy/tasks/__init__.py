@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 from swin_deploy.bundle.decoding import Decoding
-from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.classes import Classes
 from swin_deploy.tasks.depth import Depth, DepthMap
@@ -15,7 +14,6 @@ from swin_deploy.tasks.matte import Matte, Matting
 from swin_deploy.tasks.picture import Picture, Restoration
 from swin_deploy.tasks.regions import RegionFinding, Regions
 from swin_deploy.tasks.segmentation import Mask, Segmentation
-from swin_deploy.tasks.volume import VolumeSegmentation
 
 Result = Classes | Mask | Regions | Detections | DepthMap | Matte | Picture
 
@@ -39,9 +37,4 @@ __all__ = [
 
 
 def task_class(name: str, decoding: Decoding) -> type[Task[Any]]:
-    return VolumeSegmentation if name == "segmentation" and decoding.form == "volume" else TASKS[name]
-
-
-def columns_of(manifest: Manifest) -> dict[str, Any]:
-    """The keys that a bundle's task adds to a row, with their types."""
-    return TASKS[manifest.task].columns if manifest.decoding else {}
+    return TASKS[name]

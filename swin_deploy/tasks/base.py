@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, ClassVar, Generic, Protocol, TypeVar
+from typing import IO, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -13,13 +14,15 @@ from swin_deploy.bundle.decoding import Decoding, OutputScale, Role, SpatialTask
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.errors import InputError
+from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement, placed_by_cover
+from swin_deploy.images.position import Tag
 from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.support.options import flag
 from swin_deploy.tasks.prompts import Phrase
 
 R = TypeVar("R")
-R_co = TypeVar("R_co", covariant=True)
 
 # The end of the name of a measure that does not count near ties.
 WITHOUT_TIES = "_without_ties"
@@ -38,12 +41,12 @@ class Limit:
         return figure <= self.value if self.at_most else figure >= self.value
 
 
-class Stitcher(Protocol[R_co]):
-    """Builds one image's result from the outputs of its tiles, which come row by row."""
+@dataclass(frozen=True)
+class Stitcher(Generic[R]):
+    """Builds one image's result from the outputs of its tiles, which are added row by row."""
 
-    def add(self, tile: Tile, outputs: Arrays) -> None: ...
-
-    def result(self) -> R_co: ...
+    add: Callable[[Tile, Arrays], None]
+    result: Callable[[], R]
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,9 @@ class Task(ABC, Generic[R]):
     columns: ClassVar[dict[str, Any]]
     # Whether a result is a map of the image, which can be saved and can be made in tiles.
     is_dense: ClassVar[bool] = True
-    # The keywords of `Limits` that apply to it.
-    limit_keywords: ClassVar[tuple[str, ...]]
+    # The keywords of `Limits` that apply to it, and its limit on each measure if none of those is given.
+    limit_keywords: ClassVar[tuple[str, ...]] = ("min_agreement",)
+    default_limits: ClassVar[dict[str, float]]
     # Whether its results on synthetic images say anything of those on real ones.
     suits_synthetic_images: ClassVar[bool] = False
 
@@ -75,9 +79,13 @@ class Task(ABC, Generic[R]):
     @abstractmethod
     def decode(self, outputs: Arrays, placement: Placement) -> R: ...
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> Stitcher[R]:
+    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[R]:
         """For a dense task. The image has one band more than `channels` if it has alpha."""
         raise NotImplementedError
+
+    def without_missing(self, result: R, missing: Array) -> R:
+        """Where the image has no data, a map has none either. The result may be changed in place."""
+        return result
 
     # From a result to what the user gets
 
@@ -93,8 +101,8 @@ class Task(ABC, Generic[R]):
         """That of the file that `write` writes."""
         return ".png"
 
-    def write(self, result: R, file: IO[bytes]) -> None:
-        """For a dense task."""
+    def write(self, result: R, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        """For a dense task. `tags` are given only for a TIFF."""
         raise NotImplementedError
 
     @abstractmethod
@@ -115,8 +123,13 @@ class Task(ABC, Generic[R]):
     def measures(self, counts: Array) -> dict[str, float]:
         """The figures for some counts, with the main one first. It is empty if there was nothing to compare."""
 
-    @abstractmethod
-    def limits(self, asked: Limits) -> list[Limit]: ...
+    def limits(self, asked: Limits) -> list[Limit]:
+        """A limit that was asked for replaces the defaults. It is on the main measure, and counts near ties too."""
+        (keyword,) = self.limit_keywords
+        values = self.default_limits
+        if keyword in asked.of_task:
+            values = {next(iter(values)).removesuffix(WITHOUT_TIES): asked.of_task[keyword]}
+        return [Limit(measure, value, flag(keyword), keyword.startswith("max")) for measure, value in values.items()]
 
     # Helpers for the tasks
 
@@ -125,13 +138,20 @@ class Task(ABC, Generic[R]):
         return tuple(phrase.text for phrase in self.phrases) or self.labels
 
     def label(self, index: int) -> str:
-        return self.labels[index] if index < len(self.labels) else str(index)
+        names = self.class_names
+        return names[index] if index < len(names) else str(index)
+
+    @property
+    def takes_volumes(self) -> bool:
+        return self.decoding.form == "volume"
 
     def output(self, outputs: Arrays, role: Role) -> Array:
         return outputs[self.decoding.outputs[role]]
 
     def placed_map(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
-        """The map as [channels, rows, columns], and a placement whose canvas it spans."""
+        """The map as [channels, rows, columns], and a placement whose canvas it spans. A volume's has slices too."""
+        if self.takes_volumes:
+            return self.output(outputs, "map"), placement
         planes = as_planes(self.output(outputs, "map"))
         cover = self.decoding.cover
         return placed_by_cover(cover, planes, placement) if cover else (planes, placement)

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
-from swin_deploy.bundle.limits import Limits
 from swin_deploy.images.encode import write_tiff
+from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.preprocess import size_of
+from swin_deploy.images.position import Tag
 from swin_deploy.images.resample import Resampler
-from swin_deploy.images.tiles import Tile
-from swin_deploy.support.arrays import Array, Arrays, Size
-from swin_deploy.tasks.base import Limit, Task
+from swin_deploy.images.tiles import Blender, Tile
+from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.tasks.base import Stitcher, Task
 from swin_deploy.tasks.drawing import in_false_colour
-from swin_deploy.tasks.stitching import PlaneStitcher
 
 # The relative error that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 0.1
@@ -37,12 +36,32 @@ class Depth(Task[DepthMap]):
     name = "depth"
     columns: ClassVar[dict[str, Any]] = {"depth": {"min": float, "max": float}}
     limit_keywords = ("max_error",)
+    default_limits: ClassVar = {"relative_error": 3}
 
     def decode(self, outputs: Arrays, placement: Placement) -> DepthMap:
         return DepthMap(self._depth(outputs, placement))
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> _AligningStitcher:
-        return _AligningStitcher(size_of(image), self._depth)
+    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[DepthMap]:
+        """Many models give each input a scale and a zero of its own. Each tile gets those of the tiles before it."""
+        blender = Blender()
+        earlier: list[tuple[Tile, Array]] = []
+
+        def add(tile: Tile, outputs: Arrays) -> None:
+            depth = self._depth(outputs, tile.placement)
+            earlier[:] = [each for each in earlier if each[0].rows.stop > tile.rows.start]
+            near = [each for each in earlier if abs(each[0].columns.start - tile.columns.start) < tile.columns.side]
+            if near:
+                own = np.concatenate([_shared(depth, tile, other) for other, _ in near])
+                theirs = np.concatenate([_shared(plane, other, tile) for other, plane in near])
+                depth = _aligned(depth, own, theirs)
+            earlier.append((tile, depth))
+            blender.add(tile, depth[..., None])
+
+        return Stitcher(add, lambda: DepthMap(blender.whole[..., 0]))
+
+    def without_missing(self, result: DepthMap, missing: Array) -> DepthMap:
+        result.depth[missing] = np.nan
+        return result
 
     def row(self, result: DepthMap) -> dict[str, Any]:
         return {"depth": {"min": float(np.nanmin(result.depth)), "max": float(np.nanmax(result.depth))}}
@@ -54,8 +73,8 @@ class Depth(Task[DepthMap]):
     def suffix(self) -> str:
         return ".tif"
 
-    def write(self, result: DepthMap, file: IO[bytes]) -> None:
-        write_tiff(file, result.depth)
+    def write(self, result: DepthMap, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        write_tiff(file, result.depth, tags)
 
     def draw(self, result: DepthMap, photograph: Image.Image) -> Image.Image:
         lowest = np.nanmin(result.depth)
@@ -75,35 +94,9 @@ class Depth(Task[DepthMap]):
         error, total = counts
         return {"relative_error": float(100 * error / total)} if total else {}
 
-    def limits(self, asked: Limits) -> list[Limit]:
-        return [Limit("relative_error", 3 if asked.max_error is None else asked.max_error, "--max-error", at_most=True)]
-
     def _depth(self, outputs: Arrays, placement: Placement) -> Array:
         (plane,), placement = self.placed_map(outputs, placement)
         return Resampler(plane.shape, placement, "bicubic")(plane, unseen=np.nan)
-
-
-class _AligningStitcher:
-    """Many models give each input a scale and a zero of its own. Each tile gets those of the tiles before it."""
-
-    def __init__(self, size: Size, depth_of: Callable[[Arrays, Placement], Array]) -> None:
-        self._depth_of = depth_of
-        self._blending = PlaneStitcher(size, lambda aligned, _: aligned["depth"], DepthMap)
-        self._earlier: list[tuple[Tile, Array]] = []
-
-    def add(self, tile: Tile, outputs: Arrays) -> None:
-        depth = self._depth_of(outputs, tile.placement)
-        self._earlier = [each for each in self._earlier if each[0].rows.stop > tile.rows.start]
-        near = [each for each in self._earlier if abs(each[0].columns.start - tile.columns.start) < tile.columns.side]
-        if near:
-            own = np.concatenate([_shared(depth, tile, other) for other, _ in near])
-            theirs = np.concatenate([_shared(plane, other, tile) for other, plane in near])
-            depth = _aligned(depth, own, theirs)
-        self._earlier.append((tile, depth))
-        self._blending.add(tile, {"depth": depth})
-
-    def result(self) -> DepthMap:
-        return self._blending.result()
 
 
 def _shared(plane: Array, tile: Tile, other: Tile) -> Array:

@@ -10,10 +10,9 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.bundle.decoding import SpatialTask
-from swin_deploy.bundle.limits import Limits
 from swin_deploy.images.placement import Placement
 from swin_deploy.support.arrays import Array, Arrays, Size
-from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Task
+from swin_deploy.tasks.base import WITHOUT_TIES, Task
 from swin_deploy.tasks.detectors import Detection, read_detections
 from swin_deploy.tasks.drawing import bright_colour_of, draw_box, tint
 
@@ -38,8 +37,7 @@ class ObjectDetection(Task[Detections]):
         ]
     }
     is_dense = False
-    limit_keywords = ("min_agreement",)
-    _matched = "boxes_matched"
+    default_limits: ClassVar = {"boxes_matched" + WITHOUT_TIES: 90}
 
     def decode(self, outputs: Arrays, placement: Placement) -> Detections:
         return Detections(tuple(read_detections(self, outputs, placement, self.threshold)), placement.image)
@@ -93,15 +91,11 @@ class ObjectDetection(Task[Detections]):
         matched, total, overlap = counts.tolist()
         if not total:
             return {}
-        figures = {self._matched: 100 * matched / total}
+        (judged,) = self.default_limits
+        figures = {judged.removesuffix(WITHOUT_TIES): 100 * matched / total}
         if matched:
             figures["mask_iou" if self.name == "instances" else "box_iou"] = 100 * overlap / matched
-        return figures | {self._matched + WITHOUT_TIES: figures[self._matched]}
-
-    def limits(self, asked: Limits) -> list[Limit]:
-        if asked.min_agreement is not None:
-            return [Limit(self._matched, asked.min_agreement, "--min-agreement")]
-        return [Limit(self._matched + WITHOUT_TIES, 90, "--min-agreement")]
+        return figures | {judged: 100 * matched / total}
 
     def _pairs(
         self, wanted: Sequence[Detection], found: Sequence[Detection]
@@ -130,7 +124,7 @@ class ObjectDetection(Task[Detections]):
 
 class Instances(ObjectDetection):
     name = "instances"
-    _matched = "instances_matched"
+    default_limits: ClassVar = {"instances_matched" + WITHOUT_TIES: 90}
 
     def _overlap(self, first: Detection, second: Detection) -> float:
         boxes = _box_overlap(first, second)

@@ -10,9 +10,9 @@ import numpy as np
 
 from swin_deploy.bundle.decoding import Form
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.resample import Resampler, blended, nearest_indices, resized
+from swin_deploy.images.resample import Resampler, nearest_indices, resized
 from swin_deploy.support.arrays import Array, Arrays
-from swin_deploy.tasks.base import Task, sigmoid, softmax
+from swin_deploy.tasks.base import Task, as_planes, sigmoid, softmax
 from swin_deploy.tasks.drawing import Box
 from swin_deploy.tasks.run_lengths import RunLengths, decode_mask, encode_mask
 
@@ -45,18 +45,14 @@ def _softmax_queries(task: Task[Any], outputs: Arrays, placement: Placement, thr
     shares = softmax(task.output(outputs, "logits"))[:, :-1]
     for query in np.flatnonzero(shares.max(axis=1) >= threshold):
         index = int(shares[query].argmax())
-        yield Detection(
-            index, task.label(index), float(shares[query, index]), _centred(task, outputs, query, placement)
-        )
+        yield _of_query(task, outputs, placement, query, index, shares[query, index])
 
 
 def _sigmoid_queries(task: Task[Any], outputs: Arrays, placement: Placement, threshold: float) -> Iterator[Detection]:
     """Deformable DETR's form. The best pairs of a query and a class are kept."""
     scores = sigmoid(task.output(outputs, "logits"))
     for query, index in _best_pairs(scores, _MOST_SIGMOID_DETECTIONS, threshold):
-        yield Detection(
-            index, task.label(index), float(scores[query, index]), _centred(task, outputs, query, placement)
-        )
+        yield _of_query(task, outputs, placement, query, index, scores[query, index])
 
 
 def _phrase_queries(task: Task[Any], outputs: Arrays, placement: Placement, threshold: float) -> Iterator[Detection]:
@@ -65,9 +61,7 @@ def _phrase_queries(task: Task[Any], outputs: Arrays, placement: Placement, thre
     scores = sigmoid(logits.max(axis=1))
     for query in np.flatnonzero(scores >= threshold):
         index = int(np.argmax([logits[query, phrase.tokens].max() for phrase in task.phrases]))
-        yield Detection(
-            index, task.phrases[index].text, float(scores[query]), _centred(task, outputs, query, placement)
-        )
+        yield _of_query(task, outputs, placement, query, index, scores[query])
 
 
 def _mask_queries(task: Task[Any], outputs: Arrays, placement: Placement, threshold: float) -> Iterator[Detection]:
@@ -95,8 +89,8 @@ def _boxes(task: Task[Any], outputs: Arrays, placement: Placement, threshold: fl
         box = _in_image(task.output(outputs, "boxes")[row], placement)
         mask = None
         if "masks" in task.decoding.outputs:
-            probabilities = task.output(outputs, "masks")[row]
-            mask = encode_mask(_thresholded(probabilities.reshape(probabilities.shape[-2:]), placement))
+            (probabilities,) = as_planes(task.output(outputs, "masks")[row])
+            mask = encode_mask(Resampler(probabilities.shape, placement).above(probabilities, 0.5, order="F"))
         yield Detection(index, task.label(index), float(scores[row]), box, mask)
 
 
@@ -117,11 +111,12 @@ def _best_pairs(scores: Array, most: int, threshold: float) -> list[tuple[int, i
     return [divmod(place, scores.shape[1]) for place in best.tolist()]
 
 
-def _centred(task: Task[Any], outputs: Arrays, query: Any, placement: Placement) -> Box:
-    """A query's box, which is its centre and its size as shares of the input."""
+def _of_query(task: Task[Any], outputs: Arrays, placement: Placement, query: Any, index: int, score: Any) -> Detection:
+    """A query's box is its centre and its size as shares of the input."""
     x, y, width, height = task.output(outputs, "boxes")[query].tolist()  # NumPy 1 and 2 round scalars differently.
     corners = np.array([x - width / 2, y - height / 2, x + width / 2, y + height / 2])
-    return _in_image(corners * np.tile(placement.canvas[::-1], 2), placement)
+    box = _in_image(corners * np.tile(placement.canvas[::-1], 2), placement)
+    return Detection(index, task.label(index), float(score), box)
 
 
 def _in_image(corners: Array, placement: Placement) -> Box:
@@ -141,15 +136,6 @@ def _enlarged(mask: Array, placement: Placement) -> Array:
     rows, columns = (nearest_indices(mask.shape[axis], placement, axis) for axis in (0, 1))
     top, left = (placement.seen(axis).start for axis in (0, 1))
     result.T[left : left + len(columns), top : top + len(rows)] = np.ascontiguousarray(mask[rows].T)[columns]
-    return result
-
-
-def _thresholded(probabilities: Array, placement: Placement) -> Array:
-    result = np.zeros(placement.image, bool, order="F")
-    for rows, columns in Resampler(probabilities.shape, placement).blocks():
-        source = probabilities[rows.source, columns.source]
-        if source.max() > 0.5:
-            result[rows.target, columns.target] = blended(source, rows, columns) > 0.5
     return result
 
 

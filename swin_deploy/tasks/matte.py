@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
-from swin_deploy.bundle.limits import Limits
 from swin_deploy.images.encode import write_png
+from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.preprocess import size_of
+from swin_deploy.images.position import Tag
 from swin_deploy.images.resample import Resampler
+from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
-from swin_deploy.tasks.base import Limit, Task, from_0_to_1
-from swin_deploy.tasks.stitching import PlaneStitcher
+from swin_deploy.tasks.base import Stitcher, Task, from_0_to_1
 
 _BACKDROP = (0, 177, 64)
 # The error of alpha that the picture of a difference shows as the brightest.
@@ -33,12 +34,22 @@ class Matting(Task[Matte]):
     name = "matte"
     columns: ClassVar[dict[str, Any]] = {"foreground": float}
     limit_keywords = ("max_error",)
+    default_limits: ClassVar = {"alpha_error": 1}
 
     def decode(self, outputs: Arrays, placement: Placement) -> Matte:
         return Matte(self._alpha(outputs, placement))
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> PlaneStitcher[Matte]:
-        return PlaneStitcher(size_of(image), self._alpha, lambda alpha: Matte(alpha.clip(0, 1, out=alpha)))
+    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Matte]:
+        blender = Blender(bounds=(0, 1))
+
+        def add(tile: Tile, outputs: Arrays) -> None:
+            blender.add(tile, self._alpha(outputs, tile.placement)[..., None])
+
+        return Stitcher(add, lambda: Matte(blender.whole[..., 0]))
+
+    def without_missing(self, result: Matte, missing: Array) -> Matte:
+        result.alpha[missing] = 0
+        return result
 
     def row(self, result: Matte) -> dict[str, Any]:
         return {"foreground": float(result.alpha.mean(dtype=np.float64))}
@@ -46,7 +57,7 @@ class Matting(Task[Matte]):
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{row['foreground']:6.1%}  foreground"]
 
-    def write(self, result: Matte, file: IO[bytes]) -> None:
+    def write(self, result: Matte, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
         write_png(file, _as_image(result))
 
     def draw(self, result: Matte, photograph: Image.Image) -> Image.Image:
@@ -61,9 +72,6 @@ class Matting(Task[Matte]):
     def measures(self, counts: Array) -> dict[str, float]:
         error, pixels = counts
         return {"alpha_error": float(100 * error / pixels)}
-
-    def limits(self, asked: Limits) -> list[Limit]:
-        return [Limit("alpha_error", 1 if asked.max_error is None else asked.max_error, "--max-error", at_most=True)]
 
     def _alpha(self, outputs: Arrays, placement: Placement) -> Array:
         planes, placement = self.placed_map(outputs, placement)

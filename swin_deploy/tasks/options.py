@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Annotated
 
-from pydantic import (
-    Field,
-)
+from pydantic import Field
 
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.support.options import Options, Positive, option

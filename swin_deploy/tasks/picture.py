@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import IO, Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
-from swin_deploy.bundle.limits import Limits
 from swin_deploy.images.channels import LUMA
 from swin_deploy.images.decode import alpha_of, white_level
 from swin_deploy.images.encode import write_png, write_tiff
@@ -24,7 +23,7 @@ from swin_deploy.images.tiff import NO_DATA_TAG, PROFILE_TAG
 from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import decibels
-from swin_deploy.tasks.base import Limit, Task, from_0_to_1
+from swin_deploy.tasks.base import Stitcher, Task, from_0_to_1
 
 # The error, as a share of white, that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 16 / 255
@@ -71,13 +70,43 @@ class Restoration(Task[Picture]):
     name = "image"
     columns: ClassVar[dict[str, Any]] = {"size": {"height": int, "width": int}}
     limit_keywords = ("min_psnr",)
+    default_limits: ClassVar = {"psnr": 40}
     suits_synthetic_images = True
 
     def decode(self, outputs: Arrays, placement: Placement) -> Picture:
         return Picture(np.rint(255 * self.colours(outputs, placement)).astype(np.uint8))
 
-    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> _Stitcher:
-        return _Stitcher(self, image, channels, header or Header(size_of(image)))
+    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Picture]:
+        """Tiles are blended straight into pixels of the image's own depth. The model never sees alpha."""
+        header = header or Header(size_of(image))
+        classes = self.decoding.classes
+        alpha = alpha_of(image, channels) if classes in _GREY_OR_RGB else None
+        # A model of four channels may take alpha as one of them. Its fourth output is then alpha too.
+        has_alpha = alpha is not None or (header.has_alpha and classes == channels == 4)
+        keeps_its_colours = classes == channels and (classes in _GREY_OR_RGB or has_alpha)
+        profile, chunks = (header.profile, header.chunks) if keeps_its_colours else (None, {})
+        dtype, white, bounds = _levels(image, channels, self.preprocessing.full_scale, header)
+        blender = Blender(dtype, bounds, spare_bands=0 if alpha is None else 1)
+
+        def add(tile: Tile, outputs: Arrays) -> None:
+            colours = (self.shares_of_white(outputs, tile.placement) * np.float32(white)).clip(*bounds)
+            blender.add(tile, colours @ LUMA[:, None] if header.is_grey and classes == channels == 3 else colours)
+
+        def result() -> Picture:
+            if alpha is not None:
+                _add_alpha(alpha, blender.whole)
+            return Picture(blender.whole, white, has_alpha, profile, chunks, header.no_data)
+
+        return Stitcher(add, result)
+
+    def without_missing(self, result: Picture, missing: Array) -> Picture:
+        """They get the image's own no-data value."""
+        assert result.no_data is not None
+        scale = len(result.pixels) // len(missing)
+        blocks = result.pixels.reshape(len(missing), scale, -1, scale, result.pixels.shape[2])
+        colours = blocks[..., : result.colour_bands]
+        np.copyto(colours, result.no_data, casting="unsafe", where=missing[:, None, :, None, None])
+        return result
 
     def row(self, result: Picture) -> dict[str, Any]:
         return {"size": {"height": result.pixels.shape[0], "width": result.pixels.shape[1]}}
@@ -96,8 +125,16 @@ class Restoration(Task[Picture]):
         is_plain = header.no_data is None and np.can_cast(header.dtype, np.uint16)
         return [".png"] if is_plain and self.suffix == ".png" else [".png", ".tif"]
 
-    def write(self, result: Picture, file: IO[bytes]) -> None:
-        write_picture(result, file)
+    def write(self, result: Picture, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        if result.suffix == ".png":
+            write_png(file, result.pixels, result.profile, result.chunks)
+            return
+        tags = list(tags)
+        if result.profile:
+            tags.append((PROFILE_TAG, 7, len(result.profile), result.profile))
+        if result.no_data is not None:
+            tags.append((NO_DATA_TAG, "s", 0, f"{result.no_data:.17g}"))
+        write_tiff(file, result.pixels, tags, is_rgb=result.colour_bands == 3, has_alpha=result.has_alpha)
 
     def draw(self, result: Picture, photograph: Image.Image) -> Image.Image:
         pixels = np.rint(255 * result.colours).astype(np.uint8)
@@ -113,9 +150,6 @@ class Restoration(Task[Picture]):
         error, values = counts
         return {"psnr": decibels(values, error)}
 
-    def limits(self, asked: Limits) -> list[Limit]:
-        return [Limit("psnr", 40 if asked.min_psnr is None else asked.min_psnr, "--min-psnr")]
-
     def colours(self, outputs: Arrays, placement: Placement) -> Array:
         """[rows, columns, channels] from 0 to 1, for the part of the input that is not padding."""
         return self.shares_of_white(outputs, placement).clip(0, 1)
@@ -130,68 +164,13 @@ class Restoration(Task[Picture]):
         return from_0_to_1(part, self.decoding.scale, self.preprocessing).transpose(1, 2, 0)
 
 
-def write_picture(picture: Picture, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-    """`tags` are further tags for a TIFF."""
-    if picture.suffix == ".png":
-        write_png(file, picture.pixels, picture.profile, picture.chunks)
-        return
-    tags = list(tags)
-    if picture.profile:
-        tags.append((PROFILE_TAG, 7, len(picture.profile), picture.profile))
-    if picture.no_data is not None:
-        tags.append((NO_DATA_TAG, "s", 0, f"{picture.no_data:.17g}"))
-    write_tiff(file, picture.pixels, tags, is_rgb=picture.colour_bands == 3, has_alpha=picture.has_alpha)
-
-
-class _Stitcher:
-    """Blends tiles straight into pixels of the image's own depth. The model never sees alpha, which is resampled."""
-
-    def __init__(self, task: Restoration, image: Image.Image | Array, channels: int, header: Header) -> None:
-        classes = task.decoding.classes
-        self._task = task
-        self._size = size_of(image)
-        self._alpha = alpha_of(image, channels) if classes in _GREY_OR_RGB else None
-        self._stays_grey = header.is_grey and classes == channels == 3
-        self._blender: Blender | None = None
-
-        dtype, white, self._range = _levels(image, channels, task.preprocessing.full_scale, header)
-        # A model of four channels may take alpha as one of them. Its fourth output is then alpha too.
-        has_alpha = self._alpha is not None or (header.has_alpha and classes == channels == 4)
-        self._picture = Picture(np.empty(0, dtype), white, has_alpha, no_data=header.no_data)
-        if classes == channels and (classes in _GREY_OR_RGB or has_alpha):
-            self._picture = replace(self._picture, profile=header.profile, chunks=header.chunks)
-
-    def add(self, tile: Tile, outputs: Arrays) -> None:
-        colours = self._task.shares_of_white(outputs, tile.placement)
-        colours = (colours * np.float32(self._picture.white)).clip(*self._range)
-        if self._stays_grey:
-            colours = colours @ LUMA[:, None]
-        channels = colours.shape[2]
-        if self._blender is None:
-            scale = len(colours) // tile.placement.image[0]
-            shape = (scale * self._size[0], scale * self._size[1], channels if self._alpha is None else channels + 1)
-            self._blender = Blender(scale, channels)
-            self._picture = replace(self._picture, pixels=np.empty(shape, self._picture.pixels.dtype))
-        pixels = self._picture.pixels
-        for rows, done in self._blender.add(tile, colours):
-            if pixels.dtype.kind != "f":
-                np.rint(done, out=done)
-            pixels[rows, :, :channels] = done.clip(*self._range, out=done)
-
-    def result(self) -> Picture:
-        if self._alpha is not None:
-            self._add_alpha(self._alpha, self._picture.pixels)
-        return self._picture
-
-    @staticmethod
-    def _add_alpha(alpha: Array, pixels: Array) -> None:
-        """Alpha in whole numbers spans their type, whatever the white level of the colours."""
-        opaque, opaque_before = (1 if each.dtype.kind == "f" else np.iinfo(each.dtype).max for each in (pixels, alpha))
-        resampler = Resampler(alpha.shape, Placement.filling(size_of(pixels)), "bicubic")
-        for rows, columns in resampler.blocks():
-            block = blended(alpha[rows.source, columns.source].astype(np.float32), rows, columns)
-            block = (block * (opaque / opaque_before)).clip(0, opaque)
-            pixels[rows.target, columns.target, -1] = block if pixels.dtype.kind == "f" else np.rint(block)
+def _add_alpha(alpha: Array, pixels: Array) -> None:
+    """Resample it into the last band. Alpha in whole numbers spans their type, whatever the white of the colours."""
+    opaque, opaque_before = (1 if each.dtype.kind == "f" else np.iinfo(each.dtype).max for each in (pixels, alpha))
+    for rows, columns in Resampler(alpha.shape, Placement.filling(size_of(pixels)), "bicubic").blocks():
+        block = blended(alpha[rows.source, columns.source].astype(np.float32), rows, columns)
+        block = (block * (opaque / opaque_before)).clip(0, opaque)
+        pixels[rows.target, columns.target, -1] = block if pixels.dtype.kind == "f" else np.rint(block)
 
 
 def _levels(

@@ -10,22 +10,16 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.bundle.decoding import HALF_WAY
-from swin_deploy.bundle.limits import Limits
 from swin_deploy.errors import require
+from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
+from swin_deploy.images.position import Tag
 from swin_deploy.images.preprocess import size_of
-from swin_deploy.images.resample import Resampler, blended
+from swin_deploy.images.resample import Resampler
 from swin_deploy.support.arrays import Array, Arrays
-from swin_deploy.tasks.base import WITHOUT_TIES, Limit, Stitcher, Task
+from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task
 from swin_deploy.tasks.drawing import bright_colour_of, tint
-from swin_deploy.tasks.segmentation import (
-    LOWEST_SCORE,
-    NEAR_TIE,
-    SMALLEST_JUDGED_SHARE,
-    CentralStitcher,
-    Segmentation,
-    seen_part,
-)
+from swin_deploy.tasks.segmentation import LOWEST_SCORE, NEAR_TIE, SMALLEST_JUDGED_SHARE, central_parts, seen_part
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,21 +32,24 @@ class Regions:
 
 class RegionFinding(Task[Regions]):
     name = "regions"
-    columns: ClassVar[dict[str, Any]] = Segmentation.columns
-    limit_keywords = ("min_agreement",)
+    columns: ClassVar[dict[str, Any]] = {"shares": [{"index": int, "label": str, "share": float}]}
+    default_limits: ClassVar = {"lowest_iou" + WITHOUT_TIES: 90}
 
     def decode(self, outputs: Arrays, placement: Placement) -> Regions:
         leads, placement = self._leads(outputs, placement)
-        if self._takes_volumes:
-            return Regions((seen_part(leads, placement) > 0).astype(np.uint8), self.labels)
-        planes = np.zeros((len(leads), *placement.image), np.uint8)
-        for rows, columns in Resampler(leads.shape[1:], placement).blocks():
-            planes[:, rows.target, columns.target] = blended(leads[:, rows.source, columns.source], rows, columns) > 0
-        return Regions(planes, self.labels)
+        if self.takes_volumes:
+            inside = seen_part(leads, placement) > 0
+        else:
+            inside = Resampler(leads.shape[1:], placement).above(leads, 0)
+        return Regions(inside.view(np.uint8), self.labels)
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> Stitcher[Regions]:
-        planes = np.empty((self.decoding.classes, *size_of(image)), np.uint8)
-        return CentralStitcher(Regions(planes, self.labels), lambda result: result.planes, self.decode)
+    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Regions]:
+        regions = Regions(np.empty((self.decoding.classes, *size_of(image)), np.uint8), self.labels)
+        return Stitcher(central_parts(regions.planes, lambda *own: self.decode(*own).planes), lambda: regions)
+
+    def without_missing(self, result: Regions, missing: Array) -> Regions:
+        result.planes[:, missing] = 0
+        return result
 
     def row(self, result: Regions) -> dict[str, Any]:
         shares = [np.count_nonzero(plane) / plane.size for plane in result.planes]
@@ -63,15 +60,15 @@ class RegionFinding(Task[Regions]):
 
     @property
     def suffix(self) -> str:
-        return ".npy" if self._takes_volumes else ".tif"
+        return ".npy" if self.takes_volumes else ".tif"
 
-    def write(self, result: Regions, file: IO[bytes]) -> None:
-        if self._takes_volumes:
+    def write(self, result: Regions, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        if self.takes_volumes:
             np.save(file, result.planes)
         else:
             bands = "separate" if len(result.planes) > 1 else None
             tifffile = require("tifffile", "Writing a TIFF")
-            tifffile.imwrite(file, result.planes, photometric="minisblack", planarconfig=bands)
+            tifffile.imwrite(file, result.planes, photometric="minisblack", planarconfig=bands, extratags=tags)
 
     def draw(self, result: Regions, photograph: Image.Image) -> Image.Image:
         for index, plane in enumerate(result.planes):
@@ -92,21 +89,9 @@ class RegionFinding(Task[Regions]):
         judged = region_measures(counts[1], self.labels, SMALLEST_JUDGED_SHARE)["lowest_iou"]
         return region_measures(counts[0], self.labels) | {"lowest_iou" + WITHOUT_TIES: judged}
 
-    def limits(self, asked: Limits) -> list[Limit]:
-        if asked.min_agreement is not None:
-            return [Limit("lowest_iou", asked.min_agreement, "--min-agreement")]
-        return [Limit("lowest_iou" + WITHOUT_TIES, 90, "--min-agreement")]
-
-    @property
-    def _takes_volumes(self) -> bool:
-        return self.decoding.form == "volume"
-
     def _leads(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
         """How far each score is above that of a probability of one half, and where the image lies on the scores."""
-        if self._takes_volumes:
-            scores = self.output(outputs, "map")
-        else:
-            scores, placement = self.placed_map(outputs, placement)
+        scores, placement = self.placed_map(outputs, placement)
         return np.maximum(scores - np.float32(HALF_WAY[self.decoding.scale]), LOWEST_SCORE), placement
 
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from swin_deploy.images.encode import write_tiff
 from swin_deploy.images.header import Header
-from swin_deploy.images.opening import open_image
-from swin_deploy.images.position import world_suffix
+from swin_deploy.images.opening import header_of
+from swin_deploy.images.position import SIDE_FILES
 from swin_deploy.tasks.base import Task
-from swin_deploy.tasks.depth import DepthMap
-from swin_deploy.tasks.picture import Picture, Restoration, write_picture
+from swin_deploy.tasks.picture import Picture, Restoration
 
 Writer = Callable[[IO[bytes]], object]
 
@@ -26,17 +23,10 @@ def possible_endings(task: Task[Any], path: Path) -> list[str]:
     if path.is_fifo():  # Reading a pipe would empty it.
         suffixes = [".png", ".tif"] if task.name == "image" else suffixes
         has_position = True
-    elif path.is_file():
-        # An image that cannot be read gets its error row later.
-        with suppress(Exception), open_image(path, len(task.preprocessing.mean), False, path) as (header, _):
-            suffixes = task.possible_suffixes(header) if isinstance(task, Restoration) else suffixes
-            has_position = header.position is not None
-    endings = []
-    for suffix in suffixes:
-        endings.append(suffix)
-        if has_position and not (task.name in ("image", "depth") and suffix == ".tif"):
-            endings += [world_suffix(suffix), suffix + ".aux.xml"]
-    return endings
+    elif header := header_of(path, len(task.preprocessing.mean)):
+        suffixes = task.possible_suffixes(header) if isinstance(task, Restoration) else suffixes
+        has_position = header.position is not None
+    return [*suffixes, *SIDE_FILES] if has_position and ".png" in suffixes else suffixes
 
 
 def writers(task: Task[Any], result: Any, header: Header | None) -> dict[str, Writer]:
@@ -47,14 +37,10 @@ def writers(task: Task[Any], result: Any, header: Header | None) -> dict[str, Wr
         suffix = result.suffix
         if header and position:
             position = position.enlarged(len(result.pixels) / header.size[0])
-    if position and isinstance(result, DepthMap):
-        return {suffix: partial(write_tiff, pixels=result.depth, tags=position.tiff_tags())}
-    if position and isinstance(result, Picture) and suffix == ".tif":
-        return {suffix: partial(write_picture, result, tags=position.tiff_tags())}
-    side_files = position.side_files(suffix) if position else {}
-    return {suffix: partial(task.write, result)} | {
-        ending: partial(_write, data) for ending, data in side_files.items()
-    }
+    if position and suffix == ".tif":
+        return {suffix: partial(task.write, result, tags=position.tiff_tags())}
+    side_files = position.side_files() if position and suffix == ".png" else {}
+    return {suffix: partial(task.write, result)} | {end: partial(_write, data) for end, data in side_files.items()}
 
 
 def _write(data: bytes, file: IO[bytes]) -> None:

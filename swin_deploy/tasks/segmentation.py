@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, ClassVar, Generic
+from typing import IO, Any, ClassVar
 
 import numpy as np
 from PIL import Image
 
 from swin_deploy.bundle.decoding import HALF_WAY
-from swin_deploy.bundle.limits import Limits
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import write_png
+from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
+from swin_deploy.images.position import Tag
 from swin_deploy.images.preprocess import size_of
-from swin_deploy.images.resample import Resampler, blended, resized
+from swin_deploy.images.resample import Resampler, blended, nearest_indices, resized
 from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays
-from swin_deploy.tasks.base import WITHOUT_TIES, Limit, R, Stitcher, Task, sigmoid, softmax
+from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task, sigmoid, softmax
 from swin_deploy.tasks.drawing import palette
 
 # Stands in for minus infinity, which a weight of zero would turn into NaN.
@@ -44,16 +45,16 @@ class Mask:
 class Segmentation(Task[Mask]):
     name = "segmentation"
     columns: ClassVar[dict[str, Any]] = {"shares": [{"index": int, "label": str, "share": float}]}
-    limit_keywords = ("min_agreement",)
+    default_limits: ClassVar = {"pixel_agreement" + WITHOUT_TIES: 99, "miou" + WITHOUT_TIES: 90}
 
     def decode(self, outputs: Arrays, placement: Placement) -> Mask:
+        if self.takes_volumes:
+            return Mask(seen_part(*self._scores(outputs, placement)).argmax(axis=0).astype(self._dtype), self.labels)
         classes = np.full(placement.image, np.iinfo(self._dtype).max, self._dtype)
         if self._gives_indices(outputs):
             indices, placement = self._checked_indices(outputs, placement)
-            resampler = Resampler(indices.shape, placement, "nearest")
-            for rows, columns in resampler.blocks():
-                source = indices[rows.source, columns.source].astype(np.float32)
-                classes[rows.target, columns.target] = blended(source, rows, columns)
+            sources = np.ix_(*(nearest_indices(indices.shape[axis], placement, axis) for axis in (0, 1)))
+            classes[np.ix_(placement.seen(0), placement.seen(1))] = indices.astype(self._dtype)[sources]
             return Mask(classes, self.labels)
 
         scores, placement = self._scores(outputs, placement)
@@ -68,9 +69,14 @@ class Segmentation(Task[Mask]):
             classes[rows.target, columns.target] = rivals[winners]
         return Mask(classes, self.labels)
 
-    def stitcher(self, image: Image.Image | Array, channels: int) -> Stitcher[Mask]:
+    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Mask]:
         mask = Mask(np.empty(size_of(image), self._dtype), self.labels)
-        return CentralStitcher(mask, lambda result: result.classes, self.decode)
+        return Stitcher(central_parts(mask.classes, lambda *own: self.decode(*own).classes), lambda: mask)
+
+    def without_missing(self, result: Mask, missing: Array) -> Mask:
+        classes = result.classes.astype(np.uint8 if self.decoding.classes < 256 else np.uint16, copy=False)
+        classes[missing] = np.iinfo(classes.dtype).max
+        return Mask(classes, self.labels)
 
     def row(self, result: Mask) -> dict[str, Any]:
         flat = result.classes.ravel()
@@ -85,8 +91,15 @@ class Segmentation(Task[Mask]):
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{entry['share']:6.1%}  {entry['label']}" for entry in row["shares"]]
 
-    def write(self, result: Mask, file: IO[bytes]) -> None:
-        write_png(file, _coloured(result) if result.classes.dtype == np.uint8 else result.classes)
+    @property
+    def suffix(self) -> str:
+        return ".npy" if self.takes_volumes else ".png"
+
+    def write(self, result: Mask, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        if self.takes_volumes:
+            np.save(file, result.classes)
+        else:
+            write_png(file, _coloured(result) if result.classes.dtype == np.uint8 else result.classes)
 
     def draw(self, result: Mask, photograph: Image.Image) -> Image.Image:
         photograph.paste(_coloured(result).convert("RGB"), mask=Image.new("L", photograph.size, 128))
@@ -113,14 +126,6 @@ class Segmentation(Task[Mask]):
         judged = overlap_measures(counts[1], SMALLEST_JUDGED_SHARE)
         return overlap_measures(counts[0]) | {name + WITHOUT_TIES: figure for name, figure in judged.items()}
 
-    def limits(self, asked: Limits) -> list[Limit]:
-        if asked.min_agreement is not None:
-            return [Limit("pixel_agreement", asked.min_agreement, "--min-agreement")]
-        return [
-            Limit("pixel_agreement" + WITHOUT_TIES, 99, "--min-agreement"),
-            Limit("miou" + WITHOUT_TIES, 90, "--min-agreement"),
-        ]
-
     @property
     def _dtype(self) -> type[np.unsignedinteger[Any]]:
         spare = 1 if self.preprocessing.crops or self.decoding.border else 0
@@ -146,38 +151,26 @@ class Segmentation(Task[Mask]):
                 masks = resized(masks, (side, side))
             shares = softmax(self.output(outputs, "logits"))[:, :-1]  # The last class is "no object".
             return np.tensordot(shares.T, sigmoid(masks), axes=1), placement
-        if self.decoding.form == "volume":
-            scores = self.output(outputs, "map")
-        else:
-            scores, placement = self.placed_map(outputs, placement)
+        scores, placement = self.placed_map(outputs, placement)
         if len(scores) == 1:
             scores = np.concatenate([np.full_like(scores, HALF_WAY[self.decoding.scale]), scores])
         return scores, placement
 
 
-@dataclass(frozen=True)
-class CentralStitcher(Generic[R]):
-    """Each pixel comes from the tile in which it is most central, so no score is kept beyond its tile.
+def central_parts(whole: Array, decode: Callable[[Arrays, Placement], Array]) -> Callable[[Tile, Arrays], None]:
+    """The function that adds a tile to `whole`, whose last axes are those of the image.
 
-    `filled` is the result to fill, and `array_of` gives a result's array, whose last axes are those of the image.
+    Each pixel comes from the tile in which it is most central, so no score is kept beyond its tile.
     """
 
-    filled: R
-    array_of: Callable[[R], Array]
-    decode: Callable[[Arrays, Placement], R]
-
-    def add(self, tile: Tile, outputs: Arrays) -> None:
+    def add(tile: Tile, outputs: Arrays) -> None:
         size = tuple(len(span.own) for span in tile.spans)
-        if not all(size):
-            return
-        starts = zip(tile.spans, tile.placement.offset, strict=True)
-        offset = tuple(start + span.own.start - span.start for span, start in starts)
-        own = self.decode(outputs, Placement(size, size, tile.placement.canvas, offset))
-        place: tuple[Any, ...] = (..., *(slice(span.own.start, span.own.stop) for span in tile.spans))
-        self.array_of(self.filled)[place] = self.array_of(own)
+        if all(size):
+            offset = tuple(tile.border + span.own.start - span.start for span in tile.spans)
+            place: tuple[Any, ...] = (..., *(slice(span.own.start, span.own.stop) for span in tile.spans))
+            whole[place] = decode(outputs, Placement(size, size, tile.placement.canvas, offset))
 
-    def result(self) -> R:
-        return self.filled
+    return add
 
 
 def overlaps(wanted: Array, found: Array, classes: int) -> Array:

@@ -11,7 +11,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.tiles import check_overlap
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.options import flag
-from swin_deploy.tasks import TASKS, task_class
+from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.prompts import MASK, TOKENS, Phrase, encode_prompt, phrases_of
@@ -32,7 +32,7 @@ def task_for(
         ids = np.asarray(inputs[TOKENS])
         phrases = phrases_of(ids.reshape(-1, ids.shape[-1])[0], tokenizer, prompt)
     threshold = decoding.threshold if threshold is None else threshold
-    return task_class(manifest.task, decoding)(decoding, manifest.labels, manifest.preprocessing, threshold, phrases)
+    return TASKS[manifest.task](decoding, manifest.labels, manifest.preprocessing, threshold, phrases)
 
 
 def runs_in_tiles(manifest: Manifest, options: ResultOptions) -> bool:

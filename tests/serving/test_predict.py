@@ -23,9 +23,11 @@ from PIL import Image
 
 import swin_deploy
 from swin_deploy import InputError
+from swin_deploy.bundle.store import open_bundle
 from swin_deploy.kernels import instruction_set
-from swin_deploy.serving.predict.inputs import row_name
-from swin_deploy.serving.predict.scorer import Scorer, predict
+from swin_deploy.serving.predict.inputs import Item, row_name
+from swin_deploy.serving.predict.job import Job
+from swin_deploy.serving.predict.scorer import Scorer
 from tests.conftest import LABELS
 from tests.processes import MAIN, python
 
@@ -46,6 +48,11 @@ def both(bundles):
 def lines(path):
     """Read JSON Lines strictly: NaN and Infinity are not JSON."""
     return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+
+
+def rows_of(bundle, files, top):
+    job = Job(open_bundle(bundle), top)
+    return Scorer(job, swin_deploy.load(bundle)).rows([Item(str(file), str(file)) for file in files])
 
 
 def interrupt_after(count, monkeypatch, action):
@@ -129,8 +136,8 @@ def test_a_range_of_sizes_joins_what_can_be_joined(bundles):
         runner.preprocess(images)
 
 
-def test_the_stream_prints_the_document_of_the_list(bundles, photos, cli):
-    wanted = predict(swin_deploy.load(bundles()), [photos], 2)
+def test_the_stream_prints_the_document_of_the_list(bundles, photos, files, cli):
+    wanted = rows_of(bundles().path, files, 2)
     assert cli("predict", bundles().path, photos, "--top", 2, "--json").stdout == json.dumps(wanted, indent=1) + "\n"
     assert list(wanted[0]) == ["image", "classes"]
 

@@ -117,7 +117,7 @@ def test_a_kill_at_any_step_leaves_only_files_that_may_be_replaced(moment, save)
     save()
     code = f"""
 import os, pathlib
-from swin_deploy.serving.ownership import write_own
+from swin_deploy.serving.predict.ownership import write_own
 step = pathlib.Path.{moment}
 def step_and_die(path, *arguments, **options):
     step(path, *arguments, **options)

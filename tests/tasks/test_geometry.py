@@ -34,11 +34,20 @@ def task(name, preprocessing, classes=1, form="map", outputs=None):
 
 
 @seeded
-@given(sizes, sizes, st.sampled_from(["nearest", "bilinear", "bicubic"]))
+@given(sizes, sizes, st.sampled_from(["bilinear", "bicubic"]))
 def test_resampling_is_pytorchs(source, target, method):
     planes = np.random.default_rng(0).random((2, *source), np.float32)
     theirs = torch.nn.functional.interpolate(torch.from_numpy(planes)[None], target, mode=method)[0]
     np.testing.assert_allclose(resized(planes, target, method), theirs, atol=1e-4)
+
+
+@seeded
+@given(sizes, sizes)
+def test_a_map_of_class_indices_is_enlarged_as_pytorch_does(source, target):
+    indices = np.random.default_rng(0).integers(0, 300, source)
+    theirs = torch.nn.functional.interpolate(torch.from_numpy(indices)[None, None].float(), target)[0, 0]
+    mask = task("segmentation", Preprocessing("squash"), 300).decode({"y": indices}, Placement.filling(target))
+    np.testing.assert_array_equal(mask.classes, theirs)
 
 
 @seeded

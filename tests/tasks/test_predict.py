@@ -73,11 +73,11 @@ def test_saving_resumes_and_replaces_what_is_missing(with_rows, predict, scenes,
     written = []
     write = Saving.write
 
-    def counting(self, task, finished, stem):
+    def counting(self, finished, stem):
         written.append(stem.removeprefix(f"{tmp_path}/out/"))
         if len(written) == 4:
             raise KeyboardInterrupt
-        return write(self, task, finished, stem)
+        return write(self, finished, stem)
 
     monkeypatch.setattr(Saving, "write", counting)
     arguments = [scenes / "images", "--save", tmp_path / "out", "--threads", 1]

@@ -11,15 +11,18 @@ from pathlib import Path
 
 from swin_deploy.bundle.store import check_not_in_bundle
 from swin_deploy.errors import InputError
+from swin_deploy.serving.predict.cluster import Cluster, open_cluster
 from swin_deploy.serving.predict.coco_results import CocoWriter
 from swin_deploy.serving.predict.inputs import Item, expand, identity
-from swin_deploy.serving.predict.job import Executor, Job
+from swin_deploy.serving.predict.job import Job
 from swin_deploy.serving.predict.journal import Journal, open_journal
-from swin_deploy.serving.predict.local import open_local
+from swin_deploy.serving.predict.local import share_cores
 from swin_deploy.serving.predict.ownership import check_replaceable, write_own
 from swin_deploy.serving.predict.rows import Row
 from swin_deploy.serving.predict.saving import with_targets
+from swin_deploy.serving.predict.scorer import Scorer
 from swin_deploy.serving.predict.tables import Writer, writer_for
+from swin_deploy.serving.runners import open_runner
 from swin_deploy.support.progress import counted, log
 from swin_deploy.support.replacing import check_writable
 from swin_deploy.support.textfiles import remove_leftovers, replaced
@@ -187,13 +190,14 @@ def _resume(journal: Journal, runtime: str) -> None:
 
 
 @contextmanager
-def _open_executor(job: Job, journal: Journal) -> Iterator[Executor]:
+def _open_executor(job: Job, journal: Journal) -> Iterator[Scorer | Cluster]:
+    """Where the images are scored. Either tells its `runtime`, and can `score` items in order."""
     if job.ray:
-        from swin_deploy.serving.predict.cluster import open_cluster
-
         # Ray prints messages about its workers, and standard output is for results.
         with redirect_stdout(sys.stderr), open_cluster(job) as cluster:
             yield cluster
     else:
-        with open_local(job, journal.total, journal.sample(_SAMPLE_SIZE)) as local:
-            yield local
+        threads, workers = share_cores(job, journal.total, journal.sample(_SAMPLE_SIZE))
+        with open_runner(job.bundle, threads, job.provider, job.kernels, spin=False) as runner:
+            log.info("Running on %s", runner.path)
+            yield Scorer(job, runner, workers)

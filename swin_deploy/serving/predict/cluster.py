@@ -18,7 +18,8 @@ import numpy as np
 from swin_deploy.bundle.store import MANIFEST, open_bundle
 from swin_deploy.errors import GateError, SwinDeployError, UnavailableError, first_line, require
 from swin_deploy.serving.predict.inputs import Item
-from swin_deploy.serving.predict.job import Job, Scored
+from swin_deploy.serving.predict.job import Job
+from swin_deploy.serving.predict.scorer import Scored, Scorer
 from swin_deploy.serving.runners import open_runner
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.progress import log
@@ -27,7 +28,8 @@ from swin_deploy.support.textfiles import DiskFullError
 _IMAGES_PER_TASK = 64
 # The driver holds the paths of one dataset at a time, so a long run is split into several datasets.
 _TASKS_PER_DATASET = 4096
-_FAILURES = {"disk": DiskFullError, "gate": GateError, "unavailable": UnavailableError}
+# The errors of a worker that keep their type, by its name. Any other means that the cluster cannot do the job.
+_FAILURES = {kind.__name__: kind for kind in (DiskFullError, GateError)}
 
 
 class Worker:
@@ -46,8 +48,7 @@ class Worker:
         except SwinDeployError as error:
             self._failure = error  # Raising here would make Ray restart this worker for ever.
         else:
-            self._runtime = runner.path
-            self._scorer = job.scorer(runner)
+            self._scorer = Scorer(job, runner)
 
     def __call__(self, tasks: Arrays) -> Arrays:
         return {"reply": np.array([self.reply(task) for task in tasks["task"]], object)}
@@ -55,13 +56,13 @@ class Worker:
     def reply(self, task: str) -> str:
         """Score a JSON list of items, and answer in JSON."""
         if self._failure:
-            return json.dumps({"failure": str(self._failure), "kind": _kind_of(self._failure)})
+            return json.dumps({"failure": str(self._failure), "kind": type(self._failure).__name__})
         try:
             rows = self._scorer.rows([Item(*fields) for fields in json.loads(task)])
         except DiskFullError as error:
             self._failure = error
             return self.reply(task)
-        return json.dumps({"rows": rows, "runtime": self._runtime, "warnings": self._scorer.warnings})
+        return json.dumps({"rows": rows, "runtime": self._scorer.runtime(), "warnings": self._scorer.warnings})
 
 
 class Cluster:
@@ -182,14 +183,8 @@ def _reply_to_no_images(job_reference: bytes) -> str:
     return Worker(job_reference).reply("[]")
 
 
-def _kind_of(failure: SwinDeployError) -> str:
-    if isinstance(failure, DiskFullError):
-        return "disk"
-    return "gate" if isinstance(failure, GateError) else "unavailable"
-
-
 def _parse_reply(text: str) -> dict[str, Any]:
     reply = json.loads(text)
     if "failure" in reply:
-        raise _FAILURES[reply["kind"]](f"On a Ray worker: {reply['failure']}")
+        raise _FAILURES.get(reply["kind"], UnavailableError)(f"On a Ray worker: {reply['failure']}")
     return reply

@@ -12,12 +12,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from swin_deploy.errors import InputError
-from swin_deploy.images.files import SUFFIXES, Listing, list_names
+from swin_deploy.images.files import SUFFIXES, list_names
 from swin_deploy.support.progress import log
+from swin_deploy.support.textfiles import read_text
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 _IMAGE_SUFFIXES = (*SUFFIXES, ".npy")
 _LONGEST_LINE = 2**15
+_MOST_BYTES = 2**30
 # A backslash in a file's name that could be mistaken for the start of one of `row_name`'s escapes.
 _LOOKS_ESCAPED = re.compile(r"\\(?=x(5c|[89a-f][0-9a-f]))")
 
@@ -93,34 +95,24 @@ def _images_at(name: str, location: str) -> Iterator[Item]:
     if not os.path.isdir(location):
         yield Item(row_name(name), location)
         return
-    images, skipped = list_names(Path(location), dangling=True)
+    images, notes = list_names(Path(location), dangling=True)
     for image in images:
         yield Item(row_name(image), image, folder=location)
-    for note in Listing([], skipped).notes:
+    for note in notes:
         log.warning("%s", note)
 
 
 def _read_list(list_file: Path) -> Iterator[tuple[str, str]]:
     """Yield each path as it is written in the list, and where it was found."""
-    not_text = InputError(f"{list_file} is not UTF-8 text. Save it as UTF-8, with one path on each line.")
-    is_empty = True
-    try:
-        with list_file.open(encoding="utf-8-sig") as file:
-            lines = iter(lambda: file.readline(_LONGEST_LINE), "")
-            for number, line in enumerate(lines, 1):
-                if "\0" in line or len(line) == _LONGEST_LINE:
-                    raise not_text
-                if line.strip():
-                    is_empty = False
-                    # The list is UTF-8 whatever encoding the locale gives to file names.
-                    path = os.fsdecode(line.rstrip("\n").encode())
-                    yield _locate(path, list_file, number)
-    except UnicodeDecodeError as error:
-        raise not_text from error
-    except OSError as error:
-        raise InputError(f"Cannot read {list_file}: {error.strerror}. Check the path.") from error
-    if is_empty:
+    lines = read_text(list_file, lambda text: text.split("\n"), _MOST_BYTES)
+    if not any(map(str.strip, lines)):
         raise InputError(f"{list_file} names no images. Write one path on each line.")
+    for number, line in enumerate(lines, 1):
+        if "\0" in line or len(line) > _LONGEST_LINE:
+            raise InputError(f"{list_file} is not UTF-8 text. Save it as UTF-8, with one path on each line.")
+        if line.strip():
+            # The list is UTF-8 whatever encoding the locale gives to file names.
+            yield _locate(os.fsdecode(line.encode()), list_file, number)
 
 
 def _locate(line: str, list_file: Path, number: int) -> tuple[str, str]:

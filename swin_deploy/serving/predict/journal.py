@@ -14,12 +14,12 @@ from pathlib import Path
 
 from swin_deploy.errors import InputError
 from swin_deploy.serving.predict.inputs import Item, check_folder_remains
-from swin_deploy.serving.predict.job import Scored
 from swin_deploy.serving.predict.rows import Row
 from swin_deploy.serving.predict.saving import FINGERPRINTS, is_intact
+from swin_deploy.serving.predict.scorer import Scored
 
 _SECONDS_BETWEEN_COMMITS = 0.5
-# `scored` holds the finished rows, and outlives a killed run. `wanted` lists this run's images in order.
+# `scored` holds the finished rows, and outlives a killed run. `wanted` lists this run's items in order, as JSON.
 # In exclusive mode the lock is held from the first write until the end, which keeps a second run out.
 _SETUP = """
 PRAGMA locking_mode = EXCLUSIVE;
@@ -27,10 +27,7 @@ PRAGMA cache_size = -256;
 BEGIN EXCLUSIVE;
 CREATE TABLE IF NOT EXISTS scored (key TEXT PRIMARY KEY, runtime TEXT, failed INTEGER, row TEXT);
 COMMIT;
-CREATE TEMP TABLE wanted (
-    position INTEGER PRIMARY KEY, name TEXT, path BLOB, target BLOB, inputs TEXT, key TEXT, existed INTEGER,
-    pending INTEGER DEFAULT 1
-);
+CREATE TEMP TABLE wanted (position INTEGER PRIMARY KEY, item TEXT, key TEXT, existed INTEGER, pending DEFAULT 1);
 PRAGMA temp.cache_size = -256;
 """
 
@@ -47,10 +44,8 @@ class Journal:
         self._sql = connection
         self._resumable = resumable
         connection.execute("DELETE FROM scored WHERE failed")  # Try them again, as the cause may be gone.
-        connection.executemany(
-            "INSERT INTO wanted (name, path, target, inputs, key, existed) VALUES (?, ?, ?, ?, ?, ?)",
-            (_wanted_entry(item, settings) for item in items),
-        )
+        entries = (_wanted_entry(item, settings) for item in items)
+        connection.executemany("INSERT INTO wanted (item, key, existed) VALUES (?, ?, ?)", entries)
         connection.commit()
         (self.total,) = connection.execute("SELECT count(*) FROM wanted").fetchone()
         self.remaining = self.total
@@ -62,9 +57,7 @@ class Journal:
 
     def sample(self, count: int) -> list[Item]:
         """At most `count` of the images, evenly spread."""
-        stride = math.ceil(self.total / count)
-        found = self._sql.execute("SELECT name, path FROM wanted WHERE (position - 1) % ? = 0", (stride,))
-        return [Item(name, os.fsdecode(path)) for name, path in found]
+        return list(self._items(f"(position - 1) % {math.ceil(self.total / count)} = 0"))
 
     def other_runtimes(self, runtime: str) -> list[str]:
         """The runtimes, apart from this one, that scored any of the wanted images."""
@@ -72,18 +65,14 @@ class Journal:
         return [other for (other,) in self._sql.execute(query, (runtime,))]
 
     def names(self) -> list[str]:
-        return [name for (name,) in self._sql.execute("SELECT name FROM wanted ORDER BY position")]
+        return [item.name for item in self._items("TRUE")]
 
     def reuse_rows(self, runtime: str) -> None:
         """Mark as done the images that an earlier run scored on this runtime, if the files that it saved are intact."""
-
-        def is_saved(target: bytes, row: str) -> bool:
-            return not target or is_intact(os.fsdecode(target), json.loads(row))
-
-        self._sql.create_function("is_saved", 2, is_saved)
+        self._sql.create_function("is_intact", 1, lambda row: is_intact(json.loads(row)))
         reused = self._sql.execute(
             "UPDATE wanted SET pending = 0 WHERE EXISTS "
-            "(SELECT 1 FROM scored WHERE scored.key = wanted.key AND runtime = ? AND is_saved(target, row))",
+            "(SELECT 1 FROM scored WHERE scored.key = wanted.key AND runtime = ? AND is_intact(row))",
             (runtime,),
         )
         self.remaining = self.total - reused.rowcount
@@ -91,19 +80,17 @@ class Journal:
 
     def pending(self) -> Iterator[Item]:
         """The images that are still to be scored, in order."""
-        query = "SELECT name, path, target, inputs FROM wanted WHERE pending ORDER BY position"
-        for name, path, target, inputs in self._sql.execute(query):
-            yield Item(name, os.fsdecode(path), os.fsdecode(target) or None, inputs=inputs)
+        return self._items("pending")
 
     def record(self, results: Iterable[Scored]) -> None:
         """Store the results for the images of `pending`, which must come in the same order."""
-        pending = self._sql.execute("SELECT path, key, existed FROM wanted WHERE pending ORDER BY position")
+        pending = self._sql.execute("SELECT item, key, existed FROM wanted WHERE pending ORDER BY position")
         last_commit = 0.0
         try:
-            for (path, key, existed), (row, runtime) in zip(pending, results, strict=True):
+            for (item, key, existed), (row, runtime) in zip(pending, results, strict=True):
                 failed = "error" in row
                 if failed and existed and self._resumable:
-                    check_folder_remains(os.fsdecode(path))
+                    check_folder_remains(Item(*json.loads(item)).path)
                 self._sql.execute(
                     "INSERT OR REPLACE INTO scored VALUES (?, ?, ?, ?)",
                     (key, runtime, failed, json.dumps(row, allow_nan=False)),
@@ -116,9 +103,8 @@ class Journal:
             self._sql.commit()
         if self._resumable:
             # A folder that was being deleted still held some images when its first ones failed.
-            query = "SELECT path FROM wanted CROSS JOIN scored USING (key) WHERE failed AND existed"
-            for (path,) in self._sql.execute(query):
-                check_folder_remains(os.fsdecode(path))
+            for item in self._items("existed AND key IN (SELECT key FROM scored WHERE failed)"):
+                check_folder_remains(item.path)
 
     def rows(self) -> Iterator[Row]:
         """The rows of the wanted images, in order."""
@@ -127,6 +113,10 @@ class Journal:
             row = json.loads(text)
             row.pop(FINGERPRINTS, None)
             yield row
+
+    def _items(self, condition: str) -> Iterator[Item]:
+        for (item,) in self._sql.execute(f"SELECT item FROM wanted WHERE {condition} ORDER BY position"):
+            yield Item(*json.loads(item))
 
 
 @contextmanager
@@ -157,8 +147,8 @@ def _holds_results(connection: sqlite3.Connection) -> bool:
     return bool(connection.execute("SELECT 1 FROM scored WHERE NOT failed").fetchone())
 
 
-def _wanted_entry(item: Item, settings: str) -> tuple[str, bytes, bytes, str | None, str, bool]:
-    """The name, the path, the target, the inputs, the key of the stored row, and whether the file exists now."""
+def _wanted_entry(item: Item, settings: str) -> tuple[str, str, bool]:
+    """The item, the key of the stored row, and whether the file exists now."""
     try:
         status = os.stat(item.path)
         stamp = (status.st_size, status.st_mtime_ns)
@@ -166,4 +156,4 @@ def _wanted_entry(item: Item, settings: str) -> tuple[str, bytes, bytes, str | N
         stamp = None
     identity = [settings, item.name, os.path.abspath(item.path), stamp, item.target, item.inputs]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
-    return item.name, os.fsencode(item.path), os.fsencode(item.target or ""), item.inputs, key, stamp is not None
+    return json.dumps(item), key, stamp is not None

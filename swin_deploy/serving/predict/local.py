@@ -1,54 +1,26 @@
-"""Scores images on this machine, and decides how to share its cores."""
+"""Decides how a run on this machine shares its cores."""
 
 from __future__ import annotations
 
 import math
 import os
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
 
-from swin_deploy.errors import SwinDeployError
-from swin_deploy.images.depth import Levels
-from swin_deploy.images.inputs import input_row
+from swin_deploy.images.opening import header_of
+from swin_deploy.images.scaling import in_range
 from swin_deploy.serving.predict.inputs import Item
-from swin_deploy.serving.predict.job import Job, Scored
-from swin_deploy.serving.runners import open_runner
-from swin_deploy.serving.runners.base import Runner
+from swin_deploy.serving.predict.job import Job
 from swin_deploy.serving.runners.batching import LARGE_PIXELS, LARGE_RUNS_AT_ONCE
 from swin_deploy.support.cores import usable_cores
-from swin_deploy.support.progress import log
 from swin_deploy.tasks.setting_up import runs_in_tiles
 
 
-class LocalExecutor:
-    """One runner, shared by `workers` threads."""
-
-    def __init__(self, job: Job, runner: Runner, workers: int) -> None:
-        self._runner = runner
-        self._scorer = job.scorer(runner)
-        self._workers = workers
-
-    def runtime(self) -> str:
-        return self._runner.path
-
-    def score(self, items: Iterator[Item]) -> Generator[Scored]:
-        with closing(self._scorer.stream(items, self._workers)) as rows:
-            for row in rows:
-                yield Scored(row, self._runner.path)
-
-
-@contextmanager
-def open_local(job: Job, count: int, sample: Sequence[Item]) -> Iterator[LocalExecutor]:
-    """An executor for `count` images, of which `sample` are a few."""
-    threads, workers = share_cores(job, count, sample)
-    with open_runner(job.bundle, threads, job.provider, job.kernels, spin=False) as runner:
-        log.info("Running on %s", runner.path)
-        yield LocalExecutor(job, runner, workers)
-
-
 def share_cores(job: Job, count: int, sample: Sequence[Item]) -> tuple[int | None, int]:
-    """Return the threads inside one run of the graph, and how many workers decode and run at once."""
+    """Return the threads inside one run of the graph, and how many workers decode and run at once.
+
+    There are `count` images, of which `sample` are a few.
+    """
     cores = job.threads or usable_cores()
     enough_for_every_core = count >= 2 * cores * job.bundle.manifest.signature.bulk
     in_tiles = runs_in_tiles(job.bundle.manifest, job.options)
@@ -65,17 +37,10 @@ def share_cores(job: Job, count: int, sample: Sequence[Item]) -> tuple[int | Non
 
 
 def _has_large_input(job: Job, sample: Sequence[Item]) -> bool:
-    """With a range of sizes, the input's size follows the image, so the sample is read to find out."""
-    manifest = job.bundle.manifest
-    signature = manifest.signature
-    if not signature.sizes:
-        return math.prod(signature.size) > LARGE_PIXELS
-    if math.prod(signature.sizes.max) <= LARGE_PIXELS:
-        return False
-    preprocessing = job.depth.applied(manifest.preprocessing) if job.depth else manifest.preprocessing
-    for item in sample:
-        with suppress(SwinDeployError):  # The image gets its error row later.
-            image = input_row(Path(item.path), item.name, signature, preprocessing, Levels())
-            if image.size // signature.channels > LARGE_PIXELS:
-                return True
-    return False
+    """With a range of sizes, the input's size follows the image, so the sample's headers are read to find out."""
+    signature = job.bundle.manifest.signature
+    inputs = [signature.size]
+    if signature.sizes:
+        headers = (header_of(Path(item.path), signature.channels) for item in sample)
+        inputs = [in_range(header.size, signature.sizes, job.preprocessing).canvas for header in headers if header]
+    return any(math.prod(size) > LARGE_PIXELS for size in inputs)

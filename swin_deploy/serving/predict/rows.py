@@ -15,7 +15,7 @@ import numpy as np
 from swin_deploy.bundle.decoding import TaskName
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.support.arrays import Array, Arrays
-from swin_deploy.tasks import columns_of
+from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.classes import Classes
 
 Row = dict[str, Any]
@@ -30,7 +30,7 @@ class _NotFinite(ValueError):
 
 def result_columns(manifest: Manifest) -> dict[str, Any]:
     """The keys that the bundle's task and `--save` add to a row, with their types as `Task.columns` has them."""
-    return columns_of(manifest) | {"saved": [str]} if manifest.decoding else {}
+    return TASKS[manifest.task].columns | {"saved": [str]} if manifest.decoding else {}
 
 
 def vector_names(manifest: Manifest) -> list[str]:
@@ -94,10 +94,7 @@ def classes_of(logits: Array, labels: Sequence[str], task: TaskName, top: int) -
         if np.isinf(logits).any():
             raise _NotFinite("contains infinity")
         return [entry(index, None) | {"value": float(value)} for index, value in enumerate(logits)]
-    if task == "multi-label":
-        _check_no_positive_infinity(logits)
-    else:
-        _check_only_masked(logits)
+    _check_only_masked(logits, may_mask_all=task == "multi-label")
     probabilities = Classes.of(logits, tuple(labels), task).probabilities
     assert probabilities is not None
     likeliest = np.argsort(-logits, kind="stable")[:top].tolist()
@@ -134,19 +131,11 @@ def _moments(values: Array) -> tuple[int, float, float]:
     return len(values), mean, np.einsum("i,i", values, values)
 
 
-def _check_only_masked(output: Array) -> None:
+def _check_only_masked(output: Array, may_mask_all: bool = False) -> None:
     """Allow minus infinity beside finite values, and no other infinity."""
-    _check_no_positive_infinity(output)
-    _check_some_finite(output)
-
-
-def _check_no_positive_infinity(output: Array) -> None:
     if np.isposinf(output).any():
         raise _NotFinite("contains infinity")
-
-
-def _check_some_finite(output: Array) -> None:
-    if output.size and not np.isfinite(output).any():
+    if output.size and not may_mask_all and not np.isfinite(output).any():
         raise _NotFinite("has only infinite values")
 
 

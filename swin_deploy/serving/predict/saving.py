@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import write_png
-from swin_deploy.images.position import world_suffix
+from swin_deploy.images.position import SIDE_FILES
 from swin_deploy.serving.predict.inputs import Item, identity, row_name
 from swin_deploy.serving.predict.ownership import check_replaceable, fingerprint, folded, remove_own, write_own
 from swin_deploy.serving.predict.rows import Row
@@ -22,7 +22,7 @@ from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.drawing import photograph_of
 from swin_deploy.tasks.result_files import possible_endings, writers
 
-# The key under which a row carries the fingerprint of each saved file, by its ending. Only the journal sees it.
+# The key under which a row carries the fingerprint of each saved file, by its path. Only the journal sees it.
 FINGERPRINTS = "saved fingerprints"
 
 
@@ -46,7 +46,7 @@ class Saving:
             return cls(task, ".png", overwrite)
         if overlay and task.name == "image":
             raise InputError("--overlay draws masks and boxes, and this bundle gives pictures. Remove it.")
-        if overlay and task.decoding.form == "volume":
+        if overlay and task.takes_volumes:
             raise InputError("--overlay draws on pictures, and this bundle takes volumes. Remove it.")
         return cls(task, ".overlay.png" if overlay else None, overwrite)
 
@@ -55,28 +55,26 @@ class Saving:
         endings = possible_endings(self.task, Path(image)) if self.task.is_dense else []
         return [*endings, self.overlay] if self.overlay else endings
 
-    def write(self, task: Task[Any], finished: Finished, stem: str) -> Row:
+    def write(self, finished: Finished, stem: str) -> Row:
         """Each file appears whole or not at all. Returns what the row says of them."""
-        files = writers(task, finished.result, finished.header) if task.is_dense else {}
-        if suffix := next(iter(files), None):
+        files = writers(self.task, finished.result, finished.header) if self.task.is_dense else {}
+        if ".png" in files:
             # Those of an earlier result would put this one in that one's place on the map.
-            for ending in {world_suffix(suffix), f"{suffix}.aux.xml"} - files.keys():
+            for ending in SIDE_FILES - files.keys():
                 remove_own(Path(stem + ending))
         if self.overlay:
-            files[self.overlay] = partial(_write_overlay, task, finished)
-        written = {ending: write_own(Path(stem + ending), write, self.overwrite) for ending, write in files.items()}
-        return {"saved": [row_name(stem + ending) for ending in written], FINGERPRINTS: written}
+            files[self.overlay] = partial(self._write_overlay, finished)
+        written = {stem + end: write_own(Path(stem + end), write, self.overwrite) for end, write in files.items()}
+        return {"saved": list(map(row_name, written)), FINGERPRINTS: written}
+
+    def _write_overlay(self, finished: Finished, file: IO[bytes]) -> None:
+        assert finished.image is not None
+        write_png(file, self.task.draw(finished.result, photograph_of(finished.image, self.task.preprocessing)))
 
 
-def _write_overlay(task: Task[Any], finished: Finished, file: IO[bytes]) -> None:
-    assert finished.image is not None
-    write_png(file, task.draw(finished.result, photograph_of(finished.image, task.preprocessing)))
-
-
-def is_intact(stem: str, row: Row) -> bool:
-    """Whether the files of a row are still the very ones that were written for it."""
-    written = row.get(FINGERPRINTS, {})
-    return bool(written) and all(fingerprint(Path(stem + ending)) == own for ending, own in written.items())
+def is_intact(row: Row) -> bool:
+    """Whether any files of a row are still the very ones that were written for it."""
+    return all(fingerprint(Path(path)) == own for path, own in row.get(FINGERPRINTS, {}).items())
 
 
 def with_targets(items: Iterable[Item], folder: Path, saving: Saving) -> tuple[list[Item], list[Path]]:
