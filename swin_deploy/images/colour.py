@@ -79,6 +79,7 @@ def profile_of(chunks: Mapping[bytes, bytes], embedded: bytes | None, is_grey: b
     return _matrix_profile(tuple(points) if points[1] else _PRIMARIES[1], 1 / gamma if gamma else 2.2, is_grey)
 
 
+@functools.lru_cache(maxsize=16)
 def _matrix_profile(points: tuple[float, ...], exponent: float, is_grey: bool) -> bytes | None:
     """An ICC profile of three primaries and one curve, which ImageCms has no call to make."""
 

@@ -22,8 +22,8 @@ from swin_deploy.support.arrays import Array
 
 Source = Path | bytes | Image.Image | Array
 
-# Pillow counts a photograph's previews, depth maps and gain maps as frames, and a drawing's layers too.
-_FORMATS_OF_ONE_PICTURE = ("MPO", "PSD")
+_MPO_ENTRIES = 0xB002
+_SEVERAL_FRAMES = "it is an animation of several frames, and the model takes one image; save each as a file"
 
 
 @contextmanager
@@ -81,7 +81,7 @@ def _of_pillow_image(image: Any, channels: int, name: object) -> Opened:
 def _of_file(image: Any, file: IO[bytes], stretch: bool) -> Opened:
     header = _header(image)
     if _is_animated(image):
-        raise ValueError("it is an animation of several frames, and the model takes one image; save each as a file")
+        raise ValueError(_SEVERAL_FRAMES)
     if image.format != "PNG" or "exif" in image.info:  # Pillow would decode a PNG to look for the tag.
         header = replace(header, orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
 
@@ -100,11 +100,14 @@ def _of_file(image: Any, file: IO[bytes], stretch: bool) -> Opened:
                 header, dtype=np.dtype(np.uint16), bits=bits if 8 < bits < 16 else None, may_be_scaled=True
             )
             return header, lambda: _deep_png(image, file, heading)
-    elif image.format == "PPM" and image.mode in ("I", "RGB"):
-        arguments = image.tile[0][3]  # Those of Pillow's decoder, which end in any unusual maximum value.
-        maximum = arguments[-1] if isinstance(arguments, tuple) else 255 if image.mode == "RGB" else 65535
+    elif image.format == "PPM" and image.mode in ("L", "I", "RGB"):
+        _, _, start, arguments = image.tile[0]  # The arguments of Pillow's decoder end in any unusual maximum value.
+        maximum = arguments[-1] if isinstance(arguments, tuple) else 65535 if image.mode == "I" else 255
         if image.mode == "RGB" and maximum > 255:
             raise ValueError("a colour PPM of more than 8 bits is not supported; save it as PNG or TIFF")
+        file.seek(start + image.width * image.height * (2 if image.mode == "I" else header.bands))
+        if file.read(2) in (b"P5", b"P6"):  # Another image follows.
+            raise ValueError(_SEVERAL_FRAMES)
         if image.mode == "I":
             factor = 1 if stretch else maximum / 65535  # Pillow scales to 65535.
             return header, lambda: np.rint(np.atleast_3d(np.asarray(decode())) * factor).astype(np.uint16)
@@ -119,8 +122,11 @@ def _deep_png(image: Any, file: IO[bytes], heading: bytes) -> Array:
     return upright(pixels, image.getexif().get(ExifTags.Base.Orientation, 1))
 
 
-def _is_animated(image: Image.Image) -> bool:
-    return image.format not in _FORMATS_OF_ONE_PICTURE and getattr(image, "is_animated", False)
+def _is_animated(image: Any) -> bool:
+    """Pillow counts a photograph's previews, depth maps and gain maps as frames, and a drawing's layers too."""
+    if image.format == "MPO":  # The views of a stereo pair or a panorama are marked.
+        return any(entry["Attribute"]["MPType"].startswith("Multi-Frame") for entry in image.mpinfo[_MPO_ENTRIES][1:])
+    return image.format != "PSD" and getattr(image, "is_animated", False)
 
 
 def _header(image: Image.Image) -> Header:

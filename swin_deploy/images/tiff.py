@@ -57,11 +57,10 @@ def _only_image(tiff: Any, channels: int) -> Any:
     unmarked = [series for series in tiff.series if not (series.keyframe.is_reduced or series.keyframe.is_mask)]
     first, *others = unmarked or tiff.series[:1]
     pages = [len(series.pages) for series in others if not _is_thumbnail(series.keyframe, first.keyframe)]
-    if pages or not (
-        first.size == first.keyframe.size or _has_pages_as_rows(first, channels) or _has_bands(first, channels)
-    ):
+    own = first.size // first.keyframe.size * first.keyframe.imagedepth  # One page may be a stack of slices.
+    if pages or not (own == 1 or _has_pages_as_rows(first, channels) or _has_bands(first, channels)):
         raise ValueError(
-            f"it has {first.size // first.keyframe.size + sum(pages)} pages, and the model takes one image; "
+            f"it has {own + sum(pages)} pages, and the model takes one image; "
             "save each page as a file, or the bands of one image as the samples of one page"
         )
     return first

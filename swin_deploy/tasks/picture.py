@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, ClassVar
 
 import numpy as np
@@ -95,7 +95,11 @@ class Restoration(Task[Picture]):
         def result() -> Picture:
             if alpha is not None:
                 _add_alpha(alpha, blender.whole)
-            return Picture(blender.whole, white, has_alpha, profile, chunks, header.no_data)
+            picture = Picture(blender.whole, white, has_alpha, profile, chunks, header.no_data)
+            if header.bits:  # The result states its white level, as the image did.
+                bits = [header.bits] * picture.colour_bands + ([16] if has_alpha else [])
+                picture = replace(picture, chunks={**chunks, b"sBIT": bytes(bits)})
+            return picture
 
         return Stitcher(add, result)
 

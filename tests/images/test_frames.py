@@ -1,6 +1,7 @@
 """A file of several pictures is refused, and one picture with its thumbnails or its bands is read."""
 
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -39,6 +40,7 @@ def test_an_animation_is_refused_in_every_form(suffix, mode, tmp_path):
     [
         {"photometric": "minisblack"},
         {"photometric": "minisblack", "metadata": None},
+        {"photometric": "minisblack", "metadata": None, "volumetric": True, "tile": (16, 16, 16)},
         {"imagej": True, "metadata": {"axes": "ZYX"}},
         {"ome": True, "metadata": {"axes": "TYX"}},
     ],
@@ -69,3 +71,21 @@ def test_previews_and_pyramids_are_not_frames(tmp_path):
         with Image.open(path) as opened:
             for source in (path, opened):
                 np.testing.assert_array_equal(read_image(source, 3), opened.convert("RGB"))
+
+
+@pytest.mark.parametrize("frame", [FRAMES[0], FRAMES[0].convert("RGB"), Image.fromarray(PAGES[0] * np.uint16(257))])
+def test_a_stream_of_pnm_frames_is_refused(frame):
+    frame.save(file := io.BytesIO(), "PPM")
+    read_image(file.getvalue() + b"\n", 3)
+    with pytest.raises(InputError, match="frames"):
+        read_image(2 * file.getvalue(), 3)
+
+
+def test_a_stereo_pair_is_refused(tmp_path):
+    path = saved(tmp_path / "a.jpg", *FRAMES[:2], format="MPO")
+    with Image.open(path) as opened:
+        size = opened.mpinfo[0xB002][1]["Size"]
+    disparity = 0x020002
+    path.write_bytes(path.read_bytes().replace(struct.pack("<LL", 0, size), struct.pack("<LL", disparity, size), 1))
+    with pytest.raises(InputError, match="frames"):
+        read_image(path, 3)

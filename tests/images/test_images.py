@@ -132,10 +132,13 @@ def test_pixels_equal_those_of_timm(mode, fraction, tmp_path):
     assert_same_pixels(timm.data.create_transform(**settings), load(saved(timm_swin(), tmp_path / "m.pth")).spec)
 
 
-@pytest.mark.parametrize("settings", [{"do_flip_channel_order": True}, {"size": {"shortest_edge": 224}}])
-def test_a_processor_that_ours_cannot_follow(settings, tmp_path):
+def test_a_processor_that_ours_cannot_follow(tmp_path):
     hf_swin(depths=[1], num_heads=[1]).save_pretrained(tmp_path)
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps({"size": 224, "do_normalize": "False"} | settings))
+    config = tmp_path / "preprocessor_config.json"
+    config.write_text(json.dumps({"size": 224, "do_flip_channel_order": True}))
+    with pytest.raises(InputError, match="do_flip_channel_order"):
+        load(tmp_path, resize="squash")
+    config.write_text(json.dumps({"size": {"shortest_edge": 224}, "do_normalize": "False"}))
     with pytest.raises(InputError, match="--resize"):
         load(tmp_path)
     assert load(tmp_path, resize="squash").spec.preprocessing.std == (1, 1, 1)

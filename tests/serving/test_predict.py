@@ -24,6 +24,7 @@ from PIL import Image
 import swin_deploy
 from swin_deploy import InputError
 from swin_deploy.bundle.store import open_bundle
+from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import instruction_set
 from swin_deploy.serving.predict.inputs import Item, row_name
 from swin_deploy.serving.predict.job import Job
@@ -140,6 +141,13 @@ def test_the_stream_prints_the_document_of_the_list(bundles, photos, files, cli)
     wanted = rows_of(bundles().path, files, 2)
     assert cli("predict", bundles().path, photos, "--top", 2, "--json").stdout == json.dumps(wanted, indent=1) + "\n"
     assert list(wanted[0]) == ["image", "classes"]
+
+
+def test_negative_values_are_never_clipped_to_bytes(bundles, tmp_path):
+    np.save(tmp_path / "scan.npy", np.full((32, 32), -5, np.int16))
+    manifest = bundles(batch=3, input_type="uint8").manifest
+    with pytest.raises(InputError, match="negative values"):
+        Feed.of(tmp_path, manifest.signature, manifest.preprocessing).pixels(0)
 
 
 def test_each_format_has_the_same_rows_and_a_bad_image_is_one_of_them(both, files, tmp_path, cli, monkeypatch):

@@ -5,10 +5,12 @@ import os
 import pickle
 import resource
 import shutil
-from contextlib import contextmanager
+import sqlite3
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import tifffile
 from PIL import Image
@@ -63,6 +65,28 @@ def test_a_users_file_is_replaced_only_on_request(bundle, name, save):
     assert (os.listdir("out"), Path("out", name).read_text()) == ([name], "mine")
     save("--overlay", "--overwrite", bundle=bundle)
     save("--overlay", bundle=bundle)
+
+
+@pytest.mark.parametrize("name", ["truth.csv", "truth.jsonl", "truth.parquet"])
+def test_a_users_table_is_replaced_only_on_request(name, save):
+    Path("truth.csv").write_text("image;label\na.png;cat\n", "utf-16")
+    Path("truth.jsonl").write_text('{"image": "a.png", "label": "cat"}\n')
+    pyarrow.parquet.write_table(pyarrow.table({"image": ["a.png"], "label": ["cat"]}), "truth.parquet")
+    before = Path(name).read_bytes()
+    assert "add --overwrite" in save("--output", name, status=2).stderr
+    assert (Path(name).read_bytes(), os.listdir("out")) == (before, [])
+    save("--output", name, "--overwrite", images="in/a.png")
+    save("--output", name, images="in/a.png", bundle="matting")
+
+
+def test_the_progress_never_takes_the_place_of_a_users_file(save):
+    Path("out/.progress").write_text("5")
+    with closing(sqlite3.connect("rows.csv.progress")) as database:
+        database.execute("CREATE TABLE mine (done)")
+    before = contents(".")
+    for arguments in ((), ("--output", "rows.csv")):
+        assert "is another file" in save(*arguments, status=2).stderr
+    assert contents(".") == before
 
 
 def test_a_link_is_replaced_and_never_written_through(save):

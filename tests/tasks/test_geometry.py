@@ -114,6 +114,12 @@ def test_a_class_that_wins_only_between_two_pixels_is_found():
     assert mask.classes.tolist() == [[0, 0, 0, 2, 2, 1, 1, 1]]
 
 
+def test_no_data_is_not_the_last_of_256_classes():
+    segmentation = task("segmentation", Preprocessing("squash"), 256)
+    mask = segmentation.decode({"y": np.full((1, 2), 255)}, Placement.filling((1, 2)))
+    assert segmentation.without_missing(mask, np.array([[False, True]])).classes.tolist() == [[255, 65535]]
+
+
 @pytest.mark.parametrize("shape", [(700, 1), (1, 700)])
 def test_a_crop_sees_some_pixel_of_the_thinnest_image(shape):
     cropping = Preprocessing("crop", crop_fraction=0.9)

@@ -50,19 +50,20 @@ HEADS = {
     "bilinear": ("image", 3, lambda x: nn.functional.interpolate(x, scale_factor=4, mode="bilinear")),
     "four": ("image", 4, lambda x: x),
     "mask": ("segmentation", 3, lambda x: torch.cat([x[:, :1], 1 - x[:, :1]], 1)),
+    "regions": ("regions", 3, lambda x: 20 * (x - 0.5)),
     "depth": ("depth", 3, lambda x: x[:, :1] + 1),
 }
 
 
 @pytest.fixture(scope="module")
-def known(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("known")
-
+def known(shared_folder):
     def bundle(name):
         task, channels, head = HEADS[name]
-        if not (folder / name).exists():
-            swin_deploy.export(Known(head, channels).eval(), folder / name, task=task, size=16, mean=0, std=1)
-        return folder / name
+
+        def export(folder):
+            swin_deploy.export(Known(head, channels).eval(), folder / "bundle", task=task, size=16, mean=0, std=1)
+
+        return shared_folder(("known", name), export) / "bundle"
 
     return bundle
 
@@ -166,6 +167,7 @@ def test_whole_numbers_keep_their_levels(saved):
     scan = np.linspace(0, 4000, 20 * 30).reshape(20, 30).astype(np.uint16)
     for data, full_scale in ((tiff_of(scan), 1000), (tiff_of(scan, extratags=[(281, "H", 1, 4095)]), None)):
         np.testing.assert_array_equal(opened(saved("nearest", data, full_scale)[".png"]), twice(scan))
+    np.testing.assert_array_equal(read_image(saved("nearest", data)[".png"], 1), twice(read_image(data, 1)))
 
 
 @pytest.mark.parametrize(("dtype", "value"), [("f4", "nan"), ("f4", "-9999"), ("i2", "-32768"), ("u1", "0")])
@@ -189,7 +191,7 @@ def test_a_map_keeps_its_position(saved, tmp_path):
         assert list(map(float, files[".pgw"].split())) == [side, 0, 0, -side, 500000 + side / 2, 4000000 - side / 2]
         assert b"<SRS>EPSG:32633</SRS>" in files[".png.aux.xml"]
     signed = tiff_of(-PIXELS[..., 0].astype(np.int16), extratags=GEO_TAGS)
-    for name, source, side in (("depth", data, 10), ("nearest", signed, 5)):
+    for name, source, side in (("depth", data, 10), ("regions", data, 10), ("nearest", signed, 5)):
         (file,) = saved(name, source).values()
         tags = tifffile.TiffFile(io.BytesIO(file)).pages[0].tags
         assert [tags.valueof(code) for code in (33550, 33922, 34735)] == [(side, side, 0), GEO_TAGS[1][3], KEYS]

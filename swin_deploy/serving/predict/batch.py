@@ -21,7 +21,7 @@ from swin_deploy.serving.predict.ownership import check_replaceable, write_own
 from swin_deploy.serving.predict.rows import Row
 from swin_deploy.serving.predict.saving import with_targets
 from swin_deploy.serving.predict.scorer import Scorer
-from swin_deploy.serving.predict.tables import Writer, writer_for
+from swin_deploy.serving.predict.tables import Writer, holds_other_data, writer_for
 from swin_deploy.serving.runners import open_runner
 from swin_deploy.support.progress import counted, log
 from swin_deploy.support.replacing import check_writable
@@ -114,7 +114,7 @@ def _open_journal(job: Job, items: Iterable[Item], path: Path | None) -> Iterato
 
 
 def _check_output(job: Job, paths: Sequence[Path], output: Path) -> None:
-    """`--output` replaces an earlier file of its name, but nothing that the run reads."""
+    """`--output` replaces earlier results, but no other data, and nothing that the run reads."""
     check_not_in_bundle(output, "--output", job.bundle.path)
     if output.is_dir():
         raise InputError(f"--output {output} is a folder. Choose another name.")
@@ -126,13 +126,11 @@ def _check_output(job: Job, paths: Sequence[Path], output: Path) -> None:
     check_writable(output)
     if masks:
         check_replaceable([masks], job.overwrite)
-    if output.suffix.lower() == ".json" and output.is_file() and not job.overwrite:
-        with output.open(encoding="utf-8-sig", errors="replace") as earlier:
-            if earlier.read(1024).lstrip().startswith("{"):
-                raise InputError(
-                    f"--output {output} holds no COCO results, and may be annotations. "
-                    "Choose another name, or add --overwrite."
-                )
+    if output.is_file() and not job.overwrite and holds_other_data(output, job.bundle.manifest):
+        raise InputError(
+            f"--output {output} holds no results of predict, and may be annotations or labels. "
+            "Choose another name, or add --overwrite."
+        )
 
 
 def _sparing(output: Path, items: Iterable[Item]) -> Iterator[Item]:

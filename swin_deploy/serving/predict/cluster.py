@@ -28,6 +28,8 @@ from swin_deploy.support.textfiles import DiskFullError
 _IMAGES_PER_TASK = 64
 # The driver holds the paths of one dataset at a time, so a long run is split into several datasets.
 _TASKS_PER_DATASET = 4096
+# Ray would redo a task without limit, so an image that always crashes its worker would stall the run.
+_RETRIES = 8
 # The errors of a worker that keep their type, by its name. Any other means that the cluster cannot do the job.
 _FAILURES = {kind.__name__: kind for kind in (DiskFullError, GateError)}
 
@@ -114,6 +116,7 @@ class Cluster:
                 fn_constructor_args=(self._job_reference,),
                 # Ray adds workers as far as the cluster has room, or can get it from its autoscaler.
                 compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(tasks)),
+                max_task_retries=_RETRIES,
                 **self._resources,
             )
             for record in dataset.iter_rows():
@@ -138,7 +141,8 @@ def open_cluster(job: Job) -> Iterator[Cluster]:
     except ray.exceptions.RayError as error:
         cause = first_line(getattr(error, "cause", None) or error)
         raise UnavailableError(
-            f"Ray could not finish ({cause}). Check that each node has this version of swin-deploy and enough memory."
+            f"Ray could not finish ({cause}). Check that each node has this version of swin-deploy and enough memory, "
+            "and that no image crashes its worker."
         ) from error
     except RuntimeError as error:
         if not str(job.ray).startswith("ray://"):

@@ -124,6 +124,9 @@ def open_journal(path: Path | None, items: Iterable[Item], settings: str) -> Ite
     """The file is deleted when the block succeeds, or if it holds no results. With no path, it is temporary."""
     try:
         with closing(sqlite3.connect(path or "", timeout=0)) as connection:
+            is_journal = connection.execute("SELECT 1 FROM sqlite_master WHERE name = 'scored'").fetchone()
+            if path and not is_journal and path.stat().st_size:
+                raise InputError(f"The progress would take the place of {path}, which is another file. Move that.")
             connection.executescript(_SETUP)
             finished = False
             try:

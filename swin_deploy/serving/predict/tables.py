@@ -8,12 +8,14 @@ import itertools
 import json
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError, require
 from swin_deploy.serving.predict.rows import Row, result_columns, summary_names, vector_names
+from swin_deploy.tasks import TASKS
 
 Writer = Callable[[Path, Iterable[Row], Manifest, int], None]
 
@@ -22,6 +24,7 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r\n']")
 # A spreadsheet would change these into numbers or dates. A short whole number looks the same either way.
 _NUMERAL = re.compile(r"(?!(0|[1-9]\d{0,10})$)[\d.][\d\s.,/:%eE+\-]*$")
 _ROW_GROUP = 1024
+_FIRST_CHARACTERS = 2**16
 
 
 def writer_for(path: Path) -> Writer:
@@ -34,6 +37,23 @@ def writer_for(path: Path) -> Writer:
     if writer is _parquet and not importlib.util.find_spec("pyarrow"):
         require("pyarrow", "Parquet")
     return writer
+
+
+def holds_other_data(path: Path, manifest: Manifest) -> bool:
+    """Whether a file is a table or a JSON object that `predict` does not write, as true labels and annotations are."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        with suppress(ValueError, OSError), path.open("rb") as file:
+            return require("pyarrow.parquet", "Parquet", "pyarrow").read_schema(file).names[:2] != ["image", "error"]
+        return False
+    with path.open(encoding="utf-8-sig", errors="replace") as text:
+        start = text.read(_FIRST_CHARACTERS).strip()
+    if suffix == ".csv":
+        return bool(re.search(r"[,;\t\n]", start)) and not start.startswith('"image","error"')
+    keys = re.match(r'\{"image": "(?:[^"\\]|\\.)*", "([^"]*)"', start)
+    own = ("error", "classes", "outputs", "embedding", *vector_names(manifest))
+    own += tuple(key for task in TASKS.values() for key in task.columns)
+    return start.startswith("{") and not (keys and keys[1] in own)
 
 
 def _json_lines(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
