@@ -15,11 +15,12 @@ import transformers
 
 import swin_deploy
 from benchmarks.cache import fingerprint, once, our_code
+from benchmarks.figures import Figure
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.options import DEFAULT_MODEL
 from swin_deploy.making.sources.files import locate
-from swin_deploy.serving.runners.tally import Tally
+from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Array
 from swin_deploy.support.progress import log, track
 
@@ -162,10 +163,15 @@ def score(runs: dict[str, Run], images: Sequence[Array]) -> dict[str, Tally]:
 
 
 def print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Print a Markdown table, ready for the docs."""
+    """Print a Markdown table."""
     for row in itertools.chain([titles, ["---"] * len(titles)], rows):
         click.echo("| " + " | ".join(map(str, row)) + " |")
     click.echo()
+
+
+def print_figures(figures: Iterable[Figure]) -> None:
+    rows = ([each.model, each.setting, each.contender, each.measure, each.with_range, each.unit] for each in figures)
+    print_table(["Model", "Setting", "Contender", "Measure", "Value", "Unit"], rows)
 
 
 def show_progress() -> None:

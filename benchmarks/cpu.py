@@ -9,7 +9,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,9 +20,10 @@ import numpy as np
 import torch
 
 import swin_deploy
-from benchmarks import common, peers
+from benchmarks import common, figures, peers
 from benchmarks.cache import fingerprint, once, our_code
 from benchmarks.common import Run
+from benchmarks.figures import Figure, digits
 from benchmarks.kernel_rates import peak_program
 from benchmarks.plot import plot_tradeoff
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
@@ -190,14 +191,17 @@ def time_contenders(settings: Settings, macs: int) -> dict[int, Times]:
     return times
 
 
-def print_memory(folder: Path, threads: int) -> None:
-    def peak(precision: str, kernels: bool) -> str:
-        return f"{measure_footprint(folder / f'{precision}-1', 1, threads=threads, kernels=kernels)[1]:.0f}"
+def memory_figures(settings: Settings) -> Iterator[Figure]:
+    def peak(name: str, megabytes: float) -> Figure:
+        return Figure(settings.model, "batch 1", name, "peak memory", "MB", f"{megabytes:.0f}")
 
-    rows = ([precision, peak(precision, True), peak(precision, False)] for precision in ("fp32", "fp16", "int8"))
-    common.print_table(["Peak MB at batch 1", "Fused kernels", "Standard operators"], rows)
-    stock = subprocess.check_output([sys.executable, "-c", STOCK_MEMORY, folder / "stock.onnx", str(threads)])
-    click.echo(f"The stock FP32 export peaks at {float(stock):.0f} MB.")
+    for precision in ("fp32", "fp16", "int8"):
+        for kernels, suffix in ((True, ""), (False, ", standard operators")):
+            bundle = settings.folder / f"{precision}-1"
+            _, megabytes = measure_footprint(bundle, 1, threads=settings.threads, kernels=kernels)
+            yield peak(f"swin-deploy {precision.upper()}{suffix}", megabytes)
+    command = [sys.executable, "-c", STOCK_MEMORY, settings.folder / "stock.onnx", str(settings.threads)]
+    yield peak(STOCK, float(subprocess.check_output(command)))
 
 
 def peak_timer(work: Path, threads: int, macs: int) -> Timed:
@@ -206,45 +210,26 @@ def peak_timer(work: Path, threads: int, macs: int) -> Timed:
     return lambda: {"wall": macs / 1e6 / float(subprocess.check_output([program, str(threads)]))}
 
 
-def time_cells(processes: list[Times], name: str) -> list[str]:
-    """A contender's time and its lead. Each lead compares two times from the same process."""
-    if name not in processes[0]:
-        return ["", ""]
-    time = f"{Spread.of(times[name] for times in processes):.1f}"
-    rivals = [peer for peer in PEERS.get(name, ()) if peer in processes[0]]
-    if not rivals:
-        return [time, ""]
-    lead = Spread.of(min(times[peer] for peer in rivals) / times[name] for times in processes)
-    return [time, f"{lead:.2f}"]
+def time_figures(settings: Settings, batch: int, processes: list[Times]) -> Iterator[Figure]:
+    """Each contender's time and its lead. Each lead compares two times from the same process."""
+    figure = partial(Figure, settings.model, f"batch {batch}")
+    for name in processes[0]:
+        if name == PEAK:
+            continue
+        yield figure(name, "time", "ms", *digits(Spread.of(times[name] for times in processes), 1))
+        if rivals := [peer for peer in PEERS.get(name, ()) if peer in processes[0]]:
+            lead = Spread.of(min(times[peer] for peer in rivals) / times[name] for times in processes)
+            yield figure(name, "lead", "times", *digits(lead, 2))
+    if not settings.avx2:
+        share = Spread.of(100 * times[PEAK] / times[FUSED] for times in processes)
+        yield figure(FUSED, "share of the INT8 peak", "%", *digits(share, 0))
 
 
-def print_results(by_batch: dict[int, list[Times]], scores: Scores) -> None:
-    titles = [""]
-    for batch in by_batch:
-        titles += [f"Batch {batch}, ms", "Lead over its peer"]
-    if scores:
-        titles += ["Agreement", "SQNR, dB"]
-    # The smallest batch times the most contenders.
-    names = list(scores) or [name for name in by_batch[min(by_batch)][0] if name != PEAK]
-    rows = []
-    for name in names:
-        row = [name]
-        for processes in by_batch.values():
-            row += time_cells(processes, name)
-        if scores and name == EAGER:
-            row += ["", ""]
-        elif scores:
-            agreement, sqnr = scores[name]
-            row += [f"{agreement:.1f}%", f"{sqnr:.1f}"]
-        rows.append(row)
-    common.print_table(titles, rows)
-
-
-def print_share_of_peak(by_batch: dict[int, list[Times]], macs: int) -> None:
-    for batch, processes in by_batch.items():
-        share = Spread.of(times[PEAK] / times[FUSED] for times in processes)
-        rate = Spread.of(macs * batch / times[PEAK] / 1e6 for times in processes)
-        click.echo(f"Batch {batch}: the INT8 kernels reach {share:.0%} of the INT8 peak of {rate:.0f} GMAC/s.")
+def score_figures(settings: Settings, scores: Scores) -> Iterator[Figure]:
+    for name, (agreement, sqnr) in scores.items():
+        if name != EAGER:
+            yield Figure(settings.model, "batch 1", name, "agreement", "%", f"{agreement:.1f}")
+            yield Figure(settings.model, "batch 1", name, "SQNR", "dB", f"{sqnr:.1f}")
 
 
 def plot_medians(processes: list[Times], scores: Scores, path: Path) -> None:
@@ -266,8 +251,9 @@ def plot_medians(processes: list[Times], scores: Scores, path: Path) -> None:
 @click.option("--few", is_flag=True, help="Only eager PyTorch, the two usable INT8 peers and our INT8.")
 @click.option("--avx2", is_flag=True, help="Cap our kernels and OpenVINO at AVX2.")
 @click.option("--plot", type=click.Path(path_type=Path), help="Plot accuracy against speed here. Needs --validation.")
+@figures.record_option
 @common.work_option
-def main(repeats: int, plot: Path | None, **options: Any) -> None:
+def main(repeats: int, plot: Path | None, record: str | None, **options: Any) -> None:
     settings = Settings(**options)
     if settings.avx2:
         os.environ.update(SWIN_DEPLOY_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
@@ -275,13 +261,16 @@ def main(repeats: int, plot: Path | None, **options: Any) -> None:
     results = repeat(partial(time_contenders, settings, macs), repeats)
     by_batch = {batch: [result[batch] for result in results] for batch in settings.batches}
 
-    click.echo(f"{settings.model}, {settings.threads} threads, {json.dumps(describe_cpu())}")
-    click.echo(f"The median of {repeats} processes, with their range.\n")
-    print_results(by_batch, scores)
+    measured = [each for batch, processes in by_batch.items() for each in time_figures(settings, batch, processes)]
+    measured += score_figures(settings, scores)
     if not (settings.few or settings.avx2):
-        print_memory(settings.folder, settings.threads)
-    if not settings.avx2:
-        print_share_of_peak(by_batch, macs)
+        measured += memory_figures(settings)
+
+    click.echo(f"{settings.threads} threads, {json.dumps(describe_cpu())}")
+    click.echo(f"The median of {repeats} processes, with their range.\n")
+    common.print_figures(measured)
+    if record:
+        figures.record("cpu", measured, record)
     if plot and scores and 1 in by_batch:
         plot_medians(by_batch[1], scores, plot)
 

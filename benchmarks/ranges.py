@@ -29,7 +29,7 @@ RANGE = "224:800x1216:1344"
 OPT = (800, 1216)
 SIZES = ((224, 224), (480, 640), (800, 1344))
 _MEMORY = """import json, sys, numpy, swin_deploy
-from swin_deploy.timing.footprint import memory_mb
+from swin_deploy.measuring.timing.footprint import memory_mb
 runner, seen = swin_deploy.load(sys.argv[1], threads=2), []
 for sizes in json.loads(sys.argv[2]):
     for size in sizes:

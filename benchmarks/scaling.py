@@ -31,7 +31,7 @@ swin_deploy.export(sys.argv[1], sys.argv[2] + ".bundle", backend="tensorrt", pre
                    calibration_cache=sys.argv[2], calibration_data=sys.argv[3])
 print(memory_mb())"""
 _SERVE = f"""{_MEMORY}import sys, numpy, swin_deploy
-from swin_deploy.runners.onnxruntime import open_session
+from swin_deploy.serving.runners.onnxruntime import open_session
 session = open_session(sys.argv[1], threads=2, fused=sys.argv[2] == "fused", spin=True)
 x, seen = numpy.ones((1, 3, 224, 224), "float32"), []
 for runs in (20, int(sys.argv[3])):

@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,9 @@ import torch
 from torch import nn
 
 import swin_deploy
-from benchmarks import common, peers
+from benchmarks import common, figures, peers
 from benchmarks.cache import once, our_code
+from benchmarks.figures import Figure, digits
 from benchmarks.kernel_rates import kernel_rates
 from benchmarks.repeat import Spread, in_fresh_process, repeat, repeats_option
 from benchmarks.whole_models import MODELS, NeededOutputs, WholeModel
@@ -70,6 +72,10 @@ class Case:
     def bundle(self) -> Path:
         return self.folder / self.precision
 
+    @property
+    def has_bf16(self) -> bool:
+        return peers.openvino_has_bf16() and not self.avx2
+
     def model(self) -> nn.Module:
         torch.manual_seed(0)
         return self.described.build().eval()
@@ -120,8 +126,7 @@ def peer(case: Case) -> common.Run:
     if case.precision == "int8":
         images = case.images(case.calibration, 4)
         graph = peers.openvino_int8(graph, images, peers.has_vnni() and not case.avx2)
-    has_bf16 = peers.openvino_has_bf16() and not case.avx2
-    return peers.openvino_run(graph, shape, case.threads, _OPENVINO_TYPES[case.precision] if has_bf16 else "f32")
+    return peers.openvino_run(graph, shape, case.threads, _OPENVINO_TYPES[case.precision] if case.has_bf16 else "f32")
 
 
 def contenders(case: Case) -> dict[str, common.Run]:
@@ -155,29 +160,31 @@ def time_contenders(case: Case, x: Array) -> dict[str, float]:
     return {name: timing.median for name, timing in interleave(timers, 1.0, case.rounds).items()}
 
 
-def measure(case: Case, repeats: int) -> list[str]:
-    """The case's row of the table."""
-    cost = in_fresh_process(partial(export_ours, case))
+def measure(case: Case, repeats: int) -> Iterator[Figure]:
+    click.echo(f"The export of {case.name} took {in_fresh_process(partial(export_ours, case))}.")
     sqnrs = in_fresh_process(partial(score, case))
     (x,) = case.images(case.validation, 1)
     processes = repeat(partial(time_contenders, case, x), repeats)
     _, peak = measure_footprint(case.bundle, 1, threads=case.threads)
     fused_share, rates = in_fresh_process(partial(kernel_rates, case.bundle, x, case.threads, case.work))
 
-    def lead_over(name: str) -> str:
-        return f"{Spread.of(times[name] / times[OURS] for times in processes):.2f}" if name in processes[0] else ""
+    figure = partial(Figure, case.name, size_text(case.size))
+    peer_precision = case.precision
+    if case.precision == "fp16":
+        peer_precision = "bf16" if case.has_bf16 else "fp32"
+    names = {OURS: f"{OURS} {case.precision.upper()}", PEER: f"{PEER} {peer_precision.upper()}"}
+    for who, name in names.items():
+        yield figure(name, "time", "ms", *digits(Spread.of(times[who] for times in processes), 0))
+        yield figure(name, "SQNR", "dB", f"{sqnrs[who]:.1f}")
 
-    return [
-        f"{case.name} at {size_text(case.size)}, {case.precision}",
-        *(f"{Spread.of(times[name] for times in processes):.0f}" for name in (OURS, PEER)),
-        lead_over(PEER),
-        lead_over(EAGER),
-        f"{sqnrs[OURS]:.1f} / {sqnrs[PEER]:.1f}",
-        f"{fused_share:.0%}",
-        f"{peak:.0f}",
-        cost,
-        "; ".join(f"{kind} {share:.0%}" for kind, share in rates.items()),
-    ]
+    ours = partial(figure, names[OURS])
+    for who, title in ((PEER, "lead"), (EAGER, "lead over eager")):
+        if who in processes[0]:
+            yield ours(title, "times", *digits(Spread.of(times[who] / times[OURS] for times in processes), 2))
+    yield ours("time in our kernels", "%", f"{100 * fused_share:.0f}")
+    yield ours("peak memory", "MB", f"{peak:.0f}")
+    for kind, share in rates.items():
+        yield ours(f"share of the INT8 peak: {kind}", "%", f"{100 * share:.0f}")
 
 
 @click.command(help=__doc__)
@@ -190,16 +197,20 @@ def measure(case: Case, repeats: int) -> list[str]:
 @click.option("--rounds", default=2, show_default=True, help="How many turns each contender gets in each process.")
 @click.option("--avx2", is_flag=True, help="Cap our kernels and OpenVINO at AVX2.")
 @repeats_option
+@figures.record_option
 @common.work_option
-def main(models: tuple[str, ...], precisions: tuple[str, ...], repeats: int, **options: Any) -> None:
+def main(
+    models: tuple[str, ...], precisions: tuple[str, ...], repeats: int, record: str | None, **options: Any
+) -> None:
     if options["avx2"]:
         os.environ.update(SWIN_DEPLOY_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
     click.echo(f"{options['threads']} threads, {json.dumps(describe_cpu())}")
     click.echo(f"The median of {repeats} processes, with their range.\n")
-    titles = ["", "Ours, ms", "OpenVINO, ms", "Lead", "Lead over eager", "SQNR, ours / its", "In our kernels"]
-    titles += ["Peak MB", "Export", "Share of the INT8 peak"]
-    cases = (Case(name, precision, **options) for name in models for precision in precisions)
-    common.print_table(titles, (measure(case, repeats) for case in cases))
+    for name, precision in itertools.product(models, precisions):
+        measured = list(measure(Case(name, precision, **options), repeats))
+        common.print_figures(measured)
+        if record:
+            figures.record("whole", measured, record)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,208 @@
+"""Rewrite the tables of README.md and docs/benchmarks.md from `benchmarks/results`.
+
+In a page, a table stands between `<!--table:NAME-->` and `<!--end-->`, where NAME is a key of `TABLES`.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from pathlib import Path
+
+from benchmarks.figures import Figure, read
+
+ROOT = Path(__file__).parents[1]
+PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
+# The CPU on which all contenders are compared.
+HEADLINE_CPU = "Xeon AMX"
+INT8 = "swin-deploy INT8"
+_TITLES = {
+    "swin-t": "Swin-T",
+    "swin-b": "Swin-B",
+    "swin-l-384": "Swin-L",
+    "swinv2-t": "SwinV2-T",
+    "upernet": "UperNet",
+    "mask2former": "Mask2Former",
+    "unet": "U-Net",
+    "swinir": "SwinIR",
+    "swin2sr": "Swin2SR",
+    "hat": "HAT",
+    "swin3d": "Video Swin",
+    "swin-unetr": "SwinUNETR",
+    "matting": "Matting",
+    "grounding-dino": "Grounding DINO",
+    "tiny-upernet": "Tiny UperNet",
+    "tiny-mask2former": "Tiny Mask2Former",
+    "tiny-swinir": "Tiny SwinIR",
+}
+# OpenVINO's precisions that each of ours is compared with. The first one that the CPU ran counts.
+_PEERS = {"INT8": ("INT8",), "FP16": ("BF16", "FP32"), "FP32": ("FP32",)}
+_README_ROWS = {
+    INT8: f"**{INT8}**",
+    "OpenVINO INT8": "OpenVINO INT8",
+    f"{INT8}, standard operators": f"{INT8}, in a stock session",
+    "swin-deploy FP16": "**swin-deploy FP16**",
+    "swin-deploy FP32": "**swin-deploy FP32**",
+    "Stock ORT FP32": "ONNX Runtime FP32",
+    "Eager PyTorch": "Eager PyTorch",
+}
+# Single figures: each one's title, and its benchmark, setting, contender and measure.
+_SINGLES = {
+    "`predict` with Swin-T, for each 500×375 JPEG": ("serving", "500x375", INT8, "time"),
+    "The transformers pipeline on the same files": ("serving", "500x375", "transformers pipeline", "time"),
+    "Peak memory of `predict` on 50,000 images": ("serving", "50000 images", INT8, "peak memory"),
+    "Peak memory to upscale 4000×3000 by two": ("tasks", "4000x3000", "swin-deploy", "peak memory"),
+    "Peak memory to segment 10000×10000": ("tasks", "10000x10000", "swin-deploy", "peak memory"),
+    "PSNR of tiles of 128 against no tiles": ("tasks", "tiles of 128", "swin-deploy", "PSNR against no tiles"),
+    "Speed of two threads against one": ("scaling", "2 threads", INT8, "lead over one thread"),
+    "A range's time against a static bundle's": ("ranges", "480x640", INT8, "time, relative to a static bundle"),
+    "Swin-T on 200 different sizes": ("ranges", "200 sizes", INT8, "time"),
+    "OpenVINO INT8 on the same sizes": ("ranges", "200 sizes", "OpenVINO INT8", "time"),
+}
+_MISSING = Figure("", "", "", "", "", "")
+Rows = Iterator[list[str]]
+
+
+class Results:
+    """Looks up stored figures for one table, and remembers their commits."""
+
+    def __init__(self) -> None:
+        self.commits: set[str] = set()
+        self._read = cache(read)
+
+    def all(self, benchmark: str, **wanted: str) -> list[Figure]:
+        return [each for each in self._read(benchmark) if wanted.items() <= vars(each).items()]
+
+    def one(self, benchmark: str, **wanted: str) -> Figure:
+        """The last figure with these fields, or an empty one."""
+        found = self.all(benchmark, **wanted)
+        if not found:
+            return _MISSING
+        self.commits.add(found[-1].commit)
+        return found[-1]
+
+    def beside(self, benchmark: str, figure: Figure, measure: str, **changes: str) -> Figure:
+        """Another measure of the same case, on the same CPU."""
+        case = {name: getattr(figure, name) for name in ("cpu", "model", "setting", "contender")}
+        return self.one(benchmark, **case | changes, measure=measure)
+
+    def peer(self, benchmark: str, ours: Figure, measure: str) -> Figure:
+        names = (f"OpenVINO {precision}" for precision in _PEERS[_precision(ours)])
+        figures = (self.beside(benchmark, ours, measure, contender=name) for name in names)
+        return next((figure for figure in figures if figure.value), _MISSING)
+
+    def lead(self, benchmark: str, time: Figure) -> str:
+        """The stored lead, or else the ratio of the two times."""
+        if not time.value:
+            return ""
+        stored = self.beside(benchmark, time, "lead").with_range
+        return stored or f"{float(self.peer(benchmark, time, 'time').value) / float(time.value):.2f}"
+
+
+def _precision(figure: Figure) -> str:
+    return figure.contender.removeprefix("swin-deploy ")
+
+
+def _is_fused(figure: Figure) -> bool:
+    return _precision(figure) in _PEERS
+
+
+def _title(figure: Figure) -> str:
+    return _TITLES.get(figure.model, figure.model)
+
+
+def _size(figure: Figure) -> str:
+    sides = figure.setting.split("x")
+    return sides[0] if sides == sides[:1] * 2 else "×".join(sides)
+
+
+def _with_unit(figure: Figure) -> str:
+    return f"{figure.value} {figure.unit}".replace(" %", "%").strip()
+
+
+def headline(results: Results) -> Rows:
+    yield ["", "ms", "Times as fast as OpenVINO", "Top-1 agreement", "SQNR, dB"]
+    for contender, title in _README_ROWS.items():
+        one = partial(results.one, "cpu", cpu=HEADLINE_CPU, model="swin-t", setting="batch 1", contender=contender)
+        quality = [_with_unit(one(measure="agreement")), one(measure="SQNR").value]
+        yield [title, one(measure="time").value, one(measure="lead").with_range, *quality]
+
+
+def contenders(results: Results) -> Rows:
+    yield ["Contender", "ms", "Agreement", "SQNR, dB", "Peak MB"]
+    for time in results.all("cpu", cpu=HEADLINE_CPU, model="swin-t", setting="batch 1", measure="time"):
+        of = partial(results.beside, "cpu", time)
+        yield [time.contender, of("time").value, _with_unit(of("agreement")), of("SQNR").value, of("peak memory").value]
+
+
+def processors(results: Results) -> Rows:
+    yield ["Model", "CPU", "ms", "Lead", "Lead at batch 8"]
+    for time in filter(_is_fused, results.all("cpu", setting="batch 1", measure="time")):
+        leads = [results.lead("cpu", each) for each in (time, results.beside("cpu", time, "time", setting="batch 8"))]
+        yield [f"{_title(time)} {_precision(time)}", time.cpu, time.value, *leads]
+
+
+def whole_models(results: Results) -> Rows:
+    yield ["Model", "CPU", "ms", "Lead", "SQNR in dB, ours/OpenVINO's", "Peak MB"]
+    times = filter(_is_fused, results.all("whole", measure="time"))
+    for time in sorted(times, key=_title):
+        of = partial(results.beside, "whole", time)
+        sqnrs = f"{of('SQNR').value}/{results.peer('whole', time, 'SQNR').value}"
+        name = f"{_title(time)} {_size(time)} {_precision(time)}"
+        yield [name, time.cpu, time.value, of("lead").with_range, sqnrs, of("peak memory").value]
+
+
+def exports(results: Results) -> Rows:
+    yield ["Model", "CPU", "Time", "Peak GB"]
+    for time in results.all("exports", measure="time"):
+        peak = results.beside("exports", time, "peak memory")
+        if peak.value:
+            cpu = f"{time.cpu}, {time.note}" if time.note else time.cpu
+            yield [f"{_title(time)} {_size(time)} {_precision(time)}", cpu, _with_unit(time), peak.value]
+
+
+def singles(results: Results) -> Rows:
+    yield ["Measure", "Figure", "CPU"]
+    for title, (benchmark, setting, contender, measure) in _SINGLES.items():
+        figure = results.one(benchmark, setting=setting, contender=contender, measure=measure)
+        yield [title, _with_unit(figure), figure.cpu]
+
+
+def engines(results: Results) -> Rows:
+    yield ["Model", "Layers", "Fused attentions", "INT8 multiplies", "INT8's SQNR, dB"]
+    for layers in results.all("engines", setting="batch 1", contender=INT8, measure="layers"):
+        of = partial(results.beside, "engines", layers)
+        counts = [
+            "/".join(of(measure, contender=name).value for name in ("Stock FP16", "swin-deploy FP16", INT8))
+            for measure in ("layers", "fused attentions")
+        ]
+        yield [_title(layers), *counts, of("INT8 multiplies").value, of("SQNR").value]
+
+
+TABLES: dict[str, Callable[[Results], Rows]] = {
+    table.__name__: table for table in (headline, contenders, processors, whole_models, exports, singles, engines)
+}
+
+
+def table_text(name: str) -> str:
+    results = Results()
+    titles, *rows = TABLES[name](results)
+    lines = [f"| {' | '.join(row)} |" for row in (titles, *rows)]
+    lines.insert(1, "|---" * len(titles) + "|")
+    return "\n".join([*lines, "", f"Commits: {', '.join(sorted(results.commits))}."])
+
+
+def with_tables(text: str) -> str:
+    """A page's text, with each of its tables generated afresh."""
+    return re.sub(
+        r"(<!--table:(\w+)-->).*?(<!--end-->)",
+        lambda found: "\n\n".join([found[1], table_text(found[2]), found[3]]),
+        text,
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    for page in PAGES:
+        page.write_text(with_tables(page.read_text("utf-8")), "utf-8")
