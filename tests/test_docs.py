@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 
 import swin_deploy
+from swin_deploy.cli import main
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.options import DEFAULT_MODEL
 from swin_deploy.making.swin.dialects import DIALECTS
@@ -46,8 +47,12 @@ def fill_desk(folder, photos):
     transformers.ViTImageProcessorPil().save_pretrained(folder / DEFAULT_MODEL)
     swin_deploy.export(folder / DEFAULT_MODEL, folder / "bundle", precision="int8", batch="1:8:32", labels=LABELS)
 
-    names = {"upernet": "upernet-swin", "mask2former": "mask2former-swin", "dpt": "dpt-swinv2"}
-    for name, known_as in (names | {"grounding_dino": "grounding-dino"}).items():
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    for name, known_as in {
+        "mask2former": "mask2former-swin",
+        "dpt": "dpt-swinv2",
+        "grounding_dino": "grounding-dino",
+    }.items():
         trained.source(name, folder).rename(folder / known_as)
     # One size is quicker to export than a range.
     for known_as, file in (("mask2former-swin", "preprocessor_config"), ("grounding-dino", "processor_config")):
@@ -72,23 +77,55 @@ def fill_desk(folder, photos):
     (folder / "coco.json").write_text(json.dumps(coco_of({"street.png": street})))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md"], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_resolve(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        assert not anchor or anchor in anchors(target)
+
+
+def test_every_flag_that_the_manual_shows_exists():
+    flags = {
+        flag
+        for command in main.commands.values()
+        for each in command.params
+        for flag in each.opts + each.secondary_opts
+    }
+    for page in set(PAGES) - {ROOT / "docs/development.md"}:
+        assert set(re.findall(r"`(--[a-z-]+)", page.read_text("utf-8"))) <= flags, page
+
+
+def walkthroughs():
+    """The code blocks that a reader runs in order: those of a page, or of one job."""
+    for page in PAGES:
+        text = page.read_text("utf-8")
+        for section in text.split("\n## ") if page.name == "jobs.md" else [text]:
+            blocks = re.findall(r"```(sh|python)\n(.*?)```", section, re.DOTALL)
+            # These two take as long to export as all the others together, and tests/tasks exports them too.
+            is_heavy = re.search("--model (grounding-dino|mask2former-swin)", section)
+            if blocks:
+                title = section.splitlines()[0].lstrip("# ")
+                yield pytest.param(page, blocks, id=title, marks=pytest.mark.thorough if is_heavy else ())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_run(page, desk, tmp_path, monkeypatch, cli):
-    text = page.read_text("utf-8")
+@pytest.mark.parametrize(("page", "blocks"), list(walkthroughs()))
+def test_commands_run(page, blocks, desk, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(shutil.copytree(desk, tmp_path / "desk"))
     # Every contender takes 1 ms, as no test may depend on a speed.
     monkeypatch.setattr(bench, "interleave", lambda timers, _: {name: Timings([[{"wall": 1.0}]]) for name in timers})
     monkeypatch.setattr(bench, "measure_footprint", lambda *arguments, **options: (0.1, 100.0))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    for language, block in re.findall(r"```(sh|python)\n(.*?)```", text, re.DOTALL):
-        if language == "python" and "sys.argv" not in block:
+    for language, block in blocks:
+        if language == "python":
             exec(block, {})
         if named := re.match(r"# (\w+\.py)\n", block):
             Path(named[1]).write_text(block)
@@ -112,7 +149,7 @@ def test_every_dialect_is_in_the_table():
     ],
 )
 def test_serving_with_nothing_of_ours(channels, sixteen_bits, options, cli, tmp_path):
-    (script,) = re.findall(r"```python\n(import json.*?)```", (ROOT / "docs/serving.md").read_text("utf-8"), re.DOTALL)
+    script = (ROOT / "examples/plain_onnxruntime.py").read_text("utf-8")
     bundle = swin_deploy.export(small_swin(in_chans=channels), tmp_path / "b", **options).path
     image = tmp_path / "a.png"
     pixels = dead_leaves(0, (41, 60), 3)
