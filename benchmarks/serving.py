@@ -22,7 +22,8 @@ from swin_deploy.bundle.store import open_bundle
 from swin_deploy.images.files import find_images
 from swin_deploy.making.options import DEFAULT_MODEL
 from swin_deploy.measuring.timing.interleave import interleave, wall_clock
-from swin_deploy.serving.predict.batch import Job, write_rows
+from swin_deploy.serving.predict.batch import write_rows
+from swin_deploy.serving.predict.job import Job
 
 ROOT = Path(__file__).parents[1]
 THREADS = 2

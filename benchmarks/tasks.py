@@ -28,8 +28,10 @@ import swin_deploy
 from benchmarks.cache import once, our_code
 from benchmarks.common import FOLDER, print_table, work_option
 from benchmarks.repeat import Spread, repeat, repeats_option
+from swin_deploy.bundle.store import open_bundle
 from swin_deploy.images.files import find_images
 from swin_deploy.serving.predict.inputs import Item
+from swin_deploy.serving.predict.job import Job
 from swin_deploy.serving.predict.scorer import Scorer
 from tests.models import randomised
 from tests.trained import models
@@ -182,7 +184,7 @@ def _all_but_the_model(name: str, bundle: Path, image: Path) -> tuple[float, flo
     runner = swin_deploy.load(bundle, threads=THREADS, spin=False)
     our_outputs = runner.predict(image)
     runner._run = lambda **_: our_outputs
-    scorer = Scorer(runner, top=5)
+    scorer = Scorer(Job(open_bundle(bundle)), runner)
 
     def ours() -> None:
         assert "error" not in scorer.rows([Item(image.name, str(image))])[0]

@@ -23,7 +23,7 @@ from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.exporters.tensorrt import A100, Target, build_plan
-from swin_deploy.images.files import list_images
+from swin_deploy.images.files import find_images
 from swin_deploy.making.options import EngineOptions
 from swin_deploy.making.whole.eager.rewrites import Rewrites
 from swin_deploy.tasks.figures import figures_text
@@ -112,7 +112,7 @@ def rows(name: str, calibration: Path, validation: Path, count: int, work: Path)
 
 def _some_of(source: Path, count: int, folder: Path) -> Path:
     """A folder with `count` evenly spaced images."""
-    images = list_images(source).images
+    images = find_images(source)
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     for number, image in enumerate(images[:: max(len(images) // count, 1)][:count]):
