@@ -16,14 +16,14 @@ MAIN = COPY_IN_SDIST if COPY_IN_SDIST.is_dir() else Path("..")
 NUMPY = "numpy>=1.26"
 # The dependencies and extras that the server takes from setup.cfg, with the versions given there.
 SHARED = ("click", "jinja2", "loky", "onnxruntime", "pillow", "pydantic", "rich", "tifffile")
-EXTRAS = ("tensorrt", "tensorrt-rtx", "tensorrt-cu12", "tensorrt-rtx-cu12", "ray", "codecs", "prompts", "pycuda")
+GPU_EXTRAS = ("tensorrt", "tensorrt-rtx", "tensorrt-cu12", "tensorrt-rtx-cu12", "pycuda")
+EXTRAS = (*GPU_EXTRAS, "ray", "codecs", "parquet", "prompts")
 
 config = configparser.ConfigParser()
 config.read_string((MAIN / "setup.cfg").read_text("utf-8"))
 requirements = {line.partition(">")[0]: line for line in config["options"]["install_requires"].split()}
 folders = dict(line.split(" = ") for line in config["options"]["package_dir"].strip().splitlines())
 extras = {name: config["options.extras_require"][name].split() for name in EXTRAS}
-extras["parquet"] = [requirements["pyarrow"]]
 kernel_build = runpy.run_path(str(MAIN / "setup.py"))["BUILD"]
 
 
