@@ -1,7 +1,5 @@
-import os
 import re
 import shutil
-import subprocess
 
 import pytest
 from click.testing import CliRunner
@@ -19,7 +17,9 @@ def page(bundles, photos, tmp_path_factory):
     shutil.copy(photos / "0/0.png", folder / 'images/"><script>x.png')
     paths = [bundles(precision, labels=(LABELS[1],) * 10).path for precision in ("fp32", "int8")]
     arguments = ["report", *paths, "--data", folder / "images", "--seconds", 0, "--output", folder / "report.html"]
-    assert CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
+    with pytest.MonkeyPatch.context() as patch:  # The tests of `bench` start the fresh processes.
+        patch.setattr("swin_deploy.measuring.timing.bench.measure_footprint", lambda *_, **__: (0.1, 100.0))
+        assert CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False).exit_code == 0
     return folder / "report.html"
 
 
@@ -27,24 +27,11 @@ def test_the_page_is_complete_self_contained_and_keeps_text_as_text(page):
     html = page.read_text("utf-8")
     for part in ("Parity passed", "Speed against accuracy", "Latency distribution", "stage2.block2", "Weights SHA-256"):
         assert part in html
+    assert html.count("<figure>") == html.count('class="dot"') == 2
     assert "<script" not in html
     assert "&lt;script&gt;alert(1)" in html
     assert "&lt;script&gt;x.png" in html
     assert set(re.findall(r'(?:src|href)="(\w*)', html)) == {"data"}
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
-def test_chromium_renders_it(page, tmp_path):
-    flags = ["--headless", "--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-    flags += ["--disable-quic", "--disable-sync", "--no-first-run", f"--user-data-dir={tmp_path}"]
-    if os.geteuid() == 0:  # Chromium refuses to start as root with its sandbox.
-        flags.append("--no-sandbox")
-    dom = subprocess.run(
-        ["chromium", *flags, "--dump-dom", page.as_uri()], capture_output=True, text=True, timeout=120
-    ).stdout
-    assert dom.count("<figure>") == dom.count('class="dot"') == 2
-    assert "&lt;script&gt;alert(1)&lt;/script&gt;" in dom
 
 
 def test_what_could_not_run_is_said(tmp_path, cli):

@@ -84,6 +84,11 @@ def shape(sides: Iterable[int | None]) -> str:
 
 
 def parity(report: ParityReport) -> None:
+    _checks(report)
+    line(report.verdict)
+
+
+def _checks(report: ParityReport) -> None:
     line(f"Reference: {report.reference}, on {report.data}")
     rows = ((check.name, check.status, number(check.agreement, 1, "%"), check.detail) for check in report.stages)
     table(("Check", "Result", "Agreement", "Detail"), rows)
@@ -95,8 +100,8 @@ def parity(report: ParityReport) -> None:
             )
     if report.blocks:
         _blocks(report)
-    for text in (*report.notes, report.verdict):
-        line(text)
+    for note in report.notes:
+        line(note)
 
 
 def _blocks(report: ParityReport) -> None:
@@ -154,7 +159,7 @@ def bundle(shown: Bundle) -> None:
         kept = ", ".join(calibrated.fp16_layers) or "none"
         rows.append(("INT8", f"{calibrated.int8_layers} layers; kept in FP16: {kept}"))
     if engine := manifest.engine:
-        description = f"{engine.flavour} {engine.version} for compute capability {engine.compute_capability}"
+        description = str(engine)
         if engine.layers:
             description += (
                 f"; {engine.layers} layers, {engine.fused_attentions} fused attentions, "
@@ -168,9 +173,11 @@ def bundle(shown: Bundle) -> None:
     rows += [("Blocks", text) for text in (manifest.whole.summary if manifest.whole else ())]
     rows += [("Plan", text) for text in plan_summary(manifest.plan or ())]
     rows += [("Guessed", guess) for guess in manifest.source.guesses]
+    if manifest.parity:
+        line(manifest.parity.verdict)
     table(None, rows)
     if manifest.parity:
-        parity(manifest.parity)
+        _checks(manifest.parity)
 
 
 def source(summary: dict[str, Any]) -> None:

@@ -50,7 +50,7 @@ _CHECKPOINT_HEADINGS = {
         "Parity gate": "--check-data --min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
         "Whole models": (
             "--keep --output-scale --prompt --prompt-length --tokenizer --example-inputs --per-image-inputs "
-            "--input-lengths --mixes-images"
+            "--fixed-inputs --input-lengths --mixes-images"
         ),
         **_CHECKPOINT_HEADINGS,
         "ONNX graph": "--input-type --opset --lowering",

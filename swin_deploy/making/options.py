@@ -316,7 +316,9 @@ class GraphOptions(Options):
 class CalibrationOptions(Options):
     """How INT8 scales are calibrated for TensorRT."""
 
-    calibration_data: Path | None = option("FOLDER", "Typical images, from which TensorRT INT8 takes its scales.")
+    calibration_data: Path | None = option(
+        "FOLDER", "Typical images, for TensorRT's INT8 scales, FP16 ranges, and the precision plan on a CPU."
+    )
     calibration_cache: Path | None = option("FILE", "File of INT8 scales: read if it exists, and written if not.")
     calibration_method: RangeMethod = option(None, "How each activation's range is chosen.", default="search")
     calibration_sqnr: float = option(

@@ -23,8 +23,8 @@ from swin_deploy.serving.triton_config import (
     classifies,
     images_config,
     model_config,
+    scalars,
     task_options,
-    unsupported,
 )
 from swin_deploy.support.progress import log
 
@@ -67,7 +67,11 @@ def write_repository(
     route = _route(manifest, provider)
     if cuda_graphs and not manifest.recipe.has_engine:
         raise InputError("--cuda-graphs is for a TensorRT engine, and this bundle has none. Remove the flag.")
-    _check_scalars(manifest, images)
+    if manifest.recipe.has_engine and (names := scalars(manifest)):
+        raise InputError(
+            f"Triton passes no scalar to or from an engine, and {names[0]} is one. Give it an axis of length 1, "
+            "or leave such an output out with --keep, and export again."
+        )
     _check_replaceable(folder)
     if images:
         _check_takes_images(manifest)
@@ -133,20 +137,6 @@ def _check_not_stale(images_folder: Path, bundle: Bundle) -> None:
         )
 
 
-def _check_scalars(manifest: Manifest, images: bool) -> None:
-    """A scalar output can be left out, unless it is all there is, or the images model needs it."""
-    names = unsupported(manifest)
-    for name in names:
-        if (images and not manifest.decoding) or name in manifest.signature.inputs:
-            raise InputError(
-                f"Triton cannot pass an engine the scalar {name}. Give it an axis of length 1, and export again."
-            )
-    if names == list(manifest.signature.outputs):
-        raise InputError(
-            "Triton takes no scalars from an engine, and this one returns nothing else. Give an output an axis."
-        )
-
-
 def _check_takes_images(manifest: Manifest) -> None:
     if manifest.signature.takes_volumes:
         raise InputError("--images is for pictures, and this bundle takes videos or volumes. Remove the flag.")
@@ -171,12 +161,10 @@ def _advise(manifest: Manifest, route: Route | None, kernels: bool) -> None:
         log.warning("With --batch %s there is no dynamic batching. Export with --batch 1:8:32 to get it.", batch)
     if manifest.labels and manifest.scores and not classifies(manifest):
         log.warning("Without dynamic batching, Triton cannot label each image's classes. Use --images to get labels.")
-    if names := unsupported(manifest):
-        log.warning(
-            "Triton takes no scalars from an engine, so it will not return %s. Give each an axis.", ", ".join(names)
-        )
     if manifest.engine:
         log.warning("The engine loads only in TensorRT %s. Check that it is the server's.", manifest.engine.version)
+    if not route or route.on_gpu:
+        log.warning("Triton does not check a GPU's results. Run `swin-deploy verify` on the server's GPU first.")
     if route is None and manifest.fused and kernels:
         log.warning("Triton will run standard operators, on a GPU if it has one. For a CPU server, add --provider cpu.")
 

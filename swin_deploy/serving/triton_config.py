@@ -37,11 +37,6 @@ def scalars(manifest: Manifest) -> list[str]:
     return [name for name, port in ports.items() if not port.batched and not port.shape]
 
 
-def unsupported(manifest: Manifest) -> list[str]:
-    """The tensors that Triton cannot pass: its TensorRT backend takes no scalars."""
-    return scalars(manifest) if manifest.recipe.has_engine else []
-
-
 def classifies(manifest: Manifest) -> bool:
     """Whether Triton's own classification gives right labels. Without batching, it ranks all rows' scores together."""
     return bool(manifest.labels and manifest.scores) and (batches(manifest) or manifest.signature.batch.max == 1)
@@ -81,7 +76,7 @@ def model_config(
         f'backend: "{manifest.backend}"',
         f"max_batch_size: {batch.max if batching else 0}",
         *(tensor("input", each) for each in (INPUT_NAME, *signature.inputs)),
-        *(tensor("output", each) for each in signature.outputs if each not in unsupported(manifest)),
+        *(tensor("output", each) for each in signature.outputs),
     ]
     if batching:
         preferred = ""

@@ -1,6 +1,7 @@
 """No GPU gives an answer before it has reproduced the bundle's stored samples."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,8 +9,10 @@ import pytest
 from PIL import Image
 
 import swin_deploy
+from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.serving.runners.tensorrt import TensorRTRunner
 from swin_deploy.support.user_cache import cache_file
+from tests.parity.test_proof import PLAIN_PIXELS, OnlyForRed, red_detector, write_red_photos
 from tests.whole.tiny import Tiny, export
 
 REFUSED = partial(pytest.raises, swin_deploy.GateError, match="fails on the bundle's stored samples")
@@ -111,6 +114,7 @@ def test_a_short_selection_may_differ_with_a_warning_but_not_be_nan(simulated, t
     simulated.distort = lambda y: np.full_like(y, np.nan) if y.shape[1] == 3 else y
     with pytest.raises(swin_deploy.GateError, match="best has NaN"):
         swin_deploy.load(bundle, provider="cuda")
+    assert "best has NaN" in swin_deploy.verify(bundle, provider="cuda").verdict
     simulated.distort = lambda y: y[:, ::-1] if y.shape[1] == 3 else y
     assert "gives the right best." in cli("predict", bundle.path, photos, "--provider", "cuda").stderr
 
@@ -126,6 +130,43 @@ def test_samples_on_which_nothing_is_found_record_no_pass(simulated, tmp_path, c
     bundle = export(Tiny(only_on_white), tmp_path, check_data=images)
     for _ in range(2):
         assert "gives the right output." in cli("predict", bundle.path, images, "--provider", "cuda").stderr
+
+
+def test_a_detector_that_finds_nothing_is_checked_before_its_threshold(simulated, tmp_path, caplog):
+    red = write_red_photos(tmp_path / "red")
+    bundle = export(Tiny(red_detector), tmp_path, task="detection", check_data=red, **PLAIN_PIXELS)
+    simulated.distort = lambda y: -y if y.dtype.kind == "f" else y
+    with REFUSED():
+        swin_deploy.load(bundle, provider="cuda")
+    simulated.distort = lambda y: y
+    swin_deploy.load(bundle, provider="cuda")
+    assert "cannot show" not in caplog.text
+
+
+@pytest.mark.slow
+def test_the_users_images_decide_where_synthetic_ones_do_not_suit_the_model(simulated, tmp_path):
+    red = write_red_photos(tmp_path / "red")
+    bundle = export(OnlyForRed(1e4), tmp_path, precision="fp16", check_data=red, **PLAIN_PIXELS)
+    assert bundle.manifest.samples_from_graph
+    simulated.distort = np.negative
+    with pytest.raises(swin_deploy.GateError, match="verify --data"):
+        swin_deploy.load(bundle, provider="cuda")
+    with np.load(bundle.path / "samples.npz") as file:  # From here on, the GPU differs only on the samples.
+        arrays = {name: -file[name] if name.startswith("selected/reference") else file[name] for name in file}
+    np.savez(bundle.path / "samples.npz", **arrays)
+    seal(bundle)
+    simulated.distort = np.positive
+    with REFUSED():
+        swin_deploy.load(bundle, provider="cuda")
+    assert swin_deploy.verify(bundle, red, model=OnlyForRed(1e4), provider="cuda").passed
+    swin_deploy.load(bundle, provider="cuda")
+
+
+def test_a_build_says_what_its_own_stages_leave_unproven(simulated, bundles, tmp_path):
+    graph = bundles("fp16", backend="tensorrt", engine="none")
+    report = replace(graph.manifest.parity, unproven=("logits",))
+    seal(Bundle(shutil.copytree(graph, tmp_path / "bundle"), replace(graph.manifest, parity=report)))
+    assert swin_deploy.build(tmp_path / "bundle").manifest.parity.unproven == ()
 
 
 def test_a_pass_through_pycuda_does_not_vouch_for_cuda_graphs(load, monkeypatch):

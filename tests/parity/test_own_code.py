@@ -146,11 +146,12 @@ def test_folders_that_imagefolder_sorts_as_text(tmp_path, cli):
     model.head.fc.weight.data, model.head.fc.bias.data = torch.linalg.pinv(features).T, torch.zeros(12)
     source, verify = saved(model, tmp_path / "m.pth"), ("verify", tmp_path / "b", "--data", tmp_path / "data")
     swin_deploy.export(source, tmp_path / "b", size=32, resize="squash")
-    text = cli(*verify).stdout
-    assert "ambiguous" in text
-    assert "that way accuracy is 100.00%" in text
-    assert "16.7% is near chance" in text
-    assert "accuracy (top-1) is 16.67%, below 90%" in cli(*verify, "--min-accuracy", 90, status=1).stderr
+    text = cli(*verify, "--min-accuracy", 100).stdout
+    assert "16.67% if they are class indices, and 100.00% if they are sorted as text" in text
+    assert "Warning" not in text
+    swin_deploy.export(source, tmp_path / "b", size=32, resize="squash", labels=names[::-1])
+    assert "near chance" in cli(*verify).stdout
+    assert "%, below 90%" in cli(*verify, "--min-accuracy", 90, status=1).stderr
     swin_deploy.export(source, tmp_path / "b", size=32, resize="squash", labels=names)
     assert "Warning" not in cli(*verify, "--min-accuracy", 100).stdout
     shutil.copy(tmp_path / "data/0/a.png", tmp_path / "data")

@@ -19,13 +19,17 @@ from tests.whole.tiny import Tiny, export
 PLAIN_PIXELS = {"mean": 0, "std": 1}
 
 
-@pytest.fixture(scope="module")
-def red_photos(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("red")
+def write_red_photos(folder):
+    folder.mkdir(exist_ok=True)
     for index in range(4):
         noise = np.random.RandomState(index).randint(0, 16, (32, 32, 3), np.uint8)
         Image.fromarray(noise + np.uint8([235, 0, 0])).save(folder / f"{index}.png")
     return folder
+
+
+@pytest.fixture(scope="module")
+def red_photos(tmp_path_factory):
+    return write_red_photos(tmp_path_factory.mktemp("red"))
 
 
 def redness(image):
@@ -82,16 +86,38 @@ def test_images_with_no_box_are_checked_before_the_threshold_too(detector, photo
     assert {stage.status for stage in report.stages} == {"passed"}
 
 
-def test_a_task_whose_outputs_went_unchecked_is_not_called_passed(tmp_path):
-    def with_features(self, image, scores):
-        return red_detector(self, image, scores) | {
-            "features": scores,
-            "masks": image[:, :1][redness(image)[None] > 0.7],
-        }
+def with_features(self, image, scores):
+    masks = image[:, :1][redness(image)[None] > 0.7]
+    return red_detector(self, image, scores) | {"features": scores, "masks": masks}
 
-    report = export(Tiny(with_features), tmp_path, task="instances", **PLAIN_PIXELS).manifest.parity
-    assert report.unproven == ("masks",)
-    assert "Parity passed" not in report.verdict
+
+def test_a_task_whose_outputs_went_unchecked_is_not_called_passed(tmp_path, cli, monkeypatch):
+    bundle = export(Tiny(with_features), tmp_path, task="instances", **PLAIN_PIXELS)
+    assert bundle.manifest.parity.unproven == ("masks",)
+    assert "Parity passed" not in bundle.manifest.parity.verdict
+    cli("verify", bundle.path, "--junit", tmp_path / "parity.xml")
+    assert '<skipped message="No check failed, but parity is not proven' in (tmp_path / "parity.xml").read_text()
+    monkeypatch.setattr("swin_deploy.measuring.timing.bench.measure_footprint", lambda *_, **__: (0.1, 100.0))
+    cli("report", bundle.path, "--seconds", 0, "--output", tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text("utf-8")
+    assert "Parity not proven</h1>" in page
+    assert "Parity passed" not in page
+
+
+def test_a_number_may_stand_for_every_images_input(tmp_path, photos):
+    class Aged(Tiny):
+        def forward(self, image, age):
+            return self.head(self.features(image)).permute(0, 3, 1, 2) * age[:, None, None, None]
+
+    options = {"example_inputs": {"age": np.float32([63.5])}, "per_image_inputs": "age"}
+    bundle = export(Aged(), tmp_path, task="segmentation", **options)
+    with np.load(bundle.path / "samples.npz") as file:
+        assert file["input/age"] != 63.5
+    runner = swin_deploy.load(bundle)
+    with pytest.raises(swin_deploy.InputError, match="needs age"):
+        runner.results(photos / "0/0.png")
+    number, array = (runner.results(photos / "0/0.png", age=age)[0].classes for age in (-2.0, np.float32([-2])))
+    np.testing.assert_array_equal(number, array)
 
 
 class OnlyForRed(Tiny):

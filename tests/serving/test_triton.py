@@ -7,6 +7,7 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2 as schema
 
 from swin_deploy.bundle.builds import Engine
+from swin_deploy.bundle.signature import Port
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.kernels import instruction_set
 from swin_deploy.serving.triton_config import shared_memory_mib
@@ -78,7 +79,7 @@ def test_a_model_of_images_never_outlives_its_bundle(bundles, tmp_path, cli):
     cli("triton", bundles(outputs="features").path, "--output", tmp_path, "--images", status=2)
 
 
-def test_only_regular_tensorrt_plans_are_offered(bundles, tmp_path, cli):
+def test_only_regular_tensorrt_engines_are_offered(bundles, tmp_path, cli):
     source = bundles("fp16", backend="tensorrt", engine="none")
     folder = shutil.copytree(source, tmp_path / "bundle")
     (folder / "model.plan").write_bytes(b"only copied, never opened")
@@ -92,6 +93,9 @@ def test_only_regular_tensorrt_plans_are_offered(bundles, tmp_path, cli):
     cli("triton", folder, "--output", tmp_path / "models", "--cuda-graphs")
     assert config_of(tmp_path / "models").optimization.cuda.graphs
     cli("triton", bundles().path, "--output", tmp_path / "models", "--cuda-graphs", status=2)
+    with_scalar = replace(source.manifest.signature, ports={"mean": Port("float32", (), batched=False)})
+    seal(Bundle(folder, replace(source.manifest, engine=Engine("tensorrt", "11.1", "8.0"), signature=with_scalar)))
+    assert "--keep" in cli("triton", folder, "--output", tmp_path / "models", status=2).stderr
 
 
 def test_the_images_model_is_given_the_shared_memory_for_its_tensors(bundles, tmp_path, cli):

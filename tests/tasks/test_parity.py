@@ -16,6 +16,7 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.images.placement import Placement
 from swin_deploy.making.parity.task_check import TaskTally, task_of
 from swin_deploy.making.parity.truth.boxes import TrueBoxes
+from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.tasks import TASKS
 from tests.trained import models
@@ -98,7 +99,7 @@ def tallied(reference, *outputs):
     for number, found in enumerate(outputs):
         batch = SimpleNamespace(names=[str(number)], placements=[Placement.filling((64, 64))])
         tally.add(batch, *({key: np.array([value]) for key, value in side.items()} for side in (reference, found)))
-    return tally.stage(SimpleNamespace(name="graph", route="graph"), Limits(), is_synthetic=False)
+    return tally.stage(Candidate("graph", "no runner", 0), Limits(), is_synthetic=False)
 
 
 def test_images_with_every_box_matched_are_ranked_by_their_overlap():

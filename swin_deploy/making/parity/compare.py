@@ -53,8 +53,9 @@ def compare_with_eager(
             wanted = expected_outputs(reference, batch, manifest.signature)
             for comparison in running:
                 comparison.add(batch, wanted, reference)
-    stages = [stage for comparison in comparisons for stage in comparison.stages(truth.classes)]
     last = running[-1]
+    truth = truth.settled(last.unaided)
+    stages = [stage for comparison in comparisons for stage in comparison.stages(truth.classes)]
     return stages, [*feed.notes, *truth.notes(last.unaided), *last.notes()]
 
 

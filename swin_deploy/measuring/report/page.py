@@ -65,10 +65,13 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
     )
     passed = all(section.parity.passed for section in sections)
+    outcome = "passed" if passed else "failed"
+    if passed and any(section.parity.unproven for section in sections):
+        outcome = "not proven"
     page = environment.get_template("page.html").render(
         version=VERSION,
         figures_text=figures_text,
-        passed=passed,
+        outcome=outcome,
         sections=sections,
         benchmark=benchmark,
         untimed=untimed,

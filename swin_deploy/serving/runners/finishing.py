@@ -188,6 +188,7 @@ class Finisher:
         inputs = dict(self._inputs)
         for name, port in self._signature.inputs.items():
             if port.batched:
-                inputs[name] = inputs[name][position % len(inputs[name])]
+                rows = np.atleast_1d(inputs[name])
+                inputs[name] = rows[position % len(rows)]
         task = task_for(self._runner.manifest, inputs, self._runner.tokenizer, self._prompt, self._options.threshold)
         return replace(task, preprocessing=self._preprocessing)  # The caller may have another white level.

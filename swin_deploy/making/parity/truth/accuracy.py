@@ -47,17 +47,23 @@ class Truth:
         classes, note = classes_of(paths, feed.root, count, labels)
         return cls(classes, count, note, in_text_order(paths, feed.root, count, labels))
 
+    def settled(self, tally: Tally) -> Truth:
+        """Of two readings, the one by which the reference is right more often."""
+        if not (self.classes and self.other and (scores := tally.accuracy(self.classes))):
+            return self
+        as_numbers = scores[0].reference
+        as_text = tally.accuracy(self.other)[0].reference
+        note = (
+            f"These folder names are ambiguous. The reference has {as_numbers:.2f}% if they are class indices, and "
+            f"{as_text:.2f}% if they are sorted as text, as ImageFolder does (0, 1, 10, 11, 2). The better was used."
+        )
+        return Truth(self.other if as_text > as_numbers else self.classes, self.count, note)
+
     def notes(self, tally: Tally) -> list[str]:
         """How the folders were read, and what is suspect about the result."""
         notes = [self.note] if self.note else []
         if not (self.classes and (scores := tally.accuracy(self.classes))):
             return notes
-        if self.other:
-            notes.append(
-                "Warning: these folder names are ambiguous. ImageFolder sorts them as text (0, 1, 10, 11, 2), and read "
-                f"that way accuracy is {tally.accuracy(self.other)[0].bundle:.2f}%. Export with --labels, the folder "
-                "names in the order of training, to settle it."
-            )
         chance = tally.share_on if scores[0].measure == "own label on" else 1 / self.count
         luck = max(3 * math.sqrt(chance * (1 - chance) / len(self.classes)), 1.5 * chance)
         if scores[0].bundle <= 100 * (chance + min(luck, (1 - chance) / 4)):

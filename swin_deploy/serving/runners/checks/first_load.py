@@ -60,7 +60,9 @@ def check_samples(bundle: Bundle, route: Route, runner: Runner) -> SampleCheck:
 
 def _confirmed(manifest: Manifest, stages: Sequence[StageResult]) -> set[str]:
     names = {name for stage in stages for name, sqnr in stage.outputs.items() if sqnr >= (stage.min_sqnr or 0)}
-    return names | shown_before_threshold(manifest, names)
+    # A smoke check is too weak to stand for outputs that it never saw.
+    passed = [stage for stage in stages if stage.check == "samples" and stage.status == "passed"]
+    return names | shown_before_threshold(manifest, [name for stage in passed for name in stage.outputs])
 
 
 def check_once(bundle: Bundle, route: Route, runner: Runner) -> None:
