@@ -11,6 +11,7 @@ import click
 import swin_deploy
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.parity_report import ParityError, ParityReport, StageResult
+from swin_deploy.bundle.store import check_not_in_bundle, open_bundle
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.making.options import MAX_BATCH, OneSize
@@ -55,7 +56,6 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
     This checks the hashes of the bundle's files, and compares its outputs with those stored at export.
     With --data, it also compares the bundle with the model in PyTorch, on your images.
     """
-    from swin_deploy.bundle.store import check_not_in_bundle
 
     def publish(report: ParityReport) -> None:
         if junit:
@@ -131,7 +131,6 @@ def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as
 
     The bundles take turns, so that a change in the machine's load affects all of them alike.
     """
-    from swin_deploy.bundle.store import open_bundle
     from swin_deploy.measuring.timing.bench import Settings, run_benchmark
 
     options["size"] = OneSize.take(options).size
@@ -165,7 +164,6 @@ def report(
     size: str | None,
 ) -> None:
     """Verify and time bundles, and write one HTML page."""
-    from swin_deploy.bundle.store import check_not_in_bundle, open_bundle
     from swin_deploy.measuring.report.page import render_report
     from swin_deploy.measuring.timing.bench import Settings
 

@@ -10,19 +10,18 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from swin_deploy.bundle.parity_report import ParityReport
 from swin_deploy.bundle.precision_plan import plan_summary
-from swin_deploy.bundle.signature import INPUT_NAME
+from swin_deploy.bundle.signature import INPUT_NAME, Signature
+from swin_deploy.bundle.store import Bundle
+from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.cli.documents import JsonOutput
+from swin_deploy.tasks.base import Task
 
-if TYPE_CHECKING:
-    from swin_deploy.bundle.parity_report import ParityReport
-    from swin_deploy.bundle.signature import Signature
-    from swin_deploy.bundle.store import Bundle
-    from swin_deploy.bundle.whole_model import Whole
+if TYPE_CHECKING:  # These need torch or ONNX Runtime.
     from swin_deploy.making.whole.opening.loaded_module import LoadedModule
     from swin_deploy.measuring.timing.bench import Benchmark
     from swin_deploy.measuring.timing.profile import KindTime
-    from swin_deploy.tasks.base import Task
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -237,28 +236,15 @@ def benchmark(result: Benchmark) -> None:
 
 
 def _profile(kinds: list[KindTime]) -> None:
-    shown = [each for each in kinds if each.fused or each.share >= 0.005]
-    rows = [
-        [
-            each.kind,
-            "fused" if each.fused else "standard",
-            each.nodes,
-            number(each.milliseconds, 2),
-            f"{each.share:.1%}",
-        ]
-        for each in shown
-    ]
-    if rest := [each for each in kinds if each not in shown]:
-        milliseconds = number(sum(each.milliseconds for each in rest), 2)
-        rows.append(
-            [
-                "all others",
-                "standard",
-                sum(each.nodes for each in rest),
-                milliseconds,
-                f"{sum(each.share for each in rest):.1%}",
-            ]
-        )
+    def row(name: str, group: list[KindTime]) -> list[object]:
+        milliseconds = number(sum(each.milliseconds for each in group), 2)
+        share = f"{sum(each.share for each in group):.1%}"
+        return [name, "fused" if group[0].fused else "standard", sum(each.nodes for each in group), milliseconds, share]
+
+    rest = [each for each in kinds if not each.fused and each.share < 0.005]
+    rows = [row(each.kind, [each]) for each in kinds if each not in rest]
+    if rest:
+        rows.append(row("all others", rest))
     table(["Kind", "Kernel", "Nodes", "ms", "Share"], rows)
     line(f"The fused kernels take {sum(each.share for each in kinds if each.fused):.0%} of the time.")
 

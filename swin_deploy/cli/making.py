@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -13,6 +13,7 @@ import swin_deploy
 from swin_deploy.bundle.decoding import SPATIAL_TASKS
 from swin_deploy.bundle.parity_report import ParityError
 from swin_deploy.bundle.sizes import SizeRange
+from swin_deploy.bundle.store import MANIFEST, SAMPLES, Bundle, open_bundle
 from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import require
@@ -25,9 +26,6 @@ from swin_deploy.making.options import (
     GraphOptions,
     Overrides,
 )
-
-if TYPE_CHECKING:
-    from swin_deploy.bundle.store import Bundle
 
 _CHECKPOINT_HEADINGS = {
     "Preprocessing (by default, what the model's config or library uses)": (
@@ -119,8 +117,6 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
 
     SOURCE is a bundle's folder, or anything that `export --model` takes.
     """
-    from swin_deploy.bundle.store import MANIFEST, SAMPLES, open_bundle
-
     if any(Path(source, name).is_file() for name in (MANIFEST, SAMPLES)):
         _show_result(lambda: open_bundle(source), as_json)
         return

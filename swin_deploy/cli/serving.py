@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from swin_deploy.bundle.store import open_bundle
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError
 from swin_deploy.serving.runners.routes import providers
@@ -64,7 +65,6 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
 
     IMAGES are image files, folders, or .txt files that list them.
     """
-    from swin_deploy.bundle.store import open_bundle
     from swin_deploy.serving.predict.batch import show_rows, write_rows
     from swin_deploy.serving.predict.job import Job
 
@@ -120,7 +120,6 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
 @flags.kernels
 def triton(bundle: Path, output: Path, **options: Any) -> None:
     """Write a Triton Inference Server model repository."""
-    from swin_deploy.bundle.store import open_bundle
     from swin_deploy.serving.triton import write_repository
     from swin_deploy.serving.triton_config import shared_memory_mib
 

@@ -50,7 +50,7 @@ def examine() -> list[Finding]:
     ]
     if importlib.util.find_spec("onnxruntime"):
         findings.append(_providers())
-    ours = _our_distributions()
+    ours = {name: found.version for name in (_FULL, _SERVER) for found in metadata.distributions(name=name)}
     findings += _packages(server_only=list(ours) == [_SERVER])
     findings.append(_installation(ours))
     return findings
@@ -101,11 +101,6 @@ def _packages(server_only: bool) -> list[Finding]:
         else:
             findings.append(Finding(package, f"missing ({purpose})", f"pip install {package}"))
     return findings
-
-
-def _our_distributions() -> dict[str, str]:
-    """The version of each of our distributions that is installed."""
-    return {name: found.version for name in (_FULL, _SERVER) for found in metadata.distributions(name=name)}
 
 
 def _installation(versions: dict[str, str]) -> Finding:

@@ -16,7 +16,6 @@ from swin_deploy.bundle.store import Bundle, read_document, read_tokenizer
 from swin_deploy.errors import InputError, SwinDeployError, UnavailableError
 from swin_deploy.serving.predict.rows import row_of, vector_names
 from swin_deploy.serving.runners.base import Runner
-from swin_deploy.serving.runners.finishing import Finisher
 from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.serving.triton_config import class_outputs, outputs_for_images, scalars, task_options
 from swin_deploy.support.arrays import Array, Arrays
@@ -46,11 +45,6 @@ class _Served(Runner):
         """Copies of the tensors that are there. A scalar loses the axis that it has in Triton."""
         arrays = {name: tensor.as_numpy().copy() for name, tensor in tensors.items() if tensor is not None}
         return arrays | {name: arrays[name].reshape(()) for name in scalars(self.manifest) if name in arrays}
-
-    def finisher(self, count: int, options: ResultOptions, inputs: Arrays) -> Finisher:
-        """For a request of `count` images."""
-        self._check_rows(inputs, count)
-        return Finisher(self, self.manifest.preprocessing, options, inputs)
 
     def close(self) -> None:
         """The server owns the model."""

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from swin_deploy.api import load
 from swin_deploy.errors import UnavailableError
 from swin_deploy.support.arrays import Size
 
@@ -26,16 +28,7 @@ def measure_footprint(
     bundle: Path, batch: int, size: Size | None = None, **load_options: object
 ) -> tuple[float, float | None]:
     """Return the seconds that `load` takes with its imports, and the peak host memory in MB after a few runs."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        str(bundle),
-        str(batch),
-        json.dumps(load_options),
-        json.dumps(size),
-    ]
+    command = [sys.executable, "-P", "-m", __name__, json.dumps([str(bundle), batch, size, load_options])]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         lines = done.stderr.strip().splitlines()
@@ -45,20 +38,16 @@ def measure_footprint(
     return seconds, peak
 
 
-def _main(bundle: str, batch: str, load_options: str, size: str) -> None:
-    """The fresh process's side of `measure_footprint`. The last two arguments are JSON."""
+def _main(bundle: str, batch: int, sides: list[int] | None, load_options: dict[str, Any]) -> None:
+    """The fresh process's side of `measure_footprint`."""
     start = time.perf_counter()
-    from swin_deploy.bundle.store import open_bundle
-    from swin_deploy.serving.runners import open_runner
-
-    runner = open_runner(open_bundle(bundle), **json.loads(load_options))
+    runner = load(bundle, **load_options)
     seconds = time.perf_counter() - start
-    sides = json.loads(size)
     signature = runner.manifest.signature.at(tuple(sides) if sides else None)
     for _ in range(3):
-        runner.run_some(np.ones((int(batch), *signature.input_shape), signature.input_type))
+        runner.run_some(np.ones((batch, *signature.input_shape), signature.input_type))
     print(json.dumps([seconds, memory_mb()]))
 
 
 if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    _main(*json.loads(sys.argv[1]))

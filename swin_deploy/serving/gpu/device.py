@@ -8,7 +8,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +79,9 @@ class Device(ABC):
     def close(self) -> None:
         with self.current():
             self._cleanup.close()
+
+    def __str__(self) -> str:
+        return f"{self.name}, of compute capability {self.compute_capability}"
 
 
 class BindingsDevice(Device):
@@ -243,33 +246,23 @@ def cuda_library() -> str:
 
 def find_gpu() -> tuple[str, str] | None:
     """The GPU's name and compute capability, or None if there is none to use."""
-    device = _closed_device()
-    return (device.name, device.compute_capability) if device else None
+    with suppress(UnavailableError), closing(open_device()) as device:
+        return device.name, device.compute_capability
+    return None
 
 
 def identify_gpu() -> str | None:
     """The GPU and its driver's CUDA version, as a key for what is found out about them."""
-    device = _closed_device()
-    if not device:
-        return None
-    major, minor = divmod(device.driver_version // 10, 100)
-    return f"{device.name}, of compute capability {device.compute_capability}, with a driver for CUDA {major}.{minor}"
+    with suppress(UnavailableError), closing(open_device()) as device:
+        major, minor = divmod(device.driver_version // 10, 100)
+        return f"{device}, with a driver for CUDA {major}.{minor}"
+    return None
 
 
 def describe_gpu() -> str:
     """Which GPU there is, or why there is none."""
     try:
-        device = open_device()
+        with closing(open_device()) as device:
+            return f"the GPU is {device}"
     except UnavailableError as error:
         return f"there is none to use ({first_line(error.__cause__ or error)})"
-    device.close()
-    return f"the GPU is {device.name}, of compute capability {device.compute_capability}"
-
-
-def _closed_device() -> Device | None:
-    try:
-        device = open_device()
-    except UnavailableError:
-        return None
-    device.close()
-    return device

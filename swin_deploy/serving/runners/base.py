@@ -76,8 +76,7 @@ class Runner(TensorRunner):
         if not manifest.decoding:
             raise no_task("`results`")
         named = self._named(images)
-        self._check_rows(inputs, len(named))
-        finisher = Finisher(self, manifest.preprocessing, options, {k: np.asarray(v) for k, v in inputs.items()})
+        finisher = self.finisher(len(named), options, inputs)
         results = []
         for finished in finisher.run(named):
             if finished.error:
@@ -85,6 +84,11 @@ class Runner(TensorRunner):
             results.append(finished.result)
         self._warn_once(finisher.batcher.warnings)
         return results
+
+    def finisher(self, count: int, options: ResultOptions, inputs: Arrays) -> Finisher:
+        """The loop of `results`, for `count` images."""
+        self._check_rows(inputs, count)
+        return Finisher(self, self.manifest.preprocessing, options, {k: np.asarray(v) for k, v in inputs.items()})
 
     def _check_rows(self, inputs: Arrays, count: int) -> None:
         for name, array in inputs.items():
