@@ -278,3 +278,9 @@ def test_what_cannot_fit_is_refused_before_it_is_built(heads, cause, tmp_path, m
     monkeypatch.delattr("swin_deploy.making.pipeline.export.write_graphs")
     with pytest.raises(swin_deploy.InputError, match=cause):
         swin_deploy.export(small_swin(num_heads=[heads] * 2, always_partition=True), tmp_path, window=48)
+
+
+def test_a_bundles_summary_leads_with_the_verdict(bundles, cli):
+    text = cli("inspect", bundles().path).stdout
+    assert text.startswith("Parity passed")
+    assert text.count("Parity passed") == 1

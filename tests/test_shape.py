@@ -1,5 +1,6 @@
 """The shape of the code: typed keywords, variants in one table, and one pipeline for every model."""
 
+import graphlib
 import inspect
 import re
 from dataclasses import replace
@@ -10,6 +11,7 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle import recipes
 from swin_deploy.cli import main
+from swin_deploy.serving.runners import routes
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,6 +31,22 @@ def files_with(pattern):
 
 def test_no_step_tests_the_name_of_a_precision_or_a_backend():
     assert files_with(r"\b(precision|backend) (==|!=|in|not in) ") == set()
+
+
+def test_no_step_tests_the_name_of_a_route_or_a_provider():
+    names = {name for route in routes.ROUTES for name in (route.name, route.provider)}
+    name = rf"""["']({"|".join(names)})["']"""
+    subject = r"(route|provider|path)\w*(\.name|\(\w*\))?\)*"
+    assert files_with(rf"{subject} (==|!=|in|not in) [(\[{{]?(None, )?{name}") == set()
+    assert files_with(rf"{name} (==|!=|in|not in) [\w.]*(route|provider|path|runner)") == set()
+
+
+def test_what_runs_a_bundle_has_no_circle_of_imports_even_a_late_one():
+    imports = {}
+    for path in (ROOT / "swin_deploy/serving").rglob("*.py"):
+        module = ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+        imports[module] = re.findall(r"from (swin_deploy\.serving\S*) import", path.read_text())
+    graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_only_loading_storing_and_showing_ask_whether_a_model_is_whole():

@@ -10,6 +10,7 @@ from PIL import Image
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.serving.runners import routes
 from swin_deploy.serving.runners.tensorrt import TensorRTRunner
 from swin_deploy.support.user_cache import cache_file
 from tests.parity.test_proof import PLAIN_PIXELS, OnlyForRed, red_detector, write_red_photos
@@ -197,3 +198,16 @@ def test_nothing_is_recorded_for_a_gpu_that_cannot_be_identified(simulated, bund
     swin_deploy.load(bundles(), provider="cuda")
     assert simulated.counts["provider runs"]
     assert not cache_file("checked", "").parent.exists()
+
+
+def test_a_new_row_is_a_route_that_loads_and_is_verified(simulated, bundles, monkeypatch):
+    cuda = routes.choose_route(bundles().manifest.recipe, "cuda")
+    new = replace(cuda, name="new", provider="ours", title=lambda recipe: "Our route")
+    monkeypatch.setattr(routes, "ROUTES", (*routes.ROUTES, new))
+    stages = swin_deploy.verify(bundles(), provider="ours").stages
+    assert [(stage.name, stage.status) for stage in stages if stage.path == "new"] == [
+        ("Our route, stored samples", "passed")
+    ]
+    simulated.distort = lambda y: -y
+    with pytest.raises(swin_deploy.GateError, match="stored samples"):
+        swin_deploy.load(bundles(), provider="ours")
