@@ -43,7 +43,7 @@ def test_images_without_torch_is_a_missing_backend(bundles, photos):
 def test_limits_come_from_flags_and_results_go_to_json_and_junit(bundles, photos, cli, tmp_path):
     arguments = ("verify", bundles("int8").path, "--data", photos, "--json", "--junit", tmp_path / "out.xml")
     report = json.loads(cli(*arguments, "--min-sqnr", 70, status=1).stdout)
-    assert [stage["status"] for stage in report["stages"]] == ["passed"] * 5 + ["failed"] * 2
+    assert [stage["status"] for stage in report["stages"]] == ["passed"] * 6 + ["failed"] * 2
     suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("7", "2", 2)
     stage = json.loads(cli(*arguments, "--min-agreement", 50).stdout)["stages"][-1]
