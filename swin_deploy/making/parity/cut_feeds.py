@@ -13,12 +13,11 @@ from PIL import Image
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.images.inputs import decoded
+from swin_deploy.images.inputs import read_input
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import resized
 from swin_deploy.images.tiles import cut, tiles_of
-from swin_deploy.images.volumes import cut_volume, read_volume
 from swin_deploy.support.arrays import Array
 from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.setting_up import check_options
@@ -76,9 +75,7 @@ def tile_feed(manifest: Manifest, feed: Feed) -> Feed:
     def image(index: int) -> Image.Image | Array:
         path = feed.items[index]
         assert isinstance(path, Path)
-        if signature.takes_volumes:
-            return read_volume(path, path, signature, settings)
-        return decoded(path, path, signature.channels, settings, feed.levels)
+        return read_input(path, path, signature, settings, feed.levels).image
 
     tiles = []
     names = []
@@ -89,8 +86,6 @@ def tile_feed(manifest: Manifest, feed: Feed) -> Feed:
 
     def pixels(number: int) -> tuple[Array, Placement]:
         index, tile = tiles[number]
-        if tile.slices:
-            return cut_volume(np.asarray(image(index)), tile, settings), tile.placement
         return cut(image(index), tile, signature.channels, settings), tile.placement
 
     return _cut_feed(replace(feed, description=f"{len(tiles)} tiles of {feed.description}"), pixels, names)

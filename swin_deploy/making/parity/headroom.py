@@ -15,7 +15,7 @@ from swin_deploy.serving.runners.checks.shortfalls import IMAGE_ALLOWANCE_DB, ju
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.sqnr import comparable, decibels
-from swin_deploy.tasks import task_class
+from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.base import Limit, Task
 from swin_deploy.tasks.prompts import TOKENS, Phrase, phrases_of
 
@@ -85,4 +85,4 @@ def _task_of(model: Model) -> Task[Any] | None:
     if decoding.form == "phrase-queries":
         ids = model.examples[TOKENS]
         phrases = phrases_of(ids.reshape(-1, ids.shape[-1])[0], model.tokenizer, decoding.prompt)
-    return task_class(model.task, decoding)(decoding, model.labels, model.preprocessing, decoding.threshold, phrases)
+    return TASKS[model.task](decoding, model.labels, model.preprocessing, decoding.threshold, phrases)

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.decode import read_image, white_level
-from swin_deploy.images.files import list_images
+from swin_deploy.images.files import find_images
 from swin_deploy.images.limits import open_with_pillow
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.support.arrays import Array, Size
@@ -144,7 +144,7 @@ def _compare_regions(file: Path, found: Array) -> Array:
 
 
 def _paired(images: Sequence[Path], root: Path, folder: Path) -> list[Path]:
-    answers = Names((str(file.relative_to(folder).with_suffix("")), file) for file in list_images(folder).images)
+    answers = Names((str(file.relative_to(folder).with_suffix("")), file) for file in find_images(folder))
     files = []
     for image in images:
         name = image.relative_to(root)
