@@ -119,7 +119,7 @@ def _deep_png(image: Any, file: IO[bytes], heading: bytes) -> Array:
     if "transparency" in image.info:  # One colour stands for transparent.
         is_opaque = (pixels != image.info["transparency"]).any(axis=2)
         pixels = np.dstack([pixels, is_opaque * np.uint16(65535)])
-    return upright(pixels, image.getexif().get(ExifTags.Base.Orientation, 1))
+    return upright(pixels, image.getexif().get(ExifTags.Base.Orientation, 1)) if png.may_be_turned(file) else pixels
 
 
 def _is_animated(image: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import struct
 import zlib
 from collections.abc import Container, Iterator, Mapping
@@ -24,6 +25,12 @@ _BYTES_AT_ONCE = 2**22
 def leading_chunks(file: IO[bytes]) -> dict[bytes, bytes]:
     """IHDR, sBIT and the colour chunks, all of which come before the pixels."""
     return dict(_chunks(file, (b"IHDR", b"sBIT", *COLOUR_CHUNKS), last=b"IDAT"))
+
+
+def may_be_turned(file: IO[bytes]) -> bool:
+    """Whether there is EXIF or XMP, in a chunk of its own or as text. Pillow would decode the pixels to find out."""
+    found = _chunks(file, (b"eXIf", b"tEXt", b"zTXt", b"iTXt"), last=b"IEND")
+    return any(name == b"eXIf" or re.match(rb"[^\0]*(exif|xmp)", data) for name, data in found)
 
 
 def chunks_in(info: Mapping[Any, Any]) -> dict[bytes, bytes]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -66,12 +67,11 @@ class Position:
     @classmethod
     def beside(cls, image: Path) -> Position | None:
         """From the image's world file, if it has one. That of `a.png` is `a.pgw`, `a.pngw` or `a.wld`."""
-        for suffix in (f"{image.suffix[:2]}{image.suffix[-1:]}w", image.suffix + "w", ".wld"):
-            for spelling in (suffix.lower(), suffix.upper()):
+        stem, own = os.path.splitext(image)
+        for suffix in (f"{own[:2]}{own[-1:]}w", f"{own}w", ".wld") if own else (".wld",):
+            for file in filter(os.path.isfile, (stem + suffix.lower(), stem + suffix.upper())):
                 with suppress(OSError, ValueError):
-                    numbers = np.array(
-                        image.with_suffix(spelling).read_text("utf-8-sig").replace(",", ".").split(), float
-                    )
+                    numbers = np.array(Path(file).read_text("utf-8-sig").replace(",", ".").split(), float)
                     return cls(np.vstack([numbers.reshape(3, 2).T, [0, 0, 1]])).through(_shift(-0.5))
         return None
 

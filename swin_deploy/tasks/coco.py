@@ -103,7 +103,8 @@ class Annotations:
             raise ValueError("COCO annotations have the keys images and categories")
         try:
             for image in document["images"]:
-                parts = _parts(image["file_name"])
+                if not (parts := _parts(image["file_name"] or "")):
+                    raise ValueError(f"the image {image['id']} has no file_name")
                 self._images[composed(parts[-1])].append((parts, image["id"]))
             for category in document["categories"]:
                 int(category["id"])  # Any other text is refused.

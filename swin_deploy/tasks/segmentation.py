@@ -74,8 +74,9 @@ class Segmentation(Task[Mask]):
         return Stitcher(central_parts(mask.classes, lambda *own: self.decode(*own).classes), lambda: mask)
 
     def without_missing(self, result: Mask, missing: Array) -> Mask:
-        classes = result.classes.astype(np.uint8 if self.decoding.classes < 256 else np.uint16, copy=False)
-        classes[missing] = np.iinfo(classes.dtype).max
+        dtype = np.uint8 if self.decoding.classes < 256 else np.uint16
+        classes = result.classes.astype(dtype, copy=False)
+        classes[missing] = np.iinfo(dtype).max
         return Mask(classes, self.labels)
 
     def row(self, result: Mask) -> dict[str, Any]:

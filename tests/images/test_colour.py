@@ -130,6 +130,17 @@ def test_sixteen_bit_png_is_pypngs(bands):
     np.testing.assert_array_equal(read_image(file.getvalue(), 1 if bands < 3 else 3, keep_alpha=True), deep)
 
 
+@pytest.mark.parametrize("follows_the_pixels", [False, True])
+def test_a_sixteen_bit_png_is_turned_upright(follows_the_pixels):
+    deep = PIXELS * np.uint16(256)
+    exif = Image.Exif()
+    exif[274] = 6
+    chunks = list(png.Reader(bytes=png_of(np.rot90(deep))).chunks())
+    chunks.insert(-1 if follows_the_pixels else 1, (b"eXIf", exif.tobytes().removeprefix(b"Exif\0\0")))
+    png.write_chunks(file := io.BytesIO(), chunks)
+    np.testing.assert_array_equal(fed(file.getvalue()), deep)
+
+
 def test_the_bits_that_a_file_states_give_its_white(tmp_path):
     twelve = np.uint16([[0, 1001, 4095]])
     tifffile.imwrite(tmp_path / "a.tif", twelve, extratags=[(281, "H", 1, 4095)])
