@@ -45,7 +45,7 @@ def test_limits_come_from_flags_and_results_go_to_json_and_junit(bundles, photos
     report = json.loads(cli(*arguments, "--min-sqnr", 70, status=1).stdout)
     assert [stage["status"] for stage in report["stages"]] == ["passed"] * 6 + ["failed"] * 2
     suite = ElementTree.parse(tmp_path / "out.xml").find("testsuite")
-    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("7", "2", 2)
+    assert (suite.get("tests"), suite.get("failures"), len(suite.findall("*/failure"))) == ("8", "2", 2)
     stage = json.loads(cli(*arguments, "--min-agreement", 50).stdout)["stages"][-1]
     assert [score["k"] for score in stage["accuracy"]] == [1, 5]
 
