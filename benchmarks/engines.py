@@ -11,7 +11,7 @@ import swin_deploy
 from benchmarks import common, whole_engines
 from benchmarks.whole_engines import RTX
 from swin_deploy.bundle.store import open_bundle
-from swin_deploy.exporters.tensorrt import A100, Target, build_plan
+from swin_deploy.exporters.tensorrt import A100, Target, build_engine
 from swin_deploy.making.options import DEFAULT_MODEL, EngineOptions
 
 
@@ -61,7 +61,7 @@ def swin_t(calibration: Path, validation: Path | None, work: Path) -> None:
         stock = common.stock_export(
             DEFAULT_MODEL, folder / f"stock-{len(batch)}.onnx", half=True, batch=1 if batch == "1" else None
         )
-        engines["Stock FP16 export"] = build_plan(
+        engines["Stock FP16 export"] = build_engine(
             stock, manifest.signature, Target("tensorrt-rtx", A100), EngineOptions.take({})
         )[1]
         for name, engine in engines.items():

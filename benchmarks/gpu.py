@@ -28,7 +28,7 @@ from swin_deploy.bundle.store import MODEL, Bundle, open_bundle, seal
 from swin_deploy.errors import first_line
 from swin_deploy.exporters.tensorrt import choose_target
 from swin_deploy.making.options import DEFAULT_MODEL, EngineOptions
-from swin_deploy.making.pipeline.rebuild import add_plan
+from swin_deploy.making.pipeline.rebuild import add_engine
 from swin_deploy.measuring.timing.interleave import Timed, interleave
 from swin_deploy.serving.gpu.device import find_gpu
 from swin_deploy.serving.runners import open_unchecked
@@ -74,7 +74,7 @@ class Engines:
             manifest = replace(open_bundle(fp16).manifest, parity=None)
             with staged(folder) as new:
                 shutil.copyfile(graph, new / MODEL)
-                seal(add_plan(Bundle(new, manifest), choose_target(settings), settings))
+                seal(add_engine(Bundle(new, manifest), choose_target(settings), settings))
 
         return once(self.work / f"stock-{batch}", make, fp16)
 

@@ -22,7 +22,7 @@ from swin_deploy.bundle.builds import Engine
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import open_bundle
-from swin_deploy.exporters.tensorrt import A100, Target, build_plan
+from swin_deploy.exporters.tensorrt import A100, Target, build_engine
 from swin_deploy.images.files import find_images
 from swin_deploy.making.options import EngineOptions
 from swin_deploy.making.whole.eager.rewrites import Rewrites
@@ -134,7 +134,7 @@ def _stock_engine(case: Case, manifest: Manifest, path: Path) -> Engine:
         if converts:
             onnx.save(convert_float_to_float16(onnx.load(target), keep_io_types=True), target)
 
-    return build_plan(once(path, export), signature, Target("tensorrt-rtx", A100), EngineOptions.take({}))[1]
+    return build_engine(once(path, export), signature, Target("tensorrt-rtx", A100), EngineOptions.take({}))[1]
 
 
 def _counts(engine: Engine | None) -> list[object]:
