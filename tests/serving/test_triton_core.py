@@ -19,9 +19,9 @@ from PIL import Image
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import swin_deploy
-from swin_deploy.serving.predict.scorer import predict
 from tests.conftest import LABELS
 from tests.serving.conftest import KINDS
+from tests.serving.test_predict import rows_of
 from tests.trained.shapes import scene
 
 pytestmark = [
@@ -118,7 +118,7 @@ def test_a_real_core_gives_the_answers_of_load(bundles, photos, tmp_path, cli):
         for name in ("fixed", "batched"):
             answer, rows = (
                 ask(client, f"{name}_images", "image", encoded),
-                predict(swin_deploy.load(models[name]), files[:11], 3),
+                rows_of(models[name], files[:11], 3),
             )
             labels, indices, shares = (
                 [[entry[key] for entry in row["classes"]] for row in rows] for key in ("label", "index", "probability")

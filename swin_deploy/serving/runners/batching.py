@@ -15,14 +15,14 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError, UnavailableError
-from swin_deploy.images.decode import Decoded, Source, read_for_model
+from swin_deploy.images.decode import Decoded, Source
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.header import Header
-from swin_deploy.images.inputs import add_level, as_input
+from swin_deploy.images.inputs import as_input, read_input
 from swin_deploy.images.limits import lack_of_memory
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.preprocess import place, size_of
-from swin_deploy.images.volumes import read_volume, whole_volume
+from swin_deploy.images.preprocess import place
+from swin_deploy.images.volumes import whole_volume
 from swin_deploy.serving.runners.tensors import GraphFailure, TensorRunner
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.ordered import ordered_map
@@ -94,19 +94,7 @@ class Batcher:
         check: Callable[[Header], None] | None = None,
     ) -> Decoded:
         """One image before any resizing. The arguments are those of `read_for_model`."""
-        signature = self._signature
-        if signature.takes_volumes:
-            volume = read_volume(source, name, signature, self._preprocessing)
-            return Decoded(volume, Header(size_of(volume)))
-        full_scale = self._preprocessing.full_scale
-        decoded = read_for_model(source, name, signature.channels, full_scale, picture_channels, check)
-        image = decoded.image
-        if signature.input_type == "uint8" and isinstance(image, np.ndarray) and image.min() < 0:
-            raise InputError(
-                f"The image {name} has negative values, and this bundle takes bytes. Export without --input-type uint8."
-            )
-        add_level(self._levels, image, name, signature.channels, self._preprocessing)
-        return decoded
+        return read_input(source, name, self._signature, self._preprocessing, self._levels, picture_channels, check)
 
     def prepare(self, source: Source, name: object) -> Array:
         """One image as the graph takes it, without the batch axis."""

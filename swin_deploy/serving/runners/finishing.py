@@ -18,14 +18,11 @@ from swin_deploy.images.inputs import as_input
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import place, size_of
 from swin_deploy.images.tiles import Tile, cut, tiles_of
-from swin_deploy.images.volumes import cut_volume
 from swin_deploy.serving.runners.batching import Batcher, BatchResult, Piece, as_row_error
 from swin_deploy.serving.runners.tensors import TensorRunner
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import Stitcher, Task
-from swin_deploy.tasks.no_data import without_missing
 from swin_deploy.tasks.options import ResultOptions
-from swin_deploy.tasks.picture import Restoration
 from swin_deploy.tasks.result_size import check_result_size
 from swin_deploy.tasks.setting_up import check_options, prompted, runs_in_tiles, task_for
 
@@ -48,9 +45,6 @@ class Finished:
     name: object = None
     header: Header | None = None
     missing: Array | None = None
-
-    def finish(self, result: Any) -> None:
-        self.result = result if self.missing is None else without_missing(result, self.missing)
 
     def release(self) -> None:
         """Free the large arrays now. The loop may refer to this object until the next image has been decoded."""
@@ -134,17 +128,12 @@ class Finisher:
         tiles = tiles_of(
             size_of(image), self._signature, settings, decoding.tile_step, self._options.overlap, decoding.border
         )
-        if isinstance(self.task, Restoration):
-            tiled = _Tiled(finished, self.task.stitcher(image, channels, decoded.header), len(tiles))
-        else:
-            tiled = _Tiled(finished, self.task.stitcher(image, channels), len(tiles))
-
-        def pixels(tile: Tile) -> Array:
-            return (
-                cut_volume(np.asarray(image), tile, settings) if tile.slices else cut(image, tile, channels, settings)
-            )
-
-        return (self._piece(pixels(tile), finished.position, (tiled, tile)) for tile in tiles if tiled.stitcher)
+        tiled = _Tiled(finished, self.task.stitcher(image, channels, decoded.header), len(tiles))
+        return (
+            self._piece(cut(image, tile, channels, settings), finished.position, (tiled, tile))
+            for tile in tiles
+            if tiled.stitcher
+        )
 
     def _piece(self, pixels: Array, position: int, context: object) -> Piece:
         return Piece(position, as_input(pixels, self._signature, self._preprocessing), context)
@@ -153,7 +142,7 @@ class Finisher:
         try:
             finished.outputs = self._outputs(batch, row)
             with as_row_error(finished.name):
-                finished.finish(self._task_of(finished.position).decode(finished.outputs, placement))
+                self._finish(finished, self._task_of(finished.position).decode(finished.outputs, placement))
         except InputError as error:
             finished.error = error
         return finished
@@ -170,11 +159,14 @@ class Finisher:
                 tiled.stitcher.add(tile, outputs)
                 if tiled.remaining:
                     return
-                finished.finish(tiled.stitcher.result())
+                self._finish(finished, tiled.stitcher.result())
         except InputError as error:
             finished.error = error
         tiled.stitcher = None
         yield finished
+
+    def _finish(self, finished: Finished, result: Any) -> None:
+        finished.result = result if finished.missing is None else self.task.without_missing(result, finished.missing)
 
     def _outputs(self, batch: BatchResult, row: int) -> Arrays:
         if batch.error:
