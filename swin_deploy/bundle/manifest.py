@@ -102,7 +102,7 @@ class Manifest:
         return Limits.take(dict(self.task_limits))
 
     @property
-    def traced_parts(self) -> list[PlannedPart]:
+    def found_parts(self) -> list[PlannedPart]:
         return [part for part in self.plan or () if part.in_trace]
 
     @property
@@ -160,7 +160,7 @@ class Manifest:
         new_resize = settings.resize in ("edges", "thumbnail", "mirror", "reflect")
         signature = self.signature
         has_step = signature.sizes and signature.sizes.rule
-        if self.traced_parts or has_step or signature.lengths or signature.looped or signature.takes_volumes:
+        if self.found_parts or has_step or signature.lengths or signature.looped or signature.takes_volumes:
             return 5
         if self.decoding or (self.whole and self.whole.kept) or new_resize or settings.fill or not settings.antialias:
             return 5

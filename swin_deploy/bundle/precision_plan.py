@@ -20,7 +20,7 @@ class PlannedPart:
     arithmetic: the narrowest that the part uses. `layers` has that of each of its linear layers.
     results: the names in the graph of each step's result.
     input: the name of its input, or None where that is simply the image or the result of the part before.
-    in_trace: it is a fused part of the traced graph, and no submodule that was replaced.
+    in_trace: it was found in the traced graph, and is no submodule that was replaced.
     """
 
     name: str

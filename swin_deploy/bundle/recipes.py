@@ -10,8 +10,6 @@ from swin_deploy.errors import InputError
 Precision = Literal["fp32", "fp16", "int8"]
 Backend = Literal["onnxruntime", "tensorrt"]
 Lowering = Literal["slices", "gather"]
-Route = str
-CPU_ROUTES = ("graph", "kernels")
 
 
 @dataclass(frozen=True)
@@ -77,10 +75,6 @@ class Recipe:
     def takes_ranges(self) -> bool:
         """Whether it can take a range of sizes. TensorRT fuses no FP32 attention."""
         return self.half or not self.has_engine
-
-    @property
-    def paths(self) -> tuple[str, ...]:
-        return CPU_ROUTES if self.fused else CPU_ROUTES[:1]
 
 
 RECIPES = (

@@ -147,7 +147,7 @@ def test_a_detector_that_finds_nothing_is_checked_before_its_threshold(simulated
 @pytest.mark.slow
 def test_the_users_images_decide_where_synthetic_ones_do_not_suit_the_model(simulated, tmp_path):
     red = write_red_photos(tmp_path / "red")
-    bundle = export(OnlyForRed(1e4), tmp_path, precision="fp16", check_data=red, **PLAIN_PIXELS)
+    bundle = export(OnlyForRed(1e6), tmp_path, check_data=red, **PLAIN_PIXELS)
     assert bundle.manifest.samples_from_graph
     simulated.distort = np.negative
     with pytest.raises(swin_deploy.GateError, match="verify --data"):
@@ -159,7 +159,7 @@ def test_the_users_images_decide_where_synthetic_ones_do_not_suit_the_model(simu
     simulated.distort = np.positive
     with REFUSED():
         swin_deploy.load(bundle, provider="cuda")
-    assert swin_deploy.verify(bundle, red, model=OnlyForRed(1e4), provider="cuda").passed
+    assert swin_deploy.verify(bundle, red, model=OnlyForRed(1e6), provider="cuda").passed
     swin_deploy.load(bundle, provider="cuda")
 
 

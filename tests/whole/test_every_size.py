@@ -182,7 +182,7 @@ def test_a_factor_that_float32_rounds_up_and_a_fused_masked_row_at_one_size(tmp_
 
     mask = np.ones((1, 1, 12, 12), bool)
     bundle = export(Model(), tmp_path, size=45, example_inputs={"mask": mask.copy()})
-    assert "plain attention" in {part.kind for part in bundle.manifest.traced_parts}
+    assert "plain attention" in {part.kind for part in bundle.manifest.found_parts}
     mask[:, :, 8:] = False
     image = noise((45, 45), 1)
     for kernels in (True, False):

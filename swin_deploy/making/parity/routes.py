@@ -6,7 +6,7 @@ import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from swin_deploy.bundle.recipes import FP32, Recipe
+from swin_deploy.bundle.recipes import FP32
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError
@@ -16,7 +16,7 @@ from swin_deploy.serving.runners import open_unchecked
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable
 from swin_deploy.serving.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
-from swin_deploy.serving.runners.routes import ROUTES, STANDARD, Route, choose_route, routes_of
+from swin_deploy.serving.runners.routes import STANDARD, Route, choose_route, routes_of
 
 NO_KERNELS = "the kernel library is not built, or does not suit this CPU or this ONNX Runtime"
 
@@ -86,10 +86,6 @@ def with_probes(bundle: Bundle, model: bytes | None, names: Sequence[str]) -> by
 
     graph = onnx.load_from_string(model or (bundle.path / MODEL).read_bytes())
     return probed(graph, names, any_batch=not bundle.manifest.signature.holds_batch)
-
-
-def title(recipe: Recipe, name: str) -> str:
-    return next(route for route in ROUTES if route.name == name).title(recipe)
 
 
 def batch_notes(paths: Sequence[Candidate], signature: Signature) -> list[str]:

@@ -19,7 +19,6 @@ from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, run_batch
 from swin_deploy.serving.runners.checks.shortfalls import IMAGE_ALLOWANCE_DB
 from swin_deploy.serving.runners.checks.stored_samples import affordable_batches, stored_by_route, values_in_place
-from swin_deploy.serving.runners.checks.stored_samples import compare_with_samples as compare_with_samples
 from swin_deploy.serving.runners.routes import STANDARD
 from swin_deploy.serving.runners.samples import (
     OWN_SELECTIONS,

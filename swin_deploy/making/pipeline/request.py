@@ -67,8 +67,6 @@ class Request:
         engine = self.engine.engine
         return self.recipe.has_engine and engine != "none" and (engine != "auto" or bool(installed_flavours()))
 
-    builds_plan = builds_engine
-
 
 def parse_request(keywords: dict[str, Any]) -> Request:
     keywords = dict(keywords)

@@ -11,10 +11,6 @@ from swin_deploy.serving.runners.routes import choose_route
 MAX_THREADS = 1024
 
 
-def default_provider(bundle: Bundle) -> str:
-    return choose_route(bundle.manifest.recipe).provider
-
-
 def open_runner(
     bundle: Bundle, threads: int | None = None, provider: str | None = None, kernels: bool = True, spin: bool = True
 ) -> Runner:

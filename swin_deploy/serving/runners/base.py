@@ -11,7 +11,6 @@ from swin_deploy.images.decode import Source
 from swin_deploy.images.inputs import Images, joined, listed
 from swin_deploy.serving.runners.batching import Batcher
 from swin_deploy.serving.runners.finishing import Finisher
-from swin_deploy.serving.runners.tensors import GraphFailure as GraphFailure
 from swin_deploy.serving.runners.tensors import TensorRunner
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.progress import log

@@ -72,11 +72,11 @@ def _check_parts(
     if obstacle:
         return block_stages(recipe, obstacle, lambda routes: {})
     graph = onnx.load(bundle.path / MODEL)
-    found = FoundParts(bundle.manifest, model.surroundings.frame) if bundle.manifest.traced_parts else None
+    found = FoundParts(bundle.manifest, model.surroundings.frame) if bundle.manifest.found_parts else None
     reason = None
     if found and not found.fits(_tensor_names(graph)):
         reason = "the model's trace is not the one of the export, as with another version of PyTorch"
-    elif scales is not None and any(part.name not in scales for part in bundle.manifest.traced_parts):
+    elif scales is not None and any(part.name not in scales for part in bundle.manifest.found_parts):
         reason = _NO_SCALES
     unchecked = []
     if reason:
@@ -118,14 +118,14 @@ def _score(
     of_blocks = [name for part in plan.values() for name in (part.input, *part.results) if name]
     names = list(dict.fromkeys([*of_blocks, *found.names])) if found else of_blocks
     with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
-    rounding = BundleRounding(layer_plan([*plan.values(), *manifest.traced_parts]), manifest.recipe.half, scales)
+    rounding = BundleRounding(layer_plan([*plan.values(), *manifest.found_parts]), manifest.recipe.half, scales)
 
     # The image is synthetic even where there are real ones, since a blank border would hide a dropped mask.
     # It comes last in its batch, which is where a wrong stride between images would show.
     rows = max(min(manifest.signature.batch.max, 2), manifest.signature.least_rows)
     signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
     # Rounding adds up in a deep trace, so its outputs are then no check of its nodes.
-    rounds_the_rest = manifest.recipe.half or any(part.arithmetic != "fp32" for part in manifest.traced_parts)
+    rounds_the_rest = manifest.recipe.half or any(part.arithmetic != "fp32" for part in manifest.found_parts)
     scores: dict[Route, list[Score]] = {}
     for route in routes:
         kernels = route.fused

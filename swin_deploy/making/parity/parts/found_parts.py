@@ -42,7 +42,7 @@ class FoundParts:
 
     def fits(self, shipped: set[str]) -> bool:
         """Whether a graph with these tensors came from the same trace. Another version of PyTorch may give another."""
-        wanted = {part.name for part in self._manifest.traced_parts}
+        wanted = {part.name for part in self._manifest.found_parts}
         found = self._frame.parts if self._manifest.fused else self._inputs
         return wanted == found.keys() and shipped.issuperset(self.names)
 

@@ -1,2 +1,0 @@
-def forget_pass(bundle: object, runner: object) -> None:
-    """`note_gpu_results` replaces this."""

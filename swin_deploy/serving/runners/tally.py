@@ -1,1 +1,0 @@
-from swin_deploy.serving.runners.checks.tally import Tally as Tally
