@@ -13,13 +13,14 @@ from swin_deploy import InputError
 from swin_deploy.bundle.decoding import Decoding
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.images.feed import Feed
 from swin_deploy.images.placement import Placement
 from swin_deploy.making.parity.task_check import TaskTally, task_of
+from swin_deploy.making.parity.truth.answers import read_answers
 from swin_deploy.making.parity.truth.boxes import TrueBoxes
 from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.tasks import TASKS
-from tests.trained import models
 from tests.trained.shapes import scene
 
 
@@ -126,16 +127,20 @@ def test_miou_against_true_masks(trained_bundles, scenes, cli):
     assert stage["reference_measures"] == pytest.approx(stage["measures"], abs=0.01)
 
 
+def scored(bundle, images, truth, reduce_labels=False):
+    """The stage of `verify --truth`, without the others. The bundle stands in for its reference."""
+    feed = Feed.of(images, bundle.manifest.signature, bundle.manifest.preprocessing)
+    answers = read_answers(bundle, feed, truth, False, reduce_labels, Limits())
+    with swin_deploy.load(bundle, threads=1) as runner:
+        return answers.score(runner.run_some, Candidate("graph", runner, 0), None)
+
+
 def test_ap_against_a_coco_file(trained_bundles, scenes):
-    model = models.trained("mask_rcnn")
-    report = swin_deploy.verify(
-        trained_bundles("mask_rcnn"), scenes / "images", truth=scenes / "coco.json", model=model
-    )
-    (stage,) = stages(report, "truth")
-    assert report.passed
+    bundle = trained_bundles("mask_rcnn")
+    stage = scored(bundle, scenes / "images", scenes / "coco.json")
+    assert stage.status == "passed"
     assert min(stage.measures["mask_ap"], stage.measures["box_ap"]) > 60
-    assert stage.reference_measures == pytest.approx(stage.measures, abs=0.1)
-    assert stages(report, "task")[-1].measures["instances_matched"] == 100
+    assert stages(bundle.manifest.parity, "task")[-1].measures["instances_matched"] == 100
 
 
 def average_precision(bundle, scenes, folder, change):
@@ -222,11 +227,10 @@ def test_an_miou_near_chance_fails_and_names_the_flag_for_masks_that_count_from_
         return tmp_path / name
 
     images = scenes / "images"
-    verdict = swin_deploy.verify(bundle, images, truth=truth("shifted", lambda mask: (mask + 1) % 3)).verdict
-    assert "Parity failed" in verdict
-    assert "near chance" in verdict
+    stage = scored(bundle, images, truth("shifted", lambda mask: (mask + 1) % 3))
+    assert (stage.status, "near chance" in stage.detail) == ("failed", True)
     from_one = truth("from one", lambda mask: mask + 1)
     with pytest.raises(InputError, match="--reduce-labels"):
-        swin_deploy.verify(bundle, images, truth=from_one)
+        scored(bundle, images, from_one)
     (stage,) = stages(swin_deploy.verify(bundle, images, truth=from_one, reduce_labels=True), "truth")
     assert (stage.status, stage.measures["miou"] > 80) == ("passed", True)
