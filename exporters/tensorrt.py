@@ -233,6 +233,3 @@ def _count_layers(log_text: str) -> tuple[int, ...]:
     products = (inputs for _, kind, inputs in layers if kind in ("gemm", "runtime_fusion", "correlation"))
     multiplies = sum(inputs.count("Datatype: Int8") >= 2 for inputs in products)
     return (len(layers), attentions, multiplies) if layers else ()
-
-
-build_plan = build_engine

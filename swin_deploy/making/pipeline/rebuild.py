@@ -62,6 +62,3 @@ def add_engine(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle
         serialised, engine = build_engine(bundle.path / MODEL, signature, target, options, blocks, examples)
     (bundle.path / ENGINE).write_bytes(serialised)
     return Bundle(bundle.path, replace(bundle.manifest, engine=engine))
-
-
-add_plan = add_engine
