@@ -16,6 +16,7 @@ from swin_deploy.calibration.simulate import Simulation
 from swin_deploy.calibration.statistics import Extremes, Histogram
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
+from swin_deploy.making.parts.base import EXACT
 
 # Means and rankings settle on far fewer images than ranges do.
 _CORRECTION_IMAGES = 32
@@ -70,7 +71,7 @@ def _with_correction(model: Simulation, feed: Feed, layers: dict[str, LayerScale
         model.watch(image.eager_input, add)
     corrected = {}
     for name, layer in quantised.items():
-        error = model.float_linear(means[name][0], name) - (layer.weight @ means[name][1] + layer.bias)
+        error = EXACT.linear(means[name][0], model.layers[name]) - (layer.weight @ means[name][1] + layer.bias)
         corrected[name] = replace(layers[name], correction=tuple(error.tolist()))
     return corrected
 

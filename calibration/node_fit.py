@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 
 import numpy as np
 import onnx_ir as ir
@@ -12,44 +11,24 @@ import torch
 from torch import Tensor
 
 from swin_deploy.bundle.builds import RangeMethod
-from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.calibration.clipping import choose_range
+from swin_deploy.calibration.session import TrialSession
 from swin_deploy.calibration.statistics import Extremes, Histogram
-from swin_deploy.exporters.probes import probe_name, probed
-from swin_deploy.images.feed import Feed, ImageBatch
+from swin_deploy.exporters.probes import probe_name
+from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parts.base import Part
-from swin_deploy.serving.runners.onnxruntime import explain_failure, open_session
 from swin_deploy.support.arrays import Array, Arrays
 
 # Quantising its input is one more kernel, which a layer with less of the model's multiplies than this cannot repay.
 _LEAST_SHARE = 0.001
 
 
-class TrialSession:
-    """A graph of the model in ONNX Runtime. It gives the model's outputs, and the `shown` tensors by `probe_name`."""
-
-    def __init__(self, model: Model, graph: ir.Model, shown: Iterable[str]) -> None:
-        shown = list(dict.fromkeys(shown))
-        self._model = model
-        self._names = [*model.signature.outputs, *map(probe_name, shown)]
-        self._session = open_session(probed(graph, shown, any_batch=not model.signature.holds_batch), ranged=True)
-
-    def run(self, image: ImageBatch, more_inputs: Arrays | None = None) -> Arrays:
-        signature = self._model.signature
-        pixel_values = signature.with_least_rows(image.graph_input)
-        inputs = {INPUT_NAME: pixel_values, **signature.repeated(self._model.examples, len(pixel_values))}
-        try:
-            return dict(zip(self._names, self._session.run(self._names, inputs | (more_inputs or {})), strict=True))
-        except Exception as error:
-            raise explain_failure(error, pixel_values.shape) from error
-
-
 def fit_node_scales(model: Model, graph: ir.Model, feed: Feed, method: RangeMethod) -> dict[str, float]:
     """The scale of each layer's input. Tiny layers get none, and neither do those whose input is not finite."""
     frame = model.surroundings.frame
     inputs = {name: frame.inputs(name)["x"] for name in frame.parts}
-    session = TrialSession(model, graph, [*inputs.values(), *map(frame.result, frame.parts)])
+    session = TrialSession(graph, model.signature, model.examples, [*inputs.values(), *map(frame.result, frame.parts)])
     inputs = {part.name: inputs[part.name] for part in _large_enough(model, session.run(next(feed.singles("Sizes"))))}
     if not inputs:
         return {}

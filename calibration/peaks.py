@@ -9,10 +9,9 @@ import numpy as np
 import onnx
 from onnx.inliner import inline_local_functions
 
-from swin_deploy.bundle.signature import INPUT_NAME
-from swin_deploy.exporters.probes import probe_name, probed
+from swin_deploy.calibration.session import TrialSession
+from swin_deploy.exporters.probes import probe_name
 from swin_deploy.images.feed import Feed
-from swin_deploy.serving.runners.onnxruntime import explain_failure, open_session
 from swin_deploy.support.arrays import Arrays
 
 
@@ -33,19 +32,13 @@ def measure_peaks(model: onnx.ModelProto, element: int, feeds: Sequence[Feed], e
     names = [name for name in computed if types.get(name) == element and name not in constant]
     if not names:
         return Peaks({}, owners)
-    signature = feeds[0].signature
     # ONNX Runtime computes the last output first. In the graph's own order, every tensor would wait for its probe.
-    graph = probed(model, reversed(names), any_batch=not signature.holds_batch, peaks=True)
-    session = open_session(graph, ranged=True, optimise=False)
+    session = TrialSession(model, feeds[0].signature, examples, reversed(names), peaks=True)
     peaks = np.zeros(len(names))
     for feed in feeds:
         for image in feed.singles("Measuring ranges"):
-            pixel_values = signature.with_least_rows(image.graph_input)
-            inputs = {INPUT_NAME: pixel_values, **signature.repeated(examples, len(pixel_values))}
-            try:
-                peaks = np.maximum(peaks, session.run(list(map(probe_name, names)), inputs))
-            except Exception as error:
-                raise explain_failure(error, pixel_values.shape) from error
+            tensors = session.run(image)
+            peaks = np.maximum(peaks, [tensors[probe_name(name)] for name in names])
     return Peaks(dict(zip(names, peaks.tolist(), strict=True)), owners)
 
 

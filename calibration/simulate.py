@@ -59,9 +59,6 @@ class Simulation:
     def quantised(self, name: str, scales: LayerScales) -> QuantisedLinear:
         return QuantisedLinear(scales, self.layers[name].weight, self.layers[name].bias)
 
-    def float_linear(self, x: Tensor, name: str) -> Tensor:
-        return EXACT.linear(x, self.layers[name])
-
     def run(self, image: Array, layers: dict[str, QuantisedLinear]) -> Arrays:
         """The results with these layers in INT8."""
         return self.run_with(image, _quantising(layers))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -12,8 +12,6 @@ import onnxsim
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.exporters import metadata
 from swin_deploy.support.quiet import silenced
-
-_Graph = TypeVar("_Graph", ir.Model, onnx.ModelProto)
 
 # The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice. The softmax one,
 # for windows of one token, writes the batch size into a constant. The one for reductions keeps an axis that the
@@ -29,14 +27,12 @@ _UNWANTED = [
 _SHAPE_LOGIC = {"Shape", "Range", "Where", "ScatterND"}
 
 
-def simplify(model: _Graph) -> _Graph:
+def simplify(model: ir.Model) -> ir.Model:
     """Drop no-op nodes and record every tensor's shape.
 
     Constant folding is off: the only constants left to fold are the masks, which would grow with the
     image, and the dequantised weights.
     """
-    if isinstance(model, onnx.ModelProto):
-        return ir.to_proto(simplify(ir.from_proto(model)))
     return _through_onnxsim(model, skip_constant_folding=True)
 
 

@@ -33,15 +33,15 @@ class Footprint:
     per_image: float
 
     @classmethod
-    def of(cls, parts: Iterable[tuple[Submodule, Size]], other_weights: float, eager_peak: float = 0) -> Footprint:
-        """`parts` come with their largest grids. `eager_peak` is the most that one image's tensors took in PyTorch."""
+    def of(cls, submodules: Iterable[tuple[Submodule, Size]], other_weights: float, eager_peak: float = 0) -> Footprint:
+        """Each submodule has its largest grid. `eager_peak` is the most that one image took in PyTorch."""
         graph = other_weights
         inner = 0
         result = 0
-        for part, grid in parts:
-            graph += part.graph_bytes
-            inner = max(inner, part.largest_tensor_bytes(grid))
-            result = max(result, 4 * math.prod(part.grid_after(grid)) * part.widths[1])
+        for submodule, grid in submodules:
+            graph += submodule.graph_bytes
+            inner = max(inner, submodule.largest_tensor_bytes(grid))
+            result = max(result, 4 * math.prod(submodule.grid_after(grid)) * submodule.widths[1])
         return cls(graph, max(_INNER_COPIES * inner + _RESULT_COPIES * result, _EAGER_COPIES * eager_peak))
 
     def needed(self, rows: int) -> float:

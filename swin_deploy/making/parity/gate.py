@@ -58,17 +58,17 @@ def _examined(subject: Subject, limits: Limits) -> tuple[Bundle, ParityReport]:
     write_examples(bundle, model.examples)
     on_samples: list[StageResult] = []
     with ExitStack() as stack:
-        paths = stack.enter_context(bundle_paths(bundle, bundle.manifest.min_sqnr, limits.min_agreement))
-        scored_paths = with_scores(bundle, paths, stack)
-        notes = [*batch_notes(paths, bundle.manifest.signature), *model.notes]
+        routes = stack.enter_context(bundle_paths(bundle, bundle.manifest.min_sqnr, limits.min_agreement))
+        scored_routes = with_scores(bundle, routes, stack)
+        notes = [*batch_notes(routes, bundle.manifest.signature), *model.notes]
 
         def store_and_release() -> None:
             nonlocal bundle, on_samples
             scales = None if subject.scales is None else LAYERS_JSON.dump_json(subject.scales)
-            bundle, on_samples = _with_samples(bundle, model, paths, scored_paths, scales, bool(subject.feed.root))
+            bundle, on_samples = _with_samples(bundle, model, routes, scored_routes, scales, bool(subject.feed.root))
             stack.close()
 
-        report = compare_with_model(subject, scored_paths, limits, store_and_release)
+        report = compare_with_model(subject, scored_routes, limits, store_and_release)
     stages = report.stages
     if report.passed:
         stages += tuple(stage for stage in on_samples if stage.status == "failed")
@@ -84,24 +84,24 @@ def _examined(subject: Subject, limits: Limits) -> tuple[Bundle, ParityReport]:
 def _with_samples(
     bundle: Bundle,
     model: Model,
-    paths: list[Candidate],
-    scored_paths: list[Candidate],
+    routes: list[Candidate],
+    scored_routes: list[Candidate],
     scales: bytes | None,
     has_real_images: bool,
 ) -> tuple[Bundle, list[StageResult]]:
-    """Store the samples, and judge the paths on them. From here on, the paths run the inputs that the bundle stores."""
+    """Store the samples, and judge the routes on them. From here on, they run the inputs that the bundle stores."""
     reference = model.reference
     if model.made_up_inputs:
         assert model.reference_given
         stored = model.examples | model.made_up_inputs
         write_examples(bundle, stored)
         reference = model.reference_given(stored)
-        for path in (*paths, *scored_paths):
-            if isinstance(path.runner, Runner):
-                path.runner.examples = stored
-    paths = [replace(path, min_sqnr=sample_floor(bundle)) for path in paths]
-    store_samples(bundle, reference, scored_paths, scales)
-    stages = compare_with_samples(bundle, paths)
+        for each in (*routes, *scored_routes):
+            if isinstance(each.runner, Runner):
+                each.runner.examples = stored
+    routes = [replace(each, min_sqnr=sample_floor(bundle)) for each in routes]
+    store_samples(bundle, reference, scored_routes, scales)
+    stages = compare_with_samples(bundle, routes)
     feed, outputs = read_samples(bundle)
     all_nan = [name for name, values in outputs.items() if values.size and np.isnan(values).all()]
     if not has_real_images and all_nan:
@@ -111,8 +111,8 @@ def _with_samples(
         )
     failed = [stage.sqnr or 0 for stage in stages if stage.status == "failed" and not route_of(stage).on_gpu]
     if has_real_images and failed and (not bundle.manifest.recipe.exact or is_excused(min(failed), reference, feed)):
-        bundle = store_graph_samples(bundle, paths, scales)
-        stages = compare_with_samples(bundle, paths)
+        bundle = store_graph_samples(bundle, routes, scales)
+        stages = compare_with_samples(bundle, routes)
     return bundle, stages
 
 

@@ -62,22 +62,22 @@ def stored_scales(bundle: Bundle) -> dict[str, LayerScales] | None:
 
 
 def compare_with_model(
-    subject: Subject, paths: list[Candidate], limits: Limits, release_paths: Callable[[], object]
+    subject: Subject, routes: list[Candidate], limits: Limits, release_routes: Callable[[], object]
 ) -> ParityReport:
-    """`release_paths` is called once they have run on the images, as the later stages need their memory."""
+    """`release_routes` is called once they have run on the images, as the later stages need their memory."""
     bundle = subject.bundle
     model = subject.model
     feed = subject.tiles or subject.feed
     with step(f"Comparing with {model.reference.name} on {feed.description}"):
         with ExitStack() as stack:
-            candidates = list(paths)
+            candidates = list(routes)
             if fp32 := subject.fp32:
                 runner = fp32 if isinstance(fp32, str) else stack.enter_context(cpu_runner(bundle, False, fp32))
                 candidates.insert(0, Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model"))
             on_images, notes = compare_on_images(
                 bundle, model, candidates, subject.feed, limits.min_accuracy, limits, subject.tiles
             )
-        release_paths()
+        release_routes()
     with step("Comparing each block, window by window"):
         # The report starts with the FP32 graph, and the parts come next.
         stages = [on_images[0], *check_parts(bundle, model, subject.scales, feed), *on_images[1:]]

@@ -87,25 +87,25 @@ def verify_opened(
     exported = manifest.parity or ParityReport("stored outputs", "", ())
     report = ParityReport(exported.reference, read_samples(bundle)[0].description, (), basis=exported.basis)
     with ExitStack() as stack:
-        paths = stack.enter_context(bundle_paths(bundle, min_sqnr, limits.min_agreement, provider))
-        sampled = [replace(path, min_sqnr=_sample_limit(manifest, path, sample_limit)) for path in paths]
+        routes = stack.enter_context(bundle_paths(bundle, min_sqnr, limits.min_agreement, provider))
+        sampled = [replace(each, min_sqnr=_sample_limit(manifest, each, sample_limit)) for each in routes]
         stages += compare_with_samples(bundle, sampled, for_samples)
-        notes = batch_notes(paths, manifest.signature)
+        notes = batch_notes(routes, manifest.signature)
         on_truth = []
         if source and answers:
             from swin_deploy.making.parity.images import last_that_runs
 
             with step(f"Scoring both against {answers.name}"):
-                on_truth.append(answers.score(source.reference, last_that_runs(paths), limits.min_accuracy))
+                on_truth.append(answers.score(source.reference, last_that_runs(routes), limits.min_accuracy))
             notes += answers.notes
         if source and against_eager:
             from swin_deploy.making.parity.stages import compare_with_model, reopened_subject
 
             own = limits if limits.of_task else manifest.limits_of_task
             own = own.model_copy(update={"min_accuracy": None if answers else limits.min_accuracy})
-            report = compare_with_model(reopened_subject(bundle, source, feed, tiles), paths, own, stack.close)
+            report = compare_with_model(reopened_subject(bundle, source, feed, tiles), routes, own, stack.close)
     stages += [*report.stages, *on_truth]
-    note_gpu_results(bundle, paths, stages)
+    note_gpu_results(bundle, routes, stages)
     blocks: list[BlockResult] = []
     if source and layers:
         if not against_eager:
@@ -129,9 +129,9 @@ def reopened(bundle: Bundle, model: object = None, transform: object = None) -> 
     return reopen_model(bundle, model, transform)
 
 
-def _sample_limit(manifest: Manifest, path: Candidate, wanted: float) -> float:
+def _sample_limit(manifest: Manifest, candidate: Candidate, wanted: float) -> float:
     """An FP32 graph keeps its own limit, less the allowance that it may have needed at export."""
-    if path.route.on_gpu or not manifest.recipe.exact:
+    if candidate.route.on_gpu or not manifest.recipe.exact:
         return wanted
     if manifest.min_sqnr < FP32.outputs:
         return max(wanted, FP32.outputs - SAMPLE_ALLOWANCE_DB)

@@ -15,9 +15,10 @@ import numpy as np
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.calibration.cache import Calibration
-from swin_deploy.calibration.node_fit import TrialSession, fit_node_scales
+from swin_deploy.calibration.node_fit import fit_node_scales
 from swin_deploy.calibration.qdq import QdqLinears, switch_name
 from swin_deploy.calibration.search import cheap_layers, fewest
+from swin_deploy.calibration.session import TrialSession
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import instruction_set
 from swin_deploy.making.model.assembly import write_graph
@@ -92,7 +93,8 @@ def with_node_scales(
         return calibration
     with step("Choosing those that stay in FP16"):
         linears = QdqLinears(replace(calibration, traced_scales=scales).int8_layers, switched=True)
-        session = TrialSession(model, write_graph(model, Style(linears, lowering=request.lowering)), model.selections)
+        graph = write_graph(model, Style(linears, lowering=request.lowering))
+        session = TrialSession(graph, model.signature, model.examples, model.selections)
         wide = _sensitive_layers(model, request, session, list(scales), held_out, synthetic)
     return replace(
         calibration,

@@ -150,16 +150,16 @@ def _score(
     return scores
 
 
-def graph_input(planned: PlannedPart, part: Submodule, tensors: Arrays, eager: Tensor) -> Tensor:
-    """The map that a graph gave a part. Where the graph does not name that, it equals PyTorch's `eager`."""
+def graph_input(planned: PlannedPart, submodule: Submodule, tensors: Arrays, eager: Tensor) -> Tensor:
+    """The map that a graph gave a submodule. Where the graph does not name that, it equals PyTorch's `eager`."""
     if not planned.input:
         return eager
     x = torch.from_numpy(tensors[probe_name(planned.input)])
-    return x.permute(0, 2, 3, 1) if part.graph_input == "planes" else x.reshape(eager.shape)
+    return x.permute(0, 2, 3, 1) if submodule.graph_input == "planes" else x.reshape(eager.shape)
 
 
 class _Follower:
-    """Runs the model in PyTorch, and hands on the graph's result in place of each part's."""
+    """Runs the model in PyTorch, and hands on the graph's result in place of each submodule's."""
 
     def __init__(
         self, model: Model, plan: dict[str, PlannedPart], recipe: Recipe, tensors: Arrays, rounds_the_rest: bool
@@ -210,9 +210,9 @@ class _Follower:
         """An output of a few values may be near zero by chance, so take its size when the parts give random tokens."""
         generator = torch.Generator().manual_seed(0)
 
-        def anything(part: Submodule, x: Tensor) -> Tensor:
-            token = torch.randn(len(x), 1, 1, part.widths[1], generator=generator)
-            return token.expand(-1, *part.grid_after(x.shape[1:3]), -1)
+        def anything(submodule: Submodule, x: Tensor) -> Tensor:
+            token = torch.randn(len(x), 1, 1, submodule.widths[1], generator=generator)
+            return token.expand(-1, *submodule.grid_after(x.shape[1:3]), -1)
 
         trials = (self._model.surroundings.run(image, anything)[name] for _ in range(_USUAL_SIZE_TRIALS))
         return sum(float(output.double().square().sum()) for output in trials) / _USUAL_SIZE_TRIALS

@@ -31,9 +31,9 @@ MOST_IMAGES = 4
 def compare_parts(
     bundle: Bundle, model: Model, feed: Feed, limit: float, kernels: bool
 ) -> tuple[list[BlockResult], str]:
-    """Compare each part, and the outputs, with plain PyTorch. Also returns what the graph ran on.
+    """Compare each submodule, and the outputs, with plain PyTorch. Also returns what the graph ran on.
 
-    A part diverges if what it adds is below `limit`, given the same input. Its cost is how far the outputs move when
+    One diverges if what it adds is below `limit`, given the same input. Its cost is how far the outputs move when
     PyTorch takes over after it instead of before it.
     """
     signature = bundle.manifest.signature
@@ -51,14 +51,14 @@ def compare_parts(
     costs = np.nan_to_num(totals.costs, nan=0, posinf=0)
     shares = 100 * costs / (costs.sum() or 1)
     results = []
-    for index, name in enumerate([*(part.name for part in model.submodules), "outputs"]):
+    for index, name in enumerate([*(submodule.name for submodule in model.submodules), "outputs"]):
         own = decibels(*totals.own[index])
         results.append(BlockResult(name, decibels(*totals.drift[index]), own, float(shares[index]), own < limit))
     return results, runner.path
 
 
 class _Totals:
-    """For each part and then for the outputs: the energies of signal and error, so far and its own, and its cost."""
+    """For each submodule, then the outputs: the energies of signal and error, so far and its own, and its cost."""
 
     def __init__(self, model: Model, plan: dict[str, PlannedPart]) -> None:
         self._model = model
@@ -69,33 +69,35 @@ class _Totals:
 
     def add(self, image: Tensor, tensors: Arrays) -> None:
         """One image, with all that the graph computed for it."""
-        parts = self._model.submodules
+        submodules = self._model.submodules
 
-        def graph_result(part: Submodule, x: Tensor) -> Tensor:
-            result = torch.from_numpy(tensors[probe_name(self._plan[part.name].results[-1])])
-            return result.reshape(len(x), *part.grid_after(x.shape[1:3]), -1)
+        def graph_result(submodule: Submodule, x: Tensor) -> Tensor:
+            result = torch.from_numpy(tensors[probe_name(self._plan[submodule.name].results[-1])])
+            return result.reshape(len(x), *submodule.grid_after(x.shape[1:3]), -1)
 
-        def exactly(part: Submodule, x: Tensor) -> Tensor:
-            y = part.compute(x)
-            self.drift[parts.index(part)] += _energies(y.numpy(), graph_result(part, x).numpy())
+        def exactly(submodule: Submodule, x: Tensor) -> Tensor:
+            y = submodule.compute(x)
+            self.drift[submodules.index(submodule)] += _energies(y.numpy(), graph_result(submodule, x).numpy())
             return y
 
         def outputs_after(last: int) -> Arrays:
-            def compute(part: Submodule, x: Tensor) -> Tensor:
-                index = parts.index(part)
+            def compute(submodule: Submodule, x: Tensor) -> Tensor:
+                index = submodules.index(submodule)
                 if index > last:
-                    return part.compute(x)
+                    return submodule.compute(x)
                 if index == last:
-                    given = graph_input(self._plan[part.name], part, tensors, x)
-                    updates = [part.update(given, y) for y in (part.compute(given), graph_result(part, x))]
+                    given = graph_input(self._plan[submodule.name], submodule, tensors, x)
+                    updates = [
+                        submodule.update(given, y) for y in (submodule.compute(given), graph_result(submodule, x))
+                    ]
                     self.own[index] += _energies(updates[0].numpy(), updates[1].numpy())
-                return graph_result(part, x)
+                return graph_result(submodule, x)
 
             return self._measured(self._model.surroundings.run(image, compute))
 
         reference = self._measured(self._model.surroundings.run(image, exactly))
         previous = reference
-        for index in range(len(parts)):
+        for index in range(len(submodules)):
             outputs = outputs_after(index)
             self.costs[index] += _distance(reference, previous, outputs)
             previous = outputs

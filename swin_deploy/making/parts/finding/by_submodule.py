@@ -94,10 +94,10 @@ def _looks_like(kind: type[Submodule], module: nn.Module) -> bool:
         return True
 
 
-def _possible_sites(part: Submodule, call: Call) -> Iterator[Site]:
+def _possible_sites(candidate: Submodule, call: Call) -> Iterator[Site]:
     """Each pair of layouts that the tensors' ranks and widths allow."""
     y = _main(call.result)
-    width_in, width_out = part.widths
+    width_in, width_out = candidate.widths
     rest = None
     if not isinstance(call.result, Tensor):
         rest = tuple(_further_result(item, y.numel() // (len(y) * width_out)) for item in call.result[1:])
@@ -121,21 +121,21 @@ def _reproducing(candidates: Iterable[Submodule], record: Record, every: bool) -
     """The best first."""
     scores: dict[Hashable, float] = {}
     accepted = []
-    for part in candidates:
-        behaviour = part.behaviour_on(record.grid)
+    for candidate in candidates:
+        behaviour = candidate.behaviour_on(record.grid)
         if behaviour not in scores:
-            scores[behaviour] = min(record.score(part), EXACT_DB)
+            scores[behaviour] = min(record.score(candidate), EXACT_DB)
         if scores[behaviour] >= ACCEPTED_DB:
-            accepted.append(part)
+            accepted.append(candidate)
         if scores[behaviour] == EXACT_DB and not every:
             break
-    accepted.sort(key=lambda part: -scores[part.behaviour_on(record.grid)])
+    accepted.sort(key=lambda candidate: -scores[candidate.behaviour_on(record.grid)])
     return accepted if every else accepted[:1]
 
 
-def _check_under_stress(part: Submodule, record: Record) -> None:
-    for stress in (_LARGE_INPUT, _FLAT_INPUT, *part.stresses(record.module)):
-        stressed, changed = record.under(stress, part)
+def _check_under_stress(candidate: Submodule, record: Record) -> None:
+    for stress in (_LARGE_INPUT, _FLAT_INPUT, *candidate.stresses(record.module)):
+        stressed, changed = record.under(stress, candidate)
         if stressed.score(changed) < _ACCEPTED_UNDER_STRESS_DB:
             raise Mismatch(f"it differs from ours on {stress.description}, as a clamp or another function would")
 
