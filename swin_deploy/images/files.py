@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +14,8 @@ SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".
 SUFFIXES |= {".ppm", ".pgm", ".pnm"}
 
 
-@dataclass(frozen=True)
-class Listing:
-    images: list[Path]
-
-
 def find_images(folder: Path) -> list[Path]:
     return list(map(Path, list_names(folder)[0]))
-
-
-def list_images(folder: Path) -> Listing:
-    return Listing(find_images(folder))
 
 
 def list_names(folder: Path, dangling: bool = False) -> tuple[list[str], tuple[str, ...]]:

@@ -46,15 +46,6 @@ def listed(images: Images, batch_rank: int = 4) -> list[Source]:
     return found
 
 
-def decoded(
-    source: Source, name: object, channels: int, settings: Preprocessing, levels: Levels
-) -> Image.Image | Array:
-    """An image before any resizing. If it has more than 8 bits, its brightness is added to `levels`."""
-    image = read_for_model(source, name, channels, settings.full_scale).image
-    add_level(levels, image, name, channels, settings)
-    return image
-
-
 def add_level(levels: Levels, image: Image.Image | Array, name: object, channels: int, settings: Preprocessing) -> None:
     if isinstance(image, np.ndarray) and image.dtype != np.uint8:
         levels.add(image[..., :channels], white_level(image, settings.full_scale, name))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from pathlib import PurePath
 from typing import Generic, TypeVar
 
 
@@ -42,6 +44,12 @@ class Names(Generic[T]):
 def composed(name: str) -> str:
     """macOS stores an accent apart from its letter, and most other programs store the two as one character."""
     return unicodedata.normalize("NFC", name)
+
+
+def path_endings(path: str) -> list[str]:
+    """What a user's file may call the file at this path: the absolute path, and each shorter end of it."""
+    parts = PurePath(os.path.abspath(path)).parts
+    return [os.path.join(*parts[start:]) for start in range(len(parts))]
 
 
 def spaced(name: str) -> str:

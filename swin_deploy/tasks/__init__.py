@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from swin_deploy.bundle.decoding import Decoding
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.classes import Classes
 from swin_deploy.tasks.depth import Depth, DepthMap
@@ -34,7 +33,3 @@ __all__ = [
     "Result",
     "Task",
 ]
-
-
-def task_class(name: str, decoding: Decoding) -> type[Task[Any]]:
-    return TASKS[name]

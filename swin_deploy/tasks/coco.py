@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from swin_deploy.errors import InputError
-from swin_deploy.support.names import CLASS_RULES, Names, composed
+from swin_deploy.support.names import CLASS_RULES, Names, composed, path_endings
 from swin_deploy.support.textfiles import read_text
 
 # The number of an image or a category. Some tools write it as text, and results must then do the same.
@@ -26,9 +25,10 @@ class Annotations:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._images: dict[str, list[tuple[tuple[str, ...], Any]]] = defaultdict(list)
+        self._files: list[tuple[str, Id]] = []
         self._categories: dict[Id, str] = {}
         self.document = read_text(path, self._parse, _MOST_BYTES)
+        self._images = Names(self._files)
 
     def image_ids(self, paths: Sequence[str]) -> list[Any]:
         """The number of each image. No two files may have the same."""
@@ -43,25 +43,20 @@ class Annotations:
 
     def _image_id(self, name: str) -> Any:
         """That of the image whose `file_name` shares the longest ending with this path, and exactly if one does."""
-        parts = _parts(name)
-        matches = defaultdict(set)
-        namesakes = self._images.get(composed(parts[-1]), [])
-        for own_parts, number in namesakes:
-            length = min(len(parts), len(own_parts))
-            ours, theirs = ("/".join(each[-length:]) for each in (parts, own_parts))
-            if composed(ours) == composed(theirs):
-                matches[length, ours == theirs].add(number)
-        if namesakes and not matches:
+        for ending in path_endings(name):
+            numbers = set(self._images.find(ending))
+            if len(numbers) > 1:
+                raise InputError(
+                    f"{self.path} lists {len(numbers)} images that could be {name}. Give each its own path."
+                )
+            if numbers:
+                return numbers.pop()
+        if namesakes := Names((os.path.basename(file), file) for file, _ in self._files).find(os.path.basename(name)):
             raise InputError(
-                f"{self.path} lists {'/'.join(namesakes[0][0])}, whose folders are not those of {name}. "
+                f"{self.path} lists {namesakes[0]}, whose folders are not those of {name}. "
                 "Give each file_name as the end of its image's path."
             )
-        if not matches:
-            raise InputError(f"{self.path} does not list the image {name}. Give the annotations of these images.")
-        numbers = matches[max(matches)]
-        if len(numbers) > 1:
-            raise InputError(f"{self.path} lists {len(numbers)} images that could be {name}. Give each its own path.")
-        return numbers.pop()
+        raise InputError(f"{self.path} does not list the image {name}. Give the annotations of these images.")
 
     def categories_of(self, labels: Sequence[str]) -> tuple[dict[int, Id], str]:
         """Each class's category, and a sentence that says how they were paired."""
@@ -105,7 +100,7 @@ class Annotations:
             for image in document["images"]:
                 if not (parts := _parts(image["file_name"] or "")):
                     raise ValueError(f"the image {image['id']} has no file_name")
-                self._images[composed(parts[-1])].append((parts, image["id"]))
+                self._files.append((os.path.join(*parts), image["id"]))
             for category in document["categories"]:
                 int(category["id"])  # Any other text is refused.
                 self._categories[category["id"]] = str(category["name"])

@@ -19,20 +19,14 @@ _GOLDEN_RATIO = 0.618034
 _RAMP = ((13, 8, 90), (140, 25, 160), (235, 110, 70), (250, 245, 120))
 
 
-def colour_of(index: int) -> Colour:
-    """Class 0 is black, as it is most often the background."""
-    if not index:
-        return 0, 0, 0
-    return bright_colour_of(index)
-
-
 def bright_colour_of(index: int) -> Colour:
     red, green, blue = colorsys.hsv_to_rgb((0.55 + index * _GOLDEN_RATIO) % 1, 0.85, 0.95 - 0.2 * (index // 8 % 2))
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 def palette() -> list[int]:
-    return [level for index in range(256) for level in colour_of(index)]
+    """Class 0 is black, as it is most often the background."""
+    return [0, 0, 0, *(level for index in range(1, 256) for level in bright_colour_of(index))]
 
 
 def photograph_of(image: Image.Image | Array, settings: Preprocessing) -> Image.Image:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from swin_deploy.bundle.signature import INPUT_NAME, Batch, Signature
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.serving.predict.inputs import Item
 from swin_deploy.support.arrays import Arrays
-from swin_deploy.support.names import Names
+from swin_deploy.support.names import Names, path_endings
 from swin_deploy.support.textfiles import read_text
 
 _NAME_KEY = "image"
@@ -110,12 +110,9 @@ def digest_of(values: Arrays) -> str:
 
 def _spellings(item: Item) -> Iterator[tuple[str, bool]]:
     """What a file may call the image, longest first, and whether that is only a part of the name that it has here."""
-    own = os.path.normpath(item.name)
-    yield own, False
-    parts = PurePath(os.path.abspath(item.path)).parts
-    least = len(PurePath(item.short_name).parts)
-    for length in range(len(parts), 0, -1):
-        yield os.path.join(*parts[-length:]), length < least
+    yield os.path.normpath(item.name), False
+    for ending in path_endings(item.path):
+        yield ending, ending.count(os.sep) < item.short_name.count(os.sep)
 
 
 def _with_slashes(name: str) -> str:
