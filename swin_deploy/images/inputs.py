@@ -46,11 +46,6 @@ def listed(images: Images, batch_rank: int = 4) -> list[Source]:
     return found
 
 
-def add_level(levels: Levels, image: Image.Image | Array, name: object, channels: int, settings: Preprocessing) -> None:
-    if isinstance(image, np.ndarray) and image.dtype != np.uint8:
-        levels.add(image[..., :channels], white_level(image, settings.full_scale, name))
-
-
 def read_input(
     source: Source,
     name: object,

@@ -13,7 +13,6 @@ from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.decode import Source
 from swin_deploy.images.preprocess import on_scale_of_255, size_of
-from swin_deploy.images.tiles import Tile, cut
 from swin_deploy.support.arrays import Array, Size
 
 
@@ -45,11 +44,6 @@ def whole_volume(volume: Array, name: object, size: Size, settings: Preprocessin
             "Only a segmenter's results can be made in tiles."
         )
     return on_scale_of_255(volume, settings)
-
-
-def cut_volume(volume: Array, tile: Tile, settings: Preprocessing) -> Array:
-    """A tile's voxels, on a scale of 0 to 255."""
-    return cut(volume, tile, volume.shape[-1], settings)
 
 
 def _array(source: Source) -> Array:

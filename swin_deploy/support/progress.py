@@ -48,9 +48,9 @@ def counted(items: Iterable[T], total: int, title: str, unit: str = "", bar: boo
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-            task = progress.add_task("", total=total)
+            line = progress.add_task("", total=total)
             for done, item in enumerate(items):
-                progress.update(task, completed=done, description=escape(state(done)))
+                progress.update(line, completed=done, description=escape(state(done)))
                 yield item
     else:
         for done, item in enumerate(items):

@@ -25,10 +25,10 @@ from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import DiskFullError
 
-_IMAGES_PER_TASK = 64
+_IMAGES_PER_CHUNK = 64
 # The driver holds the paths of one dataset at a time, so a long run is split into several datasets.
-_TASKS_PER_DATASET = 4096
-# Ray would redo a task without limit, so an image that always crashes its worker would stall the run.
+_CHUNKS_PER_DATASET = 4096
+# Ray would redo a chunk without limit, so an image that always crashes its worker would stall the run.
 _RETRIES = 8
 # The errors of a worker that keep their type, by its name. Any other means that the cluster cannot do the job.
 _FAILURES = {kind.__name__: kind for kind in (DiskFullError, GateError)}
@@ -52,18 +52,18 @@ class Worker:
         else:
             self._scorer = Scorer(job, runner)
 
-    def __call__(self, tasks: Arrays) -> Arrays:
-        return {"reply": np.array([self.reply(task) for task in tasks["task"]], object)}
+    def __call__(self, chunks: Arrays) -> Arrays:
+        return {"reply": np.array([self.reply(chunk) for chunk in chunks["chunk"]], object)}
 
-    def reply(self, task: str) -> str:
+    def reply(self, chunk: str) -> str:
         """Score a JSON list of items, and answer in JSON."""
         if self._failure:
             return json.dumps({"failure": str(self._failure), "kind": type(self._failure).__name__})
         try:
-            rows = self._scorer.rows([Item(*fields) for fields in json.loads(task)])
+            rows = self._scorer.rows([Item(*fields) for fields in json.loads(chunk)])
         except DiskFullError as error:
             self._failure = error
-            return self.reply(task)
+            return self.reply(chunk)
         return json.dumps({"rows": rows, "runtime": self._scorer.runtime(), "warnings": self._scorer.warnings})
 
 
@@ -108,14 +108,14 @@ class Cluster:
     def _replies(self, items: Iterator[Item]) -> Iterator[dict[str, Any]]:
         import ray
 
-        remaining = _tasks(items)
-        while tasks := list(itertools.islice(remaining, _TASKS_PER_DATASET)):
-            dataset = ray.data.from_items(tasks, override_num_blocks=len(tasks)).map_batches(
+        remaining = _chunks(items)
+        while chunks := list(itertools.islice(remaining, _CHUNKS_PER_DATASET)):
+            dataset = ray.data.from_items(chunks, override_num_blocks=len(chunks)).map_batches(
                 Worker,
-                batch_size=1,  # One task, which already holds many images. Ray requires a number when GPUs are used.
+                batch_size=1,  # One chunk, which already holds many images. Ray requires a number when GPUs are used.
                 fn_constructor_args=(self._job_reference,),
                 # Ray adds workers as far as the cluster has room, or can get it from its autoscaler.
-                compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(tasks)),
+                compute=ray.data.ActorPoolStrategy(min_size=1, max_size=len(chunks)),
                 max_task_retries=_RETRIES,
                 **self._resources,
             )
@@ -177,10 +177,10 @@ def _check_nodes(job: Job, cpus: int, gpus: int) -> None:
         )
 
 
-def _tasks(items: Iterator[Item]) -> Iterator[dict[str, str]]:
-    """Group the items into tasks. Their paths become absolute, because a worker has another working folder."""
-    while chunk := list(itertools.islice(items, _IMAGES_PER_TASK)):
-        yield {"task": json.dumps([item._replace(path=os.path.abspath(item.path)) for item in chunk])}
+def _chunks(items: Iterator[Item]) -> Iterator[dict[str, str]]:
+    """Group the items into chunks. Their paths become absolute, because a worker has another working folder."""
+    while group := list(itertools.islice(items, _IMAGES_PER_CHUNK)):
+        yield {"chunk": json.dumps([item._replace(path=os.path.abspath(item.path)) for item in group])}
 
 
 def _reply_to_no_images(job_reference: bytes) -> str:
