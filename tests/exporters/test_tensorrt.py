@@ -103,7 +103,7 @@ def test_fp32_on_turing_is_refused_with_the_true_remedy(checkpoint_file, tmp_pat
 def test_the_logger_outlives_whichever_object_was_given_it_first():
     code = """
 import gc, tensorrt_rtx as trt
-from swin_deploy.gpu.flavours import recording_logger
+from swin_deploy.serving.gpu.flavours import recording_logger
 trt.Builder(recording_logger(trt))
 first = trt.Builder(recording_logger(trt))
 second = trt.Builder(logger := recording_logger(trt))
