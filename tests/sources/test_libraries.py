@@ -32,7 +32,7 @@ def assert_exact(checkpoint, x, expected, library):
     outputs = "logits" if "logits" in expected else "features"
     reference = reference_for(checkpoint, x.shape[2:], outputs == "logits")
     assert reference.name.startswith(library)
-    plain = PlainSwin(checkpoint.spec, checkpoint.weights, outputs == "logits")(torch.from_numpy(x))
+    plain = PlainSwin(checkpoint.spec, checkpoint.weights, [outputs])(torch.from_numpy(x))
     for result in (run_fp32(checkpoint, x, outputs), reference(x), {name: y.numpy() for name, y in plain.items()}):
         for name, wanted in expected.items():
             assert sqnr(wanted, result[name]) >= 90, name

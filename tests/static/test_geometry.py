@@ -38,7 +38,7 @@ def test_the_rewrite_equals_the_paper(version, dialect, size, window, built_for,
         assert DIALECTS[dialect].ragged == "error" or DIALECTS[dialect].small_map == "unshift-both"
         assume(False)
     x = noise(size)
-    expected = PlainSwin(checkpoint.spec, checkpoint.weights, logits=False)(torch.from_numpy(x))
+    expected = PlainSwin(checkpoint.spec, checkpoint.weights, ["features"])(torch.from_numpy(x))
     for name, output in run_graph(graph, x).items():
         assert sqnr(expected[name].numpy(), output) >= 90
 

@@ -25,7 +25,7 @@ from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.options import parse_sizes
 from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.swin.dialects import DIALECTS
-from swin_deploy.making.swin.windows import plan_windows
+from swin_deploy.making.swin.windows import windows_by_stage
 from swin_deploy.support.sqnr import sqnr
 from tests.combinations import in_turn
 from tests.faults import plant_in_shipped_graph
@@ -72,7 +72,7 @@ def test_a_range_equals_static_graphs_and_the_paper(dialect, data):
     for size in (data.draw(st.sampled_from(sizes.corners)), data.draw(inside)):
         x = noise(size)
         outputs = run_graph(floats, x)
-        for name, y in PlainSwin(spec, base.weights, False)(torch.from_numpy(x)).items():
+        for name, y in PlainSwin(spec, base.weights, ["features"])(torch.from_numpy(x)).items():
             assert sqnr(y.numpy(), outputs[name]) >= 90
         assert sqnr(run_graph(graph_of(checkpoint, size, "features", Style()), x)["stage2"], outputs["stage2"]) >= 110
         fixed = graph_of(checkpoint, size, "features", FUSED_INT8)
@@ -106,7 +106,7 @@ def test_the_gate_compares_a_range_with_the_source_itself(name, tmp_path):
 def test_the_trials_include_where_a_shift_stops_and_starts():
     checkpoint = load(hf_swin())
     trials = model_of(checkpoint, parse_sizes("224:800x1216:1344")).signature.trials
-    shifts = {plan_windows(checkpoint.spec, size)[3][1].shift for size in trials}
+    shifts = {windows_by_stage(checkpoint.spec, size)[3][1].shift for size in trials}
     assert shifts == {(0, 0), (3, 3)}
     assert any(height % 4 and width % 4 for height, width in trials)
     assert len(trials) <= 12

@@ -17,15 +17,18 @@ from torch import nn
 import swin_deploy
 from swin_deploy import GateError, InputError
 from swin_deploy.bundle.decoding import Cover
+from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.making.loading import load_model
 from swin_deploy.making.options import GraphOptions, Overrides
 from swin_deploy.making.parity.truth.class_folders import classes_of
+from swin_deploy.making.pipeline.request import parse_request
 from swin_deploy.making.sources import load_source
 from swin_deploy.making.sources.adapters import merged_tensors
 from swin_deploy.making.sources.processor_objects import open_processor
 from swin_deploy.making.whole.loader import survey_module
 from swin_deploy.making.whole.opening.modules import load_module
 from swin_deploy.tasks.coco import Annotations
-from tests.models import randomised, small_swin
+from tests.models import hf_swin, randomised, small_swin
 from tests.trained import models
 from tests.whole.tiny import Tiny, export
 
@@ -241,6 +244,27 @@ def test_mask2former_gets_a_task_only_from_evidence():
     assert load_module(model, Overrides()).task == "segmentation"
     model.config.name_or_path = "facebook/mask2former-swin-tiny-coco-instance"
     assert load_module(model, Overrides()).task == "instances"
+
+
+def test_an_adapters_weights_are_not_passed_over_for_want_of_its_config(tmp_path):
+    hf_swin(depths=[1], num_heads=[1]).save_pretrained(tmp_path)
+    (tmp_path / "adapter_model.safetensors").touch()
+    with pytest.raises(InputError, match="has an adapter"):
+        load_module(tmp_path, Overrides())
+
+
+def test_trials_run_on_the_users_images_if_the_model_refuses_synthetic_ones(tmp_path):
+    def only_dark(image):
+        assert image.max() < 0.3
+        return image[:, :1]
+
+    for seed in range(2):
+        Image.fromarray(dead_leaves(seed, (40, 52), 3) // 4).save(tmp_path / f"{seed}.png")
+    request = parse_request({"outputs": "model", "size": 32, "task": "matte", **AS_IT_IS})
+    arguments = (pointwise(only_dark), request.graph, request.overrides, request.recipe, None)
+    with pytest.raises(InputError, match="forward pass fails"):
+        load_model(*arguments)
+    assert load_model(*arguments, tmp_path).decoding.scale == "unit"
 
 
 def test_vitmatte_is_refused_without_a_trimap():

@@ -130,7 +130,7 @@ def test_grounding_dino_names_each_box_for_any_prompt(trained_bundles):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
+@pytest.mark.parametrize("precision", [pytest.param("fp16", marks=pytest.mark.thorough), "int8"])
 def test_a_sound_mask_rcnn_passes_where_ties_tip(precision, trained_bundles):
     bundle = trained_bundles("mask_rcnn", precision=precision, size="64x96")
     assert {stage.status for stage in bundle.manifest.parity.stages if stage.check == "outputs"} == {"passed"}
@@ -141,12 +141,13 @@ def test_a_sound_mask_rcnn_passes_where_ties_tip(precision, trained_bundles):
 def test_a_torchvision_detector(trained_bundles):
     bundle = trained_bundles("mask_rcnn")
     assert (bundle.manifest.task, bundle.manifest.preprocessing.std) == ("instances", (1, 1, 1))
+    runner = swin_deploy.load(bundle, threads=1)
     others = [(scene(1, size).image, 0.98) for size in ((96, 64), (120, 120), (190, 101))]
     for image, least in ((scene(1, (64, 96)).image, 0.9999), (WIDE.image, 0.99), *others):
         with torch.no_grad():
             (theirs,) = models.trained("mask_rcnn")([to_tensor(image)])
         theirs = {key: value[theirs["scores"] >= 0.5] for key, value in theirs.items()}
-        detections = result(bundle, image).detections
+        detections = runner.results(image)[0].detections
         assert_same_boxes(detections, theirs, [CLASSES[index] for index in theirs["labels"]], fewest=1)
         # torchvision pastes a mask at the photograph's size, and the graph at the input's.
         assert (

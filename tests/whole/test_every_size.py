@@ -117,6 +117,7 @@ def others():
         layer(nn.GroupNorm(2, WIDTH)),
         layer(nn.InstanceNorm2d(WIDTH, eps=0.01)),
         layer(nn.AdaptiveAvgPool2d((5, None))),
+        layer(nn.AvgPool2d(3, 1, 1, count_include_pad=False, divisor_override=5)),
         plain(lambda x: F.layer_norm(x, x.shape[1:])),
         plain(lambda x: F.avg_pool2d(F.pad(x, (0, 1, 0, 1)), 2, ceil_mode=True)),
         plain(lambda x: x.roll((9, -x.shape[3] // 2), (2, 3))),

@@ -77,10 +77,10 @@ def tiers(*in_every_run):
     return [pytest.param(name, marks=marks.get(name, pytest.mark.thorough)) for name in FAMILIES]
 
 
-ON_BOTH = ("HAT", "SwinIR", "Video Swin", "Matting in BiRefNet's manner")
+ON_BOTH = ("SwinIR", "Matting in BiRefNet's manner")
 
 
-@pytest.mark.parametrize("name", tiers(*ON_BOTH, "Uformer", "SwinUNETR", "UperNet", "timm's `strict_img_size=False`"))
+@pytest.mark.parametrize("name", tiers(*ON_BOTH, "HAT", "Video Swin", "UperNet", "timm's `strict_img_size=False`"))
 def test_on_a_cpu(name, tmp_path):
     family = FAMILIES[name]
     model = seeded(family.build)

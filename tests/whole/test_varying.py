@@ -13,6 +13,8 @@ import swin_deploy
 from swin_deploy import InputError
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.making.options import GraphOptions, Overrides
+from swin_deploy.making.whole.loader import survey_module
 from tests.fusion.zoo import WIDTH, WindowAttention
 from tests.models import eager, noise, randomised
 from tests.whole.tiny import Tiny, assert_right, export
@@ -30,9 +32,9 @@ class PaddingIfNeeded(Tiny):
         return super().forward(image)
 
 
-@pytest.mark.parametrize("mode", ["reflect", "replicate", "constant"])
-def test_the_step_is_found_and_images_are_padded_as_the_model_pads(mode, tmp_path):
-    bundle = export(PaddingIfNeeded(mode), tmp_path, size="20:36:50")
+@pytest.mark.parametrize(("mode", "step"), [("reflect", None), ("replicate", 12), ("constant", 12)])
+def test_the_step_is_found_and_images_are_padded_as_the_model_pads(mode, step, tmp_path):
+    bundle = export(PaddingIfNeeded(mode), tmp_path, size="20:36:50", size_multiple=step)
     sizes = bundle.manifest.signature.sizes
     assert (sizes.min, sizes.max, sizes.multiple) == ((24, 24), (48, 48), 12)
     pixels = dead_leaves(7, (29, 41), 3)
@@ -41,6 +43,12 @@ def test_the_step_is_found_and_images_are_padded_as_the_model_pads(mode, tmp_pat
     np.testing.assert_allclose(runner.predict(pixels)["output"], expected, atol=1e-5)
     with pytest.raises(InputError, match="in multiples of 12"):
         runner.run(noise((29, 41), 1))
+
+
+def test_a_model_that_runs_only_squares_gets_a_range_of_them():
+    model = Tiny(lambda self, image, scores: (image + image.mT).mean((2, 3)) + scores.mean((1, 2))[:, :3])
+    options = GraphOptions.take({"size": "16:20:24", "outputs": "model"})
+    assert survey_module(model, options, Overrides()).survey.signature.sizes.square
 
 
 def test_a_stated_step_is_kept(tmp_path):

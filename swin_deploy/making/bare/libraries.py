@@ -60,8 +60,8 @@ def library_forward(library: str, model: Any, spec: Spec, logits: bool) -> Forwa
     def stage_maps(x: Tensor) -> list[Tensor]:
         maps = []
         if library == "torchvision":
-            for index, part in enumerate(model.features):
-                x = part(x)
+            for index, layer in enumerate(model.features):
+                x = layer(x)
                 if index % 2:  # The stages alternate with the embedding and the merges.
                     maps.append(x)
         else:
@@ -206,7 +206,7 @@ def _transformers(checkpoint: Checkpoint, tensors: dict[str, Tensor], size: Size
 
 
 def _transformers_forward(model: Any, spec: Spec, logits: bool, x: Tensor) -> Any:
-    trunk = next(part for part in model.modules() if hasattr(part, "embeddings") and hasattr(part, "encoder"))
+    trunk = next(layer for layer in model.modules() if hasattr(layer, "embeddings") and hasattr(layer, "encoder"))
     if spec.version == 1:
         # A V1 layer overwrites its window and shift on a small map, and keeps them for later calls.
         for stage, settings in zip(trunk.encoder.layers, spec.stages, strict=True):

@@ -62,20 +62,20 @@ def checkpoint_model(
     checkpoint: Checkpoint, signature: Signature, opset: int = 17, overrides: Overrides | None = None
 ) -> Model:
     spec = checkpoint.spec
-    parts = checkpoint_parts(spec, checkpoint.weights, signature.sizes or signature.size)
+    submodules = checkpoint_parts(spec, checkpoint.weights, signature.sizes or signature.size)
     notes = checkpoint.left_out_summary
     if checkpoint.head_problem:
         notes.append(f"The outputs are features, not logits. {checkpoint.head_problem}")
     return Model(
-        submodules=tuple(parts),
-        surroundings=CheckpointSurroundings(spec, checkpoint.weights, parts, signature, opset),
+        submodules=tuple(submodules),
+        surroundings=CheckpointSurroundings(spec, checkpoint.weights, submodules, signature, opset),
         signature=signature,
         make_reference=partial(_reference, checkpoint, signature),
         source=describe_source(checkpoint, overrides or Overrides.take({})),
         preprocessing=spec.preprocessing,
         labels=spec.labels,
         task=spec.task,
-        footprint=_footprint(checkpoint, parts, signature.largest_size),
+        footprint=_footprint(checkpoint, submodules, signature.largest_size),
         calibration_subject=subject_of(checkpoint, signature),
         mismatch_advice=partial(_mismatch_advice, checkpoint),
         transform=checkpoint.transform,
@@ -155,14 +155,14 @@ def _same_but_for_head(checkpoint: Checkpoint, source: Source) -> bool:
     return False
 
 
-def _footprint(checkpoint: Checkpoint, parts: list[Submodule], size: Size) -> Footprint:
+def _footprint(checkpoint: Checkpoint, submodules: list[Submodule], size: Size) -> Footprint:
     with_grids = []
     grid = size
-    for part in parts:
-        with_grids.append((part, grid))
-        grid = part.grid_after(grid)
-    in_parts = sum(array.nbytes for part in parts for array in part.weights.values())
-    return Footprint.of(with_grids, sum(array.nbytes for array in checkpoint.weights.values()) - in_parts)
+    for submodule in submodules:
+        with_grids.append((submodule, grid))
+        grid = submodule.grid_after(grid)
+    in_submodules = sum(array.nbytes for submodule in submodules for array in submodule.weights.values())
+    return Footprint.of(with_grids, sum(array.nbytes for array in checkpoint.weights.values()) - in_submodules)
 
 
 def _reference(checkpoint: Checkpoint, signature: Signature, size: Size | None, device: str) -> Reference:

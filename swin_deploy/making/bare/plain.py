@@ -1,13 +1,12 @@
 """A checkpoint's whole Swin in plain PyTorch: the reference where the source's own library is not installed.
 
-It applies each dialect's rules by itself, on purpose, so that it checks `static/geometry.py`.
+It applies each dialect's rules by itself, on purpose, so that it checks `swin/windows.py`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection
 
 import torch
 import torch.nn.functional as F
@@ -19,45 +18,24 @@ from swin_deploy.making.swin.rules import BlockRules, WindowRules
 from swin_deploy.making.swin.spec import Spec, block_name, merge_name, stage_name
 from swin_deploy.support.arrays import Arrays, Size
 
-Step = tuple[str, Callable[[Tensor], Tensor]]
-
 
 class PlainSwin:
-    """A Swin that is computed from a spec and its weights. Maps are [batch, height, width, channels].
+    """A Swin that is computed from a spec and its weights. Maps are [batch, height, width, channels]."""
 
-    `logits` is true for logits and false for features, or else lists the kinds of output. A caller may replace
-    `linear`, to watch or to quantise the layers of the blocks and merges.
-    """
-
-    def __init__(self, spec: Spec, weights: Arrays, logits: bool | Collection[Output], device: str = "cpu") -> None:
+    def __init__(self, spec: Spec, weights: Arrays, kinds: Collection[Output], device: str = "cpu") -> None:
         self.spec = spec
-        self.logits = logits
-        self._kinds = output_kinds(logits)
+        self._kinds = kinds
         self.weights = {name: torch.from_numpy(array).to(device) for name, array in weights.items()}
-        self.linear: Callable[[Tensor, str], Tensor] = self.float_linear
-        self.before_norm: Callable[[Tensor], Tensor] = lambda x: x
 
     def __call__(self, x: Tensor) -> dict[str, Tensor]:
-        return self.run_from(0, x)
-
-    def steps(self) -> Iterator[Step]:
-        """The stem, the blocks and the merges in order."""
-        yield "stem", self._stem
+        x = self._stem(x)
+        outputs: dict[str, Tensor] = {}
         for i, stage in enumerate(self.spec.stages):
             if i:
-                yield merge_name(i - 1), partial(self._merge, name=merge_name(i - 1))
+                x = self._merge(x, merge_name(i - 1))
             for j in range(stage.depth):
-                yield block_name(i, j), partial(self._block, i=i, j=j)
-
-    def run_from(self, first: int, x: Tensor) -> dict[str, Tensor]:
-        """The outputs, given the input of step `first`. Stage maps that lie before it are left out."""
-        ends = {block_name(i, stage.depth - 1): i for i, stage in enumerate(self.spec.stages)}
-        outputs: dict[str, Tensor] = {}
-        for position, (name, step) in enumerate(self.steps()):
-            if position >= first:
-                x = step(x)
-            if position >= first - 1 and name in ends:
-                outputs |= self.stage_outputs(ends[name], x)
+                x = self._block(x, i, j)
+            outputs |= self.stage_outputs(i, x)
         return outputs
 
     def stage_outputs(self, stage: int, x: Tensor) -> dict[str, Tensor]:
@@ -82,18 +60,18 @@ class PlainSwin:
             x = F.batch_norm(x, mean, variance, gain, bias, eps=self.spec.neck_eps)
         else:
             x = self._norm(x, "neck", self.spec.neck_eps)
-        return self.float_linear(x, "head")
+        return self._linear(x, "head")
 
-    def float_linear(self, x: Tensor, name: str) -> Tensor:
+    def _linear(self, x: Tensor, name: str) -> Tensor:
         return F.linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
 
     def _norm(self, x: Tensor, name: str, eps: float) -> Tensor:
-        return layers.Tensors(self.weights, self.linear, self.before_norm).norm(x, name, eps)
+        return layers.Tensors(self.weights, self._linear).norm(x, name, eps)
 
     def _tensors(self, owner: str) -> layers.Tensors:
         prefix = f"{owner}."
         own = {name.removeprefix(prefix): tensor for name, tensor in self.weights.items() if name.startswith(prefix)}
-        return layers.Tensors(own, lambda x, key: self.linear(x, prefix + key), self.before_norm)
+        return layers.Tensors(own, lambda x, key: self._linear(x, prefix + key))
 
     def _stem(self, x: Tensor) -> Tensor:
         tensors = self._tensors("stem")
@@ -127,10 +105,3 @@ class PlainSwin:
         down, across = (0 if length <= side and rule != "keep" else side // 2 for length in (height, width))
         window = (min(side, height), min(side, width)) if "shrink" in rule else (side, side)
         return window, (down, across)
-
-
-def output_kinds(logits: bool | Collection[Output]) -> tuple[Output, ...]:
-    """What `PlainSwin`'s `logits` argument stands for."""
-    if isinstance(logits, bool):
-        return ("logits",) if logits else ("features",)
-    return tuple(logits)

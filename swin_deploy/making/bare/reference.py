@@ -46,7 +46,7 @@ class Reference:
 def reference_for(checkpoint: Checkpoint, size: Size, logits: bool, device: str = "cpu") -> Reference:
     """Build a fresh reference for one size. A live module is left as it was."""
     spec = checkpoint.spec
-    plain = PlainSwin(spec, checkpoint.weights, logits, device)
+    plain = PlainSwin(spec, checkpoint.weights, ["logits" if logits else "features"], device)
     forward = live = _borrowed_forward(checkpoint, size, logits)
     if forward:
         name = f"the live {type(checkpoint.native.original).__name__}"
@@ -89,7 +89,7 @@ def reference_with(checkpoint: Checkpoint, size: Size, kinds: Sequence[Output], 
     if list(kinds) in (["logits"], ["features"]):
         return reference_for(checkpoint, size, "logits" in kinds, device)
     spec = checkpoint.spec
-    plain = PlainSwin(spec, checkpoint.weights, False, device)
+    plain = PlainSwin(spec, checkpoint.weights, ["features"], device)
     head = reference_for(checkpoint, size, True, device) if "logits" in kinds else None
     trunk = reference_for(checkpoint, size, False, device)
     norm, eps = spec.embedding_norm(checkpoint.weights)
@@ -159,7 +159,7 @@ def _live_forward(checkpoint: Checkpoint, size: Size, logits: bool) -> Forward |
     while path and path[0] in ("module", "_orig_mod"):
         module = module.get_submodule(path.pop(0))
     trunk = module.get_submodule(".".join(path))
-    owners = {type(part).__module__.partition(".")[0] for part in trunk.modules()}
+    owners = {type(layer).__module__.partition(".")[0] for layer in trunk.modules()}
     library = next((name for name in ("transformers", "timm", "torchvision") if name in owners), None)
     # The module speaks for itself only at a size that it accepts.
     stem = getattr(trunk, "patch_embed", None)

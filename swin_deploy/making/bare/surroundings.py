@@ -1,4 +1,4 @@
-"""What surrounds a checkpoint's parts: the image's normalisation, the output norms and the head.
+"""What surrounds a checkpoint's submodules: the image's normalisation, the output norms and the head.
 
 Nothing is traced, so the opset is exact, no shape arithmetic appears, and the cost does not depend on the image size.
 """
@@ -27,7 +27,7 @@ from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.swin.size_range import trial_sizes
 from swin_deploy.making.swin.spec import Spec, block_name, stage_name
 from swin_deploy.making.swin.weights import Linear, Norm
-from swin_deploy.making.swin.windows import plan_windows
+from swin_deploy.making.swin.windows import windows_by_stage
 from swin_deploy.support.arrays import Arrays, Size
 
 
@@ -45,36 +45,36 @@ def checkpoint_signature(
     if "embedding" in kinds:
         shapes["embedding"] = (spec.stages[-1].width,)
     if "features" in kinds:
-        for i, (windows, _) in enumerate(plan_windows(spec, signature.size)):
+        for i, (windows, _) in enumerate(windows_by_stage(spec, signature.size)):
             shapes[stage_name(i)] = (spec.stages[i].width, *windows.grid)
     trials = trial_sizes(spec, signature.sizes) if signature.sizes else ()
     return Signature(input_type, spec.channels, signature.size, batch, shapes, signature.sizes, trials)
 
 
 class CheckpointSurroundings(Surroundings):
-    """Surroundings that we write ourselves, around parts that simply follow each other."""
+    """Surroundings that we write ourselves, around submodules that simply follow each other."""
 
     def __init__(
-        self, spec: Spec, weights: Arrays, parts: Sequence[Submodule], signature: Signature, opset: int
+        self, spec: Spec, weights: Arrays, submodules: Sequence[Submodule], signature: Signature, opset: int
     ) -> None:
         self._spec = spec
         self._weights = weights
-        self._parts = parts
+        self._submodules = submodules
         self._signature = signature
         self._opset = opset
         self._plain = PlainSwin(spec, weights, signature.kinds)
         self._stage_ends = {block_name(i, stage.depth - 1): i for i, stage in enumerate(spec.stages)}
 
-    def value_names(self, part: Submodule) -> tuple[str | None, str]:
-        return None, part.name
+    def value_names(self, submodule: Submodule) -> tuple[str | None, str]:
+        return None, submodule.name
 
     def run(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         x = image.permute(0, 2, 3, 1)
         outputs: dict[str, Tensor] = {}
-        for part in self._parts:
-            x = compute(part, x)
-            if part.name in self._stage_ends:
-                outputs |= self._plain.stage_outputs(self._stage_ends[part.name], x)
+        for submodule in self._submodules:
+            x = compute(submodule, x)
+            if submodule.name in self._stage_ends:
+                outputs |= self._plain.stage_outputs(self._stage_ends[submodule.name], x)
         return outputs
 
     @cached_property
@@ -87,16 +87,16 @@ class CheckpointSurroundings(Surroundings):
         x = normalised_image(g, signature, self._spec.preprocessing)
         grid = guarded_size(g, x, signature.sizes) if signature.sizes else g.constant(np.array(signature.size))
         stage = 0
-        for part in self._parts:
-            g.scope = part.name
-            attributes = {placeholders.NAME: part.name}
+        for submodule in self._submodules:
+            g.scope = submodule.name
+            attributes = {placeholders.NAME: submodule.name}
             x, grid = g.multiple(placeholders.OPERATOR, ["grid"], x, grid, domain=placeholders.DOMAIN, **attributes)
-            x = g.rename(x, part.name)
+            x = g.rename(x, submodule.name)
             if signature.sizes:
                 # Told that a stage's maps have one shape, ONNX Runtime reuses their buffers as it does for one size.
-                g.value(x).shape = ir.Shape([batch_axis(signature), f"{stage_name(stage)}_tokens", part.widths[1]])
-            if part.name in self._stage_ends:
-                self._write_stage_output(g, stage_name(stage), part, x, grid)
+                g.value(x).shape = ir.Shape([batch_axis(signature), f"{stage_name(stage)}_tokens", submodule.widths[1]])
+            if submodule.name in self._stage_ends:
+                self._write_stage_output(g, stage_name(stage), submodule, x, grid)
                 stage += 1
         self._write_head(g, x)
 

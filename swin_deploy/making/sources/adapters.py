@@ -153,10 +153,10 @@ def _layer(weight: Any, bias: torch.Tensor | None) -> nn.Module:
 
 def _attach(root: nn.Module, name: str, layer: nn.Module) -> None:
     *path, last = name.split(".")
-    for part in path:
-        if not hasattr(root, part):
-            root.add_module(part, nn.Module())
-        root = root.get_submodule(part)
+    for step in path:
+        if not hasattr(root, step):
+            root.add_module(step, nn.Module())
+        root = root.get_submodule(step)
     root.add_module(last, layer)
 
 
@@ -164,14 +164,14 @@ def evaluation_copy(module: nn.Module, *placement: Any) -> nn.Module:
     """A copy in evaluation mode, moved as `to` would. The module's own `to`, `eval` and `train` may do anything."""
     copied = copy.deepcopy(module)
     nn.Module.to(copied, *placement)
-    for part in copied.modules():
-        part.training = False
+    for layer in copied.modules():
+        layer.training = False
     return copied
 
 
 def merged_module(module: nn.Module) -> nn.Module:
     """A copy with its active adapters merged and their wrappers gone, or the module itself if it has none."""
-    if not any(type(part).__module__.startswith("peft.") for part in module.modules()):
+    if not any(type(layer).__module__.startswith("peft.") for layer in module.modules()):
         return module
     try:
         return _unwrapped(evaluation_copy(module, "cpu", torch.float32))

@@ -21,7 +21,7 @@ class Borrowed:
     def __init__(self, module: nn.Module) -> None:
         self._snapshot = Snapshot(module)
         self._module = module
-        self._in_training = [part for part in module.modules() if part.training]
+        self._in_training = [layer for layer in module.modules() if layer.training]
         self._conversions = []
         for tensor in (*module.parameters(), *module.buffers()):
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -39,24 +39,24 @@ class Borrowed:
         try:
             for tensor, _, converted in self._conversions:
                 tensor.data = converted if isinstance(tensor, nn.Parameter) else converted.clone()
-            for part in self._module.modules():
-                part.training = False  # An override of `train` may do what cannot be undone, such as merging weights.
-                _undo_compiling(part)
+            for layer in self._module.modules():
+                layer.training = False  # An override of `train` may do what cannot be undone, such as merging weights.
+                _undo_compiling(layer)
             yield self._module
         finally:
             for tensor, original, _ in self._conversions:
                 tensor.data = original
             self._snapshot.restore()
-            for part in self._in_training:  # A scripted module's flag is not among its attributes.
-                part.training = True
+            for layer in self._in_training:  # A scripted module's flag is not among its attributes.
+                layer.training = True
 
 
-def _undo_compiling(part: nn.Module) -> None:
+def _undo_compiling(layer: nn.Module) -> None:
     """Compiled code cannot be hooked or traced. The snapshot puts it back."""
-    attributes = vars(part)
+    attributes = vars(layer)
     attributes.pop("_compiled_call_impl", None)
-    if "_orig_mod" in part._modules:
-        attributes["forward"] = part.get_submodule("_orig_mod").__call__
-    elif original := getattr(part.forward, "_torchdynamo_orig_callable", None):
-        is_method = isinstance(part.forward, types.MethodType)
-        attributes["forward"] = types.MethodType(original, part) if is_method else original
+    if "_orig_mod" in layer._modules:
+        attributes["forward"] = layer.get_submodule("_orig_mod").__call__
+    elif original := getattr(layer.forward, "_torchdynamo_orig_callable", None):
+        is_method = isinstance(layer.forward, types.MethodType)
+        attributes["forward"] = types.MethodType(original, layer) if is_method else original

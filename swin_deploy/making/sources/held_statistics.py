@@ -99,10 +99,10 @@ def _entries(holder: Any) -> Mapping[str, Any]:
 
 
 def _holders(module: nn.Module) -> Iterator[tuple[str, Any]]:
-    for path, part in sorted(module.named_modules(), key=lambda pair: pair[0].count(".")):
-        yield path, part
-        for name in filter(_HOLDERS.fullmatch, vars(part)):
-            yield f"{path}.{name}".lstrip("."), vars(part)[name]
+    for path, layer in sorted(module.named_modules(), key=lambda pair: pair[0].count(".")):
+        yield path, layer
+        for name in filter(_HOLDERS.fullmatch, vars(layer)):
+            yield f"{path}.{name}".lstrip("."), vars(layer)[name]
 
 
 def _numbers(value: Any) -> Any:

@@ -45,16 +45,11 @@ def folder_hints(folder: Path, layout: str) -> Hints:
     if config.is_file():
         hints = read_text(config, lambda text: _config_hints(json.loads(text), layout))
     if layout == "huggingface":
-        hints |= folder_processor(folder)
+        hints |= read_processor(folder, swin_processor_hints) or Hints()
     elif (processor := _processor_file(folder)).is_file() and not hints.preprocessing:
         guess = f"{processor.name} does not apply, because these are not transformers' weights (--resize)"
         hints |= Hints(guesses=(Guess(guess, "pixels"),))
     return hints
-
-
-def folder_processor(folder: Path) -> Hints:
-    """What the folder's image processor states, if it has one."""
-    return read_processor(folder, swin_processor_hints) or Hints()
 
 
 def read_processor(folder: Path, parse: Callable[[dict[str, Any]], T]) -> T | None:

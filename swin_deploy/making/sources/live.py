@@ -20,7 +20,7 @@ def module_hints(module: nn.Module, found: Translation) -> Hints:
     neck = module.get_submodule(found.neck_key) if found.neck_key else None
     hints = _trunk_hints(module, found) | Hints(neck_eps=getattr(neck, "eps", None), pooling=_pooling(module, found))
     trunk = module.get_submodule(found.prefix.rstrip("."))
-    channels = next((part.in_channels for part in trunk.modules() if isinstance(part, nn.Conv2d)), 3)
+    channels = next((layer.in_channels for layer in trunk.modules() if isinstance(layer, nn.Conv2d)), 3)
     held = held_statistics(module, channels)
     return hints | held.hints if held else hints
 
@@ -30,11 +30,11 @@ def _pooling(module: nn.Module, found: Translation) -> Pooling | None:
     if not found.head_key:
         return None
     kinds: set[Pooling | None] = set()
-    for part in module.get_submodule(found.head_key.rpartition(".")[0]).children():
-        if isinstance(kind := getattr(part, "pool_type", None), str):
+    for layer in module.get_submodule(found.head_key.rpartition(".")[0]).children():
+        if isinstance(kind := getattr(layer, "pool_type", None), str):
             kinds.add(POOLINGS.get(kind))
-        elif type(part).__name__.startswith(("AdaptiveAvgPool", "AdaptiveMaxPool")):
-            kinds.add("max" if "Max" in type(part).__name__ else "average")
+        elif type(layer).__name__.startswith(("AdaptiveAvgPool", "AdaptiveMaxPool")):
+            kinds.add("max" if "Max" in type(layer).__name__ else "average")
     return kinds.pop() if len(kinds) == 1 else None
 
 
@@ -45,15 +45,15 @@ def _trunk_hints(module: nn.Module, found: Translation) -> Hints:
         model_class = type(owner if hasattr(owner, "config") else trunk).__name__
         return transformers_hints(trunk.config.to_dict() | {"architectures": [model_class]})
 
-    attentions = [part for part in trunk.modules() if hasattr(part, "qkv") and hasattr(part, "window_size")]
-    eps = next((part.eps for part in trunk.modules() if isinstance(part, nn.LayerNorm)), None)
+    attentions = [layer for layer in trunk.modules() if hasattr(layer, "qkv") and hasattr(layer, "window_size")]
+    eps = next((layer.eps for layer in trunk.modules() if isinstance(layer, nn.LayerNorm)), None)
     hints = Hints(eps=eps, outer_eps=eps, activation=_activation(trunk))
     if attentions and isinstance(scale := getattr(attentions[0], "scale", None), float):
         head_width = attentions[0].qkv.in_features // attentions[0].num_heads
         hints |= Hints(qk_scale=None if scale == head_width**-0.5 else scale, usual_scale=True)
     if size := getattr(getattr(trunk, "patch_embed", None), "img_size", None):
         hints |= Hints(size=parse_size(size))
-    if any(getattr(part, "pad_small_map", False) for part in trunk.modules()):
+    if any(getattr(layer, "pad_small_map", False) for layer in trunk.modules()):
         hints |= Hints(dialect="mmpretrain-pad-small-map")
     if attentions and type(attentions[0]).__module__.startswith("timm.") and found.late_merges:
         hints |= _timm_hints(trunk, hints)
@@ -81,7 +81,7 @@ def _timm_hints(trunk: Any, known: Hints) -> Hints:
 
 def _activation(trunk: nn.Module) -> Activation | None:
     """The MLPs' activation. V2's position bias has a ReLU of its own, in `cpb_mlp`, which does not count."""
-    kinds = {type(part).__name__: part for name, part in trunk.named_modules() if "cpb_mlp" not in name}
+    kinds = {type(layer).__name__: layer for name, layer in trunk.named_modules() if "cpb_mlp" not in name}
     if "GELUTanh" in kinds or getattr(kinds.get("GELU"), "approximate", "") == "tanh":
         return "gelu-tanh"
     if "GELU" in kinds:

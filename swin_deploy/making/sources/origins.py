@@ -63,8 +63,10 @@ def _live(name: str, kind: SourceKind, original: nn.Module) -> Origin:
     if any(map(parametrize.is_parametrized, module.modules())):
         # Compute weights such as weight_norm's, on a copy, because reading one can update the module's state.
         tensors = {key: tensor for key, tensor in tensors.items() if ".parametrizations." not in key}
-        for owner, part in adapters.evaluation_copy(module).named_modules():
-            tensors |= {f"{owner}.{key}": getattr(part, key).detach() for key in getattr(part, "parametrizations", ())}
+        for owner, layer in adapters.evaluation_copy(module).named_modules():
+            tensors |= {
+                f"{owner}.{key}": getattr(layer, key).detach() for key in getattr(layer, "parametrizations", ())
+            }
     return Origin(name, kind, files.Contents(tensors), module=module, original=original)
 
 

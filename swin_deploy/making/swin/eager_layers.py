@@ -27,14 +27,14 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Tensors:
-    """One part's weights, with the two places where a caller can watch or round what it computes.
+    """One submodule's weights, with the two places where a caller can watch or round what it computes.
 
     linear(x, key) computes the layer with that key, such as `fc1`. before_norm(x) gives what a LayerNorm is to see.
     """
 
     weights: dict[str, Tensor]
     linear: Callable[[Tensor, str], Tensor]
-    before_norm: Callable[[Tensor], Tensor]
+    before_norm: Callable[[Tensor], Tensor] = lambda x: x
 
     def norm(self, x: Tensor, key: str, eps: float) -> Tensor:
         """The LayerNorm with this key, or nothing if there is none."""

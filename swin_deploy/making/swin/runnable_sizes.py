@@ -9,14 +9,14 @@ from swin_deploy.errors import InputError
 from swin_deploy.making.options import MAX_SIDE
 from swin_deploy.making.swin.dialects import PADDING_RELATIVE
 from swin_deploy.making.swin.spec import Spec
-from swin_deploy.making.swin.windows import UnrunnableSize, Windows, plan_windows, stem_grid
+from swin_deploy.making.swin.windows import UnrunnableSize, Windows, stem_grid, windows_by_stage
 from swin_deploy.support.arrays import Arrays, Size
 
 
 def checked_windows(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windows, Windows]]:
-    """Plan the windows, or explain why the source cannot run this size and what it can run."""
+    """Work out the windows, or explain why the source cannot run this size and what it can run."""
     try:
-        return _plan(spec, weights, size)
+        return _windows_at(spec, weights, size)
     except UnrunnableSize as reason:
         remedies = []
         if nearest := _nearest_size(spec, weights, size):
@@ -29,18 +29,18 @@ def checked_windows(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windo
         ) from None
 
 
-def _plan(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windows, Windows]]:
+def _windows_at(spec: Spec, weights: Arrays, size: Size) -> list[tuple[Windows, Windows]]:
     if "position" in weights and stem_grid(spec, size) != weights["position"].shape[1:]:
         rule = spec.dialect.position_resize
         if rule == "never" or (rule == "whole-patches" and any(side % spec.patch for side in size)):
             raise UnrunnableSize("its absolute position embedding does not fit")
-    return plan_windows(spec, size)
+    return windows_by_stage(spec, size)
 
 
 def _nearest_size(spec: Spec, weights: Arrays, size: Size) -> Size | None:
     def runs(candidate: Size) -> bool:
         try:
-            return bool(_plan(spec, weights, candidate))
+            return bool(_windows_at(spec, weights, candidate))
         except UnrunnableSize:
             return False
 

@@ -11,7 +11,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.making.options import MAX_PIXELS, MAX_SIDE
 from swin_deploy.making.swin.dialects import PADDING_RELATIVE
 from swin_deploy.making.swin.spec import Spec
-from swin_deploy.making.swin.windows import UnrunnableSize, plan_windows
+from swin_deploy.making.swin.windows import UnrunnableSize, windows_by_stage
 from swin_deploy.support.arrays import Arrays, Size
 
 
@@ -65,7 +65,7 @@ def _obstacle(spec: Spec, sizes: SizeRange) -> str | None:
     windows = {}
     for size in sizes.corners:
         try:
-            windows[size] = [even.window for even, _ in plan_windows(spec, size)]
+            windows[size] = [even.window for even, _ in windows_by_stage(spec, size)]
         except UnrunnableSize as reason:
             return f"at {size_text(size)}, {reason}"
     for size, own in windows.items():
@@ -110,7 +110,7 @@ def covering_sizes(
 
 def _cases(spec: Spec, size: Size) -> set[tuple[object, ...]]:
     cases: set[tuple[object, ...]] = {("whole patches", *(side % spec.patch == 0 for side in size))}
-    for stage, (_, odd) in enumerate(plan_windows(spec, size)):
+    for stage, (_, odd) in enumerate(windows_by_stage(spec, size)):
         cases.add(("shift", stage, odd.shift))
         for axis in (0, 1):
             cases.add(("padded", stage, axis, odd.padded_grid[axis] != odd.grid[axis]))

@@ -91,10 +91,6 @@ class Spec:
         own = f"{stage_name(len(self.stages) - 1)}.norm"
         return (own, self.outer_eps) if f"{own}.weight" in weights else ("norm", self.eps)
 
-    def query_scale(self, stage: Stage) -> float:
-        """The constant factor on attention scores. V2 has a learned one for each head instead."""
-        return 1.0 if self.version == 2 else self.qk_scale or (stage.width // stage.heads) ** -0.5
-
 
 def stage_name(stage: int) -> str:
     """The name of a stage, and of its output, from its zero-based index."""

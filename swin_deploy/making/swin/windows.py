@@ -137,13 +137,13 @@ def stem_grid(spec: Spec, size: Size) -> Size:
     return patch_grid(size, spec.patch, spec.dialect.stem)
 
 
-def plan_windows(spec: Spec, size: Size) -> list[tuple[Windows, Windows]]:
+def windows_by_stage(spec: Spec, size: Size) -> list[tuple[Windows, Windows]]:
     """For each stage, the partitions of its even and its odd blocks."""
     dialect = spec.dialect
     grid = stem_grid(spec, size)
     if not min(grid):
         raise UnrunnableSize(f"the image is smaller than one {spec.patch}x{spec.patch} patch")
-    plans = []
+    stages = []
     for i, stage in enumerate(spec.stages):
         window, shift = _window_and_shift(spec, i, grid)
         even, odd = (
@@ -157,9 +157,9 @@ def plan_windows(spec: Spec, size: Size) -> list[tuple[Windows, Windows]]:
                 raise UnrunnableSize(
                     f"stage {i + 1}'s {grid[0]}x{grid[1]} map is odd and cannot be merged", for_padding=True
                 )
-        plans.append((even, odd))
+        stages.append((even, odd))
         grid = merged_grid(grid)
-    return plans
+    return stages
 
 
 def _window_and_shift(spec: Spec, stage: int, grid: Size) -> tuple[Size, Size]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from swin_deploy.bundle.sizes import SizeRange, size_text
 from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.errors import InputError
+from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.memory import Footprint
 from swin_deploy.making.model.model import Frame, Model, Reference, result_names
 from swin_deploy.making.options import GraphOptions, Overrides
@@ -43,11 +45,10 @@ from swin_deploy.making.whole.tracing.surroundings import TracedSurroundings
 from swin_deploy.making.whole.tracing.trace import trace
 from swin_deploy.making.whole.trials.behaviour import check_images_are_independent, check_repeatable, first_difference
 from swin_deploy.making.whole.trials.extra_inputs import with_input_ports, with_lengths
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.making.whole.trials.made_up_inputs import check_fixed, made_up_inputs
-from swin_deploy.making.whole.trials.masked_padding import needs_mask, with_mask
+from swin_deploy.making.whole.trials.masked_padding import needs_mask
 from swin_deploy.making.whole.trials.normalisation import with_normalisation
-from swin_deploy.making.whole.trials.peak_memory import peak_bytes
+from swin_deploy.making.whole.trials.peak_memory import image_bytes, peak_bytes
 from swin_deploy.making.whole.trials.steps import own_padding, with_needed_step
 from swin_deploy.making.whole.trials.survey import NoRowForEachImage, Survey, survey
 from swin_deploy.making.whole.trials.task_reading import Unfit, with_decoding
@@ -69,15 +70,16 @@ class Surveyed:
     survey: Survey
     footprint: Footprint
 
-    @property
-    def images(self) -> TrialImages:
-        return TrialImages(self.loaded.channels, self.loaded.preprocessing)
-
 
 def load_whole_model(
-    source: object, options: GraphOptions, overrides: Overrides, recipe: Recipe, transform: object = None
+    source: object,
+    options: GraphOptions,
+    overrides: Overrides,
+    recipe: Recipe,
+    transform: object,
+    photographs: Path | None,
 ) -> Model:
-    loaded = _load(source, options, overrides, transform)
+    loaded = replace(_load(source, options, overrides, transform), photographs=photographs)
     if loaded.sizes and not options.size and recipe.takes_ranges and options.lowering != "slices":
         log.info("The processor keeps each image's shape, so the size is the range %s (--size)", loaded.sizes)
         try:
@@ -113,7 +115,7 @@ def _export_model(loaded: LoadedModule, options: GraphOptions, overrides: Overri
     assert model.whole
     fixed = options.fixed_inputs or ()
     prompt = PROMPT_INPUTS if loaded.decoding and loaded.decoding.form == "phrase-queries" else ()
-    made_up = made_up_inputs(surveyed.forward, surveyed.images, (*fixed, *prompt))
+    made_up = made_up_inputs(surveyed.forward, (*fixed, *prompt))
     whole = replace(model.whole, attentions=attentions, fixed_inputs=fixed, made_up_inputs=tuple(made_up))
     model = replace(model, whole=whole, made_up_inputs=made_up)
     for line in whole.summary:
@@ -145,53 +147,57 @@ def _load(source: object, options: GraphOptions, overrides: Overrides, transform
         return with_prompt(with_examples(loaded, options.example_inputs), options)
 
 
+def _forward_pass(loaded: LoadedModule, signature: Signature, keep: tuple[str, ...]) -> ForwardPass:
+    settings = loaded.preprocessing
+    feed = Feed.of(loaded.photographs, signature, settings) if loaded.photographs else None
+    return ForwardPass(Borrowed(loaded.original), signature, settings, loaded.examples, loaded.constants, keep, feed)
+
+
 def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides) -> Surveyed:
     size = options.size or loaded.size
     if isinstance(size, SizeRange):
         size = stepped(size, options.size_multiple or 1)
     signature = Signature.without_outputs(options.input_type, loaded.channels, size, options.batch)
     signature = replace(signature, mixes_images=options.mixes_images and options.batch.max > 1)
-    forward = ForwardPass(Borrowed(loaded.original), signature, loaded.examples, loaded.constants, options.keep or ())
-    images = TrialImages(loaded.channels, loaded.preprocessing)
+    forward = _forward_pass(loaded, signature, options.keep or ())
 
     with step("Running it, to find the blocks that ours reproduce"):
-        _footprint(loaded, images.bytes_of_one(signature.largest_size)).check(signature.batch.min)
-        _check_takes_pictures(forward, images)
+        _footprint(loaded, image_bytes(signature)).check(signature.batch.min)
+        _check_takes_pictures(forward)
         per_image = options.per_image_inputs
         if loaded.prompt and not options.example_inputs:
             per_image = tuple(loaded.examples)
-        forward, guesses = with_input_ports(forward, images, per_image)
+        forward, guesses = with_input_ports(forward, per_image)
         check_fixed(forward, options.fixed_inputs or ())
         forward = with_lengths(forward, options.input_lengths or ())
-        footprint = _measured_footprint(loaded, forward, images)
+        footprint = _measured_footprint(loaded, forward)
         footprint.check(signature.batch.min)
         if signature.sizes:
-            forward = with_needed_step(forward, images, may_refine=not options.size_multiple)
+            forward = with_needed_step(forward, may_refine=not options.size_multiple)
         if loaded.preprocessing.resize == "edges" and not signature.sizes:
             fitting = f"images are scaled to fit {size_text(signature.size)} and padded, not kept at their own shape"
             guesses.append(Guess(f"{fitting} (--size)", "pixels"))
         loaded = with_normalisation(replace(loaded, guesses=(*loaded.guesses, *guesses)), forward, overrides)
-        images = TrialImages(loaded.channels, loaded.preprocessing)
-        if needs_mask(forward, loaded.preprocessing):
+        if needs_mask(replace(forward, preprocessing=loaded.preprocessing)):
             loaded = replace(loaded, preprocessing=replace(loaded.preprocessing, masks_padding=True))
-            forward = with_mask(forward, loaded.preprocessing)
-        check_repeatable(forward, images)
-        traceable = _with_merged_adapters(loaded, forward, images)
-        found = survey(traceable, images)
+        forward = replace(forward, preprocessing=loaded.preprocessing)
+        check_repeatable(forward)
+        traceable = _with_merged_adapters(loaded, forward)
+        found = survey(traceable)
         if signature.sizes and found.unreplaced and not options.size_multiple:
-            refined = with_needed_step(traceable, images, may_refine=True, unreplaced=found.unreplaced)
+            refined = with_needed_step(traceable, may_refine=True, unreplaced=found.unreplaced)
             if refined.signature != traceable.signature:
-                found = survey(refined, images)
+                found = survey(refined)
         forward = replace(forward, signature=found.signature)
         loaded = _with_own_padding(loaded, forward, is_stated=bool(options.size_multiple))
         if signature.batch.max > 1 and not signature.mixes_images:
-            check_images_are_independent(forward, images)
+            check_images_are_independent(forward)
 
     loaded = _with_task(loaded, forward, found, options, overrides)
     return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
 
 
-def _check_takes_pictures(forward: ForwardPass, images: TrialImages) -> None:
+def _check_takes_pictures(forward: ForwardPass) -> None:
     """A layer for volumes also runs on a batch of pictures, which it takes for the channels of one volume."""
 
     def check(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
@@ -201,10 +207,9 @@ def _check_takes_pictures(forward: ForwardPass, images: TrialImages) -> None:
                 "Give their size, as --size DEPTHxHEIGHTxWIDTH."
             )
 
-    signature = forward.signature
-    if signature.takes_volumes:
+    if forward.signature.takes_volumes:
         return
-    pixel_values = images.batch(signature.smallest_size, range(signature.batch.min))
+    pixel_values = forward.images()
     with forward.borrowed.lent() as module, torch.no_grad():
         layers = [layer for layer in module.modules() if isinstance(layer, _LAYERS_FOR_VOLUMES)]
         for layer in layers:
@@ -226,7 +231,7 @@ def _with_own_padding(loaded: LoadedModule, forward: ForwardPass, is_stated: boo
     log.info("  The range is %s%s", sizes, sizes.rule)
     if loaded.preprocessing.resize == "mirror":  # The processor has padded the image before the model could.
         return loaded
-    padding = own_padding(forward, sizes, loaded.preprocessing, is_stated)
+    padding = own_padding(forward, sizes, is_stated)
     if not padding:
         guess = Guess(
             "other sizes may be padded, though not as the model itself would pad them (--size-multiple)", "pixels"
@@ -261,7 +266,7 @@ def _with_task(
     return loaded
 
 
-def reopen_whole_model(bundle: Bundle, source: object) -> Model:
+def reopen_whole_model(bundle: Bundle, source: object, photographs: Path | None) -> Model:
     """The module that a bundle was exported from, with the bundle's example inputs and preprocessing."""
     manifest = bundle.manifest
     assert manifest.whole
@@ -285,16 +290,14 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
         labels=manifest.labels,
         decoding=manifest.decoding,
         tokenizer=read_tokenizer(bundle),
+        photographs=photographs,
     )
-    original = Borrowed(loaded.original)
-    images = TrialImages(loaded.channels, loaded.preprocessing)
-    forward = ForwardPass(original, manifest.signature, loaded.examples, loaded.constants, manifest.whole.kept)
-    forward = with_mask(forward, manifest.preprocessing)
-    forward = _with_merged_adapters(loaded, forward, images)
-    found = survey(forward, images)
-    replaced = {part.name for part in manifest.whole.parts if part.values}
-    found = replace(found, parts={name: part for name, part in found.parts.items() if name in replaced})
-    surveyed = Surveyed(loaded, forward, original, found, _measured_footprint(loaded, forward, images))
+    original = _forward_pass(loaded, manifest.signature, manifest.whole.kept)
+    forward = _with_merged_adapters(loaded, original)
+    found = survey(forward)
+    replaced = {entry.name for entry in manifest.whole.parts if entry.values}
+    found = replace(found, submodules={name: each for name, each in found.submodules.items() if name in replaced})
+    surveyed = Surveyed(loaded, forward, original.borrowed, found, _measured_footprint(loaded, forward))
 
     def make_frame() -> Frame:
         with step("Tracing the rest"):
@@ -303,12 +306,12 @@ def reopen_whole_model(bundle: Bundle, source: object) -> Model:
     return _model(surveyed, None, make_frame)
 
 
-def _with_merged_adapters(loaded: LoadedModule, forward: ForwardPass, images: TrialImages) -> ForwardPass:
+def _with_merged_adapters(loaded: LoadedModule, forward: ForwardPass) -> ForwardPass:
     """The forward pass of the copy whose adapters are merged, if there is one and it gives the same outputs."""
     if loaded.module is loaded.original:
         return forward
     merged = replace(forward, borrowed=Borrowed(loaded.module))
-    pixel_values = images.batch(forward.signature.smallest_size, range(forward.signature.batch.min))
+    pixel_values = forward.images()
     with suppress(InputError):
         if not first_difference(forward.run(pixel_values), merged.run(pixel_values)):
             return merged
@@ -320,10 +323,9 @@ def _footprint(loaded: LoadedModule, eager_peak: float) -> Footprint:
     return Footprint.of((), sum(4 * parameter.numel() for parameter in loaded.module.parameters()), eager_peak)
 
 
-def _measured_footprint(loaded: LoadedModule, forward: ForwardPass, images: TrialImages) -> Footprint:
-    signature = forward.signature
-    most = _footprint(loaded, 0).largest_eager_peak(signature.batch.min)
-    return _footprint(loaded, peak_bytes(forward, images, signature.largest_size, most))
+def _measured_footprint(loaded: LoadedModule, forward: ForwardPass) -> Footprint:
+    most = _footprint(loaded, 0).largest_eager_peak(forward.signature.batch.min)
+    return _footprint(loaded, peak_bytes(forward, most))
 
 
 def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
@@ -333,7 +335,7 @@ def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
         log.warning("TensorRT cannot return an input under its own name, so %s is left out.", ", ".join(sorted(echoes)))
 
     def attempt() -> Framed:
-        traced = trace(surveyed.forward, surveyed.survey, surveyed.images, opset)
+        traced = trace(surveyed.forward, surveyed.survey, opset)
         return framed(traced, signature, surveyed.loaded.preprocessing, echoes)
 
     graph = attempt()
@@ -353,12 +355,12 @@ def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Fr
     found = surveyed.survey
     forward = replace(surveyed.forward, signature=graph.signature) if graph else surveyed.forward
     signature = forward.signature
-    parts = found.parts
-    if graph:  # A part that no output needs has no placeholder.
+    submodules = found.submodules
+    if graph:  # A submodule that no output needs has no placeholder.
         placed = placeholders(graph.model.graph)
-        parts = {name: part for name, part in parts.items() if name in placed}
-    surroundings = TracedSurroundings(forward, parts, found.sites, make_frame)
-    values = {name: (input_name(name), *result_names(part, surroundings)) for name, part in parts.items()}
+        submodules = {name: each for name, each in submodules.items() if name in placed}
+    surroundings = TracedSurroundings(forward, submodules, found.sites, make_frame)
+    values = {name: (input_name(name), *result_names(each, surroundings)) for name, each in submodules.items()}
     selections = graph.selections if graph else ()
     sha256, parameters_alone = weight_hashes(loaded.module)
 
@@ -374,9 +376,9 @@ def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Fr
         return ModuleReference(title, replace(original, examples=inputs))
 
     notes = [f"transformers has no place for {len(loaded.left_out)} of the tensors."] if loaded.left_out else []
-    found_parts = tuple(replace(part, values=values.get(part.name, ())) for part in found.found)
+    entries = tuple(replace(entry, values=values.get(entry.name, ())) for entry in found.found)
     return Model(
-        submodules=tuple(parts.values()),
+        submodules=tuple(submodules.values()),
         surroundings=surroundings,
         signature=signature,
         make_reference=make_reference,
@@ -388,14 +390,14 @@ def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Fr
         calibration_subject={
             "model": sha256,
             "size": list(signature.size),
-            "outputs": list(found.parts),
+            "outputs": list(found.submodules),
             "normalisation": [list(loaded.preprocessing.mean), list(loaded.preprocessing.std)],
         },
         mismatch_advice=_mismatch_advice,
         examples=loaded.examples,
         transform=loaded.transform,
         notes=tuple(notes),
-        whole=Whole(found_parts, selections, loaded.constants, kept=forward.keep),
+        whole=Whole(entries, selections, loaded.constants, kept=forward.keep),
         decoding=loaded.decoding,
         tokenizer=loaded.tokenizer if loaded.decoding else None,
         processor=loaded.processor,
@@ -405,7 +407,7 @@ def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Fr
 
 
 def _describe(loaded: LoadedModule, found: Survey, sha256: str) -> Source:
-    first_block = next((part for part in found.parts.values() if isinstance(part, Block)), None)
+    first_block = next((each for each in found.submodules.values() if isinstance(each, Block)), None)
     return Source(
         name=portable_name(loaded.name, loaded.kind),
         sha256=sha256,

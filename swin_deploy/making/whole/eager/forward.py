@@ -12,19 +12,33 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import INPUT_NAME, Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError, SwinDeployError, first_line
+from swin_deploy.images.feed import Feed
+from swin_deploy.images.preprocess import normalise, size_of
+from swin_deploy.images.resample import resized
+from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.sources.borrowing import Borrowed
 from swin_deploy.making.sources.code_lines import failing_line
-from swin_deploy.making.whole.eager.padding_mask import MASK_ARGUMENT, PADDING_MASK, PaddingColour
-from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.making.whole.eager.padding_mask import MASK_ARGUMENT, PADDING_MASK, padding_mask
+from swin_deploy.support.arrays import Array, Arrays, Size
 
 Tensors = dict[str, Tensor]
 _OUT_OF_MEMORY = re.compile(r"can't allocate memory|not enough memory|bad_alloc")
+
+
+class Stop(BaseException):
+    """Ends a forward pass early, past any `except Exception` in the model."""
+
+
+class ForwardFailure(InputError):
+    """The model's own forward pass has raised an error."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,16 +70,16 @@ def intercept(module: nn.Module, paths: Iterable[str], handler: Callable[[Submod
     """Have the handler run in place of these submodules' forward passes. The module must be a lent one."""
     counts = Counter[str]()
 
-    def forward(path: str, part: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def forward(path: str, layer: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         counts[path] += 1
         name = path or "model"
         if counts[path] > 1:
             name += f"#{counts[path]}"
-        return handler(SubmoduleCall(name, path, part, own, args, kwargs))
+        return handler(SubmoduleCall(name, path, layer, own, args, kwargs))
 
     for path in paths:
-        part = module.get_submodule(path)
-        part.forward = functools.partial(forward, path, part, part.forward)
+        layer = module.get_submodule(path)
+        layer.forward = functools.partial(forward, path, layer, layer.forward)
     module.register_forward_pre_hook(lambda *_: counts.clear())
 
 
@@ -73,22 +87,39 @@ def intercept(module: nn.Module, paths: Iterable[str], handler: Callable[[Submod
 class ForwardPass:
     """A borrowed module, with the arguments that it takes besides the image. `keep` chooses among its outputs.
 
-    With `padding`, the module is also given a mask of where the image has been padded with that colour.
+    Trials run it on synthetic images, or on the user's `photographs` if it does not run on those.
     """
 
     borrowed: Borrowed
     signature: Signature
+    preprocessing: Preprocessing
     examples: Arrays
     constants: dict[str, Any]
     keep: tuple[str, ...] = ()
-    padding: PaddingColour | None = None
+    photographs: Feed | None = None
+
+    def images(self, size: Size | None = None, seeds: Iterable[int] = ()) -> Array:
+        """A normalised batch for a trial. By default, it is the smallest that the signature takes."""
+        size = size or self.signature.smallest_size
+        pixels = [self.pixels(seed, size) for seed in seeds or range(self.signature.batch.min)]
+        return normalise(np.stack(pixels), self.preprocessing)
+
+    def pixels(self, seed: int, size: Size) -> Array:
+        if not self.photographs:
+            return dead_leaves(seed, size, self.signature.channels)
+        pixels = self.photographs.pixels(seed % len(self.photographs.items))
+        if size_of(pixels) == size:
+            return pixels
+        return resized(pixels.transpose(2, 0, 1).astype(np.float32), size).transpose(1, 2, 0)
 
     def inputs(self, pixel_values: Array) -> Tensors:
         """All the tensors that the module is called with."""
         return self.with_mask(self.graph_inputs(pixel_values))
 
     def with_mask(self, inputs: Tensors) -> Tensors:
-        return inputs | {PADDING_MASK: self.padding.mask_of(inputs[INPUT_NAME])} if self.padding else inputs
+        if not self.preprocessing.masks_padding:
+            return inputs
+        return inputs | {PADDING_MASK: padding_mask(inputs[INPUT_NAME], self.preprocessing, self.signature)}
 
     def graph_inputs(self, pixel_values: Array) -> Tensors:
         """New tensors of the image and of the examples, which the model may write into."""
@@ -159,10 +190,13 @@ def _kept(named: list[tuple[str, Any]], patterns: tuple[str, ...]) -> list[tuple
     return [(name, value) for name, value in named if name in chosen]
 
 
-def takes_argument(module: Any, name: str) -> bool:
-    if hasattr(module, "get_base_model"):  # peft's wrapper hands its arguments on.
-        module = module.get_base_model()
-    return name in inspect.signature(module.forward).parameters
+def without_peft(module: Any) -> Any:
+    """The model inside peft's wrapper, which hands its arguments on."""
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def takes_argument(module: nn.Module, name: str) -> bool:
+    return name in inspect.signature(without_peft(module).forward).parameters
 
 
 def _is_out_of_memory(error: Exception) -> bool:
@@ -182,7 +216,7 @@ def _failure(error: Exception, shape: tuple[int, ...], is_converted: bool = Fals
         remedy = "For a video or a volume, give --size DEPTHxHEIGHTxWIDTH."
     if is_converted and re.search(r"type|device", str(error)):
         remedy = "Export runs it in float32 on the CPU, so remove any cast to another type or device."
-    return InputError(
+    return ForwardFailure(
         f"The model's forward pass fails{_where(error)} on {given} ({type(error).__name__}: {first_line(error)}). "
         f"{remedy}"
     )

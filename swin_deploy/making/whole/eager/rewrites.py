@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from swin_deploy.exporters.moments import LONGEST_SUM
 from swin_deploy.making.whole.eager import resizing
+from swin_deploy.making.whole.eager.calls import tensors_in
 
 _LEAST_OPSET = 17
 _USUAL_THRESHOLD = 20.0
@@ -112,7 +113,7 @@ class Rewrites(TorchFunctionMode):
     def _layer_norm(self, input: Tensor, normalized_shape: Any, weight: Any, bias: Any, eps: float) -> Tensor:
         """The exporter's own needs a fixed shape, and ONNX Runtime's loses digits over very many values."""
         shape = [int(side) for side in normalized_shape]
-        is_fixed = self._one_size or weight is not None or not _holds_tensor(normalized_shape)
+        is_fixed = self._one_size or weight is not None or not tensors_in(normalized_shape)
         if is_fixed and math.prod(shape) <= LONGEST_SUM:
             return F.layer_norm(input, shape, weight, bias, eps)
 
@@ -210,6 +211,18 @@ def _with_stated_padding(convolve: Callable[..., Tensor]) -> Callable[..., Tenso
     return convolution
 
 
+def _average_pool(axes: int, *args: Any, **kwargs: Any) -> Tensor:
+    """The exporter passes over `divisor_override`."""
+    names = ("input", "kernel_size", "stride", "padding", "ceil_mode", "count_include_pad", "divisor_override")
+    given = dict(zip(names, args, strict=False)) | kwargs
+    pool = F.avg_pool2d if axes == 2 else F.avg_pool3d
+    if not (divisor := given.pop("divisor_override", None)):
+        return pool(*args, **kwargs)
+    if given.get("ceil_mode"):
+        raise ValueError("ONNX has no average pooling with both ceil_mode and divisor_override")
+    return pool(**given | {"count_include_pad": True}) * float(np.resize(given["kernel_size"], axes).prod() / divisor)
+
+
 def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:
     """The exporter's own gives nothing where a negative start reaches the end."""
     if torch.is_tensor(start) or start < 0:
@@ -295,13 +308,9 @@ def _keeping_sizes(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
         plain = make(data, *args, **kwargs)
         if torch.is_tensor(data):
             return data if plain is data else data.to(plain.dtype).clone()
-        return stacked(data, plain.dtype) if _holds_tensor(data) else plain
+        return stacked(data, plain.dtype) if tensors_in(data) else plain
 
     return made
-
-
-def _holds_tensor(data: Any) -> bool:
-    return any(map(_holds_tensor, data)) if isinstance(data, (tuple, list)) else torch.is_tensor(data)
 
 
 _REWRITES: dict[str, Callable[..., Any]] = {
@@ -312,6 +321,7 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "__rfloordiv__": lambda right, left: _floor_divide(left, right),
     "floor_divide_": _floor_divide_in_place,
     "__ifloordiv__": _floor_divide_in_place,
+    **{f"avg_pool{axes}d": functools.partial(_average_pool, axes) for axes in (2, 3)},
     "narrow": _narrow,
     "atan2": _atan2,
     "arctan2": _atan2,

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
@@ -23,14 +23,23 @@ CONVERSIONS = ("__int__", "__float__", "__array__")
 
 
 @contextmanager
-def sizes_stay_tensors(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """`namespaces` are the globals of the files."""
+def seeing_builtins(namespaces: Iterable[dict[str, Any]], stand_ins: dict[str, Any]) -> Iterator[None]:
+    """Have the files with these globals see stand-ins for built-in names, unless they have their own."""
     with ExitStack() as stack:
         for namespace in namespaces:
-            stand_ins = {"int": _Int, "float": _Float}
-            stand_ins = {name: kind for name, kind in stand_ins.items() if name not in namespace}
+            for name in stand_ins.keys() - namespace.keys():
+                namespace[name] = stand_ins[name]
+                stack.callback(namespace.pop, name)
+        yield
+
+
+@contextmanager
+def sizes_stay_tensors(namespaces: Collection[dict[str, Any]]) -> Iterator[None]:
+    """`namespaces` are the globals of the files."""
+    with seeing_builtins(namespaces, _NUMBERS), ExitStack() as stack:
+        for namespace in namespaces:
             replaced = {name: _STAND_INS[id(value)] for name, value in namespace.items() if id(value) in _STAND_INS}
-            stack.enter_context(mock.patch.dict(namespace, stand_ins | replaced))
+            stack.enter_context(mock.patch.dict(namespace, replaced))
         yield
 
 
@@ -38,23 +47,20 @@ def _is_traced_number(value: Any) -> bool:
     return torch.jit.is_tracing() and isinstance(value, Tensor) and value.ndim == 0
 
 
-class ActsAsItsBase(type):
+class _ActsAsItsBase(type):
     """The class of a stand-in for a built-in type, which `isinstance` must still take for that."""
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return isinstance(instance, cls.__mro__[1])
 
 
-class _Int(int, metaclass=ActsAsItsBase):
-    def __new__(cls, *args: Any) -> Any:
-        if not args or not _is_traced_number(args[0]):
-            return int(*args)
-        return (args[0].double() if args[0].is_floating_point() else args[0]).long()
+def converting(kind: type, applies: Callable[[Any], bool], convert: Callable[[Any], Any]) -> type:
+    """A stand-in for `int` or `float`, which has its own way to convert the values that it `applies` to."""
 
+    def new(_: type, *args: Any, **kwargs: Any) -> Any:
+        return convert(args[0]) if args and applies(args[0]) else kind(*args, **kwargs)
 
-class _Float(float, metaclass=ActsAsItsBase):
-    def __new__(cls, *args: Any) -> Any:
-        return args[0].double() if args and _is_traced_number(args[0]) else float(*args)
+    return _ActsAsItsBase(kind.__name__, (kind,), {"__new__": new})
 
 
 def _on_tensors(original: Callable[..., Any], traced: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
@@ -71,6 +77,10 @@ def _module_with(module: types.ModuleType, functions: dict[str, Callable[..., An
     return stand_in
 
 
+_NUMBERS = {
+    "int": converting(int, _is_traced_number, lambda x: (x.double() if x.is_floating_point() else x).long()),
+    "float": converting(float, _is_traced_number, lambda x: x.double()),
+}
 _OF_MATH = {
     "sqrt": _on_tensors(math.sqrt, torch.sqrt),
     "ceil": _on_tensors(math.ceil, lambda x: x.ceil().long()),

@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import re
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -29,6 +30,7 @@ from swin_deploy.making.sources.code_lines import (
     errors_are_caught,
     running_line,
 )
+from swin_deploy.making.whole.eager.calls import leaves, name_of, tensors_in
 from swin_deploy.making.whole.eager.encoders import drops_padding, with_padding_dropped, without_shortcuts
 from swin_deploy.making.whole.eager.nms import batched_nms_as_traced, nms_as_one_call
 from swin_deploy.making.whole.eager.padding_mask import PADDING_MASK
@@ -46,7 +48,7 @@ class Depends(enum.Flag):
     # A list of indices whose length follows the inputs' values.
     LISTING = enum.auto()
     # The input of the submodule that is being matched.
-    PART_INPUT = enum.auto()
+    SUBMODULE_INPUT = enum.auto()
     EARLIER_CALL = enum.auto()
 
 
@@ -105,16 +107,17 @@ class Watcher(TorchFunctionMode):
         self._squeezed = WeakIdKeyDictionary()
         self._paths = [""]
         self._given = given or {}
-        self._marks = WeakIdKeyDictionary()
+        # By each tensor's id, which a later tensor may have too. A WeakIdKeyDictionary would double a pass's time.
+        self._marks: dict[int, tuple[weakref.ref[Tensor], Depends]] = {}
         self._selection_counts = Counter[str]()
         self._paused = False
-        for path, part in module.named_modules():
-            if not isinstance(part, torch.jit.ScriptModule):
+        for path, inner in module.named_modules():
+            if not isinstance(inner, torch.jit.ScriptModule):
                 plain_path = _ADAPTER_WRAPPERS.sub("", path) if hasattr(module, "peft_config") else path
-                part.register_forward_pre_hook(lambda *_, path=plain_path: self._paths.append(path), prepend=True)
-                part.register_forward_hook(self._leave)
-            if drops_padding(part):
-                part.layers[-1].register_forward_hook(functools.partial(self._drop_padding, part), with_kwargs=True)
+                inner.register_forward_pre_hook(lambda *_, path=plain_path: self._paths.append(path), prepend=True)
+                inner.register_forward_hook(self._leave)
+            if drops_padding(inner):
+                inner.layers[-1].register_forward_hook(functools.partial(self._drop_padding, inner), with_kwargs=True)
 
     @property
     def path(self) -> str:
@@ -124,8 +127,7 @@ class Watcher(TorchFunctionMode):
     @contextmanager
     def watching(self, inputs: dict[str, Tensor]) -> Iterator[None]:
         """Watch one call. What an earlier one computed from its inputs is marked as such."""
-        for tensor in list(self._marks):
-            self._marks[tensor] = Depends.EARLIER_CALL
+        self._marks = {key: (owner, Depends.EARLIER_CALL) for key, (owner, _) in self._marks.items()}
         for name, tensor in inputs.items():
             self.mark(tensor, Depends.PADDING if name == PADDING_MASK else Depends.INPUT)
         with self, self._seeing_hashes(), nms_as_one_call(), without_shortcuts():
@@ -141,16 +143,21 @@ class Watcher(TorchFunctionMode):
             self._paused = before
 
     def mark(self, tensor: Tensor, marks: Depends) -> None:
-        self._marks[tensor] = marks
+        self._marks[id(tensor)] = (weakref.ref(tensor), marks)
 
     def marks(self, *values: Any) -> Depends:
         """Those of all the tensors in these values, and of the tensors that they are views of."""
         marks = Depends.NOTHING
-        for tensor in _tensors(values):
-            marks |= self._marks.get(tensor, Depends.NOTHING)
-            if tensor._base is not None:
-                marks |= self._marks.get(tensor._base, Depends.NOTHING)
+        with torch._C.DisableTorchFunction():  # No other mode needs to see this.
+            for tensor in tensors_in(*values):
+                marks |= self._own_marks(tensor)
+                if tensor._base is not None:
+                    marks |= self._own_marks(tensor._base)
         return marks
+
+    def _own_marks(self, tensor: Tensor) -> Depends:
+        entry = self._marks.get(id(tensor))
+        return entry[1] if entry and entry[0]() is tensor else Depends.NOTHING
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -164,7 +171,7 @@ class Watcher(TorchFunctionMode):
             return func(*args, **kwargs)
 
         read = _values_read(name, args, kwargs)
-        marks = self.marks(read)
+        marks = self.marks(*read)
         uses = _traced_uses([tensor for tensor in read if not (args and tensor is args[0])])
         try:
             result = func(*args, **kwargs)
@@ -185,23 +192,22 @@ class Watcher(TorchFunctionMode):
         if Depends.EARLIER_CALL in marks and not self.stale_line:
             self.stale_line = running_line()
 
-        if name in _PICKERS and args and self._picks_boxes(args[0], _tensors((args[1:], kwargs))):
+        if name in _PICKERS and args and self._picks_boxes(args[0], tensors_in(args[1:], kwargs)):
             self._record("boxes", args[0])
         if name in _LISTERS or (name == "where" and len(args) == 1 and not kwargs):
             marks |= Depends.LISTING
-        positional = _tensors(args[:1] if name in _FIRST_ARGUMENT_ONLY else args)
-        scores = [tensor for tensor in positional if tensor.is_floating_point() and self._is_rounded(tensor)]
-        is_discrete = name in _STEP_FUNCTIONS or any(not tensor.is_floating_point() for tensor in _tensors(result))
-        selects = is_discrete and bool(scores)
-        if selects:
+        scores = []
+        if name in _STEP_FUNCTIONS or any(not tensor.is_floating_point() for tensor in tensors_in(result)):
+            positional = tensors_in(args[:1] if name in _FIRST_ARGUMENT_ONLY else args)
+            scores = [tensor for tensor in positional if tensor.is_floating_point() and self._is_rounded(tensor)]
+        if scores:
             result = self._select(name, func, args, kwargs, scores, result)
         for tensor in _written(name, args, result):
-            self._marks[tensor] = self._marks.get(tensor, Depends.NOTHING) | marks
             # The values of a max or a sort move smoothly, whichever element wins.
-            if selects and (name in _STEP_FUNCTIONS or not tensor.is_floating_point()):
-                self._marks[tensor] |= Depends.SELECTION
+            is_selected = scores and (name in _STEP_FUNCTIONS or not tensor.is_floating_point())
+            self.mark(tensor, self._own_marks(tensor) | (marks | Depends.SELECTION if is_selected else marks))
         if _overwrites(name, args):
-            self._marks[args[0]] = self.marks(args[1:])
+            self.mark(args[0], self.marks(args[1:]))
         return result
 
     def _is_rounded(self, tensor: Tensor) -> bool:
@@ -234,7 +240,7 @@ class Watcher(TorchFunctionMode):
             facts.append(torch._shape_as_tensor(self._squeezed[args[0]]) == 1)
         if name not in _DESCRIPTIONS:
             # Many operators raise an error for an empty tensor, where ONNX's give a result.
-            selected = [tensor for tensor in _tensors(args) if Depends.SELECTION in self.marks(tensor)]
+            selected = [tensor for tensor in tensors_in(args) if Depends.SELECTION in self.marks(tensor)]
             if selected and errors_are_caught():
                 facts += [torch._shape_as_tensor(tensor) == 0 for tensor in selected]
         return facts
@@ -289,26 +295,6 @@ class Watcher(TorchFunctionMode):
         return _IN_ONNX_ORDER.get(name, func)(*args, **kwargs)
 
 
-def name_of(func: Any) -> str:
-    name = getattr(func, "__name__", "")
-    if name == "__get__":  # A property.
-        return getattr(func.__self__, "__name__", name)
-    return name.removesuffix(".default")
-
-
-def leaves(value: Any) -> list[Any]:
-    """What nested arguments or results hold. A slice's bounds may be tensors too."""
-    if isinstance(value, (tuple, list)):
-        return [leaf for item in value for leaf in leaves(item)]
-    if isinstance(value, dict):
-        return leaves(list(value.values()))
-    return [value.start, value.stop, value.step] if isinstance(value, slice) else [value]
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(values) if isinstance(leaf, Tensor)]
-
-
 def _is_tensors(result: Any) -> bool:
     return all(leaf is None or leaf is NotImplemented or isinstance(leaf, Tensor) for leaf in leaves(result))
 
@@ -316,13 +302,13 @@ def _is_tensors(result: Any) -> bool:
 def _values_read(name: str, args: Any, kwargs: Any) -> list[Tensor]:
     """The tensors among a call's arguments whose values it reads."""
     if name.endswith("_like") or name.startswith("new_") or name == "copy_":
-        return _tensors((args[1:], kwargs))
-    return _tensors(args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs))
+        return tensors_in(args[1:], kwargs)
+    return tensors_in(args[:1] if name in _FIRST_ARGUMENT_ONLY else (args, kwargs))
 
 
 def _written(name: str, args: Any, result: Any) -> list[Tensor]:
     """A call's results and, if it works in place, its first argument and the tensor that this is a view of."""
-    written = _tensors(result)
+    written = tensors_in(result)
     if name == "__setitem__" or (args and result is args[0] and isinstance(result, Tensor)):
         written.append(args[0])
         if args[0]._base is not None:
@@ -376,7 +362,7 @@ def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: bool = Fal
 
 
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    return torch.return_types.topk(tuple(part.narrow(dim, 0, k) for part in _sort(x, dim, largest)))
+    return torch.return_types.topk(tuple(each.narrow(dim, 0, k) for each in _sort(x, dim, largest)))
 
 
 # Among equal scores ONNX puts the lower index first, where PyTorch promises nothing.

@@ -18,6 +18,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.making.options import Overrides, parse_size, parse_size_or_volume
 from swin_deploy.making.sources.hints import Hints
 from swin_deploy.making.sources.hub_configs import task_of
+from swin_deploy.making.whole.eager.forward import without_peft
 
 # The endings of transformers' class names.
 _TASKS: dict[str, TaskName] = {
@@ -40,7 +41,7 @@ _TAKES_0_TO_1: dict[str, Any] = {"mean": (0.0,), "std": (1.0,)}
 
 
 def configs_of(module: nn.Module) -> Iterator[Any]:
-    return (part.config for part in module.modules() if hasattr(getattr(part, "config", None), "to_dict"))
+    return (layer.config for layer in module.modules() if hasattr(getattr(layer, "config", None), "to_dict"))
 
 
 def has_model_type(module: nn.Module, model_type: str) -> bool:
@@ -55,15 +56,14 @@ def is_of_transformers(module: nn.Module) -> bool:
 def whole_hints(module: Any, name: str, overrides: Overrides) -> Hints:
     """`name` is that of its source. The size is that of the first submodule that states one."""
     sizes = [getattr(config, "image_size", None) for config in configs_of(module)]
-    sizes += [getattr(part, "img_size", None) for part in module.modules()]
+    sizes += [getattr(layer, "img_size", None) for layer in module.modules()]
     hints = Hints(size=next(map(parse_size_or_volume, filter(None, sizes)), None))
-    if hasattr(module, "get_base_model"):  # peft's wrapper.
-        module = module.get_base_model()
+    module = without_peft(module)
     if _is_detector(module):
         return hints | _detector_hints(module) | _coco_labels(module, overrides)
     if hasattr(getattr(module, "config", None), "to_dict"):
         return hints | _transformers_hints(module, name, overrides)
-    detectors = [part for part in module.modules() if _is_detector(part)]
+    detectors = [layer for layer in module.modules() if _is_detector(layer)]
     if len(detectors) == 1 and overrides.task in ("detection", "instances"):
         return hints | _wrapped_detector_hints(detectors[0])
     return hints
@@ -157,8 +157,8 @@ def _coco_labels(module: nn.Module, overrides: Overrides) -> Hints:
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
     names = tuple(FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"])
-    counts = [getattr(part, "num_classes", None) for part in module.modules()]
-    counts += [getattr(getattr(part, "cls_score", None), "out_features", None) for part in module.modules()]
+    counts = [getattr(layer, "num_classes", None) for layer in module.modules()]
+    counts += [getattr(getattr(layer, "cls_score", None), "out_features", None) for layer in module.modules()]
     if len(names) not in counts:
         return Hints()
     guesses = () if overrides.labels else (Guess(f"the {len(names)} classes are COCO's (--labels)", "display"),)

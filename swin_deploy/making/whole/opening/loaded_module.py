@@ -29,6 +29,7 @@ class LoadedModule:
     sizes: the range that its processor's images need, if they keep their own shapes.
     minds_tiles: its library says that tiles may give other results than a whole image.
     folder: the one that its files are in.
+    photographs: a folder of the user's, for trials of a module that does not run on synthetic images.
     tokenizer: the JSON of the one that reads its `prompt`. `needs_prompt` and `reduce_labels` are as in `Decoding`.
     """
 
@@ -51,6 +52,7 @@ class LoadedModule:
     normalisation: Normalisation = "stated"
     processor: Processor | None = None
     folder: Path | None = None
+    photographs: Path | None = None
     tokenizer: str | None = field(default=None, repr=False)
     prompt: str | None = None
     needs_prompt: bool = False

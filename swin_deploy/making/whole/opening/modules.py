@@ -32,14 +32,16 @@ from swin_deploy.making.sources.preprocessing import PIXEL_SETTINGS, overridden
 from swin_deploy.making.sources.processor_objects import hints_of, is_processor, open_processor
 from swin_deploy.making.sources.processors import check_reproduced
 from swin_deploy.making.sources.timm_config import timm_preprocessing
+from swin_deploy.making.whole.eager.forward import takes_argument
 from swin_deploy.making.whole.opening.hints import check_trimap, configs_of, whole_hints
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule, Normalisation
-from swin_deploy.making.whole.opening.tokenizers import TOKENIZER_FILES, takes_prompt
+from swin_deploy.making.whole.opening.tokenizers import TOKENIZER_FILES
 from swin_deploy.making.whole.opening.upscalers import load_upscaler
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.options import flag
 from swin_deploy.support.progress import log
 from swin_deploy.support.textfiles import read_text
+from swin_deploy.tasks.prompts import TOKENS
 
 _OWN_CODE = "Build the model in a function, and name that with --model file.py:function."
 _DERIVED_BUFFERS = ("relative_position_index", "relative_coords_table", "attn_mask", "num_batches_tracked")
@@ -137,7 +139,7 @@ def starts_with_a_volume(module: object) -> bool:
 
 
 def _convolutions(module: nn.Module) -> Iterator[nn.Conv2d | nn.Conv3d]:
-    return (part for part in module.modules() if isinstance(part, (nn.Conv2d, nn.Conv3d)))
+    return (layer for layer in module.modules() if isinstance(layer, (nn.Conv2d, nn.Conv3d)))
 
 
 def _for_volumes(hints: Hints, overrides: Overrides, transform: object) -> Hints:
@@ -152,7 +154,7 @@ def _for_volumes(hints: Hints, overrides: Overrides, transform: object) -> Hints
 
 def _stated_pixels(module: nn.Module, hints: Hints, task: TaskName) -> tuple[Preprocessing, Normalisation]:
     """A timm backbone states a classifier's crop, which would cut off part of a mask or a picture."""
-    configs = (getattr(part, key, None) for part in module.modules() for key in ("pretrained_cfg", "default_cfg"))
+    configs = (getattr(layer, key, None) for layer in module.modules() for key in ("pretrained_cfg", "default_cfg"))
     config: Any = next(filter(None, configs), {})
     of_backbone = timm_preprocessing(dict(config))
     stated = hints.preprocessing or of_backbone or Preprocessing("squash", interpolation="bilinear")
@@ -214,7 +216,7 @@ def _find(source: object, overrides: Overrides, run_code: bool) -> _Found:
     module, left_out = _pretrained(weights)
     of_processor, processor = read_processor(folder, open_processor) or (Hints(), None)
     is_local = os.path.exists(path)
-    if not is_local and takes_prompt(module):
+    if not is_local and takes_argument(module, TOKENS):
         repository = Repository(name, folder.name)
         for file in TOKENIZER_FILES:
             repository.fetch_rare(file, guesses)
@@ -290,7 +292,8 @@ def _pretrained(weights: Path) -> tuple[nn.Module, tuple[str, ...]]:
     kind = getattr(transformers, wanted, None)
     if config.get("auto_map") or not hasattr(kind, "from_pretrained"):
         raise InputError(f"{wanted} is not transformers' own code, and loading a checkpoint runs no other. {_OWN_CODE}")
-    if config.get("quantization_config") or (folder / files.ADAPTER_CONFIG).exists():
+    adapter_files = (files.ADAPTER_CONFIG, *files.ADAPTER_NAMES)
+    if config.get("quantization_config") or any((folder / name).exists() for name in adapter_files):
         raise InputError(f"The model in {folder} is quantised or has an adapter. {_OWN_CODE}")
     if kernels := sorted(set(_attention_settings(config)) - {"eager", "sdpa"}):
         # transformers would download such a kernel and run it.
@@ -320,5 +323,5 @@ def _channels(module: nn.Module, overrides: Overrides) -> int:
     if overrides.mean and len(overrides.mean) > 1:
         return len(overrides.mean)
     stated = (getattr(config, "num_channels", None) for config in configs_of(module))
-    widths = [part.in_channels for part in _convolutions(module)] or [3]
+    widths = [layer.in_channels for layer in _convolutions(module)] or [3]
     return next(filter(None, stated), None) or (widths[0] if widths[0] in (1, 3) else min(widths))

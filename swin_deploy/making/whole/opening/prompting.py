@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from swin_deploy.errors import InputError
 from swin_deploy.making.options import GraphOptions
+from swin_deploy.making.whole.eager.forward import takes_argument
 from swin_deploy.making.whole.opening.hints import configs_of
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
-from swin_deploy.making.whole.opening.tokenizers import has_tokenizer, read_tokenizer_at, takes_prompt
+from swin_deploy.making.whole.opening.tokenizers import has_tokenizer, read_tokenizer_at
 from swin_deploy.support.options import flag
 from swin_deploy.tasks.prompts import TOKENS, encode_prompt
 
@@ -20,7 +21,7 @@ _EXAMPLE = "a cat. a dog."
 
 def with_prompt(loaded: LoadedModule, options: GraphOptions) -> LoadedModule:
     given = sorted(options.model_fields_set & {"prompt", "prompt_length", "tokenizer"})
-    if loaded.task != "detection" or not takes_prompt(loaded.original):
+    if loaded.task != "detection" or not takes_argument(loaded.original, TOKENS):
         if given:
             raise InputError(f"{flag(given[0])} is for a detector that takes {TOKENS}, and this is not one. Remove it.")
         return loaded

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from pathlib import Path
-from typing import Any
 
 from swin_deploy.errors import InputError, first_line, require
 from swin_deploy.support.textfiles import read_text
 
 VOCABULARIES = ("tokenizer.json", "vocab.txt")
 TOKENIZER_FILES = (*VOCABULARIES, "tokenizer_config.json")
-
-
-def takes_prompt(module: Any) -> bool:
-    if hasattr(module, "get_base_model"):
-        module = module.get_base_model()
-    return "input_ids" in inspect.signature(module.forward).parameters
 
 
 def has_tokenizer(folder: Path) -> bool:

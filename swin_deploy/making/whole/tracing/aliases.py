@@ -16,7 +16,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-_PROPERTIES = {"shape", "ndim", "dtype", "device", "requires_grad", "_base", "_version"}
+from swin_deploy.making.whole.eager.calls import name_of
+
+_DESCRIPTIONS = {
+    "size",
+    "dim",
+    "numel",
+    "is_floating_point",
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "requires_grad",
+    "_base",
+    "_version",
+}
 
 
 @dataclass
@@ -42,8 +56,8 @@ class Aliases(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name in ("size", "dim", "numel") or getattr(getattr(func, "__self__", None), "__name__", "") in _PROPERTIES:
+        name = name_of(func)
+        if name in _DESCRIPTIONS:
             return func(*args, **kwargs)
         if name == "__setitem__" and self._pending.get(args[0]) is args[2] and self._views[args[2]].parent is args[0]:
             del self._pending[args[0]]  # This is the second half of `x[index] += y`.

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from swin_deploy.making.parts.kinds.deformable_convolution import DOMAIN, OPERATOR
 from swin_deploy.making.sources.code_lines import running_line
+from swin_deploy.making.whole.eager.calls import name_of
 from swin_deploy.making.whole.eager.watcher import Escape, Watcher
 from swin_deploy.support.arrays import Array
 
@@ -26,7 +27,7 @@ class DeformableConvolutions(TorchFunctionMode):
         self._watcher = watcher
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").removesuffix(".default") != "deform_conv2d":
+        if name_of(func) != "deform_conv2d":
             return func(*args, **kwargs or {})
         x, weight, offsets, shares, bias, *numbers, weighs = args
         if self._watcher.marks(weight, bias):

@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from swin_deploy.making.whole.eager.calls import name_of
+
 _SIZE_READERS = {"size", "shape", "_shape_as_tensor"}
 _BOUNDS = ("start", "end", "step")
 _OPERATIONS: dict[str, Callable[..., Tensor]] = {
@@ -41,9 +43,7 @@ class ExactSizes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "")
-        if name == "__get__":  # A property.
-            name = getattr(func.__self__, "__name__", name)
+        name = name_of(func)
         if name == "interpolate":
             factors = tree_map_only(Tensor, self._twin, kwargs.get("scale_factor"))
             return func(*args, **kwargs | {"scale_factor": factors})

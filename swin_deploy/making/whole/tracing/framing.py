@@ -55,8 +55,8 @@ class Framed:
         return Frame(self.model, find_parts(self.model, facts))
 
 
-def input_name(part: str) -> str:
-    return f"{part}/input"
+def input_name(submodule: str) -> str:
+    return f"{submodule}/input"
 
 
 def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, left_out: set[str]) -> Framed:

@@ -1,4 +1,4 @@
-"""What surrounds the parts of a user's module: all the rest of its forward pass."""
+"""What surrounds the submodules of a user's module: all the rest of its forward pass."""
 
 from __future__ import annotations
 
@@ -13,12 +13,8 @@ from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.making.model.model import ComputeSubmodule, Frame, Surroundings
 from swin_deploy.making.parts.from_module.sites import Site, as_map, first_tensor, grid_of
 from swin_deploy.making.parts.from_module.submodule import Submodule
-from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, intercept
+from swin_deploy.making.whole.eager.forward import ForwardPass, Stop, SubmoduleCall, intercept
 from swin_deploy.making.whole.tracing.framing import input_name
-
-
-class _LastPartDone(BaseException):
-    """Stops a forward pass, past any `except Exception` in the model."""
 
 
 class TracedSurroundings(Surroundings):
@@ -29,12 +25,12 @@ class TracedSurroundings(Surroundings):
     def __init__(
         self,
         forward: ForwardPass,
-        parts: dict[str, Submodule],
+        submodules: dict[str, Submodule],
         sites: dict[str, Site],
         make_frame: Callable[[], Frame],
     ) -> None:
         self._forward = forward
-        self._parts = parts
+        self._submodules = submodules
         self._sites = sites
         self._make_frame = make_frame
 
@@ -42,43 +38,43 @@ class TracedSurroundings(Surroundings):
     def frame(self) -> Frame:
         return self._make_frame()
 
-    def value_names(self, part: Submodule) -> tuple[str | None, str]:
-        return input_name(part.name), f"{part.name}/output"
+    def value_names(self, submodule: Submodule) -> tuple[str | None, str]:
+        return input_name(submodule.name), f"{submodule.name}/output"
 
     def run(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         def stand_in(call: SubmoduleCall) -> Any:
             x = first_tensor(call.arguments)
-            if call.name not in self._parts or x is None:
+            if call.name not in self._submodules or x is None:
                 return call.run()
-            part = self._parts[call.name]
+            submodule = self._submodules[call.name]
             site = self._sites[call.name]
-            y = compute(part, as_map(x, site.takes, grid_of(x, site.takes, call.module, call.arguments)))
+            y = compute(submodule, as_map(x, site.takes, grid_of(x, site.takes, call.module, call.arguments)))
             # The model may write into the result, which `compute` may have kept.
-            return site.result(y.flatten(1, 2).clone(), tuple(y.shape[1:3]), part.widths[1])
+            return site.result(y.flatten(1, 2).clone(), tuple(y.shape[1:3]), submodule.widths[1])
 
         with self._forward.borrowed.lent() as module:
-            intercept(module, {self._sites[name].path for name in self._parts}, stand_in)
+            intercept(module, {self._sites[name].path for name in self._submodules}, stand_in)
             inputs = self._forward.inputs(image.detach().numpy()) | {INPUT_NAME: image.clone()}
             outputs = self._forward.call(module, inputs)
             return {name: outputs[name] for name in self._forward.signature.outputs}
 
     def run_for_tuning(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
-        """The last map of each shape that the parts make, which is what a neck or a decoder usually reads.
+        """The last map of each shape that the submodules make, which is what a neck or a decoder usually reads.
 
         The model's own outputs would cost a run of the rest for each trial, and may jump where a near tie tips.
         """
         maps = {}
-        last = next(reversed(self._parts.values()))
+        last = next(reversed(self._submodules.values()))
 
-        def compute_and_keep(part: Submodule, x: Tensor) -> Tensor:
-            y = compute(part, x)
+        def compute_and_keep(submodule: Submodule, x: Tensor) -> Tensor:
+            y = compute(submodule, x)
             maps[str(tuple(y.shape))] = y
-            if part is last:
-                raise _LastPartDone
+            if submodule is last:
+                raise Stop
             return y
 
         # An input that the batch shares may fit only the batch that the model was exported for.
         rows = self._forward.signature.least_rows if self._forward.examples else 1
-        with suppress(_LastPartDone):
+        with suppress(Stop):
             self.run(image.expand(rows, -1, -1, -1), compute_and_keep)
         return maps

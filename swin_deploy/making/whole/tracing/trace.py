@@ -1,4 +1,4 @@
-"""Tracing a module, with one placeholder node for each part that we replace.
+"""Tracing a module, with one placeholder node for each submodule that we replace.
 
 This uses PyTorch's TorchScript exporter: it is the one that writes opset 17, and it takes seconds.
 """
@@ -34,7 +34,6 @@ from swin_deploy.making.whole.tracing.aliases import Aliases
 from swin_deploy.making.whole.tracing.deformable import DeformableConvolutions, numbered_placeholders
 from swin_deploy.making.whole.tracing.exact_sizes import ExactSizes, rounding_of_sizes
 from swin_deploy.making.whole.tracing.pasting import masks_pasted_at_once
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.making.whole.trials.survey import Survey
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.quiet import silenced
@@ -46,7 +45,7 @@ class Trace:
 
     inputs: what the exporter calls the image and each other input. It drops one that nothing reads.
     Its outputs are the model's, then the scores of each of the `selections`, and then the values of the `escapes`.
-    examples: the inputs that it was traced with, by the user's names. `results` has what each part gave for them,
+    examples: the inputs that it was traced with, by the user's names. `results` has what each submodule gave for them,
         and `convolved` what each deformable convolution gave.
     """
 
@@ -59,13 +58,13 @@ class Trace:
     convolved: list[Array]
 
 
-def trace(forward: ForwardPass, survey: Survey, images: TrialImages, least_opset: int) -> Trace:
+def trace(forward: ForwardPass, survey: Survey, least_opset: int) -> Trace:
     """Trace at the first opset that has every operator."""
     signature = survey.signature
     # At a batch of one, the tracer could not tell the batch from an axis that broadcasts.
     rows = signature.batch.min if signature.batch.fixed else max(signature.batch.min, 2)
-    pixel_values = images.batch(signature.size, range(rows))
-    results = _results_of_parts(forward, survey, pixel_values)
+    pixel_values = forward.images(signature.size, range(rows))
+    results = _results_of_submodules(forward, survey, pixel_values)
     opset = least_opset
     while True:
         with forward.borrowed.lent() as module:
@@ -105,13 +104,13 @@ def untraceable(path: str, cause: str) -> InputError:
     )
 
 
-def _results_of_parts(forward: ForwardPass, survey: Survey, pixel_values: Array) -> Arrays:
-    """What each part gives for this batch, as tokens. With them, the traced run takes the path that a real one does."""
+def _results_of_submodules(forward: ForwardPass, survey: Survey, pixel_values: Array) -> Arrays:
+    """What each submodule gives for this batch, as tokens. With them, the traced run takes a real one's path."""
     results = {}
 
     def record(call: SubmoduleCall) -> Any:
         result = call.run()
-        if call.name in survey.parts:
+        if call.name in survey.submodules:
             site = survey.sites[call.name]
             y = result if site.rest is None else result[0]
             y = y.permute(0, 2, 3, 1) if site.gives == "planes" else y
@@ -158,7 +157,7 @@ def _export(root: _Root, inputs: dict[str, Tensor], signature: Signature, opset:
 
 
 class _Placeholder(torch.autograd.Function):
-    """What runs in a part's place, and the node that the exporter writes for it."""
+    """What runs in a submodule's place, and the node that the exporter writes for it."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, grid: Tensor, name: str, result: Callable[[], Array]) -> Tensor:
@@ -185,7 +184,7 @@ class _Root(nn.Module):
         self._forward = forward
         self._survey = survey
         self._input_names = input_names
-        # The last part's result, with its grid as a pair and as a tensor, if the part kept its grid.
+        # The last submodule's result, with its grid as a pair and as a tensor, if the submodule kept its grid.
         self._last: tuple[Tensor, Any, Tensor] | None = None
         intercept(module, {site.path for site in survey.sites.values()}, self._stand_in)
 
@@ -212,31 +211,33 @@ class _Root(nn.Module):
 
     def _stand_in(self, call: SubmoduleCall) -> Any:
         x = first_tensor(call.arguments)
-        if call.name not in self._survey.parts or x is None:
+        if call.name not in self._survey.submodules or x is None:
             return call.run()
-        part = self._survey.parts[call.name]
+        submodule = self._survey.submodules[call.name]
         site = self._survey.sites[call.name]
         for argument in call.arguments:  # A flag or a factor that the caller worked out from sizes.
             if torch.is_tensor(argument) and argument.ndim == 0 and argument.dtype != torch.int64:
                 self.watcher.note_escape(argument)
         with self.watcher.paused():
-            grid = grid_of(x, site.takes, call.module, call.arguments) if self._survey.signature.sizes else part.grid
-            result = self._placeholder(part, site, x, grid)
+            grid = (
+                grid_of(x, site.takes, call.module, call.arguments) if self._survey.signature.sizes else submodule.grid
+            )
+            result = self._placeholder(submodule, site, x, grid)
             self.watcher.mark(result if site.rest is None else result[0], self.watcher.marks(x))
         return result
 
-    def _placeholder(self, part: Submodule, site: Site, x: Tensor, grid: Any) -> Any:
+    def _placeholder(self, submodule: Submodule, site: Site, x: Tensor, grid: Any) -> Any:
         if self._last and self._last[0] is x:  # Parts that follow each other on one map share its geometry.
             _, grid, sides = self._last
         else:
             sides = torch.stack([side if torch.is_tensor(side) else torch.tensor(side) for side in grid])
-        if site.takes == "planes" and part.graph_input == "tokens":
+        if site.takes == "planes" and submodule.graph_input == "tokens":
             x = x.flatten(2).transpose(1, 2)
         elif site.takes == "map":
-            x = x.flatten(1, 2) if part.graph_input == "tokens" else x.permute(0, 3, 1, 2)
-        after = part.grid_after(grid)
-        tokens = _Placeholder.apply(x, sides, part.name, self._results[part.name].copy)
-        result = site.result(tokens, after, part.widths[1])
+            x = x.flatten(1, 2) if submodule.graph_input == "tokens" else x.permute(0, 3, 1, 2)
+        after = submodule.grid_after(grid)
+        tokens = _Placeholder.apply(x, sides, submodule.name, self._results[submodule.name].copy)
+        result = site.result(tokens, after, submodule.widths[1])
         self._last = (result if site.rest is None else result[0], grid, sides) if after is grid else None
         return result
 
@@ -271,4 +272,4 @@ def _scope(error: BaseException) -> str | None:
     nodes = [value for frame in frames for value in frame.f_locals.values() if isinstance(value, torch.Node)]
     if not (scopes := list(filter(None, (node.scopeName() for node in nodes)))):
         return None
-    return ".".join(part.partition("::")[2] for part in scopes[-1].split("/")[2:])
+    return ".".join(scope.partition("::")[2] for scope in scopes[-1].split("/")[2:])

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from swin_deploy.errors import GateError, InputError
+from swin_deploy.images.preprocess import normalise
+from swin_deploy.images.synthetic import extreme_images
 from swin_deploy.making.sources.snapshot import Snapshot
 from swin_deploy.making.whole.eager.forward import ForwardPass, Tensors
 from swin_deploy.making.whole.eager.watcher import Depends, Watcher
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.support.arrays import Array
 from swin_deploy.support.sqnr import comparable, sqnr
 
@@ -31,10 +32,9 @@ _LATE_COUNT = 720720 * 1000
 _STATE_REMEDY = "A graph has no memory, so pass that state in with --example-inputs, or remove it."
 
 
-def check_repeatable(forward: ForwardPass, images: TrialImages) -> None:
+def check_repeatable(forward: ForwardPass) -> None:
     """Run one batch, then another and the first again, without putting the module's state back in between."""
-    signature = forward.signature
-    first, second = (images.batch(signature.smallest_size, [seed] * signature.batch.min) for seed in (0, 1))
+    first, second = (forward.images(seeds=[seed] * forward.signature.batch.min) for seed in (0, 1))
     generators = _generator_states()
     with forward.observed(first) as module:
         watcher = Watcher(module)
@@ -80,17 +80,17 @@ def _check_later_calls(settled: Snapshot, changed_output: Callable[[], str | Non
             )
 
 
-def check_images_are_independent(forward: ForwardPass, images: TrialImages) -> None:
+def check_images_are_independent(forward: ForwardPass) -> None:
     """Compare ordinary and extreme images by themselves with the same images among each other."""
     signature = forward.signature
-    size = signature.smallest_size
     # With one row of examples, an image gets the same inputs wherever it stands in the batch.
     first_rows = {name: array[:1] for name, array in forward.examples.items() if signature.inputs[name].batched}
     forward = replace(forward, examples=forward.examples | first_rows)
-    tried = list(images.batch(size, [0, 1]))
+    tried = list(forward.images(seeds=[0, 1]))
     ordinary_count = len(tried)
     alone = [forward.run(np.stack([image] * signature.batch.min)) for image in tried]
-    for image in images.extremes(size):
+    extremes = np.stack(extreme_images(signature.smallest_size, signature.channels))
+    for image in normalise(extremes, forward.preprocessing):
         with suppress(InputError):  # The model may assert that its images are ordinary.
             alone.append(forward.run(np.stack([image] * signature.batch.min)))
             tried.append(image)

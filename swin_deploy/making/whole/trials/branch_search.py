@@ -1,6 +1,6 @@
 """Finding the sizes and batches at which a replaced submodule's Python takes a path that no run has taken yet.
 
-A part is not traced, so no guard sees its branches. It is compared with the submodule on each of its paths instead.
+It is not traced, so no guard sees its branches. Our parts are compared with it on each of its paths instead.
 """
 
 from __future__ import annotations

@@ -12,7 +12,6 @@ from swin_deploy.bundle.decoding import Cover
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError
 from swin_deploy.making.whole.eager.forward import ForwardPass
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.support.arrays import Array, Size
 from swin_deploy.tasks.base import as_planes
 
@@ -38,15 +37,16 @@ class _Responses:
         return self.lines - (origin + stride * self.changes)
 
 
-def cover_of(forward: ForwardPass, images: TrialImages, name: str) -> Cover | None:
-    """None if the map spans the input, as one at a stride does whichever way it rounds."""
-    probe = _Probe(forward, images, name)
-    signature = forward.signature
-    cells = {size: probe.cells(size) for size in dict.fromkeys((signature.size, *signature.trials))}
+def cover_of(forward: ForwardPass, name: str, cells: dict[Size, Size]) -> Cover | None:
+    """None if the map spans the input, as one at a stride does whichever way it rounds.
+
+    `cells` has the map's size for each size that has been run, with the usual one first.
+    """
     if all(own == size for size, own in cells.items()):
         return None
+    probe = _Probe(forward, name)
     uneven = probe.uneven_among(cells)
-    sizes = list(dict.fromkeys((*uneven[:2], signature.size)))
+    sizes = list(dict.fromkeys((*uneven[:2], forward.signature.size)))
     responses = [probe.responses(size) for size in sizes]
     found = None
     if all(len(axis.lines) > 2 for axes in responses for axis in axes):
@@ -70,20 +70,17 @@ def cover_of(forward: ForwardPass, images: TrialImages, name: str) -> Cover | No
 @dataclass(frozen=True)
 class _Probe:
     forward: ForwardPass
-    images: TrialImages
     name: str
-
-    def cells(self, size: Size) -> Size:
-        return self._map(self._batch(size)).shape[1:]
 
     def uneven_among(self, cells: dict[Size, Size]) -> list[Size]:
         """The sizes whose maps are a cell or more from the size that their stride gives."""
         size, own = next(iter(cells.items()))
         try:
-            growth = np.subtract(self.cells(tuple(side + _GROWTH for side in size)), own)
+            larger = self._map(self.forward.images(tuple(side + _GROWTH for side in size)))
         except InputError:  # It runs at no other size.
             candidates = [np.array(stride) for stride in _STRIDES]
         else:
+            growth = np.subtract(larger.shape[1:], own)
             if growth.min() <= 0:  # Its map has one size.
                 return []
             candidates = [_GROWTH / growth]
@@ -95,7 +92,7 @@ class _Probe:
 
     def responses(self, size: Size) -> list[_Responses]:
         """Each run changes one row and one column, about a cell wide, to the opposite end of the scale."""
-        batch = self._batch(size)
+        batch = self.forward.images(size)
         plain = self._map(batch)
         opposite = np.where(batch > batch.mean(), batch.min(), batch.max())
         widths = [max(round(side / cells), 1) for side, cells in zip(size, plain.shape[1:], strict=True)]
@@ -114,9 +111,6 @@ class _Probe:
             clear = heights > heights.max() / 4
             responses.append(_Responses(side, cells, lines[clear], changes[clear]))
         return responses
-
-    def _batch(self, size: Size) -> Array:
-        return self.images.batch(size, range(self.forward.signature.batch.min))
 
     def _map(self, batch: Array) -> Array:
         return as_planes(np.nan_to_num(self.forward.run(batch)[self.name][0].numpy(), posinf=0, neginf=0))

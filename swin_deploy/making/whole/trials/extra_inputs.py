@@ -12,14 +12,11 @@ from swin_deploy.bundle.signature import Port
 from swin_deploy.errors import InputError
 from swin_deploy.making.options import AskedLength
 from swin_deploy.making.whole.eager.forward import ForwardPass
-from swin_deploy.making.whole.trials.images import TrialImages
 
 _MOST_TRIALS = 16
 
 
-def with_input_ports(
-    forward: ForwardPass, images: TrialImages, stated: Collection[str] | None
-) -> tuple[ForwardPass, list[Guess]]:
+def with_input_ports(forward: ForwardPass, stated: Collection[str] | None) -> tuple[ForwardPass, list[Guess]]:
     """The forward pass with its other inputs in its signature, and what was guessed where nothing was `stated`."""
     examples = forward.examples
     if stated is not None:
@@ -34,7 +31,7 @@ def with_input_ports(
     if batch.max == 1 or not any(array.ndim for array in examples.values()):
         return _with_ports(forward, single_rows), []  # With one image, both readings give the same graph.
 
-    per_image = _first_that_runs(forward, images, single_rows)
+    per_image = _first_that_runs(forward, single_rows)
     readings = [
         f"{name} has a row for each image" if name in per_image else f"{name} is shared by the whole batch"
         for name, array in examples.items()
@@ -43,11 +40,11 @@ def with_input_ports(
     return _with_ports(forward, per_image), [Guess(f"{', '.join(readings)} (--per-image-inputs)")]
 
 
-def _first_that_runs(forward: ForwardPass, images: TrialImages, likely: set[str]) -> set[str]:
+def _first_that_runs(forward: ForwardPass, likely: set[str]) -> set[str]:
     """The reading nearest to `likely` with which the model runs a batch that is as long as none of the examples."""
     lengths = {name: len(array) for name, array in forward.examples.items() if array.ndim}
     rows = next(count for count in itertools.count(2) if count not in lengths.values())
-    pixel_values = images.batch(forward.signature.smallest_size, range(rows))
+    pixel_values = forward.images(seeds=range(rows))
     doubtful = [name for name, length in lengths.items() if length == 1 or length in forward.signature.batch]
     changes = (set(names) for count in range(len(doubtful) + 1) for names in itertools.combinations(doubtful, count))
     for changed in itertools.islice(changes, _MOST_TRIALS):

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -19,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from swin_deploy.making.sources.code_lines import CodeLine, deciding_line
-from swin_deploy.making.whole.eager.size_arithmetic import ActsAsItsBase
-from swin_deploy.making.whole.eager.watcher import leaves, name_of
+from swin_deploy.making.whole.eager.calls import leaves, name_of
+from swin_deploy.making.whole.eager.size_arithmetic import converting, seeing_builtins
 
 # From arrays of batches, rows and columns, which broadcast together, to what a number is for each combination.
 Formula = Callable[[Sequence[Any]], Any]
@@ -110,18 +108,15 @@ for _name, _function in _ROUNDINGS.items():
     setattr(_Followed, f"__{_name}__", _operator(getattr(math, _name, None) or getattr(operator, _name), _function))
 
 
-class _Int(int, metaclass=ActsAsItsBase):
-    def __new__(cls, *args: Any) -> Any:
-        return math.trunc(args[0]) if args and isinstance(args[0], _Followed) else int(*args)  # type: ignore[arg-type]
+def _is_followed(value: Any) -> bool:
+    return isinstance(value, _Followed)
 
 
-class _Float(float, metaclass=ActsAsItsBase):
-    def __new__(cls, *args: Any) -> Any:
-        return args[0] * 1.0 if args and isinstance(args[0], _Followed) else float(*args)  # type: ignore[operator]
-
-
-def _length(value: Any) -> int:
-    return value.shape[0] if isinstance(value, Tensor) else builtins.len(value)
+_BUILTINS = {
+    "int": converting(int, _is_followed, math.trunc),
+    "float": converting(float, _is_followed, lambda number: number * 1.0),
+    "len": lambda value: value.shape[0] if isinstance(value, Tensor) else len(value),
+}
 
 
 class SizeFollower(TorchFunctionMode):
@@ -149,27 +144,29 @@ class SizeFollower(TorchFunctionMode):
     def run(self, module: nn.Module, call: Callable[[], Any]) -> None:
         """Call the module. The files of its classes see an `int`, a `float` and a `len` that keep following."""
         files = {kind.__module__ for inner in module.modules() for kind in type(inner).__mro__}
-        with ExitStack() as stack:
-            for file in files & sys.modules.keys():
-                if file.partition(".")[0] not in ("torch", "builtins"):
-                    namespace = vars(sys.modules[file])
-                    for name, stand_in in {"int": _Int, "float": _Float, "len": _length}.items():
-                        if name not in namespace:
-                            namespace[name] = stand_in
-                            stack.callback(namespace.pop, name)
-            with self, mock.patch.object(self, "_is_noting", True):
-                call()
+        own = (file for file in files & sys.modules.keys() if file.partition(".")[0] not in ("torch", "builtins"))
+        with seeing_builtins([vars(sys.modules[file]) for file in own], _BUILTINS), self, self._noting(True):
+            call()
+
+    @contextmanager
+    def _noting(self, is_on: bool) -> Iterator[None]:
+        before = self._is_noting
+        self._is_noting = is_on
+        try:
+            yield
+        finally:
+            self._is_noting = before
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = name_of(func)
-        given = leaves((args, kwargs))
+        given = leaves(args, kwargs)
         source = next((each for each in given if isinstance(each, Tensor) and each in self._shapes), None)
         if name in ("tensor", "as_tensor", "new_tensor", "__len__"):  # Nothing follows the number from here on.
             for number in given if name != "__len__" else self._shapes.get(args[0], ())[:1]:
                 if isinstance(number, _Followed):
                     self.note(number.formula, _plain(number))
-        with mock.patch.object(self, "_is_noting", False):
+        with self._noting(False):
             result = func(*args, **kwargs)
             if source is None:
                 return result

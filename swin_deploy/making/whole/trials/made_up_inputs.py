@@ -10,7 +10,6 @@ import numpy as np
 
 from swin_deploy.errors import InputError
 from swin_deploy.making.whole.eager.forward import ForwardPass, Tensors
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.progress import log
 
@@ -28,13 +27,12 @@ def check_fixed(forward: ForwardPass, fixed: Collection[str]) -> None:
             raise InputError(f"The rows of {name} differ, so it has no one value to fix. Give an example of one row.")
 
 
-def made_up_inputs(forward: ForwardPass, images: TrialImages, fixed: Collection[str]) -> Arrays:
+def made_up_inputs(forward: ForwardPass, fixed: Collection[str]) -> Arrays:
     """A value for each input of floats that is not fixed, if the model gives as much with it as with the example."""
     names = [name for name, array in forward.examples.items() if array.dtype.kind == "f" and name not in fixed]
     if not names:
         return {}
-    signature = forward.signature
-    pixel_values = images.batch(signature.smallest_size, range(signature.batch.min))
+    pixel_values = forward.images()
     own = forward.run(pixel_values)
     random = np.random.default_rng(0)
     found: Arrays = {}

@@ -20,10 +20,9 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.transforms import Transform, transformed
 from swin_deploy.making.options import Overrides
 from swin_deploy.making.sources.held_statistics import HeldStatistics, held_statistics
-from swin_deploy.making.whole.eager.forward import ForwardPass
+from swin_deploy.making.whole.eager.forward import ForwardPass, Stop
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.making.whole.trials.behaviour import first_difference
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.support.arrays import Array
 
 Statistics = dict[str, tuple[float, ...]]
@@ -33,10 +32,6 @@ _DARK = 0.2
 _LIGHT = 0.8
 # An output that is this well correlated with the input is a picture of it.
 _PICTURE_CORRELATION = 0.8
-
-
-class _Reached(BaseException):
-    """Stops a forward pass at its first convolution, past any `except Exception` in the model."""
 
 
 def with_normalisation(loaded: LoadedModule, forward: ForwardPass, overrides: Overrides) -> LoadedModule:
@@ -79,7 +74,7 @@ def _likeliest(loaded: LoadedModule, forward: ForwardPass) -> tuple[Statistics, 
         return usual, "so the model takes floats as they are, and bytes from 0 to 1"
     if loaded.normalisation == "backbone":
         return usual, "as the timm backbone's config says" if loaded.task in SPATIAL_TASKS else None
-    if loaded.task == "image" or (loaded.task not in SPATIAL_TASKS and _gives_a_picture(forward, channels)):
+    if loaded.task == "image" or (loaded.task not in SPATIAL_TASKS and _gives_a_picture(forward)):
         return _unnormalised(channels, 1), "as a model that gives a picture usually takes pixels from 0 to 1"
     return usual, "as for ImageNet"
 
@@ -122,9 +117,7 @@ def _of_transform(transform: Transform, channels: int, forward: ForwardPass) -> 
 
 def _is_read(held: HeldStatistics, forward: ForwardPass) -> bool:
     """Whether the model's outputs change with the statistics that it holds."""
-    signature = forward.signature
-    images = TrialImages(signature.channels, Preprocessing(mean=(0.0,), std=(1.0,)))
-    pixel_values = images.batch(signature.smallest_size, range(signature.batch.min))
+    pixel_values = _from_0_to_1(forward)
     plain = forward.run(pixel_values)
     with forward.observed(pixel_values) as module:
         holder: Any = module
@@ -176,10 +169,10 @@ def first_convolved(forward: ForwardPass, pixel_values: Array) -> Array | None:
 
     def stop(layer: nn.Module, arguments: tuple[Any, ...]) -> None:
         seen.append(arguments[0][0].numpy())
-        raise _Reached
+        raise Stop
 
     # The survey says why a model does not run.
-    with forward.borrowed.lent() as module, torch.no_grad(), suppress(_Reached, Exception):
+    with forward.borrowed.lent() as module, torch.no_grad(), suppress(Stop, Exception):
         for layer in module.modules():
             is_first = isinstance(layer, nn.Conv2d) and layer.in_channels == signature.channels
             if is_first and layer.weight.shape != (signature.channels, signature.channels, 1, 1):
@@ -188,14 +181,15 @@ def first_convolved(forward: ForwardPass, pixel_values: Array) -> Array | None:
     return seen[0] if seen else None
 
 
-def _gives_a_picture(forward: ForwardPass, channels: int) -> bool:
-    signature = forward.signature
-    images = TrialImages(channels, Preprocessing(mean=(0.0,), std=(1.0,)))
-    pixel_values = images.batch(signature.smallest_size, range(signature.batch.min))
+def _from_0_to_1(forward: ForwardPass) -> Array:
+    return replace(forward, preprocessing=Preprocessing(mean=(0.0,), std=(1.0,))).images()
+
+
+def _gives_a_picture(forward: ForwardPass) -> bool:
+    pixel_values = _from_0_to_1(forward)
     for output in forward.run(pixel_values).values():
         if output.shape[:2] == pixel_values.shape[:2] and output.ndim == 4 and output.is_floating_point():
-            rows, columns = signature.smallest_size
-            shrunk = nn.functional.adaptive_avg_pool2d(output, (rows, columns))
+            shrunk = nn.functional.adaptive_avg_pool2d(output, pixel_values.shape[2:])
             correlation = torch.corrcoef(torch.stack([shrunk.flatten(), torch.from_numpy(pixel_values).flatten()]))
             if correlation[0, 1] > _PICTURE_CORRELATION:
                 return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from contextlib import suppress
 
 import numpy as np
 
@@ -14,8 +15,8 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.placement import Placement, placed_by_cover
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.resample import Resampler
-from swin_deploy.images.synthetic import dead_leaves, extreme_images
-from swin_deploy.making.whole.eager.forward import ForwardPass
+from swin_deploy.images.synthetic import extreme_images
+from swin_deploy.making.whole.eager.forward import ForwardFailure, ForwardPass
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.support.arrays import Array, Size
 from swin_deploy.tasks.base import as_planes, from_0_to_1
@@ -43,13 +44,17 @@ def scale_of(loaded: LoadedModule, decoding: Decoding, forward: ForwardPass) -> 
     """The scale, and the guess that says so. A model whose numbers fit none is refused."""
     name = decoding.outputs["map"]
     signature = forward.signature
-    pictures = _trial_pictures(signature.size, loaded.channels)
-    batches = (repeat_rows(normalise(each[None], loaded.preprocessing), signature.batch.min) for each in pictures)
-    outputs = [np.nan_to_num(forward.run(batch)[name][0].float().numpy(), neginf=-_LARGE) for batch in batches]
+    pictures = []
+    outputs = []
+    for picture in _trial_pictures(forward):
+        batch = repeat_rows(normalise(picture[None], loaded.preprocessing), signature.batch.min)
+        with suppress(ForwardFailure):  # The model may assert that its images are ordinary.
+            outputs.append(np.nan_to_num(forward.run(batch)[name][0].float().numpy(), neginf=-_LARGE))
+            pictures.append(np.moveaxis(picture, -1, 0))
     values = np.stack(outputs)
     if loaded.task == "image":
         at_input = [_on_input(output, signature.size, decoding) for output in outputs]
-        planes = np.concatenate(list(np.moveaxis(pictures, -1, 1)), axis=1) / 255
+        planes = np.concatenate(pictures, axis=1) / 255
         scale = _of_picture(np.concatenate(at_input, axis=1), planes, loaded.preprocessing)
     else:
         scale = _of_scores(values, overshoot=0 if loaded.task == "regions" else _OVERSHOOT)
@@ -62,12 +67,14 @@ def scale_of(loaded: LoadedModule, decoding: Decoding, forward: ForwardPass) -> 
     return scale, Guess(f"{name} {_READINGS[scale]}, as {evidence} (--output-scale)", "display")
 
 
-def _trial_pictures(size: Size, channels: int) -> Array:
+def _trial_pictures(forward: ForwardPass) -> list[Array]:
     """Two like photographs, a black and a white one, and one with a band of each pure colour."""
+    size = forward.signature.size
+    channels = forward.signature.channels
     colours = np.array(list(itertools.product((0, 255), repeat=3)), np.uint8)[:, np.arange(channels) % 3]
     bands = np.broadcast_to(colours[np.arange(size[-1]) * len(colours) // size[-1]], (*size, channels))
     dark, light, _ = extreme_images(size, channels)
-    return np.stack([dead_leaves(0, size, channels), dead_leaves(1, size, channels), dark, light, bands])
+    return [forward.pixels(0, size), forward.pixels(1, size), dark, light, bands]
 
 
 def _of_scores(values: Array, overshoot: float) -> OutputScale | None:

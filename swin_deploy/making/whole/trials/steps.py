@@ -16,17 +16,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from swin_deploy.bundle.preprocessing import Padding, Preprocessing
+from swin_deploy.bundle.preprocessing import Padding
 from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import InputError
 from swin_deploy.images.preprocess import normalise, padded
-from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.parts.finding.by_submodule import find_lookalikes
 from swin_deploy.making.sources.code_lines import CodeLine
+from swin_deploy.making.whole.eager.calls import name_of
 from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, intercept
 from swin_deploy.making.whole.eager.rewrites import Rewrites
 from swin_deploy.making.whole.eager.watcher import Watcher
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.making.whole.trials.normalisation import first_convolved
 from swin_deploy.support.arrays import Size
 
@@ -38,16 +37,14 @@ _USUAL_SIDE = 256
 _LARGEST_WINDOW = 64
 
 
-def with_needed_step(
-    forward: ForwardPass, images: TrialImages, may_refine: bool, unreplaced: Collection[str] = ()
-) -> ForwardPass:
+def with_needed_step(forward: ForwardPass, may_refine: bool, unreplaced: Collection[str] = ()) -> ForwardPass:
     """With the smallest step at which the model acts alike. If there is none, the survey or the gate will say why.
 
     Unless `may_refine`, the range's own step is the only one that is tried. Branches do not count in a submodule that
-    looks like a part, unless it is among the `unreplaced`.
+    looks like one of ours, unless it is among the `unreplaced`.
     """
     assert forward.signature.sizes
-    sizes = _needed_step(_Trials(forward, images, unreplaced), forward.signature.sizes, may_refine)
+    sizes = _needed_step(_Trials(forward, unreplaced), forward.signature.sizes, may_refine)
     return replace(forward, signature=replace(forward.signature, size=sizes.opt, sizes=sizes))
 
 
@@ -62,17 +59,17 @@ def _needed_step(trials: _Trials, sizes: SizeRange, may_refine: bool) -> SizeRan
     return sizes
 
 
-def own_padding(forward: ForwardPass, sizes: SizeRange, settings: Preprocessing, is_stated: bool) -> Padding | None:
+def own_padding(forward: ForwardPass, sizes: SizeRange, is_stated: bool) -> Padding | None:
     """The way to pad that gives the model's first convolution what the model's own padding gives it.
 
     A model that pads or resizes in another way is refused, unless the step `is_stated` by the user.
     """
-    signature = forward.signature
+    settings = forward.preprocessing
     missing = min(sizes.multiple - 1, 2)
-    pixels = dead_leaves(0, tuple(side - missing for side in sizes.min), signature.channels)
+    pixels = forward.pixels(0, tuple(side - missing for side in sizes.min))
 
     def convolved(image: Any) -> Any:
-        return first_convolved(forward, normalise(np.stack([image] * signature.batch.min), settings))
+        return first_convolved(forward, normalise(np.stack([image] * forward.signature.batch.min), settings))
 
     own = convolved(pixels)
     if not missing or own is None:
@@ -91,9 +88,9 @@ def own_padding(forward: ForwardPass, sizes: SizeRange, settings: Preprocessing,
 
 
 class _Trials:
-    def __init__(self, forward: ForwardPass, images: TrialImages, unreplaced: Collection[str]) -> None:
+    def __init__(self, forward: ForwardPass, unreplaced: Collection[str]) -> None:
         self._forward = forward
-        self._images = images
+        self._pattern = forward.images()  # Only sizes matter here, so one batch is repeated to fill each.
         self._branches: dict[Size, Branches] = {}
         # The odd factor of each number that the model has divided a size by.
         self._odd_factors = {1}
@@ -143,7 +140,7 @@ class _Trials:
 
     def _try(self, size: Size) -> Branches:
         forward = self._forward
-        pixel_values = self._images.batch(size, range(forward.signature.batch.min))
+        pixel_values = self._pattern.take(range(size[0]), 2, mode="wrap").take(range(size[1]), 3, mode="wrap")
         try:
             with forward.borrowed.lent() as module, torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -204,7 +201,7 @@ class _Divisors(TorchFunctionMode):
         self._odd_factors = odd_factors
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").strip("_") in ("mod", "remainder", "floordiv", "floor_divide") and args[1:]:
+        if name_of(func).strip("_") in ("mod", "remainder", "floordiv", "floor_divide") and args[1:]:
             size, divisor = args[:2]
             if isinstance(size, Tensor) and size.ndim == 0 and type(divisor) is int and divisor > 0:
                 odd = divisor // (divisor & -divisor)

@@ -23,11 +23,10 @@ from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, T
 from swin_deploy.making.whole.eager.watcher import Depends, Watcher
 from swin_deploy.making.whole.trials.behaviour import first_difference
 from swin_deploy.making.whole.trials.branch_search import BranchSearch
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.making.whole.trials.sizes import trial_sizes
 from swin_deploy.support.arrays import Array, Arrays, Size
 
-# The most runs that are spent on paths through the parts' code which the trial sizes did not take.
+# The most runs that are spent on paths through the submodules' code which the trial sizes did not take.
 _MOST_FURTHER_RUNS = 64
 
 
@@ -36,29 +35,24 @@ class NoRowForEachImage(InputError):
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One image as the model takes it, and the model's outputs for it. Neither has a batch axis."""
-
-    pixel_values: Array
-    outputs: Arrays
-
-
-@dataclass(frozen=True)
 class Survey:
     """What a module is made of.
 
-    parts, sites: the submodule calls that we replace, by name and in the order in which they run.
-    found: every call that looks like a part, replaced or not.
-    unreplaced: the paths of the submodules that look like parts, and stay traced in some call.
+    submodules, sites: the submodule calls that we replace, by name and in the order in which they run.
+    found: every call that looks like one of ours, replaced or not.
+    unreplaced: the paths of the submodules that look like ours, and stay traced in some call.
     signature: with the outputs and, for a range, the sizes that the gate tries.
+    outputs: those for one image, with no batch axis.
+    shapes: those of the outputs at each size that was run, with the usual size first.
     """
 
-    parts: dict[str, Submodule]
+    submodules: dict[str, Submodule]
     sites: dict[str, Site]
     found: tuple[FoundPart, ...]
     unreplaced: frozenset[str]
     signature: Signature
-    trial: Trial
+    outputs: Arrays
+    shapes: dict[Size, dict[str, tuple[int, ...]]]
 
 
 @dataclass(frozen=True)
@@ -70,26 +64,28 @@ class _Run:
     selected: set[str]
 
 
-def survey(forward: ForwardPass, images: TrialImages) -> Survey:
+def survey(forward: ForwardPass) -> Survey:
     signature = forward.signature
     batch = signature.batch
     matcher = _Matcher(forward)
-    first_batch = images.batch(signature.size, range(batch.min))
+    first_batch = forward.images(signature.size)
     runs = [matcher.run(first_batch)]
+    by_size = {signature.size: runs[0]}
     if not batch.fixed:
-        runs.append(matcher.run(images.batch(signature.size, range(batch.min + 1))))
+        runs.append(matcher.run(forward.images(signature.size, range(batch.min + 1))))
     if signature.sizes:
-        trials: tuple[Size, ...] = signature.trials or trial_sizes(list(matcher.parts.values()), signature.sizes)
+        trials: tuple[Size, ...] = signature.trials or trial_sizes(list(matcher.submodules.values()), signature.sizes)
         signature = replace(signature, trials=trials)
-        runs += [matcher.run(images.batch(size, range(batch.min))) for size in trials if size != signature.size]
-    matcher.try_other_paths(images)
+        by_size |= {size: matcher.run(forward.images(size)) for size in trials if size != signature.size}
+        runs += by_size.values()
+    matcher.try_other_paths()
     for length in signature.lengths:
         for trial in length.trials:
             at_length = replace(forward, examples=length.resized(forward.examples, trial))
-            runs.append(_Run(batch.min, at_length.run(images.batch(signature.smallest_size, range(batch.min))), set()))
+            runs.append(_Run(batch.min, at_length.run(forward.images()), set()))
 
     replay = _Replay(forward, matcher.lookalikes, first_batch)
-    for name in replay.missed_among(matcher.parts):
+    for name in replay.missed_among(matcher.submodules):
         matcher.refuse(name, "the model also uses what happens inside it, such as attention weights or a hook")
     found = [
         FoundPart(name, kind.kind, replay.shares.get(name, 0.0), matcher.reasons.get(name))
@@ -100,7 +96,8 @@ def survey(forward: ForwardPass, images: TrialImages) -> Survey:
     signature = _with_outputs(signature, runs)
     outputs = signature.of_image({name: output.numpy().copy() for name, output in runs[0].outputs.items()}, 0)
     unreplaced = frozenset(matcher.paths[name] for name in matcher.reasons)
-    return Survey(matcher.parts, sites, tuple(found), unreplaced, signature, Trial(first_batch[0], outputs))
+    shapes = {size: {name: tuple(y.shape) for name, y in run.outputs.items()} for size, run in by_size.items()}
+    return Survey(matcher.submodules, sites, tuple(found), unreplaced, signature, outputs, shapes)
 
 
 class _Matcher:
@@ -117,14 +114,14 @@ class _Matcher:
         self._branches = BranchSearch(forward.signature)
 
     @property
-    def parts(self) -> dict[str, Submodule]:
+    def submodules(self) -> dict[str, Submodule]:
         return {name: match.parts[0] for name, match in self.matches.items()}
 
     def refuse(self, name: str, reason: str) -> None:
         self.matches.pop(name, None)
         self.reasons[name] = reason
 
-    def try_other_paths(self, images: TrialImages) -> None:
+    def try_other_paths(self) -> None:
         """Run wherever a matched submodule's code would go another way, as at a size that it treats specially."""
         runs = 0
         for name in list(self.matches):
@@ -139,9 +136,13 @@ class _Matcher:
                 tried.add(case)
                 runs += 1
                 rows, size = case
-                stage = {self.paths[other] for other, part in self.parts.items() if part.grid == self.parts[name].grid}
+                stage = {
+                    self.paths[other]
+                    for other, submodule in self.submodules.items()
+                    if submodule.grid == self.submodules[name].grid
+                }
                 with suppress(InputError):  # The model itself does not run there.
-                    self.run(images.batch(size, range(rows)), stage)
+                    self.run(self._forward.images(size, range(rows)), stage)
 
     def run(self, pixel_values: Array, paths: Collection[str] = ()) -> _Run:
         """Examine the submodules at these paths, or else all."""
@@ -173,7 +174,7 @@ class _Matcher:
             state = Snapshot(call.module, parameters=False)
             own_input = x.clone()
         decisions = (len(watcher.escapes), len(watcher.scores))
-        watcher.mark(own_input, Depends.PART_INPUT)
+        watcher.mark(own_input, Depends.SUBMODULE_INPUT)
         result = call.run_with(x, own_input)
         with watcher.paused():
             try:
@@ -238,7 +239,7 @@ class _Replay:
         start = time.perf_counter()
         result = call.run()
         self._seconds[call.name] = time.perf_counter() - start
-        if isinstance(result, (tuple, list)) and result:  # A part gives no second tensor.
+        if isinstance(result, (tuple, list)) and result:  # Ours gives no second tensor.
             self._results[call.name] = (_cloned(result[0]), *(None if torch.is_tensor(y) else y for y in result[1:]))
         else:
             self._results[call.name] = _cloned(result)

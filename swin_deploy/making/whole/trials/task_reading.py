@@ -18,10 +18,9 @@ from swin_deploy.making.whole.eager.forward import ForwardPass
 from swin_deploy.making.whole.opening.hints import IF_EVERY_PIXEL_IS_CLAIMED, has_model_type, is_of_transformers
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.making.whole.trials.cover_reading import cover_of
-from swin_deploy.making.whole.trials.images import TrialImages
 from swin_deploy.making.whole.trials.scale_reading import scale_of
-from swin_deploy.making.whole.trials.survey import Survey, Trial
-from swin_deploy.support.arrays import Array
+from swin_deploy.making.whole.trials.survey import Survey
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import decibels
 from swin_deploy.tasks.base import as_planes, sigmoid, softmax
 from swin_deploy.tasks.prompts import TOKENS
@@ -34,7 +33,6 @@ _MASK2FORMER_SIDE = 384
 # A map's two scales may differ by this factor, as each side is rounded at every stride.
 _MOST_STRETCH = 1.5
 _LEAST_CLAIM = 0.1
-_MOST_UNCLAIMED = 0.1
 _LEAST_TILED_PSNR = 40
 
 
@@ -51,13 +49,13 @@ def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, sca
         loaded = _with_detections(loaded, signature)
     elif loaded.task == "segmentation" and (queries := _mask_queries(loaded, signature)):
         if IF_EVERY_PIXEL_IS_CLAIMED in loaded.guesses:
-            _check_claims_every_pixel(queries, found.trial)
+            _check_claims_every_pixel(queries, found.outputs)
         loaded = replace(loaded, decoding=queries)
     else:
-        loaded = _with_map(loaded, forward, found.trial)
+        loaded = _with_map(loaded, forward, found)
     decoding = loaded.decoding
     assert decoding
-    if _has_a_scale(loaded, found.trial):
+    if _has_a_scale(loaded, found.outputs):
         if not scale:
             scale, guess = scale_of(loaded, decoding, forward)
             loaded = replace(loaded, guesses=(*loaded.guesses, guess))
@@ -73,13 +71,13 @@ def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, sca
             f"Images are cropped, and --task {loaded.task} cannot mark a pixel as unseen. Give --resize squash."
         )
 
-    step = _tile_step(found.parts.values(), signature, 2 if loaded.task == "image" else 4)
+    step = _tile_step(found.submodules.values(), signature, 2 if loaded.task == "image" else 4)
     if loaded.preprocessing.keeps_every_pixel and not signature.takes_volumes:
         divisor = loaded.preprocessing.size_divisor or step
         loaded = replace(loaded, preprocessing=replace(loaded.preprocessing, size_divisor=divisor))
         step = max(step, divisor)
     if loaded.minds_tiles:
-        _check_seams(loaded, forward, step)
+        _check_seams(forward, step)
     return replace(loaded, decoding=replace(decoding, tile_step=step, reduce_labels=loaded.reduce_labels))
 
 
@@ -130,11 +128,11 @@ def _mask_queries(loaded: LoadedModule, signature: Signature) -> Decoding | None
     return Decoding("mask-queries", outputs, classes, mask_side=_MASK2FORMER_SIDE if resizes else None)
 
 
-def _check_claims_every_pixel(queries: Decoding, trial: Trial) -> None:
+def _check_claims_every_pixel(queries: Decoding, outputs: Arrays) -> None:
     """A model that was trained for instances leaves the background to no query."""
-    is_object = 1 - softmax(trial.outputs[queries.outputs["logits"]])[:, -1]
-    claims = np.tensordot(is_object, sigmoid(trial.outputs[queries.outputs["masks"]]), axes=1)
-    if (claims < _LEAST_CLAIM).mean() > _MOST_UNCLAIMED:
+    is_object = 1 - softmax(outputs[queries.outputs["logits"]])[:, -1]
+    claims = np.tensordot(is_object, sigmoid(outputs[queries.outputs["masks"]]), axes=1)
+    if (claims < _LEAST_CLAIM).any():  # Trial images are full of objects, so they have little background.
         raise Unfit("Its masks leave pixels with no class. Give --task instances, or else --task segmentation.")
 
 
@@ -175,13 +173,13 @@ def _boxes(loaded: LoadedModule, signature: Signature) -> Decoding | None:
     return None
 
 
-def _with_map(loaded: LoadedModule, forward: ForwardPass, trial: Trial) -> LoadedModule:
+def _with_map(loaded: LoadedModule, forward: ForwardPass, found: Survey) -> LoadedModule:
     signature = forward.signature
-    names = [name for name, output in trial.outputs.items() if _is_map(loaded, signature, name, output)]
+    names = [name for name, output in found.outputs.items() if _is_map(loaded, signature, name, output)]
     if len(names) > 1:
         names = [name for name in names if name in _USUAL_NAMES] or names
     if len(names) > 1 and loaded.task == "image":
-        names = [name for name in names if trial.outputs[name].shape[-1] % signature.size[1] == 0] or names
+        names = [name for name in names if found.outputs[name].shape[-1] % signature.size[1] == 0] or names
     if len(names) > 1:
         raise Unfit(f"Each of {', '.join(names)} could be the model's {loaded.task}. Choose one with --keep.")
     if not names:
@@ -191,7 +189,7 @@ def _with_map(loaded: LoadedModule, forward: ForwardPass, trial: Trial) -> Loade
             "image": "an output of channels x rows x columns",
         }
         raise _unfit(loaded, signature, needed.get(loaded.task, "an output of rows x columns, with one channel"))
-    planes = as_planes(trial.outputs[names[0]])
+    planes = as_planes(found.outputs[names[0]])
     classes = len(planes)
     if loaded.task not in _WITH_CLASSES:
         if loaded.labels:
@@ -200,17 +198,17 @@ def _with_map(loaded: LoadedModule, forward: ForwardPass, trial: Trial) -> Loade
         classes = len(loaded.labels) or 255
     else:
         loaded, classes = _with_classes(loaded, classes)
-    cover = _checked_cover(loaded, forward, names[0])
+    cover = _checked_cover(loaded, forward, found, names[0])
     return replace(loaded, decoding=Decoding("map", {"map": names[0]}, classes, cover=cover))
 
 
-def _checked_cover(loaded: LoadedModule, forward: ForwardPass, name: str) -> Cover | None:
+def _checked_cover(loaded: LoadedModule, forward: ForwardPass, found: Survey, name: str) -> Cover | None:
     """transformers' own post-processing says that each of its models' maps spans the input."""
     size = forward.signature.size
     cells = forward.signature.outputs[name][-2:]
     cover = None
     if not is_of_transformers(loaded.original):
-        cover = cover_of(forward, TrialImages(loaded.channels, loaded.preprocessing), name)
+        cover = cover_of(forward, name, {size: shapes[name][-2:] for size, shapes in found.shapes.items()})
     if loaded.task == "image":
         scales = {1 / cover.stride} if cover else {cells[0] / size[0], cells[1] / size[1]}
         if len(scales) > 1 or not scales.pop().is_integer():
@@ -247,24 +245,24 @@ def _is_map(loaded: LoadedModule, signature: Signature, name: str, output: Array
     return is_float and channels == 1
 
 
-def _has_a_scale(loaded: LoadedModule, trial: Trial) -> bool:
+def _has_a_scale(loaded: LoadedModule, outputs: Arrays) -> bool:
     assert loaded.decoding
     if loaded.task == "regions":
         return True
     if loaded.decoding.form == "volume":
-        return len(trial.outputs[loaded.decoding.outputs["map"]]) == 1
+        return len(outputs[loaded.decoding.outputs["map"]]) == 1
     if loaded.task == "segmentation" and loaded.decoding.form == "map":
-        planes = as_planes(trial.outputs[loaded.decoding.outputs["map"]])
+        planes = as_planes(outputs[loaded.decoding.outputs["map"]])
         return len(planes) == 1 and planes.dtype.kind == "f"
     return loaded.task in ("matte", "image")
 
 
-def _check_seams(loaded: LoadedModule, forward: ForwardPass, step: int) -> None:
+def _check_seams(forward: ForwardPass, step: int) -> None:
     """Compare a tile, but for an eighth of it at the cuts, with the same part of a larger picture."""
     signature = forward.signature
     rows, columns = signature.size
     larger = (rows + math.ceil(rows / 2 / step) * step, columns + math.ceil(columns / 2 / step) * step)
-    picture = TrialImages(loaded.channels, loaded.preprocessing).batch(larger, range(signature.batch.min))
+    picture = forward.images(larger)
     tile, whole = (forward.run(x)["output"].clamp(0, 1) for x in (picture[..., :rows, :columns], picture))
     kept = (..., slice(tile.shape[2] * 7 // 8), slice(tile.shape[3] * 7 // 8))
     psnr = decibels(1, float((tile[kept] - whole[kept]).square().mean()))
@@ -275,11 +273,11 @@ def _check_seams(loaded: LoadedModule, forward: ForwardPass, step: int) -> None:
         )
 
 
-def _tile_step(parts: Iterable[Submodule], signature: Signature, fewest_steps: int) -> int:
+def _tile_step(submodules: Iterable[Submodule], signature: Signature, fewest_steps: int) -> int:
     """The largest window, in the input's pixels, that fits this many times into a tile."""
     steps = [1]
-    for part in parts:
-        if part.has_attention:
-            stride = max(round(signature.size[0] / part.grid[0]), 1)
-            steps += [stride, stride * math.lcm(*part.parts[0].checked_windows(part.grid).window)]
+    for submodule in submodules:
+        if submodule.has_attention:
+            stride = max(round(signature.size[0] / submodule.grid[0]), 1)
+            steps += [stride, stride * math.lcm(*submodule.parts[0].checked_windows(submodule.grid).window)]
     return max(step for step in steps if step == 1 or step * fewest_steps <= min(signature.size))
