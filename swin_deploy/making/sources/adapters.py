@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 import json
 import re
 from collections.abc import Iterable
@@ -158,6 +159,15 @@ def _attach(root: nn.Module, name: str, layer: nn.Module) -> None:
             root.add_module(step, nn.Module())
         root = root.get_submodule(step)
     root.add_module(last, layer)
+
+
+def without_peft(module: Any) -> Any:
+    """The model inside peft's wrapper, which hands its arguments on."""
+    return module.get_base_model() if hasattr(module, "get_base_model") else module
+
+
+def takes_argument(module: nn.Module, name: str) -> bool:
+    return name in inspect.signature(without_peft(module).forward).parameters
 
 
 def evaluation_copy(module: nn.Module, *placement: Any) -> nn.Module:

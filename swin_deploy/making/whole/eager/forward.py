@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import fnmatch
 import functools
-import inspect
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,6 +23,7 @@ from swin_deploy.images.feed import Feed
 from swin_deploy.images.preprocess import normalise, size_of
 from swin_deploy.images.resample import resized
 from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.making.sources.adapters import takes_argument
 from swin_deploy.making.sources.borrowing import Borrowed
 from swin_deploy.making.sources.code_lines import failing_line
 from swin_deploy.making.whole.eager.padding_mask import MASK_ARGUMENT, PADDING_MASK, padding_mask
@@ -188,15 +188,6 @@ def _kept(named: list[tuple[str, Any]], patterns: tuple[str, ...]) -> list[tuple
             raise InputError(f"--keep names {pattern}, and the model's outputs are {', '.join(names)}.")
         chosen.update(matches)
     return [(name, value) for name, value in named if name in chosen]
-
-
-def without_peft(module: Any) -> Any:
-    """The model inside peft's wrapper, which hands its arguments on."""
-    return module.get_base_model() if hasattr(module, "get_base_model") else module
-
-
-def takes_argument(module: nn.Module, name: str) -> bool:
-    return name in inspect.signature(without_peft(module).forward).parameters
 
 
 def _is_out_of_memory(error: Exception) -> bool:

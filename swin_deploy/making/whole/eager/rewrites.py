@@ -220,7 +220,8 @@ def _average_pool(axes: int, *args: Any, **kwargs: Any) -> Tensor:
         return pool(*args, **kwargs)
     if given.get("ceil_mode"):
         raise ValueError("ONNX has no average pooling with both ceil_mode and divisor_override")
-    return pool(**given | {"count_include_pad": True}) * float(np.resize(given["kernel_size"], axes).prod() / divisor)
+    given["count_include_pad"] = True
+    return pool(**given) * float(np.resize(given["kernel_size"], axes).prod() / divisor)
 
 
 def _narrow(input: Tensor, dim: int, start: Any, length: Any) -> Tensor:

@@ -16,9 +16,9 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import InputError
 from swin_deploy.making.options import Overrides, parse_size, parse_size_or_volume
+from swin_deploy.making.sources.adapters import without_peft
 from swin_deploy.making.sources.hints import Hints
 from swin_deploy.making.sources.hub_configs import task_of
-from swin_deploy.making.whole.eager.forward import without_peft
 
 # The endings of transformers' class names.
 _TASKS: dict[str, TaskName] = {

@@ -23,6 +23,7 @@ from swin_deploy.errors import InputError, first_line, require
 from swin_deploy.images.transforms import Processor
 from swin_deploy.making.options import Overrides
 from swin_deploy.making.sources import adapters, files
+from swin_deploy.making.sources.adapters import takes_argument
 from swin_deploy.making.sources.functions import call_function, names_function
 from swin_deploy.making.sources.hints import Hints
 from swin_deploy.making.sources.hub import Repository
@@ -32,7 +33,6 @@ from swin_deploy.making.sources.preprocessing import PIXEL_SETTINGS, overridden
 from swin_deploy.making.sources.processor_objects import hints_of, is_processor, open_processor
 from swin_deploy.making.sources.processors import check_reproduced
 from swin_deploy.making.sources.timm_config import timm_preprocessing
-from swin_deploy.making.whole.eager.forward import takes_argument
 from swin_deploy.making.whole.opening.hints import check_trimap, configs_of, whole_hints
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule, Normalisation
 from swin_deploy.making.whole.opening.tokenizers import TOKENIZER_FILES

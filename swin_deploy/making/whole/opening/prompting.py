@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from swin_deploy.errors import InputError
 from swin_deploy.making.options import GraphOptions
-from swin_deploy.making.whole.eager.forward import takes_argument
+from swin_deploy.making.sources.adapters import takes_argument
 from swin_deploy.making.whole.opening.hints import configs_of
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.making.whole.opening.tokenizers import has_tokenizer, read_tokenizer_at

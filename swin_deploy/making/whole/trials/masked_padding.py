@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from swin_deploy.errors import InputError
-from swin_deploy.making.whole.eager.forward import ForwardPass, takes_argument
+from swin_deploy.making.sources.adapters import takes_argument
+from swin_deploy.making.whole.eager.forward import ForwardPass
 from swin_deploy.making.whole.eager.padding_mask import MASK_ARGUMENT, padding_colour
 from swin_deploy.making.whole.trials.behaviour import first_difference
 
