@@ -23,7 +23,7 @@ from swin_deploy.making.sources.labels import read_labels
 from swin_deploy.making.sources.layouts import Translation, translate
 from swin_deploy.making.sources.live import module_hints
 from swin_deploy.making.sources.microsoft_config import config_hints, yaml_hints
-from swin_deploy.making.sources.origins import Origin, open_source
+from swin_deploy.making.sources.origins import Origin, find_place, open_source
 from swin_deploy.making.sources.preprocessing import overridden
 from swin_deploy.making.sources.processors import check_reproduced
 from swin_deploy.making.sources.timm_config import training_hints
@@ -43,7 +43,8 @@ def load_source(
     """
     overrides = overrides or Overrides.take({})
     stated = _hints_from_flags(overrides)
-    origin = open_source(source, overrides, run_code)
+    place = find_place(source, overrides.revision, run_code)
+    origin = open_source(place, overrides)
     stored = None if origin.module is not None else stored_statistics(origin.contents.tensors)
     unused = (*(overrides.unused or ()), *(stored.paths if stored else ()))
     tensors, buffer_guesses = screened(origin.contents.tensors, unused)
@@ -53,7 +54,7 @@ def load_source(
         hints = _hints_from_source(origin, found)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise InputError(
-            f"The config of {origin.name} is not supported: {first_line(error)}. "
+            f"The config of {place.name} is not supported: {first_line(error)}. "
             "Try --outputs model, which runs the model's own code."
         ) from error
 
@@ -76,16 +77,16 @@ def load_source(
     if "position" in weights:
         weights["position"] = _position_grid(weights["position"], spec)
     return Checkpoint(
-        name=origin.name,
+        name=place.name,
         spec=spec,
         weights=weights,
-        native=Native(found.layout, found.native, origin.module, found.prefix, origin.original),
-        guesses=(*origin.contents.guesses, *buffer_guesses, *guesses),
+        native=Native(found.layout, found.native, origin.module, found.prefix, place.module),
+        guesses=(*origin.contents.guesses, *place.guesses, *buffer_guesses, *guesses),
         left_out=(*found.left_out, *(key for key in origin.contents.tensors if key not in tensors)),
-        kind=origin.kind,
-        revision=origin.revision,
+        kind=place.kind,
+        revision=place.revision,
         base=origin.base,
-        transform=origin.transform,
+        transform=place.transform,
         processor=hints.processor,
         head_problem=problem,
         doubt=found.head_problem if found.head_key else None,

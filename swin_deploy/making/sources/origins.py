@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,45 +19,63 @@ from swin_deploy.making.sources.functions import call_function, names_function
 
 
 @dataclass(frozen=True)
-class Origin:
-    """An opened source: its tensors with any adapter merged, and where they came from.
-
-    `folders` are searched for config files: the base model's, and then the adapter's, which wins. `new_head` says that
-    the adapter replaced the head, so the base model's labels no longer apply. For a live model, `original` is the
-    user's module, and `module` is that with its adapters merged.
-    """
+class Place:
+    """What the user named: their `module`, or else a file of `weights`. `guesses` has what was assumed to read that."""
 
     name: str
     kind: SourceKind
+    module: nn.Module | None = None
+    transform: Callable[[Any], Any] | None = None
+    weights: Path | None = None
+    guesses: list[str] = field(default_factory=list)
+
+    @property
+    def revision(self) -> str | None:
+        """The hub's cache names each folder after its commit."""
+        return self.weights.parent.name if self.weights and self.kind == "hub" else None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """An opened source's tensors, with any adapter merged. `module` is a live model, with its adapters merged too.
+
+    `folders` are searched for config files: the base model's, and then the adapter's, which wins. `new_head` says that
+    the adapter replaced the head, so the base model's labels no longer apply.
+    """
+
     contents: files.Contents
     folders: tuple[Path, ...] = ()
     module: nn.Module | None = None
-    original: nn.Module | None = None
-    transform: Callable[[Any], Any] | None = None
-    revision: str | None = None
     base: str | None = None
     new_head: bool = False
 
 
-def open_source(source: object, overrides: Overrides, run_code: bool) -> Origin:
-    """Open a source. It may name a function only with `run_code`, which is never set for a name read from a file."""
+def find_place(source: object, revision: str | None, run_code: bool) -> Place:
+    """A source may name a function only with `run_code`, which is never set for a name read from a file."""
     if isinstance(source, nn.Module):
-        origin = _live(f"<live {type(source).__name__}>", "live", source)
+        place = Place(f"<live {type(source).__name__}>", "live", source)
     elif not isinstance(source, (str, os.PathLike)):
         raise InputError(f"A {type(source).__name__} is not a model. Give a path, hub name or nn.Module.")
-    elif run_code and names_function(name := os.fspath(source)):
-        module, transform = call_function(name)
-        origin = replace(_live(Path(name).name, "function", module), transform=transform)
+    elif names_function(name := os.fspath(source)) and run_code:
+        place = Place(Path(name).name, "function", *call_function(name))
     else:
-        origin = _stored(os.fspath(source), overrides)
+        local = _local(name)
+        guesses: list[str] = []
+        weights = files.locate(name, revision, guesses)
+        place = Place(local or name, "path" if local else "hub", weights=weights, guesses=guesses)
+    if revision and place.kind != "hub":
+        raise InputError("--revision is for a hub name, and this model is not one. Remove it.")
+    return place
+
+
+def open_source(place: Place, overrides: Overrides) -> Origin:
+    origin = _stored(place.weights, overrides, place.guesses) if place.weights else _live(place.module)
     if overrides.base and not origin.base:
         raise InputError("--base is for an adapter, and this model is not one. Remove it.")
-    if overrides.revision and origin.kind != "hub":
-        raise InputError("--revision is for a hub name, and this model is not one. Remove it.")
     return origin
 
 
-def _live(name: str, kind: SourceKind, original: nn.Module) -> Origin:
+def _live(original: Any) -> Origin:
     module = adapters.merged_module(original)
     tensors = {key: value for key, value in module.state_dict().items() if hasattr(value, "is_floating_point")}
     if any(map(parametrize.is_parametrized, module.modules())):
@@ -67,34 +85,19 @@ def _live(name: str, kind: SourceKind, original: nn.Module) -> Origin:
             tensors |= {
                 f"{owner}.{key}": getattr(layer, key).detach() for key in getattr(layer, "parametrizations", ())
             }
-    return Origin(name, kind, files.Contents(tensors), module=module, original=original)
+    return Origin(files.Contents(tensors), module=module)
 
 
-def _stored(name: str, overrides: Overrides) -> Origin:
-    """Open a file, folder or hub name."""
-    guesses: list[str] = []
-    path = files.locate(name, overrides.revision, guesses)
+def _stored(path: Path, overrides: Overrides, guesses: list[str]) -> Origin:
     folder = path.parent
-    base = None
-    new_head = False
-    if adapter := _adapter_of(path, guesses):
-        settings = adapters.read_config(folder / files.ADAPTER_CONFIG)
-        path, base = _locate_base(folder, settings, overrides, guesses)
-        contents = files.read(path, overrides.weights)
-        tensors, new_head = adapters.merged_tensors(contents.tensors, files.read(adapter, None).tensors, settings)
-        contents = replace(contents, tensors=tensors)
-    else:
-        contents = files.read(path, overrides.weights)
-    local = _local(name)
-    return Origin(
-        local or name,
-        "path" if local else "hub",
-        replace(contents, guesses=(*contents.guesses, *guesses)),
-        tuple(dict.fromkeys((path.parent, folder))),
-        revision=None if local else folder.name,  # The hub's cache names each folder after its commit.
-        base=base,
-        new_head=new_head and path.parent != folder,
-    )
+    if not (adapter := _adapter_of(path, guesses)):
+        return Origin(files.read(path, overrides.weights), (folder,))
+    settings = adapters.read_config(folder / files.ADAPTER_CONFIG)
+    path, base = _locate_base(folder, settings, overrides, guesses)
+    contents = files.read(path, overrides.weights)
+    tensors, new_head = adapters.merged_tensors(contents.tensors, files.read(adapter, None).tensors, settings)
+    folders = tuple(dict.fromkeys((path.parent, folder)))
+    return Origin(replace(contents, tensors=tensors), folders, base=base, new_head=new_head and len(folders) > 1)
 
 
 def _adapter_of(weights: Path, guesses: list[str]) -> Path | None:

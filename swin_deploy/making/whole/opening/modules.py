@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from torch import nn
 
 from swin_deploy.bundle.decoding import SPATIAL_TASKS, TaskName
 from swin_deploy.bundle.guesses import Guess
-from swin_deploy.bundle.manifest import SourceKind
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.errors import InputError, first_line, require
@@ -24,11 +23,11 @@ from swin_deploy.images.transforms import Processor
 from swin_deploy.making.options import Overrides
 from swin_deploy.making.sources import adapters, files
 from swin_deploy.making.sources.adapters import takes_argument
-from swin_deploy.making.sources.functions import call_function, names_function
 from swin_deploy.making.sources.hints import Hints
 from swin_deploy.making.sources.hub import Repository
 from swin_deploy.making.sources.hub_configs import read_processor
 from swin_deploy.making.sources.labels import read_labels
+from swin_deploy.making.sources.origins import Place, find_place
 from swin_deploy.making.sources.preprocessing import PIXEL_SETTINGS, overridden
 from swin_deploy.making.sources.processor_objects import hints_of, is_processor, open_processor
 from swin_deploy.making.sources.processors import check_reproduced
@@ -49,17 +48,12 @@ _DERIVED_BUFFERS = ("relative_position_index", "relative_coords_table", "attn_ma
 
 @dataclass(frozen=True)
 class _Found:
-    """A module, and what the place that it came from says about it."""
+    """A module, and what its files say about it."""
 
-    name: str
-    kind: SourceKind
     module: nn.Module
     hints: Hints = field(default_factory=Hints)
-    transform: Callable[[Any], Any] | None = None
-    revision: str | None = None
     left_out: tuple[str, ...] = ()
     processor: Processor | None = None
-    folder: Path | None = None
     channels: int | None = None
 
 
@@ -78,19 +72,18 @@ def load_module(
     the export's size has three axes. `exported` says that a bundle already holds the model's preprocessing.
     """
     used = {*PIXEL_SETTINGS, "revision", "labels", "task"}
-    if _is_upscalers_file(source, overrides):
+    if is_upscaler := _is_upscalers_file(source, overrides):
         used.add("weights")
     if unused := sorted(overrides.model_fields_set - used):
         raise InputError(
             f"{flag(unused[0])} has no effect with --outputs model, which takes that setting from the model's code. "
             "Remove it."
         )
-    found = _find(source, overrides, run_code)
-    if overrides.revision and found.kind != "hub":
-        raise InputError("--revision applies only to a hub name, and this model is not one. Remove it.")
+    place = find_place(source, overrides.revision, run_code)
+    found = _opened(place, overrides, is_upscaler)
     module = _unwrapped(found.module)
-    transform = transform if callable(transform) else found.transform
-    hints = whole_hints(module, Path(found.name).name, overrides) | found.hints
+    transform = transform if callable(transform) else place.transform
+    hints = whole_hints(module, Path(place.name).name, overrides) | found.hints
     if is_processor(transform):
         hints |= hints_of(transform)
     if volumes:
@@ -112,8 +105,8 @@ def load_module(
     if not overrides.resize and not overrides.crop_fraction:
         guesses += _guesses_of_resize(hints, preprocessing, ranged)
     return LoadedModule(
-        name=found.name,
-        kind=found.kind,
+        name=place.name,
+        kind=place.kind,
         module=merged,
         original=module,
         size=hints.size or (224, 224),
@@ -123,12 +116,12 @@ def load_module(
         task=task,
         guesses=tuple(guesses),
         left_out=found.left_out,
-        revision=found.revision,
+        revision=place.revision,
         transform=transform,
         sizes=None if overrides.resize or overrides.crop_fraction else hints.sizes,
         normalisation=normalisation,
         processor=found.processor,
-        folder=found.folder,
+        folder=place.weights.parent if place.weights else None,
         reduce_labels=bool(hints.reduce_labels),
         minds_tiles=getattr(module, "minds_tiles", False),
     )
@@ -196,33 +189,19 @@ def _is_upscalers_file(source: object, overrides: Overrides) -> bool:
     return path.is_file() and not (path.name in files.STANDARD_NAMES and path.with_name("config.json").is_file())
 
 
-def _find(source: object, overrides: Overrides, run_code: bool) -> _Found:
-    if isinstance(source, nn.Module):
-        return _Found(f"<live {type(source).__name__}>", "live", source)
-    if not isinstance(source, (str, os.PathLike)):
-        raise InputError(f"A {type(source).__name__} is not a model. Give a path, hub name or nn.Module.")
-    name = os.fspath(source)
-    path = os.path.expanduser(name)
-    if run_code and names_function(name):
-        module, transform = call_function(name)
-        return _Found(Path(name).name, "function", module, transform=transform)
-    if _is_upscalers_file(source, overrides):
-        module, hints, channels = load_upscaler(Path(path), overrides.weights)
-        return _Found(os.path.abspath(path), "path", module, hints, channels=channels)
-
-    guesses: list[str] = []
-    weights = files.locate(name, overrides.revision, guesses)
-    folder = weights.parent
-    module, left_out = _pretrained(weights)
-    of_processor, processor = read_processor(folder, open_processor) or (Hints(), None)
-    is_local = os.path.exists(path)
-    if not is_local and takes_argument(module, TOKENS):
-        repository = Repository(name, folder.name)
+def _opened(place: Place, overrides: Overrides, is_upscaler: bool) -> _Found:
+    if place.module is not None:
+        return _Found(place.module)
+    assert place.weights
+    if is_upscaler:
+        module, hints, channels = load_upscaler(place.weights, overrides.weights)
+        return _Found(module, hints, channels=channels)
+    module, left_out = _pretrained(place.weights)
+    of_processor, processor = read_processor(place.weights.parent, open_processor) or (Hints(), None)
+    if place.revision and takes_argument(module, TOKENS):
         for file in TOKENIZER_FILES:
-            repository.fetch_rare(file, guesses)
-    found = _Found(name, "hub", module, Hints(guesses=tuple(guesses)) | of_processor, revision=folder.name)
-    found = replace(found, left_out=left_out, processor=processor, folder=folder)
-    return replace(found, name=os.path.abspath(path), kind="path", revision=None) if is_local else found
+            Repository(place.name, place.revision).fetch_rare(file, place.guesses)
+    return _Found(module, Hints(guesses=tuple(place.guesses)) | of_processor, left_out, processor)
 
 
 def weight_hashes(module: nn.Module) -> tuple[str, str]:
