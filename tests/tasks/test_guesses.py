@@ -236,6 +236,16 @@ def test_the_older_name_of_do_reduce_labels_is_read():
     assert open_processor({"image_processor_type": "SegformerImageProcessor", "reduce_labels": True})[0].reduce_labels
 
 
+@pytest.mark.parametrize(("size", "before", "origin"), [(41, 0, 0), (45, 0, 0), ("24:32:40", 0, 0), (42, 3, -3)])
+def test_a_map_that_overhangs_its_input_starts_where_the_models_padding_does(size, before, origin):
+    """Strided convolutions look off centre, by more than the map overhangs."""
+    downs = [nn.Conv2d(3, 3, 3, 2, 1) for _ in range(3)]
+    layers = randomised(nn.Sequential(*downs, nn.Conv2d(3, 128, 3, 1, 1), nn.PixelShuffle(8)))
+    model = pointwise(lambda x: layers(F.pad(x, [0 if x.shape[2] % 8 == 0 else before] * 4)))
+    cover = surveyed(model, task="segmentation", size=size).decoding.cover
+    assert cover == Cover(1, (origin, origin), 0)
+
+
 def test_mask2former_gets_a_task_only_from_evidence():
     model = models.trained("mask2former")
     assert surveyed(model, size=64).decoding is None  # It was trained for instances.

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,20 +46,31 @@ def cover_of(forward: ForwardPass, name: str, cells: dict[Size, Size]) -> Cover 
     if all(own == size for size, own in cells.items()):
         return None
     probe = _Probe(forward, name)
-    uneven = probe.uneven_among(cells)
+    uneven, strides = probe.uneven_among(cells)
     sizes = list(dict.fromkeys((*uneven[:2], forward.signature.size)))
+
+    def cover(stride: float, origin: tuple[int, int]) -> Cover:
+        ends = [side - origin[i] - own[i] * stride for size, own in cells.items() for i, side in enumerate(size)]
+        return Cover(stride, origin, math.ceil(max(0, *origin, *ends)))
+
+    if uneven and len(strides) == 1:
+        exact = probe.origin_of_padding(sizes[0], strides[0])
+        if exact == (0, 0) or (exact and len(cells) == 1):  # In a range, any other origin moves with the size.
+            return cover(strides[0], exact)
     responses = [probe.responses(size) for size in sizes]
     found = None
     if all(len(axis.lines) > 2 for axes in responses for axis in axes):
         spanning = _error([axis.misses(axis.side / axis.cells, 0) for axes in responses for axis in axes])
-        fits = ((_error_at(responses, stride, origin), stride, origin) for stride, origin in _candidates(responses[0]))
-        error, stride, origin = min(fits)
+        error, stride, origin = min(
+            (_error_at(responses, stride, origin), stride, origin)
+            for stride in strides
+            for origin in _origins(sizes[0], cells[sizes[0]], stride)
+        )
         if spanning <= (error if uneven else max(_CLEARLY_BETTER * error, stride)):
             return None
         scatter = _error([_off_the_line(axis) for axes in responses for axis in axes])
         if error <= 2 * scatter + stride / 2:
-            ends = [side - origin[i] - own[i] * stride for size, own in cells.items() for i, side in enumerate(size)]
-            found = Cover(stride, origin, math.ceil(max(0, *origin, *ends)))
+            found = cover(stride, origin)
     if uneven and not found:
         raise InputError(
             f"The model's {name} is {size_text(cells[sizes[0]])} for an input of {size_text(sizes[0])}, and trial "
@@ -72,9 +84,10 @@ class _Probe:
     forward: ForwardPass
     name: str
 
-    def uneven_among(self, cells: dict[Size, Size]) -> list[Size]:
-        """The sizes whose maps are a cell or more from the size that their stride gives."""
+    def uneven_among(self, cells: dict[Size, Size]) -> tuple[list[Size], Sequence[float]]:
+        """The sizes whose maps are a cell or more from the size that their stride gives, and the possible strides."""
         size, own = next(iter(cells.items()))
+        strides: Sequence[float] = _STRIDES
         try:
             larger = self._map(self.forward.images(tuple(side + _GROWTH for side in size)))
         except InputError:  # It runs at no other size.
@@ -82,13 +95,32 @@ class _Probe:
         else:
             growth = np.subtract(larger.shape[1:], own)
             if growth.min() <= 0:  # Its map has one size.
-                return []
+                return [], strides
             candidates = [_GROWTH / growth]
-        return [
+            strides = [stride for stride in strides if np.allclose(stride, candidates[0])] or strides
+        uneven = [
             size
             for size, own in cells.items()
             if not any((np.abs(np.divide(size, stride) - own) < 1).all() for stride in candidates)
         ]
+        return uneven, strides
+
+    def origin_of_padding(self, size: Size, stride: float) -> tuple[int, int] | None:
+        """A model that pads or crops its input gives the same map for an input that we have padded or cropped so."""
+        batch = self.forward.images(size)
+        plain = self._map(batch)
+        errors = {}
+        for origin in _origins(size, plain.shape[1:], stride):
+            fitted = batch
+            for axis, start, cells in zip((2, 3), origin, plain.shape[1:], strict=True):
+                fitted = fitted.take(range(start, start + round(cells * stride)), axis, mode="clip")
+            with suppress(InputError, ValueError):  # A model that trims its input may have nothing left.
+                if (other := self._map(fitted)).shape == plain.shape:
+                    errors[origin] = (
+                        np.median(np.abs(other - plain)) if plain.dtype.kind == "f" else np.mean(other != plain)
+                    )
+        ranked = sorted(errors, key=errors.__getitem__)
+        return ranked[0] if ranked[1:] and _CLEARLY_BETTER * errors[ranked[0]] < errors[ranked[1]] else None
 
     def responses(self, size: Size) -> list[_Responses]:
         """Each run changes one row and one column, about a cell wide, to the opposite end of the scale."""
@@ -125,12 +157,10 @@ def _peak(profile: Array) -> tuple[float, float]:
     return np.average(np.arange(len(profile)) + 0.5, weights=weights), excess.max()
 
 
-def _candidates(axes: list[_Responses]) -> Iterator[tuple[float, tuple[int, int]]]:
-    """Each stride, with the map in the middle of the input, or at its start or its end."""
-    for stride in _STRIDES:
-        for share in (0.5, 0, 1):
-            top, left = (int(share * (axis.side - axis.cells * stride)) for axis in axes)
-            yield stride, (top, left)
+def _origins(size: Size, cells: Size, stride: float) -> list[tuple[int, int]]:
+    """With the map in the middle of the input, or at its start or its end."""
+    rows, columns = (side - count * stride for side, count in zip(size, cells, strict=True))
+    return [(int(share * rows), int(share * columns)) for share in (0.5, 0, 1)]
 
 
 def _error_at(responses: list[list[_Responses]], stride: float, origin: tuple[int, int]) -> float:
