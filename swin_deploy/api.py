@@ -49,7 +49,11 @@ def export(
     lowering: Lowering | None = None,
     transform: Callable[[Any], Any] | None = None,
     min_accuracy: float | None = None,
+    max_drop: float | None = None,
     check_data: _Path | None = None,
+    truth: _Path | None = None,
+    tile: bool = False,
+    reduce_labels: bool = False,
     min_sqnr: float | None = None,
     min_agreement: float | None = None,
     min_psnr: float | None = None,
@@ -94,7 +98,8 @@ def export(
     `transform` is your evaluation transform, from a PIL image to a tensor. With it the gate judges the whole way
     from the image file.
 
-    Raises GateError, and publishes nothing, if the result does not match eager PyTorch.
+    Raises GateError, and publishes nothing, if the result does not match eager PyTorch, or if on labelled
+    `check_data` it is near chance or clearly worse than the bundle that it would replace.
     """
     options = _keywords(locals(), "model", "output")
     for package in ("torch", "onnx", "onnx_ir", "onnxsim"):

@@ -17,7 +17,7 @@ class InputError(SwinDeployError):
 
 
 class GateError(SwinDeployError):
-    """A parity or speed gate failed."""
+    """A gate on parity, accuracy or speed failed, or a bundle must not replace another."""
 
     exit_status = 1
 

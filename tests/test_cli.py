@@ -28,6 +28,7 @@ def test_the_public_names():
         "build",
         "inspect",
         "verify",
+        "compare",
         "bench",
         "report",
         "predict",

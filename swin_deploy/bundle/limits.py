@@ -19,8 +19,8 @@ class Limits(Options):
     )
     min_accuracy: Percent | None = option(
         "PERCENT",
-        "Fail if the accuracy is below this, on images in one folder for each class. With verify's --truth, it is the "
-        "mIoU or the AP.",
+        "Fail if the accuracy is below this, on images in one folder for each class. With --truth, it is the "
+        "mIoU or the AP. Without it, export and --truth ask for more than chance.",
     )
     min_psnr: float | None = option("DB", "Fail if pictures have a lower PSNR against PyTorch's. Default: 40.")
     max_error: Percent | None = option(

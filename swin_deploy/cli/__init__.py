@@ -121,7 +121,7 @@ def _discard_standard_output() -> None:
     cls=_Commands,
     commands=[*making.COMMANDS, *checking.COMMANDS, *serving.COMMANDS],
     context_settings={"help_option_names": _HELP_FLAGS, "max_content_width": 120},
-    epilog="Exit status: 0 done, 1 a parity or speed gate failed, 2 bad input, 3 a backend or device is missing, "
+    epilog="Exit status: 0 done, 1 a gate failed, 2 bad input, 3 a backend or device is missing, "
     "70 a bug, 130 interrupted.",
 )
 @click.version_option(VERSION)

@@ -1,7 +1,8 @@
-"""Commands that check or time bundles: verify, bench, report."""
+"""Commands that check or time bundles: verify, compare, bench, report."""
 
 from __future__ import annotations
 
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.making.options import MAX_BATCH, OneSize
 from swin_deploy.making.parity.junit import to_junit
+from swin_deploy.scoring.options import CompareOptions, TruthOptions
 from swin_deploy.serving.runners import MAX_THREADS
 from swin_deploy.support.textfiles import write_file
 from swin_deploy.tasks.options import Depth
@@ -33,22 +35,10 @@ from swin_deploy.tasks.options import Depth
 @click.argument("bundle", type=flags.PATH)
 @flags.data
 @flags.moved_model
-@flags.flags_of(Limits, Depth)
+@flags.flags_of(Limits, TruthOptions, Depth)
 @flags.provider
-@click.option(
-    "--truth",
-    type=flags.PATH,
-    metavar="PATH",
-    help="The right answers for --data: a folder of masks, maps or pictures named as the images are, or a COCO file.",
-)
-@click.option("--tile", is_flag=True, help="Run each image of --data in tiles, as `predict --tile` does.")
-@click.option(
-    "--reduce-labels",
-    is_flag=True,
-    help="In the true masks, 0 means unlabelled and classes count from 1, as in ADE20K.",
-)
 @click.option("--layers", is_flag=True, help="Compare block by block, to find where an error starts.")
-@click.option("--junit", type=flags.PATH, metavar="FILE.xml", help="Also write the result as JUnit XML.")
+@flags.junit
 @flags.as_json
 def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> None:
     """Check that a bundle still gives the right outputs.
@@ -69,9 +59,7 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
     try:
         report = swin_deploy.verify(bundle, **options)
     except BaseException as error:
-        # Write a failed report, or a CI job could read the passing JUnit file of an earlier run.
-        cause = str(error).rstrip(".") if isinstance(error, SwinDeployError) else f"stopped by {type(error).__name__}"
-        publish(ParityReport("none", "no images", (StageResult("Starting the check", "failed", cause, check="files"),)))
+        publish(_not_started(error))
         raise
     publish(report)
     if not as_json:
@@ -81,6 +69,59 @@ def verify(bundle: Path, junit: Path | None, as_json: bool, **options: Any) -> N
     if options["layers"] or report.first_divergence or not _sqnr_too_low(report.failures[0]):
         raise ParityError(report, "Do not release it.")
     raise ParityError(report, "Add --layers to see where it starts.")
+
+
+def _not_started(error: BaseException) -> ParityReport:
+    """A failed report, without which a CI job could read the passing JUnit file of an earlier run."""
+    cause = str(error).rstrip(".") if isinstance(error, SwinDeployError) else f"stopped by {type(error).__name__}"
+    return ParityReport("none", "no images", (StageResult("Starting the check", "failed", cause, check="files"),))
+
+
+@click.command(
+    cls=flags.GroupedCommand,
+    headings={
+        "Common options": "--data --max-drop --json --junit",
+        "Masks, boxes and pictures": "--truth --tile --reduce-labels --prompt",
+        "What runs": "--provider --threads --seconds",
+    },
+)
+@click.argument("new", type=flags.PATH)
+@click.argument("old", type=flags.PATH)
+@flags.flags_of(CompareOptions, TruthOptions, Depth)
+@flags.provider
+@flags.threads
+@flags.seconds
+@flags.junit
+@flags.as_json
+def compare(new: Path, old: Path, junit: Path | None, as_json: bool, **options: Any) -> None:
+    """Say whether the bundle NEW may replace the bundle OLD.
+
+    It may not if a client of OLD would break or misread NEW, or if accuracy drops on labelled --data.
+    This also shows the answers that changed, and times both. It needs neither PyTorch nor the checkpoints.
+    """
+    from swin_deploy.measuring.comparing.comparison import compare_bundles
+
+    suite = f"{new} against {old}"
+    if junit:
+        for bundle in (new, old):
+            check_not_in_bundle(junit, "--junit", bundle)
+        _check_holds_markup(junit, "--junit")
+    try:
+        comparison = compare_bundles(open_bundle(new), open_bundle(old), **options)
+    except BaseException as error:
+        if junit:
+            write_file(junit, to_junit(_not_started(error), suite))
+        raise
+    if junit:
+        write_file(junit, to_junit(ParityReport(str(old), "", tuple(comparison.stages)), suite))
+    if as_json:
+        display.document(comparison.to_document())
+    else:
+        display.comparison(comparison)
+    if not comparison.passed:
+        raise GateError(display.plain(comparison.verdict))
+    if as_json or not sys.stdout.isatty():
+        click.echo(display.plain(comparison.verdict), err=True)
 
 
 def _check_holds_markup(path: Path, flag: str) -> None:
@@ -148,6 +189,7 @@ def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as
 @click.argument("bundles", nargs=-1, required=True, type=flags.PATH)
 @click.option("--output", type=flags.PATH, metavar="FILE.html", required=True, help="The page to write.")
 @flags.data
+@flags.flags_of(TruthOptions)
 @flags.moved_model
 @flags.sweep("--batch", MAX_BATCH, "Batch sizes to time. Default: the smallest that all bundles take.")
 @flags.flags_of(OneSize)
@@ -161,9 +203,12 @@ def report(
     batch: list[int],
     threads: int | None,
     seconds: float,
-    size: str | None,
+    **options: Any,
 ) -> None:
-    """Verify and time bundles, and write one HTML page."""
+    """Verify and time bundles, and write one HTML page.
+
+    Each bundle is also compared with the last one, as `compare` does.
+    """
     from swin_deploy.measuring.report.page import render_report
     from swin_deploy.measuring.timing.bench import Settings
 
@@ -172,12 +217,14 @@ def report(
     check_not_in_bundle(output, "--output")
     _check_holds_markup(output, "--output")
     thread_counts = [threads] if threads else []
-    settings = Settings(batch, thread_counts, seconds=seconds, size=OneSize.take({"size": size}).size, model=model)
-    page, passed = render_report([open_bundle(bundle) for bundle in bundles], data, model, settings)
+    settings = Settings(batch, thread_counts, seconds=seconds, size=OneSize.take(options).size, model=model)
+    truth = TruthOptions.take(options)
+    truth.check_images(data is not None, "--data")
+    page, passed = render_report([open_bundle(bundle) for bundle in bundles], data, truth, model, settings)
     write_file(output, page.encode(errors="replace"))
     display.line(f"Wrote {output}")
     if not passed:
         raise GateError(f"Parity failed. {output} shows where.")
 
 
-COMMANDS = [verify, bench, report]
+COMMANDS = [verify, compare, bench, report]

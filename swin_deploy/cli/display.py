@@ -10,16 +10,18 @@ import click
 from rich.console import Console
 from rich.table import Table
 
-from swin_deploy.bundle.parity_report import ParityReport
+from swin_deploy.bundle.parity_report import ParityReport, StageResult
 from swin_deploy.bundle.precision_plan import plan_summary
 from swin_deploy.bundle.signature import INPUT_NAME, Signature
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.cli.documents import JsonOutput
 from swin_deploy.tasks.base import Task
+from swin_deploy.tasks.figures import figures_text, is_of_one_class, overall, title_of
 
 if TYPE_CHECKING:  # These need torch or ONNX Runtime.
     from swin_deploy.making.whole.opening.loaded_module import LoadedModule
+    from swin_deploy.measuring.comparing.comparison import Comparison
     from swin_deploy.measuring.timing.bench import Benchmark
     from swin_deploy.measuring.timing.profile import KindTime
 
@@ -56,14 +58,18 @@ def rows(results: Iterable[dict[str, Any]], task: Task[Any] | None = None) -> No
                 line(f"  {key}  {len(content)} values")
 
 
+def plain(text: str) -> str:
+    return _CONTROL.sub(" ", text)
+
+
 def line(text: str) -> None:
-    click.echo(_CONTROL.sub(" ", text))
+    click.echo(plain(text))
 
 
 def table(titles: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
     grid = Table(*(titles or ()), box=None, show_header=bool(titles), pad_edge=False)
     for row in rows:
-        grid.add_row(*("" if cell is None else _CONTROL.sub(" ", str(cell)) for cell in row))
+        grid.add_row(*("" if cell is None else plain(str(cell)) for cell in row))
     for column in grid.columns:
         column.overflow = "fold"
     console = Console(markup=False, emoji=False, highlight=False)
@@ -97,10 +103,41 @@ def _checks(report: ParityReport) -> None:
                 f"{check.name}: {score.title} {score.bundle:.2f}%, reference {score.reference:.2f}%; the difference "
                 f"is {score.interval[0]:+.2f} to {score.interval[1]:+.2f} points at 95% confidence"
             )
+        if check.check == "truth" and check.reference_measures:
+            _classes(check)
     if report.blocks:
         _blocks(report)
     for note in report.notes:
         line(note)
+
+
+def _classes(check: StageResult) -> None:
+    rows = [
+        (title_of(name), number(figure, 2, "%"), number(check.reference_measures.get(name), 2, "%"))
+        for name, figure in check.measures.items()
+        if is_of_one_class(name)
+    ]
+    if rows:
+        table(("Class", "Bundle", "Reference"), rows)
+
+
+def comparison(result: Comparison) -> None:
+    table(("Check", "Result", "Detail"), ((check.name, check.status, check.detail) for check in result.stages))
+    if result.interface:
+        line("")
+        changes = ((each.what, each.detail, "yes" if each.breaks else "no") for each in result.interface)
+        table(("A client would notice", "Change", "Breaks it"), changes)
+    for title, differences in (("Accuracy", result.accuracy), ("Classes that lost most", result.lost_most)):
+        if differences:
+            line("")
+            table((title, "NEW", "OLD", "Difference", "95% interval"), (each.cells for each in differences))
+    if result.answers and (images := result.answers.most_changed):
+        line("")
+        rows = ((each.name, each.answers or figures_text(overall(each.measures))) for each in images)
+        table(("Images that changed most", ""), rows)
+    line("")
+    for text in (*result.notes, result.verdict):
+        line(text)
 
 
 def _blocks(report: ParityReport) -> None:

@@ -39,6 +39,7 @@ moved_model = click.option(
     metavar="SOURCE",
     help="The model to compare with: the checkpoint if it has moved, or file.py:function for your own code.",
 )
+junit = click.option("--junit", type=PATH, metavar="FILE.xml", help="Also write the result as JUnit XML.")
 seconds = click.option(
     "--seconds",
     type=click.FloatRange(0, 3600),

@@ -26,6 +26,7 @@ from swin_deploy.making.options import (
     GraphOptions,
     Overrides,
 )
+from swin_deploy.scoring.options import TruthOptions
 
 _CHECKPOINT_HEADINGS = {
     "Preprocessing (by default, what the model's config or library uses)": (
@@ -45,7 +46,8 @@ _CHECKPOINT_HEADINGS = {
         "Common options": (
             "--model --output --size --batch --precision --backend --outputs --task --labels --size-multiple --json"
         ),
-        "Parity gate": "--check-data --min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
+        "Parity gate": "--check-data --min-sqnr --min-agreement --min-psnr --max-error",
+        "Accuracy on labelled --check-data": "--truth --tile --reduce-labels --min-accuracy --max-drop",
         "Whole models": (
             "--keep --output-scale --prompt --prompt-length --tokenizer --example-inputs --per-image-inputs "
             "--fixed-inputs --input-lengths --mixes-images"
@@ -66,7 +68,7 @@ _CHECKPOINT_HEADINGS = {
 @click.option(
     "--output", type=flags.PATH, metavar="FOLDER", default="bundle", help="Where to write the bundle. Default: bundle."
 )
-@flags.flags_of(GraphOptions, ExportLimits, CalibrationOptions, EngineOptions, Overrides)
+@flags.flags_of(GraphOptions, ExportLimits, TruthOptions, CalibrationOptions, EngineOptions, Overrides)
 @flags.as_json
 def export(model: str, output: Path, as_json: bool, **options: Any) -> None:
     """Export a model as a bundle for ONNX Runtime or TensorRT.
@@ -141,7 +143,7 @@ def _inspect_module(source: str, graph: GraphOptions, overrides: Overrides, as_j
         display.document({"source": loaded.name, **facts, "task": loaded.task, "guesses": loaded.guesses})
     else:
         display.network(loaded, found.signature, Whole(found.found))
-        if not found.parts or found.unreplaced:
+        if not found.sites or found.unreplaced:
             click.echo("Export may still fuse window attention that it finds in the trace.")
 
 

@@ -355,3 +355,8 @@ class ExportLimits(Limits):
     check_data: Path | None = option(
         "FOLDER", "Images on which the bundle is compared with PyTorch. Default: synthetic images."
     )
+    max_drop: Annotated[float, Field(ge=0)] | None = option(
+        "POINTS",
+        "On labelled images: do not replace the bundle in --output if accuracy falls by more than this. "
+        "Default: 1, and only if the fall is beyond its confidence interval.",
+    )

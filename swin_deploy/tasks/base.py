@@ -120,6 +120,10 @@ class Task(ABC, Generic[R]):
         """Counts for one image, which can be added to those of others."""
 
     @abstractmethod
+    def compare_results(self, reference: R, result: R) -> Array:
+        """As `compare`, for two models whose outputs need not be alike. No pixel is a near tie here."""
+
+    @abstractmethod
     def measures(self, counts: Array) -> dict[str, float]:
         """The figures for some counts, with the main one first. It is empty if there was nothing to compare."""
 

@@ -86,9 +86,11 @@ class Depth(Task[DepthMap]):
         return np.abs(result.depth - reference.depth) / (usual * _LARGEST_SHOWN_ERROR)
 
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
-        wanted, found = (self._depth(side, placement) for side in (reference, outputs))
-        seen = ~np.isnan(wanted)
-        return depth_errors(wanted[seen], found[seen])
+        return self.compare_results(self.decode(reference, placement), self.decode(outputs, placement))
+
+    def compare_results(self, reference: DepthMap, result: DepthMap) -> Array:
+        seen = ~(np.isnan(reference.depth) | np.isnan(result.depth))
+        return depth_errors(reference.depth[seen], result.depth[seen])
 
     def measures(self, counts: Array) -> dict[str, float]:
         error, total = counts

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -27,6 +27,9 @@ class Detections:
 
     detections: tuple[Detection, ...]
     size: Size
+
+    def above(self, threshold: float) -> Detections:
+        return Detections(tuple(each for each in self.detections if each.score >= threshold), self.size)
 
 
 class ObjectDetection(Task[Detections]):
@@ -74,13 +77,21 @@ class ObjectDetection(Task[Detections]):
                 balance += sign * (detection.index + 1) * _covered(detection, side.size)
         return balance != 0
 
+    @property
+    def lowest_match(self) -> float:
+        """The least score of a detection that can match one that is kept."""
+        return max(self.threshold - _SCORE_TOLERANCE, 0)
+
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
+        lenient = replace(self, threshold=self.lowest_match)
+        return self.compare_results(lenient.decode(reference, placement), lenient.decode(outputs, placement))
+
+    def compare_results(self, reference: Detections, result: Detections) -> Array:
         """The detections that are matched, those that count, and the sum of the matched ones' overlaps.
 
         A detection counts if either side keeps it. Its match may be under the threshold, as that is a near tie.
         """
-        lowest = self.threshold - _SCORE_TOLERANCE
-        wanted, found = (read_detections(self, side, placement, lowest) for side in (reference, outputs))
+        wanted, found = (side.above(self.lowest_match).detections for side in (reference, result))
         counts = np.zeros(3)
         for first, second, overlap in self._pairs(wanted, found):
             if any(detection and detection.score >= self.threshold for detection in (first, second)):

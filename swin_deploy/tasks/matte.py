@@ -69,6 +69,9 @@ class Matting(Task[Matte]):
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
         return alpha_errors(self._alpha(reference, placement), self._alpha(outputs, placement))
 
+    def compare_results(self, reference: Matte, result: Matte) -> Array:
+        return alpha_errors(reference.alpha, result.alpha)
+
     def measures(self, counts: Array) -> dict[str, float]:
         error, pixels = counts
         return {"alpha_error": float(100 * error / pixels)}

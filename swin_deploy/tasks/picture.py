@@ -10,6 +10,7 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from PIL import Image
 
+from swin_deploy.errors import InputError
 from swin_deploy.images.channels import LUMA
 from swin_deploy.images.decode import alpha_of, white_level
 from swin_deploy.images.encode import write_png, write_tiff
@@ -149,6 +150,11 @@ class Restoration(Task[Picture]):
 
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
         return squared_errors(self.colours(reference, placement), self.colours(outputs, placement))
+
+    def compare_results(self, reference: Picture, result: Picture) -> Array:
+        if reference.pixels.shape != result.pixels.shape:
+            raise InputError("The two bundles give pictures of different sizes. Compare bundles of one scale.")
+        return squared_errors(reference.colours, result.colours)
 
     def measures(self, counts: Array) -> dict[str, float]:
         error, values = counts

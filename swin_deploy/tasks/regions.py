@@ -85,6 +85,9 @@ class RegionFinding(Task[Regions]):
         is_tie = distance <= NEAR_TIE * distance.mean(where=leads > LOWEST_SCORE)
         return np.stack([region_overlaps(leads > 0, side > 0) for side in (found, np.where(is_tie, leads, found))])
 
+    def compare_results(self, reference: Regions, result: Regions) -> Array:
+        return np.stack([region_overlaps(reference.planes > 0, result.planes > 0)] * 2)
+
     def measures(self, counts: Array) -> dict[str, float]:
         judged = region_measures(counts[1], self.labels, SMALLEST_JUDGED_SHARE)["lowest_iou"]
         return region_measures(counts[0], self.labels) | {"lowest_iou" + WITHOUT_TIES: judged}

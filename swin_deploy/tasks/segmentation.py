@@ -123,6 +123,9 @@ class Segmentation(Task[Mask]):
         forgiven = np.where(is_tie, wanted, found)
         return np.stack([overlaps(wanted, side, self.decoding.classes) for side in (found, forgiven)])
 
+    def compare_results(self, reference: Mask, result: Mask) -> Array:
+        return np.stack([overlaps(reference.classes, result.classes, self.decoding.classes)] * 2)
+
     def measures(self, counts: Array) -> dict[str, float]:
         judged = overlap_measures(counts[1], SMALLEST_JUDGED_SHARE)
         return overlap_measures(counts[0]) | {name + WITHOUT_TIES: figure for name, figure in judged.items()}

@@ -10,7 +10,7 @@ import pytest
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.exporters.integer import IntegerLinears
-from swin_deploy.making.parity.truth.class_folders import classes_of
+from swin_deploy.scoring.class_folders import classes_of
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.sqnr import sqnr
 from tests.models import randomised, saved, small_swin

@@ -20,13 +20,13 @@ from swin_deploy.bundle.decoding import Cover
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.loading import load_model
 from swin_deploy.making.options import GraphOptions, Overrides
-from swin_deploy.making.parity.truth.class_folders import classes_of
 from swin_deploy.making.pipeline.request import parse_request
 from swin_deploy.making.sources import load_source
 from swin_deploy.making.sources.adapters import merged_tensors
 from swin_deploy.making.sources.processor_objects import open_processor
 from swin_deploy.making.whole.loader import survey_module
 from swin_deploy.making.whole.opening.modules import load_module
+from swin_deploy.scoring.class_folders import classes_of
 from swin_deploy.tasks.coco import Annotations
 from tests.models import hf_swin, randomised, small_swin
 from tests.trained import models

@@ -16,11 +16,13 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.placement import Placement
 from swin_deploy.making.parity.task_check import TaskTally, task_of
-from swin_deploy.making.parity.truth.answers import read_answers
-from swin_deploy.making.parity.truth.boxes import TrueBoxes
+from swin_deploy.making.parity.truth.answers import read_answers, truth_stage
+from swin_deploy.scoring.boxes import TrueBoxes
+from swin_deploy.scoring.options import TruthOptions
 from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.tasks import TASKS
+from swin_deploy.tasks.options import Depth
 from tests.trained.shapes import scene
 
 
@@ -130,9 +132,11 @@ def test_miou_against_true_masks(trained_bundles, scenes, cli):
 def scored(bundle, images, truth, reduce_labels=False):
     """The stage of `verify --truth`, without the others. The bundle stands in for its reference."""
     feed = Feed.of(images, bundle.manifest.signature, bundle.manifest.preprocessing)
-    answers = read_answers(bundle, feed, truth, False, reduce_labels, Limits())
+    answers = read_answers(
+        bundle, feed, TruthOptions(truth=truth, reduce_labels=reduce_labels), Limits(), None, Depth()
+    )
     with swin_deploy.load(bundle, threads=1) as runner:
-        return answers.score(runner.run_some, Candidate("graph", runner, 0), None)
+        return truth_stage(answers, answers.compared(runner), runner.run_some, Candidate("graph", runner, 0), None)
 
 
 def test_ap_against_a_coco_file(trained_bundles, scenes):

@@ -12,14 +12,17 @@ from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import BlockResult, ParityReport, StageResult
 from swin_deploy.bundle.recipes import FP32
-from swin_deploy.bundle.store import Bundle
+from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.errors import require
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.parity.cut_feeds import tile_feed
 from swin_deploy.making.parity.routes import batch_notes, bundle_paths
 from swin_deploy.making.parity.samples import SAMPLE_ALLOWANCE_DB
 from swin_deploy.making.parity.task_check import check_task_limits
-from swin_deploy.making.parity.truth.answers import Answers, read_answers
+from swin_deploy.making.parity.truth.answers import read_answers, truth_stage
+from swin_deploy.scoring.answers import Answers
+from swin_deploy.scoring.options import TruthOptions
+from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.checks.first_load import note_gpu_results
 from swin_deploy.serving.runners.checks.proof import failed_on_nothing, unproven
@@ -42,21 +45,20 @@ def verify_bundle(
     provider: str | None = None,
     layers: bool = False,
     transform: object = None,
-    truth: str | os.PathLike[str] | None = None,
-    tile: bool = False,
-    reduce_labels: bool = False,
     **keywords: Any,
 ) -> ParityReport:
     """Only `data`, `model` and `layers` need torch and the checkpoint. Limits default to those of the export."""
     manifest = bundle.manifest
     limits = Limits.take(keywords)
     depth = Depth.take(keywords)
+    options = TruthOptions.take(keywords)
     reject_unknown(keywords)
     limits.check_images(data is not None, "--data")
+    options.check_images(data is not None, "--data")
     check_task_limits(manifest.task, limits)
     feed = Feed.of(None if data is None else Path(data), manifest.signature, depth.applied(manifest.preprocessing))
-    answers = read_answers(bundle, feed, None if truth is None else Path(truth), tile, reduce_labels, limits)
-    tiles = tile_feed(manifest, feed) if tile else None
+    answers = read_answers(bundle, feed, options, limits, read_tokenizer(bundle), depth)
+    tiles = tile_feed(manifest, feed) if options.tile else None
     against_eager = data is not None or model is not None or transform is not None
     source = reopened(bundle, model, transform) if against_eager or layers else None
     return verify_opened(bundle, feed, source, against_eager, layers, limits, provider, answers, tiles)
@@ -95,9 +97,13 @@ def verify_opened(
         if source and answers:
             from swin_deploy.making.parity.images import last_that_runs
 
+            path = last_that_runs(routes)
+            assert isinstance(path.runner, Runner)
+            path.runner.tokenizer = read_tokenizer(bundle)
             with step(f"Scoring both against {answers.name}"):
-                on_truth.append(answers.score(source.reference, last_that_runs(routes), limits.min_accuracy))
-            notes += answers.notes
+                compared = answers.compared(path.runner)
+                on_truth.append(truth_stage(answers, compared, source.reference, path, limits.min_accuracy))
+            notes += answers.truth.notes
         if source and against_eager:
             from swin_deploy.making.parity.stages import compare_with_model, reopened_subject
 

@@ -23,9 +23,11 @@ from swin_deploy.images.feed import Feed
 from swin_deploy.making.loading import load_model
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.options import DEFAULT_MODEL
+from swin_deploy.making.parity.cut_feeds import tile_feed
 from swin_deploy.making.parity.gate import pass_gate
 from swin_deploy.making.parity.stages import Subject
 from swin_deploy.making.parity.task_check import check_task_limits
+from swin_deploy.making.parity.truth.release import labels_of, pass_on_labels
 from swin_deploy.making.pipeline.graphs import Graphs, planned_parts, tunes_on_images, within_limits, write_graphs
 from swin_deploy.making.pipeline.rebuild import add_engine
 from swin_deploy.making.pipeline.request import Request, parse_request
@@ -61,13 +63,19 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         write_examples(bundle_of(graphs), loaded.examples)
         if loaded.tokenizer:
             (folder / TOKENIZER).write_text(loaded.tokenizer, "utf-8")
+        answers = labels_of(bundle_of(graphs), loaded, images.judged, request.truth, request.limits)
+        tiles = tile_feed(bundle_of(graphs).manifest, images.judged) if request.truth.tile else None
         graphs = within_limits(graphs, loaded, request, images.tuning, bundle_of)
         bundle = bundle_of(graphs)
         save(graphs.final, folder / MODEL)
         del graphs  # The gate needs the memory.
         if target:
             bundle = add_engine(bundle, target, request.engine)
-        bundle = pass_gate(Subject(bundle, loaded, fp32, scales, images.judged), request.limits)
+        # With --truth, --min-accuracy is for the last check alone.
+        limits = request.limits.model_copy(update={"min_accuracy": None}) if request.truth.truth else request.limits
+        bundle = pass_gate(Subject(bundle, loaded, fp32, scales, images.judged, tiles), limits)
+        if answers:
+            bundle = pass_on_labels(bundle, loaded, answers, request.limits, output)
         return Bundle(output, seal(bundle))
 
 

@@ -11,6 +11,7 @@ from swin_deploy.bundle.sizes import SizeRange, size_text
 from swin_deploy.errors import InputError
 from swin_deploy.images.files import find_images
 from swin_deploy.making.options import CalibrationOptions, EngineOptions, ExportLimits, GraphOptions, Overrides
+from swin_deploy.scoring.options import TruthOptions
 from swin_deploy.serving.gpu.flavours import installed_flavours
 from swin_deploy.support.options import flag, reject_unknown
 from swin_deploy.support.progress import log
@@ -39,6 +40,7 @@ class Request:
     calibration: CalibrationOptions
     engine: EngineOptions
     limits: ExportLimits
+    truth: TruthOptions
 
     @property
     def recipe(self) -> Recipe:
@@ -76,12 +78,14 @@ def parse_request(keywords: dict[str, Any]) -> Request:
         overrides=Overrides.take(keywords),
         engine=EngineOptions.take(keywords),
         limits=ExportLimits.take(keywords),
+        truth=TruthOptions.take(keywords),
     )
     reject_unknown(keywords)
     request = replace(request, graph=with_implied_outputs(request.graph, request.overrides))
     for folder in filter(None, (request.limits.check_data, request.calibration.calibration_data)):
         find_images(folder)
     request.limits.check_images(bool(request.limits.check_data), "--check-data")
+    request.truth.check_images(bool(request.limits.check_data), "--check-data")
     _check_inputs(request)
     _check_recipe(request)
     return request

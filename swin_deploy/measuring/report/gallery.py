@@ -1,9 +1,9 @@
-"""The reference's result beside the bundle's, with their difference, for the worst images."""
+"""Two results side by side, with their difference, for the images on which they differ most."""
 
 from __future__ import annotations
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,11 +17,15 @@ from swin_deploy.images.placement import Placement
 from swin_deploy.making.parity.compare import expected_outputs
 from swin_deploy.making.parity.routes import cpu_runner
 from swin_deploy.making.parity.task_check import task_of
+from swin_deploy.measuring.comparing.comparison import Comparison
+from swin_deploy.measuring.comparing.pair import Pair
 from swin_deploy.serving.runners import open_runner
+from swin_deploy.serving.runners.batching import Batcher
 from swin_deploy.serving.runners.checks.candidates import run_batch
 from swin_deploy.serving.runners.routes import route_of
+from swin_deploy.tasks import Detections
 from swin_deploy.tasks.drawing import in_false_colour, photograph_of
-from swin_deploy.tasks.figures import figures_text
+from swin_deploy.tasks.figures import figures_text, overall
 
 if TYPE_CHECKING:
     from swin_deploy.making.model.model import Reference
@@ -30,7 +34,7 @@ _SIDE = 320
 
 
 @dataclass(frozen=True)
-class Comparison:
+class Row:
     """One image's row of the page. `pictures` maps each caption to a data URL."""
 
     name: str
@@ -38,7 +42,7 @@ class Comparison:
     pictures: dict[str, str]
 
 
-def comparisons(bundle: Bundle, reference: Reference, feed: Feed, stage: StageResult) -> list[Comparison]:
+def against_reference(bundle: Bundle, reference: Reference, feed: Feed, stage: StageResult) -> list[Row]:
     """The worst images of a check of the task, on the route that it checked."""
     signature = bundle.manifest.signature
     task = task_of(bundle, read_tokenizer(bundle))
@@ -64,7 +68,30 @@ def comparisons(bundle: Bundle, reference: Reference, feed: Feed, stage: StageRe
                 "Difference": in_false_colour(task.difference(wanted, found).astype(np.float32)),
             }
             urls = {caption: data_url(picture, _SIDE) for caption, picture in pictures.items()}
-            rows.append(Comparison(image.name, figures_text(image.measures), urls))
+            rows.append(Row(image.name, figures_text(image.measures), urls))
+    return rows
+
+
+def changed_answers(pair: Pair, comparison: Comparison) -> list[Row]:
+    """Each image that changed most. A task's two results are drawn, and classes are named in the figures."""
+    changed = comparison.answers.most_changed if comparison.answers else []
+    manifest = pair.old.manifest
+    if not changed or manifest.signature.takes_volumes:
+        return [Row(image.name, image.answers or figures_text(image.measures), {}) for image in changed]
+    images = replace(pair.images, paths=[pair.images.paths[image.position] for image in changed])
+    rows = []
+    for image, path, (new, old) in zip(changed, images.paths, pair.results(images), strict=True):
+        decoded = Batcher(pair.old, manifest.preprocessing).read(path, path)
+        photograph = photograph_of(decoded.image, manifest.preprocessing)
+        pictures = {"Image": photograph}
+        if task := pair.task:
+            if isinstance(new, Detections):
+                new, old = new.above(task.threshold), old.above(task.threshold)
+            pictures[f"Old: {comparison.old}"] = task.draw(old, photograph.copy())
+            pictures[f"New: {comparison.new}"] = task.draw(new, photograph.copy())
+            pictures["Difference"] = in_false_colour(task.difference(old, new).astype(np.float32))
+        urls = {caption: data_url(picture, _SIDE) for caption, picture in pictures.items()}
+        rows.append(Row(image.name, image.answers or figures_text(overall(image.measures)), urls))
     return rows
 
 

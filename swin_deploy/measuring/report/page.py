@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jinja2
 import numpy as np
@@ -12,17 +13,28 @@ from PIL import Image
 
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.parity_report import ParityReport, StageResult
-from swin_deploy.bundle.store import Bundle
-from swin_deploy.errors import SwinDeployError, UnavailableError, first_line
+from swin_deploy.bundle.store import Bundle, read_tokenizer
+from swin_deploy.errors import InputError, SwinDeployError, UnavailableError, first_line
 from swin_deploy.images.feed import Feed
+from swin_deploy.making.parity.cut_feeds import tile_feed
+from swin_deploy.making.parity.truth.answers import images_of, read_answers
 from swin_deploy.making.parity.verify import reopened, verify_opened
+from swin_deploy.measuring.comparing.comparison import Comparison, compare_runners
+from swin_deploy.measuring.comparing.interface import interface_changes
+from swin_deploy.measuring.comparing.pair import Pair
 from swin_deploy.measuring.report import charts
-from swin_deploy.measuring.report.gallery import Comparison, comparisons, data_url
+from swin_deploy.measuring.report.gallery import Row, against_reference, changed_answers, data_url
 from swin_deploy.measuring.timing.bench import Benchmark, Settings, run_benchmark
+from swin_deploy.scoring.options import DEFAULT_MAX_DROP, TruthOptions
+from swin_deploy.serving.runners import open_runner
 from swin_deploy.serving.runners.routes import route_of
 from swin_deploy.serving.runners.samples import read_samples
-from swin_deploy.tasks.figures import figures_text
+from swin_deploy.tasks.figures import figure_text, figures_text, is_of_one_class
+from swin_deploy.tasks.options import Depth, ResultOptions
 from swin_deploy.version import VERSION
+
+if TYPE_CHECKING:
+    from swin_deploy.making.model.model import Model
 
 _THUMBNAIL = 128
 
@@ -41,12 +53,15 @@ class Section:
     stage: StageResult
     thumbnails: dict[str, str]
     of_task: StageResult | None = None
-    comparisons: Sequence[Comparison] = ()
+    comparisons: Sequence[Row] = ()
 
 
-def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, settings: Settings) -> tuple[str, bool]:
-    """Verify and time the bundles. Returns the page, and whether all of them passed."""
-    sections = [_examine(bundle, data, model) for bundle in bundles]
+def render_report(
+    bundles: Sequence[Bundle], data: Path | None, truth: TruthOptions, model: object, settings: Settings
+) -> tuple[str, bool]:
+    """Verify and time the bundles, and compare each with the last. Returns the page, and whether all passed parity."""
+    sections = _sections(bundles, data, truth, model)
+    changes = [_against(section, sections[-1], data, truth) for section in sections[:-1]]
     benchmark: Benchmark | None = None
     untimed = ""
     runnable = [section.bundle for section in sections if _can_run(section)]
@@ -71,6 +86,9 @@ def render_report(bundles: Sequence[Bundle], data: Path | None, model: object, s
     page = environment.get_template("page.html").render(
         version=VERSION,
         figures_text=figures_text,
+        figure_text=figure_text,
+        is_of_one_class=is_of_one_class,
+        changes=changes,
         outcome=outcome,
         sections=sections,
         benchmark=benchmark,
@@ -93,21 +111,58 @@ def _shared_batch(bundles: Sequence[Bundle]) -> list[int]:
     return [smallest] if all(smallest in allowed for allowed in ranges) else []
 
 
-def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
-    """Verify a bundle, block by block if its source model can be opened."""
-    notes = []
-    source = None
-    try:
-        source = reopened(bundle, model)
-    except SwinDeployError as error:
-        if data is not None or model is not None:
-            raise
-        notes.append(f"Error by block was not measured: {first_line(error)}.")
-    # A task's results are compared with eager's on synthetic images, if there are no others.
-    against_eager = bool(data or model is not None or (source and bundle.manifest.decoding))
+def _sections(bundles: Sequence[Bundle], data: Path | None, truth: TruthOptions, model: object) -> list[Section]:
+    """Bundles may have different weights. Then `model` is the source of some, and an old one's may be gone."""
+    errors = []
+    sections = []
+    for bundle in bundles:
+        source = None
+        notes = []
+        for given in (None,) if model is None else (model, None):
+            try:
+                source = reopened(bundle, given)
+                break
+            except SwinDeployError as error:
+                if given is not None:
+                    errors.append(error)
+                if len(errors) == len(bundles) or (data and len(bundles) == 1):
+                    raise
+                notes = [f"Error by block was not measured, nor parity on any images: {first_line(error)}."]
+        against_eager = source is not None and bool(data or model is not None or bundle.manifest.decoding)
+        sections.append(_examine(bundle, data, truth, source, against_eager, [] if source else notes))
+    return sections
+
+
+def _against(new: Section, old: Section, data: Path | None, truth: TruthOptions) -> tuple[Comparison, list[Row]]:
+    """Each bundle runs where its check ran."""
+    manifest = old.bundle.manifest
+    names = (str(new.bundle.path), str(old.bundle.path))
+    bare = Comparison(*names, DEFAULT_MAX_DROP, interface_changes(new.bundle.manifest, manifest))
+    if not data:
+        return bare, []
+    feed = Feed.of(data, manifest.signature, manifest.preprocessing)
+    images = images_of(feed, ResultOptions(tile=truth.tile), Depth())
+    with (
+        open_runner(new.bundle, provider=route_of(new.stage).provider) as ours,
+        open_runner(old.bundle, provider=route_of(old.stage).provider) as theirs,
+    ):
+        try:
+            comparison = compare_runners(ours, theirs, names, images, truth, DEFAULT_MAX_DROP)
+        except InputError as error:  # Such as a model that needs other inputs. The rest of the page still stands.
+            return replace(bare, no_answers=first_line(error), no_accuracy=first_line(error)), []
+        return comparison, changed_answers(Pair(ours, theirs, images), comparison) if comparison.answers else []
+
+
+def _examine(
+    bundle: Bundle, data: Path | None, truth: TruthOptions, source: Model | None, against_eager: bool, notes: list[str]
+) -> Section:
+    """Verify a bundle, block by block if it has its source. A task is checked on synthetic images if on no others."""
     manifest = bundle.manifest
     feed = Feed.of(data, manifest.signature, manifest.preprocessing)
-    parity = verify_opened(bundle, feed, source, against_eager, layers=source is not None, limits=Limits())
+    answers = read_answers(bundle, feed, truth, Limits(), read_tokenizer(bundle), Depth())
+    tiles = tile_feed(manifest, feed) if truth.tile else None
+    parity = verify_opened(bundle, feed, source, against_eager, source is not None, Limits(), None, answers, tiles)
+    feed = tiles or feed
     ran = [stage for stage in parity.stages if stage.status != "not run"]
     of_outputs = [stage for stage in ran if stage.check in ("samples", "outputs")]
     of_sorted_outputs = [stage for stage in ran if stage.check == "unordered"]
@@ -121,7 +176,8 @@ def _examine(bundle: Bundle, data: Path | None, model: object) -> Section:
     of_task = [each for each in parity.stages if each.check == "task" and each.worst_images]
     if not (source and of_task) or manifest.signature.takes_volumes:
         return section
-    return replace(section, of_task=of_task[-1], comparisons=comparisons(bundle, source.reference, feed, of_task[-1]))
+    rows = against_reference(bundle, source.reference, feed, of_task[-1])
+    return replace(section, of_task=of_task[-1], comparisons=rows)
 
 
 def _thumbnail(pixels: np.ndarray) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError, SwinDeployError, first_line
 from swin_deploy.images.feed import Feed, ImageBatch
@@ -120,12 +121,13 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
             for batch in batches:
                 taking = {name: bundle for name, bundle in named.items() if batch in bundle.manifest.signature.batch}
                 benchmark.warnings += [f"{name} does not take batch {batch}." for name in named if name not in taking]
-                contenders: dict[str, Timed] = {
-                    name: partial(runners[name].timed, _images(bundle, batch, settings.size).graph_input)
-                    for name, bundle in taking.items()
-                }
+                contenders: dict[str, Timed] = {}
+                for name, bundle in taking.items():
+                    images = synthetic_batch(bundle.manifest, batch, settings.size).graph_input
+                    contenders[name] = partial(runners[name].timed, images)
                 if eager:
-                    contenders[EAGER] = eager.timed(_images(bundles[0], batch, settings.size).eager_input, threads)
+                    tensor = synthetic_batch(bundles[0].manifest, batch, settings.size).eager_input
+                    contenders[EAGER] = eager.timed(tensor, threads)
                 unit = "thread" if threads == 1 else "threads"
                 with step(f"Timing batch {batch} on {threads} {unit}"):
                     timings = interleave(contenders, settings.seconds)
@@ -136,7 +138,7 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
                         footprint = measure_footprint(named[name].path, batch, settings.size, **options)
                         row = _row(name, runners[name].path, batch, threads, timings, footprint)
                         if settings.profile:
-                            images = _images(named[name], batch, settings.size).graph_input
+                            images = synthetic_batch(named[name].manifest, batch, settings.size).graph_input
                             row = replace(row, profile=profile(named[name], images, threads, settings.kernels))
                     benchmark.results.append(replace(row, size=sizes[name]))
                 timings.pop(EAGER, None)
@@ -163,9 +165,9 @@ def _check_batches(named: dict[str, Bundle], batches: Sequence[int], baseline: B
             )
 
 
-def _images(bundle: Bundle, batch: int, size: Size | None) -> ImageBatch:
+def synthetic_batch(manifest: Manifest, batch: int, size: Size | None = None) -> ImageBatch:
     """A batch of copies of one synthetic image."""
-    feed = Feed.of(None, bundle.manifest.signature.at(size), bundle.manifest.preprocessing)
+    feed = Feed.of(None, manifest.signature.at(size), manifest.preprocessing)
     one = next(feed.singles("Images"))
     return ImageBatch(one.names * batch, one.graph_input.repeat(batch, 0), one.eager_input.repeat(batch, 0))
 

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
-from swin_deploy.making.parity.truth.class_folders import classes_of, in_text_order
+from swin_deploy.scoring.classes import CAUSES, TrueClasses, is_near_chance
 from swin_deploy.serving.runners.checks.tally import Tally
-
-_CAUSES = "the order of the classes (--labels), the preprocessing, the pooling, or untrained or EMA weights"
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Truth:
         truth = cls._read(manifest, feed)
         if required and truth.classes is None:
             if manifest.decoding:
-                raise InputError("--min-accuracy needs the right answers. Use it with `verify --data --truth`.")
+                raise InputError("--min-accuracy needs the right answers. Give them with --truth.")
             reason = truth.note or "No accuracy: this bundle gives no score for each class."
             raise InputError(f"{reason} Correct that, or remove --min-accuracy.")
         return truth
@@ -40,12 +37,10 @@ class Truth:
             return cls()
         if manifest.task == "regression":
             return cls(note="No accuracy: a regression has no classes.")
-        # One output stands for two classes, no and yes, and its label names only the second.
         (outputs,) = feed.signature.outputs[manifest.scores]
-        count, labels = (2, ()) if outputs == 1 else (outputs, manifest.labels)
         paths = [item for item in feed.items if isinstance(item, Path)]
-        classes, note = classes_of(paths, feed.root, count, labels)
-        return cls(classes, count, note, in_text_order(paths, feed.root, count, labels))
+        folders = TrueClasses(manifest.task, outputs, manifest.labels, paths, feed.root)
+        return cls(folders.classes, folders.count, folders.notes[0], folders.other)
 
     def settled(self, tally: Tally) -> Truth:
         """Of two readings, the one by which the reference is right more often."""
@@ -65,7 +60,6 @@ class Truth:
         if not (self.classes and (scores := tally.accuracy(self.classes))):
             return notes
         chance = tally.share_on if scores[0].measure == "own label on" else 1 / self.count
-        luck = max(3 * math.sqrt(chance * (1 - chance) / len(self.classes)), 1.5 * chance)
-        if scores[0].bundle <= 100 * (chance + min(luck, (1 - chance) / 4)):
-            notes.append(f"Warning: {scores[0].bundle:.1f}% is near chance ({chance:.1%}). Likely causes: {_CAUSES}.")
+        if is_near_chance(scores[0].bundle / 100, chance, len(self.classes)):
+            notes.append(f"Warning: {scores[0].bundle:.1f}% is near chance ({chance:.1%}). Likely causes: {CAUSES}.")
         return notes

@@ -152,13 +152,13 @@ class Tally:
         wanted = np.array(truth)
         if self._task == "single-label":
             hits = chosen == wanted[:, None, None]
-            return tuple(_paired(k, *hits[:, :, :k].any(axis=2).T) for k in (1, 5))
+            return tuple(paired_accuracy(k, *hits[:, :, :k].any(axis=2).T) for k in (1, 5))
         if chosen.shape[2] == 1:
-            return (replace(_paired(1, *(chosen[..., 0] == wanted[:, None]).T), measure="yes or no"),)
-        return (replace(_paired(1, *chosen[np.arange(len(wanted)), :, wanted].T), measure="own label on"),)
+            return (replace(paired_accuracy(1, *(chosen[..., 0] == wanted[:, None]).T), measure="yes or no"),)
+        return (replace(paired_accuracy(1, *chosen[np.arange(len(wanted)), :, wanted].T), measure="own label on"),)
 
 
-def _paired(k: int, reference: Array, bundle: Array) -> Accuracy:
+def paired_accuracy(k: int, reference: Array, bundle: Array) -> Accuracy:
     """Agresti and Min's interval for paired proportions, which stays honest when no image differs."""
     count = len(reference) + 2
     gained = int((bundle & ~reference).sum()) + 0.5

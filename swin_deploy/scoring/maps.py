@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from swin_deploy.images.decode import read_image, white_level
 from swin_deploy.images.files import find_images
 from swin_deploy.images.limits import open_with_pillow
 from swin_deploy.images.preprocess import size_of
+from swin_deploy.scoring.truth import Measures, Truth, distinct_names
 from swin_deploy.support.arrays import Array, Size
 from swin_deploy.support.names import Names
 from swin_deploy.tasks.base import Task
@@ -28,9 +29,11 @@ _UNLABELLED = 255
 # Benchmarks cut an original down to whole multiples of the scale, which is at most this.
 _LARGEST_SCALE = 8
 _ROWS_AT_ONCE = 512
+# An mIoU is near chance if it has come less than this share of the way from chance to 100.
+_LEAST_SKILL = 0.1
 
 
-class TrueMaps:
+class TrueMaps(Truth):
     """Each answer has its image's path under the folder, with any suffix."""
 
     def __init__(self, task: Task[Any], images: Sequence[Path], root: Path, folder: Path) -> None:
@@ -38,7 +41,8 @@ class TrueMaps:
             raise InputError(f"--truth {folder} is not a folder. For the task {task.name}, give a folder of answers.")
         self._task = task
         self._files = _paired(images, root, folder)
-        self.notes: list[str] = []
+        self._names = distinct_names(task.labels, task.decoding.classes)
+        self.notes = []
         self._is_black_and_white = False
         if task.name == "segmentation":
             self._read_convention()
@@ -63,18 +67,33 @@ class TrueMaps:
         known = (wanted > 0) & np.isfinite(result.depth)  # Sensors give 0 where they measured nothing.
         return depth_errors(wanted[known].astype(np.float32), result.depth[known])
 
-    def measures(self, compared: Sequence[Array]) -> dict[str, float]:
-        counts = np.sum(compared, axis=0)
+    def weighing(self, compared: Sequence[Array]) -> Callable[[Array], Measures]:
+        counts = np.array(compared, np.float64)
+        return lambda weights: self._measures(np.tensordot(weights, counts, 1))
+
+    def near_chance(self, compared: Sequence[Array]) -> float | None:
+        miou = self.measures(compared).get("miou")
+        if miou is None:
+            return None
+        chance = self._chance(compared)
+        return chance if miou < chance + _LEAST_SKILL * (100 - chance) else None
+
+    def _measures(self, counts: Array) -> Measures:
         if self._task.name == "regions":
-            figures = region_measures(counts[:3], self._task.labels)
+            figures = region_measures(counts[:3], self._names)
             each = [figure for name, figure in figures.items() if name != "lowest_iou"]
             return {"miou": float(np.mean(each)), **figures} if each else {}
         if self._task.name != "segmentation":
             return self._task.measures(counts)
-        figures = overlap_measures(counts)
-        return {"miou": figures["miou"], "pixel_accuracy": figures["pixel_agreement"]} if figures else {}
+        if not (figures := overlap_measures(counts)):
+            return {}
+        measures = {"miou": figures["miou"], "pixel_accuracy": figures["pixel_agreement"]}
+        for name, (both, wanted, found) in zip(self._names, counts.T.tolist(), strict=False):
+            if wanted or found:
+                measures[f"iou_of_{name}"] = 100 * both / (wanted + found - both)
+        return measures
 
-    def chance(self, compared: Sequence[Array]) -> float:
+    def _chance(self, compared: Sequence[Array]) -> float:
         """That of the model's own classes in shuffled places, or of the commonest class everywhere if that is more."""
         if self._task.name == "regions":  # The best is then to mark every pixel.
             _, either, pixels, wanted = np.stack(compared).sum(axis=0)

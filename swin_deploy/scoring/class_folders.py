@@ -23,10 +23,15 @@ def in_text_order(images: Sequence[Path], root: Path, classes: int, labels: Sequ
     numbers = sorted(map(str, range(classes)))
     if not table or not table.keys() <= set(numbers) or _by_label(list(table), labels):
         return None
-    if _named(labels) and len(table) < classes:  # Training had names, so these are not its folders.
+    if are_named(labels) and len(table) < classes:  # Training had names, so these are not its folders.
         return None
     order = {name: index for index, name in enumerate(numbers)}
     return [order[name] for name in names] if any(order[name] != index for name, index in table.items()) else None
+
+
+def named_by_labels(images: Sequence[Path], root: Path, labels: Sequence[str]) -> bool:
+    names, table, _ = _reading(images, root, len(labels), labels)
+    return bool(table) and _by_label(sorted(set(names)), labels)
 
 
 def _reading(
@@ -40,12 +45,12 @@ def _reading(
     readings = [(names, *_table(sorted(set(names)), classes, labels)) for names in levels]
     if found := next((reading for reading in readings if reading[1]), None):
         return found
-    if not _named(labels) and len(distinct := sorted(set(levels[0]))) == classes and levels[0] == levels[1]:
+    if not are_named(labels) and len(distinct := sorted(set(levels[0]))) == classes and levels[0] == levels[1]:
         return levels[0], {name: index for index, name in enumerate(distinct)}, "ImageFolder would, in sorted order"
     return readings[0]
 
 
-def _named(labels: Sequence[str]) -> bool:
+def are_named(labels: Sequence[str]) -> bool:
     """transformers makes up LABEL_0 and so on for a model that has no names."""
     return any(label != f"LABEL_{index}" for index, label in enumerate(labels))
 

@@ -1,0 +1,1 @@
+"""`compare`: whether one bundle may replace another. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Scoring results against the right answers, with no torch. `export`, `verify`, `compare` and `report` share it."""
