@@ -78,6 +78,26 @@ def test_labels_in_another_order_break_a_client_although_no_answer_changes(team,
     assert (found["answers"]["changed"], found["accuracy"][0]["new"]) == (0, 100)
 
 
+def test_an_added_class_is_scored_on_both_sides(team, compare, edited):
+    old = edited(team / "good", labels=("red", "green", "grey"))
+    found = compare(edited(team / "shifted", labels=("blue", "red", "green")), old, "--data", team / "images", status=1)
+    assert (found["accuracy"][0]["new"], found["accuracy"][0]["old"]) == pytest.approx((100, 200 / 3))
+
+
+def test_embeddings_are_compared_as_tensors(team, compare, edited, tmp_path):
+    old = swin_deploy.export(team / "good.pth", tmp_path / "old", **OPTIONS, outputs="embedding,features")
+    new = edited(old, preprocessing=replace(old.manifest.preprocessing, resize="crop", crop_fraction=0.5))
+    answers = compare(new, old.path, "--data", team / "images/red")["answers"]
+    assert (answers["changed"], 0 < answers["measures"]["cosine_similarity"] < 99) == (10, True)
+
+
+def test_an_image_that_only_the_new_bundle_fails_on_is_a_failure(team, compare, edited):
+    settings = open_bundle(team / "good").manifest.preprocessing
+    new = edited(team / "good", preprocessing=replace(settings, std=(1e-38,) * 3))
+    found = compare(new, team / "good", "--data", team / "images", status=1)
+    assert (found["checks"][1]["status"], "not finite" in found["verdict"]) == ("failed", True)
+
+
 def test_another_task_is_a_verdict_and_not_an_error(team, compare, edited):
     found = compare(edited(team / "good", task="regression"), team / "good", "--data", team / "images", status=1)
     assert (found["interface"][0]["what"], found["answers"]) == ("task", None)

@@ -10,7 +10,7 @@ from typing import Any
 
 from swin_deploy.bundle.parity_report import StageResult, Status
 from swin_deploy.bundle.store import Bundle
-from swin_deploy.errors import GateError, InputError
+from swin_deploy.errors import GateError, InputError, UnavailableError
 from swin_deploy.images.files import list_names
 from swin_deploy.measuring.comparing.changes import ChangedAnswers, Changes
 from swin_deploy.measuring.comparing.interface import Change, interface_changes
@@ -153,7 +153,7 @@ def compare_bundles(
         images = Images(list(map(Path, names)), asked.data, running, Depth.take(keywords), asked.inputs)
     elif asked.prompt or asked.inputs:
         raise InputError("--prompt and --inputs are for your images. Give those with --data.")
-    with open_runner(new, threads, provider) as ours, open_runner(old, threads, provider) as theirs:
+    with _opened(new, threads, provider) as ours, _opened(old, threads, provider) as theirs:
         comparison = compare_runners(ours, theirs, (new.path, old.path), images, options, asked.max_drop)
         comparison.speed = _time_both(ours, theirs, seconds)
     comparison.notes += skipped
@@ -179,6 +179,13 @@ def compare_runners(
         # The verdict stands, and the change that breaks a client is the likely cause.
         comparison.no_answers = comparison.no_accuracy = str(error).rstrip(".")
     return comparison
+
+
+def _opened(bundle: Bundle, threads: int | None, provider: str | None) -> Runner:
+    try:
+        return open_runner(bundle, threads, provider)
+    except UnavailableError as error:
+        raise UnavailableError(f"{bundle.path}: {error} To compare the graphs, give --provider cpu.") from error
 
 
 def _time_both(new: Runner, old: Runner, seconds: float) -> Speed:

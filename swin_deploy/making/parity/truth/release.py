@@ -9,25 +9,22 @@ from typing import Any
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import ParityError, StageResult
-from swin_deploy.bundle.store import MANIFEST, Bundle, open_bundle
+from swin_deploy.bundle.store import MANIFEST, Bundle, open_bundle, read_tokenizer
 from swin_deploy.errors import InputError, SwinDeployError
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.options import ExportLimits
+from swin_deploy.making.parity.routes import cpu_runner
 from swin_deploy.making.parity.truth.answers import images_of, inputs_to_give, read_answers, truth_stage
 from swin_deploy.scoring.answers import Answers
 from swin_deploy.scoring.classes import CAUSES, TrueClasses
 from swin_deploy.scoring.options import DEFAULT_MAX_DROP, TruthOptions
 from swin_deploy.scoring.truth import lost_most
-from swin_deploy.serving.runners import open_unchecked
 from swin_deploy.serving.runners.checks.candidates import Candidate
-from swin_deploy.serving.runners.routes import STANDARD, choose_route
+from swin_deploy.serving.runners.routes import STANDARD, Route, choose_route
 from swin_deploy.support.progress import log, step
 from swin_deploy.tasks.figures import figure_text, title_of
 from swin_deploy.tasks.options import Depth, ResultOptions
-
-# Both bundles are scored on the CPU, where every graph runs.
-_PROVIDER = STANDARD.provider
 
 
 def labels_of(bundle: Bundle, model: Model, feed: Feed, options: TruthOptions, limits: ExportLimits) -> Answers | None:
@@ -51,10 +48,16 @@ def pass_on_labels(bundle: Bundle, model: Model, answers: Answers, limits: Expor
     report = manifest.parity
     assert report
     truth = answers.truth
-    route = choose_route(manifest.recipe, _PROVIDER)
-    with step(f"Scoring against {answers.name}"), open_unchecked(bundle, provider=_PROVIDER) as runner:
+    route = _route(manifest)
+    with step(f"Scoring against {answers.name}"), cpu_runner(bundle, route.fused) as runner:
         runner.tokenizer = model.tokenizer
-        compared = answers.compared(runner)
+        try:
+            compared = answers.compared(runner)
+        except InputError as error:  # Such as a clip of another length, of which the gate ran the middle.
+            if not isinstance(truth, TrueClasses) or limits.max_drop is not None:
+                raise
+            log.warning("Accuracy was not judged, as `predict` would fail on the class folders. %s", error)
+            return bundle
         path = Candidate(route.title(manifest.recipe), runner, 0, route=route)
         if isinstance(truth, TrueClasses):  # The gate has stated both sides' accuracy, and applied --min-accuracy.
             stages = _above_chance(truth, compared) if limits.min_accuracy is None else []
@@ -73,6 +76,11 @@ def pass_on_labels(bundle: Bundle, model: Model, answers: Answers, limits: Expor
     if not report.passed:
         raise ParityError(report, "Nothing was published. The graph is your model, which does badly on your labels.")
     return Bundle(bundle.path, replace(manifest, parity=report))
+
+
+def _route(manifest: Manifest) -> Route:
+    """Both bundles are scored on the CPU, where every graph runs."""
+    return choose_route(manifest.recipe, STANDARD.provider)
 
 
 def _above_chance(truth: TrueClasses, compared: Sequence[Any]) -> list[StageResult]:
@@ -96,7 +104,8 @@ def _against_old(
         old = open_bundle(output)
         if _meaning(old.manifest) != _meaning(manifest):
             return StageResult(name, "not run", "not compared, as its task or its labels differ")
-        with open_unchecked(old, provider=_PROVIDER) as runner:
+        with cpu_runner(old, _route(old.manifest).fused) as runner:
+            runner.tokenizer = read_tokenizer(old)
             theirs = answers.compared(runner)
     except SwinDeployError as error:
         log.warning("The bundle in %s could not be scored: %s", output, error)
