@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
+from click.testing import CliRunner
 from PIL import Image
 
 import swin_deploy
 from swin_deploy.bundle.signature import Batch, Port
 from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.bundle.store import open_bundle
+from swin_deploy.cli import main
 from swin_deploy.measuring.comparing import comparison
 from swin_deploy.measuring.comparing.interface import interface_changes
 from swin_deploy.measuring.timing.interleave import interleave
@@ -233,21 +234,30 @@ def test_the_report_draws_both_masks(trained_bundles, scenes, cli, edited, tmp_p
 
 
 @pytest.mark.slow
-def test_the_workflows_commands(team, tmp_path):
+def test_the_workflows_commands(team, tmp_path, monkeypatch):
     """A first release, and then a model that lost a class."""
     workflow = yaml.safe_load((Path(__file__).parents[2] / ".github/workflows/parity.yml").read_text())
     steps = {step.get("name"): step.get("run") for step in workflow["jobs"]["gate"]["steps"]}
     summary = tmp_path / "summary.md"
     (tmp_path / "labels.json").write_text(json.dumps(OPTIONS["labels"]))
-    settings = workflow["env"] | {"IMAGES": str(team / "images"), "GITHUB_STEP_SUMMARY": str(summary)}
-    settings["OPTIONS"] = "--size 32 --resize squash --mean 0 --std 1 --labels labels.json --batch 1:2:8"
-    # The command is this checkout's, and spends no time on timing.
-    command = f'swin-deploy() {{ "{sys.executable}" -m swin_deploy "$@" $([ "$1" = export ] || echo --seconds 0); }}\n'
+    options = "--size 32 --resize squash --mean 0 --std 1 --labels labels.json --batch 1:2:8"
+    settings = {"MODEL": team / "weak.pth", "OPTIONS": options, "IMAGES": team / "images"}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("swin_deploy.measuring.report.page.run_benchmark", lambda *arguments: None)
+
+    def shell(step, command, summary):
+        environment = os.environ | workflow["env"] | settings | {"GITHUB_STEP_SUMMARY": summary}
+        script = f"swin-deploy() {{ {command}; }}\n{steps[step]}"
+        return subprocess.run(["bash", "-eo", "pipefail", "-c", script], env=environment).returncode
 
     def run(step):
-        environment = os.environ | settings | {"MODEL": str(team / "weak.pth")}
-        script = ["bash", "-eo", "pipefail", "-c", command + steps[step]]
-        return subprocess.run(script, cwd=tmp_path, env=environment).returncode
+        """The shell gives the arguments, the command runs in this process, and the shell gets its result."""
+        Path("arguments").write_text("--version")
+        shell(step, 'printf "%s\\n" "$@" > arguments', os.devnull)
+        arguments = Path("arguments").read_text().splitlines()
+        result = CliRunner().invoke(main, [*arguments, "--seconds=0"] if "compare" in arguments else arguments)
+        Path("output").write_text(result.stdout, "utf-8")
+        return shell(step, f"cat output; return {result.exit_code}", summary)
 
     assert (run("Export"), run("Compare with the last release")) == (0, 0)
     assert "first release" in summary.read_text()

@@ -60,7 +60,7 @@ def verify_bundle(
     answers = read_answers(bundle, feed, options, limits, read_tokenizer(bundle), depth)
     tiles = tile_feed(manifest, feed) if options.tile else None
     against_eager = data is not None or model is not None or transform is not None
-    source = reopened(bundle, model, transform) if against_eager or layers else None
+    source = reopened(bundle, model, transform, feed.root) if against_eager or layers else None
     return verify_opened(bundle, feed, source, against_eager, layers, limits, provider, answers, tiles)
 
 
@@ -126,13 +126,13 @@ def verify_opened(
     )
 
 
-def reopened(bundle: Bundle, model: object = None, transform: object = None) -> Model:
+def reopened(bundle: Bundle, model: object = None, transform: object = None, data: Path | None = None) -> Model:
     """The model that a bundle was exported from. A machine that only serves is told what it lacks."""
     for package in ("torch", "onnx", "onnx_ir", "onnxsim"):
         require(package, "Comparing with the eager model")
     from swin_deploy.making.loading import reopen_model
 
-    return reopen_model(bundle, model, transform)
+    return reopen_model(bundle, model, transform, data)
 
 
 def _sample_limit(manifest: Manifest, candidate: Candidate, wanted: float) -> float:

@@ -48,7 +48,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     target = choose_target(request.engine, request.recipe) if request.builds_engine else None
 
     source = DEFAULT_MODEL if model is None else model
-    loaded = load_model(source, request.graph, request.overrides, request.recipe, transform)
+    loaded = load_model(source, request.graph, request.overrides, request.recipe, transform, request.limits.check_data)
     check_task_limits(loaded.task, request.limits)
     images = _image_sets(loaded, request)
     graphs = write_graphs(loaded, request, images)

@@ -120,7 +120,7 @@ def _sections(bundles: Sequence[Bundle], data: Path | None, truth: TruthOptions,
         notes = []
         for given in (None,) if model is None else (model, None):
             try:
-                source = reopened(bundle, given)
+                source = reopened(bundle, given, data=data)
                 break
             except SwinDeployError as error:
                 if given is not None:
