@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 import onnxsim
+from onnx_ir.passes.common import ShapeInferencePass
 
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.exporters import metadata
@@ -43,8 +44,8 @@ def fold(model: ir.Model) -> ir.Model:
 
 
 def with_shapes(model: ir.Model) -> ir.Model:
-    """Record every tensor's type and shape, and change no node."""
-    return ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(model)))
+    """Record every tensor's type and shape. No node changes, and no weight is copied."""
+    return ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model).model
 
 
 def _through_onnxsim(model: ir.Model, **options: Any) -> ir.Model:

@@ -12,6 +12,8 @@ from swin_deploy.support.arrays import Array, Arrays
 EXTREME_DB = 200.0
 # A value this large that both sides have exactly is taken for a mask.
 _MASK = 1e4
+# Their copies stay in the cache.
+_VALUES_AT_ONCE = 2**15
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -28,9 +30,16 @@ def energies(reference: Array, output: Array) -> Array:
     """[images, 2]: each image's sum of squared reference values and of squared errors."""
     if reference.shape != output.shape:
         return np.full((len(reference), 2), np.nan)
+    size = reference[:1].size
+    wanted, found = (side.reshape(len(side), size) for side in (reference, output))
+    sums = np.zeros((len(reference), 2))
     with np.errstate(invalid="ignore", over="ignore"):
-        parts = (reference, output - reference)
-        return np.stack([np.square(p.reshape(len(p), p[:1].size), dtype=np.float64).sum(axis=1) for p in parts], axis=1)
+        for start in range(0, size, _VALUES_AT_ONCE):
+            piece = np.s_[:, start : start + _VALUES_AT_ONCE]
+            for column, values in enumerate((wanted[piece], found[piece] - wanted[piece])):
+                doubles = values.astype(np.float64)
+                sums[:, column] += np.einsum("ij,ij->i", doubles, doubles)
+    return sums
 
 
 def sqnr(reference: Array, output: Array) -> float:

@@ -87,6 +87,10 @@ class Surroundings(ABC):
     def run(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         """The model's outputs for a normalised NCHW batch, with `compute` standing in for every submodule."""
 
+    def run_submodules(self, image: Tensor, compute: ComputeSubmodule) -> None:
+        """As `run`, where the outputs are not needed. It may stop after the last submodule."""
+        self.run(image, compute)
+
     def run_for_tuning(self, image: Tensor, compute: ComputeSubmodule) -> dict[str, Tensor]:
         """The tensors whose error calibration and the precision search keep small, for a single image."""
         return self.run(image, compute)

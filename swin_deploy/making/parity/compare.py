@@ -17,9 +17,9 @@ import numpy as np
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.signature import Signature
-from swin_deploy.bundle.store import Bundle
+from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
-from swin_deploy.making.parity.routes import with_probes
+from swin_deploy.making.parity.routes import ProbedRunner
 from swin_deploy.making.parity.task_check import TaskTally, task_of
 from swin_deploy.making.parity.truth.accuracy import Truth
 from swin_deploy.serving.runners.base import Runner
@@ -28,7 +28,7 @@ from swin_deploy.serving.runners.checks.near_ties import NearTies
 from swin_deploy.serving.runners.checks.proof import shown_before_threshold
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.serving.runners.checks.verdicts import judge
-from swin_deploy.serving.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
+from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.serving.runners.samples import stored_values
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import comparable
@@ -59,10 +59,6 @@ def compare_with_eager(
     return stages, [*feed.notes, *truth.notes(last.unaided), *last.notes()]
 
 
-class _ScoreRunner(CheckRunner):
-    """A runner whose outputs include the scores of each selection."""
-
-
 def with_scores(bundle: Bundle, candidates: Sequence[Candidate], stack: ExitStack) -> list[Candidate]:
     """The candidates with runners that show their scores, for callers that compare more than once."""
     return [
@@ -73,11 +69,17 @@ def with_scores(bundle: Bundle, candidates: Sequence[Candidate], stack: ExitStac
 
 def showing_scores(bundle: Bundle, runner: Runner, stack: ExitStack) -> Runner:
     """A runner like this one that also gives the scores of each selection, if there are any and it can."""
-    if not bundle.manifest.selections or not isinstance(runner, OnnxRuntimeRunner) or isinstance(runner, _ScoreRunner):
+    selections = bundle.manifest.selections
+    if not selections or not isinstance(runner, OnnxRuntimeRunner) or _shows_scores(runner):
         return runner
-    model = with_probes(bundle, runner.model, bundle.manifest.selections)
-    kernels = bool(runner.kernels)
-    return stack.enter_context(_ScoreRunner(bundle, model=model, cuda=runner.cuda, kernels=kernels))
+    from swin_deploy.exporters.graph_file import GraphFile
+
+    graph = GraphFile(bundle.path / MODEL)
+    return stack.enter_context(ProbedRunner(bundle, graph, selections, bool(runner.kernels), runner.cuda))
+
+
+def _shows_scores(runner: Runner | None) -> bool:
+    return isinstance(runner, ProbedRunner) and bool(runner.shown)
 
 
 def following(reference: Any, batch: ImageBatch, outputs: Arrays, manifest: Manifest) -> tuple[Arrays, Arrays, Arrays]:
@@ -109,7 +111,7 @@ class _Comparison:
         self._manifest = manifest
         self._candidate = candidate
         self.runner = None if isinstance(candidate.runner, str) else showing_scores(bundle, candidate.runner, stack)
-        self._follows = isinstance(self.runner, _ScoreRunner)
+        self._follows = _shows_scores(self.runner)
         self._names = candidate.outputs or tuple(manifest.signature.outputs)
         self._selected = [name for name in self._names if manifest.signature.port(name).after_choice]
         self.unaided = Tally(classify, manifest.task, manifest.scores)

@@ -14,6 +14,7 @@ from swin_deploy.making.parity.task_check import TaskTally
 from swin_deploy.serving.runners.checks.shortfalls import IMAGE_ALLOWANCE_DB, judged_variations, variation_limit
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Arrays
+from swin_deploy.support.spool import Spool
 from swin_deploy.support.sqnr import comparable, decibels
 from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.base import Limit, Task
@@ -31,7 +32,9 @@ class Headroom:
         self._min_sqnr = min_sqnr
         self._limits = limits
         self._images = list(feed.singles("Reference"))
-        self._wanted = [expected_outputs(model.reference, image, model.signature) for image in self._images]
+        spool = Spool()
+        references = (expected_outputs(model.reference, image, model.signature) for image in self._images)
+        self._wanted = [{name: spool.keep(output) for name, output in outputs.items()} for outputs in references]
         self._task = _task_of(model)
         if self._task and not (feed.root or self._task.suits_synthetic_images or limits.of_task):
             self._task = None
@@ -40,7 +43,8 @@ class Headroom:
         """Each figure's room in dB. `run` gives the outputs, and the scores of each selection by `probe_name`."""
         tally = Tally()
         results = TaskTally(self._task) if self._task else None
-        for image, wanted in zip(self._images[:most_images], self._wanted, strict=False):
+        for image, kept in zip(self._images[:most_images], self._wanted, strict=False):
+            wanted = {name: read() for name, read in kept.items()}
             tensors = run(image)
             outputs = self._model.signature.by_image(tensors, 1)
             followed = self._followed(image, tensors, tally)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
 
 from swin_deploy.bundle.recipes import FP32
 from swin_deploy.bundle.signature import Signature
@@ -17,6 +18,9 @@ from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable
 from swin_deploy.serving.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
 from swin_deploy.serving.runners.routes import STANDARD, Route, choose_route, routes_of
+
+if TYPE_CHECKING:
+    from swin_deploy.exporters.graph_file import GraphFile
 
 NO_KERNELS = "the kernel library is not built, or does not suit this CPU or this ONNX Runtime"
 
@@ -64,28 +68,35 @@ def _opened(bundle: Bundle, route: Route, provider: str | None, stack: ExitStack
         return f"the engine itself was not run, only its graph. {error}"
 
 
-def cpu_runner(bundle: Bundle, kernels: bool, model: bytes | None = None) -> OnnxRuntimeRunner:
-    """The bundle's graph, or another of its signature, for the gate's batches."""
+def cpu_runner(bundle: Bundle, kernels: bool) -> OnnxRuntimeRunner:
+    """The bundle's graph, for the gate's batches."""
     own = bundle.manifest.signature
-    signature = affordable(own)
-    if signature.batch.min == own.batch.min:
-        signature = own
-    elif own.batch.fixed:
+    signature = _for_the_gate(own)
+    if signature != own and own.batch.fixed:
         if importlib.util.find_spec("onnx_ir") and importlib.util.find_spec("onnx"):
-            model = with_probes(bundle, model, [])
-        else:  # A machine that only serves runs the batch that it will serve.
-            signature = own
-    return CheckRunner(bundle.taking(signature), model=model, kernels=kernels)
+            from swin_deploy.exporters.graph_file import GraphFile
+
+            return ProbedRunner(bundle, GraphFile(bundle.path / MODEL), (), kernels)
+        signature = own  # A machine that only serves runs the batch that it will serve.
+    return CheckRunner(bundle.taking(signature), model=None, kernels=kernels)
 
 
-def with_probes(bundle: Bundle, model: bytes | None, names: Sequence[str]) -> bytes:
-    """The bundle's graph, or another, with these tensors as further outputs and for any batch that its nodes allow."""
-    import onnx
+class ProbedRunner(CheckRunner):
+    """Runs a graph of the bundle's signature on the gate's batches, and also gives the `shown` tensors."""
 
-    from swin_deploy.exporters.probes import probed
+    def __init__(
+        self, bundle: Bundle, graph: GraphFile, shown: Sequence[str], kernels: bool, cuda: bool = False
+    ) -> None:
+        self.shown = tuple(shown)
+        self._graph = graph  # Its files must outlast the session.
+        own = bundle.manifest.signature
+        model = graph.with_probes(shown, any_batch=not own.holds_batch)
+        super().__init__(bundle if cuda else bundle.taking(_for_the_gate(own)), model=model, kernels=kernels, cuda=cuda)
 
-    graph = onnx.load_from_string(model or (bundle.path / MODEL).read_bytes())
-    return probed(graph, names, any_batch=not bundle.manifest.signature.holds_batch)
+
+def _for_the_gate(signature: Signature) -> Signature:
+    cut_down = affordable(signature)
+    return signature if cut_down.batch.min == signature.batch.min else cut_down
 
 
 def batch_notes(paths: Sequence[Candidate], signature: Signature) -> list[str]:

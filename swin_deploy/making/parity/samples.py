@@ -41,28 +41,39 @@ def store_samples(bundle: Bundle, reference: Reference, paths: Sequence[Candidat
     """Store the reference's outputs. What follows a selection is also stored as each CPU route makes it select."""
     manifest = bundle.manifest
     signature = manifest.signature
-    write_samples(bundle, lambda batch: expected_outputs(reference, batch, signature), scales)
     if not stored_by_route(manifest):
+        write_samples(bundle, lambda batch: expected_outputs(reference, batch, signature), scales)
         return
-    feed, stored = read_samples(bundle)
+    in_place: dict[str, list[Arrays]] = defaultdict(list)
+    scores: dict[str, list[Arrays]] = defaultdict(list)
+    with ExitStack() as stack:
+        runners = {path.route.name: showing_scores(bundle, runner, stack) for path, runner in _on_cpu(paths)}
+
+        def run(batch: ImageBatch) -> Arrays:
+            own = expected_outputs(reference, batch, signature)
+            in_place[OWN_SELECTIONS].append(values_in_place(manifest, [own]))
+            for route, runner in runners.items():
+                followed, own_scores, _ = following(reference, batch, run_batch(runner, batch), manifest)
+                in_place[route].append(values_in_place(manifest, [followed]))
+                names = sorted(own_scores.keys() & manifest.selections)
+                scores[route].append({name: stored_scores(own_scores[name]) for name in names})
+            return own
+
+        write_samples(bundle, run, scales, affordable_batches)
+    _, stored = read_samples(bundle)
     has_empty_output = not all(stored[name].any() for name in stored_by_route(manifest))
-    batches = list(affordable_batches(feed))
-    own = [expected_outputs(reference, batch, signature) for batch in batches]
-    by_route = {OWN_SELECTIONS: Selected(values_in_place(manifest, own))}
+    by_route = {OWN_SELECTIONS: Selected(_joined(in_place[OWN_SELECTIONS]))}
     for path, runner in _on_cpu(paths):
-        rounding = path.route.rounding(runner)
-        followed = []
-        scores = defaultdict(list)
-        with ExitStack() as stack:
-            runner = showing_scores(bundle, runner, stack)
-            for batch in batches:
-                outputs, own_scores, _ = following(reference, batch, run_batch(runner, batch), manifest)
-                followed.append(outputs)
-                for name in own_scores.keys() & manifest.selections if has_empty_output else ():
-                    scores[name].append(stored_scores(own_scores[name]))
-        complete = {name: np.concatenate(rows) for name, rows in sorted(scores.items()) if len(rows) == len(batches)}
-        by_route[path.route.name] = Selected(values_in_place(manifest, followed), rounding, complete)
+        route = path.route.name
+        own_scores = _joined(scores[route]) if has_empty_output else {}
+        by_route[route] = Selected(_joined(in_place[route]), path.route.rounding(runner), own_scores)
     write_selected(bundle, by_route)
+
+
+def _joined(batches: list[Arrays]) -> Arrays:
+    """The arrays that every batch has."""
+    names = [name for name in batches[0] if all(name in batch for batch in batches)]
+    return {name: np.concatenate([batch[name] for batch in batches]) for name in names}
 
 
 def store_graph_samples(bundle: Bundle, paths: Sequence[Candidate], scales: bytes | None) -> Bundle:

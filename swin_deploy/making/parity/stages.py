@@ -15,15 +15,17 @@ from swin_deploy.bundle.recipes import FP32
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.calibration.cache import LAYERS_JSON
 from swin_deploy.calibration.scales import LayerScales
+from swin_deploy.exporters.graph_file import GraphFile
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.fp16_range import check_fp16_range
 from swin_deploy.making.parity.images import compare_on_images
 from swin_deploy.making.parity.parts.check import check_parts
-from swin_deploy.making.parity.routes import Candidate, cpu_runner
+from swin_deploy.making.parity.routes import Candidate, ProbedRunner
 from swin_deploy.making.parts.writing import Style
 from swin_deploy.serving.runners.samples import read_scales
+from swin_deploy.support.heap import return_freed_memory
 from swin_deploy.support.progress import step
 
 
@@ -38,7 +40,7 @@ class Subject:
 
     bundle: Bundle
     model: Model
-    fp32: bytes | str | None
+    fp32: GraphFile | str | None
     scales: dict[str, LayerScales] | None
     feed: Feed
     tiles: Feed | None = None
@@ -46,13 +48,13 @@ class Subject:
 
 def reopened_subject(bundle: Bundle, model: Model, feed: Feed, tiles: Feed | None) -> Subject:
     """That of a published bundle. Its FP32 graph is written again."""
-    fp32: bytes | str | None = None
+    fp32: GraphFile | str | None = None
     if not bundle.manifest.recipe.exact:
         with step("Writing the FP32 graph"):
             graph = write_graph(model, Style())
         fp32 = "the model's trace is not the one of the export, as with another version of PyTorch"
         if ir.convenience.create_value_mapping(graph.graph).keys() >= set(bundle.manifest.selections):
-            fp32 = ir.to_proto(graph).SerializeToString()
+            fp32 = GraphFile(graph)
     return Subject(bundle, model, fp32, stored_scales(bundle), feed, tiles)
 
 
@@ -72,12 +74,13 @@ def compare_with_model(
         with ExitStack() as stack:
             candidates = list(routes)
             if fp32 := subject.fp32:
-                runner = fp32 if isinstance(fp32, str) else stack.enter_context(cpu_runner(bundle, False, fp32))
+                runner = fp32 if isinstance(fp32, str) else stack.enter_context(_fp32_runner(bundle, fp32))
                 candidates.insert(0, Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model"))
             on_images, notes = compare_on_images(
                 bundle, model, candidates, subject.feed, limits.min_accuracy, limits, subject.tiles
             )
         release_routes()
+        return_freed_memory()
     with step("Comparing each block, window by window"):
         # The report starts with the FP32 graph, and the parts come next.
         stages = [on_images[0], *check_parts(bundle, model, subject.scales, feed), *on_images[1:]]
@@ -86,3 +89,7 @@ def compare_with_model(
     own_pixels = bool(model.transform) or pixels_passed(stages)
     basis = basis_of(bundle.manifest.source.topical_guesses, model.reference.own, own_pixels)
     return ParityReport(model.reference.name, feed.description, tuple(stages), notes=tuple(notes), basis=basis)
+
+
+def _fp32_runner(bundle: Bundle, graph: GraphFile) -> ProbedRunner:
+    return ProbedRunner(bundle, graph, bundle.manifest.selections, kernels=False)

@@ -23,6 +23,7 @@ from swin_deploy.exporters import metadata
 from swin_deploy.exporters.bias_column import BiasColumnLinears
 from swin_deploy.exporters.fp16 import convert_to_fp16, out_of_range, touches
 from swin_deploy.exporters.fp16_fused import convert_fused_nodes, weights_survive
+from swin_deploy.exporters.graph_file import GraphFile
 from swin_deploy.exporters.integer import IntegerLinears
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.images.feed import Feed
@@ -40,14 +41,14 @@ from swin_deploy.support.progress import log, step
 class Graphs:
     """The graph that ships, with its plan.
 
-    fp32: the FP32 graph that it came from, serialised, if that is another.
+    fp32: the FP32 graph that it came from, if that is another.
     kept_in_fp32: in an FP16 graph, the tensors whose range needs float32.
     kept_in_16_bits: in an INT8 graph for CPUs, the parts that the search kept out of INT8.
     """
 
     final: ir.Model
     layers: LayerPlan
-    fp32: bytes | None = None
+    fp32: GraphFile | None = None
     kept_in_fp32: tuple[str, ...] = ()
     kept_in_16_bits: tuple[str, ...] = ()
     calibration: Calibration | None = None
@@ -71,7 +72,7 @@ def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
         graphs = Graphs(write_graph(model, style), {name: "fp32" for part in model.parts for name in part.layer_names})
     if recipe.exact:
         return graphs
-    graphs = replace(graphs, fp32=ir.to_proto(graphs.final).SerializeToString())
+    graphs = replace(graphs, fp32=GraphFile(graphs.final))
     if recipe.calibrated:
         graphs = _with_calibrated_int8(graphs, model, request, images)
     elif recipe.int8:
@@ -133,9 +134,9 @@ def within_limits(
     def graphs_of(wide: frozenset[str]) -> Graphs:
         return graphs if wide == at_first else _with_int8_but_for(wide, graphs, model)
 
-    def trial(wide: frozenset[str]) -> tuple[Bundle, bytes]:
+    def trial(wide: frozenset[str]) -> tuple[Bundle, GraphFile]:
         tried = graphs_of(wide)
-        return bundle_of(tried), ir.to_proto(tried.final).SerializeToString()
+        return bundle_of(tried), GraphFile(tried.final)
 
     return graphs_of(wide_enough(model, request, images, at_first, trial))
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -19,13 +18,14 @@ from swin_deploy.calibration.node_fit import fit_node_scales
 from swin_deploy.calibration.qdq import QdqLinears, switch_name
 from swin_deploy.calibration.search import cheap_layers, fewest
 from swin_deploy.calibration.session import TrialSession
+from swin_deploy.exporters.graph_file import GraphFile
 from swin_deploy.images.feed import Feed
 from swin_deploy.kernels import instruction_set
 from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.model.model import Model
-from swin_deploy.making.parity.compare import run_batch, showing_scores
+from swin_deploy.making.parity.compare import run_batch
 from swin_deploy.making.parity.headroom import MARGIN_DB, Headroom
-from swin_deploy.making.parity.routes import cpu_runner
+from swin_deploy.making.parity.routes import ProbedRunner
 from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.pipeline.request import Request
 from swin_deploy.support.progress import log, step, track
@@ -45,7 +45,7 @@ def wide_enough(
     request: Request,
     images: Feed,
     wide: frozenset[str],
-    trial: Callable[[frozenset[str]], tuple[Bundle, bytes]],
+    trial: Callable[[frozenset[str]], tuple[Bundle, GraphFile]],
 ) -> frozenset[str]:
     """For CPUs: the layers in 16 bits of the narrowest plan that passes, or else `wide`, which the gate then judges.
 
@@ -74,9 +74,8 @@ def _ever_wider(wide: frozenset[str], model: Model) -> list[frozenset[str]]:
     return list(dict.fromkeys(plans))
 
 
-def _has_room(headroom: Headroom, bundle: Bundle, graph: bytes, kernels: bool) -> bool:
-    with ExitStack() as stack:
-        runner = showing_scores(bundle, stack.enter_context(cpu_runner(bundle, kernels, graph)), stack)
+def _has_room(headroom: Headroom, bundle: Bundle, graph: GraphFile, kernels: bool) -> bool:
+    with ProbedRunner(bundle, graph, bundle.manifest.selections, kernels) as runner:
         return min(headroom.of(functools.partial(run_batch, runner)).values()) >= 0
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import sys
 import types
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from swin_deploy.making.sources.code_lines import LIBRARY_FOLDERS
+from swin_deploy.support.spool import Kept, Spool
 
 # A container this long is data, such as a vocabulary. Objects this far from any module belong to something else.
 _MOST_ITEMS = 10_000
@@ -52,6 +54,8 @@ class Snapshot:
         self._variables: list[_Variable] = []
         # Each tensor, the memory that it had, and a copy of that.
         self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []
+        # As those, for large parameters. Their copies are on disk, as they would double the model's memory.
+        self._weights: list[tuple[Tensor, Tensor, Kept]] = []
         self._arrays: list[tuple[np.ndarray, np.ndarray]] = []
         # Holding each object keeps its id from being used again.
         seen: dict[int, Any] = {}
@@ -72,7 +76,8 @@ class Snapshot:
             variable.set(variable.saved)
         for array, saved in self._arrays:
             array[...] = saved
-        for tensor, memory, saved in self._tensors:
+        weights = ((tensor, memory, torch.from_numpy(read())) for tensor, memory, read in self._weights)
+        for tensor, memory, saved in itertools.chain(self._tensors, weights):
             with torch.inference_mode(tensor.is_inference()):
                 if not tensor.is_set_to(memory):
                     tensor.data = memory
@@ -149,8 +154,18 @@ class Snapshot:
             return
         # Any other parameter is run as a converted copy, which leaves it alone.
         is_run_itself = tensor.dtype == torch.float32 and tensor.device.type == "cpu"
-        if not isinstance(tensor, nn.Parameter) or (self._with_parameters and is_run_itself):
+        is_parameter = isinstance(tensor, nn.Parameter)
+        if is_parameter and not (self._with_parameters and is_run_itself):
+            return
+        if type(tensor) is nn.Parameter and tensor.numel() > _MOST_ITEMS:
+            # `numpy` forbids resizing a tensor's memory from then on, so it gets a copy.
+            self._weights.append((tensor, tensor.data, self._spool.keep(tensor.data.clone().numpy())))
+        else:
             self._tensors.append((tensor, tensor.data, tensor.data.clone()))
+
+    @functools.cached_property
+    def _spool(self) -> Spool:
+        return Spool()
 
     def _record_class(self, kind: type) -> list[Any]:
         for name, value in vars(kind).items():

@@ -129,14 +129,14 @@ class OnnxRuntimeRunner(Runner):
         cuda: bool = False,
         kernels: bool = True,
         spin: bool = True,
-        model: bytes | None = None,
+        model: Path | bytes | None = None,
     ) -> None:
         manifest = bundle.manifest
-        self.model = model
+        self.model = model or bundle.path / MODEL
         self.cuda = cuda
         start = partial(
             open_session,
-            model or bundle.path / MODEL,
+            self.model,
             threads=threads,
             cuda=cuda,
             spin=spin,
@@ -196,7 +196,7 @@ class CheckRunner(OnnxRuntimeRunner):
 
     _keeps_memory = False
 
-    def __init__(self, bundle: Bundle, *, kernels: bool, model: bytes | None, cuda: bool = False) -> None:
+    def __init__(self, bundle: Bundle, *, kernels: bool, model: Path | bytes | None, cuda: bool = False) -> None:
         super().__init__(bundle, cuda=cuda, kernels=kernels, spin=False, model=model)
-        if (len(model) if model else (bundle.path / MODEL).stat().st_size) > _LARGE_GRAPH_BYTES:
+        if (bundle.path / MODEL).is_file() and (bundle.path / MODEL).stat().st_size > _LARGE_GRAPH_BYTES:
             return_freed_memory()

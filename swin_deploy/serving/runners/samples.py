@@ -93,14 +93,19 @@ def read_examples(bundle: Bundle) -> Arrays:
         return {name: file[f"input/{name}"] for name in names}
 
 
-def write_samples(bundle: Bundle, run: Callable[[ImageBatch], Arrays], scales: bytes | None = None) -> None:
+def write_samples(
+    bundle: Bundle,
+    run: Callable[[ImageBatch], Arrays],
+    scales: bytes | None = None,
+    batches: Callable[[Feed], Iterator[ImageBatch]] = sample_batches,
+) -> None:
     """`run` gives outputs with a row for each image. `scales` describes the calibrated layers, for the block check."""
     signature = bundle.manifest.signature
     size = tuple(min(side, _VOLUME_TILE if signature.takes_volumes else _TILE) for side in signature.size)
     tiles = np.stack([dead_leaves(_FIRST_SEED + index, size, signature.channels) for index in range(_COUNT)])
     feed = _feed(bundle, tiles)
     rows = defaultdict(list)
-    for batch in sample_batches(feed) if signature.holds_batch else feed.singles("Samples"):
+    for batch in batches(feed) if signature.holds_batch else feed.singles("Samples"):
         for name, output in run(batch).items():
             rows[_key(signature, name)].append(stored_values(signature, name, output))
     arrays = {key: np.concatenate(values) for key, values in rows.items()}

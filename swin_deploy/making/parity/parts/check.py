@@ -187,10 +187,11 @@ class _Follower:
         if not (self._plan or self._checks_outputs):
             return []
         image = torch.from_numpy(self._model.signature.with_least_rows(images.eager_input))
+        if not self._checks_outputs:
+            self._model.surroundings.run_submodules(image, compute)
+            return scores
         outputs = self._model.surroundings.run(image, compute)
-        if self._checks_outputs:
-            scores += self._output_scores(image, outputs)
-        return scores
+        return scores + self._output_scores(image, outputs)
 
     def _output_scores(self, image: Tensor, outputs: dict[str, Tensor]) -> list[Score]:
         """The nodes around the parts, given the parts' results. The parts' rounding cannot hide a fault in them."""

@@ -64,17 +64,25 @@ class TracedSurroundings(Surroundings):
         The model's own outputs would cost a run of the rest for each trial, and may jump where a near tie tips.
         """
         maps = {}
-        last = next(reversed(self._submodules.values()))
 
         def compute_and_keep(submodule: Submodule, x: Tensor) -> Tensor:
             y = compute(submodule, x)
             maps[str(tuple(y.shape))] = y
-            if submodule is last:
-                raise Stop
             return y
 
         # An input that the batch shares may fit only the batch that the model was exported for.
         rows = self._forward.signature.least_rows if self._forward.examples else 1
-        with suppress(Stop):
-            self.run(image.expand(rows, -1, -1, -1), compute_and_keep)
+        self.run_submodules(image.expand(rows, -1, -1, -1), compute_and_keep)
         return maps
+
+    def run_submodules(self, image: Tensor, compute: ComputeSubmodule) -> None:
+        last = next(reversed(self._submodules.values()))
+
+        def compute_or_stop(submodule: Submodule, x: Tensor) -> Tensor:
+            y = compute(submodule, x)
+            if submodule is last:
+                raise Stop
+            return y
+
+        with suppress(Stop):
+            self.run(image, compute_or_stop)

@@ -9,6 +9,7 @@ import io
 import traceback
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -27,7 +28,7 @@ from swin_deploy.making.parts.from_module.sites import Site, first_tensor, grid_
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.parts.kinds import deformable_convolution
 from swin_deploy.making.sources.code_lines import failing_line
-from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, intercept
+from swin_deploy.making.whole.eager.forward import ForwardPass, Stop, SubmoduleCall, intercept
 from swin_deploy.making.whole.eager.rewrites import Rewrites, scripted_floor_division
 from swin_deploy.making.whole.eager.watcher import Escape, Watcher
 from swin_deploy.making.whole.tracing.aliases import Aliases
@@ -106,7 +107,9 @@ def untraceable(path: str, cause: str) -> InputError:
 
 def _results_of_submodules(forward: ForwardPass, survey: Survey, pixel_values: Array) -> Arrays:
     """What each submodule gives for this batch, as tokens. With them, the traced run takes a real one's path."""
-    results = {}
+    results: Arrays = {}
+    if not survey.submodules:
+        return results
 
     def record(call: SubmoduleCall) -> Any:
         result = call.run()
@@ -115,9 +118,11 @@ def _results_of_submodules(forward: ForwardPass, survey: Survey, pixel_values: A
             y = result if site.rest is None else result[0]
             y = y.permute(0, 2, 3, 1) if site.gives == "planes" else y
             results[call.name] = y.flatten(1, -2).numpy().copy()
+        if len(results) == len(survey.submodules):
+            raise Stop
         return result
 
-    with forward.observed(pixel_values) as module:
+    with forward.observed(pixel_values) as module, suppress(Stop):
         intercept(module, {site.path for site in survey.sites.values()}, record)
         forward.call(module, forward.inputs(pixel_values))
     return results

@@ -10,7 +10,7 @@ import numpy as np
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import StageResult
-from swin_deploy.bundle.store import MODEL, Bundle
+from swin_deploy.bundle.store import Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable, run_batch
@@ -103,7 +103,7 @@ def _recorded_scores(bundle: Bundle, recorded: Selected | None) -> Arrays:
 
 
 def _with_scores(bundle: Bundle, runner: OnnxRuntimeRunner, names: list[str]) -> Runner:
-    model = _with_outputs(runner.model or (bundle.path / MODEL).read_bytes(), names)
+    model = _with_outputs(runner.model if isinstance(runner.model, bytes) else runner.model.read_bytes(), names)
     taking = bundle.taking(runner.manifest.signature)
     return CheckRunner(taking, model=model, cuda=runner.cuda, kernels=bool(runner.kernels))
 

@@ -1,0 +1,40 @@
+"""A graph that waits on disk for its turn, so that its weights take no memory."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from swin_deploy.exporters.probes import probed
+
+# ONNX Runtime reads a shape or a list of axes only from the graph's own file.
+_LEAST_EXTERNAL_BYTES = 2**14
+
+
+class GraphFile:
+    """A graph's file, and copies of it with probes. What it writes lasts as long as this object."""
+
+    def __init__(self, graph: ir.Model | Path) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="swin-deploy-"))
+        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._copies: dict[tuple[tuple[str, ...], bool], Path] = {}
+        if isinstance(graph, Path):
+            self._path = graph
+        else:  # The weights get a file of their own, which every copy shares.
+            self._path = self._folder / "graph.onnx"
+            ir.save(graph, self._path, external_data="weights", size_threshold_bytes=_LEAST_EXTERNAL_BYTES)
+
+    def with_probes(self, names: Sequence[str], any_batch: bool) -> Path:
+        """A file that holds what `probed` gives."""
+        key = (tuple(names), any_batch)
+        if key not in self._copies:
+            copy = self._folder / f"probed-{len(self._copies)}.onnx"
+            copy.write_bytes(probed(onnx.load(self._path, load_external_data=False), names, any_batch))
+            self._copies[key] = copy
+        return self._copies[key]

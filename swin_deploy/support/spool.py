@@ -1,0 +1,41 @@
+"""Keeping arrays on disk until they are needed again."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+from swin_deploy.support.arrays import Array
+
+# Gives a new copy of an array that was kept.
+Kept = Callable[[], Array]
+# An array of fewer bytes than this stays in memory.
+_LEAST_BYTES = 2**16
+
+
+class Spool:
+    """A temporary file with no name. It lasts as long as anything that is kept in it."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, array: Array) -> Kept:
+        if array.nbytes < _LEAST_BYTES:
+            return array.copy().copy
+        start = self._file.seek(0, os.SEEK_END)
+        self._file.write(np.ascontiguousarray(array).data)
+        shape = array.shape
+        dtype = array.dtype
+
+        def read() -> Array:
+            copy = np.empty(shape, dtype)
+            self._file.seek(start)
+            self._file.readinto(copy.data)
+            return copy
+
+        return read
