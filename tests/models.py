@@ -10,7 +10,7 @@ from torchvision.models import swin_transformer as tv
 from swin_deploy.bundle.signature import Batch
 from swin_deploy.exporters.integer import IntegerLinears
 from swin_deploy.making.bare.loader import checkpoint_model
-from swin_deploy.making.bare.parts import checkpoint_parts
+from swin_deploy.making.bare.submodules import checkpoint_submodules
 from swin_deploy.making.bare.surroundings import checkpoint_signature
 from swin_deploy.making.model.assembly import assemble
 from swin_deploy.making.options import Overrides
@@ -86,7 +86,7 @@ def eager(model, x):
 
 
 def model_of(checkpoint, size, outputs="logits", batch=ANY_BATCH):
-    checkpoint_parts(checkpoint.spec, checkpoint.weights, size)  # It refuses a size that the source cannot run.
+    checkpoint_submodules(checkpoint.spec, checkpoint.weights, size)  # It refuses a size that the source cannot run.
     return checkpoint_model(checkpoint, checkpoint_signature(checkpoint.spec, size, batch, outputs, "float32"))
 
 

@@ -71,6 +71,7 @@ class Manifest:
     samples_from_graph: the stored samples hold the graph's own outputs. It matched the reference on the user's images,
         and synthetic ones are too unlike those to compare the two on.
     task_limits: the limits on those that the user gave at export, by their keywords.
+    seconds: how long each step of the export took, by its title.
     """
 
     source: Source
@@ -96,6 +97,7 @@ class Manifest:
     decoding: Decoding | None = None
     task_limits: dict[str, float] = field(default_factory=dict)
     samples_from_graph: bool = False
+    seconds: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def limits_of_task(self) -> Limits:

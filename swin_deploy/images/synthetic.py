@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
@@ -39,17 +40,18 @@ def _draw(seed: int, size: Size, channels: int) -> Array:
     random = np.random.RandomState(seed)
     image = np.full((*size, channels), 128, np.float32)
     radii = max(size) * 0.02 / np.sqrt(random.uniform(0.002, 1, _LEAVES)) + 1
-    for radius in np.sort(radii)[::-1]:
-        centre = [random.uniform(0, side) for side in size]
-        box = tuple(
-            slice(max(int(at - radius), 0), min(int(at + radius) + 1, side))
-            for at, side in zip(centre, size, strict=True)
-        )
-        gaps = [(places - at) / radius for places, at in zip(np.ogrid[box], centre, strict=True)]
+    axes = np.indices(size, sparse=True)
+    for radius in np.sort(radii)[::-1].tolist():
+        centre = (random.random_sample(len(size)) * size).tolist()
+        box = tuple(slice(max(int(at - radius), 0), int(at + radius) + 1) for at in centre)
         colour = random.normal(120, 50) + random.normal(0, 25, channels)
-        shade = np.asarray(sum(random.normal(0, 20) * gap for gap in gaps))
-        inside = sum(gap**2 for gap in gaps) <= 1
-        image[box][inside] = colour + shade[inside][:, None]
+        shade: Any = 0
+        distance: Any = 0
+        for axis, places in enumerate(axes):
+            gap = (places[(slice(None),) * axis + (box[axis],)] - centre[axis]) / radius
+            shade = shade + random.normal(0, 20) * gap
+            distance = distance + gap * gap
+        np.copyto(image[box], colour + shade[..., None], where=distance[..., None] <= 1)
     return (image + random.normal(0, 3, (*size, 1))).clip(0, 255).astype(np.uint8)
 
 

@@ -7,12 +7,15 @@ import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
 
 log = logging.getLogger("swin_deploy")
 _SECONDS_BETWEEN_LINES = 10
+_running_step: ContextVar[str] = ContextVar("running_step", default="")
+_step_seconds: ContextVar[dict[str, float] | None] = ContextVar("step_seconds", default=None)
 
 
 @contextmanager
@@ -20,9 +23,28 @@ def step(title: str) -> Iterator[None]:
     """Announce a step, and say how long it took if that was noticeable."""
     log.info("%s", title)
     start = time.monotonic()
-    yield
-    if (seconds := time.monotonic() - start) >= 2:
+    outer = _running_step.get()
+    token = _running_step.set(title)
+    try:
+        yield
+    finally:
+        _running_step.reset(token)
+        seconds = time.monotonic() - start
+        if not outer and (totals := _step_seconds.get()) is not None:
+            totals[title] = round(totals.get(title, 0) + seconds, 1)
+    if seconds >= 2:
         log.info("  took %.0f s", seconds)
+
+
+@contextmanager
+def timed_steps() -> Iterator[dict[str, float]]:
+    """Collect the seconds of each step by its title. One within another counts towards the outer."""
+    seconds: dict[str, float] = {}
+    token = _step_seconds.set(seconds)
+    try:
+        yield seconds
+    finally:
+        _step_seconds.reset(token)
 
 
 def track(items: Sequence[T], title: str) -> Iterator[T]:
@@ -48,9 +70,10 @@ def counted(items: Iterable[T], total: int, title: str, unit: str = "", bar: boo
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+            stage = f"{_running_step.get()}. " if _running_step.get() else ""
             line = progress.add_task("", total=total)
             for done, item in enumerate(items):
-                progress.update(line, completed=done, description=escape(state(done)))
+                progress.update(line, completed=done, description=escape(f"{stage}{state(done)}"))
                 yield item
     else:
         for done, item in enumerate(items):

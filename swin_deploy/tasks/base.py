@@ -123,6 +123,10 @@ class Task(ABC, Generic[R]):
     def compare_results(self, reference: R, result: R) -> Array:
         """As `compare`, for two models whose outputs need not be alike. No pixel is a near tie here."""
 
+    def compare_each(self, references: Sequence[Arrays], outputs: Arrays, placement: Placement) -> list[Array]:
+        """As `compare`, for several references."""
+        return [self.compare(reference, outputs, placement) for reference in references]
+
     @abstractmethod
     def measures(self, counts: Array) -> dict[str, float]:
         """The figures for some counts, with the main one first. It is empty if there was nothing to compare."""
@@ -188,8 +192,12 @@ def from_0_to_1(planes: Array, scale: OutputScale, settings: Preprocessing) -> A
 
 
 def sigmoid(logits: Array) -> Array:
+    """It works in one array, as a large map's temporaries cost more than the arithmetic."""
+    result = np.asarray(np.multiply(logits, -1.0))
     with np.errstate(over="ignore"):
-        return 1 / (1 + np.exp(-logits))
+        np.exp(result, out=result)
+    result += 1
+    return np.reciprocal(result, out=result)
 
 
 def softmax(logits: Array) -> Array:

@@ -14,8 +14,8 @@ from swin_deploy.bundle.provenance import find_again, portable_name, remember_so
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import InputError
-from swin_deploy.making.bare.parts import checkpoint_parts
 from swin_deploy.making.bare.reference import reference_of, reference_with
+from swin_deploy.making.bare.submodules import checkpoint_submodules
 from swin_deploy.making.bare.surroundings import CheckpointSurroundings, checkpoint_signature
 from swin_deploy.making.model.memory import Footprint
 from swin_deploy.making.model.model import Model, Reference
@@ -46,7 +46,7 @@ def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides)
     size = options.size or spec.size
     if isinstance(size, SizeRange):
         size = stepped(size, options.size_multiple or needed_multiple(spec))
-    checkpoint_parts(spec, checkpoint.weights, size)  # This refuses a size that the source cannot run.
+    checkpoint_submodules(spec, checkpoint.weights, size)  # This refuses a size that the source cannot run.
     signature = checkpoint_signature(spec, size, options.batch, outputs, options.input_type)
     model = checkpoint_model(checkpoint, signature, options.opset, overrides)
     if checkpoint.kind == "path" or checkpoint.base:
@@ -62,7 +62,7 @@ def checkpoint_model(
     checkpoint: Checkpoint, signature: Signature, opset: int = 17, overrides: Overrides | None = None
 ) -> Model:
     spec = checkpoint.spec
-    submodules = checkpoint_parts(spec, checkpoint.weights, signature.sizes or signature.size)
+    submodules = checkpoint_submodules(spec, checkpoint.weights, signature.sizes or signature.size)
     notes = checkpoint.left_out_summary
     if checkpoint.head_problem:
         notes.append(f"The outputs are features, not logits. {checkpoint.head_problem}")

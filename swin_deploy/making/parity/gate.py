@@ -24,6 +24,7 @@ from swin_deploy.making.parity.samples import (
 )
 from swin_deploy.making.parity.stages import Subject, compare_with_model
 from swin_deploy.making.parity.synthetic import is_excused
+from swin_deploy.making.whole.eager.forward import ForwardFailure
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.checks.proof import unproven
@@ -31,6 +32,7 @@ from swin_deploy.serving.runners.checks.stored_samples import compare_with_sampl
 from swin_deploy.serving.runners.routes import route_of
 from swin_deploy.serving.runners.samples import read_samples, write_examples
 from swin_deploy.serving.runners.tensors import GraphFailure
+from swin_deploy.support.progress import step
 
 
 def pass_gate(subject: Subject, limits: Limits) -> Bundle:
@@ -58,14 +60,18 @@ def _examined(subject: Subject, limits: Limits) -> tuple[Bundle, ParityReport]:
     write_examples(bundle, model.examples)
     on_samples: list[StageResult] = []
     with ExitStack() as stack:
-        routes = stack.enter_context(bundle_paths(bundle, bundle.manifest.min_sqnr, limits.min_agreement))
-        scored_routes = with_scores(bundle, routes, stack)
+        with step("Opening the graph on each route"):
+            routes = stack.enter_context(bundle_paths(bundle, bundle.manifest.min_sqnr, limits.min_agreement))
+            scored_routes = with_scores(bundle, routes, stack)
         notes = [*batch_notes(routes, bundle.manifest.signature), *model.notes]
 
         def store_and_release() -> None:
             nonlocal bundle, on_samples
             scales = None if subject.scales is None else LAYERS_JSON.dump_json(subject.scales)
-            bundle, on_samples = _with_samples(bundle, model, routes, scored_routes, scales, bool(subject.feed.root))
+            with step("Storing the samples"):
+                bundle, on_samples = _with_samples(
+                    bundle, model, routes, scored_routes, scales, bool(subject.feed.root)
+                )
             stack.close()
 
         report = compare_with_model(subject, scored_routes, limits, store_and_release)
@@ -100,7 +106,13 @@ def _with_samples(
             if isinstance(each.runner, Runner):
                 each.runner.examples = stored
     routes = [replace(each, min_sqnr=sample_floor(bundle)) for each in routes]
-    store_samples(bundle, reference, scored_routes, scales)
+    try:
+        store_samples(bundle, reference, scored_routes, scales)
+    except ForwardFailure:  # The model does not run on synthetic images.
+        if not has_real_images:
+            raise
+        bundle = store_graph_samples(bundle, routes, scales)
+        return bundle, compare_with_samples(bundle, routes)
     stages = compare_with_samples(bundle, routes)
     feed, outputs = read_samples(bundle)
     all_nan = [name for name, values in outputs.items() if values.size and np.isnan(values).all()]

@@ -70,17 +70,16 @@ def compare_with_model(
     bundle = subject.bundle
     model = subject.model
     feed = subject.tiles or subject.feed
-    with step(f"Comparing with {model.reference.name} on {feed.description}"):
-        with ExitStack() as stack:
-            candidates = list(routes)
-            if fp32 := subject.fp32:
-                runner = fp32 if isinstance(fp32, str) else stack.enter_context(_fp32_runner(bundle, fp32))
-                candidates.insert(0, Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model"))
-            on_images, notes = compare_on_images(
-                bundle, model, candidates, subject.feed, limits.min_accuracy, limits, subject.tiles
-            )
-        release_routes()
-        return_freed_memory()
+    with step(f"Comparing with {model.reference.name} on {feed.description}"), ExitStack() as stack:
+        candidates = list(routes)
+        if fp32 := subject.fp32:
+            runner = fp32 if isinstance(fp32, str) else stack.enter_context(_fp32_runner(bundle, fp32))
+            candidates.insert(0, Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model"))
+        on_images, notes = compare_on_images(
+            bundle, model, candidates, subject.feed, limits.min_accuracy, limits, subject.tiles
+        )
+    release_routes()
+    return_freed_memory()
     with step("Comparing each block, window by window"):
         # The report starts with the FP32 graph, and the parts come next.
         stages = [on_images[0], *check_parts(bundle, model, subject.scales, feed), *on_images[1:]]

@@ -31,14 +31,14 @@ class Call:
     arguments: list[Any]
     result: Any
     repeat: Callable[[Tensor], Any]
-    is_first_part: bool
+    is_first: bool
 
     def record(self, site: Site) -> Record:
         grid = grid_of(self.x, site.takes, self.module, self.arguments)
         if not grid or self.x.dtype != torch.float32:
             raise Mismatch("its input is not a float32 map of known rows and columns")
         y = _main(self.result)
-        return Record(self.module, site, grid, self.x, y, lambda x: _main(self.repeat(x)), self.is_first_part)
+        return Record(self.module, site, grid, self.x, y, lambda x: _main(self.repeat(x)), self.is_first)
 
 
 @dataclass(frozen=True)
@@ -46,13 +46,13 @@ class Match:
     """A site, and every set of rules that has reproduced its calls so far, with the best first."""
 
     site: Site
-    parts: list[Submodule]
+    candidates: list[Submodule]
 
 
 def find_lookalikes(module: nn.Module) -> dict[str, type[Submodule]]:
-    """The submodules whose tensors are shaped like a part, by path.
+    """The submodules whose tensors are shaped like one of our kinds, by path.
 
-    For each kind these are the smallest such submodules. One that lies inside a part of another kind is left to that.
+    For each kind these are the smallest such submodules. One that lies inside one of another kind is left to that.
     """
     found: dict[str, type[Submodule]] = {}
     for kind in submodule_kinds():
@@ -78,7 +78,7 @@ def first_match(kind: type[Submodule], name: str, call: Call, every: bool) -> Ma
 
 def narrowed(match: Match, call: Call) -> Match:
     """The rules of a match that also reproduce a call at another size or batch."""
-    if not (parts := _reproducing(match.parts, call.record(match.site), every=True)):
+    if not (parts := _reproducing(match.candidates, call.record(match.site), every=True)):
         raise Mismatch("no one set of rules reproduces it at every size of the range")
     return Match(match.site, parts)
 

@@ -22,7 +22,7 @@ from swin_deploy.support.sqnr import decibels
 
 
 class Mismatch(Exception):
-    """A submodule looks like a part, and is not one that we reproduce. The message says why it stays traced."""
+    """A submodule looks like one of our kinds, and is not one that we reproduce. The message says why it stays traced."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,7 @@ class Submodule(ABC):
     It is made of one or more parts. We read it from a checkpoint's tensors, or from a submodule of a user's module.
 
     name: unique in the model. The graph's tensors are named after it.
-    weights: named without the part's name, such as `fc1.weight`.
+    weights: named without its own name, such as `fc1.weight`.
     grid: the rows and columns of its input. For a range of sizes, those at OPT.
     """
 
@@ -40,7 +40,7 @@ class Submodule(ABC):
     kind: ClassVar[str]
     # How `write` takes its input. It always gives tokens.
     graph_input: ClassVar[Layout] = "tokens"
-    # Whether it attends within windows. A model needs such a part, and `inspect` says why any stays traced.
+    # Whether it attends within windows. A model needs one such, and `inspect` says why any stays traced.
     has_attention: ClassVar[bool] = False
 
     name: str
@@ -81,13 +81,13 @@ class Submodule(ABC):
     @classmethod
     @abstractmethod
     def from_module(cls, name: str, module: nn.Module) -> Self | None:
-        """The part with this submodule's weights and the commonest rules, or None if the tensors are of no such part.
+        """One with this module's weights and the commonest rules, or None if the tensors are not of this kind.
 
         Raises Mismatch for a submodule that is clearly meant as one, and whose tensors do not add up.
         """
 
     def candidates(self, record: Record) -> Iterable[Self]:
-        """This part under each set of rules that might reproduce a recorded call, the likeliest first."""
+        """Itself under each set of rules that might reproduce a recorded call, the likeliest first."""
         return [self]
 
     def behaviour_on(self, grid: Size) -> Hashable:
@@ -188,7 +188,7 @@ class Record:
     x: Tensor
     y: Tensor
     repeat: Callable[[Tensor], Tensor]
-    is_first_part: bool
+    is_first: bool
 
     def score(self, part: Submodule) -> float:
         """The SQNR of the part on the first image."""

@@ -73,7 +73,7 @@ class PatchEmbedding(Submodule):
         return cls(name, weights, (0, 0), rule="drop", eps=norm.eps)
 
     def candidates(self, record: Record) -> Iterable[Self]:
-        if not record.is_first_part and self.widths[0] > _IMAGE_CHANNELS:  # The kernel is tuned for few channels.
+        if not record.is_first and self.widths[0] > _IMAGE_CHANNELS:  # The kernel is tuned for few channels.
             raise Mismatch("it is not the first part")
         return self, replace(self, rule="pad")
 

@@ -53,6 +53,8 @@ def cover_of(forward: ForwardPass, name: str, cells: dict[Size, Size]) -> Cover 
         ends = [side - origin[i] - own[i] * stride for size, own in cells.items() for i, side in enumerate(size)]
         return Cover(stride, origin, math.ceil(max(0, *origin, *ends)))
 
+    if len(strides) == 1 and not uneven and np.array_equal(np.multiply(cells[sizes[0]], strides[0]), sizes[0]):
+        return None  # There is nowhere else for it to lie.
     if uneven and len(strides) == 1:
         exact = probe.origin_of_padding(sizes[0], strides[0])
         if exact == (0, 0) or (exact and len(cells) == 1):  # In a range, any other origin moves with the size.

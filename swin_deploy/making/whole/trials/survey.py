@@ -115,7 +115,7 @@ class _Matcher:
 
     @property
     def submodules(self) -> dict[str, Submodule]:
-        return {name: match.parts[0] for name, match in self.matches.items()}
+        return {name: match.candidates[0] for name, match in self.matches.items()}
 
     def refuse(self, name: str, reason: str) -> None:
         self.matches.pop(name, None)
@@ -197,7 +197,7 @@ class _Matcher:
             except Exception as error:
                 raise Mismatch(f"it fails on large values ({first_line(error)})") from error
 
-        recorded = Call(call.path, call.module, x, call.arguments, result, repeat, is_first_part=not self.matches)
+        recorded = Call(call.path, call.module, x, call.arguments, result, repeat, is_first=not self.matches)
         if call.name in self.matches:
             self.matches[call.name] = narrowed(self.matches[call.name], recorded)
         else:

@@ -18,7 +18,7 @@ from swin_deploy.making.swin.windows import windows_by_stage
 from swin_deploy.support.arrays import Arrays, Size
 
 
-def checkpoint_parts(spec: Spec, weights: Arrays, size: Size | SizeRange) -> list[Submodule]:
+def checkpoint_submodules(spec: Spec, weights: Arrays, size: Size | SizeRange) -> list[Submodule]:
     """The submodules in order. A size that the source cannot run is refused."""
     if isinstance(size, SizeRange):
         check_range(spec, weights, size)
