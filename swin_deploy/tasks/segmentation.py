@@ -16,7 +16,7 @@ from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.position import Tag
 from swin_deploy.images.preprocess import size_of
-from swin_deploy.images.resample import Resampler, blended, nearest_indices, resized
+from swin_deploy.images.resample import Resampler, blended, nearest_indices
 from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task, sigmoid, softmax
@@ -111,15 +111,21 @@ class Segmentation(Task[Mask]):
 
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
         """[with near ties or without, 3, classes], as `overlaps` counts them, at the resolution of the scores."""
-        if self._gives_indices(reference):
-            wanted, found = (seen_part(*self._checked_indices(side, placement)) for side in (reference, outputs))
-            return np.stack([overlaps(wanted, found, self.decoding.classes)] * 2)
-        scores = seen_part(*self._scores(reference, placement))
-        wanted = scores.argmax(axis=0)
-        found = seen_part(*self._scores(outputs, placement)).argmax(axis=0)
-        best = scores.max(axis=0)
-        usual_lead = best.mean() - scores.mean(where=np.isfinite(scores))
-        is_tie = best - np.take_along_axis(scores, found[None], axis=0)[0] <= NEAR_TIE * usual_lead
+        return self.compare_each([reference], outputs, placement)[0]
+
+    def compare_each(self, references: Sequence[Arrays], outputs: Arrays, placement: Placement) -> list[Array]:
+        if self._gives_indices(references[0]):
+            found, *wanted = (seen_part(*self._checked_indices(side, placement)) for side in (outputs, *references))
+            return [np.stack([overlaps(each, found, self.decoding.classes)] * 2) for each in wanted]
+        found, _ = _winners(seen_part(*self._scores(outputs, placement)))
+        return [self._counts(seen_part(*self._scores(each, placement)), found) for each in references]
+
+    def _counts(self, scores: Array, found: Array) -> Array:
+        wanted, best = _winners(scores)
+        mean = scores.mean()
+        if not np.isfinite(mean):
+            mean = scores.mean(where=np.isfinite(scores))
+        is_tie = best - np.take_along_axis(scores, found[None], axis=0)[0] <= NEAR_TIE * (best.mean() - mean)
         forgiven = np.where(is_tie, wanted, found)
         return np.stack([overlaps(wanted, side, self.decoding.classes) for side in (found, forgiven)])
 
@@ -150,15 +156,32 @@ class Segmentation(Task[Mask]):
     def _scores(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
         """[classes, rows, columns], and a placement whose canvas they span."""
         if self.decoding.form == "mask-queries":
-            masks = self.output(outputs, "masks")
-            if side := self.decoding.mask_side:
-                masks = resized(masks, (side, side))
             shares = softmax(self.output(outputs, "logits"))[:, :-1]  # The last class is "no object".
-            return np.tensordot(shares.T, sigmoid(masks), axes=1), placement
+            return _shared_out(self.output(outputs, "masks"), shares, self.decoding.mask_side), placement
         scores, placement = self.placed_map(outputs, placement)
         if len(scores) == 1:
             scores = np.concatenate([np.full_like(scores, HALF_WAY[self.decoding.scale]), scores])
         return scores, placement
+
+
+def _winners(scores: Array) -> tuple[Array, Array]:
+    """The argmax and the max along the first axis. NumPy's own argmax would first transpose all the scores."""
+    best = scores.max(axis=0)
+    classes = np.zeros(best.shape, np.intp)
+    for index in reversed(range(len(scores))):
+        np.putmask(classes, scores[index] == best, index)
+    return classes, best
+
+
+def _shared_out(masks: Array, shares: Array, side: int | None) -> Array:
+    """Each class's share of every query's mask, summed. The masks are first resized to a square, a block at a time."""
+    if not side:
+        return np.tensordot(shares.T, sigmoid(masks), axes=1)
+    scores = np.empty((shares.shape[1], side, side), np.float32)
+    for rows, columns in Resampler(masks.shape[1:], Placement.filling((side, side))).blocks():
+        block = sigmoid(blended(masks[:, rows.source, columns.source], rows, columns))
+        scores[:, rows.target, columns.target] = np.tensordot(shares.T, block, axes=1)
+    return scores
 
 
 def central_parts(whole: Array, decode: Callable[[Arrays, Placement], Array]) -> Callable[[Tile, Arrays], None]:

@@ -88,7 +88,7 @@ def test_verify_holds_an_fp32_graph_to_80_db_whatever_the_limit(bundles, photos,
     paths = ["graph", "kernels"][: 1 + bool(instruction_set())]
     assert [(s.check, s.path) for s in swin_deploy.verify(folder).failures] == [("samples", path) for path in paths]
     failures = swin_deploy.verify(folder, photos, min_sqnr=1).failures
-    assert [(s.check, s.path) for s in failures] == [(c, p) for c in ("samples", "blocks", "outputs") for p in paths]
+    assert {(s.check, s.path) for s in failures} == {(c, p) for c in ("samples", "blocks", "outputs") for p in paths}
 
 
 @pytest.mark.parametrize(("precision", "batch"), [("fp16", "1024"), ("fp32", "512:1024:1024")])

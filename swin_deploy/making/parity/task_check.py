@@ -57,16 +57,19 @@ class TaskTally:
                 task.check_finite(own)
             except InputError:
                 continue  # The model itself has no result for this image.
+            references = [own]
+            if followed and not all(np.array_equal(followed[key][row], own[key]) for key in own):
+                references.append({key: followed[key][row] for key in own})
             try:
                 task.check_finite(found)
-                counts = task.compare(own, found, placement.within_canvas)
+                each = task.compare_each(references, found, placement.within_canvas)
             except InputError as error:
                 self._problem = self._problem or f"{name}: {str(error).partition('. ')[0]}"
                 continue
+            counts = each[0]
             self._counts = self._counts + counts
             if followed:
-                alike = {key: followed[key][row] for key in own}
-                self._counts_following = self._counts_following + task.compare(alike, found, placement.within_canvas)
+                self._counts_following = self._counts_following + each[-1]
             if measures := task.measures(counts):
                 worst = min(sqnr(*comparable(own[key][None], found[key][None])) for key in own)
                 self._images.append(ImageResult(name, worst, measures=measures))

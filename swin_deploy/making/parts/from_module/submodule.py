@@ -22,7 +22,7 @@ from swin_deploy.support.sqnr import decibels
 
 
 class Mismatch(Exception):
-    """A submodule looks like one of our kinds, and is not one that we reproduce. The message says why it stays traced."""
+    """A submodule looks like one of our kinds, and we do not reproduce it. The message says why it stays traced."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from swin_deploy.making.whole.eager.forward import SubmoduleCall, intercept
+from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, Tensors, intercept
 from swin_deploy.making.whole.eager.watcher import Depends, Watcher
 from swin_deploy.support.arrays import Array
-from swin_deploy.support.spool import Spool
+from swin_deploy.support.spool import Kept, Spool
 
 _PLAIN_VALUES = (int, float, str, torch.Size, type(None))
 _STORED_TYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool)
@@ -32,7 +33,7 @@ class EarlyCall:
     marks: list[Depends]
 
 
-def find_early_calls(module: nn.Module, watcher: Watcher, found: list[EarlyCall]) -> None:
+def find_early_calls(found: list[EarlyCall], module: nn.Module, watcher: Watcher) -> None:
     """Have a watched pass of this lent module list in `found` the outermost of those calls that can be recorded."""
 
     def note(call: SubmoduleCall) -> Any:
@@ -49,33 +50,38 @@ def find_early_calls(module: nn.Module, watcher: Watcher, found: list[EarlyCall]
 
 
 class Prefix:
-    """What the early calls give for one batch. It is kept on disk."""
+    """What the early calls give for one batch. It is kept on disk, with the outputs."""
 
-    def __init__(self, calls: list[EarlyCall], pixel_values: Array) -> None:
+    def __init__(self, forward: ForwardPass, calls: list[EarlyCall], pixel_values: Array) -> None:
+        self._forward = forward
         self._calls = calls
         self._pixel_values = pixel_values.copy()
         self._spool = Spool()
         self._results: list[Callable[[], Any]] = []
+        self._outputs: dict[str, Kept] = {}
 
-    def covers(self, pixel_values: Array) -> bool:
-        return len(self._results) == len(self._calls) and np.array_equal(pixel_values, self._pixel_values)
-
-    def record(self, module: nn.Module) -> None:
-        """Record the next pass of this lent module."""
+    def record(self) -> Tensors:
+        """Run the whole model, and return its outputs."""
 
         def keep(call: SubmoduleCall, early: EarlyCall) -> Any:
             result = call.run()
-            with torch._C.DisableTorchFunction():  # To a watcher, this would look like the model's own doing.
-                leaves, layout = tree_flatten(result)
-                if len(leaves) == len(early.marks) and all(map(_can_be_stored, leaves)):
-                    kept = [self._kept(leaf) for leaf in leaves]
-                    self._results.append(lambda: tree_unflatten([read() for read in kept], layout))
+            leaves, layout = tree_flatten(result)
+            if len(leaves) == len(early.marks) and all(map(_can_be_stored, leaves)):
+                kept = [self._kept(leaf) for leaf in leaves]
+                self._results.append(lambda: tree_unflatten([read() for read in kept], layout))
             return result
 
-        self._intercept(module, keep)
+        with self._forward.observed(self._pixel_values) as module:
+            self._intercept(module, keep)
+            outputs = self._run(module)
+        self._outputs = {name: self._spool.keep(output.numpy()) for name, output in outputs.items()}
+        return outputs
+
+    def stands_in_for(self, pixel_values: Array) -> bool:
+        return np.array_equal(pixel_values, self._pixel_values) and self._is_enough
 
     def replay(self, module: nn.Module, watcher: Watcher) -> None:
-        """Give the next pass of this lent module the recorded results in place of the early calls."""
+        """Give a watched pass of this lent module the recorded results in place of the early calls."""
         results = iter(self._results)
 
         def recorded(call: SubmoduleCall, early: EarlyCall) -> Any:
@@ -87,6 +93,29 @@ class Prefix:
             return result
 
         self._intercept(module, recorded)
+
+    @cached_property
+    def _is_enough(self) -> bool:
+        """Whether the results alone lead to the very same outputs.
+
+        A call may do more than return a result, as through a hook, and only some images may show that.
+        """
+        if len(self._results) != len(self._calls):
+            return False
+        results = iter(self._results)
+        with self._forward.borrowed.lent() as module, torch.no_grad():
+            self._intercept(module, lambda *_: next(results)())
+            try:
+                outputs = self._run(module)
+            except Exception:
+                return False
+        return outputs.keys() == self._outputs.keys() and all(
+            np.array_equal(outputs[name].numpy(), read(), equal_nan=True) for name, read in self._outputs.items()
+        )
+
+    def _run(self, module: nn.Module) -> Tensors:
+        outputs = self._forward.call(module, self._forward.inputs(self._pixel_values))
+        return {name: output.detach().clone() for name, output in outputs.items()}
 
     def _intercept(self, module: nn.Module, handler: Callable[[SubmoduleCall, EarlyCall], Any]) -> None:
         """A submodule may also be called within an early call, or after them all. Then it just runs."""
