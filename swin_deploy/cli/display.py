@@ -208,6 +208,8 @@ def bundle(shown: Bundle) -> None:
         rows.append(("Task", manifest.task))
     rows += [("Blocks", text) for text in (manifest.whole.summary if manifest.whole else ())]
     rows += [("Plan", text) for text in plan_summary(manifest.plan or ())]
+    if manifest.seconds:
+        rows.append(("Export", f"{sum(manifest.seconds.values()):.0f} s"))
     rows += [("Guessed", guess) for guess in manifest.source.guesses]
     if manifest.parity:
         line(manifest.parity.verdict)

@@ -30,7 +30,8 @@ def test_near_chance_fails_unless_it_is_expected(team, tmp_path):
     with pytest.raises(GateError, match="accuracy 0% is near chance"):
         export(team, "shifted", tmp_path / "bundle")
     assert not list(tmp_path.iterdir())
-    export(team, "shifted", tmp_path / "bundle", min_accuracy=0)
+    seconds = export(team, "shifted", tmp_path / "bundle", min_accuracy=0).manifest.seconds
+    assert {"Loading the checkpoint", "Scoring against the class folders"} <= seconds.keys()
 
 
 def test_a_worse_bundle_replaces_only_a_damaged_one_or_by_consent(team, tmp_path):

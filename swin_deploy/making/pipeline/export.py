@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from swin_deploy.bundle.sizes import size_text
 from swin_deploy.bundle.store import MODEL, TOKENIZER, Bundle, check_not_in_bundle, seal
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters.simplify import save
-from swin_deploy.exporters.tensorrt import choose_target
+from swin_deploy.exporters.tensorrt import Target, choose_target
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.loading import load_model
 from swin_deploy.making.model.model import Model
@@ -33,7 +34,7 @@ from swin_deploy.making.pipeline.rebuild import add_engine
 from swin_deploy.making.pipeline.request import Request, parse_request
 from swin_deploy.making.whole.opening.modules import starts_with_a_volume
 from swin_deploy.serving.runners.samples import write_examples
-from swin_deploy.support.progress import log
+from swin_deploy.support.progress import log, timed_steps
 from swin_deploy.version import VERSION
 
 
@@ -47,7 +48,14 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     _check_destinations(output, request)
     target = choose_target(request.engine, request.recipe) if request.builds_engine else None
 
-    source = DEFAULT_MODEL if model is None else model
+    with timed_steps() as seconds:
+        return _export(DEFAULT_MODEL if model is None else model, transform, request, target, output, seconds)
+
+
+def _export(
+    source: object, transform: object, request: Request, target: Target | None, output: Path, seconds: dict[str, float]
+) -> Bundle:
+    """`seconds` fills as the steps end."""
     loaded = load_model(source, request.graph, request.overrides, request.recipe, transform, request.limits.check_data)
     check_task_limits(loaded.task, request.limits)
     images = _image_sets(loaded, request)
@@ -76,7 +84,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
         bundle = pass_gate(Subject(bundle, loaded, fp32, scales, images.judged, tiles), limits)
         if answers:
             bundle = pass_on_labels(bundle, loaded, answers, request.limits, output)
-        return Bundle(output, seal(bundle))
+        return Bundle(output, seal(Bundle(folder, replace(bundle.manifest, seconds=dict(seconds)))))
 
 
 def _check_destinations(output: Path, request: Request) -> None:
