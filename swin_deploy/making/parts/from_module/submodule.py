@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
@@ -189,9 +189,18 @@ class Record:
     y: Tensor
     repeat: Callable[[Tensor], Tensor]
     is_first: bool
+    _scored: list[tuple[Submodule, float]] = field(default_factory=list, init=False)
 
     def score(self, part: Submodule) -> float:
-        """The SQNR of the part on the first image."""
+        """The SQNR of the candidate on the first image."""
+        for earlier, score in self._scored:
+            if earlier.weights is part.weights and _rules_of(earlier) == _rules_of(part):
+                return score
+        score = self._measured(part)
+        self._scored.append((part, score))
+        return score
+
+    def _measured(self, part: Submodule) -> float:
         x = as_map(self.x[:1], self.site.takes, self.grid)
         try:
             ours = part.compute(x)
@@ -232,5 +241,9 @@ class Record:
         return replace(self, x=x, y=y), replace(part, weights=reread.weights)
 
 
+def _rules_of(submodule: Submodule) -> list[object]:
+    return [getattr(submodule, each.name) for each in fields(submodule) if each.name != "weights"]
+
+
 def _energy(x: Tensor) -> float:
-    return float(x.double().square().sum())
+    return float(torch.linalg.vector_norm(x, dtype=torch.float64)) ** 2

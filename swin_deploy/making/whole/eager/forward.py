@@ -7,7 +7,7 @@ import fnmatch
 import functools
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,6 +27,7 @@ from swin_deploy.making.sources.adapters import takes_argument
 from swin_deploy.making.sources.borrowing import Borrowed
 from swin_deploy.making.sources.code_lines import failing_line
 from swin_deploy.making.whole.eager.padding_mask import MASK_ARGUMENT, PADDING_MASK, padding_mask
+from swin_deploy.making.whole.eager.record import Record
 from swin_deploy.support.arrays import Array, Arrays, Size
 
 Tensors = dict[str, Tensor]
@@ -97,6 +98,7 @@ class ForwardPass:
     constants: dict[str, Any]
     keep: tuple[str, ...] = ()
     photographs: Feed | None = None
+    record: Record = dataclasses.field(default_factory=Record, compare=False)
 
     def images(self, size: Size | None = None, seeds: Iterable[int] = ()) -> Array:
         """A normalised batch for a trial. By default, it is the smallest that the signature takes."""
@@ -131,13 +133,25 @@ class ForwardPass:
 
     def run(self, pixel_values: Array) -> Tensors:
         """The outputs of a plain run. They are copies, as a model may return a tensor that it keeps."""
+        if recorded := self.record.find(self._key(pixel_values)):
+            return recorded
         with self.borrowed.lent() as module, torch.no_grad():
             try:
-                return {name: y.clone() for name, y in self.call(module, self.inputs(pixel_values)).items()}
+                outputs = {name: y.clone() for name, y in self.call(module, self.inputs(pixel_values)).items()}
             except SwinDeployError:
                 raise
             except Exception as error:
                 raise _failure(error, pixel_values.shape, self.borrowed.is_converted) from error
+        self.remember(pixel_values, outputs)
+        return outputs
+
+    def remember(self, pixel_values: Array, outputs: Tensors) -> None:
+        """Have `run` give these, which came from a pass that nothing has changed."""
+        self.record.add(self._key(pixel_values), outputs)
+
+    def _key(self, pixel_values: Array) -> Hashable:
+        inputs = {name: tensor.numpy() for name, tensor in self.inputs(pixel_values).items()}
+        return Record.key(inputs, self.borrowed, repr(self.constants), self.keep)
 
     @contextmanager
     def observed(self, pixel_values: Array) -> Iterator[nn.Module]:

@@ -223,6 +223,7 @@ class _Replay:
             outputs = forward.call(module, forward.inputs(pixel_values))
             total = time.perf_counter() - start
             self._expected = {name: output.clone() for name, output in outputs.items()}
+        forward.remember(pixel_values, self._expected)
         self.shares = {name: round(100 * seconds / total, 2) for name, seconds in self._seconds.items()}
 
     def missed_among(self, names: Collection[str]) -> list[str]:
