@@ -1,8 +1,7 @@
-"""How INT8 scales: with threads, with pixels and over many runs, and what an export costs."""
+"""How INT8 scales: with threads, with pixels and over many runs, and what calibration costs."""
 
 from __future__ import annotations
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -23,9 +22,6 @@ from swin_deploy.measuring.timing.interleave import interleave
 
 # Each prints its own memory in MB as its last line.
 _MEMORY = "from swin_deploy.measuring.timing.footprint import memory_mb\n"
-_EXPORT = f"""{_MEMORY}import sys, swin_deploy
-swin_deploy.export(sys.argv[1], sys.argv[2], size=sys.argv[3], precision="int8")
-print(memory_mb())"""
 _CALIBRATE = f"""{_MEMORY}import sys, swin_deploy
 swin_deploy.export(sys.argv[1], sys.argv[2] + ".bundle", backend="tensorrt", precision="int8", engine="none",
                    calibration_cache=sys.argv[2], calibration_data=sys.argv[3])
@@ -44,21 +40,6 @@ print(memory_mb(), *seen)"""
 def _measure(code: str, *arguments: object) -> list[float]:
     output = subprocess.check_output([sys.executable, "-c", code, *map(str, arguments)], text=True)
     return [float(word) for word in output.splitlines()[-1].split()]
-
-
-def export_costs(work: Path, cases: list[tuple[str, str]]) -> None:
-    rows = []
-    for model, size in cases:
-        source = common.source_of(model, work)
-        bundle = work / model / f"int8-{size}"
-        shutil.rmtree(bundle, ignore_errors=True)
-        start = time.perf_counter()
-        (peak,) = _measure(_EXPORT, source, bundle, size)
-        megabytes = (bundle / "model.onnx").stat().st_size / 1e6
-        rows.append(
-            [f"{model} at {size}", f"{time.perf_counter() - start:.0f}", f"{peak / 1e3:.2f}", f"{megabytes:.1f}"]
-        )
-    common.print_table(["INT8 export", "Seconds", "Peak GB", "File MB"], rows)
 
 
 def calibration_costs(work: Path, folder: Path | None) -> None:
@@ -124,15 +105,13 @@ def memory(work: Path, runs: int) -> None:
 
 
 @click.command(help=__doc__)
-@click.argument("parts", nargs=-1, type=click.Choice(["export", "large", "calibration", "gate", "speed", "memory"]))
+@click.argument("parts", nargs=-1, type=click.Choice(["calibration", "gate", "speed", "memory"]))
 @click.option("--runs", default=5000, help="How many runs memory must stay flat over.")
 @click.option("--calibration", type=common.FOLDER, help="About 100 images, for the calibration part.")
 @common.work_option
 def main(parts: tuple[str, ...], runs: int, calibration: Path | None, work: Path) -> None:
     common.show_progress()
     actions = {
-        "export": lambda: export_costs(work, [("swin-t", size) for size in ("224", "560x896")]),
-        "large": lambda: export_costs(work, [("swin-l-384", "384")]),
         "calibration": lambda: calibration_costs(work, calibration),
         "gate": lambda: gate_share(work),
         "speed": lambda: speed(work),

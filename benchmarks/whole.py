@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import json
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -29,7 +28,7 @@ from swin_deploy.bundle.signature import INPUT_NAME, Batch, Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.whole.eager.rewrites import Rewrites
-from swin_deploy.measuring.timing.footprint import measure_footprint, memory_mb
+from swin_deploy.measuring.timing.footprint import measure_footprint
 from swin_deploy.measuring.timing.interleave import interleave, wall_clock
 from swin_deploy.support.arrays import Array, Size
 from swin_deploy.support.hardware import describe_cpu
@@ -95,20 +94,15 @@ class Case:
         return [np.stack([image[..., left : left + width] for left in range(*slices)], axis=2) for image in images]
 
 
-def export_ours(case: Case) -> str:
-    """Build our bundle, and say what that cost."""
+def export_ours(case: Case) -> None:
     common.show_progress()
-    cost = case.bundle.with_suffix(".cost")
 
     def export(path: Path) -> None:
         model = case.model()
         options = {"example_inputs": case.described.inputs or None, **case.described.options}
-        start = time.perf_counter()
         swin_deploy.export(model, path, outputs="model", size=size_text(case.size), precision=case.precision, **options)
-        cost.write_text(f"{time.perf_counter() - start:.0f} s, {(memory_mb() or 0) / 1e3:.1f} GB")
 
     once(case.bundle, export, our_code())
-    return cost.read_text()
 
 
 def peer(case: Case) -> common.Run:
@@ -161,7 +155,7 @@ def time_contenders(case: Case, x: Array) -> dict[str, float]:
 
 
 def measure(case: Case, repeats: int) -> Iterator[Figure]:
-    click.echo(f"The export of {case.name} took {in_fresh_process(partial(export_ours, case))}.")
+    in_fresh_process(partial(export_ours, case))
     sqnrs = in_fresh_process(partial(score, case))
     (x,) = case.images(case.validation, 1)
     processes = repeat(partial(time_contenders, case, x), repeats)

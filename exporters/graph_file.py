@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
 import tempfile
 import weakref
@@ -18,23 +19,32 @@ _LEAST_EXTERNAL_BYTES = 2**14
 
 
 class GraphFile:
-    """A graph's file, and copies of it with probes. What it writes lasts as long as this object."""
+    """A graph's file, and edited copies of it. What it writes lasts as long as this object."""
 
     def __init__(self, graph: ir.Model | Path) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="swin-deploy-"))
         weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
         self._copies: dict[tuple[tuple[str, ...], bool], Path] = {}
+        self._numbers = itertools.count()
         if isinstance(graph, Path):
             self._path = graph
         else:  # The weights get a file of their own, which every copy shares.
             self._path = self._folder / "graph.onnx"
             ir.save(graph, self._path, external_data="weights", size_threshold_bytes=_LEAST_EXTERNAL_BYTES)
 
+    def nodes(self) -> onnx.ModelProto:
+        """The graph to edit, with no weights from their own file."""
+        return onnx.load(self._path, load_external_data=False)
+
+    def edited(self, content: bytes) -> Path:
+        """Write an edited copy of `nodes` where it finds the weights."""
+        copy = self._folder / f"edited-{next(self._numbers)}.onnx"
+        copy.write_bytes(content)
+        return copy
+
     def with_probes(self, names: Sequence[str], any_batch: bool) -> Path:
         """A file that holds what `probed` gives."""
         key = (tuple(names), any_batch)
         if key not in self._copies:
-            copy = self._folder / f"probed-{len(self._copies)}.onnx"
-            copy.write_bytes(probed(onnx.load(self._path, load_external_data=False), names, any_batch))
-            self._copies[key] = copy
+            self._copies[key] = self.edited(probed(self.nodes(), names, any_batch))
         return self._copies[key]

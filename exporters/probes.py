@@ -24,14 +24,21 @@ def probed(model: ir.Model | onnx.ModelProto, names: Iterable[str], any_batch: b
     graph = copy.graph
     if any_batch:
         _free_batch(graph)
+    places = {name: index + 1 for index, node in enumerate(graph.node) for name in node.output}
+    added = []
     for name in names:
         probe = probe_name(name)
         as_float = f"{probe}/float" if peaks else probe
-        graph.node.append(make_node("Cast", [name], [as_float], to=onnx.TensorProto.FLOAT))
+        nodes = [make_node("Cast", [name], [as_float], to=onnx.TensorProto.FLOAT)]
         if peaks:
-            graph.node.append(make_node("Abs", [as_float], [f"{probe}/abs"]))
-            graph.node.append(make_node("ReduceMax", [f"{probe}/abs"], [probe], keepdims=0))
+            nodes.append(make_node("Abs", [as_float], [f"{probe}/abs"]))
+            nodes.append(make_node("ReduceMax", [f"{probe}/abs"], [probe], keepdims=0))
+        added.append((places.get(name, 0), nodes))
         graph.output.append(make_tensor_value_info(probe, onnx.TensorProto.FLOAT, None))
+    # Each probe follows its tensor's node, so that the tensor can be freed as early as without it.
+    for place, nodes in sorted(added, key=lambda entry: -entry[0]):
+        for node in reversed(nodes):
+            graph.node.insert(place, node)
     return copy.SerializeToString()
 
 

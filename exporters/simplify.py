@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxsim
@@ -40,7 +41,9 @@ def simplify(model: ir.Model) -> ir.Model:
 def fold(model: ir.Model) -> ir.Model:
     """As `simplify`, for a trace: its constants fold, unless the result would be large."""
     with silenced(2):  # It warns of every node behind one that it chose not to fold.
-        return _through_onnxsim(model, tensor_size_threshold="32MB")
+        folded = _through_onnxsim(model, tensor_size_threshold="32MB")
+    _own_their_memory(folded)
+    return folded
 
 
 def with_shapes(model: ir.Model) -> ir.Model:
@@ -53,6 +56,22 @@ def _through_onnxsim(model: ir.Model, **options: Any) -> ir.Model:
     result = ir.from_proto(simplified)
     metadata.carry_over(model, result)
     return result
+
+
+def _own_their_memory(model: ir.Model) -> None:
+    """A tensor that was read from protobuf keeps that whole message alive, with every weight that has been dropped."""
+
+    def copy(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+        return ir.Tensor(np.array(tensor.numpy()), tensor.dtype, name=tensor.name)
+
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = copy(value.const_value)
+        for node in graph:
+            for name, attribute in list(node.attributes.items()):
+                if attribute.type == ir.AttributeType.TENSOR:
+                    node.attributes[name] = ir.AttrTensor(name, copy(attribute.as_tensor()))
 
 
 def save(model: ir.Model, path: Path) -> None:

@@ -268,13 +268,16 @@ def test_trials_run_on_the_users_images_if_the_model_refuses_synthetic_ones(tmp_
         assert image.max() < 0.3
         return image[:, :1]
 
+    (tmp_path / "images").mkdir()
     for seed in range(2):
-        Image.fromarray(dead_leaves(seed, (40, 52), 3) // 4).save(tmp_path / f"{seed}.png")
-    request = parse_request({"outputs": "model", "size": 32, "task": "matte", **AS_IT_IS})
+        Image.fromarray(dead_leaves(seed, (40, 52), 3) // 4).save(tmp_path / "images" / f"{seed}.png")
+    options = {"outputs": "model", "size": 32, "task": "matte", **AS_IT_IS}
+    request = parse_request(options)
     arguments = (pointwise(only_dark), request.graph, request.overrides, request.recipe, None)
     with pytest.raises(InputError, match="forward pass fails"):
         load_model(*arguments)
-    assert load_model(*arguments, tmp_path).decoding.scale == "unit"
+    bundle = swin_deploy.export(arguments[0], tmp_path / "bundle", check_data=tmp_path / "images", **options)
+    assert bundle.manifest.decoding.scale == "unit"
 
 
 def test_vitmatte_is_refused_without_a_trimap():

@@ -61,20 +61,19 @@ def _examined(subject: Subject, limits: Limits) -> tuple[Bundle, ParityReport]:
     on_samples: list[StageResult] = []
     with ExitStack() as stack:
         with step("Opening the graph on each route"):
-            routes = stack.enter_context(bundle_paths(bundle, bundle.manifest.min_sqnr, limits.min_agreement))
-            scored_routes = with_scores(bundle, routes, stack)
+            routes = stack.enter_context(
+                bundle_paths(bundle, bundle.manifest.min_sqnr, limits.min_agreement, scores=True)
+            )
+            routes = with_scores(bundle, routes, stack)
         notes = [*batch_notes(routes, bundle.manifest.signature), *model.notes]
 
         def store_and_release() -> None:
             nonlocal bundle, on_samples
-            scales = None if subject.scales is None else LAYERS_JSON.dump_json(subject.scales)
             with step("Storing the samples"):
-                bundle, on_samples = _with_samples(
-                    bundle, model, routes, scored_routes, scales, bool(subject.feed.root)
-                )
+                bundle, on_samples = _with_samples(subject, routes, stack)
             stack.close()
 
-        report = compare_with_model(subject, scored_routes, limits, store_and_release)
+        report = compare_with_model(subject, routes, limits, store_and_release)
     stages = report.stages
     if report.passed:
         stages += tuple(stage for stage in on_samples if stage.status == "failed")
@@ -87,30 +86,33 @@ def _examined(subject: Subject, limits: Limits) -> tuple[Bundle, ParityReport]:
     return Bundle(bundle.path, replace(bundle.manifest, sample_min_sqnr=sample_limit(bundle, on_samples))), report
 
 
-def _with_samples(
-    bundle: Bundle,
-    model: Model,
-    routes: list[Candidate],
-    scored_routes: list[Candidate],
-    scales: bytes | None,
-    has_real_images: bool,
-) -> tuple[Bundle, list[StageResult]]:
+def _with_samples(subject: Subject, routes: list[Candidate], stack: ExitStack) -> tuple[Bundle, list[StageResult]]:
     """Store the samples, and judge the routes on them. From here on, they run the inputs that the bundle stores."""
+    bundle = subject.bundle
+    model = subject.model
+    scales = None if subject.scales is None else LAYERS_JSON.dump_json(subject.scales)
+    has_real_images = bool(subject.feed.root)
     reference = model.reference
     if model.made_up_inputs:
         assert model.reference_given
         stored = model.examples | model.made_up_inputs
         write_examples(bundle, stored)
         reference = model.reference_given(stored)
-        for each in (*routes, *scored_routes):
+        for each in routes:
             if isinstance(each.runner, Runner):
                 each.runner.examples = stored
-    routes = [replace(each, min_sqnr=sample_floor(bundle)) for each in routes]
+    runs_on_samples = True
     try:
-        store_samples(bundle, reference, scored_routes, scales)
-    except ForwardFailure:  # The model does not run on synthetic images.
+        store_samples(bundle, reference, routes, scales)
+    except ForwardFailure:
         if not has_real_images:
             raise
+        runs_on_samples = False
+    if bundle.manifest.selections:  # Those routes ran a copy with more outputs, and users run the file itself.
+        stack.close()
+        routes = stack.enter_context(bundle_paths(bundle, bundle.manifest.min_sqnr))
+    routes = [replace(each, min_sqnr=sample_floor(bundle)) for each in routes]
+    if not runs_on_samples:
         bundle = store_graph_samples(bundle, routes, scales)
         return bundle, compare_with_samples(bundle, routes)
     stages = compare_with_samples(bundle, routes)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from swin_deploy.bundle.recipes import FP32
@@ -27,9 +28,16 @@ NO_KERNELS = "the kernel library is not built, or does not suit this CPU or this
 
 @contextmanager
 def bundle_paths(
-    bundle: Bundle, min_sqnr: float, min_agreement: float | None = None, provider: str | None = None
+    bundle: Bundle,
+    min_sqnr: float,
+    min_agreement: float | None = None,
+    provider: str | None = None,
+    scores: bool = False,
 ) -> Iterator[list[Candidate]]:
-    """Every way that users can run a bundle. A provider that is named must work."""
+    """Every way that users can run a bundle. A provider that is named must work.
+
+    With `scores`, the routes on the CPU also give the scores of each selection.
+    """
     manifest = bundle.manifest
     has_agreement = manifest.decoding or (manifest.scores and manifest.task != "regression")
     if min_agreement is not None and not has_agreement:
@@ -39,23 +47,30 @@ def bundle_paths(
     recipe = manifest.recipe
     first = choose_route(recipe, provider, kernels=False) if provider else STANDARD
     others = [route for route in routes_of(recipe) if route not in (first, STANDARD) and not route.only_on_request]
+    open_on_cpu: Callable[[bool], OnnxRuntimeRunner] = partial(cpu_runner, bundle)
+    if scores and manifest.selections:
+        from swin_deploy.exporters.graph_file import GraphFile
+
+        open_on_cpu = partial(ProbedRunner, bundle, GraphFile(bundle.path / MODEL), manifest.selections)
     candidates = []
     with ExitStack() as stack:
         for route in (first, *others):
-            runner = _opened(bundle, route, provider, stack)
+            runner = _on_gpu(bundle, route, provider, stack) if route.on_gpu else _on_cpu(open_on_cpu, route, stack)
             # An FP32 graph on the CPU is the proof that the graph is the model, which no flag may weaken.
             limit = max(min_sqnr, FP32.outputs) if recipe.exact and not route.on_gpu else min_sqnr
             candidates.append(Candidate(route.title(recipe), runner, limit, min_agreement, route))
         yield candidates
 
 
-def _opened(bundle: Bundle, route: Route, provider: str | None, stack: ExitStack) -> Runner | str:
+def _on_cpu(open_runner: Callable[[bool], OnnxRuntimeRunner], route: Route, stack: ExitStack) -> Runner | str:
     """The route's runner, or the reason why it is not run."""
-    if not route.on_gpu:
-        if route.fused and not instruction_set():
-            return NO_KERNELS
-        runner = stack.enter_context(cpu_runner(bundle, route.fused))
-        return NO_KERNELS if route.fused and not runner.kernels else runner
+    if route.fused and not instruction_set():
+        return NO_KERNELS
+    runner = stack.enter_context(open_runner(route.fused))
+    return NO_KERNELS if route.fused and not runner.kernels else runner
+
+
+def _on_gpu(bundle: Bundle, route: Route, provider: str | None, stack: ExitStack) -> Runner | str:
     if provider not in (None, route.provider):
         return f"the provider is {provider}"
     try:

@@ -73,6 +73,8 @@ def open_session(
     options.enable_mem_pattern = keeps_memory and not ranged  # It would keep a pattern for every size that it has seen.
     if not optimise:  # For only a few runs, optimising takes longer than it saves.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # The default order leaves the nodes that only measure a tensor until the end, and so keeps every tensor alive.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     if profile:
         options.enable_profiling = True
         options.profile_file_prefix = str(profile)

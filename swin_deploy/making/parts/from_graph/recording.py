@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 from onnx.helper import make_empty_tensor_value_info, make_node, make_tensor_value_info
 
+from swin_deploy.exporters.graph_file import GraphFile
 from swin_deploy.serving.runners.onnxruntime import open_session
 from swin_deploy.support.arrays import Array, Arrays
 
@@ -16,7 +17,8 @@ class Recorder:
     """Shows some tensors of a graph, or only their shapes. Each placeholder's result becomes an input."""
 
     def __init__(self, model: ir.Model, names: Sequence[str], only_shapes: bool = False) -> None:
-        copy = ir.to_proto(model)
+        self._file = GraphFile(model)
+        copy = self._file.nodes()
         graph = copy.graph
         needed = set(names)
         for index in reversed(range(len(graph.node))):
@@ -32,7 +34,7 @@ class Recorder:
         for name in names:
             graph.node.append(make_node("Shape" if only_shapes else "Identity", [name], [f"recorded/{name}"]))
             graph.output.append(make_empty_tensor_value_info(f"recorded/{name}"))
-        self._session = open_session(copy.SerializeToString(), optimise=False, keeps_memory=False)
+        self._session = open_session(self._file.edited(copy.SerializeToString()), optimise=False, keeps_memory=False)
         self.inputs = {each.name for each in self._session.get_inputs()}
 
     def run(self, feeds: Arrays) -> list[Array]:
