@@ -12,6 +12,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.parity.compare import expected_outputs
 from swin_deploy.making.parity.cut_feeds import in_place_of
+from swin_deploy.making.whole.eager.forward import ForwardFailure
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Array, Arrays
 
@@ -68,5 +69,8 @@ def _rounding_explains(sqnr: float, reference: Callable[[Array], Arrays], feed: 
 
 
 def is_unsuited(reference: Callable[[Array], Arrays], feed: Feed) -> bool:
-    """Whether not even float32 could be held to a block's limit on these images."""
-    return _rounding_explains(_STEADY_DB, reference, feed)
+    """Whether not even float32 could be held to a block's limit on these images, or the model refuses them."""
+    try:
+        return _rounding_explains(_STEADY_DB, reference, feed)
+    except ForwardFailure:
+        return True

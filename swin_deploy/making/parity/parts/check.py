@@ -50,10 +50,17 @@ def check_parts(
     If the synthetic image fails, `real` ones decide. As their borders may be blank, they can clear a part only if
     the model has no finite result for synthetic images, or magnifies their rounding.
     """
-    stages = _check_parts(bundle, model, scales, None)
-    if real and real.root and any(stage.status == "failed" for stage in stages):
-        signature = bundle.manifest.signature
-        synthetic = Feed.of(None, signature.at(signature.smallest_size), real.preprocessing).spread(2)
+    if not (real and real.root):
+        return _check_parts(bundle, model, scales, None)
+    signature = bundle.manifest.signature
+    synthetic = Feed.of(None, signature.at(signature.smallest_size), real.preprocessing).spread(2)
+    try:
+        stages = _check_parts(bundle, model, scales, None)
+    except Exception:  # The model's own code runs here, and may raise anything.
+        if not is_unsuited(model.reference, synthetic):
+            raise
+        return _check_parts(bundle, model, scales, real)
+    if any(stage.status == "failed" for stage in stages):
         parts = {part.name for part in bundle.manifest.plan or model.submodules}
         if all(parts.isdisjoint(stage.faulty) for stage in stages) or is_unsuited(model.reference, synthetic):
             return _check_parts(bundle, model, scales, real)
