@@ -42,7 +42,8 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
-          tag=$(gh release list --exclude-drafts --json tagName --jq 'map(.tagName | select(startswith("model-")))[0] // ""')
+          tag=$(gh release list --limit 1000 --exclude-drafts --json tagName \
+            --jq 'map(.tagName | select(startswith("model-")))[0] // ""')
           if [ -n "$tag" ]; then
             mkdir released
             gh release download "$tag" --pattern bundle.tar.gz --output - | tar -xz -C released
