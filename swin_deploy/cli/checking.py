@@ -120,7 +120,7 @@ def compare(new: Path, old: Path, junit: Path | None, as_json: bool, **options: 
         display.comparison(comparison)
     if not comparison.passed:
         raise GateError(display.plain(comparison.verdict))
-    if as_json or not sys.stdout.isatty():
+    if as_json or not (sys.stdout.isatty() and sys.stderr.isatty()):  # One terminal would show it twice.
         click.echo(display.plain(comparison.verdict), err=True)
 
 

@@ -75,16 +75,19 @@ class TrueClasses(Truth):
         return 100 * chance if is_shown and is_near_chance(accuracy, chance, count) else None
 
     def differences(self, new: Sequence[_Chosen], old: Sequence[_Chosen]) -> list[Difference]:
-        self._settle(new, old)
+        """Clients read the classes as OLD gives them, so it decides how to read the folders, if it can tell."""
+        self._settle(old)
+        if is_near_chance(self._accuracy(old) / 100, 1 / self.count, len(old)):
+            self._settle(new)
         return super().differences(new, old)
 
-    def _settle(self, *sides: Sequence[_Chosen]) -> None:
-        """Numbered folders may have two readings. Keep the one by which some side is right most often."""
+    def _settle(self, compared: Sequence[_Chosen]) -> None:
+        """Numbered folders may have two readings. Keep the one by which these answers are right more often."""
         if not self.other:
             return
-        before = max(map(self._accuracy, sides))
+        before = self._accuracy(compared)
         self.classes, self.other = self.other, self.classes
-        if max(map(self._accuracy, sides)) <= before:
+        if self._accuracy(compared) <= before:
             self.classes, self.other = self.other, self.classes
         else:
             self.notes = ["The numbered folders were read in the order of text or of numbers, whichever fits better."]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.polynomial.polynomial import polyval
 
 from swin_deploy.support.arrays import Array
 from swin_deploy.tasks.figures import amount, figure_text, is_of_one_class, title_of
@@ -17,6 +19,10 @@ Measures = dict[str, float]
 Interval = tuple[float, float]
 
 _RESAMPLES = 500
+# At least a quarter of the draws miss any one image, and under a seventh miss both of two.
+_LEAST_DRAWS = 0.8 * _RESAMPLES
+# The 97.5th percentile of Student's t, as a series in 1 / degrees of freedom. It is within 0.3% from one degree on.
+_STUDENT = (1.96, 2.372, 2.823, 2.556, 1.589, 1.406)
 
 
 @dataclass(frozen=True)
@@ -94,7 +100,11 @@ class Truth(ABC):
         ]
 
     def _intervals(self, new: Sequence[Any], old: Sequence[Any]) -> Mapping[str, Interval]:
-        """A seeded bootstrap. Each draw of the images scores both sides."""
+        """A seeded bootstrap. Each draw of the images scores both sides.
+
+        Its own percentiles would never reach beyond the images' differences, which is far too narrow for a few images.
+        So it gives only the standard error, for Student's interval.
+        """
         count = len(new)
         if count < 2:
             return {}
@@ -106,7 +116,15 @@ class Truth(ABC):
             ours, theirs = (side(weights) for side in sides)
             for name in ours.keys() & theirs.keys():
                 drawn[name].append(ours[name] - theirs[name])
-        return {name: tuple(np.percentile(values, [2.5, 97.5]).tolist()) for name, values in drawn.items()}
+        width = polyval(1 / (count - 1), _STUDENT) * math.sqrt(count / (count - 1))
+        ours, theirs = (side(np.ones(count, np.int64)) for side in sides)
+        intervals = {}
+        for name, values in drawn.items():
+            if len(values) >= _LEAST_DRAWS:  # Otherwise only one image has it.
+                difference = ours[name] - theirs[name]
+                radius = float(width * np.std(values))
+                intervals[name] = (difference - radius, difference + radius)
+        return intervals
 
 
 def lost_most(differences: Sequence[Difference], most: int = 5) -> list[Difference]:

@@ -57,6 +57,11 @@ def test_a_drop_fails_and_names_the_class_and_the_images(team, compare, cli, tmp
     assert compare(team / "good", team / "weak", "--data", team / "images")["passed"]
 
 
+def test_a_new_bundle_that_passes_at_chance_gets_a_warning(team, compare):
+    found = compare(team / "shifted", team / "good", "--data", team / "images", "--max-drop", 100)
+    assert "shifted is near chance" in found["notes"][-1]
+
+
 def test_it_needs_neither_torch_nor_onnx_and_a_bundle_equals_itself(team):
     quiet = "import swin_deploy.measuring.timing.interleave as timing; timing._fall_quiet = lambda: None\n"
     arguments = ("compare", team / "good", team / "good", "--data", team / "images", "--seconds", 0, "--json")

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
@@ -15,10 +17,11 @@ from swin_deploy.bundle.decoding import Decoding
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.scoring.boxes import TrueBoxes
 from swin_deploy.scoring.classes import TrueClasses
-from swin_deploy.scoring.truth import Difference
+from swin_deploy.scoring.truth import Difference, Truth
 from swin_deploy.tasks import TASKS, Classes, Detection, Detections
 from swin_deploy.tasks.coco import result_of
 from tests.comparing.conftest import OPTIONS
+from tests.models import small_swin
 from tests.trained import models as trained
 
 
@@ -43,6 +46,26 @@ def test_a_worse_bundle_replaces_only_a_damaged_one_or_by_consent(team, tmp_path
     assert "-33.33 points" in export(team, "weak", output, max_drop=34).manifest.parity.notes[-1]
     (output / "model.onnx").write_text("cut short")
     assert "damaged" in export(team, "weak", output).manifest.parity.notes[-1]
+
+
+@pytest.mark.slow
+def test_a_bundle_with_no_answer_for_an_image_does_not_replace_one_that_has(team, tmp_path):
+    class Fragile(torch.nn.Module):
+        """Its scores are NaN for a black image."""
+
+        def __init__(self):
+            super().__init__()
+            self.swin = small_swin(num_classes=3)
+
+        def forward(self, x):
+            return {"logits": self.swin(x) + (x.mean((1, 2, 3)) - 0.01).sqrt()[:, None]}
+
+    output = shutil.copytree(team / "good", tmp_path / "bundle")
+    images = shutil.copytree(team / "images", tmp_path / "images")
+    Image.new("RGB", (32, 32)).save(images / "red/0.png")
+    options = OPTIONS | {"batch": 1, "outputs": "model", "task": "single-label"}
+    with pytest.raises(GateError, match=r"Only the bundle in --output .*0\.png are not finite"):
+        swin_deploy.export(Fragile(), output, **options, check_data=images)
 
 
 @pytest.mark.slow
@@ -75,6 +98,44 @@ def test_what_counts_as_near_chance(folders, answers, fails):
     truth = TrueClasses("single-label", 3, "abc", images, Path())
     compared = [truth.compare(at, Classes(np.eye(3)[answer], None, ())) for at, answer in enumerate(answers)]
     assert (truth.is_certain and truth.near_chance(compared) is not None) == fails
+
+
+class Means(Truth):
+    """Each image has a score, and only the first has the class `rare`."""
+
+    def compare(self, position, result):
+        return result
+
+    def near_chance(self, compared):
+        return None
+
+    def weighing(self, compared):
+        return lambda weights: (
+            {"miou": np.average(compared, weights=weights)} | ({"iou_of_rare": compared[0]} if weights[0] else {})
+        )
+
+
+@pytest.mark.parametrize(
+    ("drops", "students_t", "is_clear"),
+    [([2, 6], 12.706, False), ([1, 3, 8], 4.303, False), ([40, 41, 45], 4.303, True), ([1, 3, 8] * 10, 2.045, True)],
+)
+def test_the_interval_is_students_however_few_the_images(drops, students_t, is_clear):
+    main, rare = Means().differences([90 - drop for drop in drops], [90] * len(drops))
+    radius = students_t * np.std(drops, ddof=1) / len(drops) ** 0.5
+    assert np.subtract(main.interval, main.difference) == pytest.approx([-radius, radius], rel=0.1)
+    assert (main.is_clear, rare.interval) == (is_clear, None)
+
+
+def test_numbered_folders_are_read_as_the_old_bundle_reads_them():
+    """Training with ImageFolder puts 10 and 11 before 2, which a client of the old bundle would misread."""
+    images = [Path(str(number % 12), f"{number}.png") for number in range(48)]
+    truth = TrueClasses("single-label", 12, (), images, Path())
+    as_text, as_numbers, constant = (
+        [truth.compare(at, Classes(np.eye(12)[answer], None, ())) for at, answer in enumerate(answers)]
+        for answers in (truth.other, [5, *truth.classes[1:]], [0] * 48)
+    )
+    assert truth.differences(as_text, as_numbers)[0].difference == pytest.approx(100 * (8 - 47) / 48)
+    assert truth.differences(as_text, constant)[0].new == 100
 
 
 def test_a_drop_is_a_fall_of_accuracy_or_a_rise_of_error():

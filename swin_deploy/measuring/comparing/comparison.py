@@ -239,6 +239,10 @@ def _compare_on_images(comparison: Comparison, pair: Pair, options: TruthOptions
         comparison.notes += answers.truth.notes
         if answers.truth.near_chance(theirs) is not None:
             comparison.notes.append(f"Warning: {comparison.old} is near chance, so check that the labels are right.")
+        elif comparison.passed and answers.truth.near_chance(ours) is not None:
+            comparison.notes.append(
+                f"Warning: {comparison.new} is near chance, as its answers hardly follow the image."
+            )
 
 
 def _weights_differ(pair: Pair) -> bool:

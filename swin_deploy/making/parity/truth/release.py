@@ -10,7 +10,7 @@ from typing import Any
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import ParityError, StageResult
 from swin_deploy.bundle.store import MANIFEST, Bundle, open_bundle, read_tokenizer
-from swin_deploy.errors import InputError, SwinDeployError
+from swin_deploy.errors import GateError, InputError, SwinDeployError
 from swin_deploy.images.feed import Feed
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.options import ExportLimits
@@ -56,6 +56,10 @@ def pass_on_labels(bundle: Bundle, model: Model, answers: Answers, limits: Expor
         except InputError as error:  # Such as a clip of another length, of which the gate ran the middle.
             if not isinstance(truth, TrueClasses) or limits.max_drop is not None:
                 raise
+            if (output / MANIFEST).exists() and not isinstance(_old_results(manifest, answers, output), str):
+                raise GateError(
+                    f"Only the bundle in --output has a result for every image, so nothing was published. {error}"
+                ) from error
             log.warning("Accuracy was not judged, as `predict` would fail on the class folders. %s", error)
             return bundle
         path = Candidate(route.title(manifest.recipe), runner, 0, route=route)
@@ -100,16 +104,9 @@ def _against_old(
 ) -> StageResult:
     name = "Against the bundle in --output"
     truth = answers.truth
-    try:
-        old = open_bundle(output)
-        if _meaning(old.manifest) != _meaning(manifest):
-            return StageResult(name, "not run", "not compared, as its task or its labels differ")
-        with cpu_runner(old, _route(old.manifest).fused) as runner:
-            runner.tokenizer = read_tokenizer(old)
-            theirs = answers.compared(runner)
-    except SwinDeployError as error:
-        log.warning("The bundle in %s could not be scored: %s", output, error)
-        return StageResult(name, "not run", "not compared, as it is damaged or does not run here")
+    theirs = _old_results(manifest, answers, output)
+    if isinstance(theirs, str):
+        return StageResult(name, "not run", f"not compared, as {theirs}")
     differences = truth.differences(compared, theirs)
     if not differences:
         return StageResult(name, "not run", "not compared, as it has no result where the images are labelled")
@@ -127,6 +124,20 @@ def _against_old(
         detail += f". It lost most in {', '.join(title_of(each.measure) for each in lost)}"
     detail += ". To accept that, raise --max-drop or choose another --output"
     return StageResult(name, "failed", detail, check="truth", measures=truth.measures(compared))
+
+
+def _old_results(manifest: Manifest, answers: Answers, output: Path) -> list[Any] | str:
+    """What each image adds to the figures of the bundle in `output`, or why it was not scored."""
+    try:
+        old = open_bundle(output)
+        if _meaning(old.manifest) != _meaning(manifest):
+            return "its task or its labels differ"
+        with cpu_runner(old, _route(old.manifest).fused) as runner:
+            runner.tokenizer = read_tokenizer(old)
+            return answers.compared(runner)
+    except SwinDeployError as error:
+        log.warning("The bundle in %s could not be scored: %s", output, error)
+        return "it is damaged or does not run here"
 
 
 def _meaning(manifest: Manifest) -> tuple[object, ...]:
