@@ -17,7 +17,6 @@ from benchmarks.repeat import Spread
 from benchmarks.whole_models import MODELS
 
 OURS = "swin-deploy INT8"
-EARLIER = "The earlier release"
 _SCRIPT = Path(__file__).with_name("export_once.py")
 
 
@@ -46,7 +45,7 @@ def measure(model: str, size: str, pythons: dict[str, str], repeats: int, work: 
         rounds = [{name: _cost(python, job) for name, python in pythons.items()} for _ in range(repeats)]
     found = []
     for name in pythons:
-        for column, (what, unit, places) in enumerate([("time", "s", 0), ("peak memory", "GB", 2)]):
+        for column, (what, unit, places) in enumerate([("time", "s", 1), ("peak memory", "GB", 2)]):
             digits = figures.digits(Spread.of(costs[name][column] for costs in rounds), places)
             found.append(Figure(model, size, name, what, unit, *digits[: 3 if repeats > 1 else 1]))
     return found
@@ -54,13 +53,15 @@ def measure(model: str, size: str, pythons: dict[str, str], repeats: int, work: 
 
 @click.command()
 @click.argument("cases", nargs=-1, required=True, metavar="MODEL:SIZE...")
-@click.option("--earlier", metavar="PYTHON", help="The interpreter of an environment that has another release.")
+@click.option(
+    "--earlier", metavar="PYTHON", help=f"An interpreter that has commit {figures.EARLIER_RELEASE} installed."
+)
 @click.option("--repeats", type=click.IntRange(min=1), default=3, show_default=True)
 @figures.record_option
 @common.work_option
 def main(cases: tuple[str, ...], earlier: str | None, repeats: int, record: str | None, work: Path) -> None:
     """Time exports, such as swin-t:224x224 or upernet:384x384."""
-    pythons = {OURS: sys.executable} | ({EARLIER: earlier} if earlier else {})
+    pythons = {OURS: sys.executable} | ({figures.EARLIER_RELEASE: earlier} if earlier else {})
     for case in cases:
         model, _, size = case.partition(":")
         found = measure(model, size, pythons, repeats, work.resolve())

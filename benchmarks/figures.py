@@ -13,6 +13,8 @@ import click
 from benchmarks.repeat import Spread
 
 FOLDER = Path(__file__).parent / "results"
+# The contender that an export is timed against.
+EARLIER_RELEASE = "83e18a8"
 
 record_option = click.option(
     "--record", metavar="CPU", help="Add the figures to benchmarks/results, under this name for the CPU."

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from benchmarks.figures import Figure, read
+from benchmarks.figures import EARLIER_RELEASE, Figure, read
 
 ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs/benchmarks.md")
@@ -154,12 +154,17 @@ def whole_models(results: Results) -> Rows:
 
 
 def exports(results: Results) -> Rows:
-    yield ["Model", "CPU", "Time", "Peak GB"]
+    yield ["Model", "CPU", "Seconds", "Peak GB", "Times as fast as 83e18a8", "Share of its memory"]
     for time in results.all("exports", measure="time"):
         peak = results.beside("exports", time, "peak memory")
-        if peak.value:
-            cpu = f"{time.cpu}, {time.note}" if time.note else time.cpu
-            yield [f"{_title(time)} {_size(time)} {_precision(time)}", cpu, _with_unit(time), peak.value]
+        if time.contender != EARLIER_RELEASE:
+            earlier = partial(results.beside, "exports", time, contender=EARLIER_RELEASE)
+            ratios = [_ratio(earlier("time"), time), _ratio(peak, earlier("peak memory"))]
+            yield [f"{_title(time)} {_size(time)} {_precision(time)}", time.cpu, time.with_range, peak.value, *ratios]
+
+
+def _ratio(first: Figure, second: Figure) -> str:
+    return f"{float(first.value) / float(second.value):.2f}" if first.value and second.value else ""
 
 
 def singles(results: Results) -> Rows:
