@@ -13,6 +13,7 @@ import onnx
 import onnx_ir as ir
 
 from swin_deploy.exporters.probes import probed
+from swin_deploy.support.spool import in_temporary_folder
 
 # ONNX Runtime reads a shape or a list of axes only from the graph's own file.
 _LEAST_EXTERNAL_BYTES = 2**14
@@ -30,7 +31,8 @@ class GraphFile:
             self._path = graph
         else:  # The weights get a file of their own, which every copy shares.
             self._path = self._folder / "graph.onnx"
-            ir.save(graph, self._path, external_data="weights", size_threshold_bytes=_LEAST_EXTERNAL_BYTES)
+            with in_temporary_folder():
+                ir.save(graph, self._path, external_data="weights", size_threshold_bytes=_LEAST_EXTERNAL_BYTES)
 
     def nodes(self) -> onnx.ModelProto:
         """The graph to edit, with no weights from their own file."""
@@ -39,7 +41,8 @@ class GraphFile:
     def edited(self, content: bytes) -> Path:
         """Write an edited copy of `nodes` where it finds the weights."""
         copy = self._folder / f"edited-{next(self._numbers)}.onnx"
-        copy.write_bytes(content)
+        with in_temporary_folder():
+            copy.write_bytes(content)
         return copy
 
     def with_probes(self, names: Sequence[str], any_batch: bool) -> Path:

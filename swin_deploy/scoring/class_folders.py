@@ -17,6 +17,18 @@ def classes_of(images: Sequence[Path], root: Path, classes: int, labels: Sequenc
     return [table[name] for name in names], f"Classes were read from folder names as {how}."
 
 
+def labelled_among(images: Sequence[Path], root: Path, classes: int, labels: Sequence[str]) -> list[Path]:
+    """The images that are in class folders, if most are. A stray file must not keep the others from being judged."""
+    in_folders = [image for image in images if image.parent != root]
+    choices = [in_folders]
+    for level in (0, -1):
+        names = [image.relative_to(root).parts[:-1][level] for image in in_folders]
+        known = _known(sorted(set(names)), labels)
+        choices.append([image for image, name in zip(in_folders, names, strict=True) if name in known])
+    usable = (each for each in choices if 2 * len(each) > len(images) and _reading(each, root, classes, labels)[1])
+    return next(usable, list(images))
+
+
 def in_text_order(images: Sequence[Path], root: Path, classes: int, labels: Sequence[str]) -> list[int] | None:
     """The classes that ImageFolder would give numbered folders, where it may have been used and would differ."""
     names, table, _ = _reading(images, root, classes, labels)

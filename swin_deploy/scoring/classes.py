@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from swin_deploy.bundle.decoding import TaskName
-from swin_deploy.scoring.class_folders import classes_of, in_text_order, named_by_labels
+from swin_deploy.scoring.class_folders import classes_of, in_text_order, labelled_among, named_by_labels
 from swin_deploy.scoring.truth import Difference, Interval, Measures, Truth, distinct_names
 from swin_deploy.serving.runners.checks.tally import paired_accuracy
 from swin_deploy.support.arrays import Array
@@ -36,8 +36,14 @@ class TrueClasses(Truth):
         # One output stands for two classes, no and yes, and its label names only the second.
         self.count, labels = (2, ()) if outputs == 1 else (outputs, labels)
         self._names = distinct_names(labels, self.count)
+        positions = {image: position for position, image in enumerate(images)}
+        images = labelled_among(images, root, self.count, labels)
+        # For each labelled image's position among all, its place in `classes`.
+        self._places = {positions[image]: place for place, image in enumerate(images)}
         self.classes, note = classes_of(images, root, self.count, labels)
         self.notes = [note]
+        if strays := len(positions) - len(images):
+            self.notes.append(f"{strays} images are in no class folder, so accuracy is that of the others.")
         self.other = in_text_order(images, root, self.count, labels)
         self.is_certain = len(set(self.classes or ())) == self.count or named_by_labels(images, root, labels)
 
@@ -57,6 +63,7 @@ class TrueClasses(Truth):
 
     def near_chance(self, compared: Sequence[_Chosen]) -> float | None:
         """Only if the images can show it: a model half way from chance to perfect would rarely do this badly."""
+        compared = self._labelled(compared)
         self._settle(compared)
         wanted = self._wanted(compared)
         count = len(wanted)
@@ -77,7 +84,7 @@ class TrueClasses(Truth):
     def differences(self, new: Sequence[_Chosen], old: Sequence[_Chosen]) -> list[Difference]:
         """Clients read the classes as OLD gives them, so it decides how to read the folders, if it can tell."""
         self._settle(old)
-        if is_near_chance(self._accuracy(old) / 100, 1 / self.count, len(old)):
+        if is_near_chance(self._accuracy(old) / 100, 1 / self.count, len(self._labelled(old))):
             self._settle(new)
         return super().differences(new, old)
 
@@ -90,7 +97,7 @@ class TrueClasses(Truth):
         if self._accuracy(compared) <= before:
             self.classes, self.other = self.other, self.classes
         else:
-            self.notes = ["The numbered folders were read in the order of text or of numbers, whichever fits better."]
+            self.notes[0] = "The numbered folders were read in the order of text or of numbers, whichever fits better."
 
     def _intervals(self, new: Sequence[_Chosen], old: Sequence[_Chosen]) -> Mapping[str, Interval]:
         theirs = self._hits(old)
@@ -99,12 +106,16 @@ class TrueClasses(Truth):
     def _accuracy(self, compared: Sequence[_Chosen]) -> float:
         return next(iter(self.measures(compared).values()))
 
+    def _labelled(self, compared: Sequence[_Chosen]) -> list[_Chosen]:
+        return [each for each in compared if each[0] in self._places]
+
     def _wanted(self, compared: Sequence[_Chosen]) -> Array:
         assert self.classes
-        return np.array([self.classes[position] for position, _ in compared])
+        return np.array([self.classes[self._places[position]] for position, _ in compared])
 
     def _hits(self, compared: Sequence[_Chosen]) -> dict[str, tuple[Array, Array]]:
         """For each measure, the images that it counts and which of those are right."""
+        compared = self._labelled(compared)
         wanted = self._wanted(compared)
         everywhere = np.arange(len(wanted))
         among = np.array([own in chosen for own, (_, chosen) in zip(wanted, compared, strict=True)])

@@ -5,16 +5,30 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
+from swin_deploy.errors import UnavailableError
 from swin_deploy.support.arrays import Array
 
 # Gives a new copy of an array that was kept.
 Kept = Callable[[], Array]
 # An array of fewer bytes than this stays in memory.
 _LEAST_BYTES = 2**16
+
+
+@contextmanager
+def in_temporary_folder() -> Iterator[None]:
+    """Name the remedy if a write there fails."""
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(
+            f"Cannot write to the temporary folder {tempfile.gettempdir()} ({error.strerror}). Make room there for a "
+            "few copies of the weights, or set TMPDIR to another folder."
+        ) from error
 
 
 class Spool:
@@ -27,8 +41,10 @@ class Spool:
     def keep(self, array: Array) -> Kept:
         if array.nbytes < _LEAST_BYTES:
             return array.copy().copy
-        start = self._file.seek(0, os.SEEK_END)
-        self._file.write(np.ascontiguousarray(array).data)
+        with in_temporary_folder():
+            start = self._file.seek(0, os.SEEK_END)
+            self._file.write(np.ascontiguousarray(array).data)
+            self._file.flush()
         shape = array.shape
         dtype = array.dtype
 

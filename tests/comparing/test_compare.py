@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -17,11 +18,14 @@ from PIL import Image
 import swin_deploy
 from swin_deploy.bundle.signature import Batch, Port
 from swin_deploy.bundle.sizes import SizeRange
-from swin_deploy.bundle.store import open_bundle
+from swin_deploy.bundle.store import Bundle, open_bundle, seal
 from swin_deploy.cli import main
+from swin_deploy.making.parity.routes import cpu_runner
 from swin_deploy.measuring.comparing import comparison
 from swin_deploy.measuring.comparing.interface import interface_changes
 from swin_deploy.measuring.timing.interleave import interleave
+from swin_deploy.serving.runners.checks.candidates import run_batch
+from swin_deploy.serving.runners.samples import write_samples
 from tests.comparing.conftest import OPTIONS
 from tests.parity.test_verify import LEAN, MAIN
 from tests.processes import python
@@ -60,6 +64,21 @@ def test_a_drop_fails_and_names_the_class_and_the_images(team, compare, cli, tmp
 def test_a_new_bundle_that_passes_at_chance_gets_a_warning(team, compare):
     found = compare(team / "shifted", team / "good", "--data", team / "images", "--max-drop", 100)
     assert "shifted is near chance" in found["notes"][-1]
+
+
+def test_a_multi_label_bundle_with_every_label_on_fails(team, compare, edited):
+    new, old = (edited(team / "good") for _ in range(2))
+    for folder, shift in ((new, 100), (old, -2.5)):
+        model = onnx.load(folder / "model.onnx")
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(shift), "shift"))
+        last = next(node for node in model.graph.node if "logits" in node.output)
+        last.output[0] = "unshifted"
+        model.graph.node.append(onnx.helper.make_node("Add", ["unshifted", "shift"], ["logits"]))
+        onnx.save(model, folder / "model.onnx")
+        bundle = Bundle(folder, replace(open_bundle(team / "good").manifest, task="multi-label"))
+        write_samples(bundle, partial(run_batch, cpu_runner(bundle, False)))
+        seal(bundle)
+    assert "near chance" in compare(new, old, "--data", team / "images", status=1)["verdict"]
 
 
 def test_it_needs_neither_torch_nor_onnx_and_a_bundle_equals_itself(team):

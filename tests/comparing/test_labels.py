@@ -37,6 +37,15 @@ def test_near_chance_fails_unless_it_is_expected(team, tmp_path):
     assert {"Loading the checkpoint", "Scoring against the class folders"} <= seconds.keys()
 
 
+@pytest.mark.parametrize("stray", ["cover.png", "unsorted/a.png"])
+def test_a_stray_image_does_not_turn_the_labels_off(stray, team, tmp_path):
+    images = shutil.copytree(team / "images", tmp_path / "images")
+    (images / stray).parent.mkdir(exist_ok=True)
+    shutil.copy(images / "red/0.png", images / stray)
+    with pytest.raises(GateError, match="accuracy 0% is near chance"):
+        swin_deploy.export(team / "shifted.pth", tmp_path / "bundle", **OPTIONS, check_data=images)
+
+
 def test_a_worse_bundle_replaces_only_a_damaged_one_or_by_consent(team, tmp_path):
     output = shutil.copytree(team / "good", tmp_path / "bundle")
     before = {file: file.read_bytes() for file in output.iterdir()}

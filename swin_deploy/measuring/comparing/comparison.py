@@ -52,7 +52,7 @@ class Speed:
 class Comparison:
     """All that `compare` found. `differences` has every measure of accuracy, with the one that is judged first.
 
-    no_answers, no_accuracy: why each was not compared. `failure` is an image that only NEW has no result for.
+    no_answers, no_accuracy: why each was not compared. `failure` is a fault of NEW's answers that no figure shows.
     """
 
     new: str
@@ -240,9 +240,11 @@ def _compare_on_images(comparison: Comparison, pair: Pair, options: TruthOptions
         if answers.truth.near_chance(theirs) is not None:
             comparison.notes.append(f"Warning: {comparison.old} is near chance, so check that the labels are right.")
         elif comparison.passed and answers.truth.near_chance(ours) is not None:
-            comparison.notes.append(
-                f"Warning: {comparison.new} is near chance, as its answers hardly follow the image."
-            )
+            near_chance = f"{comparison.new} is near chance, as its answers hardly follow the image"
+            if comparison.differences[0].drop > 0:  # --max-drop has allowed that.
+                comparison.notes.append(f"Warning: {near_chance}.")
+            else:  # A model that turns every label on never misses an image's own.
+                comparison.failure = near_chance
 
 
 def _weights_differ(pair: Pair) -> bool:

@@ -14,7 +14,7 @@ from swin_deploy.scoring.class_folders import are_named
 from swin_deploy.scoring.images import Images
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.support.arrays import Array
-from swin_deploy.tasks import Classes, Detections, Mask, Regions, Task
+from swin_deploy.tasks import Classes, DepthMap, Detections, Mask, Regions, Task
 from swin_deploy.tasks.detection import ObjectDetection
 
 
@@ -48,6 +48,9 @@ class Pair:
         if isinstance(self.task, ObjectDetection) and threshold is None:
             threshold = self.task.lowest_match
         for new, old in zip(images.results(self.new, threshold), images.results(self.old, threshold), strict=True):
+            if isinstance(new, DepthMap) and isinstance(old, DepthMap):  # Score both on the pixels that both saw.
+                unseen = np.isnan(new.depth) | np.isnan(old.depth)
+                new, old = (replace(side, depth=np.where(unseen, np.nan, side.depth)) for side in (new, old))
             yield self._moved(new, self._places), self._moved(old, self._old_places)
 
     def _moved(self, result: Any, places: list[int]) -> Any:

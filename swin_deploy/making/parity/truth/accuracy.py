@@ -40,6 +40,8 @@ class Truth:
         (outputs,) = feed.signature.outputs[manifest.scores]
         paths = [item for item in feed.items if isinstance(item, Path)]
         folders = TrueClasses(manifest.task, outputs, manifest.labels, paths, feed.root)
+        if folders.classes and len(folders.classes) < len(paths):
+            return cls(note="No accuracy beside the reference's: not every image is in a class folder.")
         return cls(folders.classes, folders.count, folders.notes[0], folders.other)
 
     def settled(self, tally: Tally) -> Truth:
