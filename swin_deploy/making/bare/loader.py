@@ -55,7 +55,10 @@ def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides)
 
 
 def reopen_checkpoint(manifest: Manifest, source: object) -> Model:
-    return checkpoint_model(reopen_source(manifest, source), manifest.signature, manifest.opset)
+    checkpoint = reopen_source(manifest, source)
+    # A graph that takes 8-bit pixels normalises them itself.
+    spec = replace(checkpoint.spec, preprocessing=manifest.preprocessing)
+    return checkpoint_model(replace(checkpoint, spec=spec), manifest.signature, manifest.opset)
 
 
 def checkpoint_model(
