@@ -27,6 +27,7 @@ from tests.models import noise
 RELEASED = Path(__file__).parent / "released"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EXPORTS)
 def test_a_released_bundle_passes_every_check_against_its_source(name, photos):
     build, _, format_version = EXPORTS[name]
@@ -64,12 +65,14 @@ def test_a_released_whole_model_runs_with_its_second_input():
     assert runner.manifest.whole.summary[0].startswith("Replaced 3 of 3 Swin blocks")
 
 
+@pytest.mark.slow
 def test_a_released_calibration_cache_of_a_whole_model_is_reused(tmp_path):
     cache = shutil.copy(RELEASED / "whole-calibration.json", tmp_path)
     bundle = swin_deploy.export(whole(), tmp_path / "bundle", calibration_cache=cache, **WHOLE, **TENSORRT_INT8)
     assert (bundle.manifest.calibration.images, bundle.manifest.calibration.int8_layers) == (12, 13)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["fp32-multi-label", "fp16-embedding"])
 def test_a_bare_swins_graph_is_the_one_that_was_released(name, tmp_path):
     build, options, format_version = EXPORTS[name]
@@ -78,6 +81,7 @@ def test_a_bare_swins_graph_is_the_one_that_was_released(name, tmp_path):
     assert bundle.manifest.format_version == format_version
 
 
+@pytest.mark.slow
 def test_a_range_gives_the_bits_that_the_released_one_gives(tmp_path):
     """The graphs differ in how they compute their indices, and in nothing else."""
     build, options, format_version = EXPORTS["int8-range"]
@@ -99,6 +103,7 @@ def test_a_released_bundle_gives_the_outputs_that_it_gave(name):
         assert (runner.results(PICTURE)[0].classes == stored["classes"]).mean() >= (1 if "fp32" in name else 0.99)
 
 
+@pytest.mark.slow
 def test_a_released_cache_with_scales_outside_the_swin_gives_the_released_graph(tmp_path):
     cache = shutil.copy(RELEASED / "segmenter-calibration.json", tmp_path)
     bundle = swin_deploy.export(

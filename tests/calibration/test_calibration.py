@@ -35,6 +35,7 @@ def calibrated(checkpoint, photos, size=(32, 32), **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [1, 2])
 def test_the_graph_computes_what_calibration_simulated(version, photos):
     """With few INT8 layers at a time, no rounding flip hides a wrong fold of smoothing, shift or correction."""
@@ -57,6 +58,7 @@ def test_the_graph_computes_what_calibration_simulated(version, photos):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("opset", [17, 19])
 def test_qdq_is_symmetric_with_per_channel_weights(opset, bundles, photos):
     model = onnx.load(bundles(**INT8, opset=opset, calibration_data=photos).path / "model.onnx")
@@ -71,6 +73,7 @@ def test_qdq_is_symmetric_with_per_channel_weights(opset, bundles, photos):
         assert constants[scale].shape == (constants[data].shape[1:] if data in constants else ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["max", "percentile", "entropy", "search"])
 def test_every_method_gives_a_good_model(method, photos):
     result = calibrated(load(small_swin()), photos, calibration_method=method)
@@ -108,6 +111,7 @@ def test_gelu_uses_the_whole_range():
     assert 125 <= integers.max() <= 127
 
 
+@pytest.mark.slow
 def test_fallback_keeps_the_fewest_layers_that_meet_the_limit(photos):
     model = small_swin()
     # One huge, constant channel that the layer ignores spoils its input scale, beyond what smoothing can mend.
@@ -121,6 +125,7 @@ def test_fallback_keeps_the_fewest_layers_that_meet_the_limit(photos):
         calibrated(checkpoint, photos, calibration_sqnr=150)
 
 
+@pytest.mark.slow
 def test_the_cache_is_reused_and_refused_for_anything_else(photos, tmp_path):
     path = tmp_path / "scales.json"
     first = swin_deploy.export(small_swin(), tmp_path / "a", **INT8, calibration_data=photos, calibration_cache=path)
@@ -148,6 +153,7 @@ def test_the_cache_is_reused_and_refused_for_anything_else(photos, tmp_path):
             swin_deploy.export(small_swin(), tmp_path / "c", **INT8, calibration_cache=path)
 
 
+@pytest.mark.slow
 def test_a_cache_stored_in_format_1_still_opens(tmp_path):
     """Never regenerate this fixture: it stands for what users have on disk."""
     tests = Path(__file__).parents[1]

@@ -36,6 +36,7 @@ def test_the_sets_share_no_image(check, calibration, counts, photos, tmp_path):
     assert pixels(images.judged).isdisjoint(pixels(images.tuning) | pixels(images.synthetic))
 
 
+@pytest.mark.slow
 def test_sharp_attention_is_widened_even_if_every_output_follows_a_selection(tmp_path):
     class Masked(Headed):
         def forward(self, x):

@@ -200,6 +200,7 @@ def test_every_stored_bundle_equals_itself(folder, compare, photos, tmp_path):
     assert (answers["images"], answers["changed"]) == (4, 0)
 
 
+@pytest.mark.slow
 def test_a_segmenter_with_other_preprocessing_and_with_swapped_labels(trained_bundles, scenes, compare, edited):
     old = trained_bundles("upernet")
     data = ("--data", scenes / "images", "--truth", scenes / "masks")
@@ -212,7 +213,7 @@ def test_a_segmenter_with_other_preprocessing_and_with_swapped_labels(trained_bu
     assert 90 < found["answers"]["measures"]["pixel_agreement"] < 100
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["mask_rcnn", "dpt", "matting", "swinir"])
 def test_every_task_with_its_truth(name, trained_bundles, scenes, compare, edited, tmp_path):
     old = trained_bundles(name)
@@ -234,6 +235,7 @@ def test_every_task_with_its_truth(name, trained_bundles, scenes, compare, edite
     assert all(each["interval"] for each in found["accuracy"])
 
 
+@pytest.mark.slow
 def test_the_report_compares_bundles_of_different_weights(team, cli, edited, tmp_path, monkeypatch):
     monkeypatch.setattr("swin_deploy.measuring.timing.bench.measure_footprint", lambda *_, **__: (0.1, 100.0))
     source = open_bundle(team / "good").manifest.source

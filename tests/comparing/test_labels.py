@@ -46,6 +46,7 @@ def test_a_stray_image_does_not_turn_the_labels_off(stray, team, tmp_path):
         swin_deploy.export(team / "shifted.pth", tmp_path / "bundle", **OPTIONS, check_data=images)
 
 
+@pytest.mark.slow
 def test_a_worse_bundle_replaces_only_a_damaged_one_or_by_consent(team, tmp_path):
     output = shutil.copytree(team / "good", tmp_path / "bundle")
     before = {file: file.read_bytes() for file in output.iterdir()}

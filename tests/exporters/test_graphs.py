@@ -21,6 +21,7 @@ from tests.models import eager, hf_swin, noise, small_swin
 LIMITS = {"fp32": 90, "fp16": 45, "int8": 25}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", LIMITS)
 def test_a_fixed_batch_file_is_static_opset_17_and_runs_in_a_stock_session(precision, bundles):
     path = bundles(precision, batch=1).path / "model.onnx"
@@ -58,6 +59,7 @@ def overflowing_swin():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lowering", ["gather", "slices"])
 def test_what_would_overflow_stays_in_fp32(lowering, tmp_path):
     model, x = overflowing_swin(), noise((32, 32), 1)
@@ -75,6 +77,7 @@ def test_what_would_overflow_stays_in_fp32(lowering, tmp_path):
     assert sqnr(eager(model, x), run_in_true_fp16(tmp_path, x)) >= 45
 
 
+@pytest.mark.slow
 def test_the_gate_sees_an_overflow_that_the_cpu_hides(tmp_path, monkeypatch):
     model = overflowing_swin()
     model.layers[0].blocks[1].mlp.fc2.weight.data.clamp_(-6e4, 6e4)
@@ -85,6 +88,7 @@ def test_the_gate_sees_an_overflow_that_the_cpu_hides(tmp_path, monkeypatch):
     assert "FP16 range" in [stage.name for stage in caught.value.report.failures]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_calibration_images_count_for_fp16_ranges(precision, tmp_path):
     """The stem's convolution overflows on a chequered image alone."""
@@ -107,12 +111,14 @@ def run_in_true_fp16(bundle, x):
     return ReferenceEvaluator(str(bundle / "model.onnx")).run(["logits"], {"pixel_values": x})[0]
 
 
+@pytest.mark.slow
 def test_v2_in_fp16_has_no_nan_on_padded_tokens(tmp_path):
     model, x = small_swin(2, size=(36, 44)), noise((36, 44), 1)
     swin_deploy.export(model, tmp_path, precision="fp16")
     assert sqnr(eager(model, x), run_in_true_fp16(tmp_path, x)) >= 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "version"), in_turn(LIMITS, [1, 2]))
 def test_features_are_gated_one_by_one(precision, version, tmp_path):
     bundle = swin_deploy.export(small_swin(version, size=(38, 52)), tmp_path, precision=precision, outputs="features")
@@ -122,6 +128,7 @@ def test_features_are_gated_one_by_one(precision, version, tmp_path):
         assert stage.check == "range" or outputs == ["stage1", "stage2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", LIMITS)
 def test_uint8_input_is_right_at_padded_borders(precision, tmp_path):
     model = hf_swin(task="Backbone", embed_dim=32, depths=[2, 2], num_heads=[1, 2], out_indices=[1, 2])

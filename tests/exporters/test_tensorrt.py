@@ -21,6 +21,7 @@ RTX = {"backend": "tensorrt", "engine": "tensorrt-rtx", "compute_capability": "8
 without_gpu = pytest.mark.skipif(find_gpu() is not None, reason="this is the behaviour without a GPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "version", "size", "options"),
     [
@@ -42,6 +43,7 @@ def test_attention_fuses_and_int8_layers_multiply_in_int8(precision, version, si
     assert (tmp_path / "model.plan").stat().st_size > 100_000
 
 
+@pytest.mark.slow
 @without_gpu
 def test_without_a_gpu_it_builds_for_the_a100_and_says_the_engine_was_not_run(bundles, cli):
     bundle = bundles("fp16", backend="tensorrt")
@@ -53,6 +55,7 @@ def test_without_a_gpu_it_builds_for_the_a100_and_says_the_engine_was_not_run(bu
     assert "CPU" in swin_deploy.load(bundle, provider="cpu").path
 
 
+@pytest.mark.slow
 def test_a_bundle_exported_without_tensorrt_is_built_later_without_torch(checkpoint_file, tmp_path, monkeypatch):
     monkeypatch.setattr("swin_deploy.making.pipeline.request.installed_flavours", list)
     bundle = swin_deploy.export(checkpoint_file, tmp_path, size=32, backend="tensorrt", precision="fp16")
@@ -65,6 +68,7 @@ def test_a_bundle_exported_without_tensorrt_is_built_later_without_torch(checkpo
     assert swin_deploy.verify(bundle).passed
 
 
+@pytest.mark.slow
 def test_a_plan_that_does_not_fit_says_how_to_rebuild(bundles, tmp_path):
     manifest = bundles("fp16", **RTX).manifest
     folder = shutil.copytree(bundles("fp16", **RTX), tmp_path / "bundle")
@@ -89,6 +93,7 @@ def test_on_its_own_gpu_an_engine_that_does_not_load_is_never_skipped(bundles, m
         swin_deploy.verify(bundle)
 
 
+@pytest.mark.slow
 def test_fp32_on_turing_is_refused_with_the_true_remedy(checkpoint_file, tmp_path, cli):
     flags = ("--backend", "tensorrt", "--engine", "tensorrt-rtx", "--compute-capability", "7.5", "--size", 32)
     arguments = ("export", "--model", checkpoint_file, "--output", tmp_path, *flags)
@@ -145,6 +150,7 @@ def test_another_attention_does_not_hide_a_block_that_is_not_fused(caplog):
     assert "Not every attention" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_size_that_float32_would_round_otherwise_is_refused(tmp_path):
     def resizing(factor):
         return Tiny(lambda self, image, scores: F.interpolate(image, scale_factor=factor) + scores.mean())

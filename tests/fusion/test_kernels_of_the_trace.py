@@ -29,6 +29,7 @@ def assert_matches(runner, x, limit):
     assert min(levels.values()) >= limit, (runner.path, levels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", LIMITS)
 def test_every_kind_of_part_is_found(precision, zoo_bundles):
     nodes = onnx.load(zoo_bundles(precision).path / "model.onnx").graph.node
@@ -39,6 +40,7 @@ def test_every_kind_of_part_is_found(precision, zoo_bundles):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", LIMITS)
 def test_each_branch_matches_pytorch_on_every_path(precision, zoo_bundles, every_isa):
     x = noise(SIZE, 2)
@@ -47,6 +49,7 @@ def test_each_branch_matches_pytorch_on_every_path(precision, zoo_bundles, every
         assert_matches(swin_deploy.load(zoo_bundles(precision)), x, LIMITS[precision])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", LIMITS)
 def test_an_image_depends_on_neither_batch_mates_nor_threads_nor_their_nans(precision, zoo_bundles, every_isa):
     x = noise(SIZE, 3)
@@ -73,7 +76,7 @@ def one_output_doubled(array):
     return array
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("tensor", "part"),
     [("plain.0.layer.scale", "plain.0"), ("mlp.0.fc2.scale", "mlp.0"), ("normed.1.norm.weight", "normed.1")],
@@ -90,6 +93,7 @@ def test_a_fault_in_one_channel_names_its_part(tensor, part, zoo_bundles, tmp_pa
     assert {stage.faulty for stage in report.failures if stage.check == "blocks"} == {(part,)}
 
 
+@pytest.mark.slow
 def test_inspect_shows_the_plan_and_bench_the_profile(zoo_bundles, cli):
     path = str(zoo_bundles("int8").path)
     assert "deformable attention: 1 in fp32" in cli("inspect", path).stdout

@@ -40,6 +40,7 @@ class Rewritten(nn.Module):
         return {"mixed": self.mixing(torch.cat([x, *enlarged], 1)), "masks": masks * 2, "attended": attended}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 2])
 def test_each_value_is_kept_and_the_costly_nodes_are_gone(batch, tmp_path):
     torch.manual_seed(0)
@@ -97,6 +98,7 @@ class Decoder(nn.Module):
         return {"map": F.interpolate(self.coarse(image), image.shape[2:])}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [122, "32:64:160"])
 def test_nearest_resizing_picks_pytorchs_pixels(size, tmp_path):
     model = Decoder().eval()

@@ -42,6 +42,7 @@ def check(cli, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_doctor_verifies_and_times_every_route(check, simulated, monkeypatch):
     monkeypatch.setattr(checkup, "installed_flavours", lambda: ["tensorrt"])
     monkeypatch.setenv("SWIN_DEPLOY_ISA", "avx2")
@@ -77,6 +78,7 @@ def test_doctor_does_not_pass_a_route_that_fails_to_open_or_falls_back(simulated
     assert "out of memory" in checkup._try("engine", bundle, route).detail
 
 
+@pytest.mark.slow
 def test_doctor_says_what_it_could_not_run(check, simulated, cli, monkeypatch):
     simulated.present = False
     monkeypatch.setattr("onnxruntime.get_available_providers", lambda: ["CPUExecutionProvider"])
@@ -89,6 +91,7 @@ def test_doctor_says_what_it_could_not_run(check, simulated, cli, monkeypatch):
     assert "swin-deploy verify" in cli("doctor", "--check", status=3).stderr
 
 
+@pytest.mark.slow
 def test_doctor_does_not_fail_what_the_machine_does_not_offer(simulated, bundles):
     bundle = bundles("fp32", backend="tensorrt", engine="none")
     simulated.capability = (7, 5)

@@ -115,6 +115,7 @@ def waits_for_the_gpu(model):
     return waiting
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUILDS)
 def test_the_cuda_provider_runs_every_node_and_never_waits_for_a_size(name, photos):
     version, options = BUILDS[name]

@@ -57,6 +57,7 @@ def test_a_record_does_not_vouch_for_another_bundle(simulated, bundles):
         swin_deploy.load(bundles(), provider="cuda")
 
 
+@pytest.mark.slow
 def test_an_engine_that_was_built_with_no_gpu(simulated, bundles, photos, tmp_path, cli):
     simulated.present = False
     folder = shutil.copytree(bundles("fp16", backend="tensorrt", engine="none"), tmp_path / "bundle")
@@ -84,6 +85,7 @@ def test_a_cuda_graph_that_does_nothing_is_refused(simulated, engines, monkeypat
         swin_deploy.load(bundle)
 
 
+@pytest.mark.slow
 def test_what_follows_a_selection_may_be_reordered_but_not_changed(simulated, tmp_path):
     def best(self, image, scores):
         return scores[..., 1].flatten(1).gather(1, scores[..., 0].flatten(1).topk(20).indices)
@@ -96,6 +98,7 @@ def test_what_follows_a_selection_may_be_reordered_but_not_changed(simulated, tm
     assert "CUDA" in swin_deploy.load(bundle, provider="cuda").path
 
 
+@pytest.mark.slow
 def test_a_lone_mask_is_compared_in_place(simulated, tmp_path):
     bundle = export(Tiny(lambda self, image, scores: scores.argmax(-1)), tmp_path)
     simulated.distort = lambda y: y + 1

@@ -58,6 +58,7 @@ def test_the_engine_is_gated_and_follows_changing_batches(precision, limit, gpu,
             assert sqnr(expected[rows], outputs["logits"]) >= limit
 
 
+@pytest.mark.slow
 def test_an_engine_follows_changing_sizes(binding, engines):
     bundle = engines(size=RANGE, outputs="features")
     graph = swin_deploy.load(bundle, provider="cpu")
@@ -132,6 +133,7 @@ def test_predict_verify_and_bench(gpu, engines, photos, cli, in_child_processes)
     assert 0 < result["gpu_compute_p50"] <= result["gpu_with_copies_p50"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"precision": "fp16", "size": RANGE}], ids=str)
 def test_the_cuda_provider(options, gpu, bundles):
     if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():

@@ -30,6 +30,7 @@ def unbuilt(bundles, tmp_path):
     return shutil.copytree(bundles("fp16", backend="tensorrt", engine="none"), tmp_path / "bundle")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flavour", ["tensorrt", "tensorrt-rtx"])
 @pytest.mark.parametrize(("wanted", "capture_fails"), [(True, False), (True, True), (False, False)])
 def test_cuda_graphs_are_used_where_they_can_be(flavour, wanted, capture_fails, simulated, engines):

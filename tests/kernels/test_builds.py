@@ -70,6 +70,7 @@ CPU revision : 1
 APART = {"int8": 28, "fp16": 58, "fp32": 110}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unknown", "lost"), [("AVX-VNNI", "isa_avx_vnni.cpp"), ("AMX", "isa_amx.cpp")])
 def test_an_instruction_set_that_the_assembler_rejects_loses_only_itself(unknown, lost, tmp_path):
     setup = runpy.run_path(str(ROOT / "setup.py"))
@@ -95,7 +96,7 @@ def empty_out(source):
     source.write_text(f'#include "problem.h"\nconst swin::Kernels {table} = {{"empty", {{}}, {{}}, {{}}, {{}}}};\n')
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch, zoo_bundles):
     """The tiles of AMX are modelled. A CPU without AVX-VNNI runs that source in AVX-512's encoding, if it has that."""
     native = {}

@@ -8,6 +8,7 @@ from tests.kernels.cases import RAGGED, as_standard_operators, assert_steps_matc
 from tests.models import run_graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "version"), in_turn(RAGGED, [1, 2]))
 def test_each_function_body_matches_a_plain_reference_and_ignores_batch_mates(name, version):
     checkpoint, graph, x = ragged_case(name, version)

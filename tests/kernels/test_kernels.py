@@ -24,6 +24,7 @@ from tests.models import FUSED_INT8, eager, graph_of, hf_swin, load, noise, run_
 pytestmark = needs_kernels
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "precision", "version"), pairwise(RAGGED, LIMITS, [1, 2]))
 def test_each_kernel_matches_a_plain_reference(name, version, precision, every_isa):
     checkpoint, graph, x = ragged_case(name, version, precision=precision)
@@ -66,6 +67,7 @@ def test_a_float16_weight_that_could_change_is_refused():
         run_graph(graph, x, fused=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "version", "name"), pairwise(LIMITS, [1, 2], ["odd heads", "several groups", "many chunks"])
 )
@@ -167,7 +169,7 @@ def damaged_graphs(graph):
             yield copy
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("precision", ["int8", "fp16"])
 def test_a_damaged_model_is_an_error_and_never_a_crash(precision):
     _, graph, x = ragged_case("tiny", 1, precision=precision)

@@ -59,6 +59,7 @@ def test_slices_give_plain_nodes_and_one_path(precision, bundles):
     assert "kernels" not in {stage.path for stage in swin_deploy.verify(bundle).stages}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "widened"), [(10, False), (100, True)])
 def test_v2_passes_the_int8_gate_at_its_largest_logit_scale(scale, widened, tmp_path):
     model = timm_swin(2, 64, 4, embed_dim=32, depths=[2, 2, 2], num_heads=[1, 2, 4])
@@ -72,6 +73,7 @@ def test_v2_passes_the_int8_gate_at_its_largest_logit_scale(scale, widened, tmp_
     assert swin_deploy.verify(bundle, model=model).passed
 
 
+@pytest.mark.slow
 def test_an_mlp_that_is_not_fused_is_widened_too(tmp_path):
     model = hf_swin(2, 64, 4, embed_dim=32, depths=[2, 2, 2], num_heads=[1, 2, 4], hidden_act="relu")
     for name, parameter in model.named_parameters():

@@ -35,6 +35,7 @@ def assert_export_names(name, model, folder, **options):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "build", "version"), in_turn([*FAULTS, "dropped mask", "transposed bias"], BUILDS, [1, 2])
 )
@@ -55,6 +56,7 @@ def test_a_large_image_does_not_dilute_a_fault(fault, tmp_path, monkeypatch):
     assert_export_names(name, model, tmp_path, precision="int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("build", "tensor"), [("int8", "masks"), ("qdq", "offsets")])
 def test_verify_finds_a_mask_that_was_lost_after_export(build, tensor, bundles, photos, tmp_path, cli):
     bundle = bundles(**options_of(build, photos))
@@ -109,6 +111,7 @@ HONEST = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "build"), in_turn(HONEST, ["fp16"]) + in_turn(HONEST, ["int8", "int8", "qdq"]))
 def test_rounding_alone_never_fails(model, build, photos, tmp_path):
     options = options_of(build, photos) | {"min_sqnr": -50, "outputs": "features", "batch": 2}
@@ -127,6 +130,7 @@ def test_a_block_that_fp16_cannot_show_is_reported_as_not_checked(tmp_path):
     assert (unchecked.status, unchecked.name.endswith("stage1.block2")) == ("not run", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [23, 25, 46])
 def test_a_lone_output_that_is_near_zero_on_one_image(seed, tmp_path):
     model = randomised(small_swin(num_classes=1, depths=[2, 1]), seed)

@@ -19,6 +19,7 @@ def plant(monkeypatch, fault):
     plant_in_every_graph(monkeypatch, fault, ["stage1.merge" if "merge" in fault else "stage1.block2"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "precision"),
     [
@@ -37,6 +38,7 @@ def test_a_fault_fails_and_nothing_is_published(fault, precision, checkpoint_fil
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_scaling_the_head_changes_no_verdict(precision, tmp_path, monkeypatch):
     model = small_swin()
@@ -91,6 +93,7 @@ def test_verify_holds_an_fp32_graph_to_80_db_whatever_the_limit(bundles, photos,
     assert {(s.check, s.path) for s in failures} == {(c, p) for c in ("samples", "blocks", "outputs") for p in paths}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "batch"), [("fp16", "1024"), ("fp32", "512:1024:1024")])
 def test_the_gates_batches_do_not_follow_the_bundles(precision, batch, tmp_path, monkeypatch):
     rows, run = [], onnxruntime.InferenceSession.run

@@ -51,6 +51,7 @@ def desk(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["tuning/net.py:build", "tuning.net:build"])
 def test_a_function_is_the_judge_and_the_settings_that_it_names_match(model, desk, photos, cli):
     advice = re.search("would match: (.*)\\.", cli("export", "--model", model, status=1).stderr)[1]
@@ -92,6 +93,7 @@ def tensor_of(image):
     return T.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])(T.ToTensor()(image))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transform", "advice"),
     [
@@ -135,6 +137,7 @@ def test_a_transform_of_twelve_bits_names_the_full_scale(tmp_path):
     assert swin_deploy.export(small_swin(in_chans=1), tmp_path / "b", full_scale=4095, **options).manifest.parity.passed
 
 
+@pytest.mark.slow
 def test_folders_that_imagefolder_sorts_as_text(tmp_path, cli):
     """The head is fitted so that the model is right on every image, in ImageFolder's order."""
     model, names = small_swin(num_classes=12), sorted(map(str, range(12)))

@@ -170,6 +170,7 @@ def test_a_wrong_trace_is_refused_although_only_synthetic_images_show_it(red_pho
         export(Tiny(differs_when_traced), tmp_path, check_data=red_photos, **PLAIN_PIXELS)
 
 
+@pytest.mark.slow
 def test_true_regions_are_scored_plane_by_plane(tmp_path):
     model = Tiny(lambda self, image, scores: 40 * (image - 0.5) + 1e-3 * scores.mean())
     bundle = export(model, tmp_path, task="regions", output_scale="logits", **PLAIN_PIXELS)

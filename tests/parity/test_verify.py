@@ -28,6 +28,7 @@ def with_fault(bundle, folder, tensor):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_verify_and_predict_need_neither_torch_nor_onnx(precision, bundles, photos):
     report = json.loads(python(LEAN + MAIN, "verify", bundles(precision).path, "--json").stdout)
@@ -64,6 +65,7 @@ def test_a_changed_file_is_a_failure_in_junit_too(own_bundle, cli, tmp_path):
     assert ElementTree.parse(tmp_path / "out.xml").find("*/*/failure") is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 @pytest.mark.parametrize("block", ["stage1.block2", "stage2.block1"])
 def test_layers_names_the_faulty_block(precision, block, bundles, tmp_path, cli):
@@ -97,6 +99,7 @@ def test_layers_finds_nothing_in_a_sound_features_bundle(bundles, cli):
     )
 
 
+@pytest.mark.slow
 def test_a_moved_or_changed_checkpoint(tmp_path, photos):
     # Weights that another test has saved would be found in that test's file.
     source = saved(randomised(small_swin(), seed=103), tmp_path / "a.pth")
@@ -109,6 +112,7 @@ def test_a_moved_or_changed_checkpoint(tmp_path, photos):
         swin_deploy.verify(bundle, photos, model=randomised(small_swin(), seed=1))
 
 
+@pytest.mark.slow
 def test_no_path_of_this_machine_ships(bundles, checkpoint_file, photos, tmp_path, cli, monkeypatch):
     folder = shutil.copytree(bundles(check_data=photos), tmp_path / "moved")
     monkeypatch.chdir(tmp_path)

@@ -96,6 +96,7 @@ def test_a_file_with_a_finder_is_found_in_the_graph_and_checked(tmp_path, monkey
     assert "squash" in next(stage for stage in bundle.manifest.parity.stages if stage.check == "blocks").outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "least"), [("fp32", 80), ("int8", 20)])
 def test_a_file_in_the_folder_is_matched_written_planned_and_checked(precision, least, tmp_path, monkeypatch):
     add_file("lone_linear", LINEAR, tmp_path, monkeypatch)

@@ -78,6 +78,7 @@ assert numpy.allclose(runner.run(x)["logits"], expected)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork here")
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_a_forked_child_can_exit_close_and_reload(precision, bundles):

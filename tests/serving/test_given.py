@@ -47,6 +47,7 @@ def predict(with_inputs, cli):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_missing_input_is_refused_before_any_work(kind, predict):
     assert "needs patient" in predict("images", "--output", "out/rows.csv", kind=kind, status=2)["error"]

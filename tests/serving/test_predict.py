@@ -128,6 +128,7 @@ def test_a_bad_image_is_named(images, message, bundles):
         swin_deploy.load(bundles()).predict(images)
 
 
+@pytest.mark.slow
 def test_a_range_of_sizes_joins_what_can_be_joined(bundles):
     runner = swin_deploy.load(bundles(size="32:48:64"))
     images = [np.full((*size, 3), 9 * size[0] % 256, "uint8") for size in ((40, 60), (64, 32), (40, 60))]
@@ -405,7 +406,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(both, files, tmp_path,
     assert_complete(output, folder, both, files)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_on_ray_with_a_worker_killed_midway(both, files, tmp_path):
     pytest.importorskip("ray.data")
     folder, output = many(files, tmp_path / "images", 1500), tmp_path / "rows.jsonl"

@@ -55,6 +55,7 @@ def files_of_at_most(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bundle", "name"),
     [("upernet", "b.png"), ("upernet", "b.overlay.png"), ("dpt", "b.tif"), ("dpt", "B.TIF"), ("dpt", "e\u0301.tif")],

@@ -26,6 +26,7 @@ def test_logits(name):
         assert sqnr(np.array(LOGITS[name]), outputs["logits"]) >= 80
 
 
+@pytest.mark.slow
 def test_verify_merges_the_adapter_beside_a_base_again(tmp_path, photos):
     bundle = swin_deploy.export(CASES / "adapter-beside-base", tmp_path, size=224, batch=2)
     logits = swin_deploy.load(bundle).run(noise((224, 224)))["logits"]

@@ -98,6 +98,7 @@ def test_offline_needs_every_file_or_the_mark_of_its_absence(hub, monkeypatch):
         load("team/tuned")
 
 
+@pytest.mark.slow
 def test_a_revision_is_pinned_recorded_and_used_again(hub, photos, checkpoint_file, tmp_path):
     bundle = swin_deploy.export("team/tuned", tmp_path / "bundle", revision="v1")
     assert (bundle.manifest.source.revision, bundle.manifest.labels) == (OLD, ("kind 0", "kind 1"))

@@ -44,6 +44,7 @@ def stages(maps):
 
 @pytest.mark.parametrize(("size", "version"), in_turn(SIZES, [1, 2]), ids=str)
 class TestEverySize:
+    @pytest.mark.slow
     def test_timm(self, version, size, tmp_path):
         """The file is saved at the usual size, so small maps also need timm's resized bias tables."""
         window, x = WINDOW[version], noise(size, 1)
@@ -54,11 +55,13 @@ class TestEverySize:
         checkpoint = load(saved(state, tmp_path / "m.pth"), window=window if version == 2 else None)
         assert_exact(checkpoint, x, {"logits": eager(model, x)}, "timm")
 
+    @pytest.mark.slow
     def test_torchvision(self, version, size, tmp_path):
         model, x = torchvision_swin(version, WINDOW[version]), noise(size, 1)
         checkpoint = load(saved(model, tmp_path / "m.pth"))
         assert_exact(checkpoint, x, {"logits": eager(model, x)}, "torchvision")
 
+    @pytest.mark.slow
     def test_transformers(self, version, size, tmp_path):
         model, x = hf_swin(version, 32 * WINDOW[version], WINDOW[version]), noise(size, 1)
         model.save_pretrained(tmp_path)
@@ -71,6 +74,7 @@ class TestEverySize:
             assert_exact(load(tmp_path), x, {"logits": eager(model, x)}, "transformers")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("version", "window", "size"), [(1, 12, 384), (2, 12, 192), (2, 16, 256), (2, 24, 384)])
 def test_larger_windows_of_a_live_timm_model(version, window, size):
     pretrained = {"pretrained_window_sizes": (12, 12, 12, 6)} if window > 12 else {}
@@ -78,6 +82,7 @@ def test_larger_windows_of_a_live_timm_model(version, window, size):
     assert_exact(load(model), x, {"logits": eager(model, x)}, "the live")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "size"),
     [

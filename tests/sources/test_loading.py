@@ -219,6 +219,7 @@ def test_programs_and_whole_models_are_refused(tmp_path):
         load(tmp_path / "whole.pt")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build", [lambda: small_swin(1), lambda: small_swin(2), lambda: hf_swin(depths=[2, 2], num_heads=[1, 2])]
 )

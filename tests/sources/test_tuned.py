@@ -131,6 +131,7 @@ def test_a_live_variant_is_right_or_refused(neck, pooling, head, activation, ada
             assert sqnr(eager(model, X), logits) >= 80
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(**VARIANTS, as_folder=st.booleans())
 def test_a_stored_variant_is_right_or_refused_or_names_its_guess(neck, pooling, head, activation, adapter, as_folder):
@@ -181,6 +182,7 @@ def test_the_summary_lists_the_guesses_that_the_gate_could_not_test(tmp_path, cl
     assert "a reference that shares" in summary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "neck"), in_turn(["fp32", "fp16", "int8"], ["layer", "batch"]))
 def test_max_pooling_by_a_flag_and_a_neck(neck, precision, tmp_path, photos):
     model = Tuned(neck, "max")
@@ -191,6 +193,7 @@ def test_max_pooling_by_a_flag_and_a_neck(neck, precision, tmp_path, photos):
     assert swin_deploy.verify(bundle, photos / "0").passed
 
 
+@pytest.mark.slow
 def test_tensors_that_may_lie_before_the_head(tmp_path, cli):
     model = Tuned()
     model.projector = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 4))
@@ -253,6 +256,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ADAPTERS)
 def test_an_adapter_with_a_new_head_live_and_as_a_folder(kind, tmp_path):
     hf_swin(**SMALL).save_pretrained(tmp_path / "base")
@@ -267,6 +271,7 @@ def test_an_adapter_with_a_new_head_live_and_as_a_folder(kind, tmp_path):
     assert sqnr(expected, eager(model, X)) == 200
 
 
+@pytest.mark.slow
 def test_an_adapters_base_is_found_again_and_never_run(tmp_path, photos, monkeypatch):
     hf_swin(**SMALL).save_pretrained(tmp_path / "base")
     model = adapted(hf_swin(**SMALL), ADAPTERS["lora"]())

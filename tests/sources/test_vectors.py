@@ -32,6 +32,7 @@ def test_the_graph_and_the_reference_match(case):
             assert sqnr(expected[name], output) >= 90
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", ["microsoft-v2-pretrained-window.pth", "mmdet.pth"])
 def test_the_bundle_of_a_classifier_and_of_a_backbone_match(checkpoint, tmp_path):
     case = next(case for case in CASES if case["checkpoint"] == checkpoint)

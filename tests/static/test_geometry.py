@@ -18,6 +18,7 @@ MODELS = {version: load(small_swin(version, embed_dim=8)) for version in (1, 2)}
 sides = st.integers(4, 90) | st.sampled_from([16, 32, 48, 64, 96])
 
 
+@pytest.mark.slow
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(
     version=st.sampled_from([1, 2]),

@@ -93,6 +93,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_gate_compares_a_range_with_the_source_itself(name, tmp_path):
     build, reference, sizes = SOURCES[name]
@@ -140,6 +141,7 @@ def test_an_axis_of_one_length_may_keep_a_shrunken_window(tmp_path):
         swin_deploy.export(model, tmp_path, size="20x32:20x50:70x70")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "precision"), in_turn([(31, 40), (40, 71), (71, 31), (8, 8), (140, 140)], ["fp32", "fp16", "int8"])
 )
@@ -164,6 +166,7 @@ def test_only_the_geometry_looks_at_shapes_and_it_does_not_grow_with_the_depth()
     assert counts[0] == counts[1] < 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["dropped mask", "swapped merge order"])
 def test_a_fault_in_the_shipped_graph_names_its_block_and_size(fault, tmp_path, monkeypatch):
     name = "stage1.merge" if "merge" in fault else "stage2.block2"
@@ -189,6 +192,7 @@ def test_an_image_is_scaled_only_to_fit(own, scaled, given, bundles):
     assert not normalise(pixels[None, scaled[0] :], manifest.preprocessing).any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "options"), [("Detr", {}), ("Mask2Former", {"size_divisor": 8})])
 def test_an_image_is_scaled_as_the_sources_processor_does(family, options, tmp_path):
     size = {"shortest_edge": 48, "longest_edge": 80}

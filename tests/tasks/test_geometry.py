@@ -86,6 +86,7 @@ def test_a_pixel_and_a_box_come_back_to_their_place(rule, size, shape):
     np.testing.assert_allclose(np.subtract(found.box, 0.5), wanted, atol=0.75)
 
 
+@pytest.mark.slow
 @seeded
 @given(sizes, st.sampled_from([None, 0, 3, 8]), st.sampled_from([1, 4, 8]), st.sampled_from(["mirror", "reflect"]))
 def test_tiles_of_a_model_that_sees_no_neighbours_give_the_whole_result(shape, overlap, step, rule):
@@ -134,6 +135,7 @@ def test_planning_a_long_strip_lists_only_the_tiles_that_touch():
     assert tiles[1000].columns.neighbours == (23976, 24000, 24024)
 
 
+@pytest.mark.slow
 @seeded
 @given(sizes, st.sampled_from([None, 0, 8]))
 def test_tiles_with_a_border_give_a_result_for_every_pixel(shape, overlap):

@@ -246,6 +246,7 @@ def test_a_map_that_overhangs_its_input_starts_where_the_models_padding_does(siz
     assert cover == Cover(1, (origin, origin), 0)
 
 
+@pytest.mark.slow
 def test_mask2former_gets_a_task_only_from_evidence():
     model = models.trained("mask2former")
     assert surveyed(model, size=64).decoding is None  # It was trained for instances.

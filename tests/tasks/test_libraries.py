@@ -69,6 +69,7 @@ def test_segmentation_of_a_photograph_that_is_stored_on_its_side(trained_bundles
     assert (classes == WIDE.classes).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_mask2formers_instances_and_classes(trained_bundles):
     runner = swin_deploy.load(trained_bundles("mask2former"), threads=1)
     assert list(runner.manifest.signature.outputs) == ["class_queries_logits", "masks_queries_logits"]
@@ -87,6 +88,7 @@ def test_depth(trained_bundles):
     np.testing.assert_allclose(result(trained_bundles("dpt"), WIDE.image).depth, theirs, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_swin2sr_is_padded_and_never_resized(trained_bundles):
     image = scene(3, (29, 30)).image
     _, outputs = library("swin2sr", image)
@@ -94,6 +96,7 @@ def test_swin2sr_is_padded_and_never_resized(trained_bundles):
     np.testing.assert_allclose(result(trained_bundles("swin2sr"), image).pixels, theirs, atol=0.51)
 
 
+@pytest.mark.slow
 def test_an_upscalers_file_in_tiles_equals_spandrel_on_the_whole_picture(trained_bundles):
     bundle = trained_bundles("swinir")
     image = scene(4, (101, 75)).image
@@ -112,7 +115,7 @@ def test_a_matte_from_a_module_that_normalises_inside(trained_bundles):
     np.testing.assert_allclose(result(bundle, WIDE.image).alpha, theirs, atol=1e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_grounding_dino_names_each_box_for_any_prompt(trained_bundles):
     runner = swin_deploy.load(trained_bundles("grounding_dino"), threads=1)
     image = scene(1, SIZE[0]).image
@@ -129,8 +132,8 @@ def test_grounding_dino_names_each_box_for_any_prompt(trained_bundles):
             method(image, input_ids=runner.examples["input_ids"])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("precision", [pytest.param("fp16", marks=pytest.mark.thorough), "int8"])
+@pytest.mark.thorough
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_a_sound_mask_rcnn_passes_where_ties_tip(precision, trained_bundles):
     bundle = trained_bundles("mask_rcnn", precision=precision, size="64x96")
     assert {stage.status for stage in bundle.manifest.parity.stages if stage.check == "outputs"} == {"passed"}

@@ -40,6 +40,7 @@ def test_the_gate_gives_the_tasks_figures(name, measure, value, trained_bundles)
     assert found[-1].measures[measure] == pytest.approx(value, abs=0.05)
 
 
+@pytest.mark.slow
 def test_nearest_neighbour_enlargement_passes_in_db_and_fails_in_psnr(trained_bundles, scenes, monkeypatch):
     bundle = trained_bundles("swin2sr", precision="int8")
 
@@ -116,6 +117,7 @@ def test_real_images_in_which_nothing_is_found_are_not_called_synthetic():
     assert tallied(weak, weak).detail.endswith("a score of 0.5 or more. Give images of what the model knows")
 
 
+@pytest.mark.slow
 def test_miou_against_true_masks(trained_bundles, scenes, cli):
     bundle = trained_bundles("upernet")
     arguments = ("verify", bundle.path, "--data", scenes / "images", "--truth", scenes / "masks", "--json")
@@ -139,6 +141,7 @@ def scored(bundle, images, truth, reduce_labels=False):
         return truth_stage(answers, answers.compared(runner), runner.run_some, Candidate("graph", runner, 0), None)
 
 
+@pytest.mark.slow
 def test_ap_against_a_coco_file(trained_bundles, scenes):
     bundle = trained_bundles("mask_rcnn")
     stage = scored(bundle, scenes / "images", scenes / "coco.json")
@@ -208,6 +211,7 @@ def test_answers_and_limits_that_do_not_fit_are_refused(trained_bundles, scenes,
             swin_deploy.verify(bundle, scenes / "images", **options)
 
 
+@pytest.mark.slow
 def test_the_report_shows_both_results_and_their_difference(trained_bundles, scenes, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "swin_deploy.measuring.timing.bench.measure_footprint", lambda *arguments, **options: (0.1, 100.0)
@@ -220,6 +224,7 @@ def test_the_report_shows_both_results_and_their_difference(trained_bundles, sce
     assert figures == sorted(figures)
 
 
+@pytest.mark.slow
 def test_an_miou_near_chance_fails_and_names_the_flag_for_masks_that_count_from_one(trained_bundles, scenes, tmp_path):
     bundle = trained_bundles("upernet")
 

@@ -32,6 +32,7 @@ def test_a_batch_that_no_bundle_takes(bundles, cli):
     assert "does not take batch 9" in cli("bench", bundles().path, "--batch", 9, status=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("times", "status", "text"),
     [([12] * 4, 1, "20% slower"), ([10.5] * 4, 0, "1.05 times"), ([6, 14, 6, 14], 0, "noisy")],

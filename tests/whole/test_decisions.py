@@ -151,12 +151,14 @@ FOLLOWED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", FOLLOWED)
 def test_what_a_graph_can_follow_is_exported(name, tmp_path):
     assert_right(export(Tiny(FOLLOWED[name]), tmp_path), lambda: Tiny(FOLLOWED[name]))
 
 
+@pytest.mark.slow
 def test_floor_division_of_a_size_in_a_range(tmp_path):
     def build():
         return Tiny(lambda self, image, scores: scores * -(-image.shape[2] // 5))
@@ -187,6 +189,7 @@ def test_a_node_that_the_exporter_gets_wrong_is_named(tmp_path):
         export(Tiny(lambda self, image, scores: F.one_hot(scores.argmax(-1).clamp(max=0))), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_guard_fails_even_where_the_output_is_empty(tmp_path):
     def finish(self, image, scores):
         return {"kept": bright(image, scores) * (2 if image.shape[2] == 38 else 1), "scores": scores}
@@ -255,6 +258,7 @@ class ClampedGelu(nn.GELU):
         return super().forward(x).clamp(max=10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("path", "kind"), [("block", Clamping), ("block.mlp.1", ClampedGelu)])
 def test_a_block_that_differs_only_on_large_values_stays_traced(path, kind, tmp_path):
     model = Tiny()
@@ -262,6 +266,7 @@ def test_a_block_that_differs_only_on_large_values_stays_traced(path, kind, tmp_
     assert "differs from ours on large" in export(model, tmp_path).manifest.whole.summary[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("precision", "least"), [("fp32", 80), ("fp16", 35), ("int8", 20)])
 def test_blocks_may_differ_in_epsilon(precision, least, tmp_path):
     def build():

@@ -35,6 +35,7 @@ def test_an_output_that_is_always_empty_is_reported_as_not_checked(tmp_path):
     assert not any("boxes" in stage.outputs for stage in report.stages if stage.check == "outputs")
 
 
+@pytest.mark.slow
 def test_with_nothing_else_to_check_it_needs_images(bright_photos, tmp_path):
     model = Tiny(lambda self, image, scores: bright(image, scores))
     with pytest.raises(GateError, match=r"nothing could be checked.*--check-data"):
@@ -51,6 +52,7 @@ def test_variation_is_what_a_constant_cannot_raise():
     assert (tally.sqnr, tally.variations["y"]) == pytest.approx((80, 20), abs=0.3)
 
 
+@pytest.mark.slow
 def test_logits_that_are_a_constant_plus_noise_fail(tmp_path):
     model = Tiny()
     model.head.bias.data += 2000
@@ -74,6 +76,7 @@ def transposed(bundle, folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_verify_sees_a_transposed_mask_and_honours_the_limit(precision, tmp_path):
     bundle = export(Tiny(masked), tmp_path, precision=precision)
@@ -84,6 +87,7 @@ def test_verify_sees_a_transposed_mask_and_honours_the_limit(precision, tmp_path
         assert not swin_deploy.verify(transposed(bundle, tmp_path / "faulty")).passed
 
 
+@pytest.mark.slow
 def test_with_other_rounding_a_mismatch_is_not_called_a_pass(tmp_path, monkeypatch):
     bundle = export(Tiny(masked), tmp_path, precision="int8")
     monkeypatch.setattr("onnxruntime.__version__", "1.99")

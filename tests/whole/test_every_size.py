@@ -153,6 +153,7 @@ def prompt(rows, length):
     return {"tokens": np.arange(rows * length).reshape(rows, length) % 5, "mask": mask}
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=[pytest.mark.slow, pytest.mark.thorough])])
 def test_composed_layers_are_pytorchs_at_every_size_and_length(seed, tmp_path):
@@ -174,6 +175,7 @@ def test_composed_layers_are_pytorchs_at_every_size_and_length(seed, tmp_path):
             np.testing.assert_allclose(outputs[name], y, rtol=1e-3, atol=1e-3, err_msg=f"{name} at {size}")
 
 
+@pytest.mark.slow
 def test_a_factor_that_float32_rounds_up_and_a_fused_masked_row_at_one_size(tmp_path):
     class Model(nn.Module):
         def forward(self, image, mask):
@@ -213,6 +215,7 @@ SPECIAL = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", SPECIAL)
 def test_a_block_that_treats_one_size_specially_is_guarded(case, tmp_path):
     is_special, size, rows = SPECIAL[case]
@@ -229,6 +232,7 @@ def test_a_block_that_treats_one_size_specially_is_guarded(case, tmp_path):
         swin_deploy.load(export(model, tmp_path, **options)).run(noise(size, rows))
 
 
+@pytest.mark.slow
 def test_a_block_whose_branches_agree_is_still_replaced(tmp_path):
     class Cached(SwinTransformerBlock):
         def forward(self, x):
@@ -264,7 +268,7 @@ def test_int8s_standard_operators_keep_what_is_not_finite_within_its_image(value
     np.testing.assert_array_equal(logits[1], clean[1])
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_block_of_tokens_in_a_later_stage_is_tried_at_its_special_size():
     class Special(SwinLayer):
         def forward(self, tokens, sides, *args, **kwargs):

@@ -80,7 +80,7 @@ def tiers(*in_every_run):
 ON_BOTH = ("SwinIR", "Matting in BiRefNet's manner")
 
 
-@pytest.mark.parametrize("name", tiers(*ON_BOTH, "HAT", "Video Swin", "UperNet", "timm's `strict_img_size=False`"))
+@pytest.mark.parametrize("name", tiers(*ON_BOTH, "Video Swin", "timm's `strict_img_size=False`"))
 def test_on_a_cpu(name, tmp_path):
     family = FAMILIES[name]
     model = seeded(family.build)

@@ -32,6 +32,7 @@ def test_a_dropped_mask_names_its_block(bundle, tmp_path):
     assert {stage.faulty for stage in report.failures} == {("swin.layers.0.blocks.1",)}
 
 
+@pytest.mark.slow
 def test_a_wrong_weight_in_the_traced_nodes_fails_and_blames_no_block(bundle, tmp_path):
     faulty = with_changed_tensor(bundle, tmp_path / "faulty", "head.2.weight", lambda weight: -weight)
     assert not swin_deploy.verify(faulty).passed

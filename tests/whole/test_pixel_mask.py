@@ -18,6 +18,7 @@ class Counting(Tiny):
         return {"scores": super().forward(pixel_values), "area": pixel_mask.float().sum((1, 2))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("input_type", "mean"), [("float32", 0.0), ("uint8", 0.45)])
 def test_only_the_padding_is_masked(input_type, mean, tmp_path):
     bundle = export(Counting(), tmp_path, resize="fit", mean=mean, std=0.5, input_type=input_type, batch="1:2:4")

@@ -36,6 +36,7 @@ def with_hook(path, store):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("path", "store", "replaced"),
     [("block", lambda model: model.own, 1), ("block", lambda _: KEPT, 1), ("block.mlp", lambda model: model.own, 0)],
@@ -145,6 +146,7 @@ def test_a_counter_that_nothing_reads_does_no_harm(tmp_path):
     assert_right(export(Tiny(counting), tmp_path), lambda: Tiny(counting))
 
 
+@pytest.mark.slow
 def test_a_wrong_merge_of_adapters_fails_though_the_model_has_an_argmax(tmp_path, monkeypatch):
     def build():
         model = Tiny(lambda self, image, scores: {"best": scores.argmax(-1), "top": scores * (scores > 0)})

@@ -63,6 +63,7 @@ def composed(steps, clamps):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_right_or_refused(seed, tmp_path):
     choose = random.Random(seed)

@@ -32,6 +32,7 @@ class PaddingIfNeeded(Tiny):
         return super().forward(image)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "step"), [("reflect", None), ("replicate", 12), ("constant", 12)])
 def test_the_step_is_found_and_images_are_padded_as_the_model_pads(mode, step, tmp_path):
     bundle = export(PaddingIfNeeded(mode), tmp_path, size="20:36:50", size_multiple=step)
@@ -72,6 +73,7 @@ def arithmetic_of_sizes(self, image, scores):
     return {name: scores.mean((1, 2)) * number for name, number in numbers.items()}
 
 
+@pytest.mark.slow
 def test_arithmetic_on_sizes_is_pythons_at_every_size(tmp_path):
     runner = swin_deploy.load(export(Tiny(arithmetic_of_sizes), tmp_path, size="20:32:120"), threads=1)
     model = Tiny(arithmetic_of_sizes)
@@ -142,6 +144,7 @@ def test_each_image_gets_its_own_results(photos, tmp_path):
         np.testing.assert_allclose(outputs["best"][index], expected["best"], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_torchvisions_transform_resizes_as_it_does_untraced(tmp_path):
     def resizing(self, image, scores):
         resized, _ = GeneralizedRCNNTransform(96, 160, [0] * 3, [1] * 3).eval().resize(image[0])
@@ -154,6 +157,7 @@ def test_torchvisions_transform_resizes_as_it_does_untraced(tmp_path):
         np.testing.assert_allclose(runner.run(x)["output"], eager(model, x), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_padding_that_we_cannot_reproduce_needs_a_stated_step(tmp_path):
     class Centring(Tiny):
         def forward(self, image):
@@ -181,6 +185,7 @@ def test_attention_whose_queries_follow_the_size_stays_traced(tmp_path):
     np.testing.assert_allclose(swin_deploy.load(bundle).run(x)["output"], eager(model, x), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_deformable_filter_that_follows_the_size_is_guarded(tmp_path):
     def finish(self, image, scores):
         weight = self.stem.weight[:, :, :1, :1] * (1 + 1.0 * (image.shape[2] == 27))

@@ -42,6 +42,7 @@ def bundle(shared_folder):
     return shared_folder("volumes", export) / "bundle"
 
 
+@pytest.mark.slow
 def test_shifted_and_padded_windows_of_three_axes(tmp_path):
     model = Segmenter(attends=True)
     bundle = swin_deploy.export(model, tmp_path / "bundle", size="8x12x16", batch="1:1:2")
@@ -101,6 +102,7 @@ def test_an_unclear_volume_is_refused(array, message, bundle, tmp_path):
         swin_deploy.load(bundle).results(tmp_path / "scan.npy")
 
 
+@pytest.mark.slow
 def test_monai_can_call_the_runner(bundle):
     from monai.inferers import sliding_window_inference
 
@@ -128,6 +130,7 @@ def test_triton_decodes_no_volumes(bundle, cli, tmp_path):
     assert "for pictures" in cli("triton", bundle, "--images", "--output", tmp_path / "models", status=2).output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
 def test_norms_of_a_large_volume_keep_their_digits(backend, tmp_path):
     norms = (nn.InstanceNorm3d(4, affine=True), nn.GroupNorm(2, 4))

@@ -48,6 +48,7 @@ class Finishing(Headed):
         return self.last(super().forward(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "output"),
     [
@@ -84,6 +85,7 @@ def test_grounding_dino_from_a_folder_is_the_plainly_loaded_model_for_any_prompt
         swin_deploy.load(bundle.path).run(noise((128, 128), 1))
 
 
+@pytest.mark.slow
 def test_a_branch_on_the_size_is_never_frozen_silently(tmp_path):
     def doubling_at(height):
         return Tiny(lambda self, image, scores: scores * (2 if image.shape[2] == height else 1))
@@ -116,6 +118,7 @@ def test_every_command_takes_a_whole_model(cli, photos, tmp_path):
         swin_deploy.verify(bundle, photos / "0", model=networks.randomised(model, 1))
 
 
+@pytest.mark.slow
 @needs_tensorrt
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
 def test_tensorrt_builds(precision, photos, tmp_path):
@@ -126,6 +129,7 @@ def test_tensorrt_builds(precision, photos, tmp_path):
     assert ("QuantizeLinear" in kinds) == (precision == "int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [32, "24:32:40"])
 def test_a_grid_computed_from_the_size_stays_in_float32(size, tmp_path):
     class Warping(networks.Restorer):
@@ -140,6 +144,7 @@ def test_a_grid_computed_from_the_size_stays_in_float32(size, tmp_path):
     assert worst(export(model, tmp_path, size=size), model, (32, 32)) > 80
 
 
+@pytest.mark.slow
 def test_integers_that_meet_a_float_become_floats(tmp_path):
     def mixed(y):
         whole = torch.arange(3) + (y > 1e9).long()
@@ -161,6 +166,7 @@ def test_integers_that_meet_a_float_become_floats(tmp_path):
     assert worst(export(model, tmp_path), model, (32, 32)) > 80
 
 
+@pytest.mark.slow
 def test_a_changed_block_stays_traced(tmp_path):
     model = seeded(Headed)
     model.swin.layers[0].blocks[1].mlp.act = nn.Hardswish()
@@ -187,6 +193,7 @@ def test_a_trace_that_is_not_the_model_is_refused(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_choices_pass_though_rounding_tips_them(tmp_path):
     def ranked(y):
         near_ties = y.repeat(1, 40) * torch.linspace(-1, 1, 120).roll(7)
@@ -199,6 +206,7 @@ def test_choices_pass_though_rounding_tips_them(tmp_path):
     assert swin_deploy.verify(bundle.path).passed
 
 
+@pytest.mark.slow
 def test_a_deep_head_is_told_the_remedy_and_it_works(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.py").write_text("from tests.networks import *\ndef build(): return seeded(Headed)\n")
@@ -212,6 +220,7 @@ def labels(folder):
     return folder / "labels.txt"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["timm", "transformers"])
 def test_the_embedding_is_the_librarys_pooled_vector(library, tmp_path):
     model, x = (
@@ -240,6 +249,7 @@ def test_options_that_do_not_fit_are_refused(options, message, tmp_path):
         export(seeded(Headed), tmp_path, **options)
 
 
+@pytest.mark.slow
 def test_every_image_gets_its_own_inputs_and_every_output_has_its_place(photos, tmp_path, cli):
     class Prompted(Headed):
         def forward(self, x, prior):
@@ -256,6 +266,7 @@ def test_every_image_gets_its_own_inputs_and_every_output_has_its_place(photos, 
     np.testing.assert_allclose([best, [row["outputs"]["best"]["mean"] for row in rows]], best[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_triton_passes_a_scalar_as_a_vector(tmp_path, cli):
     bundle = export(seeded(lambda: Finishing(lambda y: {"scores": y, "mean": y.mean()})), tmp_path)
     cli("triton", bundle.path, "--output", tmp_path / "models")
@@ -270,6 +281,7 @@ def test_a_torchvision_detector_is_guarded_where_its_own_code_counts_proposals(t
     assert worst(bundle, model, (64, 64)) > 80
 
 
+@pytest.mark.slow
 def test_an_output_that_follows_the_prompt_more_than_the_image_passes_in_fp16(tmp_path):
     class Prompted(Tiny):
         def forward(self, image, prompt):
@@ -305,6 +317,7 @@ def test_a_module_may_override_to_eval_and_train(tmp_path):
     assert worst(bundle, Tiny(), (32, 32)) > 80
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_one_swin_at_two_scales_is_stored_once(precision, tmp_path):
     def stored_bytes(finish):
