@@ -6,17 +6,28 @@ import re
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import swin_deploy
 
 
-def main(job: Path, output: Path) -> None:
-    """`job` is the model and the options, as `exports.py` has just pickled them."""
-    model, options = torch.load(job, weights_only=False)
+def whole_model(name: str) -> tuple[object, dict[str, Any]]:
+    sys.path.append(str(Path(__file__).parents[1]))  # It comes last, so the installed release stays the one in use.
+    from benchmarks.whole_models import MODELS
+
+    described = MODELS[name]
+    torch.manual_seed(0)
+    options = {"outputs": "model", "example_inputs": described.inputs or None, **described.options}
+    return described.build().eval(), options
+
+
+def main(kind: str, name: str, size: str) -> None:
+    """`kind` is "whole" for a name in `whole_models.py`, or "checkpoint"."""
+    model, options = whole_model(name) if kind == "whole" else (name, {})
     start = time.perf_counter()
-    swin_deploy.export(model, output, **options)
+    swin_deploy.export(model, "bundle", size=size, precision="int8", **options)
     seconds = time.perf_counter() - start
     peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     assert peak
@@ -24,4 +35,4 @@ def main(job: Path, output: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main(*sys.argv[1:])

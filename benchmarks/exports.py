@@ -6,10 +6,8 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import click
-import torch
 
 from benchmarks import common, figures
 from benchmarks.figures import Figure
@@ -20,29 +18,17 @@ OURS = "swin-deploy INT8"
 _SCRIPT = Path(__file__).with_name("export_once.py")
 
 
-def _job(model: str, size: str, work: Path) -> tuple[object, dict[str, Any]]:
-    options: dict[str, Any] = {"size": size, "precision": "int8"}
-    if model not in MODELS:
-        return common.source_of(model, work), options
-    described = MODELS[model]
-    torch.manual_seed(0)
-    options |= {"outputs": "model", "example_inputs": described.inputs or None, **described.options}
-    return described.build().eval(), options
-
-
-def _cost(python: str, job: Path) -> list[float]:
+def _cost(python: str, job: list[str]) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [python, "-P", str(_SCRIPT), str(job), str(Path(folder, "bundle"))]
+        command = [python, "-P", str(_SCRIPT), *job]
         output = subprocess.check_output(command, text=True, cwd=folder)
     return [float(word) for word in output.splitlines()[-1].split()]
 
 
 def measure(model: str, size: str, pythons: dict[str, str], repeats: int, work: Path) -> list[Figure]:
     """Each export has a fresh process. `pythons` has the interpreter in which each contender is installed."""
-    with tempfile.TemporaryDirectory() as folder:
-        job = Path(folder, "job.pt")
-        torch.save(_job(model, size, work), job)
-        rounds = [{name: _cost(python, job) for name, python in pythons.items()} for _ in range(repeats)]
+    job = ["whole", model, size] if model in MODELS else ["checkpoint", common.source_of(model, work), size]
+    rounds = [{name: _cost(python, job) for name, python in pythons.items()} for _ in range(repeats)]
     found = []
     for name in pythons:
         for column, (what, unit, places) in enumerate([("time", "s", 1), ("peak memory", "GB", 2)]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,8 +14,11 @@ from torch import nn
 from torchvision.models.video import swin3d_t
 
 from benchmarks.matting import Matting
-from swin_deploy.making.options import DEFAULT_MODEL
-from swin_deploy.support.arrays import Arrays, Size
+
+if TYPE_CHECKING:  # An earlier release imports this file too, and has other modules.
+    from swin_deploy.support.arrays import Arrays, Size
+
+SWIN_T = "microsoft/swin-tiny-patch4-window7-224"
 
 
 class Headed(nn.Module):
@@ -23,7 +26,7 @@ class Headed(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.swin = tf.SwinModel.from_pretrained(DEFAULT_MODEL)
+        self.swin = tf.SwinModel.from_pretrained(SWIN_T)
         self.head = nn.Sequential(nn.Linear(768, 512), nn.GELU(), nn.Linear(512, 100))
 
     def forward(self, pixel_values: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -31,7 +34,7 @@ class Headed(nn.Module):
 
 
 def _over_swin(kind: type, config: type, stages: range, **options: object) -> nn.Module:
-    backbone = tf.SwinBackbone.from_pretrained(DEFAULT_MODEL, out_features=[f"stage{i}" for i in stages])
+    backbone = tf.SwinBackbone.from_pretrained(SWIN_T, out_features=[f"stage{i}" for i in stages])
     model = kind(config(backbone_config=backbone.config, **options))
     next(part for part in model.modules() if isinstance(part, tf.SwinBackbone)).load_state_dict(backbone.state_dict())
     return model
@@ -64,7 +67,7 @@ def _swin_unetr() -> nn.Module:
 
 
 def _matting() -> nn.Module:
-    return Matting(tf.SwinBackbone.from_pretrained(DEFAULT_MODEL, out_features=[f"stage{i}" for i in range(1, 5)]))
+    return Matting(tf.SwinBackbone.from_pretrained(SWIN_T, out_features=[f"stage{i}" for i in range(1, 5)]))
 
 
 @dataclass(frozen=True)
