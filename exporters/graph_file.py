@@ -34,12 +34,12 @@ class GraphFile:
             with in_temporary_folder():
                 ir.save(graph, self._path, external_data="weights", size_threshold_bytes=_LEAST_EXTERNAL_BYTES)
 
-    def nodes(self) -> onnx.ModelProto:
+    def load_model(self) -> onnx.ModelProto:
         """The graph to edit, with no weights from their own file."""
         return onnx.load(self._path, load_external_data=False)
 
     def edited(self, content: bytes) -> Path:
-        """Write an edited copy of `nodes` where it finds the weights."""
+        """Write an edited copy of `load_model` where it finds the weights."""
         copy = self._folder / f"edited-{next(self._numbers)}.onnx"
         with in_temporary_folder():
             copy.write_bytes(content)
@@ -49,5 +49,5 @@ class GraphFile:
         """A file that holds what `probed` gives."""
         key = (tuple(names), any_batch)
         if key not in self._copies:
-            self._copies[key] = self.edited(probed(self.nodes(), names, any_batch))
+            self._copies[key] = self.edited(probed(self.load_model(), names, any_batch))
         return self._copies[key]

@@ -25,6 +25,7 @@ from swin_deploy.measuring.comparing import comparison
 from swin_deploy.measuring.comparing.interface import interface_changes
 from swin_deploy.measuring.timing.interleave import interleave
 from swin_deploy.serving.runners.checks.candidates import run_batch
+from swin_deploy.serving.runners.routes import STANDARD
 from swin_deploy.serving.runners.samples import write_samples
 from tests.comparing.conftest import OPTIONS
 from tests.parity.test_verify import LEAN, MAIN
@@ -76,7 +77,8 @@ def test_a_multi_label_bundle_with_every_label_on_fails(team, compare, edited):
         model.graph.node.append(onnx.helper.make_node("Add", ["unshifted", "shift"], ["logits"]))
         onnx.save(model, folder / "model.onnx")
         bundle = Bundle(folder, replace(open_bundle(team / "good").manifest, task="multi-label"))
-        write_samples(bundle, partial(run_batch, cpu_runner(bundle, False)))
+        with cpu_runner(bundle, STANDARD) as runner:
+            write_samples(bundle, partial(run_batch, runner))
         seal(bundle)
     assert "near chance" in compare(new, old, "--data", team / "images", status=1)["verdict"]
 

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,6 +12,7 @@ import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.exporters.integer import IntegerLinears
 from swin_deploy.scoring.class_folders import classes_of
+from swin_deploy.serving.runners import routes
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.sqnr import sqnr
 from tests.models import randomised, saved, small_swin
@@ -178,3 +180,16 @@ def test_measures():
 )
 def test_class_folders(folders, labels, classes):
     assert classes_of([Path("root", folder, "x.jpg") for folder in folders], Path("root"), 3, labels)[0] == classes
+
+
+def test_a_new_row_on_the_cpu_is_opened_by_its_own_function(bundles, monkeypatch):
+    def open_with_a_fault(bundle, **settings):
+        runner = routes.STANDARD.open(bundle, **settings)
+        run = runner._run
+        runner._run = lambda **inputs: {name: -output for name, output in run(**inputs).items()}
+        return runner
+
+    bundle = bundles()
+    new = replace(routes.STANDARD, name="new", provider="ours", open=open_with_a_fault)
+    monkeypatch.setattr(routes, "ROUTES", (*routes.ROUTES, new))
+    assert {stage.path for stage in swin_deploy.verify(bundle).stages if stage.status == "failed"} == {"new"}

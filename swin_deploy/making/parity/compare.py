@@ -8,7 +8,6 @@ scores, so that both pick the same items. Every output keeps the limit of its pr
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -17,18 +16,15 @@ import numpy as np
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.signature import Signature
-from swin_deploy.bundle.store import MODEL, Bundle
+from swin_deploy.bundle.store import Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
-from swin_deploy.making.parity.routes import ProbedRunner
 from swin_deploy.making.parity.task_check import TaskTally, task_of
 from swin_deploy.making.parity.truth.accuracy import Truth
-from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable, run_batch
 from swin_deploy.serving.runners.checks.near_ties import NearTies
 from swin_deploy.serving.runners.checks.proof import shown_before_threshold
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.serving.runners.checks.verdicts import judge
-from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.serving.runners.samples import stored_values
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import comparable
@@ -41,45 +37,24 @@ def compare_with_eager(
     feed: Feed,
     rows: int | None = None,
 ) -> tuple[list[StageResult], list[str]]:
-    """The stages, and notes on them. `rows` asks for one batch size in place of the gate's usual ones."""
+    """The stages, and notes on them. `rows` asks for one batch size in place of the gate's usual ones.
+
+    The candidates must have been opened with their scores.
+    """
     manifest = bundle.manifest
     truth = Truth.of(manifest, feed, required=any(each.min_accuracy is not None for each in candidates))
-    with ExitStack() as stack:
-        # Synthetic images have no clear class, so their top-1 flips on rounding and says nothing.
-        comparisons = [_Comparison(bundle, each, classify=feed.root is not None, stack=stack) for each in candidates]
-        running = [each for each in comparisons if each.runner]
-        affordable_feed = replace(feed, signature=affordable(feed.signature))
-        for batch in feed.batches("Comparing", [rows]) if rows else affordable_feed.batches("Comparing"):
-            wanted = expected_outputs(reference, batch, manifest.signature)
-            for comparison in running:
-                comparison.add(batch, wanted, reference)
+    # Synthetic images have no clear class, so their top-1 flips on rounding and says nothing.
+    comparisons = [_Comparison(bundle, each, classify=feed.root is not None) for each in candidates]
+    running = [each for each in comparisons if each.runner]
+    affordable_feed = replace(feed, signature=affordable(feed.signature))
+    for batch in feed.batches("Comparing", [rows]) if rows else affordable_feed.batches("Comparing"):
+        wanted = expected_outputs(reference, batch, manifest.signature)
+        for comparison in running:
+            comparison.add(batch, wanted, reference)
     last = running[-1]
     truth = truth.settled(last.unaided)
     stages = [stage for comparison in comparisons for stage in comparison.stages(truth.classes)]
     return stages, [*feed.notes, *truth.notes(last.unaided), *last.notes()]
-
-
-def with_scores(bundle: Bundle, candidates: Sequence[Candidate], stack: ExitStack) -> list[Candidate]:
-    """The candidates with runners that show their scores, for callers that compare more than once."""
-    return [
-        each if isinstance(each.runner, str) else replace(each, runner=showing_scores(bundle, each.runner, stack))
-        for each in candidates
-    ]
-
-
-def showing_scores(bundle: Bundle, runner: Runner, stack: ExitStack) -> Runner:
-    """A runner like this one that also gives the scores of each selection, if there are any and it can."""
-    selections = bundle.manifest.selections
-    if not selections or not isinstance(runner, OnnxRuntimeRunner) or _shows_scores(runner):
-        return runner
-    from swin_deploy.exporters.graph_file import GraphFile
-
-    graph = GraphFile(bundle.path / MODEL)
-    return stack.enter_context(ProbedRunner(bundle, graph, selections, bool(runner.kernels), runner.cuda))
-
-
-def _shows_scores(runner: Runner | None) -> bool:
-    return isinstance(runner, ProbedRunner) and bool(runner.shown)
 
 
 def following(reference: Any, batch: ImageBatch, outputs: Arrays, manifest: Manifest) -> tuple[Arrays, Arrays, Arrays]:
@@ -106,12 +81,12 @@ def expected_outputs(reference: Callable[[Array], Arrays], batch: ImageBatch, si
 class _Comparison:
     """One candidate against the reference. `unaided` is the tally without the help of following its scores."""
 
-    def __init__(self, bundle: Bundle, candidate: Candidate, classify: bool, stack: ExitStack) -> None:
+    def __init__(self, bundle: Bundle, candidate: Candidate, classify: bool) -> None:
         manifest = bundle.manifest
         self._manifest = manifest
         self._candidate = candidate
-        self.runner = None if isinstance(candidate.runner, str) else showing_scores(bundle, candidate.runner, stack)
-        self._follows = _shows_scores(self.runner)
+        self.runner = None if isinstance(candidate.runner, str) else candidate.runner
+        self._follows = bool(self.runner and manifest.selections) and candidate.route.takes_graph
         self._names = candidate.outputs or tuple(manifest.signature.outputs)
         self._selected = [name for name in self._names if manifest.signature.port(name).after_choice]
         self.unaided = Tally(classify, manifest.task, manifest.scores)

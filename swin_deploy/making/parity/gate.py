@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -10,11 +10,9 @@ import numpy as np
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.parity_report import ParityError, ParityReport, StageResult
 from swin_deploy.bundle.store import Bundle
-from swin_deploy.calibration.cache import LAYERS_JSON
 from swin_deploy.errors import GateError, InputError
-from swin_deploy.making.model.model import Model
+from swin_deploy.making.model.model import Model, Reference
 from swin_deploy.making.parity.advice import advice_for
-from swin_deploy.making.parity.compare import with_scores
 from swin_deploy.making.parity.routes import batch_notes, bundle_paths
 from swin_deploy.making.parity.samples import (
     sample_floor,
@@ -64,13 +62,16 @@ def _examined(subject: Subject, limits: Limits) -> tuple[Bundle, ParityReport]:
             routes = stack.enter_context(
                 bundle_paths(bundle, bundle.manifest.min_sqnr, limits.min_agreement, scores=True)
             )
-            routes = with_scores(bundle, routes, stack)
         notes = [*batch_notes(routes, bundle.manifest.signature), *model.notes]
 
         def store_and_release() -> None:
             nonlocal bundle, on_samples
             with step("Storing the samples"):
-                bundle, on_samples = _with_samples(subject, routes, stack)
+                reference = _store_samples(subject, routes)
+                if has_probes := bool(bundle.manifest.selections):
+                    stack.close()  # Those routes ran a copy with more outputs, and users run the file itself.
+                with bundle_paths(bundle, bundle.manifest.min_sqnr) if has_probes else nullcontext(routes) as shipped:
+                    bundle, on_samples = _judge_samples(subject, shipped, reference)
             stack.close()
 
         report = compare_with_model(subject, routes, limits, store_and_release)
@@ -86,12 +87,10 @@ def _examined(subject: Subject, limits: Limits) -> tuple[Bundle, ParityReport]:
     return Bundle(bundle.path, replace(bundle.manifest, sample_min_sqnr=sample_limit(bundle, on_samples))), report
 
 
-def _with_samples(subject: Subject, routes: list[Candidate], stack: ExitStack) -> tuple[Bundle, list[StageResult]]:
-    """Store the samples, and judge the routes on them. From here on, they run the inputs that the bundle stores."""
+def _store_samples(subject: Subject, routes: list[Candidate]) -> Reference | None:
+    """Returns the reference that gave them, or None if it cannot. From here on, routes run the bundle's own inputs."""
     bundle = subject.bundle
     model = subject.model
-    scales = None if subject.scales is None else LAYERS_JSON.dump_json(subject.scales)
-    has_real_images = bool(subject.feed.root)
     reference = model.reference
     if model.made_up_inputs:
         assert model.reference_given
@@ -101,18 +100,24 @@ def _with_samples(subject: Subject, routes: list[Candidate], stack: ExitStack) -
         for each in routes:
             if isinstance(each.runner, Runner):
                 each.runner.examples = stored
-    runs_on_samples = True
     try:
-        store_samples(bundle, reference, routes, scales)
+        store_samples(bundle, reference, routes, subject.scales_json)
     except ForwardFailure:
-        if not has_real_images:
+        if not subject.feed.root:
             raise
-        runs_on_samples = False
-    if bundle.manifest.selections:  # Those routes ran a copy with more outputs, and users run the file itself.
-        stack.close()
-        routes = stack.enter_context(bundle_paths(bundle, bundle.manifest.min_sqnr))
+        return None
+    return reference
+
+
+def _judge_samples(
+    subject: Subject, routes: list[Candidate], reference: Reference | None
+) -> tuple[Bundle, list[StageResult]]:
+    """Judge the routes on the samples. Where the `reference`'s do not suit, the graph's own take their place."""
+    bundle = subject.bundle
+    scales = subject.scales_json
+    has_real_images = bool(subject.feed.root)
     routes = [replace(each, min_sqnr=sample_floor(bundle)) for each in routes]
-    if not runs_on_samples:
+    if reference is None:
         bundle = store_graph_samples(bundle, routes, scales)
         return bundle, compare_with_samples(bundle, routes)
     stages = compare_with_samples(bundle, routes)

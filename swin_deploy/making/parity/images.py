@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 
 from swin_deploy.bundle.limits import Limits
@@ -15,7 +14,7 @@ from swin_deploy.images.synthetic import extreme_images
 from swin_deploy.images.transforms import Processor, WrongSize
 from swin_deploy.making.model.memory import memory_limit
 from swin_deploy.making.model.model import Model, Reference
-from swin_deploy.making.parity.compare import compare_with_eager, with_scores
+from swin_deploy.making.parity.compare import compare_with_eager
 from swin_deploy.making.parity.pixels.processor_check import check_processor
 from swin_deploy.making.parity.pixels.transform_check import check_pixels
 from swin_deploy.making.parity.synthetic import is_excused, synthetic_or_real
@@ -81,15 +80,13 @@ def _at_other_lengths(
     feed = replace(synthetic, signature=signature.at(signature.smallest_size), items=range(1))
     running = [path for path in paths if isinstance(path.runner, Runner)]
     stages = []
-    with ExitStack() as stack:
-        running = with_scores(bundle, running, stack) if signature.lengths else []
-        for length in signature.lengths:
-            assert model.reference_given
-            for trial in length.trials:
-                inputs = length.resized(model.examples, trial)
-                named = [path.named(f"{length.axes[0][0]} of length {trial}", check="sizes") for path in running]
-                check = _check(bundle, named, model.reference_given(inputs))
-                stages += synthetic_or_real(check, replace(feed, inputs=inputs), real)
+    for length in signature.lengths:
+        assert model.reference_given
+        for trial in length.trials:
+            inputs = length.resized(model.examples, trial)
+            named = [path.named(f"{length.axes[0][0]} of length {trial}", check="sizes") for path in running]
+            check = _check(bundle, named, model.reference_given(inputs))
+            stages += synthetic_or_real(check, replace(feed, inputs=inputs), real)
     return stages
 
 

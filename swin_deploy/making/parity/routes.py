@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import TYPE_CHECKING
 
 from swin_deploy.bundle.recipes import FP32
@@ -17,7 +16,6 @@ from swin_deploy.serving.gpu.device import find_gpu
 from swin_deploy.serving.runners import open_unchecked
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable
-from swin_deploy.serving.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
 from swin_deploy.serving.runners.routes import STANDARD, Route, choose_route, routes_of
 
 if TYPE_CHECKING:
@@ -36,7 +34,7 @@ def bundle_paths(
 ) -> Iterator[list[Candidate]]:
     """Every way that users can run a bundle. A provider that is named must work.
 
-    With `scores`, the routes on the CPU also give the scores of each selection.
+    With `scores`, the routes that can also give the scores of each selection. A comparison with the model needs those.
     """
     manifest = bundle.manifest
     has_agreement = manifest.decoding or (manifest.scores and manifest.task != "regression")
@@ -47,33 +45,36 @@ def bundle_paths(
     recipe = manifest.recipe
     first = choose_route(recipe, provider, kernels=False) if provider else STANDARD
     others = [route for route in routes_of(recipe) if route not in (first, STANDARD) and not route.only_on_request]
-    open_on_cpu: Callable[[bool], OnnxRuntimeRunner] = partial(cpu_runner, bundle)
-    if scores and manifest.selections:
-        from swin_deploy.exporters.graph_file import GraphFile
-
-        open_on_cpu = partial(ProbedRunner, bundle, GraphFile(bundle.path / MODEL), manifest.selections)
+    graph = _graph_of(bundle) if scores and manifest.selections else None
     candidates = []
     with ExitStack() as stack:
         for route in (first, *others):
-            runner = _on_gpu(bundle, route, provider, stack) if route.on_gpu else _on_cpu(open_on_cpu, route, stack)
+            if route.on_gpu:
+                runner = _on_gpu(bundle, route, provider, graph, stack)
+            else:
+                runner = _on_cpu(bundle, route, graph, stack)
             # An FP32 graph on the CPU is the proof that the graph is the model, which no flag may weaken.
             limit = max(min_sqnr, FP32.outputs) if recipe.exact and not route.on_gpu else min_sqnr
             candidates.append(Candidate(route.title(recipe), runner, limit, min_agreement, route))
         yield candidates
 
 
-def _on_cpu(open_runner: Callable[[bool], OnnxRuntimeRunner], route: Route, stack: ExitStack) -> Runner | str:
+def _on_cpu(bundle: Bundle, route: Route, graph: GraphFile | None, stack: ExitStack) -> Runner | str:
     """The route's runner, or the reason why it is not run."""
     if route.fused and not instruction_set():
         return NO_KERNELS
-    runner = stack.enter_context(open_runner(route.fused))
+    runner = stack.enter_context(probed_runner(bundle, route, graph) if graph else cpu_runner(bundle, route))
     return NO_KERNELS if route.fused and not runner.kernels else runner
 
 
-def _on_gpu(bundle: Bundle, route: Route, provider: str | None, stack: ExitStack) -> Runner | str:
+def _on_gpu(
+    bundle: Bundle, route: Route, provider: str | None, graph: GraphFile | None, stack: ExitStack
+) -> Runner | str:
     if provider not in (None, route.provider):
         return f"the provider is {provider}"
     try:
+        if graph and route.takes_graph:
+            return stack.enter_context(probed_runner(bundle, route, graph))
         return stack.enter_context(open_unchecked(bundle, provider=route.provider))
     except UnavailableError as error:
         engine = bundle.manifest.engine
@@ -83,30 +84,30 @@ def _on_gpu(bundle: Bundle, route: Route, provider: str | None, stack: ExitStack
         return f"the engine itself was not run, only its graph. {error}"
 
 
-def cpu_runner(bundle: Bundle, kernels: bool) -> OnnxRuntimeRunner:
+def cpu_runner(bundle: Bundle, route: Route) -> AbstractContextManager[Runner]:
     """The bundle's graph, for the gate's batches."""
     own = bundle.manifest.signature
     signature = _for_the_gate(own)
     if signature != own and own.batch.fixed:
         if importlib.util.find_spec("onnx_ir") and importlib.util.find_spec("onnx"):
-            from swin_deploy.exporters.graph_file import GraphFile
-
-            return ProbedRunner(bundle, GraphFile(bundle.path / MODEL), (), kernels)
+            return probed_runner(bundle, route, _graph_of(bundle), scores=False)
         signature = own  # A machine that only serves runs the batch that it will serve.
-    return CheckRunner(bundle.taking(signature), model=None, kernels=kernels)
+    return route.open_for_check(bundle.taking(signature))
 
 
-class ProbedRunner(CheckRunner):
-    """Runs a graph of the bundle's signature on the gate's batches, and also gives the `shown` tensors."""
+@contextmanager
+def probed_runner(bundle: Bundle, route: Route, graph: GraphFile, scores: bool = True) -> Iterator[Runner]:
+    """Run a graph of the bundle's signature on the gate's batches. It also gives the `scores` of each selection."""
+    own = bundle.manifest.signature
+    model = graph.with_probes(bundle.manifest.selections if scores else (), any_batch=not own.holds_batch)
+    with route.open_for_check(bundle if route.on_gpu else bundle.taking(_for_the_gate(own)), model) as runner:
+        yield runner
 
-    def __init__(
-        self, bundle: Bundle, graph: GraphFile, shown: Sequence[str], kernels: bool, cuda: bool = False
-    ) -> None:
-        self.shown = tuple(shown)
-        self._graph = graph  # Its files must outlast the session.
-        own = bundle.manifest.signature
-        model = graph.with_probes(shown, any_batch=not own.holds_batch)
-        super().__init__(bundle if cuda else bundle.taking(_for_the_gate(own)), model=model, kernels=kernels, cuda=cuda)
+
+def _graph_of(bundle: Bundle) -> GraphFile:
+    from swin_deploy.exporters.graph_file import GraphFile  # A machine that only serves has no onnx.
+
+    return GraphFile(bundle.path / MODEL)
 
 
 def _for_the_gate(signature: Signature) -> Signature:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -14,7 +13,7 @@ import numpy as np
 from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.images.feed import ImageBatch
-from swin_deploy.making.parity.compare import expected_outputs, following, showing_scores
+from swin_deploy.making.parity.compare import expected_outputs, following
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, run_batch
 from swin_deploy.serving.runners.checks.shortfalls import IMAGE_ALLOWANCE_DB
@@ -46,20 +45,18 @@ def store_samples(bundle: Bundle, reference: Reference, paths: Sequence[Candidat
         return
     in_place: dict[str, list[Arrays]] = defaultdict(list)
     scores: dict[str, list[Arrays]] = defaultdict(list)
-    with ExitStack() as stack:
-        runners = {path.route.name: showing_scores(bundle, runner, stack) for path, runner in _on_cpu(paths)}
 
-        def run(batch: ImageBatch) -> Arrays:
-            own = expected_outputs(reference, batch, signature)
-            in_place[OWN_SELECTIONS].append(values_in_place(manifest, [own]))
-            for route, runner in runners.items():
-                followed, own_scores, _ = following(reference, batch, run_batch(runner, batch), manifest)
-                in_place[route].append(values_in_place(manifest, [followed]))
-                names = sorted(own_scores.keys() & manifest.selections)
-                scores[route].append({name: stored_scores(own_scores[name]) for name in names})
-            return own
+    def run(batch: ImageBatch) -> Arrays:
+        own = expected_outputs(reference, batch, signature)
+        in_place[OWN_SELECTIONS].append(values_in_place(manifest, [own]))
+        for path, runner in _on_cpu(paths):
+            followed, own_scores, _ = following(reference, batch, run_batch(runner, batch), manifest)
+            in_place[path.route.name].append(values_in_place(manifest, [followed]))
+            names = sorted(own_scores.keys() & manifest.selections)
+            scores[path.route.name].append({name: stored_scores(own_scores[name]) for name in names})
+        return own
 
-        write_samples(bundle, run, scales, affordable_batches)
+    write_samples(bundle, run, scales, affordable_batches)
     _, stored = read_samples(bundle)
     has_empty_output = not all(stored[name].any() for name in stored_by_route(manifest))
     by_route = {OWN_SELECTIONS: Selected(_joined(in_place[OWN_SELECTIONS]))}

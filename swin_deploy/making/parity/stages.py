@@ -22,8 +22,9 @@ from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.fp16_range import check_fp16_range
 from swin_deploy.making.parity.images import compare_on_images
 from swin_deploy.making.parity.parts.check import check_parts
-from swin_deploy.making.parity.routes import Candidate, ProbedRunner
+from swin_deploy.making.parity.routes import Candidate, probed_runner
 from swin_deploy.making.parts.writing import Style
+from swin_deploy.serving.runners.routes import STANDARD
 from swin_deploy.serving.runners.samples import read_scales
 from swin_deploy.support.heap import return_freed_memory
 from swin_deploy.support.progress import step
@@ -44,6 +45,10 @@ class Subject:
     scales: dict[str, LayerScales] | None
     feed: Feed
     tiles: Feed | None = None
+
+    @property
+    def scales_json(self) -> bytes | None:
+        return None if self.scales is None else LAYERS_JSON.dump_json(self.scales)
 
 
 def reopened_subject(bundle: Bundle, model: Model, feed: Feed, tiles: Feed | None) -> Subject:
@@ -73,7 +78,7 @@ def compare_with_model(
     with step(f"Comparing with {model.reference.name} on {feed.description}"), ExitStack() as stack:
         candidates = list(routes)
         if fp32 := subject.fp32:
-            runner = fp32 if isinstance(fp32, str) else stack.enter_context(_fp32_runner(bundle, fp32))
+            runner = fp32 if isinstance(fp32, str) else stack.enter_context(probed_runner(bundle, STANDARD, fp32))
             candidates.insert(0, Candidate("FP32 graph, ONNX Runtime CPU", runner, FP32.outputs, check="model"))
         on_images, notes = compare_on_images(
             bundle, model, candidates, subject.feed, limits.min_accuracy, limits, subject.tiles
@@ -88,7 +93,3 @@ def compare_with_model(
     own_pixels = bool(model.transform) or pixels_passed(stages)
     basis = basis_of(bundle.manifest.source.topical_guesses, model.reference.own, own_pixels)
     return ParityReport(model.reference.name, feed.description, tuple(stages), notes=tuple(notes), basis=basis)
-
-
-def _fp32_runner(bundle: Bundle, graph: GraphFile) -> ProbedRunner:
-    return ProbedRunner(bundle, graph, bundle.manifest.selections, kernels=False)

@@ -107,6 +107,11 @@ def verify_opened(
         if source and against_eager:
             from swin_deploy.making.parity.stages import compare_with_model, reopened_subject
 
+            if manifest.selections:
+                stack.close()
+                routes = stack.enter_context(
+                    bundle_paths(bundle, min_sqnr, limits.min_agreement, provider, scores=True)
+                )
             own = limits if limits.of_task else manifest.limits_of_task
             own = own.model_copy(update={"min_accuracy": None if answers else limits.min_accuracy})
             report = compare_with_model(reopened_subject(bundle, source, feed, tiles), routes, own, stack.close)

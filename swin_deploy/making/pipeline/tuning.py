@@ -25,9 +25,10 @@ from swin_deploy.making.model.assembly import write_graph
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.parity.compare import run_batch
 from swin_deploy.making.parity.headroom import MARGIN_DB, Headroom
-from swin_deploy.making.parity.routes import ProbedRunner
+from swin_deploy.making.parity.routes import probed_runner
 from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.pipeline.request import Request
+from swin_deploy.serving.runners.routes import Route, cpu_routes
 from swin_deploy.support.progress import log, step, track
 
 # Each trial runs the whole model, and a map has many values to measure on.
@@ -56,7 +57,8 @@ def wide_enough(
 
     def passes(index: int) -> bool:
         bundle, graph = trial(plans[index])
-        passed = all(_has_room(headroom, bundle, graph, kernels) for kernels in {False, bool(instruction_set())})
+        routes = [route for route in cpu_routes(bundle.manifest.recipe) if instruction_set() or not route.fused]
+        passed = all(_has_room(headroom, bundle, graph, route) for route in routes)
         log.info("  %d layers in 16 bits: %s", len(plans[index]), "enough" if passed else "too coarse")
         return passed
 
@@ -74,8 +76,8 @@ def _ever_wider(wide: frozenset[str], model: Model) -> list[frozenset[str]]:
     return list(dict.fromkeys(plans))
 
 
-def _has_room(headroom: Headroom, bundle: Bundle, graph: GraphFile, kernels: bool) -> bool:
-    with ProbedRunner(bundle, graph, bundle.manifest.selections, kernels) as runner:
+def _has_room(headroom: Headroom, bundle: Bundle, graph: GraphFile, route: Route) -> bool:
+    with probed_runner(bundle, route, graph) as runner:
         return min(headroom.of(functools.partial(run_batch, runner)).values()) >= 0
 
 

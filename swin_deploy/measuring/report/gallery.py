@@ -50,7 +50,7 @@ def against_reference(bundle: Bundle, reference: Reference, feed: Feed, stage: S
     worst = feed.subset([feed.items[places[image.name]] for image in stage.worst_images])
     rows = []
     route = route_of(stage)
-    with open_runner(bundle, provider=route.provider) if route.on_gpu else cpu_runner(bundle, route.fused) as runner:
+    with open_runner(bundle, provider=route.provider) if route.on_gpu else cpu_runner(bundle, route) as runner:
         for index, (image, batch) in enumerate(zip(stage.worst_images, worst.singles("Drawing"), strict=True)):
             seen = batch.placements[0].within_canvas
             top, left = seen.offset

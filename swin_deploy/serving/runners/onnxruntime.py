@@ -21,12 +21,9 @@ from swin_deploy.serving.runners.forks import spare_in_forks
 from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.serving.runners.tensors import GraphFailure
 from swin_deploy.support.arrays import Array, Arrays
-from swin_deploy.support.heap import return_freed_memory
 
 # TF32 would silently cost an FP32 graph half of its digits.
 _CUDA = ("CUDAExecutionProvider", {"use_tf32": "0"})
-# Writing and loading a graph of this size leaves enough copies behind to be worth a search for them.
-_LARGE_GRAPH_BYTES = 5e7
 # A failure inside a subgraph names the outer node first.
 _FAILED_NODE = re.compile(r"Name:'(.*?)' Status Message: ", re.DOTALL)
 _OUT_OF_MEMORY = re.compile(r"Failed to allocate memory|bad[_ ]alloc|out of memory|ALLOC_FAILED|Available memory of")
@@ -115,13 +112,7 @@ def explain_failure(error: Exception, shape: tuple[int, ...]) -> GraphFailure:
 
 
 class OnnxRuntimeRunner(Runner):
-    """Runs a bundle in an ONNX Runtime session.
-
-    `model` replaces the bundle's graph with another of the same signature. The attribute `kernels` is the instruction
-    set of the fused kernels in use, or None.
-    """
-
-    _keeps_memory = True
+    """Runs a bundle in an ONNX Runtime session. `model` replaces its graph with another of the same signature."""
 
     def __init__(
         self,
@@ -131,11 +122,11 @@ class OnnxRuntimeRunner(Runner):
         cuda: bool = False,
         kernels: bool = True,
         spin: bool = True,
+        keeps_memory: bool = True,
         model: Path | bytes | None = None,
     ) -> None:
         manifest = bundle.manifest
         self.model = model or bundle.path / MODEL
-        self.cuda = cuda
         start = partial(
             open_session,
             self.model,
@@ -143,20 +134,19 @@ class OnnxRuntimeRunner(Runner):
             cuda=cuda,
             spin=spin,
             ranged=not manifest.signature.one_size,
-            keeps_memory=self._keeps_memory,
+            keeps_memory=keeps_memory,
         )
         if manifest.fused and kernels and not cuda and instruction_set():
             self._session, self.kernels, kinds = watched(partial(start, fused=True))
         else:
             self._session = start()
-            self.kernels = None
             kinds = set()
         operators = f"fused kernels ({self.kernels})" if kinds else "standard operators"
         has_blocks = any(kind.removeprefix(FLOAT).removeprefix(HALF) == "Attention" for kind in kinds)
         if has_blocks and not any(kind.endswith("Mlp") for kind in kinds):
             operators += " but for the MLPs"
         super().__init__(manifest, f"ONNX Runtime {'CUDA' if cuda else 'CPU'}, {operators}", read_examples(bundle))
-        self._frees_arena = self._keeps_memory and bool(manifest.signature.sizes) and not cuda
+        self._frees_arena = keeps_memory and bool(manifest.signature.sizes) and not cuda
         self._largest_input = 0
         self._names = [output.name for output in self._session.get_outputs()]
 
@@ -191,14 +181,3 @@ class OnnxRuntimeRunner(Runner):
 
     def close(self) -> None:
         self._session = None
-
-
-class CheckRunner(OnnxRuntimeRunner):
-    """One of several that take turns in a check. It leaves the cores and the memory to the others between its runs."""
-
-    _keeps_memory = False
-
-    def __init__(self, bundle: Bundle, *, kernels: bool, model: Path | bytes | None, cuda: bool = False) -> None:
-        super().__init__(bundle, cuda=cuda, kernels=kernels, spin=False, model=model)
-        if (bundle.path / MODEL).is_file() and (bundle.path / MODEL).stat().st_size > _LARGE_GRAPH_BYTES:
-            return_freed_memory()

@@ -6,28 +6,34 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, get_args
 
 from swin_deploy.bundle.builds import Flavour
 from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.recipes import Recipe
-from swin_deploy.bundle.store import Bundle
+from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError
 from swin_deploy.kernels import instruction_set
 from swin_deploy.serving.gpu.device import describe_gpu, find_gpu
 from swin_deploy.serving.gpu.flavours import installed_flavours
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.tensorrt import TensorRTRunner
+from swin_deploy.support.heap import return_freed_memory
+
+# Writing and loading a graph of this size leaves enough copies behind to be worth a search for them.
+_LARGE_GRAPH_BYTES = 5e7
 
 
 @dataclass(frozen=True)
 class Route:
-    """One way to run a bundle. A route on the CPU is an ONNX Runtime session, which a check can give another graph.
+    """One way to run a bundle.
 
     name: what reports and samples store, under the key `path`.
     provider: the value of `--provider` that asks for it.
     title: what a report calls it.
     open: makes its runner from a bundle. It takes the keywords `threads` and `spin`, which only a CPU needs.
+    takes_graph: whether `open` also takes the keywords of `open_for_check`. A route on the CPU must.
     runs: whether it can run a bundle of this recipe. `refusal` is the message where it cannot.
     obstacle: what this machine lacks for it, if anything.
     rounding: identifies a runner's arithmetic on this machine, or is empty where that cannot be told.
@@ -40,6 +46,7 @@ class Route:
     provider: str
     title: Callable[[Recipe], str]
     open: Callable[..., Runner]
+    takes_graph: bool = True
     runs: Callable[[Recipe], bool] = lambda recipe: True
     refusal: str = ""
     obstacle: Callable[[], str | None] = lambda: None
@@ -48,6 +55,16 @@ class Route:
     fused: bool = False
     is_engine: bool = False
     only_on_request: bool = False
+
+    def open_for_check(self, bundle: Bundle, model: Path | bytes | None = None) -> Runner:
+        """A runner that takes turns with others, and so leaves them the cores and the memory between its runs.
+
+        `model` replaces the bundle's graph, as with a copy that shows its inner tensors.
+        """
+        runner = self.open(bundle, spin=False, keeps_memory=False, model=model)
+        if (bundle.path / MODEL).is_file() and (bundle.path / MODEL).stat().st_size > _LARGE_GRAPH_BYTES:
+            return_freed_memory()
+        return runner
 
 
 def _open_in_onnxruntime(bundle: Bundle, **settings: Any) -> Runner:
@@ -122,6 +139,7 @@ ROUTES = (
         "tensorrt",
         lambda recipe: "TensorRT engine",
         _open_engine,
+        takes_graph=False,
         runs=lambda recipe: recipe.has_engine,
         refusal="This bundle is for ONNX Runtime. Export it with --backend tensorrt.",
         obstacle=_why_no_engine,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -26,7 +27,11 @@ class TensorRunner(ABC):
     `path` describes the provider and kernels in use. `examples` are the stored values of a whole model's extra inputs,
     which serve checks and benchmarks.
     `tokenizer` is the JSON of the one that reads prompts, if the bundle has it.
+    `model` is the ONNX graph that runs, and `kernels` the instruction set of the fused kernels, where either applies.
     """
+
+    model: Path | bytes | None = None
+    kernels: str | None = None
 
     def __init__(self, manifest: Manifest, path: str, examples: Arrays | None = None) -> None:
         self.manifest = manifest

@@ -33,7 +33,6 @@ from swin_deploy.making.parity.parts.scores import Score, Scorer, block_stages, 
 from swin_deploy.making.parity.parts.stored_plan import plan_of
 from swin_deploy.making.parity.synthetic import is_unsuited
 from swin_deploy.making.parts.from_module.submodule import Submodule
-from swin_deploy.serving.runners.onnxruntime import CheckRunner
 from swin_deploy.serving.runners.routes import Route
 from swin_deploy.support.arrays import Arrays, Size
 from swin_deploy.support.sqnr import comparable, decibels, energies
@@ -135,9 +134,8 @@ def _score(
     rounds_the_rest = manifest.recipe.half or any(part.arithmetic != "fp32" for part in manifest.found_parts)
     scores: dict[Route, list[Score]] = {}
     for route in routes:
-        kernels = route.fused
-        with CheckRunner(bundle.taking(signature), model=with_probes, kernels=kernels) as runner:
-            if kernels and not runner.kernels:
+        with route.open_for_check(bundle.taking(signature), with_probes) as runner:
+            if route.fused and not runner.kernels:
                 continue
             scorer = Scorer(manifest.recipe, rounding, fused, runner.kernels)
             for size in block_sizes(signature):

@@ -20,7 +20,7 @@ from swin_deploy.making.parity.compare import run_batch
 from swin_deploy.making.parity.parts.check import graph_input
 from swin_deploy.making.parity.parts.stored_plan import plan_of
 from swin_deploy.making.parts.from_module.submodule import Submodule
-from swin_deploy.serving.runners.onnxruntime import CheckRunner
+from swin_deploy.serving.runners.routes import STANDARD, choose_route
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import comparable, decibels, energies
 
@@ -44,7 +44,8 @@ def compare_parts(
     rows = signature.least_rows
     smallest = bundle.taking(replace(signature, batch=Batch(rows, rows, rows)))
     totals = _Totals(model, plan)
-    with CheckRunner(smallest, model=with_probes, kernels=kernels) as runner, torch.no_grad():
+    route = choose_route(bundle.manifest.recipe, STANDARD.provider, kernels)
+    with route.open_for_check(smallest, with_probes) as runner, torch.no_grad():
         for image in feed.spread(MOST_IMAGES).singles("Blocks"):
             totals.add(torch.from_numpy(signature.with_least_rows(image.eager_input)), run_batch(runner, image))
 

@@ -49,7 +49,7 @@ def pass_on_labels(bundle: Bundle, model: Model, answers: Answers, limits: Expor
     assert report
     truth = answers.truth
     route = _route(manifest)
-    with step(f"Scoring against {answers.name}"), cpu_runner(bundle, route.fused) as runner:
+    with step(f"Scoring against {answers.name}"), cpu_runner(bundle, route) as runner:
         runner.tokenizer = model.tokenizer
         try:
             compared = answers.compared(runner)
@@ -132,7 +132,7 @@ def _old_results(manifest: Manifest, answers: Answers, output: Path) -> list[Any
         old = open_bundle(output)
         if _meaning(old.manifest) != _meaning(manifest):
             return "its task or its labels differ"
-        with cpu_runner(old, _route(old.manifest).fused) as runner:
+        with cpu_runner(old, _route(old.manifest)) as runner:
             runner.tokenizer = read_tokenizer(old)
             return answers.compared(runner)
     except SwinDeployError as error:

@@ -18,7 +18,7 @@ class Recorder:
 
     def __init__(self, model: ir.Model, names: Sequence[str], only_shapes: bool = False) -> None:
         self._file = GraphFile(model)
-        copy = self._file.nodes()
+        copy = self._file.load_model()
         graph = copy.graph
         needed = set(names)
         for index in reversed(range(len(graph.node))):

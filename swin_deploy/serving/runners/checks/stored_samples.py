@@ -10,15 +10,14 @@ import numpy as np
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import StageResult
-from swin_deploy.bundle.store import Bundle
+from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable, run_batch
 from swin_deploy.serving.runners.checks.near_ties import NearTies
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.serving.runners.checks.verdicts import judge
-from swin_deploy.serving.runners.onnxruntime import CheckRunner, OnnxRuntimeRunner
-from swin_deploy.serving.runners.routes import STANDARD
+from swin_deploy.serving.runners.routes import STANDARD, Route
 from swin_deploy.serving.runners.samples import (
     Selected,
     read_samples,
@@ -65,8 +64,8 @@ def _compare(
     start = 0
     with ExitStack() as stack:
         scores: Arrays = {}
-        if isinstance(runner, OnnxRuntimeRunner) and (scores := _recorded_scores(bundle, recorded)):
-            runner = stack.enter_context(_with_scores(bundle, runner, list(scores)))
+        if candidate.route.takes_graph and (scores := _recorded_scores(bundle, recorded)):
+            runner = stack.enter_context(_with_scores(bundle, candidate.route, runner, list(scores)))
         for number, batch in enumerate(affordable_batches(feed)):
             rows = slice(start, start + len(batch.names))
             start = rows.stop
@@ -102,10 +101,10 @@ def _recorded_scores(bundle: Bundle, recorded: Selected | None) -> Arrays:
     return recorded.scores if recorded else {}
 
 
-def _with_scores(bundle: Bundle, runner: OnnxRuntimeRunner, names: list[str]) -> Runner:
-    model = _with_outputs(runner.model if isinstance(runner.model, bytes) else runner.model.read_bytes(), names)
-    taking = bundle.taking(runner.manifest.signature)
-    return CheckRunner(taking, model=model, cuda=runner.cuda, kernels=bool(runner.kernels))
+def _with_scores(bundle: Bundle, route: Route, runner: Runner, names: list[str]) -> Runner:
+    model = runner.model or bundle.path / MODEL
+    content = model if isinstance(model, bytes) else model.read_bytes()
+    return route.open_for_check(bundle.taking(runner.manifest.signature), _with_outputs(content, names))
 
 
 def _sorted(arrays: Arrays) -> Arrays:
