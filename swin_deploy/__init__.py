@@ -5,7 +5,7 @@ import pkgutil
 # In a checkout, `exporters` and `calibration` lie beside this folder; the installed copy supplies them.
 __path__ = pkgutil.extend_path(__path__, __name__)
 
-from swin_deploy.api import build, export, load, verify
+from swin_deploy.api import accelerate, build, export, load, verify
 from swin_deploy.errors import GateError, InputError, SwinDeployError, UnavailableError
 from swin_deploy.kernels import kernel_library_path
 from swin_deploy.support import telemetry
@@ -19,6 +19,7 @@ __all__ = [
     "SwinDeployError",
     "UnavailableError",
     "__version__",
+    "accelerate",
     "build",
     "export",
     "kernel_library_path",

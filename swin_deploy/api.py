@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Never
+from typing import TYPE_CHECKING, Any, Literal, Never, TypeVar, cast
 
 from swin_deploy.errors import require
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from swin_deploy.serving.runners.base import Runner
 
 _Path = str | os.PathLike[str]
+_Module = TypeVar("_Module")
 _Size = int | str | tuple[int, int]
 
 
@@ -107,6 +108,18 @@ def export(
     from swin_deploy.making.pipeline.export import export_bundle
 
     return export_bundle(model, output, options)
+
+
+def accelerate(module: _Module, output: _Path | None = None, *, threads: int | None = None, **options: Any) -> _Module:
+    """A copy of an `nn.Module` whose forward pass runs a bundle, to put in the module's place in a larger model.
+
+    `options` are the keywords of `export`. A bundle in `output` is opened again for as long as the weights, the
+    module's settings and the options are the same. `threads` defaults to PyTorch's own number.
+    """
+    require("torch", "accelerate")
+    from swin_deploy.making.accelerating.preparing import accelerated
+
+    return cast(_Module, accelerated(module, output, threads, options))
 
 
 def build(

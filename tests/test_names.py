@@ -27,7 +27,7 @@ FIELDS = {
 
 
 def test_the_top_level():
-    functions = ("build", "export", "kernel_library_path", "load", "verify")
+    functions = ("accelerate", "build", "export", "kernel_library_path", "load", "verify")
     assert set(swin_deploy.__all__) == {*functions, *ERRORS, "SwinDeployError", "__version__"}
     assert all(callable(getattr(swin_deploy, name)) for name in functions)
     assert all(issubclass(getattr(swin_deploy, name), swin_deploy.SwinDeployError) for name in ERRORS)

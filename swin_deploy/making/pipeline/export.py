@@ -15,7 +15,6 @@ import onnxruntime
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import check_replaceable, staged_bundle
-from swin_deploy.bundle.sizes import size_text
 from swin_deploy.bundle.store import MODEL, TOKENIZER, Bundle, check_not_in_bundle, seal
 from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters.simplify import save
@@ -41,9 +40,7 @@ from swin_deploy.version import VERSION
 def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundle:
     keywords = dict(keywords)
     transform = keywords.pop("transform", None)
-    if starts_with_a_volume(model) and isinstance(keywords.get("size"), (tuple, list)):
-        keywords["size"] = size_text(keywords["size"])  # For any other model, three numbers are a range.
-    request = parse_request(keywords)
+    request = parse_request(keywords, starts_with_a_volume(model))
     output = Path(output)
     _check_destinations(output, request)
     target = choose_target(request.engine, request.recipe) if request.builds_engine else None

@@ -70,8 +70,10 @@ class Request:
         return self.recipe.has_engine and engine != "none" and (engine != "auto" or bool(installed_flavours()))
 
 
-def parse_request(keywords: dict[str, Any]) -> Request:
+def parse_request(keywords: dict[str, Any], takes_volumes: bool = False) -> Request:
     keywords = dict(keywords)
+    if takes_volumes and isinstance(keywords.get("size"), (tuple, list)):
+        keywords["size"] = size_text(keywords["size"])  # For any other model, three numbers are a range.
     request = Request(
         graph=GraphOptions.take(keywords),
         calibration=CalibrationOptions.take(keywords),

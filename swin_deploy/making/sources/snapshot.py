@@ -135,7 +135,7 @@ class Snapshot:
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
         if isinstance(value, type):
-            return [] if _is_library(value.__module__) else self._record_class(value)
+            return [] if is_library(value.__module__) else self._record_class(value)
         owner = value.__module__ if isinstance(value, types.FunctionType) else type(value).__module__
         package = (owner or "").partition(".")[0]
         if package == "swin_deploy" and not isinstance(
@@ -204,7 +204,7 @@ def _is_changed_number(value: Any, saved: Any) -> bool:
     return is_number(value) and is_number(saved) and bool(value != saved)
 
 
-def _is_library(module_name: str) -> bool:
+def is_library(module_name: str) -> bool:
     if module_name.partition(".")[0] in sys.stdlib_module_names:
         return True
     file = getattr(sys.modules.get(module_name), "__file__", None)

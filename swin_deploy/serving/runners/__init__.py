@@ -36,10 +36,14 @@ def open_unchecked(
 ) -> Runner:
     """As `open_runner`, for a caller that judges the outputs itself."""
     route = choose_route(bundle.manifest.recipe, provider, kernels)
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
-        raise InputError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}.")
+    check_threads(threads)
     if route.fused:
         warn_if_missing()
     runner = route.open(bundle, threads=threads, spin=spin)
     runner.tokenizer = read_tokenizer(bundle)
     return runner
+
+
+def check_threads(threads: int | None) -> None:
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise InputError(f"threads is {threads!r}. Give a whole number from 1 to {MAX_THREADS}.")

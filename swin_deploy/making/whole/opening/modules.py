@@ -81,7 +81,7 @@ def load_module(
         )
     place = find_place(source, overrides.revision, run_code)
     found = _opened(place, overrides, is_upscaler)
-    module = _unwrapped(found.module)
+    module = unwrapped(found.module)
     transform = transform if callable(transform) else place.transform
     hints = whole_hints(module, Path(place.name).name, overrides) | found.hints
     if is_processor(transform):
@@ -246,7 +246,7 @@ def with_examples(loaded: LoadedModule, given: Path | dict[str, Any] | None) -> 
     return replace(loaded, examples=examples, constants=constants)
 
 
-def _unwrapped(module: Any) -> nn.Module:
+def unwrapped(module: Any) -> nn.Module:
     """The module inside any wrappers for parallel or compiled runs."""
     while isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or hasattr(module, "_orig_mod"):
         module = getattr(module, "_orig_mod", None) or module.module
