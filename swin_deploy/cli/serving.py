@@ -12,6 +12,7 @@ import click
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError
+from swin_deploy.images.encode import SUFFIXES
 from swin_deploy.serving.runners.routes import providers
 from swin_deploy.tasks.options import Depth, ResultOptions
 
@@ -32,6 +33,11 @@ from swin_deploy.tasks.options import Depth, ResultOptions
     "--save", type=flags.PATH, metavar="FOLDER", help="Write each image's mask, depth map, matte or picture here."
 )
 @click.option("--overlay", is_flag=True, help="With --save: also draw the result on the photograph.")
+@click.option(
+    "--format",
+    type=click.Choice(list(SUFFIXES)),
+    help="With --save: the file format of pictures, mattes and drawings. Masks and depth maps are always exact.",
+)
 @click.option(
     "--overwrite",
     is_flag=True,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from swin_deploy.images.notices import Notices
 from swin_deploy.images.position import Position
 from swin_deploy.support.arrays import Array, Size
 
@@ -36,6 +37,7 @@ class Header:
     may_be_scaled: bool = False
     no_data: float | None = None
     position: Position | None = None
+    notices: Notices = field(default_factory=Notices)
 
 
 # A header, and the function that decodes the upright image: to Pillow's 8 bits, or to [rows, columns, bands].

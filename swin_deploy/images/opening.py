@@ -15,6 +15,7 @@ from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 from swin_deploy.images import png
 from swin_deploy.images.header import Header, Opened
 from swin_deploy.images.limits import open_with_pillow
+from swin_deploy.images.notices import Notices
 from swin_deploy.images.orientation import to_stored, upright
 from swin_deploy.images.position import Position
 from swin_deploy.images.tiff import open_tiff
@@ -75,7 +76,9 @@ def _of_pillow_image(image: Any, channels: int, name: object) -> Opened:
             file = image.fp or stack.enter_context(Path(image.filename).open("rb"))
             if stack.enter_context(open_tiff(file, channels, name))[0].bands != len(image.getbands()):
                 raise ValueError("Pillow holds only one of its pages; give its path")
-    return replace(_header(image), chunks=png.chunks_in(image.info)), lambda: ImageOps.exif_transpose(image) or image
+    notices = Notices.of_image(image, Image.Image.getexif(image), image.info)  # A PNG's own method would decode it.
+    header = replace(_header(image), chunks=png.chunks_in(image.info), notices=notices)
+    return header, lambda: ImageOps.exif_transpose(image) or image
 
 
 def _of_file(image: Any, file: IO[bytes], stretch: bool) -> Opened:
@@ -84,6 +87,7 @@ def _of_file(image: Any, file: IO[bytes], stretch: bool) -> Opened:
         raise ValueError(_SEVERAL_FRAMES)
     if image.format != "PNG" or "exif" in image.info:  # Pillow would decode a PNG to look for the tag.
         header = replace(header, orientation=image.getexif().get(ExifTags.Base.Orientation, 1))
+    header = replace(header, notices=_notices(image, file))
 
     def decode() -> Image.Image:
         image.load()
@@ -112,6 +116,14 @@ def _of_file(image: Any, file: IO[bytes], stretch: bool) -> Opened:
             factor = 1 if stretch else maximum / 65535  # Pillow scales to 65535.
             return header, lambda: np.rint(np.atleast_3d(np.asarray(decode())) * factor).astype(np.uint16)
     return header, decode
+
+
+def _notices(image: Any, file: IO[bytes]) -> Notices:
+    if image.format != "PNG":
+        return Notices.of_image(image, image.getexif(), image.info)
+    blank = Image.Image()  # It reads the EXIF from `info` alone, where the PNG would first decode its pixels.
+    blank.info = image.info | png.metadata(file)
+    return Notices.of_image(image, blank.getexif(), blank.info)
 
 
 def _deep_png(image: Any, file: IO[bytes], heading: bytes) -> Array:

@@ -23,6 +23,10 @@ def upright(pixels: Array, orientation: int) -> Array:
     return np.flip(pixels.swapaxes(0, 1) if swap else pixels, flipped_axes)
 
 
+def swaps_axes(orientation: int) -> bool:
+    return _STEPS.get(orientation, (False, ()))[0]
+
+
 def to_stored(size: Size, orientation: int) -> Array:
     """The matrix that takes (x, y, 1) in the upright image to the same point among the stored pixels, of this size."""
     swap, flipped_axes = _STEPS.get(orientation, (False, ()))

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
 import struct
 import zlib
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 from typing import IO, Any
 
 import numpy as np
@@ -15,6 +17,7 @@ from PIL import Image, PngImagePlugin
 from swin_deploy.support.arrays import Array
 
 COLOUR_CHUNKS = (b"cICP", b"sRGB", b"gAMA", b"cHRM", b"mDCV", b"cLLI")
+_METADATA_CHUNKS = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 # The colour type for each number of bands.
 _COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}
@@ -29,8 +32,18 @@ def leading_chunks(file: IO[bytes]) -> dict[bytes, bytes]:
 
 def may_be_turned(file: IO[bytes]) -> bool:
     """Whether there is EXIF or XMP, in a chunk of its own or as text. Pillow would decode the pixels to find out."""
-    found = _chunks(file, (b"eXIf", b"tEXt", b"zTXt", b"iTXt"), last=b"IEND")
+    found = _chunks(file, _METADATA_CHUNKS, last=b"IEND")
     return any(name == b"eXIf" or re.match(rb"[^\0]*(exif|xmp)", data) for name, data in found)
+
+
+def metadata(file: IO[bytes]) -> dict[Any, Any]:
+    """What Pillow's `info` has of the text and the EXIF only after decoding, as they may follow the pixels."""
+    stream = PngImagePlugin.PngStream(io.BytesIO())
+    for name, data in _chunks(file, _METADATA_CHUNKS, last=b"IEND"):
+        stream.fp = io.BytesIO(data)
+        with suppress(ValueError, SyntaxError, OSError):
+            stream.call(name, 0, len(data))
+    return stream.im_info
 
 
 def chunks_in(info: Mapping[Any, Any]) -> dict[bytes, bytes]:

@@ -15,8 +15,6 @@ from swin_deploy.support.arrays import Array
 
 # One of tifffile's `extratags`: the code, the type, the count and the value.
 Tag = tuple[int, Any, int, Any]
-# The endings of the files that place a PNG: its world file, and GDAL's file for the rest.
-SIDE_FILES = (".pgw", ".png.aux.xml")
 
 _PIXEL_SCALE = 33550
 _TIE_POINTS = 33922
@@ -98,9 +96,11 @@ class Position:
                 numbers = {_PIXEL_SCALE: [a, -d, 0], _TIE_POINTS: [0, 0, 0, east, north, 0]}
         return [*((code, "d", len(values), values) for code, values in numbers.items()), *self.system]
 
-    def side_files(self) -> dict[str, bytes]:
-        """Those of `SIDE_FILES` that have something to state, by their endings."""
-        world_file, gdal_file = SIDE_FILES
+    def side_files(self, suffix: str) -> dict[str, bytes]:
+        """Those of `side_endings` that have something to state, by their endings."""
+        if not side_endings(suffix):
+            return {}
+        world_file, gdal_file = side_endings(suffix)
         files = {}
         if (matrix := self.through(_shift(0.5)).matrix) is not None:
             files[world_file] = "".join(f"{number!r}\n" for number in matrix[:2].T.ravel().tolist()).encode()
@@ -127,6 +127,11 @@ class Position:
     def _origin(self) -> float:
         """Where in the first pixel the GeoTIFF's own coordinates start."""
         return 0.5 if self._keys.get(_RASTER_TYPE_KEY) == _PIXEL_IS_POINT else 0
+
+
+def side_endings(suffix: str) -> tuple[str, ...]:
+    """The endings of the files that place a picture with this suffix: its world file, and GDAL's file for the rest."""
+    return () if suffix in (".tif", ".npy") else (f"{suffix[:2]}{suffix[-1]}w", f"{suffix}.aux.xml")
 
 
 def _shift(pixels: float) -> Array:

@@ -17,6 +17,7 @@ from PIL import Image, ImageOps
 from swin_deploy.errors import require
 from swin_deploy.images.header import Header, Opened
 from swin_deploy.images.limits import open_with_pillow
+from swin_deploy.images.notices import NOTICE_TAGS, Notices
 from swin_deploy.images.orientation import upright
 from swin_deploy.images.position import Position
 from swin_deploy.support.arrays import Array
@@ -101,16 +102,18 @@ def _header(series: Any, channels: int) -> Header:
     with suppress(ValueError, TypeError):  # Damaged tags state no position.
         position = Position.of_tiff(page.tags)
     profile = page.tags.valueof(PROFILE_TAG)
+    orientation = page.tags.valueof("Orientation", 1)
     return Header(
         size,
         bands,
         series.dtype,
         has_alpha,
-        orientation=page.tags.valueof("Orientation", 1),
+        orientation=orientation,
         profile=profile if isinstance(profile, bytes) else None,
         bits=_bits_in_use(page),
         no_data=no_data,
         position=position,
+        notices=Notices.read({tag: page.tags.valueof(tag) for tag in NOTICE_TAGS if tag in page.tags}, {}, orientation),
     )
 
 

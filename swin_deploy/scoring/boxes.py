@@ -56,7 +56,6 @@ class TrueBoxes(Truth):
         if file.is_dir():
             raise InputError(f"--truth {file} is a folder. For detections, give a COCO annotation file.")
         require("pycocotools", "Average precision")
-        self._task = task
         self._annotations = Annotations(file)
         document = self._annotations.document
         if not isinstance(document.get("annotations"), list):
@@ -81,7 +80,7 @@ class TrueBoxes(Truth):
                 f"{self._annotations.path} says that {entry['file_name']} is {stated[1]} wide and {stated[0]} high, "
                 f"and upright it is {result.size[1]} by {result.size[0]}. Annotate the image as a viewer shows it."
             )
-        results = [result_of(each, _IMAGE, self._categories) for each in self._task.row(result)["detections"]]
+        results = [result_of(each, _IMAGE, self._categories) for each in result.to_dict()["detections"]]
         matches: dict[tuple[str, int], _Matches] = {}
         try:
             with redirect_stdout(io.StringIO()):  # pycocotools prints its progress.

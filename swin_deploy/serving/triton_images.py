@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,6 @@ from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.serving.triton_config import class_outputs, outputs_for_images, scalars, task_options
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.options import ResultOptions
-from swin_deploy.tasks.result_files import writers
 
 _ELEMENTS = {"STRING": object, "INT32": np.int32, "FP32": np.float32}
 
@@ -90,12 +88,9 @@ class TritonPythonModel:
         for finished in finisher.run((image, f"at index {index}") for index, image in enumerate(images)):
             if finished.error:
                 raise InputError(f"Cannot score the image at index {finished.position}. {finished.error}")
-            rows.append(json.dumps(task.row(finished.result), allow_nan=False).encode())
+            rows.append(finished.result.to_json().encode())
             if task.is_dense:
-                file = io.BytesIO()
-                write, *_ = writers(task, finished.result, finished.header).values()
-                write(file)
-                files.append(file.getvalue())
+                files.append(finished.result.to_bytes())
         results = {"result": np.array(rows, object)}
         if task.is_dense:
             results["file"] = np.array(files, object)

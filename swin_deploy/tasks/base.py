@@ -1,11 +1,11 @@
-"""What every task does: decode outputs, state its rows, write and draw its results, and measure agreement."""
+"""What every task does: decode outputs, describe and draw its results, and measure agreement."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -16,7 +16,6 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.errors import InputError
 from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement, placed_by_cover
-from swin_deploy.images.position import Tag
 from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.options import flag
@@ -58,10 +57,12 @@ class Task(ABC, Generic[R]):
     """
 
     name: ClassVar[SpatialTask]
-    # The keys that it adds to a row. A value is a type, a dict of such values, or a list of one.
+    # The keys that a result adds to a row. A value is a type, a dict of such values, or a list of one.
     columns: ClassVar[dict[str, Any]]
     # Whether a result is a map of the image, which can be saved and can be made in tiles.
     is_dense: ClassVar[bool] = True
+    # Whether a result is something to look at, so that it may be saved as a JPEG or a WebP.
+    may_be_lossy: ClassVar[bool] = False
     # The keywords of `Limits` that apply to it, and its limit on each measure if none of those is given.
     limit_keywords: ClassVar[tuple[str, ...]] = ("min_agreement",)
     default_limits: ClassVar[dict[str, float]]
@@ -90,20 +91,13 @@ class Task(ABC, Generic[R]):
     # From a result to what the user gets
 
     @abstractmethod
-    def row(self, result: R) -> dict[str, Any]: ...
-
-    @abstractmethod
     def describe(self, row: dict[str, Any]) -> list[str]:
         """A row's results as lines of text."""
 
     @property
     def suffix(self) -> str:
-        """That of the file that `write` writes."""
+        """That of its results' files."""
         return ".png"
-
-    def write(self, result: R, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        """For a dense task. `tags` are given only for a TIFF."""
-        raise NotImplementedError
 
     @abstractmethod
     def draw(self, result: R, photograph: Image.Image) -> Image.Image:

@@ -18,6 +18,7 @@ from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import Stitcher, Task
 from swin_deploy.tasks.drawing import in_false_colour
+from swin_deploy.tasks.results import MapResult
 
 # The relative error that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 0.1
@@ -26,10 +27,20 @@ _LEFT_BY_ALIGNING = 0.5
 
 
 @dataclass(frozen=True, eq=False)
-class DepthMap:
+class DepthMap(MapResult):
     """`depth` is [rows, columns] of float32. Pixels for which the model gave nothing are NaN."""
 
     depth: Array
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"depth": {"min": float(np.nanmin(self.depth)), "max": float(np.nanmax(self.depth))}}
+
+    @property
+    def suffix(self) -> str:
+        return ".tif"
+
+    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        write_tiff(file, self.depth, tags)
 
 
 class Depth(Task[DepthMap]):
@@ -63,18 +74,12 @@ class Depth(Task[DepthMap]):
         result.depth[missing] = np.nan
         return result
 
-    def row(self, result: DepthMap) -> dict[str, Any]:
-        return {"depth": {"min": float(np.nanmin(result.depth)), "max": float(np.nanmax(result.depth))}}
-
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"depth from {row['depth']['min']:.4g} to {row['depth']['max']:.4g}"]
 
     @property
     def suffix(self) -> str:
         return ".tif"
-
-    def write(self, result: DepthMap, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        write_tiff(file, result.depth, tags)
 
     def draw(self, result: DepthMap, photograph: Image.Image) -> Image.Image:
         lowest = np.nanmin(result.depth)

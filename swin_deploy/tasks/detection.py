@@ -15,6 +15,7 @@ from swin_deploy.support.arrays import Array, Arrays, Size
 from swin_deploy.tasks.base import WITHOUT_TIES, Task
 from swin_deploy.tasks.detectors import Detection, read_detections
 from swin_deploy.tasks.drawing import bright_colour_of, draw_box, tint
+from swin_deploy.tasks.results import BaseResult
 
 # Two detections match if they have one class, overlap this much, which is COCO's strict limit, and have near scores.
 _LEAST_OVERLAP = 0.75
@@ -22,11 +23,18 @@ _SCORE_TOLERANCE = 0.15
 
 
 @dataclass(frozen=True)
-class Detections:
+class Detections(BaseResult):
     """The objects in an image of this `size`, best first."""
 
     detections: tuple[Detection, ...]
     size: Size
+
+    def to_dict(self) -> dict[str, Any]:
+        entries = []
+        for each in self.detections:
+            entry = {"index": each.index, "label": each.label, "score": each.score, "box": list(each.box)}
+            entries.append(entry | {"mask": each.mask} if each.mask else entry)
+        return {"detections": entries}
 
     def above(self, threshold: float) -> Detections:
         return Detections(tuple(each for each in self.detections if each.score >= threshold), self.size)
@@ -44,13 +52,6 @@ class ObjectDetection(Task[Detections]):
 
     def decode(self, outputs: Arrays, placement: Placement) -> Detections:
         return Detections(tuple(read_detections(self, outputs, placement, self.threshold)), placement.image)
-
-    def row(self, result: Detections) -> dict[str, Any]:
-        entries = []
-        for each in result.detections:
-            entry = {"index": each.index, "label": each.label, "score": each.score, "box": list(each.box)}
-            entries.append(entry | {"mask": each.mask} if each.mask else entry)
-        return {"detections": entries}
 
     def describe(self, row: dict[str, Any]) -> list[str]:
         lines = []

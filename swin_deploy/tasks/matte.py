@@ -17,6 +17,7 @@ from swin_deploy.images.resample import Resampler
 from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import Stitcher, Task, from_0_to_1
+from swin_deploy.tasks.results import MapResult
 
 _BACKDROP = (0, 177, 64)
 # The error of alpha that the picture of a difference shows as the brightest.
@@ -24,15 +25,29 @@ _LARGEST_SHOWN_ERROR = 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class Matte:
+class Matte(MapResult):
     """`alpha` is [rows, columns] of float32, from 0 for the background to 1. Pixels that a crop left out are 0."""
 
     alpha: Array
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"foreground": float(self.alpha.mean(dtype=np.float64))}
+
+    @property
+    def suffix(self) -> str:
+        return ".png"
+
+    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        write_png(file, _as_image(self))
+
+    def for_lossy_file(self) -> Image.Image:
+        return _as_image(self)
 
 
 class Matting(Task[Matte]):
     name = "matte"
     columns: ClassVar[dict[str, Any]] = {"foreground": float}
+    may_be_lossy = True
     limit_keywords = ("max_error",)
     default_limits: ClassVar = {"alpha_error": 1}
 
@@ -51,14 +66,8 @@ class Matting(Task[Matte]):
         result.alpha[missing] = 0
         return result
 
-    def row(self, result: Matte) -> dict[str, Any]:
-        return {"foreground": float(result.alpha.mean(dtype=np.float64))}
-
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{row['foreground']:6.1%}  foreground"]
-
-    def write(self, result: Matte, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        write_png(file, _as_image(result))
 
     def draw(self, result: Matte, photograph: Image.Image) -> Image.Image:
         return Image.composite(photograph, Image.new("RGB", photograph.size, _BACKDROP), _as_image(result))

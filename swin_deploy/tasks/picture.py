@@ -12,12 +12,16 @@ from PIL import Image
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.channels import LUMA
+from swin_deploy.images.colour import profile_of
 from swin_deploy.images.decode import alpha_of, white_level
 from swin_deploy.images.encode import write_png, write_tiff
 from swin_deploy.images.header import Header
 from swin_deploy.images.hidden import missing_pixels
+from swin_deploy.images.inputs import as_bytes
+from swin_deploy.images.notices import Notices
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.position import Tag
+from swin_deploy.images.png import COLOUR_CHUNKS
+from swin_deploy.images.position import Position, Tag
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended
 from swin_deploy.images.tiff import NO_DATA_TAG, PROFILE_TAG
@@ -25,6 +29,7 @@ from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import decibels
 from swin_deploy.tasks.base import Stitcher, Task, from_0_to_1
+from swin_deploy.tasks.results import MapResult
 
 # The error, as a share of white, that the picture of a difference shows as the brightest.
 _LARGEST_SHOWN_ERROR = 16 / 255
@@ -32,7 +37,7 @@ _GREY_OR_RGB = (1, 3)
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class Picture(MapResult):
     """`pixels` is [rows, columns, bands], with any alpha last. `white` is the value of white.
 
     The pixels have 8 or 16 bits, or the input's own type if those cannot hold its values.
@@ -66,10 +71,49 @@ class Picture:
             colours[missing_pixels(bands, self.no_data)] = 0
         return colours
 
+    @property
+    def position(self) -> Position | None:
+        header = self.header
+        return header.position.enlarged(len(self.pixels) / header.size[0]) if header and header.position else None
+
+    @property
+    def notices(self) -> Notices:
+        return self.header.notices if self.header else Notices()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"size": {"height": self.pixels.shape[0], "width": self.pixels.shape[1]}}
+
+    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        if self.suffix == ".png":
+            write_png(file, self.pixels, self.profile, {**self.chunks, **self.notices.png_chunks()})
+            return
+        tags = [*tags, *self.notices.tiff_tags()]
+        if self.profile:
+            tags.append((PROFILE_TAG, 7, len(self.profile), self.profile))
+        if self.no_data is not None:
+            tags.append((NO_DATA_TAG, "s", 0, f"{self.no_data:.17g}"))
+        write_tiff(file, self.pixels, tags, self.colour_bands == 3, self.has_alpha, self.notices.dpi)
+
+    def for_lossy_file(self) -> Image.Image:
+        if self.suffix != ".png":
+            raise InputError("Only a TIFF holds this picture's bands, range or missing pixels. Ask for no format.")
+        pixels = self.pixels
+        if pixels.dtype != np.uint8:
+            whites = [self.white] * self.colour_bands + ([65535] if self.has_alpha else [])
+            pixels = as_bytes(pixels * (255 / np.array(whites, np.float32)))
+        image = Image.fromarray(pixels if pixels.shape[2] > 1 else pixels[..., 0])
+        chunks = {name: data for name, data in self.chunks.items() if name in COLOUR_CHUNKS}
+        try:
+            image.info["icc_profile"] = profile_of(chunks, self.profile, self.colour_bands == 1)
+        except ValueError as error:
+            raise InputError("Only a PNG states this picture's HDR or video colours. Ask for png.") from error
+        return image
+
 
 class Restoration(Task[Picture]):
     name = "image"
     columns: ClassVar[dict[str, Any]] = {"size": {"height": int, "width": int}}
+    may_be_lossy = True
     limit_keywords = ("min_psnr",)
     default_limits: ClassVar = {"psnr": 40}
     suits_synthetic_images = True
@@ -113,9 +157,6 @@ class Restoration(Task[Picture]):
         np.copyto(colours, result.no_data, casting="unsafe", where=missing[:, None, :, None, None])
         return result
 
-    def row(self, result: Picture) -> dict[str, Any]:
-        return {"size": {"height": result.pixels.shape[0], "width": result.pixels.shape[1]}}
-
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{row['size']['width']} wide and {row['size']['height']} high"]
 
@@ -129,17 +170,6 @@ class Restoration(Task[Picture]):
             return [".tif"]
         is_plain = header.no_data is None and np.can_cast(header.dtype, np.uint16)
         return [".png"] if is_plain and self.suffix == ".png" else [".png", ".tif"]
-
-    def write(self, result: Picture, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        if result.suffix == ".png":
-            write_png(file, result.pixels, result.profile, result.chunks)
-            return
-        tags = list(tags)
-        if result.profile:
-            tags.append((PROFILE_TAG, 7, len(result.profile), result.profile))
-        if result.no_data is not None:
-            tags.append((NO_DATA_TAG, "s", 0, f"{result.no_data:.17g}"))
-        write_tiff(file, result.pixels, tags, is_rgb=result.colour_bands == 3, has_alpha=result.has_alpha)
 
     def draw(self, result: Picture, photograph: Image.Image) -> Image.Image:
         pixels = np.rint(255 * result.colours).astype(np.uint8)

@@ -19,15 +19,39 @@ from swin_deploy.images.resample import Resampler
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task
 from swin_deploy.tasks.drawing import bright_colour_of, tint
-from swin_deploy.tasks.segmentation import LOWEST_SCORE, NEAR_TIE, SMALLEST_JUDGED_SHARE, central_parts, seen_part
+from swin_deploy.tasks.results import MapResult
+from swin_deploy.tasks.segmentation import (
+    LOWEST_SCORE,
+    NEAR_TIE,
+    SMALLEST_JUDGED_SHARE,
+    central_parts,
+    seen_part,
+    share_entry,
+)
 
 
 @dataclass(frozen=True, eq=False)
-class Regions:
+class Regions(MapResult):
     """`planes` is [regions, rows, columns] of 0 and 1, or for a volume [regions, slices, rows, columns]."""
 
     planes: Array
     labels: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        shares = [float(np.count_nonzero(plane) / plane.size) for plane in self.planes]
+        return {"shares": [share_entry(index, self.labels, share) for index, share in enumerate(shares)]}
+
+    @property
+    def suffix(self) -> str:
+        return ".npy" if self.planes.ndim == 4 else ".tif"
+
+    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        if self.suffix == ".npy":
+            np.save(file, self.planes)
+        else:
+            bands = "separate" if len(self.planes) > 1 else None
+            tifffile = require("tifffile", "Writing a TIFF")
+            tifffile.imwrite(file, self.planes, photometric="minisblack", planarconfig=bands, extratags=tags)
 
 
 class RegionFinding(Task[Regions]):
@@ -51,24 +75,12 @@ class RegionFinding(Task[Regions]):
         result.planes[:, missing] = 0
         return result
 
-    def row(self, result: Regions) -> dict[str, Any]:
-        shares = [np.count_nonzero(plane) / plane.size for plane in result.planes]
-        return {"shares": [{"index": i, "label": self.label(i), "share": float(each)} for i, each in enumerate(shares)]}
-
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{entry['share']:6.1%}  {entry['label']}" for entry in row["shares"]]
 
     @property
     def suffix(self) -> str:
         return ".npy" if self.takes_volumes else ".tif"
-
-    def write(self, result: Regions, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        if self.takes_volumes:
-            np.save(file, result.planes)
-        else:
-            bands = "separate" if len(result.planes) > 1 else None
-            tifffile = require("tifffile", "Writing a TIFF")
-            tifffile.imwrite(file, result.planes, photometric="minisblack", planarconfig=bands, extratags=tags)
 
     def draw(self, result: Regions, photograph: Image.Image) -> Image.Image:
         for index, plane in enumerate(result.planes):

@@ -1,23 +1,19 @@
-"""The files that hold one image's result. They depend on the image: on its values, and on any position that it has."""
+"""The files that an image's result will need, as far as that is known before the image is decoded."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from swin_deploy.images.header import Header
+from swin_deploy.images.encode import SUFFIXES, Format
 from swin_deploy.images.opening import header_of
-from swin_deploy.images.position import SIDE_FILES
+from swin_deploy.images.position import side_endings
 from swin_deploy.tasks.base import Task
-from swin_deploy.tasks.picture import Picture, Restoration
-
-Writer = Callable[[IO[bytes]], object]
+from swin_deploy.tasks.picture import Restoration
 
 
-def possible_endings(task: Task[Any], path: Path) -> list[str]:
-    """Every ending that `writers` may give for this image, as far as its header tells."""
+def possible_endings(task: Task[Any], path: Path, format: Format | None = None) -> list[str]:
+    """Every ending that the result's `files` may give for this image, as far as its header tells."""
     suffixes = [task.suffix]
     has_position = False
     if path.is_fifo():  # Reading a pipe would empty it.
@@ -26,22 +22,6 @@ def possible_endings(task: Task[Any], path: Path) -> list[str]:
     elif header := header_of(path, len(task.preprocessing.mean)):
         suffixes = task.possible_suffixes(header) if isinstance(task, Restoration) else suffixes
         has_position = header.position is not None
-    return [*suffixes, *SIDE_FILES] if has_position and ".png" in suffixes else suffixes
-
-
-def writers(task: Task[Any], result: Any, header: Header | None) -> dict[str, Writer]:
-    """For a dense task, the function that writes each file, by its ending. The result itself comes first."""
-    position = header.position if header else None
-    suffix = task.suffix
-    if isinstance(result, Picture):
-        suffix = result.suffix
-        if header and position:
-            position = position.enlarged(len(result.pixels) / header.size[0])
-    if position and suffix == ".tif":
-        return {suffix: partial(task.write, result, tags=position.tiff_tags())}
-    side_files = position.side_files() if position and suffix == ".png" else {}
-    return {suffix: partial(task.write, result)} | {end: partial(_write, data) for end, data in side_files.items()}
-
-
-def _write(data: bytes, file: IO[bytes]) -> None:
-    file.write(data)
+    if format:
+        suffixes = [SUFFIXES[format]]
+    return suffixes + [ending for suffix in suffixes if has_position for ending in side_endings(suffix)]

@@ -21,6 +21,7 @@ from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task, sigmoid, softmax
 from swin_deploy.tasks.drawing import palette
+from swin_deploy.tasks.results import MapResult
 
 # Stands in for minus infinity, which a weight of zero would turn into NaN.
 LOWEST_SCORE = -1e30
@@ -32,14 +33,36 @@ _PIXELS_AT_ONCE = 2**22
 
 
 @dataclass(frozen=True, eq=False)
-class Mask:
+class Mask(MapResult):
     """`classes` is [rows, columns] of class indices, or for a volume [slices, rows, columns].
 
-    Pixels for which the model gave nothing have the type's highest value.
+    Pixels for which the model gave nothing have the type's highest value, unless the model has so many classes, its
+    `class_count`, that this is one of them.
     """
 
     classes: Array
     labels: tuple[str, ...]
+    class_count: int | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        flat = self.classes.ravel()
+        highest = np.iinfo(flat.dtype).max
+        counts = np.zeros(highest + 1, np.int64)
+        for start in range(0, len(flat), _PIXELS_AT_ONCE):  # bincount makes a copy of 8 bytes a pixel.
+            counts += np.bincount(flat[start : start + _PIXELS_AT_ONCE], minlength=len(counts))
+        counts = counts[: self.class_count or highest]
+        present = [index for index in np.argsort(-counts, kind="stable").tolist() if counts[index]]
+        return {"shares": [share_entry(index, self.labels, int(counts[index]) / len(flat)) for index in present]}
+
+    @property
+    def suffix(self) -> str:
+        return ".npy" if self.classes.ndim == 3 else ".png"
+
+    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+        if self.suffix == ".npy":
+            np.save(file, self.classes)
+        else:
+            write_png(file, _coloured(self) if self.classes.dtype == np.uint8 else self.classes)
 
 
 class Segmentation(Task[Mask]):
@@ -49,13 +72,13 @@ class Segmentation(Task[Mask]):
 
     def decode(self, outputs: Arrays, placement: Placement) -> Mask:
         if self.takes_volumes:
-            return Mask(seen_part(*self._scores(outputs, placement)).argmax(axis=0).astype(self._dtype), self.labels)
+            return self._mask(seen_part(*self._scores(outputs, placement)).argmax(axis=0).astype(self._dtype))
         classes = np.full(placement.image, np.iinfo(self._dtype).max, self._dtype)
         if self._gives_indices(outputs):
             indices, placement = self._checked_indices(outputs, placement)
             sources = np.ix_(*(nearest_indices(indices.shape[axis], placement, axis) for axis in (0, 1)))
             classes[np.ix_(placement.seen(0), placement.seen(1))] = indices.astype(self._dtype)[sources]
-            return Mask(classes, self.labels)
+            return self._mask(classes)
 
         scores, placement = self._scores(outputs, placement)
         for rows, columns in Resampler(scores.shape[1:], placement).blocks():
@@ -67,27 +90,17 @@ class Segmentation(Task[Mask]):
             if len(rivals) > 1:
                 winners = blended(np.maximum(source[rivals], LOWEST_SCORE), rows, columns).argmax(axis=0)
             classes[rows.target, columns.target] = rivals[winners]
-        return Mask(classes, self.labels)
+        return self._mask(classes)
 
     def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Mask]:
-        mask = Mask(np.empty(size_of(image), self._dtype), self.labels)
+        mask = self._mask(np.empty(size_of(image), self._dtype))
         return Stitcher(central_parts(mask.classes, lambda *own: self.decode(*own).classes), lambda: mask)
 
     def without_missing(self, result: Mask, missing: Array) -> Mask:
         dtype = np.uint8 if self.decoding.classes < 256 else np.uint16
         classes = result.classes.astype(dtype, copy=False)
         classes[missing] = np.iinfo(dtype).max
-        return Mask(classes, self.labels)
-
-    def row(self, result: Mask) -> dict[str, Any]:
-        flat = result.classes.ravel()
-        counts = np.zeros(np.iinfo(flat.dtype).max + 1, np.int64)
-        for start in range(0, len(flat), _PIXELS_AT_ONCE):  # bincount makes a copy of 8 bytes a pixel.
-            counts += np.bincount(flat[start : start + _PIXELS_AT_ONCE], minlength=len(counts))
-        counts = counts[: self.decoding.classes]
-        present = [index for index in np.argsort(-counts, kind="stable").tolist() if counts[index]]
-        shares = [{"index": i, "label": self.label(i), "share": int(counts[i]) / len(flat)} for i in present]
-        return {"shares": shares}
+        return self._mask(classes)
 
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{entry['share']:6.1%}  {entry['label']}" for entry in row["shares"]]
@@ -95,12 +108,6 @@ class Segmentation(Task[Mask]):
     @property
     def suffix(self) -> str:
         return ".npy" if self.takes_volumes else ".png"
-
-    def write(self, result: Mask, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        if self.takes_volumes:
-            np.save(file, result.classes)
-        else:
-            write_png(file, _coloured(result) if result.classes.dtype == np.uint8 else result.classes)
 
     def draw(self, result: Mask, photograph: Image.Image) -> Image.Image:
         photograph.paste(_coloured(result).convert("RGB"), mask=Image.new("L", photograph.size, 128))
@@ -136,6 +143,9 @@ class Segmentation(Task[Mask]):
         judged = overlap_measures(counts[1], SMALLEST_JUDGED_SHARE)
         return overlap_measures(counts[0]) | {name + WITHOUT_TIES: figure for name, figure in judged.items()}
 
+    def _mask(self, classes: Array) -> Mask:
+        return Mask(classes, self.labels, self.decoding.classes)
+
     @property
     def _dtype(self) -> type[np.unsignedinteger[Any]]:
         spare = 1 if self.preprocessing.crops or self.decoding.border else 0
@@ -162,6 +172,10 @@ class Segmentation(Task[Mask]):
         if len(scores) == 1:
             scores = np.concatenate([np.full_like(scores, HALF_WAY[self.decoding.scale]), scores])
         return scores, placement
+
+
+def share_entry(index: int, labels: Sequence[str], share: float) -> dict[str, Any]:
+    return {"index": index, "label": labels[index] if index < len(labels) else str(index), "share": share}
 
 
 def _winners(scores: Array) -> tuple[Array, Array]:

@@ -178,7 +178,7 @@ def test_ap_equals_pycocotools_and_a_weight_repeats_an_image(tmp_path):
     compared = [truth.compare(number, result) for number, result in enumerate(results)][::-1]
 
     coco = COCO(tmp_path / "coco.json")
-    rows = [result_of(each, at, None) for at, result in enumerate(results) for each in task.row(result)["detections"]]
+    rows = [result_of(each, at, None) for at, result in enumerate(results) for each in result.to_dict()["detections"]]
     evaluation = COCOeval(coco, coco.loadRes(rows), "bbox")
     evaluation.evaluate()
     evaluation.accumulate()

@@ -126,7 +126,7 @@ def test_a_crop_sees_some_pixel_of_the_thinnest_image(shape):
     cropping = Preprocessing("crop", crop_fraction=0.9)
     _, placement = place(np.zeros((*shape, 3), np.uint8), signature((16, 16)), cropping)
     task = TASKS["depth"](Decoding("map", {"map": "y"}, classes=1), (), cropping, 0.5)
-    row = task.row(task.decode({"y": np.ones((16, 16), np.float32)}, placement))
+    row = task.decode({"y": np.ones((16, 16), np.float32)}, placement).to_dict()
     assert row["depth"] == pytest.approx({"min": 1, "max": 1})
 
 

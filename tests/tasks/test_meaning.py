@@ -22,7 +22,7 @@ from swin_deploy.images.header import Header
 from swin_deploy.images.position import Position
 from swin_deploy.serving.runners.finishing import Finisher
 from swin_deploy.tasks.options import ResultOptions
-from swin_deploy.tasks.result_files import possible_endings, writers
+from swin_deploy.tasks.result_files import possible_endings
 from swin_deploy.tasks.result_size import check_result_size
 from tests.images.test_colour import ADOBE, GREY, PICTURE, PIXELS, PRESS, encoded, png_of, shown
 
@@ -81,7 +81,7 @@ def saved(known, tmp_path):
         (finished,) = finisher.run([(source, source)])
         assert not finished.error
         files = {}
-        for ending, write in writers(finisher.task, finished.result, finished.header).items():
+        for ending, write in finished.result.files().items():
             write(file := io.BytesIO())
             files[ending] = file.getvalue()
         assert set(files) <= set(possible_endings(finisher.task, source))

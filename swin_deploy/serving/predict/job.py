@@ -11,6 +11,7 @@ from typing import Any
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.errors import InputError
+from swin_deploy.images.encode import Format
 from swin_deploy.serving.predict.given import Given, digest_of
 from swin_deploy.serving.predict.saving import Saving
 from swin_deploy.serving.runners.routes import choose_route
@@ -37,12 +38,15 @@ class Job:
     annotations: Path | None = None
     inputs: Path | None = None
     overwrite: bool = False
+    format: Format | None = None
 
     def check(self) -> None:
         """Refuse flags that do not suit the bundle, before any image is read."""
         check_options(self.bundle.manifest, self.options)
         if self.overlay and not self.save:
             raise InputError("--overlay writes drawings. Add --save with a folder for them.")
+        if self.format and not self.save:
+            raise InputError("--format is that of saved files. Add --save with a folder for them.")
         if self.save and not self.saving:
             raise no_task("--save")
         if not self.task:  # Making a task checks its inputs.
@@ -70,7 +74,7 @@ class Job:
     @cached_property
     def saving(self) -> Saving | None:
         """`check` has cached this and `given` before a Ray worker, which lacks the files behind them, asks."""
-        return Saving.of(self.task, self.overlay, self.overwrite) if self.save and self.task else None
+        return Saving.of(self.task, self.overlay, self.overwrite, self.format) if self.save and self.task else None
 
     @property
     def on_cpu(self) -> bool:
@@ -80,5 +84,5 @@ class Job:
     def settings(self) -> str:
         """What a row depends on, apart from its image and the runtime that scored it."""
         checksum = self.bundle.manifest.to_document()["checksum"]
-        of_task = [self.options.model_dump(), self.overlay] if self.task else []
+        of_task = [self.options.model_dump(), self.overlay, self.format] if self.task else []
         return json.dumps([checksum, self.top, self.depth.full_scale, digest_of(self.given.shared), *of_task])

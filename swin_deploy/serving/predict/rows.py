@@ -7,16 +7,14 @@ position, and that is written as null. An output that has no right JSON form mak
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from swin_deploy.bundle.decoding import TaskName
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks import TASKS
-from swin_deploy.tasks.classes import Classes
+from swin_deploy.tasks.classes import Classes, json_number
 
 Row = dict[str, Any]
 # A row's own keys. A whole model's output with one of these names is summarised under "outputs".
@@ -66,10 +64,10 @@ def row_of_image(manifest: Manifest, outputs: Arrays, top: int) -> Row:
             if output.size and np.isnan(output.max()):
                 raise _NotFinite("contains NaN")
             if name == manifest.scores:
-                results[name] = classes_of(output, manifest.labels, manifest.task, top)
+                results[name] = _classes(output, manifest, top)
             elif name in vectors:
                 _check_only_masked(output)
-                results[name] = [_number(value) for value in output.tolist()]
+                results[name] = [json_number(value) for value in output.tolist()]
             else:
                 results[name] = _summary(output)
         except _NotFinite as problem:
@@ -83,22 +81,12 @@ def row_of_image(manifest: Manifest, outputs: Arrays, top: int) -> Row:
     return row | {name: results[name] for name in vectors}
 
 
-def classes_of(logits: Array, labels: Sequence[str], task: TaskName, top: int) -> list[dict[str, Any]]:
-    """The `top` likeliest classes. A regression gives all its values instead, in order and with no probability."""
-
-    def entry(index: int, probability: float | None) -> dict[str, Any]:
-        label = labels[index] if labels else str(index)
-        return {"index": index, "label": label, "probability": probability, "logit": _number(float(logits[index]))}
-
-    if task == "regression":
-        if np.isinf(logits).any():
-            raise _NotFinite("contains infinity")
-        return [entry(index, None) | {"value": float(value)} for index, value in enumerate(logits)]
-    _check_only_masked(logits, may_mask_all=task == "multi-label")
-    probabilities = Classes.of(logits, tuple(labels), task).probabilities
-    assert probabilities is not None
-    likeliest = np.argsort(-logits, kind="stable")[:top].tolist()
-    return [entry(index, float(probabilities[index])) for index in likeliest]
+def _classes(logits: Array, manifest: Manifest, top: int) -> list[dict[str, Any]]:
+    if manifest.task != "regression":
+        _check_only_masked(logits, may_mask_all=manifest.task == "multi-label")
+    elif np.isinf(logits).any():
+        raise _NotFinite("contains infinity")
+    return Classes.of(logits, manifest.labels, manifest.task).to_dict(top)["classes"]
 
 
 def _summary(output: Array) -> dict[str, Any]:
@@ -137,7 +125,3 @@ def _check_only_masked(output: Array, may_mask_all: bool = False) -> None:
         raise _NotFinite("contains infinity")
     if output.size and not may_mask_all and not np.isfinite(output).any():
         raise _NotFinite("has only infinite values")
-
-
-def _number(value: float) -> float | None:
-    return None if value == -math.inf else value

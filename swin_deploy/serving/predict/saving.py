@@ -11,16 +11,19 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from swin_deploy.errors import InputError
-from swin_deploy.images.encode import write_png
-from swin_deploy.images.position import SIDE_FILES
+from swin_deploy.images.encode import SUFFIXES, Format, write_lossy, write_png
+from swin_deploy.images.position import side_endings
 from swin_deploy.serving.predict.inputs import Item, identity, row_name
 from swin_deploy.serving.predict.ownership import check_replaceable, fingerprint, folded, remove_own, write_own
 from swin_deploy.serving.predict.rows import Row
 from swin_deploy.serving.runners.finishing import Finished
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.drawing import photograph_of
-from swin_deploy.tasks.result_files import possible_endings, writers
+from swin_deploy.tasks.result_files import possible_endings
+from swin_deploy.tasks.results import Writer
 
 # The key under which a row carries the fingerprint of each saved file, by its path. Only the journal sees it.
 FINGERPRINTS = "saved fingerprints"
@@ -32,44 +35,66 @@ class Saving:
 
     overlay: the ending of the drawn photograph, if there is one.
     overwrite: whether a file that `predict` did not write may be replaced.
+    format: that of the drawn photograph, and of the result if it is one to look at.
     """
 
     task: Task[Any]
     overlay: str | None
     overwrite: bool
+    format: Format | None = None
 
     @classmethod
-    def of(cls, task: Task[Any], overlay: bool, overwrite: bool) -> Saving:
+    def of(cls, task: Task[Any], overlay: bool, overwrite: bool, format: Format | None = None) -> Saving:
+        suffix = SUFFIXES[format or "png"]
         if not task.is_dense:
             if not overlay:
                 raise InputError("Detections are in the rows, so --save has only drawings to write. Add --overlay.")
-            return cls(task, ".png", overwrite)
+            return cls(task, suffix, overwrite, format)
         if overlay and task.name == "image":
             raise InputError("--overlay draws masks and boxes, and this bundle gives pictures. Remove it.")
         if overlay and task.takes_volumes:
             raise InputError("--overlay draws on pictures, and this bundle takes volumes. Remove it.")
-        return cls(task, ".overlay.png" if overlay else None, overwrite)
+        if format and not (overlay or task.may_be_lossy or suffix == task.suffix):
+            raise InputError(
+                f"--format {format} would change the values of this bundle's results, which need a {task.suffix} file. "
+                "Remove it, or add --overlay to get the drawings in that format."
+            )
+        return cls(task, f".overlay{suffix}" if overlay else None, overwrite, format)
+
+    @property
+    def _result_format(self) -> Format | None:
+        """A mask's classes and a depth map's values are never rounded to suit a format."""
+        return self.format if self.task.may_be_lossy or self.format == "png" == self.task.suffix[1:] else None
 
     def endings(self, image: str) -> list[str]:
         """Those of every file that may be saved for the image at this path."""
-        endings = possible_endings(self.task, Path(image)) if self.task.is_dense else []
+        endings = possible_endings(self.task, Path(image), self._result_format) if self.task.is_dense else []
         return [*endings, self.overlay] if self.overlay else endings
 
     def write(self, finished: Finished, stem: str) -> Row:
         """Each file appears whole or not at all. Returns what the row says of them."""
-        files = writers(self.task, finished.result, finished.header) if self.task.is_dense else {}
-        if ".png" in files:
+        files: dict[str, Writer] = {}
+        if self.task.is_dense:
+            files = finished.result.files(self._result_format)
             # Those of an earlier result would put this one in that one's place on the map.
-            for ending in SIDE_FILES - files.keys():
+            for ending in side_endings(next(iter(files))) - files.keys():
                 remove_own(Path(stem + ending))
         if self.overlay:
-            files[self.overlay] = partial(self._write_overlay, finished)
+            files[self.overlay] = partial(write_overlay, self.task, finished, self.format)
         written = {stem + end: write_own(Path(stem + end), write, self.overwrite) for end, write in files.items()}
         return {"saved": list(map(row_name, written)), FINGERPRINTS: written}
 
-    def _write_overlay(self, finished: Finished, file: IO[bytes]) -> None:
-        assert finished.image is not None
-        write_png(file, self.task.draw(finished.result, photograph_of(finished.image, self.task.preprocessing)))
+
+def write_overlay(task: Task[Any], finished: Finished, format: Format | None, file: IO[bytes]) -> None:
+    """Write the photograph with its result drawn on it."""
+    assert finished.image is not None
+    assert finished.header
+    drawing = task.draw(finished.result, photograph_of(finished.image, task.preprocessing))
+    if format and format != "png":
+        drawing.info = {}  # It may hold the photograph's, whose profile has been applied.
+        write_lossy(file, drawing, format, finished.header.notices)
+    else:
+        write_png(file, np.asarray(drawing), chunks=finished.header.notices.png_chunks())
 
 
 def is_intact(row: Row) -> bool:

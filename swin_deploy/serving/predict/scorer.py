@@ -107,13 +107,12 @@ class Scorer:
                     yield position, row_of(self._runner.manifest, result.outputs, index, self._job.top)
 
     def _finished_row(self, finished: Finished, item: Item) -> Row:
-        assert self._finisher
         if finished.error:
             return {"error": str(finished.error)}
         of_outputs = row_of_image(self._runner.manifest, finished.outputs, self._job.top)
         if "error" in of_outputs:
             return of_outputs
-        row = self._finisher.task.row(finished.result)
+        row = finished.result.to_dict()
         if self._job.saving and item.target:
             try:
                 with as_row_error(item.name):

@@ -166,7 +166,9 @@ class Finisher:
         yield finished
 
     def _finish(self, finished: Finished, result: Any) -> None:
-        finished.result = result if finished.missing is None else self.task.without_missing(result, finished.missing)
+        if finished.missing is not None:
+            result = self.task.without_missing(result, finished.missing)
+        finished.result = replace(result, header=finished.header) if self.task.is_dense else result
 
     def _outputs(self, batch: BatchResult, row: int) -> Arrays:
         if batch.error:
