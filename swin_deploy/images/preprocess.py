@@ -11,6 +11,7 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images import scaling
+from swin_deploy.images.antialias import antialiased
 from swin_deploy.images.decode import white_level
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.resample import resized
@@ -72,7 +73,9 @@ def _scaled(image: Image.Image | Array, size: Size, settings: Preprocessing) -> 
         height, width = size_of(image)
         raise InputError(f"An image of {width}x{height} is too narrow to crop. Remove it.")
     if isinstance(image, Image.Image) and image.mode in ("L", "RGB") and settings.antialias:
-        return np.atleast_3d(np.asarray(image.resize((size[1], size[0]), _method(settings))))
+        return antialiased(image, size, _method(settings))
+    if isinstance(image, np.ndarray) and image.dtype == np.uint8 and image.shape[2:] == (3,) and settings.antialias:
+        return _resampled(image, size, settings)
     pixels = np.atleast_3d(np.asarray(image))
     planes = np.split(pixels, pixels.shape[2], axis=2)  # Only one at a time is held as floats at the image's size.
     return np.concatenate([_resampled(on_scale_of_255(plane, settings), size, settings) for plane in planes], axis=2)
@@ -84,6 +87,8 @@ def _resampled(pixels: Array, size: Size, settings: Preprocessing) -> Array:
     bands = pixels.transpose(2, 0, 1)
     if not settings.antialias:
         return resized(bands, size).transpose(1, 2, 0)
+    if pixels.dtype == np.uint8 and len(bands) == 3:
+        return antialiased(Image.fromarray(pixels), size, _method(settings))
     # Band by band, or Pillow would weight the colours by the fourth channel.
     images = (
         Image.fromarray(np.ascontiguousarray(band)).resize((size[1], size[0]), _method(settings)) for band in bands

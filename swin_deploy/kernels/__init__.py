@@ -49,6 +49,17 @@ def fails_self_check(name: str) -> bool:
 
 
 @functools.cache
+def resampling_kernel() -> Callable[..., int] | None:
+    """The function of `src/resample.cpp`, if this CPU can run it."""
+    library = _library()
+    if not library or instruction_set() in (None, "portable"):
+        return None
+    kernel = library.swin_deploy_resample_rows
+    kernel.argtypes = [ctypes.c_size_t] * 10  # Addresses and counts.
+    return kernel
+
+
+@functools.cache
 def warn_if_missing() -> None:
     """Warn once if the library is missing on a system that could build it, because pip hides a failed build."""
     if (sys.platform, platform.machine()) == ("linux", "x86_64") and not _library():

@@ -1,0 +1,46 @@
+"""Our resize gives exactly Pillow's pixels."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.images.antialias import antialiased
+from swin_deploy.images.preprocess import resize
+from swin_deploy.kernels import resampling_kernel
+
+METHODS = [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC]
+
+
+def noise(random, size):
+    """Black and white in each band, which drives a cubic past both ends of the range, with greys between."""
+    return random.integers(-255, 511, (*size, 3)).clip(0, 255).astype(np.uint8)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_any_sizes(method):
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        rows, columns, height, width = (2 ** random.uniform(0, 7.5, 4)).astype(int).tolist()
+        image = Image.fromarray(noise(random, (rows, columns)))
+        expected = np.asarray(image.resize((width, height), method))
+        np.testing.assert_array_equal(antialiased(image, (height, width), method), expected)
+
+
+@pytest.mark.skipif(not resampling_kernel(), reason="the kernel does not run here")
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("own", "size"),
+    [((375, 500), (256, 341)), ((1001, 751), (224, 224)), ((19, 9001), (3, 2)), ((40, 64), (40, 200))],
+)
+def test_photographs_of_several_strips_take_the_kernel(own, size, method, monkeypatch):
+    image = Image.fromarray(noise(np.random.default_rng(1), own))
+    expected = np.asarray(image.resize(size[::-1], method))
+    monkeypatch.delattr(Image.Image, "resize")
+    np.testing.assert_array_equal(antialiased(image, size, method), expected)
+
+
+def test_an_array_is_resized_as_its_picture_is():
+    pixels = np.rot90(noise(np.random.default_rng(2), (90, 70)))
+    expected = np.asarray(Image.fromarray(pixels).resize((32, 24), Image.Resampling.BICUBIC))
+    np.testing.assert_array_equal(resize(pixels, (24, 32), Preprocessing("squash")), expected)
