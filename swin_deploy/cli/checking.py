@@ -141,7 +141,7 @@ def _sqnr_too_low(stage: StageResult) -> bool:
 @click.command(
     cls=flags.GroupedCommand,
     headings={
-        "Common options": "--batch --threads --size --seconds --profile --json",
+        "Common options": "--batch --threads --size --seconds --profile --throughput --json",
         "What runs": "--provider --kernels --eager",
         "Speed gate": "--baseline --max-regression",
     },
@@ -156,6 +156,9 @@ def _sqnr_too_low(stage: StageResult) -> bool:
 @flags.seconds
 @click.option("--profile", is_flag=True, help="Also show the time that each kind of part takes on the CPU.")
 @click.option(
+    "--throughput", is_flag=True, help="Find the split of the cores into sessions and threads that scores most images."
+)
+@click.option(
     "--baseline", type=flags.PATH, metavar="BUNDLE", help="Time this bundle too, and fail if another is slower than it."
 )
 @click.option(
@@ -167,16 +170,29 @@ def _sqnr_too_low(stage: StageResult) -> bool:
     help="How much slower than the baseline a bundle may be.",
 )
 @flags.as_json
-def bench(bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], as_json: bool, **options: Any) -> None:
+def bench(
+    bundles: tuple[Path, ...], baseline: Path | None, batch: list[int], throughput: bool, as_json: bool, **options: Any
+) -> None:
     """Measure latency, throughput, load time and memory.
 
     The bundles take turns, so that a change in the machine's load affects all of them alike.
     """
     from swin_deploy.measuring.timing.bench import Settings, run_benchmark
+    from swin_deploy.measuring.timing.throughput import find_best_splits
 
     options["size"] = OneSize.take(options).size
     opened = [open_bundle(bundle) for bundle in bundles]
-    result = run_benchmark(opened, Settings(batch, **options), open_bundle(baseline) if baseline else None)
+    settings = Settings(batch, **options)
+    if throughput:
+        if baseline or settings.profile:
+            raise InputError("--baseline and --profile are for one session's latency. Leave them out, or --throughput.")
+        splits = find_best_splits(opened, settings)
+        if as_json:
+            display.document(asdict(splits))
+        else:
+            display.throughput(splits)
+        return
+    result = run_benchmark(opened, settings, open_bundle(baseline) if baseline else None)
     if as_json:
         display.document(asdict(result))
     else:

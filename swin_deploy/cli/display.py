@@ -24,6 +24,7 @@ if TYPE_CHECKING:  # These need torch or ONNX Runtime.
     from swin_deploy.measuring.comparing.comparison import Comparison
     from swin_deploy.measuring.timing.bench import Benchmark
     from swin_deploy.measuring.timing.profile import KindTime
+    from swin_deploy.measuring.timing.throughput import Throughput
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -255,9 +256,23 @@ def source(summary: dict[str, Any]) -> None:
         line(f"Guessed: {guess}")
 
 
-def benchmark(result: Benchmark) -> None:
-    hardware = result.hardware
+def _hardware(hardware: dict[str, Any]) -> None:
     line(f"{hardware['model']}, {hardware['cores']} cores ({' '.join(hardware['features'])}) {hardware['gpu'] or ''}")
+
+
+def throughput(result: Throughput) -> None:
+    _hardware(result.hardware)
+    rows = [
+        [each.name, each.batch, each.sessions, each.threads, number(each.images_per_second), number(each.p50, 2)]
+        for each in result.results
+    ]
+    table(["", "Batch", "Sessions", "Threads each", "Images/s", "p50 ms"], rows)
+    for best in result.best:
+        line(f"Best for {best.name}: batch {best.batch}, sessions {best.sessions}, threads {best.threads}.")
+
+
+def benchmark(result: Benchmark) -> None:
+    _hardware(result.hardware)
     for row in {row.name: row for row in result.results}.values():
         line(f"{row.name}: {row.path}, at {shape(row.size or ())}")
     _timings(result)

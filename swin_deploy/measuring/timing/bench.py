@@ -96,8 +96,9 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
     if baseline:
         baseline_name = f"{baseline.path} (baseline)"
         named[baseline_name] = baseline
-    batches = settings.batches or sorted({bundle.manifest.signature.batch.opt for bundle in bundles})
-    _check_batches(named, batches, baseline)
+    batches = batches_to_time(bundles, settings)
+    if baseline:
+        _check_batches([baseline], batches)
     sizes = {name: bundle.manifest.signature.at(settings.size).size for name, bundle in named.items()}
     sizes[EAGER] = sizes[str(bundles[0].path)]
     on_gpu = any(choose_route(bundle.manifest.recipe, settings.provider).on_gpu for bundle in named.values())
@@ -149,18 +150,24 @@ def run_benchmark(bundles: Sequence[Bundle], settings: Settings, baseline: Bundl
     return benchmark
 
 
-def _check_batches(named: dict[str, Bundle], batches: Sequence[int], baseline: Bundle | None) -> None:
-    """Every batch size needs a bundle that takes it, and every bundle a batch size. The baseline must take all."""
-    ranges = {name: bundle.manifest.signature.batch for name, bundle in named.items()}
-    for name, allowed in ranges.items():
+def batches_to_time(bundles: Sequence[Bundle], settings: Settings) -> Sequence[int]:
+    batches = settings.batches or sorted({bundle.manifest.signature.batch.opt for bundle in bundles})
+    _check_batches(bundles, batches)
+    return batches
+
+
+def _check_batches(bundles: Sequence[Bundle], batches: Sequence[int]) -> None:
+    """Every batch size needs a bundle that takes it, and every bundle a batch size."""
+    ranges = [bundle.manifest.signature.batch for bundle in bundles]
+    for bundle, allowed in zip(bundles, ranges, strict=True):
         refused = [batch for batch in batches if batch not in allowed]
-        refused_by_all = [batch for batch in refused if not any(batch in other for other in ranges.values())]
-        if refused and (refused_by_all or len(refused) == len(batches) or named[name] is baseline):
+        refused_by_all = [batch for batch in refused if not any(batch in other for other in ranges)]
+        if refused_by_all or len(refused) == len(batches):
             batch = (refused_by_all or refused)[0]
-            if named[name].manifest.signature.looped:
-                raise InputError(f"The graph of {name} takes one image at a time. Time it with --batch 1.")
+            if bundle.manifest.signature.looped:
+                raise InputError(f"The graph of {bundle.path} takes one image at a time. Time it with --batch 1.")
             raise InputError(
-                f"{name} was exported with --batch {allowed} and does not take batch {batch}. "
+                f"{bundle.path} was exported with --batch {allowed} and does not take batch {batch}. "
                 "Change --batch, or export with a range such as 1:8:32."
             )
 
