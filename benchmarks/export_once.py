@@ -23,11 +23,11 @@ def whole_model(name: str) -> tuple[object, dict[str, Any]]:
     return described.build().eval(), options
 
 
-def main(kind: str, name: str, size: str) -> None:
+def main(kind: str, name: str, size: str, batch: str = "1") -> None:
     """`kind` is "whole" for a name in `whole_models.py`, or "checkpoint"."""
     model, options = whole_model(name) if kind == "whole" else (name, {})
     start = time.perf_counter()
-    swin_deploy.export(model, "bundle", size=size, precision="int8", **options)
+    swin_deploy.export(model, "bundle", size=size, precision="int8", batch=batch, **options)
     seconds = time.perf_counter() - start
     peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     assert peak
