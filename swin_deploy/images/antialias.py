@@ -18,7 +18,7 @@ _FRACTION_BITS = 22
 # The kernel takes this many rows together, of four bytes a pixel.
 _ROWS = 8
 # Pillow gives its pixels only as a copy. A strip of this many pixels is copied within the cache.
-_STRIP_PIXELS = 2**16
+_STRIP_PIXELS = 2**17
 
 
 def antialiased(image: Image.Image, size: Size, method: Image.Resampling) -> Array:
