@@ -7,6 +7,7 @@ import subprocess
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -23,10 +24,12 @@ from swin_deploy.cli import main
 from swin_deploy.making.parity.routes import cpu_runner
 from swin_deploy.measuring.comparing import comparison
 from swin_deploy.measuring.comparing.interface import interface_changes
+from swin_deploy.measuring.comparing.pair import Pair
 from swin_deploy.measuring.timing.interleave import interleave
 from swin_deploy.serving.runners.checks.candidates import run_batch
 from swin_deploy.serving.runners.routes import STANDARD
 from swin_deploy.serving.runners.samples import write_samples
+from swin_deploy.tasks import DepthMap
 from tests.comparing.conftest import OPTIONS
 from tests.parity.test_verify import LEAN, MAIN
 from tests.processes import python
@@ -213,6 +216,15 @@ def test_a_segmenter_with_other_preprocessing_and_with_swapped_labels(trained_bu
     coarse = edited(old, preprocessing=replace(old.manifest.preprocessing, interpolation="nearest"))
     found = compare(coarse, old.path, *data, "--max-drop", 10)
     assert 90 < found["answers"]["measures"]["pixel_agreement"] < 100
+
+
+def test_depth_is_scored_on_the_pixels_that_both_bundles_saw(team):
+    runner = swin_deploy.load(team / "good")
+    cropped, whole = np.array([[np.nan, 2, 3]]), np.array([[4, 5, np.nan]])
+    sides = iter([[DepthMap(cropped)], [DepthMap(whole)]])
+    images = SimpleNamespace(task=lambda runner: None, results=lambda runner, threshold: next(sides))
+    ((new, old),) = Pair(runner, runner, images).results(images)
+    np.testing.assert_equal([new.depth, old.depth], [[[np.nan, 2, np.nan]], [[np.nan, 5, np.nan]]])
 
 
 @pytest.mark.thorough
