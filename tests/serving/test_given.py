@@ -94,6 +94,14 @@ def test_values_that_could_be_misread_are_refused(entries, message, predict):
     assert message in predict(*inputs, status=2)["error"]
 
 
+def test_a_misspelt_name_does_not_leave_its_image_with_the_shared_values(predict):
+    entries = [{"patient": BENIGN}, {"image": "a.png", "patient": MALIGNANT}]
+    file = write_lines(*entries, {"image": "b.pgn", "patient": MALIGNANT})
+    assert "names b.pgn, which is no file" in predict("images", "--inputs", file, status=2)["error"]
+    file = write_lines(*entries, {"image": "more/a.png", "patient": MALIGNANT})
+    assert verdicts(predict("images/a.png", "images/b.png", "--inputs", file)) == [1, 0]
+
+
 def test_each_image_may_have_its_own_length(with_inputs):
     ports = {"ids": Port("int64", (None,)), "mask": Port("bool", (None,))}
     lengths = (Length((("ids", 1), ("mask", 1)), 2, 3, 4),)

@@ -98,7 +98,23 @@ class Given:
             if others:
                 raise InputError(f"{name} in {self.path} could be {first} or {others[0]}. Give each its own path.")
             digests[first] = self.digests[name]
-        return [item._replace(inputs=digests.get(os.path.abspath(item.path))) for item in found]
+        found = [item._replace(inputs=digests.get(os.path.abspath(item.path))) for item in found]
+        self._refuse_misspelt([name for name in self.digests if name not in claims], found)
+        return found
+
+    def _refuse_misspelt(self, unused: list[str], items: list[Item]) -> None:
+        """The image that a misspelt name was meant for would get the shared values, and nothing would show it."""
+        unnamed = next((item for item in items if not item.inputs), None)
+        if not (self.path and unused and unnamed and self.sample.keys() <= self.shared.keys()):
+            return
+        # A file of values may also serve images that are not in this run.
+        folders = {"", str(self.path.parent), *(item.folder or os.path.dirname(item.path) for item in items)}
+        for name in unused:
+            if not any(os.path.isfile(os.path.join(folder, _with_slashes(name))) for folder in folders):
+                raise InputError(
+                    f"{self.path} names {name}, which is no file, while {unnamed.name} would get the values for all "
+                    "images. Correct that name, or remove its entry."
+                )
 
 
 def digest_of(values: Arrays) -> str:
