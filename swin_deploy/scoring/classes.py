@@ -47,6 +47,10 @@ class TrueClasses(Truth):
         self.other = in_text_order(images, root, self.count, labels)
         self.is_certain = len(set(self.classes or ())) == self.count or named_by_labels(images, root, labels)
 
+    def by_position(self, classes: list[int] | None) -> dict[int, int]:
+        """One reading of the folders, by the position of each labelled image among all."""
+        return dict(zip(self._places, classes, strict=True)) if classes else {}
+
     def compare(self, position: int, result: Classes) -> _Chosen:
         if self._is_yes_or_no:
             return position, (result.logits > 0).astype(int)

@@ -158,6 +158,9 @@ def test_folders_that_imagefolder_sorts_as_text(tmp_path, cli):
     swin_deploy.export(source, tmp_path / "b", size=32, resize="squash", labels=names)
     assert "Warning" not in cli(*verify, "--min-accuracy", 100).stdout
     shutil.copy(tmp_path / "data/0/a.png", tmp_path / "data")
+    assert "1 images are in no class folder" in cli(*verify, "--min-accuracy", 100).stdout
+    for number in range(12):
+        shutil.copy(tmp_path / "data/0/a.png", tmp_path / f"data/{number}.png")
     assert "not every image is in a class folder" in cli(*verify, "--min-accuracy", 1, status=2).stderr
 
 
@@ -182,5 +185,5 @@ def test_a_multi_label_model_that_says_yes_to_everything_is_near_chance(tmp_path
 def test_multi_label_measures():
     tally = Tally(classify=True, task="multi-label")
     tally.add(["a", "b"], {"logits": np.array([[2.0, 1], [2, -1]])}, {"logits": np.array([[2.0, -1], [3, -2]])})
-    (score,) = tally.accuracy([1, 0])
+    (score,) = tally.accuracy({0: 1, 1: 0})
     assert (tally.agreement, score.reference, score.bundle, score.title) == (50, 100, 50, "own label on")

@@ -159,7 +159,7 @@ def test_measures():
     reference, bundle = np.eye(6)[[0] * 90 + [1] * 10], np.eye(6)[[1] * 10 + [0] * 82 + [1] * 8]
     tally, runner_up = Tally(classify=True), 0.5 * np.eye(6)[0]
     tally.add(["x"] * 100, {"logits": reference + runner_up}, {"logits": bundle + runner_up})
-    top1, top5 = tally.accuracy([0] * 100)
+    top1, top5 = tally.accuracy(dict.fromkeys(range(100), 0))
     assert (tally.agreement, top1.reference, top1.bundle, top5.bundle) == (88, 90, 82, 100)
     assert top1.interval == pytest.approx((-14.60, -1.08), abs=0.01)
 

@@ -122,7 +122,7 @@ class _Comparison:
         self._near_ties.add_in_place(batch.names, selected(wanted, in_place=True), selected(outputs, in_place=True))
         self._near_ties.add_sorted(batch.names, selected(wanted, in_place=False), selected(outputs, in_place=False))
 
-    def stages(self, truth: list[int] | None) -> list[StageResult]:
+    def stages(self, truth: dict[int, int]) -> list[StageResult]:
         self._judged.classify_as(self.unaided)
         stages = judge(self._candidate, self._judged, truth)
         if self.runner and self._judged is not self.unaided and not self._follows:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from swin_deploy.bundle.manifest import Manifest
@@ -14,17 +14,18 @@ from swin_deploy.serving.runners.checks.tally import Tally
 
 @dataclass(frozen=True)
 class Truth:
-    """Each image's true class, if the folders tell. `other` is a second reading of them, where they have one."""
+    """The true class of each image that the folders tell of, by its position. They may have an `other` reading."""
 
-    classes: list[int] | None = None
+    classes: dict[int, int] = field(default_factory=dict)
     count: int = 0
     note: str | None = None
-    other: list[int] | None = None
+    other: dict[int, int] = field(default_factory=dict)
+    on_strays: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, manifest: Manifest, feed: Feed, required: bool = False) -> Truth:
         truth = cls._read(manifest, feed)
-        if required and truth.classes is None:
+        if required and not truth.classes:
             if manifest.decoding:
                 raise InputError("--min-accuracy needs the right answers. Give them with --truth.")
             reason = truth.note or "No accuracy: this bundle gives no score for each class."
@@ -40,9 +41,9 @@ class Truth:
         (outputs,) = feed.signature.outputs[manifest.scores]
         paths = [item for item in feed.items if isinstance(item, Path)]
         folders = TrueClasses(manifest.task, outputs, manifest.labels, paths, feed.root)
-        if folders.classes and len(folders.classes) < len(paths):
-            return cls(note="No accuracy beside the reference's: not every image is in a class folder.")
-        return cls(folders.classes, folders.count, folders.notes[0], folders.other)
+        note, *on_strays = folders.notes
+        classes, other = map(folders.by_position, (folders.classes, folders.other))
+        return cls(classes, folders.count, note, other, tuple(on_strays))
 
     def settled(self, tally: Tally) -> Truth:
         """Of two readings, the one by which the reference is right more often."""
@@ -54,11 +55,11 @@ class Truth:
             f"These folder names are ambiguous. The reference has {as_numbers:.2f}% if they are class indices, and "
             f"{as_text:.2f}% if they are sorted as text, as ImageFolder does (0, 1, 10, 11, 2). The better was used."
         )
-        return Truth(self.other if as_text > as_numbers else self.classes, self.count, note)
+        return replace(self, classes=self.other if as_text > as_numbers else self.classes, note=note)
 
     def notes(self, tally: Tally) -> list[str]:
         """How the folders were read, and what is suspect about the result."""
-        notes = [self.note] if self.note else []
+        notes = [self.note, *self.on_strays] if self.note else []
         if not (self.classes and (scores := tally.accuracy(self.classes))):
             return notes
         chance = tally.share_on if scores[0].measure == "own label on" else 1 / self.count

@@ -144,12 +144,12 @@ class Tally:
         """How often a multi-label model turns a label on, which is how often luck would get the folder's."""
         return float(np.mean([choice[1] for choice in self._choices]))
 
-    def accuracy(self, truth: list[int]) -> tuple[Accuracy, ...]:
-        """A class folder names one label of an image, and says nothing of its others."""
+    def accuracy(self, truth: dict[int, int]) -> tuple[Accuracy, ...]:
+        """On the images whose class is given, by position. A class folder says nothing of an image's other labels."""
         if not self._choices:
             return ()
-        chosen = np.stack(self._choices)
-        wanted = np.array(truth)
+        chosen = np.stack([self._choices[position] for position in truth])
+        wanted = np.array(list(truth.values()))
         if self._task == "single-label":
             hits = chosen == wanted[:, None, None]
             return tuple(paired_accuracy(k, *hits[:, :, :k].any(axis=2).T) for k in (1, 5))

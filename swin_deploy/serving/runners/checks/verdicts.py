@@ -11,7 +11,7 @@ from swin_deploy.serving.runners.checks.tally import Tally
 WORST_IMAGES = 8
 
 
-def judge(candidate: Candidate, tally: Tally, truth: list[int] | None = None) -> list[StageResult]:
+def judge(candidate: Candidate, tally: Tally, truth: dict[int, int] | None = None) -> list[StageResult]:
     """The candidate's stage. Outputs of which nothing was seen get a second one, which is "not run"."""
     if isinstance(candidate.runner, str):
         return [candidate.stage("not run", candidate.runner)]
@@ -38,7 +38,7 @@ def _judged_variations(candidate: Candidate, tally: Tally) -> dict[str, float]:
     return judged_variations(tally, manifest.signature, manifest.scores)
 
 
-def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth: list[int] | None) -> StageResult:
+def _stage(candidate: Candidate, tally: Tally, outputs: dict[str, float], truth: dict[int, int] | None) -> StageResult:
     limit = candidate.min_sqnr
     worst = tally.worst_first()[:WORST_IMAGES]
     variations = _judged_variations(candidate, tally)
