@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tifffile
 import torch
 import transformers
 from PIL import Image
@@ -23,6 +24,7 @@ from swin_deploy.serving.gpu.flavours import installed_flavours
 from tests.conftest import LABELS
 from tests.models import hf_swin, saved, small_swin
 from tests.processes import python
+from tests.tasks.test_meaning import GEO_TAGS
 from tests.trained import models as trained
 from tests.trained.shapes import coco_of, scene
 from tests.whole.test_volumes import Segmenter
@@ -72,6 +74,7 @@ def fill_desk(folder, photos):
     for name, image in {"scenes": street.image, **answers}.items():
         (folder / name).mkdir()
         image.save(folder / name / "street.png")
+    tifffile.imwrite(folder / "scene.tif", street.pixels[..., ::-1], extratags=GEO_TAGS)
     # SwinUNETR is too large here, so a small model stands in for the bundle that the page exports.
     swin_deploy.export(Segmenter(attends=False), folder / "organs", size="16x24x28")
     (folder / "coco.json").write_text(json.dumps(coco_of({"street.png": street})))
@@ -109,8 +112,8 @@ def walkthroughs():
         text = page.read_text("utf-8")
         for section in text.split("\n## ") if page.name == "jobs.md" else [text]:
             blocks = re.findall(r"```(sh|python)\n(.*?)```", section, re.DOTALL)
-            # These two take as long to export as all the others together, and tests/tasks exports them too.
-            is_heavy = re.search("--model (grounding-dino|mask2former-swin)", section)
+            # These take as long to export as all the others together, and tests/tasks exports them too.
+            is_heavy = re.search("--model (grounding-dino|mask2former-swin)|land-cover", section)
             if blocks:
                 title = section.splitlines()[0].lstrip("# ")
                 yield pytest.param(page, blocks, id=title, marks=pytest.mark.thorough if is_heavy else ())

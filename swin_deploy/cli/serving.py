@@ -26,8 +26,8 @@ from swin_deploy.tasks.options import Depth, ResultOptions
 @click.option(
     "--output",
     type=flags.PATH,
-    help="Write the rows to a .jsonl, .csv or .parquet file, or COCO results to a .json file. If the run is "
-    "interrupted, the same command resumes it.",
+    help="Write the rows to a .jsonl, .csv or .parquet file, COCO results to a .json file, or detections on maps "
+    "to a .geojson file. If the run is interrupted, the same command resumes it.",
 )
 @click.option(
     "--save", type=flags.PATH, metavar="FOLDER", help="Write each image's mask, depth map, matte or picture here."

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError
+from swin_deploy.images.header import Header
 from swin_deploy.support.arrays import Array
 
 _PILLOW_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
@@ -25,6 +29,22 @@ def with_plain_bands(image: Image.Image) -> Image.Image | Array:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     mode = ("L" if is_grey else "RGB") + ("A" if image.has_transparency_data else "")
     return image if image.mode == mode else image.convert(mode)
+
+
+def with_bands(
+    image: Image.Image | Array, header: Header, bands: Sequence[int], channels: int, name: object
+) -> tuple[Array, Header]:
+    """These bands, which count from 1. Alpha follows them, unless it is one of them or would serve nothing."""
+    pixels = np.atleast_3d(np.asarray(image))
+    count = pixels.shape[2]
+    if max(bands) > count:
+        raise InputError(f"--bands asks for band {max(bands)}, and {name} has only {count}. Bands count from 1.")
+    has_alpha = (header.has_alpha or header.ends_in_alpha) and count not in bands
+    has_alpha = has_alpha and (channels in (1, 3) or header.is_map)
+    taken = [band - 1 for band in bands] + ([count - 1] if has_alpha else [])
+    if taken != list(range(count)):  # A profile describes the bands as they were.
+        header = replace(header, profile=None, chunks={})
+    return pixels[..., taken], replace(header, has_alpha=has_alpha, ends_in_alpha=has_alpha)
 
 
 def with_channels(
@@ -59,6 +79,6 @@ def with_channels(
         noun = "channel" if bands == 1 else "channels"
         raise InputError(
             f"{name} has {bands} {noun}, and the model takes {channels}. "
-            "Save the bands that the model was trained on, in the same order, as TIFF or .npy."
+            "Save the bands that the model was trained on, in the same order, or give them to `predict --bands`."
         )
     return pixels

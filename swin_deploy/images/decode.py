@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError, SwinDeployError, first_line
-from swin_deploy.images.channels import with_channels, with_plain_bands
+from swin_deploy.images.channels import with_bands, with_channels, with_plain_bands
 from swin_deploy.images.colour import deep_in_srgb, describes, in_srgb, profile_of
 from swin_deploy.images.depth import stretched
-from swin_deploy.images.header import Header
+from swin_deploy.images.header import Header, Window
 from swin_deploy.images.hidden import cover_hidden, missing_pixels
 from swin_deploy.images.limits import check_size, lack_of_memory
 from swin_deploy.images.opening import Source as Source
 from swin_deploy.images.opening import open_image
 from swin_deploy.images.png import is_scaled
 from swin_deploy.support.arrays import Array
+
+NO_DATA_AT_ALL = "none of its pixels has data"
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,12 +31,20 @@ class Decoded:
 
     image: a Pillow image if it is an ordinary one of 8 bits, and otherwise an array of [rows, columns, bands].
     header: what is still true of it. The size is the upright one, and a profile that was applied is gone.
-    missing: [rows, columns] of bool, if some pixels have no data.
+    missing: [rows, columns] of bool, if some pixels have no data. Those pixels are black.
     """
 
     image: Image.Image | Array
     header: Header
     missing: Array | None = None
+
+    def covered(self) -> Image.Image | Array:
+        """The image for a model, with the colours around its missing pixels spread over them."""
+        if self.missing is None or not self.missing.any():
+            return self.image
+        pixels = np.array(self.image)
+        cover_hidden(pixels, self.missing)
+        return pixels
 
 
 def read_image(
@@ -45,7 +56,7 @@ def read_image(
     With `keep_alpha`, an image that has alpha has one band more than `channels`. Messages call the image `name`.
     """
     name = path if name is None else name
-    with _named_errors(name):
+    with named_errors(name):
         stored = _stored(path, channels, stretch, name)
         return with_channels(stored.image, channels, name, stored.header.has_alpha, keep_alpha)
 
@@ -57,14 +68,15 @@ def read_for_model(
     full_scale: float | None,
     picture_channels: int | None = None,
     check: Callable[[Header], None] | None = None,
+    bands: Sequence[int] | None = None,
 ) -> Decoded:
     """An image in sRGB, which is what models are trained on. `check` may refuse it before it is decoded.
 
     Give `picture_channels` if the model makes a picture. The image then keeps its alpha, and its own colour space if
-    the result can be in that too.
+    the result can be in that too. `bands` are those to take, in order, and count from 1.
     """
-    with _named_errors(name):
-        decoded = _stored(source, channels, not full_scale, name, check)
+    with named_errors(name):
+        decoded = _stored(source, channels, not full_scale, name, check, bands)
         image = decoded.image
         header = decoded.header
         keeps_its_colours = channels == picture_channels and (channels != 1 or header.is_grey)
@@ -76,8 +88,8 @@ def read_for_model(
                     image = deep_in_srgb(image, white_level(image, full_scale, name), profile)
             header = replace(header, profile=None, chunks={})
         image = with_channels(image, channels, name, header.has_alpha, keep_alpha=bool(picture_channels))
-        if picture_channels:
-            image = _with_hidden_covered(image, channels, decoded.missing)
+        if picture_channels and not header.is_map:  # A map's transparent pixels are among its missing ones.
+            image = _with_transparent_covered(image, channels)
         return Decoded(image, header, decoded.missing)
 
 
@@ -99,7 +111,8 @@ def white_level(pixels: Array, full_scale: float | None, name: object) -> float:
 
 
 @contextmanager
-def _named_errors(name: object) -> Iterator[None]:
+def named_errors(name: object) -> Iterator[None]:
+    """Turns the errors of reading an image into ours."""
     try:
         yield
     except SwinDeployError:
@@ -112,64 +125,102 @@ def _named_errors(name: object) -> Iterator[None]:
 
 
 def _stored(
-    source: Source, channels: int, stretch: bool, name: object, check: Callable[[Header], None] | None = None
+    source: Source,
+    channels: int,
+    stretch: bool,
+    name: object,
+    check: Callable[[Header], None] | None = None,
+    bands: Sequence[int] | None = None,
 ) -> Decoded:
-    """The image with its own bands. Pixels with no data are black."""
+    """The image with its own bands, or with these. Pixels with no data are black."""
     with open_image(source, channels, stretch, name) as (header, decode):
-        check_size(header, channels)
+        _check_size(header, channels, source)
         if check:
             check(header)
         image = decode()
+        gaps = [~header.read_mask()] if header.read_mask else []
 
-    profile = header.profile
     if isinstance(image, Image.Image):
+        if image.mode == "P" and header.no_data is not None:  # The value is then an index into the palette.
+            gaps.append(np.asarray(image) == header.no_data)
+            header = replace(header, no_data=None)
         if image.mode == "CMYK":
-            image = in_srgb(image, profile)
-            profile = None
+            image = in_srgb(image, header.profile)
+            header = replace(header, profile=None)
         image = with_plain_bands(image)
-    if isinstance(image, Image.Image) and header.no_data is not None:
-        image = np.atleast_3d(np.array(image))
+    if bands:
+        image, header = with_bands(image, header, bands, channels, name)
+    if (alpha := _alpha_of_map(image, header, channels)) is not None:
+        gaps.append(alpha == 0)
+        if channels not in (1, 3):  # Only grey and colour keep their alpha.
+            image = np.asarray(image)[..., :-1]
+            header = replace(header, has_alpha=False)
+    if header.no_data is not None:
+        image = np.atleast_3d(np.asarray(image))
+        gaps.append(missing_pixels(image[..., :-1] if header.has_alpha else image, header.no_data))
+
+    missing = np.any(gaps, axis=0) if any(gap.any() for gap in gaps) else None
+    is_whole = not isinstance(source, Window)
+    if missing is not None:
+        if is_whole and missing.all():
+            raise ValueError(NO_DATA_AT_ALL)
+        pixels = np.atleast_3d(np.asarray(image))
+        image = np.where(missing[..., None], pixels.dtype.type(0), pixels)
+
+    bits = None
     if isinstance(image, Image.Image):
         size = (image.height, image.width)
         is_grey = image.mode in ("L", "LA")
     else:
         size = image.shape[:2]
         is_grey = image.shape[2] == (2 if header.has_alpha else 1)
-
-    missing = None
-    bits = None
-    if isinstance(image, np.ndarray):
-        if header.no_data is not None:
-            missing = missing_pixels(image[..., :-1] if header.has_alpha else image, header.no_data)
-            if missing.all():
-                raise ValueError("none of its pixels has data")
-            if missing.any():
-                image = np.where(missing[..., None], image.dtype.type(0), image)
-            else:
-                missing = None
         if stretch and header.bits and not (header.may_be_scaled and is_scaled(image, header.bits)):
             image, bits = stretched(image, header.bits, header.has_alpha)
+            if not (bits or is_whole):  # Earlier windows have been scaled already.
+                raise ValueError(f"it states {header.bits} bits, and has higher values; give --full-scale")
 
     header = replace(
         header,
         size=size,
         orientation=1,
         is_grey=is_grey,
-        profile=profile if describes(profile, "L" if is_grey else "RGB") else None,
+        profile=header.profile if describes(header.profile, "L" if is_grey else "RGB") else None,
         bits=bits,
-        no_data=None if missing is None else header.no_data,
+        no_data=None if is_whole and missing is None else header.no_data,
+        read_mask=None,
+        pages=(),
     )
     return Decoded(image, header, missing)
 
 
-def _with_hidden_covered(image: Image.Image | Array, channels: int, missing: Array | None) -> Image.Image | Array:
-    hidden = missing
-    if (alpha := alpha_of(image, channels)) is not None:
-        hidden = alpha == 0 if missing is None else missing | (alpha == 0)
-    if hidden is None or not hidden.any():
+def _check_size(header: Header, channels: int, source: Source) -> None:
+    try:
+        check_size(header, channels)
+    except ValueError as error:
+        if header.pages and isinstance(source, Path):
+            raise InputError(
+                f"The image {source} is too large to read whole: {error}. "
+                "`predict --tile` reads it by windows, if it has no --overlay or --format."
+            ) from error
+        raise
+
+
+def _alpha_of_map(image: Image.Image | Array, header: Header, channels: int) -> Array | None:
+    """On a map, alpha marks the pixels with no data. A band that the model takes is not alpha."""
+    if not header.is_map:
+        return None
+    if isinstance(image, Image.Image):
+        return np.asarray(image.getchannel("A")) if image.mode.endswith("A") and channels in (1, 3) else None
+    is_spare = header.has_alpha if channels in (1, 3) else header.ends_in_alpha and image.shape[2] == channels + 1
+    return image[..., -1] if is_spare else None
+
+
+def _with_transparent_covered(image: Image.Image | Array, channels: int) -> Image.Image | Array:
+    alpha = alpha_of(image, channels)
+    if alpha is None or alpha.all():
         return image
     pixels = np.array(image)
-    cover_hidden(pixels[..., :channels], hidden)
+    cover_hidden(pixels[..., :channels], alpha == 0)
     return pixels
 
 

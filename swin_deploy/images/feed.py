@@ -137,7 +137,7 @@ class Feed:
         item = self.items[index]
         white = self.preprocessing.full_scale
         if isinstance(item, Path):
-            return read_input(item, item, self.signature, self.preprocessing, self.levels).image
+            return read_input(item, item, self.signature, self.preprocessing, self.levels).covered()
         if not isinstance(item, int):
             return item
         side = max(*self.signature.size, 64)

@@ -54,15 +54,16 @@ def read_input(
     levels: Levels,
     picture_channels: int | None = None,
     check: Callable[[Header], None] | None = None,
+    bands: Sequence[int] | None = None,
 ) -> Decoded:
     """An image or a volume before any resizing. If an image has more than 8 bits, its brightness is added to `levels`.
 
-    The last two arguments are those of `read_for_model`.
+    The last three arguments are those of `read_for_model`.
     """
     if signature.takes_volumes:
         volume = read_volume(source, name, signature, settings)
         return Decoded(volume, Header(size_of(volume)))
-    decoded = read_for_model(source, name, signature.channels, settings.full_scale, picture_channels, check)
+    decoded = read_for_model(source, name, signature.channels, settings.full_scale, picture_channels, check, bands)
     image = decoded.image
     if isinstance(image, np.ndarray) and image.dtype != np.uint8:
         if signature.input_type == "uint8" and image.min() < 0:

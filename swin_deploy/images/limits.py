@@ -19,6 +19,8 @@ MAX_FILE_PIXELS = 2**28
 MAX_FILE_BYTES = 2**32
 # Tiles and resampling take memory for each row and column, however thin the image is.
 MAX_SIDE = 2**20
+# For a scene that is read by windows. A sparse file of a few bytes can state any size.
+MAX_SCENE_PIXELS = 2**36
 # Pillow's default limit accepts an image of this size.
 _PILLOW_ACCEPTS_PIXELS = 2**26
 _pillow_limit_lock = threading.RLock()
@@ -26,19 +28,27 @@ _pillow_limit_lock = threading.RLock()
 
 def check_size(header: Header, channels: int) -> None:
     height, width = header.size
-    _check_pixels(width, height)
+    check_pixels(width, height)
     needed = height * width * max(header.bands, channels) * header.dtype.itemsize
     if needed > MAX_FILE_BYTES:
         raise ValueError(f"its pixels take {needed // 2**20:,} MiB, and the limit is {MAX_FILE_BYTES // 2**20:,} MiB")
+
+
+def fits_in_memory(header: Header, channels: int) -> bool:
+    try:
+        check_size(header, channels)
+    except ValueError:
+        return False
+    return True
 
 
 def lack_of_memory(name: object) -> InputError:
     return InputError(f"There is not enough memory for the image {name}. Cut it into parts.")
 
 
-def _check_pixels(width: int, height: int) -> None:
-    if width * height > MAX_FILE_PIXELS:
-        raise ValueError(f"it is {width}x{height}, and the limit is {MAX_FILE_PIXELS:,} pixels")
+def check_pixels(width: int, height: int, most: int = MAX_FILE_PIXELS) -> None:
+    if width * height > most:
+        raise ValueError(f"it is {width}x{height}, and the limit is {most:,} pixels")
     if max(width, height) > MAX_SIDE:
         raise ValueError(f"it is {width}x{height}, and the limit is {MAX_SIDE:,} pixels on a side")
 
@@ -54,7 +64,7 @@ def open_with_pillow(file: IO[bytes], page: int = 0) -> Iterator[Any]:
         image = Image.open(file)
         if page:
             image.seek(page)
-    _check_pixels(*image.size)
+    check_pixels(*image.size)
     is_large = math.prod(image.size) > _PILLOW_ACCEPTS_PIXELS
     with _pillow_limit_lifted() if is_large else nullcontext():
         yield image

@@ -13,15 +13,15 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from swin_deploy.images import png
-from swin_deploy.images.header import Header, Opened
-from swin_deploy.images.limits import open_with_pillow
+from swin_deploy.images.header import Header, Opened, Window
+from swin_deploy.images.limits import fits_in_memory, open_with_pillow
 from swin_deploy.images.notices import Notices
-from swin_deploy.images.orientation import to_stored, upright
-from swin_deploy.images.position import Position
+from swin_deploy.images.orientation import upright
+from swin_deploy.images.side_files import mask_beside, with_side_files
 from swin_deploy.images.tiff import open_tiff
 from swin_deploy.support.arrays import Array
 
-Source = Path | bytes | Image.Image | Array
+Source = Path | bytes | Image.Image | Array | Window
 
 _MPO_ENTRIES = 0xB002
 _SEVERAL_FRAMES = "it is an animation of several frames, and the model takes one image; save each as a file"
@@ -30,6 +30,10 @@ _SEVERAL_FRAMES = "it is an animation of several frames, and the model takes one
 @contextmanager
 def open_image(source: Source, channels: int, stretch: bool, name: object) -> Iterator[Opened]:
     """The arguments are those of `read_image`. It raises the decoders' own errors."""
+    if isinstance(source, Window):
+        yield source.header, lambda: source.pixels
+        return
+    is_tiff = False
     with ExitStack() as stack:
         if isinstance(source, Image.Image):
             header, decode = _of_pillow_image(source, channels, name)
@@ -48,14 +52,24 @@ def open_image(source: Source, channels: int, stretch: bool, name: object) -> It
             )
             if not file.seekable():  # It may be a pipe.
                 file = io.BytesIO(file.read())
-            if file.read(4) in TiffImagePlugin.PREFIXES:
-                header, decode = stack.enter_context(open_tiff(file, channels, name))
+            if is_tiff := file.read(4) in TiffImagePlugin.PREFIXES:
+                mask = mask_beside(source) if isinstance(source, Path) else None
+                mask_file = stack.enter_context(mask.open("rb")) if mask else None
+                header, decode = stack.enter_context(open_tiff(file, channels, name, mask_file))
             else:
                 header, decode = _of_file(stack.enter_context(open_with_pillow(file)), file, stretch)
-        position = header.position or (Position.beside(source) if isinstance(source, Path) else None)
-        if position:
-            header = replace(header, position=position.through(to_stored(header.size, header.orientation)))
-        yield header, decode
+        header = _placed(with_side_files(header, source) if isinstance(source, Path) else header)
+        is_scene = is_tiff and bool(header.position or header.read_mask or not fits_in_memory(header, channels))
+        yield replace(header, is_scene=is_scene), decode
+
+
+def _placed(header: Header) -> Header:
+    """With the position of the upright image. A coordinate system alone is no position."""
+    position = header.position
+    if not position:
+        return header
+    is_stated = position.is_placed or position.fault
+    return replace(header, position=position.upright(header.size, header.orientation) if is_stated else None)
 
 
 def header_of(path: Path, channels: int) -> Header | None:

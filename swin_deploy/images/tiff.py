@@ -2,13 +2,16 @@
 
 tifffile parses every file and finds its image. It also decodes the pixels, except in the ordinary layouts, which go to
 Pillow: Pillow converts palettes and colour spaces, and needs no further package for LZW or JPEG compression.
+Where rasterio is installed, it decodes maps, and any compression that tifffile lacks.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -16,39 +19,73 @@ from PIL import Image, ImageOps
 
 from swin_deploy.errors import require
 from swin_deploy.images.header import Header, Opened
+from swin_deploy.images.hidden import no_data_of
 from swin_deploy.images.limits import open_with_pillow
 from swin_deploy.images.notices import NOTICE_TAGS, Notices
 from swin_deploy.images.orientation import upright
 from swin_deploy.images.position import Position
+from swin_deploy.images.windows import Page, has_rasterio, open_windows
 from swin_deploy.support.arrays import Array
 
 NO_DATA_TAG = 42113
 PROFILE_TAG = 34675
+WHITE_TAG = 281
 # The grey samples of more than 8 bits that Pillow returns unchanged, as (byte order, NumPy kind, bits).
 _PILLOW_GREY = {("<", "u", 12), ("<", "u", 16), (">", "u", 16), ("<", "i", 16), ("<", "i", 32), ("<", "f", 32)}
 _PREMULTIPLIED = (1,)
+_ALPHA = (2,)
 
 
 @contextmanager
-def open_tiff(file: IO[bytes], channels: int, name: object) -> Iterator[Opened]:
+def open_tiff(file: IO[bytes], channels: int, name: object, mask_file: IO[bytes] | None = None) -> Iterator[Opened]:
+    """`mask_file` is GDAL's .msk, which marks the pixels that have data unless the image has a mask of its own."""
     tifffile = require("tifffile", f"Reading {name}")
     file.seek(0)
-    with tifffile.TiffFile(file) as tiff:
+    with ExitStack() as stack:
+        tiff = stack.enter_context(tifffile.TiffFile(file))
         series = _only_image(tiff, channels)
         page = series.keyframe
+        header = _header(series, channels)
+        pages = [Page(file, page.index)]
+        if mask := _own_mask(tiff, page):
+            pages.append(Page(file, mask.index))
+        elif mask_file:
+            mask = stack.enter_context(tifffile.TiffFile(mask_file)).pages[0]
+            pages.append(Page(mask_file))
+        if mask:
+            if (mask.imagelength, mask.imagewidth) != header.size:
+                raise ValueError("the .msk file beside it has another size")
+            header = replace(header, read_mask=partial(_read_mask, mask, header.orientation))
+        if _suits_rasterio(series) and header.orientation == 1:
+            header = replace(header, pages=tuple(pages))
 
         def decode() -> Image.Image | Array:
-            if _suits_pillow(series, channels):
+            suits_pillow = _suits_pillow(series, channels)
+            lacks_codec = not suits_pillow and page.compression not in tifffile.TIFF.DECOMPRESSORS
+            if header.pages and (header.position or lacks_codec) and has_rasterio():
+                with open_windows(header.pages[0]) as windows:
+                    return windows.whole()
+            if suits_pillow:
                 with open_with_pillow(file, page.index) as image:
                     image.load()
                     ImageOps.exif_transpose(image, in_place=True)
                     is_signed = series.dtype.kind == "i"  # Pillow widens such samples to 32 bits.
                     return np.asarray(image, series.dtype)[..., None] if is_signed else image
-            if page.compression not in tifffile.TIFF.DECOMPRESSORS:
+            if lacks_codec:
                 require("imagecodecs", f"The compression of {name}")
             return _decode(series, channels)
 
-        yield _header(series, channels), decode
+        yield header, decode
+
+
+def _own_mask(tiff: Any, page: Any) -> Any:
+    masks = (series.keyframe for series in tiff.series if series.keyframe.is_mask and series.keyframe is not page)
+    return next((mask for mask in masks if mask.shaped[2:4] == page.shaped[2:4]), None)
+
+
+def _read_mask(page: Any, orientation: int) -> Array:
+    """A mask may have a plane for each band."""
+    return upright(page.asarray().reshape(page.shaped).any(axis=(0, 1, 4)), orientation)
 
 
 def _only_image(tiff: Any, channels: int) -> Any:
@@ -95,12 +132,13 @@ def _header(series: Any, channels: int) -> Header:
     bands = series.size // math.prod(size)
     # tifffile and GDAL mark a fourth band as alpha unasked, so a model that takes it gets it as a band.
     has_alpha = any(page.extrasamples) and bands in (2, 4) and channels in (1, 3)
-    no_data = math.nan if series.dtype.kind == "f" else None
-    with suppress(ValueError):
-        no_data = float(page.tags.valueof(NO_DATA_TAG, "").replace(",", "."))
-    position = None
-    with suppress(ValueError, TypeError):  # Damaged tags state no position.
+    no_data = no_data_of(page.tags.valueof(NO_DATA_TAG, ""), series.dtype)
+    if no_data is None and series.dtype.kind == "f":
+        no_data = math.nan
+    try:
         position = Position.of_tiff(page.tags)
+    except (ValueError, TypeError):
+        position = Position(fault="The tags that place the image on a map are damaged. Mend or remove them.")
     profile = page.tags.valueof(PROFILE_TAG)
     orientation = page.tags.valueof("Orientation", 1)
     return Header(
@@ -112,7 +150,8 @@ def _header(series: Any, channels: int) -> Header:
         profile=profile if isinstance(profile, bytes) else None,
         bits=_bits_in_use(page),
         no_data=no_data,
-        position=position,
+        position=position if position.is_placed or position.system or position.fault else None,
+        ends_in_alpha=page.extrasamples[-1:] in (_ALPHA, _PREMULTIPLIED),
         notices=Notices.read({tag: page.tags.valueof(tag) for tag in NOTICE_TAGS if tag in page.tags}, {}, orientation),
     )
 
@@ -121,8 +160,17 @@ def _bits_in_use(page: Any) -> int | None:
     """Some programs put their brightest pixel in MaxSampleValue, so it counts only if it is a whole number of bits."""
     if page.dtype != np.uint16:
         return None
-    highest = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
+    highest = int(np.max(page.tags.valueof(WHITE_TAG, 0)))
     return next((bits for bits in range(9, 16) if bits == page.bitspersample or highest == 2**bits - 1), None)
+
+
+def _suits_rasterio(series: Any) -> bool:
+    """Whether the image is a single page whose samples mean what they hold. GDAL gives a JPEG's colours as RGB."""
+    page = series.keyframe
+    colours = page.photometric.name
+    is_plain = colours in ("MINISBLACK", "RGB") or (colours == "YCBCR" and page.compression.name == "JPEG")
+    is_one_page = series.size == page.size and not page.is_subifd
+    return is_plain and is_one_page and page.dtype.kind in "uif" and page.extrasamples != _PREMULTIPLIED
 
 
 def _suits_pillow(series: Any, channels: int) -> bool:
@@ -141,7 +189,7 @@ def _suits_pillow(series: Any, channels: int) -> bool:
         return extra_bands == 0
     if page.extrasamples == _PREMULTIPLIED:  # Pillow divides that alpha out, and a four-band model wants stored values.
         return colours == "RGB" and channels != 4
-    return page.extrasamples == (2,) or (colours == "RGB" and not page.extrasamples)
+    return page.extrasamples == _ALPHA or (colours == "RGB" and not page.extrasamples)
 
 
 def _decode(series: Any, channels: int) -> Array:

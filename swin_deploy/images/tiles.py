@@ -5,7 +5,9 @@ from __future__ import annotations
 import bisect
 import itertools
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -53,12 +55,16 @@ class Span:
 
 @dataclass(frozen=True)
 class Tile:
-    """Only a tile of a volume has `slices`. The model also sees `border` pixels on every side of the spans."""
+    """Only a tile of a volume has `slices`. The model also sees `border` pixels on every side of the spans.
+
+    missing: [rows, columns] of bool within the spans, once the tile has been read, if some pixels have no data.
+    """
 
     rows: Span
     columns: Span
     slices: Span | None = None
     border: int = 0
+    missing: Array | None = field(default=None, compare=False)
 
     @property
     def spans(self) -> tuple[Span, ...]:
@@ -72,10 +78,27 @@ class Tile:
         canvas = tuple(span.side + 2 * self.border for span in self.spans)
         return Placement(size, size, canvas, (self.border,) * len(size))
 
+    @property
+    def stretches(self) -> list[slice]:
+        """What the model sees of the image along each axis."""
+        return [slice(max(s.start - self.border, 0), min(s.stop + self.border, s.length)) for s in self.spans]
+
+    @property
+    def ends_row(self) -> bool:
+        return _following(self.columns) is None
+
+    def without_border(self, seen: Array) -> Array:
+        """The part within the spans, of an array that covers `stretches`."""
+        sides = zip(self.spans, self.stretches, strict=True)
+        return seen[*(slice(span.start - stretch.start, span.stop - stretch.start) for span, stretch in sides)]
+
+    def with_missing(self, seen: Array | None) -> Tile:
+        return self if seen is None else replace(self, missing=self.without_border(seen))
+
 
 def tiles_of(
     size: Size, signature: Signature, settings: Preprocessing, step: int, overlap: int | None, border: int = 0
-) -> list[Tile]:
+) -> Iterator[Tile]:
     """The tiles of an image, row by row. They start at multiples of `step` where the overlap allows it."""
     whole = padded_size(size, settings) if settings.keeps_every_pixel else size
     sides = signature.size
@@ -85,9 +108,9 @@ def tiles_of(
     sides = tuple(side - 2 * border for side in sides)
     check_overlap(overlap, signature)
     spans = (_spans(*lengths, step, overlap) for lengths in zip(size, whole, sides, strict=True))
-    return [
+    return (
         Tile(rows, columns, next(iter(slices), None), border) for *slices, rows, columns in itertools.product(*spans)
-    ]
+    )
 
 
 def check_overlap(overlap: int | None, signature: Signature) -> None:
@@ -97,10 +120,12 @@ def check_overlap(overlap: int | None, signature: Signature) -> None:
 
 def cut(image: Image.Image | Array, tile: Tile, channels: int, settings: Preprocessing) -> Array:
     """A tile's pixels, on a scale of 0 to 255. Past the image's edge they are padding."""
+    return filled(part_of(image, tile.stretches), tile, channels, settings)
+
+
+def filled(part: Image.Image | Array, tile: Tile, channels: int, settings: Preprocessing) -> Array:
+    """As `cut`, from the part of the image that the tile sees."""
     border = tile.border
-    part = _part(
-        image, [slice(max(span.start - border, 0), min(span.stop + border, span.length)) for span in tile.spans]
-    )
     pixels = on_scale_of_255(part, settings)[..., :channels]
     if border:
         pixels = np.pad(pixels, [*((max(border - span.start, 0), 0) for span in tile.spans), (0, 0)], "reflect")
@@ -110,10 +135,11 @@ def cut(image: Image.Image | Array, tile: Tile, channels: int, settings: Preproc
 def central_tile(image: Image.Image | Array, size: Size) -> Image.Image | Array:
     """The middle of an image or a volume, no larger than this."""
     sides = zip(size_of(image), size, strict=True)
-    return _part(image, [slice(max((whole - side) // 2, 0), min((whole + side) // 2, whole)) for whole, side in sides])
+    middle = [slice(max((whole - side) // 2, 0), min((whole + side) // 2, whole)) for whole, side in sides]
+    return part_of(image, middle)
 
 
-def _part(image: Image.Image | Array, stretches: list[slice]) -> Image.Image | Array:
+def part_of(image: Image.Image | Array, stretches: list[slice]) -> Image.Image | Array:
     if isinstance(image, Image.Image):
         rows, columns = stretches
         return image.crop((columns.start, rows.start, columns.stop, rows.stop))
@@ -139,16 +165,23 @@ class Blender:
     """Blends the results of overlapping tiles, which must come row by row. It holds one row of tiles at a time.
 
     It fills `whole`, [rows, columns, channels] of this type and within these bounds, and leaves its spare bands unset.
+    With `in_strips`, that has only the rows which the latest row of tiles has finished.
     """
 
     whole: Array
+    _band: Array
 
     def __init__(
-        self, dtype: DTypeLike = np.float32, bounds: tuple[float, float] = (-math.inf, math.inf), spare_bands: int = 0
+        self,
+        dtype: DTypeLike = np.float32,
+        bounds: tuple[float, float] = (-math.inf, math.inf),
+        spare_bands: int = 0,
+        in_strips: bool = False,
     ) -> None:
         self._dtype = dtype
         self._bounds = bounds
         self._spare_bands = spare_bands
+        self._in_strips = in_strips
 
     def add(self, tile: Tile, pixels: Array) -> None:
         """Take a tile's [rows, columns, channels], which may be a whole multiple of its size."""
@@ -156,20 +189,55 @@ class Blender:
         columns = tile.columns
         height, _, channels = pixels.shape
         scale = height // (rows.stop - rows.start)
-        if not columns.start:
-            band = np.zeros((height, columns.length * scale, channels), np.float32)
-            if rows.start:
-                band[: len(self._band)] = self._band
-            else:
-                self.whole = np.empty((rows.length * scale, band.shape[1], channels + self._spare_bands), self._dtype)
-            self._band: Array = band
+        if not (rows.start or columns.start):
+            self._band = np.zeros((height, columns.length * scale, channels), np.float32)
         weights = rows.weights(scale)[:, None] * columns.weights(scale)
-        self._band[:, columns.start * scale : columns.stop * scale] += pixels * weights[..., None]
-        if _following(columns) is None:
-            done, self._band = np.split(self._band, [((_following(rows) or rows.stop) - rows.start) * scale])
-            if self.whole.dtype.kind != "f":
-                np.rint(done, out=done)
-            self.whole[rows.start * scale :][: len(done), :, :channels] = done.clip(*self._bounds, out=done)
+        self._band[:height, columns.start * scale : columns.stop * scale] += pixels * weights[..., None]
+        if tile.ends_row:
+            self._finish(rows, scale)
+
+    def _finish(self, rows: Span, scale: int) -> None:
+        """Move the rows that no later tile covers from the band to `whole`."""
+        band = self._band
+        _, width, channels = band.shape
+        done = band[: ((_following(rows) or rows.stop) - rows.start) * scale]
+        if self._in_strips or not rows.start:
+            height = len(done) if self._in_strips else rows.length * scale
+            self.whole = np.empty((height, width, channels + self._spare_bands), self._dtype)
+        if self.whole.dtype.kind != "f":
+            np.rint(done, out=done)
+        top = 0 if self._in_strips else rows.start * scale
+        self.whole[top : top + len(done), :, :channels] = done.clip(*self._bounds, out=done)
+        for row in range(len(band)):  # One at a time, or NumPy would copy the band.
+            band[row] = band[row + len(done)] if row + len(done) < len(band) else 0
+
+
+class Mosaic:
+    """Takes each pixel from the tile in which it is most central. The last axes of `whole` are those of the image.
+
+    With `in_strips`, `whole` has only the rows in which the latest row of tiles is the most central.
+    """
+
+    whole: Array
+
+    def __init__(self, dtype: DTypeLike, planes: tuple[int, ...] = (), in_strips: bool = False) -> None:
+        self._dtype = dtype
+        self._planes = planes
+        self._in_strips = in_strips
+
+    def add(self, tile: Tile, decode: Callable[[Placement], Array]) -> None:
+        """`decode` is given the placement of the tile's own part, so that it spends nothing on the rest."""
+        size = tuple(len(span.own) for span in tile.spans)
+        place: list[Any] = [slice(span.own.start, span.own.stop) for span in tile.spans]
+        if self._in_strips:
+            place[0] = slice(None)
+            if not tile.columns.start:
+                self.whole = np.empty((*self._planes, size[0], tile.columns.length), self._dtype)
+        elif not any(span.start for span in tile.spans):
+            self.whole = np.empty((*self._planes, *(span.length for span in tile.spans)), self._dtype)
+        if all(size):
+            offset = tuple(tile.border + span.own.start - span.start for span in tile.spans)
+            self.whole[..., *place] = decode(Placement(size, size, tile.placement.canvas, offset))
 
 
 def _following(span: Span) -> int | None:

@@ -59,7 +59,7 @@ class Task(ABC, Generic[R]):
     name: ClassVar[SpatialTask]
     # The keys that a result adds to a row. A value is a type, a dict of such values, or a list of one.
     columns: ClassVar[dict[str, Any]]
-    # Whether a result is a map of the image, which can be saved and can be made in tiles.
+    # Whether a result is a map of the image, which can be saved.
     is_dense: ClassVar[bool] = True
     # Whether a result is something to look at, so that it may be saved as a JPEG or a WebP.
     may_be_lossy: ClassVar[bool] = False
@@ -80,15 +80,25 @@ class Task(ABC, Generic[R]):
     @abstractmethod
     def decode(self, outputs: Arrays, placement: Placement) -> R: ...
 
-    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[R]:
-        """For a dense task. The image has one band more than `channels` if it has alpha."""
-        raise NotImplementedError
+    @abstractmethod
+    def stitcher(
+        self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
+    ) -> Stitcher[R]:
+        """The image has one band more than `channels` if it has alpha.
 
+        With `in_strips`, `image` is only the first tile of the scene that `header` describes. The result of a dense
+        task is then asked for after each row of tiles, and has the rows which that has finished.
+        """
+
+    @abstractmethod
     def without_missing(self, result: R, missing: Array) -> R:
-        """Where the image has no data, a map has none either. The result may be changed in place."""
-        return result
+        """Where the image has no data, a result has none either. The result may be changed in place."""
 
     # From a result to what the user gets
+
+    def joined(self, strips: Sequence[tuple[dict[str, Any], int]]) -> dict[str, Any]:
+        """For a dense task, a result's `to_dict`, from that of each of its strips and the strip's number of pixels."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe(self, row: dict[str, Any]) -> list[str]:

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.images.encode import write_tiff
+from swin_deploy.images.geotiff import Raster
 from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.position import Tag
 from swin_deploy.images.resample import Resampler
 from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
@@ -33,14 +33,17 @@ class DepthMap(MapResult):
     depth: Array
 
     def to_dict(self) -> dict[str, Any]:
-        return {"depth": {"min": float(np.nanmin(self.depth)), "max": float(np.nanmax(self.depth))}}
+        return _range_of(self.depth)
 
     @property
     def suffix(self) -> str:
         return ".tif"
 
-    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        write_tiff(file, self.depth, tags)
+    def write(self, file: IO[bytes]) -> None:
+        write_tiff(file, self.depth)
+
+    def raster(self) -> Raster:
+        return Raster(self.depth[..., None], no_data=np.nan)
 
 
 class Depth(Task[DepthMap]):
@@ -52,19 +55,24 @@ class Depth(Task[DepthMap]):
     def decode(self, outputs: Arrays, placement: Placement) -> DepthMap:
         return DepthMap(self._depth(outputs, placement))
 
-    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[DepthMap]:
+    def stitcher(
+        self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
+    ) -> Stitcher[DepthMap]:
         """Many models give each input a scale and a zero of its own. Each tile gets those of the tiles before it."""
-        blender = Blender()
+        blender = Blender(in_strips=in_strips)
         earlier: list[tuple[Tile, Array]] = []
 
         def add(tile: Tile, outputs: Arrays) -> None:
             depth = self._depth(outputs, tile.placement)
+            if tile.missing is not None:
+                depth[tile.missing] = np.nan
             earlier[:] = [each for each in earlier if each[0].rows.stop > tile.rows.start]
             near = [each for each in earlier if abs(each[0].columns.start - tile.columns.start) < tile.columns.side]
             if near:
                 own = np.concatenate([_shared(depth, tile, other) for other, _ in near])
                 theirs = np.concatenate([_shared(plane, other, tile) for other, plane in near])
-                depth = _aligned(depth, own, theirs)
+                if (has_data := ~np.isnan(own)).any():
+                    depth = _aligned(depth, own[has_data], theirs[has_data])
             earlier.append((tile, depth))
             blender.add(tile, depth[..., None])
 
@@ -73,6 +81,9 @@ class Depth(Task[DepthMap]):
     def without_missing(self, result: DepthMap, missing: Array) -> DepthMap:
         result.depth[missing] = np.nan
         return result
+
+    def joined(self, strips: Sequence[tuple[dict[str, Any], int]]) -> dict[str, Any]:
+        return _range_of(np.array([list(row["depth"].values()) for row, _ in strips]))
 
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"depth from {row['depth']['min']:.4g} to {row['depth']['max']:.4g}"]
@@ -104,6 +115,11 @@ class Depth(Task[DepthMap]):
     def _depth(self, outputs: Arrays, placement: Placement) -> Array:
         (plane,), placement = self.placed_map(outputs, placement)
         return Resampler(plane.shape, placement, "bicubic")(plane, unseen=np.nan)
+
+
+def _range_of(depth: Array) -> dict[str, Any]:
+    """Unlike `nanmin`, these give no warning for a strip that has no data."""
+    return {"depth": {"min": float(np.fmin.reduce(depth, None)), "max": float(np.fmax.reduce(depth, None))}}
 
 
 def _shared(plane: Array, tile: Tile, other: Tile) -> Array:

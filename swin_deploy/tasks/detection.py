@@ -10,16 +10,23 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.bundle.decoding import SpatialTask
+from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
+from swin_deploy.images.preprocess import size_of
+from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays, Size
-from swin_deploy.tasks.base import WITHOUT_TIES, Task
+from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task
 from swin_deploy.tasks.detectors import Detection, read_detections
 from swin_deploy.tasks.drawing import bright_colour_of, draw_box, tint
 from swin_deploy.tasks.results import BaseResult
+from swin_deploy.tasks.run_lengths import Patch, decode_patch, encode_patch
+from swin_deploy.tasks.seams import Seams
 
 # Two detections match if they have one class, overlap this much, which is COCO's strict limit, and have near scores.
 _LEAST_OVERLAP = 0.75
 _SCORE_TOLERANCE = 0.15
+# An object with less than this share on pixels that have data was found in what stood in for the others.
+_LEAST_SHARE_WITH_DATA = 0.2
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,22 @@ class ObjectDetection(Task[Detections]):
     def decode(self, outputs: Arrays, placement: Placement) -> Detections:
         return Detections(tuple(read_detections(self, outputs, placement, self.threshold)), placement.image)
 
+    def stitcher(
+        self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
+    ) -> Stitcher[Detections]:
+        size = header.size if header else size_of(image)
+        seams = Seams(size)
+
+        def add(tile: Tile, outputs: Arrays) -> None:
+            found = self.decode(outputs, tile.placement)
+            seams.add(tile, (found if tile.missing is None else self.without_missing(found, tile.missing)).detections)
+
+        return Stitcher(add, lambda: Detections(tuple(seams.detections()), size))
+
+    def without_missing(self, result: Detections, missing: Array) -> Detections:
+        kept = (_with_data(detection, missing) for detection in result.detections)
+        return Detections(tuple(filter(None, kept)), result.size)
+
     def describe(self, row: dict[str, Any]) -> list[str]:
         lines = []
         for entry in row["detections"]:
@@ -63,8 +86,8 @@ class ObjectDetection(Task[Detections]):
     def draw(self, result: Detections, photograph: Image.Image) -> Image.Image:
         weakest_first = result.detections[::-1]
         for detection in weakest_first:
-            if (mask := detection.mask_pixels()) is not None:
-                tint(photograph, mask, bright_colour_of(detection.index))
+            if detection.mask and (patch := decode_patch(detection.mask)).pixels.size:
+                tint(photograph, patch.pixels, bright_colour_of(detection.index), (patch.left, patch.top))
         for detection in weakest_first:
             text = f"{detection.label} {detection.score:.2f}"
             draw_box(photograph, detection.box, text, bright_colour_of(detection.index))
@@ -157,6 +180,23 @@ def _box_overlap(first: Detection, second: Detection) -> float:
         return 0.0
     areas = sum((right - left + 1) * (bottom - top + 1) for left, top, right, bottom in (one, other))
     return width * height / (areas - width * height)
+
+
+def _with_data(detection: Detection, missing: Array) -> Detection | None:
+    """The part of an object that lies on pixels with data, if that is enough of it."""
+    patch = decode_patch(detection.mask) if detection.mask else None
+    if not (patch and patch.pixels.size):
+        left, top, right, bottom = (max(round(corner), 0) for corner in detection.box)
+        patch = Patch(np.ones_like(missing[top:bottom, left:right]), top, left)
+    kept = patch.pixels & ~Patch(missing).within(*patch.box)
+    if kept.sum() == patch.pixels.sum():
+        return detection
+    if kept.sum() < _LEAST_SHARE_WITH_DATA * patch.pixels.sum():
+        return None
+    patch = replace(patch, pixels=kept).trimmed()
+    left, top, right, bottom = np.clip(detection.box, patch.box[:2] * 2, patch.box[2:] * 2).tolist()
+    mask = encode_patch(patch, missing.shape) if detection.mask else None
+    return replace(detection, box=(left, top, right, bottom), mask=mask)
 
 
 def _covered(detection: Detection, size: Size) -> Array:

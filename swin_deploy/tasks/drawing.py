@@ -47,8 +47,9 @@ def in_false_colour(shares: Array) -> Image.Image:
     return image.convert("RGB")
 
 
-def tint(photograph: Image.Image, mask: Array, colour: Colour) -> None:
-    photograph.paste(colour, mask=Image.fromarray(mask.astype(np.uint8) * np.uint8(128)))
+def tint(photograph: Image.Image, mask: Array, colour: Colour, corner: tuple[int, int] = (0, 0)) -> None:
+    """`corner` is the x and the y at which the mask starts."""
+    photograph.paste(colour, corner, mask=Image.fromarray(mask.astype(np.uint8) * np.uint8(128)))
 
 
 def draw_box(photograph: Image.Image, box: Box, text: str, colour: Colour) -> None:

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.images.encode import write_png
+from swin_deploy.images.geotiff import Raster
 from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.position import Tag
 from swin_deploy.images.resample import Resampler
 from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
@@ -37,8 +37,11 @@ class Matte(MapResult):
     def suffix(self) -> str:
         return ".png"
 
-    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+    def write(self, file: IO[bytes]) -> None:
         write_png(file, _as_image(self))
+
+    def raster(self) -> Raster:
+        return Raster(np.asarray(_as_image(self))[..., None])
 
     def for_lossy_file(self) -> Image.Image:
         return _as_image(self)
@@ -54,8 +57,10 @@ class Matting(Task[Matte]):
     def decode(self, outputs: Arrays, placement: Placement) -> Matte:
         return Matte(self._alpha(outputs, placement))
 
-    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Matte]:
-        blender = Blender(bounds=(0, 1))
+    def stitcher(
+        self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
+    ) -> Stitcher[Matte]:
+        blender = Blender(bounds=(0, 1), in_strips=in_strips)
 
         def add(tile: Tile, outputs: Arrays) -> None:
             blender.add(tile, self._alpha(outputs, tile.placement)[..., None])
@@ -65,6 +70,10 @@ class Matting(Task[Matte]):
     def without_missing(self, result: Matte, missing: Array) -> Matte:
         result.alpha[missing] = 0
         return result
+
+    def joined(self, strips: Sequence[tuple[dict[str, Any], int]]) -> dict[str, Any]:
+        total = sum(pixels for _, pixels in strips)
+        return {"foreground": sum(row["foreground"] * pixels for row, pixels in strips) / total}
 
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{row['foreground']:6.1%}  foreground"]

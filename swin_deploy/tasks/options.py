@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.support.options import Options, Positive, option
@@ -22,6 +22,13 @@ class Depth(Options):
         return replace(settings, full_scale=self.full_scale or settings.full_scale)
 
 
+def _numbers(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
+
+
+Bands = Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_numbers), Field(min_length=1)]
+
+
 class ResultOptions(Options):
     """How images become masks, boxes and pictures."""
 
@@ -35,3 +42,4 @@ class ResultOptions(Options):
         "SCORE", "The least score of a detection that is kept. Default: 0.5, or 0.25 with a prompt."
     )
     prompt: str | None = option("TEXT", "What to find, with a full stop after each phrase, such as 'a cat. a dog.'")
+    bands: Bands | None = option("1,2,3", "The image's bands to give the model, in this order. They count from 1.")

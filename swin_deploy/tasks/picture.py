@@ -15,16 +15,17 @@ from swin_deploy.images.channels import LUMA
 from swin_deploy.images.colour import profile_of
 from swin_deploy.images.decode import alpha_of, white_level
 from swin_deploy.images.encode import write_png, write_tiff
+from swin_deploy.images.geotiff import Raster
 from swin_deploy.images.header import Header
 from swin_deploy.images.hidden import missing_pixels
 from swin_deploy.images.inputs import as_bytes
 from swin_deploy.images.notices import Notices
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.png import COLOUR_CHUNKS
-from swin_deploy.images.position import Position, Tag
+from swin_deploy.images.position import Position
 from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended
-from swin_deploy.images.tiff import NO_DATA_TAG, PROFILE_TAG
+from swin_deploy.images.tiff import NO_DATA_TAG, PROFILE_TAG, WHITE_TAG
 from swin_deploy.images.tiles import Blender, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import decibels
@@ -83,16 +84,25 @@ class Picture(MapResult):
     def to_dict(self) -> dict[str, Any]:
         return {"size": {"height": self.pixels.shape[0], "width": self.pixels.shape[1]}}
 
-    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+    def write(self, file: IO[bytes]) -> None:
         if self.suffix == ".png":
             write_png(file, self.pixels, self.profile, {**self.chunks, **self.notices.png_chunks()})
             return
-        tags = [*tags, *self.notices.tiff_tags()]
-        if self.profile:
-            tags.append((PROFILE_TAG, 7, len(self.profile), self.profile))
+        raster = self.raster()
+        tags = list(raster.tags)
         if self.no_data is not None:
             tags.append((NO_DATA_TAG, "s", 0, f"{self.no_data:.17g}"))
-        write_tiff(file, self.pixels, tags, self.colour_bands == 3, self.has_alpha, self.notices.dpi)
+        write_tiff(file, self.pixels, tags, raster.is_rgb, self.has_alpha, raster.dpi)
+
+    def raster(self) -> Raster:
+        tags = self.notices.tiff_tags()
+        if self.profile:
+            tags.append((PROFILE_TAG, 7, len(self.profile), self.profile))
+        if self.header and self.header.bits:
+            bands = self.pixels.shape[2]
+            tags.append((WHITE_TAG, "H", bands, [int(self.white)] * bands))
+        is_rgb = self.colour_bands == 3
+        return Raster(self.pixels, self.no_data, is_rgb, self.has_alpha, tags=tags, dpi=self.notices.dpi)
 
     def for_lossy_file(self) -> Image.Image:
         if self.suffix != ".png":
@@ -121,8 +131,13 @@ class Restoration(Task[Picture]):
     def decode(self, outputs: Arrays, placement: Placement) -> Picture:
         return Picture(np.rint(255 * self.colours(outputs, placement)).astype(np.uint8))
 
-    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Picture]:
-        """Tiles are blended straight into pixels of the image's own depth. The model never sees alpha."""
+    def stitcher(
+        self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
+    ) -> Stitcher[Picture]:
+        """Tiles are blended straight into pixels of the image's own depth. The model never sees alpha.
+
+        With `in_strips`, the caller fills in alpha.
+        """
         header = header or Header(size_of(image))
         classes = self.decoding.classes
         alpha = alpha_of(image, channels) if classes in _GREY_OR_RGB else None
@@ -131,16 +146,19 @@ class Restoration(Task[Picture]):
         keeps_its_colours = classes == channels and (classes in _GREY_OR_RGB or has_alpha)
         profile, chunks = (header.profile, header.chunks) if keeps_its_colours else (None, {})
         dtype, white, bounds = _levels(image, channels, self.preprocessing.full_scale, header)
-        blender = Blender(dtype, bounds, spare_bands=0 if alpha is None else 1)
+        blender = Blender(dtype, bounds, spare_bands=0 if alpha is None else 1, in_strips=in_strips)
 
         def add(tile: Tile, outputs: Arrays) -> None:
             colours = (self.shares_of_white(outputs, tile.placement) * np.float32(white)).clip(*bounds)
             blender.add(tile, colours @ LUMA[:, None] if header.is_grey and classes == channels == 3 else colours)
 
         def result() -> Picture:
-            if alpha is not None:
-                _add_alpha(alpha, blender.whole)
+            if alpha is not None and not in_strips:
+                add_alpha = repeat_alpha if header.is_map else _resample_alpha
+                add_alpha(alpha, blender.whole)
             picture = Picture(blender.whole, white, has_alpha, profile, chunks, header.no_data)
+            if header.no_data is not None:
+                _keep_apart(picture.pixels[..., : picture.colour_bands], header.no_data)
             if header.bits:  # The result states its white level, as the image did.
                 bits = [header.bits] * picture.colour_bands + ([16] if has_alpha else [])
                 picture = replace(picture, chunks={**chunks, b"sBIT": bytes(bits)})
@@ -149,13 +167,16 @@ class Restoration(Task[Picture]):
         return Stitcher(add, result)
 
     def without_missing(self, result: Picture, missing: Array) -> Picture:
-        """They get the image's own no-data value."""
-        assert result.no_data is not None
+        """They get the image's own no-data value, or else black."""
         scale = len(result.pixels) // len(missing)
         blocks = result.pixels.reshape(len(missing), scale, -1, scale, result.pixels.shape[2])
         colours = blocks[..., : result.colour_bands]
-        np.copyto(colours, result.no_data, casting="unsafe", where=missing[:, None, :, None, None])
+        np.copyto(colours, result.no_data or 0, casting="unsafe", where=missing[:, None, :, None, None])
         return result
+
+    def joined(self, strips: Sequence[tuple[dict[str, Any], int]]) -> dict[str, Any]:
+        sizes = [row["size"] for row, _ in strips]
+        return {"size": sizes[0] | {"height": sum(size["height"] for size in sizes)}}
 
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{row['size']['width']} wide and {row['size']['height']} high"]
@@ -204,7 +225,23 @@ class Restoration(Task[Picture]):
         return from_0_to_1(part, self.decoding.scale, self.preprocessing).transpose(1, 2, 0)
 
 
-def _add_alpha(alpha: Array, pixels: Array) -> None:
+def _keep_apart(colours: Array, no_data: float) -> None:
+    """Move by the least step whatever the model has given the no-data value, or it would be taken for a gap."""
+    for row in colours:
+        clashes = missing_pixels(row[None], no_data)[0, :, None] & (row == no_data)
+        if row.dtype.kind == "f":
+            row[clashes] = np.nextafter(row[clashes], 0 if no_data else 1)
+        else:
+            row[clashes] = no_data - 1 if no_data > 0 else no_data + 1
+
+
+def repeat_alpha(alpha: Array, pixels: Array) -> None:
+    """Put a map's alpha into the last band. It marks which pixels have data, so its edges stay sharp."""
+    scale = len(pixels) // len(alpha)
+    pixels[..., -1] = alpha.repeat(scale, axis=0).repeat(scale, axis=1)
+
+
+def _resample_alpha(alpha: Array, pixels: Array) -> None:
     """Resample it into the last band. Alpha in whole numbers spans their type, whatever the white of the colours."""
     opaque, opaque_before = (1 if each.dtype.kind == "f" else np.iinfo(each.dtype).max for each in (pixels, alpha))
     for rows, columns in Resampler(alpha.shape, Placement.filling(size_of(pixels)), "bicubic").blocks():
@@ -216,7 +253,10 @@ def _add_alpha(alpha: Array, pixels: Array) -> None:
 def _levels(
     image: Image.Image | Array, channels: int, full_scale: float | None, header: Header
 ) -> tuple[np.dtype[Any], float, tuple[float, float]]:
-    """The type of a result's pixels, their white, and the range that they are held to. It takes in the image's own."""
+    """The type of a result's pixels, their white, and the range that they are held to. It takes in the image's own.
+
+    A map keeps its type, whatever its values.
+    """
     if isinstance(image, Image.Image) or image.dtype == np.uint8:
         return np.dtype(np.uint8), 255.0, (0, 255)
     if header.bits:
@@ -225,7 +265,7 @@ def _levels(
     lowest = float(image[..., :channels].min())
     highest = max(float(image[..., :channels].max()), white)
     is_float = image.dtype.kind == "f"
-    if lowest >= 0 and header.no_data is None:
+    if lowest >= 0 and header.no_data is None and not header.is_map:
         if not is_float and highest <= 65535:
             return np.dtype(np.uint16), white, (0, math.floor(highest))
         if highest == white:

@@ -11,11 +11,11 @@ from PIL import Image
 
 from swin_deploy.bundle.decoding import HALF_WAY
 from swin_deploy.errors import require
+from swin_deploy.images.geotiff import Raster
 from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.position import Tag
-from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler
+from swin_deploy.images.tiles import Mosaic, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task
 from swin_deploy.tasks.drawing import bright_colour_of, tint
@@ -24,7 +24,7 @@ from swin_deploy.tasks.segmentation import (
     LOWEST_SCORE,
     NEAR_TIE,
     SMALLEST_JUDGED_SHARE,
-    central_parts,
+    joined_shares,
     seen_part,
     share_entry,
 )
@@ -45,13 +45,16 @@ class Regions(MapResult):
     def suffix(self) -> str:
         return ".npy" if self.planes.ndim == 4 else ".tif"
 
-    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+    def write(self, file: IO[bytes]) -> None:
         if self.suffix == ".npy":
             np.save(file, self.planes)
         else:
             bands = "separate" if len(self.planes) > 1 else None
             tifffile = require("tifffile", "Writing a TIFF")
-            tifffile.imwrite(file, self.planes, photometric="minisblack", planarconfig=bands, extratags=tags)
+            tifffile.imwrite(file, self.planes, photometric="minisblack", planarconfig=bands)
+
+    def raster(self) -> Raster:
+        return Raster(self.planes.transpose(1, 2, 0))
 
 
 class RegionFinding(Task[Regions]):
@@ -67,13 +70,22 @@ class RegionFinding(Task[Regions]):
             inside = Resampler(leads.shape[1:], placement).above(leads, 0)
         return Regions(inside.view(np.uint8), self.labels)
 
-    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Regions]:
-        regions = Regions(np.empty((self.decoding.classes, *size_of(image)), np.uint8), self.labels)
-        return Stitcher(central_parts(regions.planes, lambda *own: self.decode(*own).planes), lambda: regions)
+    def stitcher(
+        self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
+    ) -> Stitcher[Regions]:
+        mosaic = Mosaic(np.uint8, (self.decoding.classes,), in_strips)
+
+        def add(tile: Tile, outputs: Arrays) -> None:
+            mosaic.add(tile, lambda placement: self.decode(outputs, placement).planes)
+
+        return Stitcher(add, lambda: Regions(mosaic.whole, self.labels))
 
     def without_missing(self, result: Regions, missing: Array) -> Regions:
         result.planes[:, missing] = 0
         return result
+
+    def joined(self, strips: Sequence[tuple[dict[str, Any], int]]) -> dict[str, Any]:
+        return {"shares": joined_shares(strips, self.labels)}
 
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{entry['share']:6.1%}  {entry['label']}" for entry in row["shares"]]

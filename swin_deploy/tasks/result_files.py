@@ -17,10 +17,11 @@ def possible_endings(task: Task[Any], path: Path, format: Format | None = None) 
     suffixes = [task.suffix]
     has_position = False
     if path.is_fifo():  # Reading a pipe would empty it.
-        suffixes = [".png", ".tif"] if task.name == "image" else suffixes
+        suffixes = suffixes if task.takes_volumes else list(dict.fromkeys([task.suffix, ".png", ".tif"]))
         has_position = True
     elif header := header_of(path, len(task.preprocessing.mean)):
         suffixes = task.possible_suffixes(header) if isinstance(task, Restoration) else suffixes
+        suffixes = [".tif"] if header.is_scene else suffixes
         has_position = header.position is not None
     if format:
         suffixes = [SUFFIXES[format]]

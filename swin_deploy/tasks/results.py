@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any
@@ -14,9 +14,11 @@ from PIL import Image
 
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import SUFFIXES, Format, write_lossy
+from swin_deploy.images.geotiff import Raster, write_geotiff
 from swin_deploy.images.header import Header
 from swin_deploy.images.notices import Notices
-from swin_deploy.images.position import Position, Tag
+from swin_deploy.images.position import Position
+from swin_deploy.support.arrays import Array, Size
 
 Writer = Callable[[IO[bytes]], object]
 
@@ -42,9 +44,14 @@ class BaseResult(ABC):
 
 @dataclass(frozen=True, eq=False)
 class MapResult(BaseResult):
-    """A result with a value for every pixel. `header` is that of its image, from which its files take what applies."""
+    """A result with a value for every pixel.
+
+    header: that of its image, from which its files take what applies.
+    missing: [rows, columns] of bool in the image's pixels, if some of those have no data.
+    """
 
     header: Header | None = field(default=None, kw_only=True, repr=False)
+    missing: Array | None = field(default=None, kw_only=True, repr=False)
 
     @property
     @abstractmethod
@@ -52,8 +59,16 @@ class MapResult(BaseResult):
         """That of the file that `write` writes."""
 
     @abstractmethod
-    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
-        """Write it without loss. `tags` are given only for a TIFF."""
+    def write(self, file: IO[bytes]) -> None:
+        """Write it without loss, and without its position."""
+
+    @abstractmethod
+    def raster(self) -> Raster:
+        """It as a GeoTIFF holds it."""
+
+    @property
+    def size(self) -> Size:
+        return self.raster().pixels.shape[:2]
 
     def for_lossy_file(self) -> Image.Image:
         """It in 8 bits, with any colour profile in the image's `info`."""
@@ -69,26 +84,33 @@ class MapResult(BaseResult):
 
     def files(self, format: Format | None = None) -> dict[str, Writer]:
         """The function that writes each file, by its ending. The result comes first, and then any that place it."""
+        suffix, write = self._own_file(format)
+        side_files = self.position.side_files(suffix) if self.position else {}
+        return {suffix: write} | {ending: partial(_write, data) for ending, data in side_files.items()}
+
+    def to_bytes(self, format: Format | None = None) -> bytes:
+        _, write = self._own_file(format)
+        file = io.BytesIO()
+        write(file)
+        return file.getvalue()
+
+    def _own_file(self, format: Format | None) -> tuple[str, Writer]:
         if format and format not in SUFFIXES:
             raise InputError(f"There is no format {format!r}. Choose from {', '.join(SUFFIXES)}.")
         if format == "png" and self.suffix != ".png":
             raise InputError(f"A PNG cannot hold this result, which needs a {self.suffix} file. Ask for no format.")
-        suffix = SUFFIXES[format] if format else self.suffix
-        position = self.position
-        if position and suffix == ".tif":
-            return {suffix: partial(self.write, tags=position.tiff_tags())}
-        files: dict[str, Writer] = {suffix: self.write}
         if format and format != "png":
-            files[suffix] = partial(write_lossy, image=self.for_lossy_file(), format=format, notices=self.notices)
-        for ending, data in position.side_files(suffix).items() if position else ():
-            files[ending] = partial(_write, data)
-        return files
+            image = self.for_lossy_file()
+            return SUFFIXES[format], partial(write_lossy, image=image, format=format, notices=self.notices)
+        header = self.header
+        if not format and header and (header.is_scene or (header.position and self.suffix == ".tif")):
+            return ".tif", partial(write_strips, [self], header)
+        return self.suffix, self.write
 
-    def to_bytes(self, format: Format | None = None) -> bytes:
-        write, *_ = self.files(format).values()
-        file = io.BytesIO()
-        write(file)
-        return file.getvalue()
+
+def write_strips(strips: Iterable[MapResult], header: Header, file: IO[bytes]) -> None:
+    """Write a GeoTIFF of a result that comes in strips of whole rows. `header` is that of the whole image."""
+    write_geotiff(file, ((strip.raster(), strip.missing) for strip in strips), header.size, header.position)
 
 
 def _write(data: bytes, file: IO[bytes]) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import IO, Any, ClassVar
 
@@ -12,12 +13,11 @@ from PIL import Image
 from swin_deploy.bundle.decoding import HALF_WAY
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import write_png
+from swin_deploy.images.geotiff import Raster
 from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.position import Tag
-from swin_deploy.images.preprocess import size_of
 from swin_deploy.images.resample import Resampler, blended, nearest_indices
-from swin_deploy.images.tiles import Tile
+from swin_deploy.images.tiles import Mosaic, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task, sigmoid, softmax
 from swin_deploy.tasks.drawing import palette
@@ -58,11 +58,20 @@ class Mask(MapResult):
     def suffix(self) -> str:
         return ".npy" if self.classes.ndim == 3 else ".png"
 
-    def write(self, file: IO[bytes], tags: Sequence[Tag] = ()) -> None:
+    def write(self, file: IO[bytes]) -> None:
         if self.suffix == ".npy":
             np.save(file, self.classes)
         else:
             write_png(file, _coloured(self) if self.classes.dtype == np.uint8 else self.classes)
+
+    def raster(self) -> Raster:
+        classes = self.with_spare_value()
+        colours = palette() if classes.dtype == np.uint8 else ()
+        return Raster(classes[..., None], no_data=np.iinfo(classes.dtype).max, palette=colours)
+
+    def with_spare_value(self) -> Array:
+        """`classes`, in a type whose highest value is no class."""
+        return self.classes.astype(np.uint16) if self.class_count == 256 else self.classes
 
 
 class Segmentation(Task[Mask]):
@@ -92,15 +101,23 @@ class Segmentation(Task[Mask]):
             classes[rows.target, columns.target] = rivals[winners]
         return self._mask(classes)
 
-    def stitcher(self, image: Image.Image | Array, channels: int, header: Header | None = None) -> Stitcher[Mask]:
-        mask = self._mask(np.empty(size_of(image), self._dtype))
-        return Stitcher(central_parts(mask.classes, lambda *own: self.decode(*own).classes), lambda: mask)
+    def stitcher(
+        self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
+    ) -> Stitcher[Mask]:
+        mosaic = Mosaic(self._dtype, in_strips=in_strips)
+
+        def add(tile: Tile, outputs: Arrays) -> None:
+            mosaic.add(tile, lambda placement: self.decode(outputs, placement).classes)
+
+        return Stitcher(add, lambda: self._mask(mosaic.whole))
 
     def without_missing(self, result: Mask, missing: Array) -> Mask:
-        dtype = np.uint8 if self.decoding.classes < 256 else np.uint16
-        classes = result.classes.astype(dtype, copy=False)
-        classes[missing] = np.iinfo(dtype).max
+        classes = result.with_spare_value()
+        classes[missing] = np.iinfo(classes.dtype).max
         return self._mask(classes)
+
+    def joined(self, strips: Sequence[tuple[dict[str, Any], int]]) -> dict[str, Any]:
+        return {"shares": sorted(joined_shares(strips, self.labels), key=lambda entry: -entry["share"])}
 
     def describe(self, row: dict[str, Any]) -> list[str]:
         return [f"{entry['share']:6.1%}  {entry['label']}" for entry in row["shares"]]
@@ -178,6 +195,15 @@ def share_entry(index: int, labels: Sequence[str], share: float) -> dict[str, An
     return {"index": index, "label": labels[index] if index < len(labels) else str(index), "share": share}
 
 
+def joined_shares(strips: Sequence[tuple[dict[str, Any], int]], labels: Sequence[str]) -> list[dict[str, Any]]:
+    """The shares of a whole result, by index. The first argument is that of `Task.joined`."""
+    counts = Counter[int]()
+    for row, pixels in strips:
+        counts.update({entry["index"]: round(entry["share"] * pixels) for entry in row["shares"]})
+    total = sum(pixels for _, pixels in strips)
+    return [share_entry(index, labels, count / total) for index, count in sorted(counts.items())]
+
+
 def _winners(scores: Array) -> tuple[Array, Array]:
     """The argmax and the max along the first axis. NumPy's own argmax would first transpose all the scores."""
     best = scores.max(axis=0)
@@ -196,22 +222,6 @@ def _shared_out(masks: Array, shares: Array, side: int | None) -> Array:
         block = sigmoid(blended(masks[:, rows.source, columns.source], rows, columns))
         scores[:, rows.target, columns.target] = np.tensordot(shares.T, block, axes=1)
     return scores
-
-
-def central_parts(whole: Array, decode: Callable[[Arrays, Placement], Array]) -> Callable[[Tile, Arrays], None]:
-    """The function that adds a tile to `whole`, whose last axes are those of the image.
-
-    Each pixel comes from the tile in which it is most central, so no score is kept beyond its tile.
-    """
-
-    def add(tile: Tile, outputs: Arrays) -> None:
-        size = tuple(len(span.own) for span in tile.spans)
-        if all(size):
-            offset = tuple(tile.border + span.own.start - span.start for span in tile.spans)
-            place: tuple[Any, ...] = (..., *(slice(span.own.start, span.own.stop) for span in tile.spans))
-            whole[place] = decode(outputs, Placement(size, size, tile.placement.canvas, offset))
-
-    return add
 
 
 def overlaps(wanted: Array, found: Array, classes: int) -> Array:

@@ -131,7 +131,7 @@ def test_a_crop_sees_some_pixel_of_the_thinnest_image(shape):
 
 
 def test_planning_a_long_strip_lists_only_the_tiles_that_touch():
-    tiles = tiles_of((3, 2**20), signature((32, 32)), Preprocessing("reflect"), 8, None)
+    tiles = list(tiles_of((3, 2**20), signature((32, 32)), Preprocessing("reflect"), 8, None))
     assert tiles[1000].columns.neighbours == (23976, 24000, 24024)
 
 

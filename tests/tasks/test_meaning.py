@@ -185,13 +185,9 @@ def test_pixels_with_no_data_get_no_result(dtype, value, saved):
 
 def test_a_map_keeps_its_position(saved, tmp_path):
     data = tiff_of(PIXELS, extratags=GEO_TAGS)
-    for name, side in (("mask", 10), ("nearest", 5)):
-        files = saved(name, data)
-        assert list(files) == [".png", ".pgw", ".png.aux.xml"]
-        assert list(map(float, files[".pgw"].split())) == [side, 0, 0, -side, 500000 + side / 2, 4000000 - side / 2]
-        assert b"<SRS>EPSG:32633</SRS>" in files[".png.aux.xml"]
     signed = tiff_of(-PIXELS[..., 0].astype(np.int16), extratags=GEO_TAGS)
-    for name, source, side in (("depth", data, 10), ("regions", data, 10), ("nearest", signed, 5)):
+    cases = [(name, data, 10) for name in ("mask", "depth", "regions")] + [("nearest", data, 5), ("nearest", signed, 5)]
+    for name, source, side in cases:
         (file,) = saved(name, source).values()
         tags = tifffile.TiffFile(io.BytesIO(file)).pages[0].tags
         assert [tags.valueof(code) for code in (33550, 33922, 34735)] == [(side, side, 0), GEO_TAGS[1][3], KEYS]
@@ -204,7 +200,8 @@ def test_a_map_keeps_its_position(saved, tmp_path):
 def test_the_position_follows_a_turn_and_a_pixel_that_is_a_point(saved):
     turned = saved("mask", tiff_of(PIXELS, extratags=[*GEO_TAGS, (274, "H", 1, 6)]))
     # The upright image starts at the first pixel of the last stored row.
-    assert list(map(float, turned[".pgw"].split())) == [0, 10, 10, 0, 500005, 4000000 - 235]
+    matrix = tifffile.TiffFile(io.BytesIO(turned[".tif"])).pages[0].tags.valueof(34264)
+    assert matrix[:8] == (0, 10, 0, 500000, 10, 0, 0, 4000000 - 240)
     keys = (34735, "H", 16, (*KEYS[:11], 2, *KEYS[12:]))
     points = (33922, "d", 12, (0, 0, 0, 7, 8, 0, 30, 20, 0, 9, 6, 0))
     tags = tifffile.TiffFile(io.BytesIO(tiff_of(PIXELS, extratags=[points, keys]))).pages[0].tags

@@ -206,7 +206,7 @@ def test_detections_are_the_same_in_every_format(predict, scenes, tmp_path):
         ("upernet", ["--output", "rows.json"], "Only a detector"),
         ("upernet", ["--prompt", "a cat."], "takes no prompt"),
         ("swinir", ["--save", "out", "--overlay"], "gives pictures"),
-        ("mask_rcnn", ["--tile"], "is for masks"),
+        ("upernet", ["--output", "rows.geojson"], "is for detections"),
         ("mask_rcnn", ["--save", "out"], "Add --overlay"),
         ("mask_rcnn", ["--annotations", "coco.json"], "Add --output"),
     ],

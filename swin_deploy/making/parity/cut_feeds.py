@@ -75,7 +75,7 @@ def tile_feed(manifest: Manifest, feed: Feed) -> Feed:
     def image(index: int) -> Image.Image | Array:
         path = feed.items[index]
         assert isinstance(path, Path)
-        return read_input(path, path, signature, settings, feed.levels).image
+        return read_input(path, path, signature, settings, feed.levels).covered()
 
     tiles = []
     names = []

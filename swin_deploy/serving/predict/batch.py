@@ -11,6 +11,8 @@ from pathlib import Path
 
 from swin_deploy.bundle.store import check_not_in_bundle
 from swin_deploy.errors import InputError
+from swin_deploy.images.windows import require_rasterio
+from swin_deploy.serving.predict import geojson
 from swin_deploy.serving.predict.cluster import Cluster, open_cluster
 from swin_deploy.serving.predict.coco_results import CocoWriter
 from swin_deploy.serving.predict.inputs import Item, expand, identity
@@ -155,6 +157,15 @@ def _masks_file(job: Job, output: Path) -> Path | None:
 def _writer_maker(job: Job, output: Path) -> Callable[[Journal], Writer]:
     """A wrong suffix is refused now. COCO results number the images, so their writer is made once those are listed."""
     task = job.task
+    if output.suffix.lower() == geojson.SUFFIX:
+        if not task or task.is_dense:
+            raise InputError(
+                f"--output {output} is for detections, and this bundle gives none. "
+                "End it in .jsonl. With --save, a mask is a GeoTIFF."
+            )
+        _check_no_annotations(job)
+        require_rasterio("GeoJSON")
+        return lambda journal: geojson.GeoJsonWriter(journal.items(), job.bundle.manifest.signature.channels)
     if output.suffix.lower() != ".json" or not task or task.is_dense:
         _check_no_annotations(job)
         writer = writer_for(output)

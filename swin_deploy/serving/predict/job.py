@@ -84,5 +84,5 @@ class Job:
     def settings(self) -> str:
         """What a row depends on, apart from its image and the runtime that scored it."""
         checksum = self.bundle.manifest.to_document()["checksum"]
-        of_task = [self.options.model_dump(), self.overlay, self.format] if self.task else []
+        of_task = [self.options.model_dump(), self.overlay, self.format] if self.task else [self.options.bands]
         return json.dumps([checksum, self.top, self.depth.full_scale, digest_of(self.given.shared), *of_task])

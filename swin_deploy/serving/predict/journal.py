@@ -64,8 +64,11 @@ class Journal:
         query = "SELECT DISTINCT runtime FROM wanted CROSS JOIN scored USING (key) WHERE runtime != ?"
         return [other for (other,) in self._sql.execute(query, (runtime,))]
 
+    def items(self) -> Iterator[Item]:
+        return self._items("TRUE")
+
     def names(self) -> list[str]:
-        return [item.name for item in self._items("TRUE")]
+        return [item.name for item in self.items()]
 
     def reuse_rows(self, runtime: str) -> None:
         """Mark as done the images that an earlier run scored on this runtime, if the files that it saved are intact."""

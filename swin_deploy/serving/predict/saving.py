@@ -81,6 +81,10 @@ class Saving:
                 remove_own(Path(stem + ending))
         if self.overlay:
             files[self.overlay] = partial(write_overlay, self.task, finished, self.format)
+        return self.write_files(files, stem)
+
+    def write_files(self, files: dict[str, Writer], stem: str) -> Row:
+        """As `write`, given the function that writes each file by its ending."""
         written = {stem + end: write_own(Path(stem + end), write, self.overwrite) for end, write in files.items()}
         return {"saved": list(map(row_name, written)), FINGERPRINTS: written}
 

@@ -15,9 +15,11 @@ from swin_deploy.errors import InputError
 from swin_deploy.serving.predict.inputs import Item
 from swin_deploy.serving.predict.job import Job
 from swin_deploy.serving.predict.rows import Row, row_of, row_of_image
+from swin_deploy.serving.predict.scenes import goes_by_windows, scene_row
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.batching import Batcher, as_row_error
 from swin_deploy.serving.runners.finishing import Finished, Finisher
+from swin_deploy.serving.runners.scenes import SceneFinisher
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.ordered import ordered_map
 from swin_deploy.support.progress import log
@@ -41,7 +43,9 @@ class Scorer:
         self._finisher = None
         if runner.manifest.decoding:
             self._finisher = Finisher(runner, job.preprocessing, job.options, job.given.sample)
-        self._batcher = self._finisher.batcher if self._finisher else Batcher(runner, job.preprocessing)
+        self._batcher = (
+            self._finisher.batcher if self._finisher else Batcher(runner, job.preprocessing, job.options.bands)
+        )
 
     def runtime(self) -> str:
         return self._runner.path
@@ -67,16 +71,26 @@ class Scorer:
         for position, item in enumerate(items):
             try:
                 values = self._job.given.of(item)
+                if goes_by_windows(self._job, item):
+                    rows[position].update(self._scene_row(item, values))
+                else:
+                    groups[self._shared_by_a_batch(values)][position] = values
+            except DiskFullError:
+                raise
             except InputError as error:
                 rows[position]["error"] = str(error)
-            else:
-                groups[self._shared_by_a_batch(values)][position] = values
         for group in groups.values():
             positions = list(group)
             inputs = self._stacked(list(group.values()))
             for index, row in self._results([items[position] for position in positions], inputs):
                 rows[positions[index]].update(row)
         return rows
+
+    def _scene_row(self, item: Item, inputs: Arrays) -> Row:
+        finisher = SceneFinisher(self._runner, self._job.preprocessing, self._job.options, inputs)
+        finisher.batcher = self._batcher
+        with as_row_error(item.name):
+            return scene_row(self._job, finisher, item)
 
     def _shared_by_a_batch(self, values: Arrays) -> object:
         """Images can run together if their inputs have one shape, and those with no batch axis have one value."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError, require
+from swin_deploy.serving.predict import geojson
 from swin_deploy.serving.predict.rows import Row, result_columns, summary_names, vector_names
 from swin_deploy.tasks import TASKS
 
@@ -32,7 +33,7 @@ def writer_for(path: Path) -> Writer:
     if not (writer := _WRITERS.get(path.suffix.lower())):
         raise InputError(
             f"--output {path} must end in one of {', '.join(_WRITERS)}. Rename it. "
-            "Only a detector writes .json, as COCO results."
+            "Only a detector writes .json, as COCO results, and .geojson."
         )
     if writer is _parquet and not importlib.util.find_spec("pyarrow"):
         require("pyarrow", "Parquet")
@@ -42,6 +43,8 @@ def writer_for(path: Path) -> Writer:
 def holds_other_data(path: Path, manifest: Manifest) -> bool:
     """Whether a file is a table or a JSON object that `predict` does not write, as true labels and annotations are."""
     suffix = path.suffix.lower()
+    if suffix == geojson.SUFFIX:
+        return not geojson.is_ours(path)
     if suffix == ".parquet":
         with suppress(ValueError, OSError), path.open("rb") as file:
             return require("pyarrow.parquet", "Parquet", "pyarrow").read_schema(file).names[:2] != ["image", "error"]

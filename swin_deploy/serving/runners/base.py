@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -38,11 +39,14 @@ class Runner(TensorRunner):
         at export may be left out.
         Where each of several images has its own number of results, the output is a list with an array for each.
         """
+        return self._predict(images, inputs)
+
+    def _predict(self, images: Images, inputs: Arrays, bands: Sequence[int] | None = None) -> Arrays:
         named = self._named(images)
         self.manifest.check_inputs(inputs)
         self._check_rows(inputs, len(named))
         inputs = self.default_inputs | inputs
-        batcher = Batcher(self, self.manifest.preprocessing)
+        batcher = Batcher(self, self.manifest.preprocessing, bands)
         batches = []
         for result in batcher.run(named, inputs):
             if result.error:
@@ -60,6 +64,7 @@ class Runner(TensorRunner):
         overlap: int | None = None,
         threshold: float | None = None,
         prompt: str | None = None,
+        bands: Sequence[int] | None = None,
         **inputs: Array,
     ) -> list[Result]:
         """One result of the bundle's task for each image, in that image's own pixels.
@@ -67,10 +72,11 @@ class Runner(TensorRunner):
         The keywords are the flags of `swin-deploy predict`. Extra inputs are given as for `predict`.
         """
         manifest = self.manifest
-        options = ResultOptions.take({"tile": tile, "overlap": overlap, "threshold": threshold, "prompt": prompt})
+        keywords = {"tile": tile, "overlap": overlap, "threshold": threshold, "prompt": prompt, "bands": bands}
+        options = ResultOptions.take(keywords)
         check_options(manifest, options)
         if manifest.scores:
-            scores = self.predict(images, **inputs)[manifest.scores]
+            scores = self._predict(images, inputs, options.bands)[manifest.scores]
             return [Classes.of(logits, manifest.labels, manifest.task) for logits in scores]
         if not manifest.decoding:
             raise no_task("`results`")

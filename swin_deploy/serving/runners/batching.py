@@ -72,9 +72,13 @@ def as_row_error(name: object) -> Iterator[None]:
 
 
 class Batcher:
-    """Runs images through a runner in batches. Several threads may share one."""
+    """Runs images through a runner in batches. Several threads may share one.
 
-    def __init__(self, runner: TensorRunner, preprocessing: Preprocessing) -> None:
+    `bands` are those that are taken of each image.
+    """
+
+    def __init__(self, runner: TensorRunner, preprocessing: Preprocessing, bands: Sequence[int] | None = None) -> None:
+        self._bands = bands
         self._runner = runner
         self._signature = runner.manifest.signature
         self._preprocessing = preprocessing
@@ -94,12 +98,13 @@ class Batcher:
         check: Callable[[Header], None] | None = None,
     ) -> Decoded:
         """One image before any resizing. The arguments are those of `read_for_model`."""
-        return read_input(source, name, self._signature, self._preprocessing, self._levels, picture_channels, check)
+        settings = self._preprocessing
+        return read_input(source, name, self._signature, settings, self._levels, picture_channels, check, self._bands)
 
     def prepare(self, source: Source, name: object) -> Array:
         """One image as the graph takes it, without the batch axis."""
         with as_row_error(name):
-            image = self.read(source, name).image
+            image = self.read(source, name).covered()
             if self._signature.takes_volumes:
                 pixels = whole_volume(np.asarray(image), name, self._signature.size, self._preprocessing)
             else:

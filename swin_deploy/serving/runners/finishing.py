@@ -16,11 +16,11 @@ from swin_deploy.images.decode import Decoded, Source
 from swin_deploy.images.header import Header
 from swin_deploy.images.inputs import as_input
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.preprocess import place, size_of
-from swin_deploy.images.tiles import Tile, cut, tiles_of
+from swin_deploy.images.preprocess import place
+from swin_deploy.images.tiles import Tile, filled, part_of, tiles_of
 from swin_deploy.serving.runners.batching import Batcher, BatchResult, Piece, as_row_error
 from swin_deploy.serving.runners.tensors import TensorRunner
-from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.support.arrays import Array, Arrays, Size
 from swin_deploy.tasks.base import Stitcher, Task
 from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.result_size import check_result_size
@@ -80,8 +80,9 @@ class Finisher:
         given, self._prompt = prompted(manifest, runner.tokenizer, options.prompt, inputs or {})
         manifest.check_inputs(given)
         self._inputs = runner.default_inputs | given
-        self.batcher = Batcher(runner, preprocessing)
+        self.batcher = Batcher(runner, preprocessing, options.bands)
         self.task = self._task_of(0)
+        self._picture_channels = self.task.decoding.classes if self.task.name == "image" else None
 
     def run(self, images: Iterable[tuple[Source, object]], keep_images: bool = False) -> Iterator[Finished]:
         """Run pairs of an image and its name. One that cannot be read comes before those that wait in a batch."""
@@ -101,39 +102,50 @@ class Finisher:
     def _pieces(
         self, images: Iterable[tuple[Source, object]], in_tiles: bool, keep_images: bool
     ) -> Iterator[Piece | BatchResult]:
-        picture_channels = self.task.decoding.classes if self.task.name == "image" else None
         for position, (source, name) in enumerate(images):
             check = partial(check_result_size, self.task, self._signature, name=name, in_tiles=in_tiles)
             try:
                 with as_row_error(name):
-                    decoded = self.batcher.read(source, name, picture_channels, check)
+                    decoded = self.batcher.read(source, name, self._picture_channels, check)
                     finished = Finished(position, name=name, header=decoded.header, missing=decoded.missing)
                     finished.image = decoded.image if keep_images else None
-                    pieces = self._tiles(decoded, finished) if in_tiles else self._whole(decoded.image, finished)
+                    pieces = self._tiles(decoded, finished) if in_tiles else self._whole(decoded, finished)
             except InputError as error:
                 yield BatchResult([position], error=error)
                 continue
             del decoded, finished  # Or a large image would stay in memory until the next has been decoded.
             yield from pieces
 
-    def _whole(self, image: Image.Image | Array, finished: Finished) -> Iterator[Piece]:
-        pixels, placement = place(image, self._signature, self._preprocessing)
+    def _whole(self, decoded: Decoded, finished: Finished) -> Iterator[Piece]:
+        pixels, placement = place(decoded.covered(), self._signature, self._preprocessing)
         return iter([self._piece(pixels, finished.position, (finished, placement))])
 
     def _tiles(self, decoded: Decoded, finished: Finished) -> Iterator[Piece]:
-        image = decoded.image
+        tiles = list(self._tiles_of(decoded.header.size))
+        task = self._task_of(finished.position)
+        tiled = _Tiled(finished, task.stitcher(decoded.image, self._signature.channels, decoded.header), len(tiles))
+        if not task.is_dense:
+            finished.missing = None  # A detector's stitcher leaves those pixels out of each tile.
+
+        def piece(tile: Tile) -> Piece:
+            missing = None if decoded.missing is None else decoded.missing[*tile.stretches]
+            part = Decoded(part_of(decoded.image, tile.stretches), decoded.header, missing)
+            return self._tile_piece(part, tile, finished.position, (tiled, tile.with_missing(missing)))
+
+        return (piece(tile) for tile in tiles if tiled.stitcher)
+
+    def _tiles_of(self, size: Size) -> Iterator[Tile]:
+        decoding = self.task.decoding
+        overlap = self._options.overlap
+        return tiles_of(size, self._signature, self._preprocessing, decoding.tile_step, overlap, decoding.border)
+
+    def _tile_piece(self, part: Decoded, tile: Tile, position: int, context: object) -> Piece:
+        """`part` is what the tile sees of its image."""
         channels = self._signature.channels
         settings = self._preprocessing
-        decoding = self.task.decoding
-        tiles = tiles_of(
-            size_of(image), self._signature, settings, decoding.tile_step, self._options.overlap, decoding.border
-        )
-        tiled = _Tiled(finished, self.task.stitcher(image, channels, decoded.header), len(tiles))
-        return (
-            self._piece(cut(image, tile, channels, settings), finished.position, (tiled, tile))
-            for tile in tiles
-            if tiled.stitcher
-        )
+        if not self.task.is_dense:  # In a mirror image, a detector would find each object again.
+            settings = replace(settings, padding=settings.padding or "mean", mean=settings.fill or settings.mean)
+        return self._piece(filled(part.covered(), tile, channels, settings), position, context)
 
     def _piece(self, pixels: Array, position: int, context: object) -> Piece:
         return Piece(position, as_input(pixels, self._signature, self._preprocessing), context)
@@ -168,7 +180,9 @@ class Finisher:
     def _finish(self, finished: Finished, result: Any) -> None:
         if finished.missing is not None:
             result = self.task.without_missing(result, finished.missing)
-        finished.result = replace(result, header=finished.header) if self.task.is_dense else result
+        if self.task.is_dense:
+            result = replace(result, header=finished.header, missing=finished.missing)
+        finished.result = result
 
     def _outputs(self, batch: BatchResult, row: int) -> Arrays:
         if batch.error:
