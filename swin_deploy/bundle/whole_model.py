@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-_MOST_NAMES = 3
+from swin_deploy.support.names import some_of
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,7 @@ class Whole:
         fate = "Not replaced whole" if self.attentions else "Left traced"
         for reason in dict.fromkeys(part.reason for part in self.parts if part.reason):
             left = [part for part in self.parts if part.reason == reason]
-            names = ", ".join(part.name for part in left[:_MOST_NAMES])
-            if len(left) > _MOST_NAMES:
-                names += f" and {len(left) - _MOST_NAMES} more"
+            names = some_of([part.name for part in left])
             lines.append(f"{fate}, with {_share(left)} of the time: {names}; {reason}.")
         return lines
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import PurePath
 from typing import Generic, TypeVar
 
@@ -13,6 +13,11 @@ from typing import Generic, TypeVar
 def printable(name: str) -> str:
     """A file name need not be valid UTF-8, but a report must be."""
     return name.encode(errors="surrogateescape").decode(errors="replace")
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    shown = ", ".join(names[:most])
+    return f"{shown} and {len(names) - most} more" if names[most:] else shown
 
 
 T = TypeVar("T")

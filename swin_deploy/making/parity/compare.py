@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,6 +28,9 @@ from swin_deploy.serving.runners.checks.verdicts import judge
 from swin_deploy.serving.runners.samples import stored_values
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.sqnr import comparable
+
+if TYPE_CHECKING:
+    from swin_deploy.making.model.model import Model
 
 
 def compare_with_eager(
@@ -57,17 +60,22 @@ def compare_with_eager(
     return stages, [*feed.notes, *truth.notes(last.unaided), *last.notes()]
 
 
-def following(reference: Any, batch: ImageBatch, outputs: Arrays, manifest: Manifest) -> tuple[Arrays, Arrays, Arrays]:
+def following(
+    reference: Any, batch: ImageBatch, outputs: Arrays, model: Manifest | Model, tally: Tally | None = None
+) -> tuple[Arrays, Arrays]:
     """Rerun the reference so that it selects by the graph's scores, which are among `outputs`.
 
-    Returns its outputs, the scores that it computed itself, and the graph's scores.
+    Returns its outputs, and the scores that it computed itself. Both sides' scores join the `tally`.
     """
     from swin_deploy.exporters.probes import probe_name
 
-    signature = manifest.signature
-    scores = {name: outputs[probe_name(name)] for name in manifest.selections}
+    signature = model.signature
+    scores = {name: outputs[probe_name(name)] for name in model.selections}
     followed, own_scores = reference.following(signature.with_least_rows(batch.eager_input), scores)
-    return signature.by_image(followed, len(batch.names)), own_scores, scores
+    if tally:
+        for name in scores.keys() & own_scores.keys():
+            tally.add_aside(name, *comparable(own_scores[name], scores[name]))
+    return signature.by_image(followed, len(batch.names)), own_scores
 
 
 def expected_outputs(reference: Callable[[Array], Arrays], batch: ImageBatch, signature: Signature) -> Arrays:
@@ -87,7 +95,7 @@ class _Comparison:
         self._candidate = candidate
         self.runner = None if isinstance(candidate.runner, str) else candidate.runner
         self._follows = bool(self.runner and manifest.selections) and candidate.route.takes_graph
-        self._names = candidate.outputs or tuple(manifest.signature.outputs)
+        self._names = tuple(manifest.signature.outputs)
         self._selected = [name for name in self._names if manifest.signature.port(name).after_choice]
         self.unaided = Tally(classify, manifest.task, manifest.scores)
         self._judged = Tally(classify, manifest.task, manifest.scores) if manifest.selections else self.unaided
@@ -106,9 +114,7 @@ class _Comparison:
         if self._judged is self.unaided:
             return
         if self._follows:
-            followed, own_scores, scores = following(reference, batch, everything, self._manifest)
-            for name in scores.keys() & own_scores.keys():
-                self._judged.add_aside(name, *comparable(own_scores[name], scores[name]))
+            followed, _ = following(reference, batch, everything, self._manifest, self._judged)
             self._judged.add_comparable(batch.names, _only(followed, self._names), outputs)
             if self._results:
                 self._results.add(batch, wanted, outputs, followed)

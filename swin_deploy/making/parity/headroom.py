@@ -6,16 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from swin_deploy.bundle.limits import Limits
-from swin_deploy.exporters.probes import probe_name
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.making.model.model import Model
-from swin_deploy.making.parity.compare import expected_outputs
+from swin_deploy.making.parity.compare import expected_outputs, following
 from swin_deploy.making.parity.task_check import TaskTally
 from swin_deploy.serving.runners.checks.shortfalls import IMAGE_ALLOWANCE_DB, judged_variations, variation_limit
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.spool import Spool
-from swin_deploy.support.sqnr import comparable, decibels
+from swin_deploy.support.sqnr import decibels
 from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.base import Limit, Task
 from swin_deploy.tasks.prompts import TOKENS, Phrase, phrases_of
@@ -41,35 +40,25 @@ class Headroom:
 
     def of(self, run: Callable[[ImageBatch], Arrays], most_images: int | None = None) -> dict[str, float]:
         """Each figure's room in dB. `run` gives the outputs, and the scores of each selection by `probe_name`."""
+        model = self._model
         tally = Tally()
         results = TaskTally(self._task) if self._task else None
         for image, kept in zip(self._images[:most_images], self._wanted, strict=False):
             wanted = {name: read() for name, read in kept.items()}
             tensors = run(image)
-            outputs = self._model.signature.by_image(tensors, 1)
-            followed = self._followed(image, tensors, tally)
+            outputs = model.signature.by_image(tensors, 1)
+            followed = following(model.reference, image, tensors, model, tally)[0] if model.selections else None
             tally.add_comparable(image.names, followed or wanted, outputs)
             if results:
                 results.add(image, wanted, outputs, followed)
         rooms = {name: sqnr - self._min_sqnr for name, sqnr in tally.outputs.items()}
         rooms["the worst image"] = tally.worst_first()[0].sqnr + IMAGE_ALLOWANCE_DB - self._min_sqnr
-        for name, sqnr in judged_variations(tally, self._model.signature, None).items():
+        for name, sqnr in judged_variations(tally, model.signature, None).items():
             rooms[f"what varies in {name}"] = sqnr - variation_limit(self._min_sqnr)
         if self._task and results and (measures := results.measures):
             for limit in self._task.limits(self._limits):
                 rooms[limit.measure] = room_to(limit, measures[limit.measure]) - MARGIN_DB
         return rooms
-
-    def _followed(self, image: ImageBatch, tensors: Arrays, tally: Tally) -> Arrays | None:
-        """The reference's outputs when it selects as the graph did. The scores themselves join the tally."""
-        model = self._model
-        if not model.selections:
-            return None
-        scores = {name: tensors[probe_name(name)] for name in model.selections}
-        followed, own = model.reference.following(model.signature.with_least_rows(image.eager_input), scores)
-        for name in scores.keys() & own.keys():
-            tally.add_aside(name, *comparable(own[name], scores[name]))
-        return model.signature.by_image(followed, 1)
 
 
 def room_to(limit: Limit, figure: float) -> float:

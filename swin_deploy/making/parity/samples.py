@@ -50,7 +50,7 @@ def store_samples(bundle: Bundle, reference: Reference, paths: Sequence[Candidat
         own = expected_outputs(reference, batch, signature)
         in_place[OWN_SELECTIONS].append(values_in_place(manifest, [own]))
         for path, runner in _on_cpu(paths):
-            followed, own_scores, _ = following(reference, batch, run_batch(runner, batch), manifest)
+            followed, own_scores = following(reference, batch, run_batch(runner, batch), manifest)
             in_place[path.route.name].append(values_in_place(manifest, [followed]))
             names = sorted(own_scores.keys() & manifest.selections)
             scores[path.route.name].append({name: stored_scores(own_scores[name]) for name in names})

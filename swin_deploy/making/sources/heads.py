@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 
 from swin_deploy.errors import InputError
 from swin_deploy.making.swin.checkpoint import HeadProblem
+from swin_deploy.support.names import some_of
 
 _NAMED = re.compile(r"(head|classifier)\.")
 # Tensors that only training uses.
@@ -53,8 +53,9 @@ def read_head(rest: Tensors, prefix: str, parent: str, width: int, pooled: bool,
     layer = find_head(candidates, prefix, parent, width if pooled else None, chosen)
     weight = rest.get(f"{layer}.weight")
     if layer is None or (weight is not None and weight.shape[1:] != (width,)):
+        names = some_of(list(modules), 4)
         problem = HeadProblem(
-            f"The head ({_named(modules)}) is not one linear layer on the {width} pooled features, so it was left out",
+            f"The head ({names}) is not one linear layer on the {width} pooled features, so it was left out",
             "Export all of it with --outputs model, from a transformers folder or --model file.py:function; or name "
             "such a layer with --head",
             deep=True,
@@ -72,7 +73,7 @@ def read_head(rest: Tensors, prefix: str, parent: str, width: int, pooled: bool,
     if not between:
         return Head(layer, neck)
     problem = HeadProblem(
-        f"The tensors of {_named(between)} may lie between the Swin and its head, so the logits could be wrong",
+        f"The tensors of {some_of(between, 4)} may lie between the Swin and its head, so the logits could be wrong",
         "Export all of it with --outputs model --model file.py:function, or the Swin alone with --outputs features; "
         "if inference does not use them, say so with --unused",
         deep=False,
@@ -139,10 +140,3 @@ def _is_norm(own: Tensors, width: int) -> bool:
     shapes = {leaf: tensor.shape for leaf, tensor in own.items() if leaf != "num_batches_tracked"}
     kinds = ({"weight", "bias"}, {"running_mean", "running_var"}, set(NECK_PARTS))
     return set(shapes) in kinds and set(shapes.values()) == {(width,)}
-
-
-def _named(modules: Iterable[str]) -> str:
-    names = list(modules)
-    if len(names) > 4:
-        return f"{', '.join(names[:4])} and {len(names) - 4} more"
-    return ", ".join(names)

@@ -10,6 +10,7 @@ from swin_deploy.bundle.signature import Port, Signature
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.bundle.store import TOKENIZER
 from swin_deploy.scoring.class_folders import are_named
+from swin_deploy.support.names import some_of
 
 # With another value of these, the same float tensor stands for another image.
 _NORMALISATION = ("mean", "std", "full_scale")
@@ -88,8 +89,7 @@ def _labels(new: Sequence[str], old: Sequence[str]) -> Iterator[Change]:
     }
     for kind, names in kinds.items():
         if names:
-            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            yield Change("labels", f"{kind}: {', '.join(names[:_MOST_NAMES])}{more}", True)
+            yield Change("labels", f"{kind}: {some_of(names, _MOST_NAMES)}", True)
 
 
 def _image(new: Signature, old: Signature) -> Iterator[Change]:

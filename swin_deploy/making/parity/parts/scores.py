@@ -21,6 +21,7 @@ from swin_deploy.making.parity.routes import NO_KERNELS
 from swin_deploy.making.parts.base import EXACT, Part
 from swin_deploy.serving.runners.routes import Route, cpu_routes
 from swin_deploy.support.arrays import Array, Size
+from swin_deploy.support.names import some_of
 from swin_deploy.support.sqnr import decibels
 
 # A window may have this many times the squared error that rounding explains: 6 dB.
@@ -65,7 +66,7 @@ def block_stages(
         stages.append(replace(stage, name=f"{route.title(recipe)}, each block", check="blocks", path=route.name))
         if faint := list(dict.fromkeys(score.name for score in scores.get(route, ()) if score.too_faint)):
             reason = "the rounding of the residual stream is nearly as large as what they add, and would hide a fault"
-            name = f"{route.title(recipe)}, {_some_of(faint)}"
+            name = f"{route.title(recipe)}, {some_of(faint)}"
             stages.append(StageResult(name, "not run", reason, check="blocks", path=route.name))
     return stages
 
@@ -164,18 +165,13 @@ def _worst_window(part: Part, grid: Size, signal: Array, error: Array, rounding:
     return Score(part.name, part.step, place, decibels(level, error[worst]), max(0.0, decibels(level, allowed[worst])))
 
 
-def _some_of(names: Sequence[str]) -> str:
-    shown = ", ".join(names[:3])
-    return f"{shown} and {len(names) - 3} more" if names[3:] else shown
-
-
 def _judged(scores: list[Score]) -> StageResult:
     failed = [score for score in scores if score.sqnr < score.limit]
     shown = failed[0] if failed else min(scores, key=lambda score: (score.too_faint, score.sqnr - score.limit))
     faulty = tuple(dict.fromkeys(score.name for score in failed))
     detail = f"{shown}, {'below' if failed else 'limit'} {shown.limit:.1f}"
     if faulty[1:]:
-        detail += f"; also {_some_of(faulty[1:])}"
+        detail += f"; also {some_of(faulty[1:])}"
     worst: dict[str, float] = {}
     for score in scores:
         worst[score.name] = min(score.sqnr, worst.get(score.name, score.sqnr))

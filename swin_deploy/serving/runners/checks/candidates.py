@@ -22,7 +22,7 @@ _MOST_PIXELS = 2**20
 class Candidate:
     """One way to run the model, with the limits that it must meet. Where it cannot run here, `runner` is the reason.
 
-    `outputs` names the only outputs to judge, if not all. With `task_limits`, the task's results are judged too.
+    With `task_limits`, the task's results are judged too.
     """
 
     name: str
@@ -32,7 +32,6 @@ class Candidate:
     route: Route = STANDARD
     check: Check = "outputs"
     min_accuracy: float | None = None
-    outputs: tuple[str, ...] | None = None
     task_limits: Limits | None = None
 
     def stage(self, status: Status, detail: str, **figures: Any) -> StageResult:
