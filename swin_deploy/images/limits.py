@@ -26,18 +26,22 @@ _PILLOW_ACCEPTS_PIXELS = 2**26
 _pillow_limit_lock = threading.RLock()
 
 
+class OverLimit(ValueError):
+    """An image is too large. The message is a clause, for a sentence that names the image."""
+
+
 def check_size(header: Header, channels: int) -> None:
     height, width = header.size
     check_pixels(width, height)
     needed = height * width * max(header.bands, channels) * header.dtype.itemsize
     if needed > MAX_FILE_BYTES:
-        raise ValueError(f"its pixels take {needed // 2**20:,} MiB, and the limit is {MAX_FILE_BYTES // 2**20:,} MiB")
+        raise OverLimit(f"its pixels take {needed // 2**20:,} MiB, and the limit is {MAX_FILE_BYTES // 2**20:,} MiB")
 
 
 def fits_in_memory(header: Header, channels: int) -> bool:
     try:
         check_size(header, channels)
-    except ValueError:
+    except OverLimit:
         return False
     return True
 
@@ -48,9 +52,9 @@ def lack_of_memory(name: object) -> InputError:
 
 def check_pixels(width: int, height: int, most: int = MAX_FILE_PIXELS) -> None:
     if width * height > most:
-        raise ValueError(f"it is {width}x{height}, and the limit is {most:,} pixels")
+        raise OverLimit(f"it is {width}x{height}, and the limit is {most:,} pixels")
     if max(width, height) > MAX_SIDE:
-        raise ValueError(f"it is {width}x{height}, and the limit is {MAX_SIDE:,} pixels on a side")
+        raise OverLimit(f"it is {width}x{height}, and the limit is {MAX_SIDE:,} pixels on a side")
 
 
 @contextmanager

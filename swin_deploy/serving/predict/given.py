@@ -50,7 +50,7 @@ class Given:
             if name in found:
                 raise InputError(f"{where}: the values are given twice. Keep one entry.")
             try:
-                found[name] = _checked(values, signature)
+                found[name] = checked_values(values, signature)
             except (InputError, ValueError) as error:
                 raise InputError(f"{where}: {error}") from error
         if not any(found.values()):
@@ -180,7 +180,7 @@ def _of_json_lines(text: str) -> list[_Entry]:
     return entries
 
 
-def _checked(values: Mapping[str, Any], signature: Signature) -> Arrays:
+def checked_values(values: Mapping[str, Any], signature: Signature) -> Arrays:
     """The values as the graph takes them. They may lack leading axes of length 1, or have more of them."""
     arrays = {}
     for name, value in values.items():

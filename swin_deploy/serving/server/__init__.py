@@ -1,0 +1,1 @@
+"""`swin-deploy serve`: bundles behind HTTP."""
