@@ -105,7 +105,7 @@ class _Converter:
             # TensorRT fails to build an attention with a cast after its softmax.
             return not any(_is_softmax(value) for value in computed if _HALF not in self._copies[value])
         types = {next(iter(self._copies[value])) for value in computed}
-        return node.op_type in _FOLLOWERS and types == {_HALF}
+        return metadata.allows_fp16(node) or (node.op_type in _FOLLOWERS and types == {_HALF})
 
     def _as_type(self, value: ir.Value, element: ir.DataType, reader: ir.Node) -> ir.Value:
         copies = self._copies[value]

@@ -12,6 +12,7 @@ Origin = Literal["traced", "geometry"]
 
 _ORIGIN = "swin_deploy.origin"
 _KEEP_FP32 = "swin_deploy.keep_fp32"
+_ALLOW_FP16 = "swin_deploy.allow_fp16"
 _LAYERS = "swin_deploy.layers"
 
 
@@ -30,6 +31,15 @@ def keep_in_fp32(node: ir.Node) -> None:
 
 def is_kept_in_fp32(node: ir.Node) -> bool:
     return _KEEP_FP32 in node.metadata_props
+
+
+def allow_fp16(node: ir.Node) -> None:
+    """Let a traced node become FP16 as ours do, even if it reads a tensor that stays in float32."""
+    node.metadata_props[_ALLOW_FP16] = "true"
+
+
+def allows_fp16(node: ir.Node) -> bool:
+    return _ALLOW_FP16 in node.metadata_props
 
 
 def set_layers(node: ir.Node, names: Iterable[str]) -> None:

@@ -157,11 +157,11 @@ def _build(
         write_file(options.timing_cache, bytes(config.get_timing_cache().serialize()))
     # Loading an engine needs a GPU. Regular TensorRT always has one, and RTX logs the same list as it builds.
     listing = "\n".join(logger.kept) if rtx else _inspected_layers(trt, logger, serialised)
-    engine = Engine(target.flavour, trt.__version__, target.compute_capability, *_count_layers(listing))
+    softmaxes = [layer.name for layer in layers if layer.type == trt.LayerType.SOFTMAX]
+    of_blocks = [name for name in softmaxes if blocks is None or name.rpartition("/")[0] in blocks]
+    engine = Engine(target.flavour, trt.__version__, target.compute_capability, *_count_layers(listing, of_blocks))
     if signature.sizes:
-        softmaxes = [layer.name for layer in layers if layer.type == trt.LayerType.SOFTMAX]
-        ours = [name for name in softmaxes if blocks is None or name.rpartition("/")[0] in blocks]
-        _check_still_fused(engine, listing, ours)
+        _check_still_fused(engine, len(of_blocks))
     return bytes(serialised), engine
 
 
@@ -196,17 +196,16 @@ def _inspected_layers(trt: Any, logger: Any, serialised: Any) -> str:
     return engine.create_engine_inspector().get_engine_information(trt.LayerInformationFormat.ONELINE)
 
 
-def _check_still_fused(engine: Engine, listing: str, softmaxes: list[str]) -> None:
-    """Each fused attention lists the nodes that it stands for. Only RTX's name for one is known for sure."""
-    attentions = "\n".join(line for line in listing.split("\n") if _FUSED_ATTENTION in line.partition(",")[0])
-    fused = sum(f"[ONNX Layer: {name}]" in attentions for name in softmaxes)
-    if engine.fused_attentions is None:
+def _check_still_fused(engine: Engine, blocks: int) -> None:
+    """Only RTX's name for a fused attention is known for sure."""
+    fused = engine.fused_in_blocks
+    if fused is None:
         log.warning("This TensorRT did not list its layers, so `bench` the range beside a bundle of one size.")
-    elif fused < len(softmaxes) and engine.flavour == "tensorrt":
+    elif fused < blocks and engine.flavour == "tensorrt":
         log.warning("Not every attention is seen to be fused, so `bench` the range beside a bundle of one size.")
-    elif fused < len(softmaxes):
+    elif fused < blocks:
         raise InputError(
-            f"With a range of sizes, {engine.flavour} fuses {fused} of {len(softmaxes)} attentions, "
+            f"With a range of sizes, {engine.flavour} fuses {fused} of {blocks} attentions, "
             "so the engine would be slow. Export one bundle for each size."
         )
 
@@ -226,10 +225,14 @@ def _attach_cache(config: Any, path: Path) -> Any:
     return cache
 
 
-def _count_layers(log_text: str) -> tuple[int, ...]:
-    """All layers, fused attentions, and matrix products and convolutions whose two operands are both INT8."""
-    layers = re.findall(r"^Name: (.*?), LayerType: (\w+), (.*?)Outputs:", log_text, re.MULTILINE)
-    attentions = sum(_FUSED_ATTENTION in name for name, _, _ in layers)
-    products = (inputs for _, kind, inputs in layers if kind in ("gemm", "runtime_fusion", "correlation"))
+def _count_layers(log_text: str, softmaxes: list[str]) -> tuple[int, ...]:
+    """All layers, fused attentions, products and convolutions of two INT8 operands, and the `softmaxes` that are fused.
+
+    Each fused attention lists the nodes that it stands for.
+    """
+    layers = re.findall(r"^Name: (.*?), LayerType: (\w+), (.*?)Outputs:(.*)", log_text, re.MULTILINE)
+    attentions = [nodes for name, _, _, nodes in layers if _FUSED_ATTENTION in name]
+    products = (inputs for _, kind, inputs, _ in layers if kind in ("gemm", "runtime_fusion", "correlation"))
     multiplies = sum(inputs.count("Datatype: Int8") >= 2 for inputs in products)
-    return (len(layers), attentions, multiplies) if layers else ()
+    fused = sum(any(f"[ONNX Layer: {name}]" in nodes for nodes in attentions) for name in softmaxes)
+    return (len(layers), len(attentions), multiplies, fused) if layers else ()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from swin_deploy.bundle.recipes import Lowering
-from swin_deploy.exporters.builder import Graph
+from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.geometry.base import Geometry, Partition
 from swin_deploy.exporters.geometry.lowerings import Gathers, Slices
 from swin_deploy.making.swin.position import position_tokens
@@ -95,9 +95,13 @@ class _FixedPartition(Partition):
         return (masks[kinds, None] + bias).reshape(1, -1, self._windows.area, self._windows.area)
 
     def split_heads(self, g: Graph, x: str) -> str:
+        if self._has_lone_head(g):
+            return g.op("Reshape", x, [-1, self._windows.count, self._windows.area, self._width])
         return g.op("Reshape", x, [-1, self._windows.area, self._heads, self._width // self._heads])
 
     def heads_first(self, g: Graph, tensors: list[str]) -> list[str]:
+        if self._has_lone_head(g):
+            return tensors
         tensors = [g.op("Transpose", tensor, perm=[0, 2, 1, 3]) for tensor in tensors]
         if not self.shifted:
             return tensors
@@ -110,7 +114,15 @@ class _FixedPartition(Partition):
 
     def join_heads(self, g: Graph, x: str) -> str:
         windows = self._windows
-        if self.shifted:
-            x = g.op("Reshape", x, [-1, self._heads, windows.area, self._width // self._heads])
-        x = g.op("Transpose", x, perm=[0, 2, 1, 3])
+        if not self._has_lone_head(g):
+            if self.shifted:
+                x = g.op("Reshape", x, [-1, self._heads, windows.area, self._width // self._heads])
+            x = g.op("Transpose", x, perm=[0, 2, 1, 3])
         return g.op("Reshape", x, [-1, windows.count * windows.area, self._width])
+
+    def _has_lone_head(self, g: Graph) -> bool:
+        """TensorRT fuses no attention whose axis of heads has length 1, so the windows take that axis.
+
+        A function's body serves blocks with any number of heads.
+        """
+        return self._heads == 1 and not isinstance(g, FunctionBody)

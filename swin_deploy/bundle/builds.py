@@ -11,7 +11,10 @@ Flavour = Literal["tensorrt", "tensorrt-rtx"]
 
 @dataclass(frozen=True)
 class Engine:
-    """What built a bundle's TensorRT engine. The counts are None where the builder does not list its layers."""
+    """What built a bundle's TensorRT engine. The counts are None where the builder does not list its layers.
+
+    fused_in_blocks: how many of the fused attentions are those of the Swin blocks that we wrote.
+    """
 
     flavour: Flavour
     version: str
@@ -19,6 +22,7 @@ class Engine:
     layers: int | None = None
     fused_attentions: int | None = None
     int8_multiplies: int | None = None
+    fused_in_blocks: int | None = None
 
     def __str__(self) -> str:
         return f"{self.flavour} {self.version} for compute capability {self.compute_capability}"

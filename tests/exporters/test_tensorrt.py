@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import swin_deploy
 from swin_deploy.bundle.builds import Engine
 from swin_deploy.bundle.store import Bundle, seal
-from swin_deploy.exporters.tensorrt import _check_still_fused
+from swin_deploy.exporters.tensorrt import _check_still_fused, _count_layers
 from swin_deploy.serving.gpu.device import find_gpu
 from tests.models import hf_swin, small_swin
 from tests.processes import LEAN, MAIN, python
@@ -142,11 +142,12 @@ def test_rtx_names_the_operator_that_it_lacks(tmp_path):
 
 
 def test_another_attention_does_not_hide_a_block_that_is_not_fused(caplog):
-    listing = "Name: _gemm_mha_v2, LayerType: kgen, Metadata: [ONNX Layer: traced/Softmax]"
-    engine = Engine("tensorrt-rtx", "1.7", "8.0", layers=9, fused_attentions=1)
+    listing = "Name: _gemm_mha_v2, LayerType: kgen, Inputs: [], Outputs: [], Metadata: [ONNX Layer: traced/Softmax]"
+    engine = Engine("tensorrt-rtx", "1.7", "8.0", *_count_layers(listing, ["block/Softmax_3"]))
+    assert (engine.fused_attentions, engine.fused_in_blocks) == (1, 0)
     with pytest.raises(swin_deploy.InputError, match="fuses 0 of 1"):
-        _check_still_fused(engine, listing, ["block/Softmax_3"])
-    _check_still_fused(replace(engine, flavour="tensorrt"), listing, ["block/Softmax_3"])
+        _check_still_fused(engine, 1)
+    _check_still_fused(replace(engine, flavour="tensorrt"), 1)
     assert "Not every attention" in caplog.text
 
 

@@ -22,6 +22,7 @@ from swin_deploy.calibration.tuning_images import ImageSets
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.bias_column import BiasColumnLinears
 from swin_deploy.exporters.fp16 import convert_to_fp16, out_of_range, touches
+from swin_deploy.exporters.fp16_attention import prepare_attentions
 from swin_deploy.exporters.fp16_fused import convert_fused_nodes, weights_survive
 from swin_deploy.exporters.graph_file import GraphFile
 from swin_deploy.exporters.integer import IntegerLinears
@@ -78,7 +79,7 @@ def write_graphs(model: Model, request: Request, images: ImageSets) -> Graphs:
     elif recipe.int8:
         graphs = _with_dynamic_int8(graphs, model, request, images)
     if recipe.half:
-        graphs = _with_fp16(graphs, model, images)
+        graphs = _with_fp16(graphs, model, recipe, images)
     return graphs
 
 
@@ -153,11 +154,13 @@ def _with_int8_but_for(wide: frozenset[str], graphs: Graphs, model: Model) -> Gr
     return replace(graphs, final=final, layers=layers, kept_in_16_bits=tuple(kept))
 
 
-def _with_fp16(graphs: Graphs, model: Model, images: ImageSets) -> Graphs:
+def _with_fp16(graphs: Graphs, model: Model, recipe: Recipe, images: ImageSets) -> Graphs:
     # The gate runs synthetic images even where there are real ones, so their ranges count too.
     feeds = [images.given, images.synthetic.spread(2)] if images.given else [images.synthetic]
     with step("Converting to FP16 where the measured ranges allow"):
         peaks = measure_peaks(ir.to_proto(graphs.final), ir.DataType.FLOAT, feeds, model.examples)
+        if recipe.has_engine:
+            peaks = replace(peaks, values=prepare_attentions(graphs.final, peaks.values))
         layers, kept = convert_where_safe(graphs.final, graphs.layers, peaks)
     if kept:
         log.info("  %d tensors stay in FP32, starting with %s", len(kept), kept[0])
