@@ -8,11 +8,13 @@ from __future__ import annotations
 import re
 import threading
 from collections.abc import Collection
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from swin_deploy.bundle.builds import Engine, Flavour
+from swin_deploy.bundle.decoding import Enlargement
+from swin_deploy.bundle.exposing import small_scores
 from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError, UnavailableError, first_line
@@ -81,13 +83,15 @@ def build_engine(
     options: EngineOptions,
     blocks: Collection[str] | None = None,
     examples: Arrays | None = None,
+    enlargement: Enlargement | None = None,
 ) -> tuple[bytes, Engine]:
     """Build an ONNX file into an engine. `blocks` names the Swin blocks that we wrote; None means every softmax.
 
     `examples` are the inputs besides the image. One that sets a size is fixed at its example's value.
+    With an `enlargement`, the scores before it become a further output.
     """
     with _building:
-        return _build(model, signature, target, options, blocks, examples or {})
+        return _build(model, signature, target, options, blocks, examples or {}, enlargement)
 
 
 def _build(
@@ -97,6 +101,7 @@ def _build(
     options: EngineOptions,
     blocks: Collection[str] | None,
     examples: Arrays,
+    enlargement: Enlargement | None,
 ) -> tuple[bytes, Engine]:
     trt = import_flavour(target.flavour)
     rtx = target.flavour == "tensorrt-rtx"
@@ -123,7 +128,8 @@ def _build(
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     trt.init_libnvinfer_plugins(logger, "")  # The parser makes RoiAlign and some scatters into plugins.
     parser = trt.OnnxParser(network, logger)
-    if not (parsed := parser.parse(model.read_bytes())) and parser.num_errors:
+    parsed = parser.parse(model.read_bytes() + (small_scores(enlargement) if enlargement else b""))
+    if not parsed and parser.num_errors:
         logger.errors.insert(0, parser.get_error(0).desc())  # The log's own first line names only the node.
     layers = [network.get_layer(index) for index in range(network.num_layers)]
     if rtx:
@@ -159,7 +165,9 @@ def _build(
     listing = "\n".join(logger.kept) if rtx else _inspected_layers(trt, logger, serialised)
     softmaxes = [layer.name for layer in layers if layer.type == trt.LayerType.SOFTMAX]
     of_blocks = [name for name in softmaxes if blocks is None or name.rpartition("/")[0] in blocks]
-    engine = Engine(target.flavour, trt.__version__, target.compute_capability, *_count_layers(listing, of_blocks))
+    engine = Engine(target.flavour, trt.__version__, target.compute_capability, **_count_layers(listing, of_blocks))
+    if enlargement:
+        engine = replace(engine, small_scores=tuple(network.get_output(network.num_outputs - 1).shape))
     if signature.sizes:
         _check_still_fused(engine, len(of_blocks))
     return bytes(serialised), engine
@@ -225,14 +233,15 @@ def _attach_cache(config: Any, path: Path) -> Any:
     return cache
 
 
-def _count_layers(log_text: str, softmaxes: list[str]) -> tuple[int, ...]:
-    """All layers, fused attentions, products and convolutions of two INT8 operands, and the `softmaxes` that are fused.
-
-    Each fused attention lists the nodes that it stands for.
-    """
+def _count_layers(log_text: str, softmaxes: list[str]) -> dict[str, Any]:
+    """The counts of `Engine`, given the blocks' softmaxes. A fused attention lists the nodes that it stands for."""
     layers = re.findall(r"^Name: (.*?), LayerType: (\w+), (.*?)Outputs:(.*)", log_text, re.MULTILINE)
     attentions = [nodes for name, _, _, nodes in layers if _FUSED_ATTENTION in name]
     products = (inputs for _, kind, inputs, _ in layers if kind in ("gemm", "runtime_fusion", "correlation"))
-    multiplies = sum(inputs.count("Datatype: Int8") >= 2 for inputs in products)
-    fused = sum(any(f"[ONNX Layer: {name}]" in nodes for nodes in attentions) for name in softmaxes)
-    return (len(layers), len(attentions), multiplies, fused) if layers else ()
+    counts = {
+        "layers": len(layers),
+        "fused_attentions": len(attentions),
+        "int8_multiplies": sum(inputs.count("Datatype: Int8") >= 2 for inputs in products),
+        "fused_in_blocks": sum(any(f"[ONNX Layer: {name}]" in nodes for nodes in attentions) for name in softmaxes),
+    }
+    return counts if layers else {}

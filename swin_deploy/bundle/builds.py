@@ -14,6 +14,7 @@ class Engine:
     """What built a bundle's TensorRT engine. The counts are None where the builder does not list its layers.
 
     fused_in_blocks: how many of the fused attentions are those of the Swin blocks that we wrote.
+    small_scores: the shape of its further output for the manifest's `enlargement`, with -1 where a length varies.
     """
 
     flavour: Flavour
@@ -23,6 +24,7 @@ class Engine:
     fused_attentions: int | None = None
     int8_multiplies: int | None = None
     fused_in_blocks: int | None = None
+    small_scores: tuple[int, ...] | None = None
 
     def __str__(self) -> str:
         return f"{self.flavour} {self.version} for compute capability {self.compute_capability}"

@@ -20,6 +20,8 @@ Role = Literal["map", "logits", "masks", "boxes", "scores", "labels"]
 OutputScale = Literal["unit", "logits", "input", "bytes", "signed"]
 # The number that stands for a probability of one half.
 HALF_WAY: dict[OutputScale, float] = {"unit": 0.5, "logits": 0, "bytes": 127.5, "signed": 0}
+# How a graph resizes: to the nearest cell, or linearly, with the centres or else the corners of the cells aligned.
+Sampling = Literal["nearest", "linear", "corners"]
 # The inputs that a tokenizer makes of a prompt.
 PROMPT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -36,6 +38,20 @@ class Cover:
     stride: float
     origin: tuple[int, int]
     border: int
+
+
+@dataclass(frozen=True)
+class Enlargement:
+    """The resize to the input's size that ends a segmenter's graph. The task needs only the scores before it.
+
+    scores, dtype: the name of that tensor in the graph, and its type.
+    switch: a constant of the graph. If it is false, the resize has next to no work, and its result means nothing.
+    """
+
+    scores: str
+    dtype: str
+    sampling: Sampling
+    switch: str | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from swin_deploy.bundle.builds import Calibrated, Engine
-from swin_deploy.bundle.decoding import PROMPT_INPUTS, Decoding, TaskName
+from swin_deploy.bundle.decoding import PROMPT_INPUTS, Decoding, Enlargement, TaskName
 from swin_deploy.bundle.guesses import Guess, Topic
 from swin_deploy.bundle.limits import Limits
 from swin_deploy.bundle.parity_report import ParityReport
@@ -28,7 +28,7 @@ from swin_deploy.errors import InputError
 SourceKind = Literal["path", "hub", "live", "function"]
 
 FORMAT = "swin-deploy bundle"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Manifest:
     fused_nodes: false for FP32 and FP16 bundles of earlier releases, which had none.
     plan: the precision plan. Bundles of earlier releases have none.
     decoding: how the outputs become a mask, boxes or a picture, if the task is one of those.
+    enlargement: the resize that ends a segmenter's graph, if it has one.
     samples_from_graph: the stored samples hold the graph's own outputs. It matched the reference on the user's images,
         and synthetic ones are too unlike those to compare the two on.
     task_limits: the limits on those that the user gave at export, by their keywords.
@@ -95,6 +96,7 @@ class Manifest:
     kept_in_16_bits: tuple[str, ...] = ()
     plan: tuple[PlannedPart, ...] | None = None
     decoding: Decoding | None = None
+    enlargement: Enlargement | None = None
     task_limits: dict[str, float] = field(default_factory=dict)
     samples_from_graph: bool = False
     seconds: dict[str, float] = field(default_factory=dict, compare=False)
@@ -153,6 +155,8 @@ class Manifest:
         """The oldest format whose readers understand this bundle."""
         settings = self.preprocessing
         decoding = self.decoding
+        if self.engine and self.engine.small_scores:  # An earlier release would give that output no memory.
+            return 7
         if self.samples_from_graph or (self.whole and self.whole.made_up_inputs):
             return 6
         if self.task == "regions" or settings.round_down or settings.masks_padding:

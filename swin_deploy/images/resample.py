@@ -15,6 +15,8 @@ from swin_deploy.images.placement import Placement
 from swin_deploy.support.arrays import Array, Size
 
 Filter = Literal["bilinear", "bicubic"]
+# For each pixel along an axis, [pixels, taps] of indices into the source, and of their weights.
+Taps = tuple[Array, Array]
 
 _BLOCK = 128
 _CUBIC = -0.75
@@ -34,7 +36,9 @@ class Resampler:
 
     def __init__(self, size: tuple[int, ...], placement: Placement, method: Filter = "bilinear") -> None:
         self.size = placement.image
-        self._rows, self._columns = (_stretches(size[axis], placement, axis, method) for axis in (0, 1))
+        self._rows, self._columns = (
+            stretches_of(taps_of(size[axis], placement, axis, method), placement.seen(axis).start) for axis in (0, 1)
+        )
 
     def blocks(self) -> Iterator[tuple[Stretch, Stretch]]:
         """The rows and the columns of each block of the part of the image that the model saw."""
@@ -80,9 +84,9 @@ def _step_and_start(length: int, placement: Placement, axis: int) -> tuple[float
     return ratio * placement.scaled[axis] / placement.image[axis], ratio * placement.offset[axis]
 
 
-def _stretches(length: int, placement: Placement, axis: int, method: Filter) -> list[Stretch]:
-    indices, weights = _taps(length, placement, axis, method)
-    first = placement.seen(axis).start
+def stretches_of(taps: Taps, first: int = 0) -> list[Stretch]:
+    """`first` is the place of the first pixel in the result."""
+    indices, weights = taps
     stretches = []
     for start in range(0, len(indices), _BLOCK):
         own = indices[start : start + _BLOCK]
@@ -93,8 +97,8 @@ def _stretches(length: int, placement: Placement, axis: int, method: Filter) -> 
     return stretches
 
 
-def _taps(length: int, placement: Placement, axis: int, method: Filter) -> tuple[Array, Array]:
-    """[pixels, taps] of indices into the source, and of their weights."""
+def taps_of(length: int, placement: Placement, axis: int, method: Filter) -> Taps:
+    """Those of the pixels that the model saw, into a source of this length."""
     step, start = _step_and_start(length, placement, axis)
     seen = placement.seen(axis)
     centres = (np.arange(seen.start, seen.stop)[:, None] + 0.5) * step + start - 0.5

@@ -48,15 +48,24 @@ def fails_self_check(name: str) -> bool:
     return bool(library and library.swin_deploy_fails_self_check(name.encode()))
 
 
-@functools.cache
 def resampling_kernel() -> Callable[..., int] | None:
     """The function of `src/resample.cpp`, if this CPU can run it."""
+    return _avx2_function("swin_deploy_resample_rows", arguments=10)
+
+
+def winners_kernel() -> Callable[..., int] | None:
+    """The function of `src/winners.cpp`, if this CPU can run it."""
+    return _avx2_function("swin_deploy_winners", arguments=14)
+
+
+@functools.cache
+def _avx2_function(name: str, arguments: int) -> Callable[..., int] | None:
     library = _library()
     if not library or instruction_set() in (None, "portable"):
         return None
-    kernel = library.swin_deploy_resample_rows
-    kernel.argtypes = [ctypes.c_size_t] * 10  # Addresses and counts.
-    return kernel
+    function = getattr(library, name)
+    function.argtypes = [ctypes.c_size_t] * arguments  # Addresses and counts.
+    return function
 
 
 @functools.cache

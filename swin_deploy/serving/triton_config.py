@@ -78,6 +78,9 @@ def model_config(
         *(tensor("input", each) for each in (INPUT_NAME, *signature.inputs)),
         *(tensor("output", each) for each in signature.outputs),
     ]
+    if manifest.enlargement and manifest.engine and (shape := manifest.engine.small_scores):  # Triton needs them all.
+        dims = list(shape[1:] if batching else shape)
+        lines.append(_tensor("output", manifest.enlargement.scores, _element(manifest.enlargement.dtype), dims))
     if batching:
         preferred = ""
         if is_engine:  # The engine is tuned for OPT. Any CUDA graphs are captured for these, and for 1.

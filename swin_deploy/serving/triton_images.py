@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,11 +28,12 @@ class _Served(Runner):
     """A runner that calls another model of the same Triton server. Its `path` is that model's name."""
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
-        names = outputs_for_images(self.manifest)
-        feeds = {INPUT_NAME: pixel_values, **inputs}
+        return self._fetch(outputs_for_images(self.manifest), {INPUT_NAME: pixel_values, **inputs})
+
+    def _fetch(self, names: Sequence[str], feeds: Arrays) -> Arrays:
         response = backend.InferenceRequest(
             model_name=self.path,
-            requested_output_names=names,
+            requested_output_names=list(names),
             inputs=[backend.Tensor(name, np.atleast_1d(array)) for name, array in feeds.items()],
             preferred_memory=backend.PreferredMemory(backend.TRITONSERVER_MEMORY_CPU, 0),
         ).exec()
@@ -57,6 +59,8 @@ class TritonPythonModel:
         bundle = Bundle(folder, Manifest.from_document(read_document(folder)))
         self._runner = _Served(bundle.manifest, parameters["model"]["string_value"], read_examples(bundle))
         self._runner.tokenizer = read_tokenizer(bundle)
+        if (engine := bundle.manifest.engine) and engine.small_scores:
+            self._runner.enlargement = bundle.manifest.enlargement
         self._top = int(parameters["top"]["string_value"])
 
     def execute(self, requests: list[Any]) -> list[Any]:

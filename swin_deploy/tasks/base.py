@@ -19,6 +19,7 @@ from swin_deploy.images.placement import Placement, placed_by_cover
 from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.options import flag
+from swin_deploy.tasks.enlarged import stored
 from swin_deploy.tasks.prompts import Phrase
 
 R = TypeVar("R")
@@ -158,7 +159,7 @@ class Task(ABC, Generic[R]):
         return self.decoding.form == "volume"
 
     def output(self, outputs: Arrays, role: Role) -> Array:
-        return outputs[self.decoding.outputs[role]]
+        return np.asarray(outputs[self.decoding.outputs[role]])
 
     def placed_map(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
         """The map as [channels, rows, columns], and a placement whose canvas it spans. A volume's has slices too."""
@@ -171,7 +172,7 @@ class Task(ABC, Generic[R]):
     def check_finite(self, outputs: Arrays) -> None:
         """Minus infinity is allowed among class scores, where models use it as a mask."""
         for role, name in self.decoding.outputs.items():
-            output = outputs[name]
+            output = stored(outputs[name])
             if not output.size:
                 continue
             may_mask = role in ("logits", "masks") or self.name in ("segmentation", "regions")

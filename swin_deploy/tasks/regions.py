@@ -20,14 +20,8 @@ from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task
 from swin_deploy.tasks.drawing import bright_colour_of, tint
 from swin_deploy.tasks.results import MapResult
-from swin_deploy.tasks.segmentation import (
-    LOWEST_SCORE,
-    NEAR_TIE,
-    SMALLEST_JUDGED_SHARE,
-    joined_shares,
-    seen_part,
-    share_entry,
-)
+from swin_deploy.tasks.segmentation import NEAR_TIE, SMALLEST_JUDGED_SHARE, joined_shares, seen_part, share_entry
+from swin_deploy.tasks.winners import LOWEST_SCORE
 
 
 @dataclass(frozen=True, eq=False)

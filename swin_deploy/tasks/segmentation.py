@@ -21,10 +21,10 @@ from swin_deploy.images.tiles import Mosaic, Tile
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task, sigmoid, softmax
 from swin_deploy.tasks.drawing import palette
+from swin_deploy.tasks.enlarged import Enlarged
 from swin_deploy.tasks.results import MapResult
+from swin_deploy.tasks.winners import mark_winners
 
-# Stands in for minus infinity, which a weight of zero would turn into NaN.
-LOWEST_SCORE = -1e30
 # A pixel is a near tie if eager's lead over the bundle's class is under this share of its usual lead over the mean.
 NEAR_TIE = 0.05
 # A class with a smaller share of the pixels is left out of the judged mIoU, as a few pixels would decide its figure.
@@ -83,22 +83,14 @@ class Segmentation(Task[Mask]):
         if self.takes_volumes:
             return self._mask(seen_part(*self._scores(outputs, placement)).argmax(axis=0).astype(self._dtype))
         classes = np.full(placement.image, np.iinfo(self._dtype).max, self._dtype)
-        if self._gives_indices(outputs):
+        if enlarged := [output for output in outputs.values() if isinstance(output, Enlarged)]:
+            mark_winners(classes, enlarged[0], placement)
+        elif self._gives_indices(outputs):
             indices, placement = self._checked_indices(outputs, placement)
             sources = np.ix_(*(nearest_indices(indices.shape[axis], placement, axis) for axis in (0, 1)))
             classes[np.ix_(placement.seen(0), placement.seen(1))] = indices.astype(self._dtype)[sources]
-            return self._mask(classes)
-
-        scores, placement = self._scores(outputs, placement)
-        for rows, columns in Resampler(scores.shape[1:], placement).blocks():
-            source = np.ascontiguousarray(scores[:, rows.source, columns.source])
-            flat = source.reshape(len(source), -1)
-            # A class whose highest score here is below another's lowest wins nowhere. That leaves few.
-            rivals = np.flatnonzero(flat.max(axis=1) >= flat.min(axis=1).max())
-            winners = 0
-            if len(rivals) > 1:
-                winners = blended(np.maximum(source[rivals], LOWEST_SCORE), rows, columns).argmax(axis=0)
-            classes[rows.target, columns.target] = rivals[winners]
+        else:
+            mark_winners(classes, *self._scores(outputs, placement))
         return self._mask(classes)
 
     def stitcher(

@@ -143,7 +143,7 @@ def test_rtx_names_the_operator_that_it_lacks(tmp_path):
 
 def test_another_attention_does_not_hide_a_block_that_is_not_fused(caplog):
     listing = "Name: _gemm_mha_v2, LayerType: kgen, Inputs: [], Outputs: [], Metadata: [ONNX Layer: traced/Softmax]"
-    engine = Engine("tensorrt-rtx", "1.7", "8.0", *_count_layers(listing, ["block/Softmax_3"]))
+    engine = Engine("tensorrt-rtx", "1.7", "8.0", **_count_layers(listing, ["block/Softmax_3"]))
     assert (engine.fused_attentions, engine.fused_in_blocks) == (1, 0)
     with pytest.raises(swin_deploy.InputError, match="fuses 0 of 1"):
         _check_still_fused(engine, 1)

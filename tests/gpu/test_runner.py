@@ -12,8 +12,11 @@ from torchvision.ops import nms
 import swin_deploy
 from swin_deploy.serving.gpu.device import open_device
 from swin_deploy.serving.gpu.flavours import installed_flavours
+from swin_deploy.serving.triton import write_repository
 from swin_deploy.support.sqnr import sqnr
 from tests.models import eager, noise, small_swin
+from tests.trained import models
+from tests.trained.shapes import scene
 from tests.whole.tiny import Tiny, export
 
 RANGE = "32:40x50:70"
@@ -116,6 +119,27 @@ def test_inputs_and_results_of_any_length(gpu, tmp_path):
                     expected = Searching()(torch.from_numpy(x[row : row + 1]), torch.from_numpy(prompt[:1]))
                 np.testing.assert_allclose(outputs["found"][row], expected["found"], atol=1e-3)
                 np.testing.assert_allclose(outputs["echo"][row], expected["echo"][0], rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_only_a_segmenters_small_scores_cross_the_bus(gpu, tmp_path, monkeypatch):
+    source = models.source("upernet", tmp_path)
+    options = {"task": "segmentation", "backend": "tensorrt", "precision": "fp16", "batch": "1:2:2"}
+    bundle = swin_deploy.export(source, tmp_path / "bundle", **options)
+    assert (bundle.manifest.format_version, bundle.manifest.engine.small_scores) == (7, (-1, 3, 16, 16))
+    config = (write_repository(bundle, tmp_path / "triton") / "config.pbtxt").read_text()
+    assert f'"{bundle.manifest.enlargement.scores}" data_type: TYPE_FP16 dims: [3, 16, 16]' in config
+
+    images = [scene(seed, (90, 70)).image for seed in range(3)]
+    wanted = swin_deploy.load(bundle, provider="cpu").results(images)
+    with swin_deploy.load(bundle) as runner:
+        values = []
+        download = runner._device.download
+        monkeypatch.setattr(runner._device, "download", lambda *what: (values.append(what[1]), download(*what)))
+        for image, mask in zip(images, wanted, strict=True):
+            assert (runner.results(image)[0].classes == mask.classes).mean() > 0.995
+        assert {name: y.shape for name, y in runner.predict(images[0]).items()} == {"logits": (1, 3, 64, 64)}
+    assert values == [3 * 16 * 16] * 3 + [3 * 64 * 64]
 
 
 def test_predict_verify_and_bench(gpu, engines, photos, cli, in_child_processes):

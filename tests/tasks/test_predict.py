@@ -150,11 +150,15 @@ def test_tiles_see_a_large_image_at_its_own_resolution_and_fill_the_batch(traine
     parts = [[scene(4 * row + column) for column in range(4)] for row in range(3)]
     pixels = np.concatenate([np.concatenate([each.pixels for each in row], axis=1) for row in parts])
     batches = []
-    run = OnnxRuntimeRunner._run
-    monkeypatch.setattr(
-        OnnxRuntimeRunner, "_run", lambda self, **x: batches.append(len(x["pixel_values"])) or run(self, **x)
-    )
-    mask, _ = swin_deploy.load(trained_bundles("upernet"), threads=1).results([pixels, pixels[:9, :9]], tile=True)
+    runner = swin_deploy.load(trained_bundles("upernet"), threads=1)
+    fetch = OnnxRuntimeRunner._fetch
+
+    def recording(self, names, feeds):
+        batches.append(len(feeds["pixel_values"]))
+        return fetch(self, names, feeds)
+
+    monkeypatch.setattr(OnnxRuntimeRunner, "_fetch", recording)
+    mask, _ = runner.results([pixels, pixels[:9, :9]], tile=True)
     assert (mask.classes == np.block([[each.classes for each in row] for row in parts])).mean() > 0.98
     assert batches == [4, 4, 4, 4, 4, 1]
 

@@ -110,6 +110,7 @@ class Model:
     transform: the user's own preprocessing, from a PIL image to a tensor.
     notes: remarks for the parity report.
     whole, decoding: the manifest's sections of those names.
+    full_size_scores: a segmenter's output of scores, if it always has the input's size.
     tokenizer: the JSON of the one that reads its prompt.
     processor: the image processor that came with it.
     reference_given: the reference for other inputs than `examples`.
@@ -134,6 +135,7 @@ class Model:
     whole: Whole | None = None
     earlier_hashes: tuple[str, ...] = ()
     decoding: Decoding | None = None
+    full_size_scores: str | None = None
     tokenizer: str | None = field(default=None, repr=False)
     processor: Processor | None = None
     reference_given: Callable[[Arrays], Reference] | None = None

@@ -17,6 +17,7 @@ from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.publish import check_replaceable, staged_bundle
 from swin_deploy.bundle.store import MODEL, TOKENIZER, Bundle, check_not_in_bundle, seal
 from swin_deploy.calibration.tuning_images import ImageSets
+from swin_deploy.exporters.enlargement import find_enlargement
 from swin_deploy.exporters.simplify import save
 from swin_deploy.exporters.tensorrt import Target, choose_target
 from swin_deploy.images.feed import Feed
@@ -71,7 +72,7 @@ def _export(
         answers = labels_of(bundle_of(graphs), loaded, images.judged, request.truth, request.limits)
         tiles = tile_feed(bundle_of(graphs).manifest, images.judged) if request.truth.tile else None
         graphs = within_limits(graphs, loaded, request, images.tuning, bundle_of)
-        bundle = bundle_of(graphs)
+        bundle = _with_enlargement(bundle_of(graphs), graphs, loaded)
         save(graphs.final, folder / MODEL)
         del graphs  # The gate needs the memory.
         if target:
@@ -82,6 +83,14 @@ def _export(
         if answers:
             bundle = pass_on_labels(bundle, loaded, answers, request.limits, output)
         return Bundle(output, seal(Bundle(folder, replace(bundle.manifest, seconds=dict(seconds)))))
+
+
+def _with_enlargement(bundle: Bundle, graphs: Graphs, model: Model) -> Bundle:
+    """Edits the graph that ships. A GPU enlarges scores in next to no time, so an engine's graph gets no switch."""
+    if not model.full_size_scores:
+        return bundle
+    found = find_enlargement(graphs.final, model.full_size_scores, switched=not bundle.manifest.recipe.has_engine)
+    return Bundle(bundle.path, replace(bundle.manifest, enlargement=found))
 
 
 def _check_destinations(output: Path, request: Request) -> None:

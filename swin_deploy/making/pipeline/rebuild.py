@@ -54,11 +54,12 @@ def rebuild(location: str | os.PathLike[str], keywords: dict[str, Any]) -> Bundl
 
 def add_engine(bundle: Bundle, target: Target, options: EngineOptions) -> Bundle:
     """Build the engine beside a staged bundle's graph."""
-    parts = bundle.manifest.plan
-    blocks = None if parts is None else {part.name for part in parts if part.kind == "block"}
+    manifest = bundle.manifest
+    blocks = None if manifest.plan is None else {part.name for part in manifest.plan if part.kind == "block"}
     with step(f"Building the {target.flavour} engine for compute capability {target.compute_capability}"):
-        signature = bundle.manifest.signature
         examples = read_examples(bundle)
-        serialised, engine = build_engine(bundle.path / MODEL, signature, target, options, blocks, examples)
+        serialised, engine = build_engine(
+            bundle.path / MODEL, manifest.signature, target, options, blocks, examples, manifest.enlargement
+        )
     (bundle.path / ENGINE).write_bytes(serialised)
-    return Bundle(bundle.path, replace(bundle.manifest, engine=engine))
+    return Bundle(bundle.path, replace(manifest, engine=engine))

@@ -399,11 +399,21 @@ def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Fr
         notes=tuple(notes),
         whole=Whole(entries, selections, loaded.constants, kept=forward.keep),
         decoding=loaded.decoding,
+        full_size_scores=_full_size_scores(loaded, found),
         tokenizer=loaded.tokenizer if loaded.decoding else None,
         processor=loaded.processor,
         reference_given=reference_given,
         earlier_hashes=(parameters_alone,),
     )
+
+
+def _full_size_scores(loaded: LoadedModule, found: Survey) -> str | None:
+    decoding = loaded.decoding
+    if loaded.task != "segmentation" or not decoding or decoding.form != "map" or decoding.cover:
+        return None
+    name = decoding.outputs["map"]
+    is_full_size = all(shapes[name][1:] == (decoding.classes, *size) for size, shapes in found.shapes.items())
+    return name if is_full_size and found.signature.port(name).dtype == "float32" else None
 
 
 def _describe(loaded: LoadedModule, found: Survey, sha256: str) -> Source:

@@ -15,11 +15,14 @@ from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks import TASKS
 from swin_deploy.tasks.classes import Classes, json_number
+from swin_deploy.tasks.enlarged import Enlarged
 
 Row = dict[str, Any]
 # A row's own keys. A whole model's output with one of these names is summarised under "outputs".
 _RESERVED = ("image", "error", "classes", "outputs")
 _VALUES_AT_ONCE = 2**16
+# Float32 holds the sum of many squares of smaller values.
+_LARGEST_SQUARED = 1e15
 
 
 class _NotFinite(ValueError):
@@ -59,6 +62,10 @@ def row_of_image(manifest: Manifest, outputs: Arrays, top: int) -> Row:
     vectors = vector_names(manifest)
     results: dict[str, Any] = {}
     for name, values in outputs.items():
+        if isinstance(values, Enlarged) and np.abs(values.small).max() < _LARGEST_SQUARED:
+            mean, std = values.mean_and_std()
+            results[name] = {"shape": list(values.shape), "mean": mean, "std": std}
+            continue
         output = np.asarray(values)
         try:
             if output.size and np.isnan(output.max()):

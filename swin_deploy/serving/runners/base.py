@@ -93,7 +93,8 @@ class Runner(TensorRunner):
     def finisher(self, count: int, options: ResultOptions, inputs: Arrays) -> Finisher:
         """The loop of `results`, for `count` images."""
         self._check_rows(inputs, count)
-        return Finisher(self, self.manifest.preprocessing, options, {k: np.asarray(v) for k, v in inputs.items()})
+        arrays = {name: np.asarray(value) for name, value in inputs.items()}
+        return Finisher(self, self.manifest.preprocessing, options, arrays, every_output=False)
 
     def _check_rows(self, inputs: Arrays, count: int) -> None:
         for name, array in inputs.items():

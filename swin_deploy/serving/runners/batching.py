@@ -74,11 +74,18 @@ def as_row_error(name: object) -> Iterator[None]:
 class Batcher:
     """Runs images through a runner in batches. Several threads may share one.
 
-    `bands` are those that are taken of each image.
+    `bands` are those that are taken of each image. `for_task` names the outputs that a task needs, if they are for one.
     """
 
-    def __init__(self, runner: TensorRunner, preprocessing: Preprocessing, bands: Sequence[int] | None = None) -> None:
+    def __init__(
+        self,
+        runner: TensorRunner,
+        preprocessing: Preprocessing,
+        bands: Sequence[int] | None = None,
+        for_task: Sequence[str] = (),
+    ) -> None:
         self._bands = bands
+        self._for_task = for_task
         self._runner = runner
         self._signature = runner.manifest.signature
         self._preprocessing = preprocessing
@@ -181,7 +188,11 @@ class Batcher:
         is_large = self._pixels(pixel_values[0]) > LARGE_PIXELS
         try:
             with self._large_runs if is_large else nullcontext():
-                return [BatchResult(positions, self._runner.run_some(pixel_values, **batch_inputs), pieces=batch)]
+                if self._for_task:
+                    outputs = self._runner.run_for_task(pixel_values, batch_inputs, self._for_task)
+                else:
+                    outputs = self._runner.run_some(pixel_values, **batch_inputs)
+            return [BatchResult(positions, outputs, pieces=batch)]
         except GraphFailure as error:
             if len(batch) == 1:
                 return [BatchResult(positions, error=error, pieces=batch)]

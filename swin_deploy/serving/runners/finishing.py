@@ -32,7 +32,8 @@ class Finished:
     """The image at `position` in the input, with its result or its error.
 
     image: the decoded image, if it was asked for.
-    outputs: the graph's outputs for it or, in tiles, for the first tile. They have no batch axis.
+    outputs: the graph's outputs for it or, in tiles, for the first tile. They have no batch axis, and one may be
+        `Enlarged`.
     name: what messages call it.
     header, missing: as in `Decoded`.
     """
@@ -65,11 +66,16 @@ class _Tiled:
 class Finisher:
     """Runs images through a runner and decodes their outputs. Several threads may share one.
 
-    `inputs` are the model's extra inputs that the caller gave.
+    `inputs` are the model's extra inputs that the caller gave. Without `every_output`, only the task's are fetched.
     """
 
     def __init__(
-        self, runner: TensorRunner, preprocessing: Preprocessing, options: ResultOptions, inputs: Arrays | None = None
+        self,
+        runner: TensorRunner,
+        preprocessing: Preprocessing,
+        options: ResultOptions,
+        inputs: Arrays | None = None,
+        every_output: bool = True,
     ) -> None:
         manifest = runner.manifest
         check_options(manifest, options)
@@ -80,8 +86,9 @@ class Finisher:
         given, self._prompt = prompted(manifest, runner.tokenizer, options.prompt, inputs or {})
         manifest.check_inputs(given)
         self._inputs = runner.default_inputs | given
-        self.batcher = Batcher(runner, preprocessing, options.bands)
         self.task = self._task_of(0)
+        outputs = self._signature.outputs if every_output else self.task.decoding.outputs.values()
+        self.batcher = Batcher(runner, preprocessing, options.bands, for_task=list(outputs))
         self._picture_channels = self.task.decoding.classes if self.task.name == "image" else None
 
     def run(self, images: Iterable[tuple[Source, object]], keep_images: bool = False) -> Iterator[Finished]:

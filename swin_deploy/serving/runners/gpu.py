@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 import numpy as np
@@ -71,9 +71,12 @@ class GpuRunner(Runner):
         """Launch one run on the device's stream."""
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
+        return self._fetch(list(self.manifest.signature.outputs), {INPUT_NAME: pixel_values, **inputs})
+
+    def _fetch(self, names: Sequence[str], feeds: Arrays) -> Arrays:
         self._check_process()
         with self._lock, self._device.current():
-            return self._infer({INPUT_NAME: pixel_values, **inputs}, lambda index: None)
+            return self._infer(feeds, names, lambda index: None)
 
     def timed(self, pixel_values: Array) -> dict[str, float]:
         self._check_process()
@@ -83,7 +86,7 @@ class GpuRunner(Runner):
         with self._lock, device.current():
             signature = self.manifest.signature
             inputs = signature.feeds(pixel_values, signature.repeated(self.examples, len(pixel_values)))
-            self._infer(inputs, lambda index: device.record(events[index]))
+            self._infer(inputs, list(signature.outputs), lambda index: device.record(events[index]))
             return {
                 "wall": 1e3 * (time.perf_counter() - start),
                 "with_copies": device.elapsed(events[0], events[3]),
@@ -101,8 +104,8 @@ class GpuRunner(Runner):
                 "CUDA does not survive a fork. Call swin_deploy.load in the worker, never before it."
             )
 
-    def _infer(self, inputs: Arrays, mark: Callable[[int], None]) -> Arrays:
-        """Upload, run and download. `mark` is called with 0 to 3 before, between and after those steps."""
+    def _infer(self, inputs: Arrays, names: Sequence[str], mark: Callable[[int], None]) -> Arrays:
+        """Upload, run and download these outputs. `mark` is called with 0 to 3 before, between and after the steps."""
         if not self._release.alive:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
         device = self._device
@@ -117,17 +120,19 @@ class GpuRunner(Runner):
             mark(1)
             launch()
             mark(2)
-            for name, shape in self._output_shapes.items():
+            for name in names:
+                shape = self._output_shapes[name]
                 if name not in self._on_host and 0 not in shape:
                     device.download(self._buffers[name], math.prod(shape))
             mark(3)
         finally:  # After a failure too, no copy may still be using a buffer.
             device.synchronize()
-        return {name: self._output(name) for name in self.manifest.signature.outputs}
+        return {name: self._output(name) for name in names}
 
     def _output(self, name: str) -> Array:
         shape = self._output_shapes[name]
-        dtype = self.manifest.signature.port(name).dtype
+        signature = self.manifest.signature
+        dtype = signature.port(name).dtype if name in signature.outputs else "float32"
         if not math.prod(shape):  # No memory may have been asked for.
             return np.empty(shape, dtype)
         return self._buffers[name].host[: math.prod(shape)].reshape(shape).astype(dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from swin_deploy.bundle.exposing import small_scores
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
@@ -88,6 +90,7 @@ def open_session(
         raise UnavailableError(f"{missing} ({first_line(error)})") from error
     spare_in_forks(session)
     session.disable_fallback()
+    session._model_bytes = None  # Only the fallback reads this second copy of the weights.
     if session.get_providers()[0] != name:
         raise UnavailableError(missing)
     return session
@@ -127,9 +130,13 @@ class OnnxRuntimeRunner(Runner):
     ) -> None:
         manifest = bundle.manifest
         self.model = model or bundle.path / MODEL
+        graph = self.model
+        if manifest.enlargement and not model:
+            self.enlargement = manifest.enlargement
+            graph = (bundle.path / MODEL).read_bytes() + small_scores(manifest.enlargement)
         start = partial(
             open_session,
-            self.model,
+            graph,
             threads=threads,
             cuda=cuda,
             spin=spin,
@@ -149,8 +156,16 @@ class OnnxRuntimeRunner(Runner):
         self._frees_arena = keeps_memory and bool(manifest.signature.sizes) and not cuda
         self._largest_input = 0
         self._names = [output.name for output in self._session.get_outputs()]
+        if self.enlargement:
+            self._names.remove(self.enlargement.scores)
 
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
+        return self._fetch(self._names, {INPUT_NAME: pixel_values, **inputs})
+
+    def _fetch(self, names: Sequence[str], feeds: Arrays) -> Arrays:
+        pixel_values = feeds[INPUT_NAME]
+        if self.enlargement and self.enlargement.switch and self.enlargement.scores in names:
+            feeds = feeds | {self.enlargement.switch: np.array(False)}
         if self._session is None:
             raise InputError("The runner is closed. Call swin_deploy.load again.")
         if self._frees_arena and pixel_values.size > self._largest_input:
@@ -159,10 +174,10 @@ class OnnxRuntimeRunner(Runner):
             if has_run:
                 self._free_arena()
         try:
-            outputs = self._session.run(None, {INPUT_NAME: pixel_values, **inputs})
+            outputs = self._session.run(names, feeds)
         except Exception as error:
             raise explain_failure(error, pixel_values.shape) from error
-        return dict(zip(self._names, outputs, strict=True))
+        return dict(zip(names, outputs, strict=True))
 
     def _free_arena(self) -> None:
         """Release the memory arena before the largest input so far.

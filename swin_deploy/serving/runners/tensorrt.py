@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,10 @@ class TensorRTRunner(GpuRunner):
         if not (built := bundle.manifest.engine):
             raise UnavailableError(f"The bundle has no TensorRT engine yet. {_REBUILD}")
         self._built = built
+        self._outputs = list(bundle.manifest.signature.outputs)
+        if built.small_scores and bundle.manifest.enlargement:
+            self.enlargement = bundle.manifest.enlargement
+            self._outputs.append(self.enlargement.scores)
         self._trt = _import_builder_of(built)
         super().__init__(bundle, f"{built.flavour} {built.version}", cuda_graphs)
 
@@ -58,7 +62,7 @@ class TensorRTRunner(GpuRunner):
         for name, example in self._size_inputs.items():
             self._buffers[name].host[:] = example.ravel()
         self._set_shapes(shapes)
-        if ragged := [name for name in signature.outputs if name not in self._output_shapes]:
+        if ragged := [name for name in self._outputs if name not in self._output_shapes]:
             self._captures = False  # Such an engine waits for the GPU while it is launched.
             runner = weakref.proxy(self)  # The context must not keep the runner alive.
             self._context.allocate_while_running(
@@ -79,20 +83,20 @@ class TensorRTRunner(GpuRunner):
     def _take_shapes(self, shapes: dict[str, Shape]) -> dict[str, Shape]:
         for name, shape in shapes.items():
             self._context.set_shape(name, shape)
-        found = {name: self._context.shape(name) for name in self.manifest.signature.outputs}
+        found = {name: self._context.shape(name) for name in self._outputs}
         return {name: shape for name, shape in found.items() if shape is not None}
 
     def _enqueue(self) -> None:
         self._context.enqueue()
 
-    def _infer(self, inputs: Arrays, mark: Callable[[int], None]) -> Arrays:
+    def _infer(self, inputs: Arrays, names: Sequence[str], mark: Callable[[int], None]) -> Arrays:
         for name, example in self._size_inputs.items():
             if not np.array_equal(inputs[name], example):
                 raise InputError(
                     f"{name} sets a size, so the engine takes only {example.tolist()}, not {inputs[name].tolist()}. "
                     "Export with that value in the example inputs, or use --provider cuda or cpu."
                 )
-        return super()._infer(inputs, mark)
+        return super()._infer(inputs, names, mark)
 
     def _reserve_bytes(self, name: str, size: int) -> int:
         """For an output whose length varies. Buffers last until the runner closes, so each is a power of two."""

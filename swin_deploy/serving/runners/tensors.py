@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from swin_deploy.bundle.decoding import Enlargement
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.errors import InputError
 from swin_deploy.images.inputs import joined
 from swin_deploy.support.arrays import Array, Arrays
+from swin_deploy.tasks.enlarged import Enlarged
 
 
 class GraphFailure(InputError):
@@ -28,10 +31,12 @@ class TensorRunner(ABC):
     which serve checks and benchmarks.
     `tokenizer` is the JSON of the one that reads prompts, if the bundle has it.
     `model` is the ONNX graph that runs, and `kernels` the instruction set of the fused kernels, where either applies.
+    `enlargement` is the manifest's, if this runner can give the scores from before it.
     """
 
     model: Path | bytes | None = None
     kernels: str | None = None
+    enlargement: Enlargement | None = None
 
     def __init__(self, manifest: Manifest, path: str, examples: Arrays | None = None) -> None:
         self.manifest = manifest
@@ -66,9 +71,32 @@ class TensorRunner(ABC):
 
         Inputs default to the examples, which suits only checks and benchmarks.
         """
+        return self._on_filled(self.run_graph, pixel_values, inputs)
+
+    def run_for_task(self, pixel_values: Array, inputs: Arrays, names: Sequence[str]) -> dict[str, Any]:
+        """As `run_some`, where only these outputs are needed. A segmenter's scores may come as `Enlarged`."""
+        signature = self.manifest.signature
+        enlargement = self.enlargement
+        if not enlargement and signature.outputs.keys() <= set(names):
+            return self.run_some(pixel_values, **inputs)
+
+        def run(pixel_values: Array, /, **inputs: Array) -> dict[str, Any]:
+            feeds = signature.feeds(pixel_values, inputs)
+            if not enlargement:
+                return self._fetch(names, feeds)
+            assert self.manifest.decoding
+            full = self.manifest.decoding.outputs["map"]
+            outputs = self._fetch([enlargement.scores if name == full else name for name in names], feeds)
+            small = outputs.pop(enlargement.scores).astype(np.float32, copy=False)
+            size = pixel_values.shape[1:3] if signature.input_type == "uint8" else pixel_values.shape[2:]
+            return {full: Enlarged(small, size, enlargement.sampling), **outputs}
+
+        return self._on_filled(run, pixel_values, inputs)
+
+    def _on_filled(self, run: Callable[..., Arrays], pixel_values: Array, inputs: Arrays) -> Arrays:
         signature = self.manifest.signature
         filled = signature.filled(pixel_values)
-        outputs = self.run_graph(filled, **signature.repeated(self.examples | inputs, len(filled)))
+        outputs = run(filled, **signature.repeated(self.examples | inputs, len(filled)))
         unbatched = {name for name, port in signature.ports.items() if not port.batched}
         return {name: array if name in unbatched else array[: len(pixel_values)] for name, array in outputs.items()}
 
@@ -107,6 +135,10 @@ class TensorRunner(ABC):
 
     @abstractmethod
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays: ...
+
+    def _fetch(self, names: Sequence[str], feeds: Arrays) -> Arrays:
+        """At least these outputs. A runner with an `enlargement` must take the name of its scores too."""
+        return self._run(**feeds)
 
     @abstractmethod
     def close(self) -> None:

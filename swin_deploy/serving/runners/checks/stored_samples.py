@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from swin_deploy.bundle.exposing import further_outputs
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.store import MODEL, Bundle
@@ -15,6 +16,7 @@ from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable, run_batch
 from swin_deploy.serving.runners.checks.near_ties import NearTies
+from swin_deploy.serving.runners.checks.small_scores import check_small_scores
 from swin_deploy.serving.runners.checks.tally import Tally
 from swin_deploy.serving.runners.checks.verdicts import judge
 from swin_deploy.serving.runners.routes import STANDARD, Route
@@ -27,11 +29,6 @@ from swin_deploy.serving.runners.samples import (
     stored_values,
 )
 from swin_deploy.support.arrays import Arrays
-
-# The numbers of three fields in onnx.proto.
-_MODEL_GRAPH = 7
-_GRAPH_OUTPUT = 12
-_VALUE_NAME = 1
 
 
 def compare_with_samples(
@@ -91,7 +88,7 @@ def _compare(
         what = "as at export" if manifest.samples_from_graph else "after selections"
         limit = manifest.sorted_limit(candidate.min_sqnr) if sorted_limit is None else sorted_limit
         stages += near_ties.stages(candidate, limit, "around selections" if scores else what)
-    return stages
+    return stages + check_small_scores(candidate, affordable_batches(feed))
 
 
 def _recorded_scores(bundle: Bundle, recorded: Selected | None) -> Arrays:
@@ -104,29 +101,11 @@ def _recorded_scores(bundle: Bundle, recorded: Selected | None) -> Arrays:
 def _with_scores(bundle: Bundle, route: Route, runner: Runner, names: list[str]) -> Runner:
     model = runner.model or bundle.path / MODEL
     content = model if isinstance(model, bytes) else model.read_bytes()
-    return route.open_for_check(bundle.taking(runner.manifest.signature), _with_outputs(content, names))
+    return route.open_for_check(bundle.taking(runner.manifest.signature), content + further_outputs(names))
 
 
 def _sorted(arrays: Arrays) -> Arrays:
     return {name: np.sort(array) for name, array in arrays.items()}
-
-
-def _with_outputs(model: bytes, names: Sequence[str]) -> bytes:
-    """A graph with these tensors as further outputs, under their own names. A server has no onnx to edit it with.
-
-    Protobuf merges two messages that follow each other, so this appends a model that has only those outputs.
-    """
-
-    def field(number: int, content: bytes) -> bytes:
-        encoded = bytearray([number << 3 | 2])
-        length = len(content)
-        while length > 127:
-            encoded.append(length & 127 | 128)
-            length >>= 7
-        return bytes([*encoded, length]) + content
-
-    outputs = b"".join(field(_GRAPH_OUTPUT, field(_VALUE_NAME, name.encode())) for name in names)
-    return model + field(_MODEL_GRAPH, outputs)
 
 
 def affordable_batches(feed: Feed) -> Iterator[ImageBatch]:
