@@ -103,6 +103,9 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
         f"{prefix}Convolution": Operator(
             x | {"layer": linear} | residual, _numbered(24, bodies), settings=of_convolution
         ),
+        f"{prefix}JoinedConvolution": Operator(
+            x | {"layer": linear, "joined": "FloatInput"} | residual, _numbered(12, bodies), settings=of_convolution
+        ),
         f"{prefix}DeformableConvolution": Operator(
             x | {"layer": linear} | samples | residual,
             _numbered(6, bodies),
@@ -138,6 +141,8 @@ OPERATORS = {
     "GroupNorm": Operator(
         {"x": "FloatInput", "norm": "AffineInput", "residual": "FloatInput"}, _numbered(8), True, ("adds", "groups")
     ),
+    "Transposition": Operator({"x": "FloatInput"}, settings=("order",)),
+    "ShortSoftmax": Operator({"x": "FloatInput"}),
     "DeformableAttention": Operator(_SAMPLES, _numbered(2)),
     "MaskedAttention": Operator(
         dict.fromkeys(("x", "keys", "values", "mask"), "FloatInput"), _numbered(2), settings=("adds",)

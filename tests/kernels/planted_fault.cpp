@@ -41,6 +41,13 @@ constexpr Layers kLayers = {
         [](const GroupNormProblem& p, Pool&) { fill<Bits, Set>(p.y.data, "norm"); },
         [](const DeformableProblem& p, Pool&) { fill<Bits, Set>(p.y, "deformable"); },
         [](const MaskedAttentionProblem& p, Pool&) { fill<Bits, Set>(p.y, "masked"); },
+        [](const TransposeProblem& p, Pool&) { fill<Bits, Set>(p.y, "transposition"); },
+        [](const SoftmaxProblem& p, Pool&) { fill<Bits, Set>(p.y, "softmax"); },
+        {
+            [](FilterShape) { return size_t{1}; },
+            [](const Stored&, FilterShape, void*, Pool&) {},
+            [](const ConvolutionProblem& p, Pool&) { fill<Bits, Set>(p.y.data, "direct"); },
+        },
     },
 };
 

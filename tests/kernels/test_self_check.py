@@ -52,6 +52,9 @@ def test_each_wrong_set_warns_once_and_gives_way_to_the_next(choose):
         ("merge 32", "inf", "FP32"),
         ("convolution 8", "0", "INT8"),
         ("deformable 32", "nan", "FP32"),
+        ("direct 32", "0", "FP32"),
+        ("transposition 32", "0", "FP32"),
+        ("softmax 32", "nan", "FP32"),
         ("embed 32", "1.001", "FP32"),
     ],
 )

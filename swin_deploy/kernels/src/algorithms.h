@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "convolution.h"
 #include "deformable.h"
+#include "direct_convolution.h"
 #include "embed.h"
 #include "enlarged.h"
 #include "group_norm.h"
@@ -16,6 +17,8 @@
 #include "mlp.h"
 #include "pack.h"
 #include "resize.h"
+#include "short_softmax.h"
+#include "transposition.h"
 #include "two_activations.h"
 #include "winograd.h"
 #ifdef SWIN_AMX
@@ -44,7 +47,9 @@ constexpr Layers layers_in() {
   if constexpr (Math::kInputs == 2) layers.pack = pack<Math>;
   if constexpr (is<Math, InFloats>) {
     layers.embed = embed;
-    layers.others = {resize_map, resize_planes, group_norm, deformable_attention, masked_attention};
+    const FastConvolution direct{direct_filter_bytes, prepare_direct_filter, direct_convolution};
+    layers.others = {resize_map,       resize_planes, group_norm,    deformable_attention,
+                     masked_attention, transposition, short_softmax, direct};
   }
   return layers;
 }

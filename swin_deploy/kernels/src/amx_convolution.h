@@ -5,6 +5,8 @@
 // channels], and a tap is then only an offset.
 #pragma once
 
+#include <initializer_list>
+
 #include "amx_product.h"
 #include "map_output.h"
 #include "schedule.h"
@@ -19,12 +21,12 @@ constexpr size_t kTileBytes = kChunk * kPanel;
 // The filter: for each panel, a tile for each chunk and tap; then the sum of each output's weights.
 inline size_t patch_panel_bytes(size_t channels) { return ceil_div(channels, kChunk) * 9 * kTileBytes; }
 
-inline size_t patch_filter_bytes(size_t channels, size_t outputs) {
-  return ceil_div(outputs, kPanel) * (patch_panel_bytes(channels) + kPanel * sizeof(int32_t));
+inline size_t patch_filter_bytes(FilterShape shape) {
+  return ceil_div(shape.outputs, kPanel) * (patch_panel_bytes(shape.channels) + kPanel * sizeof(int32_t));
 }
 
-inline void prepare_patch_filter(const Stored& stored, void* filter, Pool& pool) {
-  const size_t channels = stored.inputs / 9, panels = ceil_div(stored.outputs, kPanel);
+inline void prepare_patch_filter(const Stored& stored, FilterShape shape, void* filter, Pool& pool) {
+  const size_t channels = shape.channels, panels = ceil_div(stored.outputs, kPanel);
   auto* const tiles = static_cast<int8_t*>(filter);
   auto* const sums = reinterpret_cast<int32_t*>(tiles + panels * patch_panel_bytes(channels));
   pool.for_each(panels, [&](size_t panel) {
@@ -56,16 +58,30 @@ inline Range with_halo(Range own, size_t length) {
   return {first, least(own.end() + 1, length) - first};
 }
 
-inline void quantise_patch(const Map& x, Patch& patch) {
+// A pixel's channels. Those of joined maps are put together in `spare`.
+inline const float* whole_pixel(const ConvolutionProblem& p, size_t image, size_t row, size_t column, float* spare) {
+  if (!p.joined.channels) return p.x.at(image, row, column);
+  p.for_each_map(0, p.channels(), [&](const Map& x, size_t, size_t channels, size_t before) {
+    const float* const from = x.at(image, row, column);
+    for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE { store(spare + before + i, load(from + i, n), n); });
+  });
+  return spare;
+}
+
+inline void quantise_patch(const ConvolutionProblem& p, Patch& patch) {
+  const Map x = p.x;
+  const size_t channels = p.channels();
   const Range rows = with_halo(patch.rows, x.height), columns = with_halo(patch.columns, x.breadth);
   Floats low = splat(-0.0f), high = splat(0);
-  for (size_t row = rows.first; row < rows.end(); ++row) {
-    const float* const values = x.at(patch.image, row, columns.first);
-    for_vectors(columns.count * x.channels, [&](size_t i, size_t n) SWIN_INLINE {
-      const Floats v = load(values + i, n);
-      low = larger(low, v);
-      high = higher(high, v);
-    });
+  for (const Map& own : {x, p.joined}) {
+    for (size_t row = rows.first; own.channels && row < rows.end(); ++row) {
+      const float* const values = own.at(patch.image, row, columns.first);
+      for_vectors(columns.count * own.channels, [&](size_t i, size_t n) SWIN_INLINE {
+        const Floats v = load(values + i, n);
+        low = larger(low, v);
+        high = higher(high, v);
+      });
+    }
   }
   low = reduce_all(low, larger);
   const Floats range = reduce_all(high, higher) - low;
@@ -73,14 +89,15 @@ inline void quantise_patch(const Map& x, Patch& patch) {
   const Floats scale = max(splat(1e-20f), fma(range, splat(0), range * splat(1 / kActivationSteps)));
   const Floats inverse = splat(1) / scale, zero = min(nearest(-low * inverse), splat(255));
 
-  const size_t chunks = ceil_div(x.channels, kChunk);
+  const size_t chunks = ceil_div(channels, kChunk);
+  float* const spare = scratch_matrix(Slot::kRow, 1, channels).data;
   auto* const bytes = static_cast<uint8_t*>(scratch(Slot::kInput, chunks * kChunkBytes));
   for (size_t down = 0; down < patch.rows.count + 2; ++down) {
     for (size_t across = 0; across < patch.columns.count + 2; ++across) {
       const size_t row = patch.rows.first + down - 1, column = patch.columns.first + across - 1;
-      const size_t present = row < x.height && column < x.breadth ? x.channels : 0;
-      const float* const values = present ? x.at(patch.image, row, column) : nullptr;
-      for (size_t first = 0; first < x.channels; first += kChunk) {
+      const size_t present = row < x.height && column < x.breadth ? channels : 0;
+      const float* const values = present ? whole_pixel(p, patch.image, row, column, spare) : nullptr;
+      for (size_t first = 0; first < channels; first += kChunk) {
         Floats steps[4];
         if (first + kChunk <= present) {
           SWIN_EACH(v, 4) steps[v] = fma(load(values + first + v * kLanes), inverse, zero);
@@ -101,7 +118,7 @@ inline void quantise_patch(const Map& x, Patch& patch) {
 
 // One or two panels of a patch, a block of two rows of 16 pixels at a time.
 inline void convolve_panels(const ConvolutionProblem& p, const Patch& patch, Range panels) {
-  const size_t chunks = ceil_div(p.x.channels, kChunk), panel_bytes = patch_panel_bytes(p.x.channels);
+  const size_t chunks = ceil_div(p.channels(), kChunk), panel_bytes = patch_panel_bytes(p.channels());
   const auto* const filter = static_cast<const int8_t*>(p.filter);
   const int8_t* const weight_sums = filter + ceil_div(p.y.channels, kPanel) * panel_bytes;
   const int8_t *const left = filter + panels.first * panel_bytes, *const right =
@@ -152,7 +169,7 @@ inline void patch_convolution(const ConvolutionProblem& p, Pool& pool) {
     const size_t index = task / shares;
     Patch patch{index / (down * across), piece(index / across % down, kPatchRows, p.x.height),
                 piece(index % across, kPatchColumns, p.x.breadth)};
-    quantise_patch(p.x, patch);
+    quantise_patch(p, patch);
     const BorrowedTiles tiles(block_shapes(kMostTileRows, kMostTileRows));
     const Range own = piece(task % shares, own_panels, panels);
     for (size_t panel = own.first; panel < own.end(); panel += 2) {

@@ -9,23 +9,39 @@
 namespace swin {
 namespace {
 
+// As `gather_neighbours`, where a pixel reads only its own place.
+inline const float* own_pixel(const ConvolutionProblem& p, size_t pixel, float* to) {
+  constexpr size_t kPixelsAhead = 32;
+  p.for_each_map(0, p.channels(), [&](const Map& x, size_t, size_t channels, size_t before) {
+    const float* const from = x.data + pixel * channels;
+    fetch(from + kPixelsAhead * channels, channels);
+    if (!p.joined.channels) return;
+    for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE { store(to + before + i, load(from + i, n), n); });
+  });
+  return p.joined.channels ? to : p.x.data + pixel * p.x.channels;
+}
+
 inline const float* gather_neighbours(const ConvolutionProblem& p, size_t pixel, float* to) {
-  const size_t channels = p.x.channels, area = p.y.height * p.y.breadth;
+  const size_t area = p.y.height * p.y.breadth, width = p.channels();
   const size_t image = pixel / area, top = pixel % area / p.y.breadth * p.stride, left = pixel % p.y.breadth * p.stride;
-  // With copies of these, the compiler need not read them again after every store.
-  const Map x = p.x;
+  // With copies of these and of the map, the compiler need not read them again after every store.
   const size_t side = p.side, taps = p.depth.side, pad = p.pad;
-  const float* slices[kLongestFilter];
-  for (size_t tap = 0; tap < taps; ++tap) slices[tap] = p.depth.input_slice(x, image, tap);
-  float* next = to;
-  for (size_t down = 0; down < side; ++down) {
-    for (size_t across = 0; across < side; ++across) {
-      for (size_t tap = 0; tap < taps; ++tap, next += channels) {
-        const float* const from = x.pixel_of(slices[tap], top + down - pad, left + across - pad);
-        for_vectors(channels, [&](size_t i, size_t n) { store(next + i, from ? load(from + i, n) : splat(0)); });
+  const bool is_joined = p.joined.channels;
+  p.for_each_map(0, width, [&](const Map x, size_t, size_t channels, size_t before) {
+    const float* slices[kLongestFilter];
+    for (size_t tap = 0; tap < taps; ++tap) slices[tap] = p.depth.input_slice(x, image, tap);
+    float* next = to + before;
+    for (size_t down = 0; down < side; ++down) {
+      for (size_t across = 0; across < side; ++across) {
+        for (size_t tap = 0; tap < taps; ++tap, next += width) {
+          const float* const from = x.pixel_of(slices[tap], top + down - pad, left + across - pad);
+          for_vectors(channels, [&](size_t i, size_t n) {
+            store(next + i, from ? load(from + i, n) : splat(0), is_joined ? n : kLanes);
+          });
+        }
       }
     }
-  }
+  });
   return to;
 }
 
@@ -77,12 +93,12 @@ template <class Math>
 void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
   const size_t area = p.y.height * p.y.breadth, inputs = p.layer.inputs, outputs = p.y.channels;
   const Norm none{nullptr, nullptr, 0, true};
+  const bool is_large = p.slices() * area * outputs > kLargerThanCache;
+  const auto gather = p.deformation ? sample_neighbours : p.is_pointwise() ? own_pixel : gather_neighbours;
   schedule_rows(threads, p.slices() * area, kShortestChunk, kLongestChunk, [&](Range chunk, Pool& pool) {
     const auto input = scratch_quantised<Math>(Slot::kInput, chunk.count, inputs);
     for_rows(pool, chunk.count, [&](Range rows) {
-      const auto neighbours = [&](size_t row, float* spare) {
-        return (p.deformation ? sample_neighbours : gather_neighbours)(p, chunk.first + row, spare);
-      };
+      const auto neighbours = [&](size_t row, float* spare) { return gather(p, chunk.first + row, spare); };
       quantise_input(neighbours, inputs, none, input, rows);
     });
     const size_t blocks = ceil_div(outputs, kOutputColumns);
@@ -93,12 +109,10 @@ void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
       for (size_t r = 0; r < rows.count;) {
         const size_t pixel = chunk.first + rows.first + r, row = pixel % area / p.y.breadth, left = pixel % p.y.breadth;
         const size_t run = least(rows.count - r, p.y.breadth - left);
-        for (size_t i = 0; i < columns.count; i += kLanes) {
-          const ChannelWriter write(p.y, pixel / area, columns.first + i);
-          for (size_t step = 0; step < run; ++step) write(row, left + step, load(sums[r + step] + i));
-        }
+        write_run(p.y, pixel / area, row, {left, run}, columns, sums.from(r), is_large);
         r += run;
       }
+      if (is_large) finish_streaming();
     });
   });
 }

@@ -1,7 +1,7 @@
 // Multi-scale deformable attention: sample each level bilinearly, weigh the samples and add them up, storing none.
 #pragma once
 
-#include "functions.h"
+#include "map_output.h"
 #include "schedule.h"
 
 namespace swin {
@@ -79,39 +79,57 @@ inline void place_samples(const SampledLevels& levels, size_t samples, const flo
   });
 }
 
-// A task takes a run of queries. They read near each other, so their values stay in the cache.
+// Adds up one head's samples, for `Vectors` of its channels. A token's values start every `width`.
+template <size_t Vectors>
+SWIN_INLINE inline void add_samples(const Corners& corners, size_t samples, const float* values, size_t width,
+                                    size_t lanes, float* to) {
+  Floats sums[4][Vectors] = {};
+  for (size_t sample = 0; sample < samples; ++sample) {
+    SWIN_EACH(corner, 4) {
+      const float* const from = values + static_cast<size_t>(corners.tokens[corner][sample]) * width;
+      const Floats share = splat(corners.shares[corner][sample]);
+      SWIN_EACH(v, Vectors) sums[corner][v] = fma(load(from + v * kLanes, lanes), share, sums[corner][v]);
+    }
+  }
+  SWIN_EACH(v, Vectors) store(to + v * kLanes, (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]), lanes);
+}
+
+// A task takes a run of queries, one head at a time. Neighbours read nearly the same values, which then stay in the
+// first-level cache. All their samples are placed before any is read, so that no read waits for its address.
 inline void deformable_attention(const DeformableProblem& p, Pool& pool) {
-  constexpr size_t kQueries = 128;
+  constexpr size_t kQueries = 128, kAtOnce = 8;
   const SampledLevels levels(p);
   const size_t samples = p.levels * p.points, width = p.heads * p.depth;
-  for_blocks(pool, p.images * p.queries, 1, kQueries, 1, [&](Range queries, size_t) {
-    alignas(64) float scale[2 * kMostSamples] = {}, base[2 * kMostSamples] = {};
-    Corners corners;
-    for (size_t index = queries.first; index < queries.end(); ++index) {
-      const size_t image = index / p.queries, query = index % p.queries;
+  const bool varies_by_head = p.scale.strides[2] || p.base.strides[2];
+  for_blocks(pool, p.queries, kAtOnce, kQueries, p.images, [&](Range queries, size_t image) {
+    alignas(64) float scales[kAtOnce][2 * kMostSamples] = {}, bases[kAtOnce][2 * kMostSamples] = {};
+    Corners corners[kAtOnce];
+    for (size_t start = queries.first; start < queries.end(); start += kAtOnce) {
+      const size_t count = least(kAtOnce, queries.end() - start);
       for (size_t head = 0; head < p.heads; ++head) {
-        if (!head || p.scale.strides[2]) spread(p, p.scale, image, query, head, scale);
-        if (!head || p.base.strides[2]) spread(p, p.base, image, query, head, base);
-        const size_t own = index * p.heads + head;
-        place_samples(levels, samples, p.offsets + 2 * own * samples, scale, base, p.shares + own * samples, corners);
+        const auto own = [&](size_t i) { return (image * p.queries + start + i) * p.heads + head; };
+        for (size_t i = 0; i < count; ++i) {
+          if (!head || varies_by_head) {
+            spread(p, p.scale, image, start + i, head, scales[i]);
+            spread(p, p.base, image, start + i, head, bases[i]);
+          }
+          const size_t at = own(i) * samples, later = own(i + kAtOnce) * samples;
+          fetch(p.offsets + 2 * later, 2 * samples);
+          fetch(p.shares + later, samples);
+          fetch(p.y + own(i + kAtOnce) * p.depth, p.depth);
+          place_samples(levels, samples, p.offsets + 2 * at, scales[i], bases[i], p.shares + at, corners[i]);
+        }
         const float* const values = p.values + image * p.tokens * width + head * p.depth;
-        const auto add_up = [&](size_t first, auto vectors, size_t lanes) SWIN_INLINE {
-          Floats sums[4][vectors.value] = {};
-          for (size_t sample = 0; sample < samples; ++sample) {
-            SWIN_EACH(corner, 4) {
-              const float* const from = values + static_cast<size_t>(corners.tokens[corner][sample]) * width + first;
-              const Floats share = splat(corners.shares[corner][sample]);
-              SWIN_EACH(v, vectors.value) sums[corner][v] = fma(load(from + v * kLanes, lanes), share, sums[corner][v]);
-            }
+        for (size_t i = 0; i < count; ++i) {
+          float* const to = p.y + own(i) * p.depth;
+          size_t first = 0;
+          for (; first + 2 * kLanes <= p.depth; first += 2 * kLanes) {
+            add_samples<2>(corners[i], samples, values + first, width, kLanes, to + first);
           }
-          SWIN_EACH(v, vectors.value) {
-            store(p.y + own * p.depth + first + v * kLanes, (sums[0][v] + sums[1][v]) + (sums[2][v] + sums[3][v]),
-                  lanes);
+          for (; first < p.depth; first += kLanes) {
+            add_samples<1>(corners[i], samples, values + first, width, least(kLanes, p.depth - first), to + first);
           }
-        };
-        size_t first = 0;
-        for (; first + 2 * kLanes <= p.depth; first += 2 * kLanes) add_up(first, Constant<2>{}, kLanes);
-        for (; first < p.depth; first += kLanes) add_up(first, Constant<1>{}, least(kLanes, p.depth - first));
+        }
       }
     }
   });

@@ -49,7 +49,8 @@ class TappedRows {
 };
 
 // For each column of the small map and each tap across: the sum of the three taps down, at one row of the result.
-template <class Math>
+// Unless the sampling `Blends`, a pixel's second source has no share.
+template <bool Blends, class Math>
 inline void add_taps_down(const EnlargedProblem& p, const TappedRows<Math>& taps, size_t row, size_t chunk,
                           Matrix sums) {
   Matrix sources[6];
@@ -62,26 +63,31 @@ inline void add_taps_down(const EnlargedProblem& p, const TappedRows<Math>& taps
     shares[2 * tap] = splat(inside ? blend.first_share : 0);
     shares[2 * tap + 1] = splat(inside ? blend.second_share : 0);
   }
-  for (size_t column = 0; column < p.x.breadth; ++column) {
+  for (size_t column = 0, breadth = p.x.breadth; column < breadth; ++column) {
+    const size_t start = column * sources[0].stride;
     for (size_t i = 0; i < 3 * chunk; i += kLanes) {
-      Floats sum = load(sources[0][column] + i) * shares[0];
-      SWIN_EACH(source, 5) sum = fma(load(sources[source + 1][column] + i), shares[source + 1], sum);
+      Floats sum = load(sources[0].data + start + i) * shares[0];
+      SWIN_EACH(source, 5) {
+        if (Blends || source % 2) sum = fma(load(sources[source + 1].data + start + i), shares[source + 1], sum);
+      }
       store(sums[column] + i, sum);
     }
   }
 }
 
+template <bool Blends>
 inline void add_taps_across(const EnlargedProblem& p, const Blend* across, size_t image, size_t row, Range outputs,
                             size_t chunk, Matrix sums) {
   const size_t next = least(row + 1, p.y.height - 1);
   for (size_t i = 0; i < outputs.count; i += kLanes) {
     const ChannelWriter write(p.y, image, outputs.first + i);
-    for (size_t column = 0; column < p.y.breadth; ++column) {
+    for (size_t column = 0, breadth = p.y.breadth; column < breadth; ++column) {
       Floats taps[3];
       SWIN_EACH(tap, 3) {
         const Blend& blend = (across - 1)[column + tap];
-        taps[tap] =
-            blended(blend, load(sums[blend.first] + tap * chunk + i), load(sums[blend.second] + tap * chunk + i));
+        const Floats first = load(sums[blend.first] + tap * chunk + i);
+        taps[tap] = Blends ? blended(blend, first, load(sums[blend.second] + tap * chunk + i))
+                           : first * splat(blend.first_share);
       }
       write.prefetch(next, column);
       write(row, column, taps[0] + taps[1] + taps[2]);
@@ -96,7 +102,11 @@ void enlarged_convolution(const EnlargedProblem& p, Pool& pool) {
   const size_t pixels = p.x.images * p.x.height * p.x.breadth, channels = p.x.channels;
   const auto input = scratch_quantised<Math>(Slot::kInput, pixels, channels);
   for_rows(pool, pixels, [&](Range rows) {
-    quantise_rows([&](size_t row) { return p.x.data + row * channels; }, {0, channels}, kUnchanged, input, rows);
+    const auto source = [&](size_t row) {
+      fetch(p.x.data + (row + 2 * kLanes) * channels, channels);
+      return p.x.data + row * channels;
+    };
+    quantise_rows(source, {0, channels}, kUnchanged, input, rows);
   });
   const Blend* const across = blends_along(p.sampling, p.x.breadth, p.y.breadth);
   for_blocks(pool, p.y.height, 1, p.y.height, p.x.images * chunks, [&](Range rows, size_t task) {
@@ -109,8 +119,11 @@ void enlarged_convolution(const EnlargedProblem& p, Pool& pool) {
     const Matrix sums = scratch_matrix(Slot::kBranch, p.x.breadth, 3 * chunk);
     for (size_t row = rows.first; row < rows.end(); ++row) {
       taps.reach(last_source(row));
-      add_taps_down(p, taps, row, chunk, sums);
-      add_taps_across(p, across, image, row, piece(index, chunk, p.y.channels), chunk, sums);
+      const auto add_taps = [&](auto blends) {
+        add_taps_down<blends.value>(p, taps, row, chunk, sums);
+        add_taps_across<blends.value>(p, across, image, row, piece(index, chunk, p.y.channels), chunk, sums);
+      };
+      p.sampling == Sampling::kNearest ? add_taps(std::false_type{}) : add_taps(std::true_type{});
     }
   });
 }

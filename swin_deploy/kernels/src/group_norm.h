@@ -9,23 +9,39 @@ namespace {
 
 // Sums are taken over runs of this many pixels and then added in doubles, in an order that no thread count changes.
 constexpr size_t kSummedPixels = 128;
+// The hardware does not fetch across the end of a page.
+constexpr size_t kFloatsAhead = 1024;
 
-// For each channel of a run: its mean, and the sum of squares about that. A second pass finds the run in the cache.
+// For each channel of a run: its mean, and the sum of squares about that. Both are summed about the mean of the first
+// few pixels, so that one pass loses no digits to a large mean.
 inline void measure_run(const float* pixels, size_t count, size_t channels, float* means, float* squares) {
-  for_vectors(channels, [&](size_t i, size_t) { store(means + i, splat(0)), store(squares + i, splat(0)); });
-  for (size_t pixel = 0; pixel < count; ++pixel) {
+  constexpr size_t kAtOnce = 8;
+  float* const origins = scratch_matrix(Slot::kRow, 1, channels).data;
+  for_vectors(channels, [&](size_t i, size_t n) {
+    Floats sum = splat(0);
+    SWIN_EACH(pixel, kAtOnce) sum += load(pixels + least(pixel, count - 1) * channels + i, n);
+    store(origins + i, sum * splat(1.0f / kAtOnce));
+  });
+  for (size_t first = 0; first < count; first += kAtOnce) {
+    const size_t end = least(first + kAtOnce, count);
     for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE {
-      store(means + i, load(means + i) + load(pixels + pixel * channels + i, n));
+      const Floats origin = load(origins + i);
+      Floats sum = splat(0), square = splat(0);
+      for (size_t pixel = first; pixel < end; ++pixel) {
+        const Floats gap = load(pixels + pixel * channels + i, n) - origin;
+        __builtin_prefetch(pixels + pixel * channels + i + most(kFloatsAhead, kAtOnce * channels), 0, 2);
+        sum += gap;
+        square = fma(gap, gap, square);
+      }
+      store(means + i, first ? load(means + i) + sum : sum);
+      store(squares + i, first ? load(squares + i) + square : square);
     });
   }
-  for_vectors(channels,
-              [&](size_t i, size_t) { store(means + i, load(means + i) / splat(static_cast<float>(count))); });
-  for (size_t pixel = 0; pixel < count; ++pixel) {
-    for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE {
-      const Floats gap = load(pixels + pixel * channels + i, n) - load(means + i);
-      store(squares + i, fma(gap, gap, load(squares + i)));
-    });
-  }
+  for_vectors(channels, [&](size_t i, size_t) {
+    const Floats sum = load(means + i), gap = sum / splat(static_cast<float>(count));
+    store(means + i, load(origins + i) + gap);
+    store(squares + i, max(splat(0), fma(-gap, sum, load(squares + i))));
+  });
 }
 
 inline void group_norm(const GroupNormProblem& p, Pool& pool) {
@@ -46,7 +62,7 @@ inline void group_norm(const GroupNormProblem& p, Pool& pool) {
 
   // For each image: a row of means, and one of scales.
   const Matrix factors = scratch_matrix(Slot::kHidden, 2 * p.x.images, channels);
-  for (size_t index = 0; index < p.x.images * p.groups; ++index) {
+  pool.for_each(p.x.images * p.groups, [&](size_t index) {
     const size_t image = index / p.groups;
     const Range own{index % p.groups * members, members};
     const auto average = [&](const auto& term) {
@@ -66,16 +82,22 @@ inline void group_norm(const GroupNormProblem& p, Pool& pool) {
       factors[2 * image][c] = static_cast<float>(mean);
       factors[2 * image + 1][c] = static_cast<float>(p.norm.gain[c] / __builtin_sqrt(variance + p.norm.epsilon));
     }
-  }
+  });
 
   each_run([&](size_t run, size_t start, size_t count) {
     const Matrix own = factors.from(2 * (run / runs));
     const Floats slope = splat(p.y.slope);
+    const float *const x = p.x.data, *const residual = p.y.residual, *const bias = p.norm.bias;
+    float* const y = p.y.data;
     for (size_t at = start; at < start + count * channels; at += channels) {
       for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE {
-        Floats v = fma(load(p.x.data + at + i, n) - load(own[0] + i), load(own[1] + i), load(p.norm.bias + i, n));
-        if (p.y.residual) v += load(p.y.residual + at + i, n);
-        store(p.y.data + at + i, sloped(v, slope), n);
+        __builtin_prefetch(x + at + i + kFloatsAhead, 0, 2);
+        Floats v = fma(load(x + at + i, n) - load(own[0] + i), load(own[1] + i), load(bias + i, n));
+        if (residual) {
+          __builtin_prefetch(residual + at + i + kFloatsAhead, 0, 2);
+          v += load(residual + at + i, n);
+        }
+        store(y + at + i, sloped(v, slope), n);
       });
     }
   });

@@ -2,6 +2,7 @@
 // can trust them.
 #include "operators.h"
 
+#include "convolution_operators.h"
 #include "reading.h"
 #include "traced_operators.h"
 

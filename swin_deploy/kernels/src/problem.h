@@ -175,14 +175,35 @@ struct ConvolutionProblem {
   MapOutput y;
   Depth depth{};
   const Deformation* deformation = nullptr;  // if set, it stands in for the side, the stride and the padding
+  Map joined{};                              // if it has any channels, they follow those of x
 
   size_t slices() const { return x.images / depth.before * depth.after; }
+  size_t channels() const { return x.channels + joined.channels; }
+  // Whether each pixel of the result reads only the input's pixel of the same number.
+  bool is_pointwise() const { return side * stride * depth.side * depth.stride == 1 && !pad && !depth.pad; }
+
+  // Calls visit(map, its first channel, its count, those before it) for each map that has some of these channels.
+  template <class Visit>
+  void for_each_map(size_t first, size_t count, const Visit& visit) const {
+    for (size_t done = 0; done < count;) {
+      const bool is_x = first + done < x.channels;
+      const Map& map = is_x ? x : joined;
+      const size_t start = first + done - (is_x ? 0 : x.channels), own = least(map.channels - start, count - done);
+      visit(map, start, own, done);
+      done += own;
+    }
+  }
 };
 
-// An algorithm for a 3x3 convolution with a stride and padding of 1, which needs the weights in a form of its own.
+// A square filter that spans some slices of a volume, or one.
+struct FilterShape {
+  size_t side, slices, channels, outputs;
+};
+
+// An algorithm for some shapes of convolution, which needs the weights in a form of its own.
 struct FastConvolution {
-  size_t (*filter_bytes)(size_t channels, size_t outputs);
-  void (*prepare)(const Stored&, void* filter, Pool&);
+  size_t (*filter_bytes)(FilterShape);
+  void (*prepare)(const Stored&, FilterShape, void* filter, Pool&);
   void (*run)(const ConvolutionProblem&, Pool&);
 };
 
@@ -249,6 +270,22 @@ struct MaskedAttentionProblem {
   float* y;                    // [count][queries][width]
 };
 
+constexpr size_t kMostTransposedAxes = 6;
+
+// For each axis of y: its length, and its stride in x. Only leading axes have a length of 1.
+struct TransposeProblem {
+  const float* x;
+  size_t lengths[kMostTransposedAxes], strides[kMostTransposedAxes];
+  float* y;
+};
+
+// x and y are [rows][classes].
+struct SoftmaxProblem {
+  const float* x;
+  size_t rows, classes;
+  float* y;
+};
+
 // The algorithms that exist only in floats.
 struct FloatLayers {
   void (*resize_map)(const ResizeProblem&, Pool&);
@@ -256,6 +293,9 @@ struct FloatLayers {
   void (*group_norm)(const GroupNormProblem&, Pool&);
   void (*deformable_attention)(const DeformableProblem&, Pool&);
   void (*masked_attention)(const MaskedAttentionProblem&, Pool&);
+  void (*transposition)(const TransposeProblem&, Pool&);
+  void (*short_softmax)(const SoftmaxProblem&, Pool&);
+  FastConvolution direct;  // for any filter over a few channels
 };
 
 // The algorithms in one arithmetic.
@@ -266,7 +306,7 @@ struct Layers {
   void (*linear)(const LinearProblem&, Pool&);
   void (*convolution)(const ConvolutionProblem&, Pool&);
   void (*enlarged_convolution)(const EnlargedProblem&, Pool&);
-  FastConvolution fast;                           // for bytes, only with AMX
+  FastConvolution fast;                           // 3x3, stride and padding 1; for bytes, only with AMX
   void (*product)(const ProductProblem&, Pool&);  // not for bytes
   void (*pack)(const PackProblem&, Pool&);        // only for 16 bits
   void (*embed)(const EmbedProblem&, Pool&);      // only for floats

@@ -69,7 +69,6 @@ inline void resize_map(const ResizeProblem& p, Pool& pool) {
 
 // Each source row is resized across once, and kept while the rows of the result still read it.
 inline void resize_planes(const ResizeProblem& p, Pool& pool) {
-  constexpr size_t kLargerThanCache = size_t{1} << 23;
   const size_t breadth = p.y.breadth;
   const bool is_large = p.x.images * p.y.height * breadth > kLargerThanCache;
   const Blend* const across = blends_along(p.sampling, p.x.breadth, breadth);

@@ -30,7 +30,7 @@ constexpr Arithmetic kArithmetics[] = {
 };
 
 using Result = std::vector<float>;
-using Results = std::array<Result, 16>;
+using Results = std::array<Result, 21>;
 
 // One set of kernels in one arithmetic, with inputs and weights that are the same for every set.
 class Trial {
@@ -46,16 +46,21 @@ class Trial {
             merge(),
             feed_forward(),
             enlarged_convolution(),
-            convolution(false),
+            convolution(nullptr, kMapWidth),
             deformable_convolution(),
-            convolution(layers_.fast.run != nullptr),
+            convolution(&layers_.fast, kMapWidth),
+            weights_ == Weights::kBytes ? Result() : convolution(&layers_.fast, kHidden),
+            weights_ == Weights::kBytes ? Result() : convolution(&layers_.fast, kMapWidth, 3),
             layers_.product ? product() : Result(),
             floats ? embed() : Result(),
             floats ? resize(layers_.others.resize_map, kMapWidth) : Result(),
             floats ? resize(layers_.others.resize_planes, 1) : Result(),
             floats ? group_norm() : Result(),
             floats ? deformable_attention() : Result(),
-            floats ? masked_attention() : Result()};
+            floats ? masked_attention() : Result(),
+            floats ? convolution(&layers_.others.direct, kChannels) : Result(),
+            floats ? transposition() : Result(),
+            floats ? short_softmax() : Result()};
   }
 
  private:
@@ -107,15 +112,27 @@ class Trial {
     return y;
   }
 
-  Result convolution(bool fast) {
+  // Of two joined maps or volumes. Without a `fast` algorithm, it is gathered.
+  Result convolution(const FastConvolution* fast, size_t channels, size_t slices = 1) {
+    const FilterShape shape{3, slices, channels, kMapWidth};
     Result y;
-    ConvolutionProblem problem{map(kMapWidth), 3, 1, 1, linear(9 * kMapWidth, kMapWidth), nullptr, output(y, kMapSide)};
-    if (fast) {
-      char* const filter = zeros<char>(layers_.fast.filter_bytes(kMapWidth, kMapWidth));
-      layers_.fast.prepare(latest_, filter, serial_pool());
-      problem.filter = filter;
+    ConvolutionProblem problem{map(channels / 2, slices),
+                               3,
+                               1,
+                               1,
+                               linear(9 * slices * channels, kMapWidth),
+                               nullptr,
+                               output(y, kMapSide, kMapWidth, slices),
+                               {slices, slices, slices, 1, slices / 2}};
+    problem.joined = map(channels - channels / 2, slices);
+    if (!fast || !fast->run) {
+      layers_.convolution(problem, serial_pool());
+      return y;
     }
-    (fast ? layers_.fast.run : layers_.convolution)(problem, serial_pool());
+    char* const filter = zeros<char>(fast->filter_bytes(shape));
+    fast->prepare(latest_, shape, filter, serial_pool());
+    problem.filter = filter;
+    fast->run(problem, serial_pool());
     return y;
   }
 
@@ -188,10 +205,25 @@ class Trial {
     return y;
   }
 
-  Map map(size_t channels) { return {noise(kMapSide * kMapSide * channels), 1, kMapSide, kMapSide, channels}; }
+  Result transposition() {
+    Result y(kArea * kTokens);
+    layers_.others.transposition({noise(y.size()), {1, 1, 1, 1, kArea, kTokens}, {0, 0, 0, 0, 1, kArea}, y.data()},
+                                 serial_pool());
+    return y;
+  }
 
-  static MapOutput output(Result& y, size_t side, size_t channels = kMapWidth) {
-    y = Result(side * side * channels);
+  Result short_softmax() {
+    Result y(kTokens * kSide);
+    layers_.others.short_softmax({noise(y.size()), kTokens, kSide, y.data()}, serial_pool());
+    return y;
+  }
+
+  Map map(size_t channels, size_t slices = 1) {
+    return {noise(slices * kMapSide * kMapSide * channels), slices, kMapSide, kMapSide, channels};
+  }
+
+  static MapOutput output(Result& y, size_t side, size_t channels = kMapWidth, size_t slices = 1) {
+    y = Result(slices * side * side * channels);
     return {y.data(), side, side, channels, nullptr, 1, 1};
   }
 

@@ -1,4 +1,4 @@
-// Reading the inputs of the operators for the rest of a whole model, and choosing a convolution's algorithm.
+// Reading the inputs of the operators for the rest of a whole model, but for the convolutions.
 // As in operators.cpp, every shape is checked on every run.
 #pragma once
 
@@ -48,6 +48,24 @@ inline std::array<size_t, 2> read_sides(Call& call, IndexInput input) {
 
 inline Sampling read_sampling(const Call& call) { return static_cast<Sampling>(call.setting("sampling", 0, 2)); }
 
+constexpr size_t kMostThinWeights = 1024;
+
+// A 1x1 convolution with few weights, for which rounding each pixel would cost more than products in floats do.
+template <class Inputs, class Layer>
+void run_thin_layer(Call& call, const Kernels& kernels, Layer layer, const float* x, Lengths shape, size_t outputs) {
+  constexpr Inputs in{};
+  const FastConvolution& direct = kernels.get(&Kernels::floats).others.direct;
+  const size_t inputs = shape.back(), pixels = product_of(shape.begin(), shape.end() - 1);
+  const FilterShape filter_shape{1, 1, inputs, outputs};
+  const Lines filter = allocate_lines(direct.filter_bytes(filter_shape));
+  direct.prepare(read_stored(call, layer, inputs, outputs), filter_shape, filter.get(), call);
+  const Linear sizes{inputs, outputs, 0, nullptr, nullptr, read_bias(call, layer, outputs), nullptr};
+  shape.back() = outputs;
+  const float* const residual = read_residual(call, in.residual, shape);
+  const MapOutput y{call.output(shape), 1, pixels, outputs, residual, call.node.slope, 1};
+  direct.run({{x, 1, 1, pixels, inputs}, 1, 1, 0, sizes, filter.get(), y}, call);
+}
+
 // With no `second` layer, `first` gives the outputs.
 template <class Inputs, class Layer>
 void run_layers(Call& call, const Kernels& kernels, Layer first, const Layer* second) {
@@ -56,11 +74,15 @@ void run_layers(Call& call, const Kernels& kernels, Layer first, const Layer* se
   Lengths shape;
   const float* const x = call.input_of_any_rank(in.x.slot, shape);
   const size_t inputs = shape.back(), outputs = call.setting("outputs", 1, kLargestSize);
+  const bool has_norm = call.setting("norm", 0, 1);
+  const Activation activation{call.node.slope, call.setting("activation", 0, 1) == 1};
+  const bool is_thin = shape.size() >= 4 && inputs * round_up(outputs, kPanel) <= kMostThinWeights;
+  if (is_thin && !second && !has_norm && !activation.gelu) {
+    return run_thin_layer<Inputs>(call, kernels, first, x, shape, outputs);
+  }
   const Linear layer = read_linear(call, layers, first, inputs, second ? read_size(call) : outputs);
   const Linear last = second ? read_linear(call, layers, *second, layer.outputs, outputs) : Linear{};
-  const bool has_norm = call.setting("norm", 0, 1);
   const Norm norm = has_norm ? read_norm(call, in.norm, call.node.version == 2 ? outputs : inputs) : Norm{};
-  const Activation activation{call.node.slope, call.setting("activation", 0, 1) == 1};
   shape.back() = outputs;
   const float* const residual = read_residual(call, in.residual, shape);
   layers.linear({x, product_of(shape.begin(), shape.end() - 1), layer, second ? &last : nullptr, activation, residual,
@@ -96,105 +118,6 @@ void run_window_attention(Call& call, const Kernels& kernels) {
   problem.residual = read_residual(call, in.residual, shape);
   problem.y = call.output(shape);
   layers.attention(problem, call);
-}
-
-// The algorithm for a 3x3 convolution, or null if gathering is faster. It depends on the map, never on the batch.
-inline const FastConvolution* fast_algorithm(const Map& x, const Depth& depth, const Stored& stored, const Layers& own,
-                                             const Kernels& kernels) {
-  // Winograd's filter is four times as large, which a map of few tiles spends more time fetching than it saves.
-  constexpr size_t kFewestPixels = 400, kFewestChannels = 16;
-  // With more channels, a sum of bytes over all nine taps could overflow.
-  constexpr size_t kMostByteChannels = 7000;
-  if (depth.side * x.channels < kFewestChannels) return nullptr;
-  const bool is_flat = depth.side == 1 && depth.stride == 1 && depth.pad == 0;
-  if (stored.bytes && own.fast.run && is_flat) return x.channels <= kMostByteChannels ? &own.fast : nullptr;
-  if (depth.after * x.height * x.breadth < kFewestPixels) return nullptr;
-  return stored.bytes ? &kernels.get(&Kernels::pairs).fast : &own.fast;
-}
-
-inline size_t convolved_length(size_t before, size_t side, size_t stride, size_t pad) {
-  require(before + 2 * pad >= side, "the map is smaller than the filter");
-  return (before + 2 * pad - side) / stride + 1;
-}
-
-inline Depth read_depth(const Call& call, size_t slices) {
-  const size_t side = call.setting("depth_side", 1, kLongestFilter), pad = call.setting("depth_pad", 0, kLongestFilter);
-  const size_t stride = call.setting("depth_stride", 1, kLongestFilter);
-  return {slices, convolved_length(slices, side, stride, pad), side, stride, pad};
-}
-
-// x is [images, rows, columns, channels], or [images, slices, rows, columns, channels].
-template <class Inputs>
-void run_convolution(Call& call, const Kernels& kernels) {
-  constexpr Inputs in{};
-  const Layers& layers = layers_for(in.layer, kernels);
-  Lengths shape;
-  const float* const data = call.input_of_any_rank(in.x.slot, shape);
-  require(shape.size() == 4 || shape.size() == 5, "x has the wrong shape");
-  const bool is_volume = shape.size() == 5;
-  const Depth depth = is_volume ? read_depth(call, shape[1]) : Depth{};
-  const Map x{data, shape[0] * depth.before, shape.end()[-3], shape.end()[-2], shape.back()};
-  const size_t side = call.setting("side", 1, kLongestFilter), stride = call.setting("stride", 1, kLongestFilter);
-  const size_t pad = call.setting("pad", 0, kLongestFilter), shuffle = call.setting("shuffle", 1, kLongestFilter);
-  const size_t outputs = call.setting("outputs", 1, kLargestSize), channels = depth.side * x.channels;
-  const size_t slices = is_volume ? shuffle : 1, spread = slices * shuffle * shuffle;
-  require(shuffle == 1 || (outputs % spread == 0 && outputs / spread * shuffle % kPanel == 0),
-          "the outputs do not fit the shuffle");
-  const Stored stored = read_stored(call, in.layer, side * side * channels, outputs);
-
-  const size_t height = convolved_length(x.height, side, stride, pad);
-  const size_t breadth = convolved_length(x.breadth, side, stride, pad);
-  Lengths result{shape[0], height * shuffle, breadth * shuffle, outputs / spread};
-  if (is_volume) result.insert(result.begin() + 1, depth.after * slices);
-  const float* const residual = read_residual(call, in.residual, result);
-  const MapOutput y{call.output(result), height, breadth, outputs, residual, call.node.slope, shuffle, slices};
-
-  const FastConvolution* const fast =
-      side == 3 && stride == 1 && pad == 1 ? fast_algorithm(x, depth, stored, layers, kernels) : nullptr;
-  if (!fast) {
-    const Linear layer = read_linear(call, layers, in.layer, stored.inputs, outputs);
-    return layers.convolution({x, side, stride, pad, layer, nullptr, y, depth}, call);
-  }
-  const Linear layer{stored.inputs, outputs, 0, nullptr, stored.scale, read_bias(call, in.layer, outputs), nullptr};
-  const void* const filter = call.packed({in.layer.weight, channels}, fast->filter_bytes(channels, outputs),
-                                         [&](CacheLine* lines) { fast->prepare(stored, lines, call); });
-  fast->run({x, side, stride, pad, layer, filter, y, depth}, call);
-}
-
-template <class Inputs>
-void run_deformable_convolution(Call& call, const Kernels& kernels) {
-  constexpr Inputs in{};
-  const Layers& layers = layers_for(in.layer, kernels);
-  const Map x = read_map(call, in.x);
-  const auto places = call.input(in.taps.slot, "the taps", {kAnyLength, 2});
-  const auto offsets = call.input(in.offsets.slot, "the offsets", {x.images, kAnyLength, kAnyLength, kAnyLength});
-  const size_t taps = places.shape[0], height = offsets.shape[1], breadth = offsets.shape[2];
-  const size_t groups = offsets.shape[3] / (2 * taps), outputs = call.setting("outputs", 1, kLargestSize);
-  require(groups * 2 * taps == offsets.shape[3] && x.channels % groups == 0, "the offsets do not fit the filter");
-  // The kernel compares a place with a side in floats.
-  require(most(x.height, x.breadth) <= kLargestSize, "the map is too large");
-  const float* const shares =
-      call.setting("weighs", 0, 1)
-          ? call.input(in.shares.slot, "the shares", {x.images, height, breadth, groups * taps}).data
-          : nullptr;
-  const size_t down = call.setting("stride_down", 1, kLargestSize),
-               across = call.setting("stride_across", 1, kLargestSize);
-  const Deformation deformation{taps, groups, down, across, places.data, offsets.data, shares};
-  const Linear layer = read_linear(call, layers, in.layer, taps * x.channels, outputs);
-  const MapOutput y = map_output(call, in.residual, {x.images, height, breadth, outputs});
-  layers.convolution({x, 1, 1, 0, layer, nullptr, y, {}, &deformation}, call);
-}
-
-template <class Inputs>
-void run_enlarged_convolution(Call& call, const Kernels& kernels) {
-  constexpr Inputs in{};
-  const Layers& layers = layers_for(in.layer, kernels);
-  const Map x = read_map(call, in.x);
-  const size_t outputs = call.setting("outputs", 1, kLargestSize);
-  const Linear taps = read_linear(call, layers, in.layer, x.channels, 9 * round_up(outputs, kPanel));
-  const auto [height, breadth] = read_sides(call, in.sides);
-  const MapOutput y = map_output(call, in.residual, {x.images, height, breadth, outputs});
-  layers.enlarged_convolution({x, read_sampling(call), taps, y}, call);
 }
 
 template <class Inputs>
@@ -245,6 +168,42 @@ void run_group_norm(Call& call, const Kernels& kernels) {
   const float* const residual = read_residual(call, in.residual, shape);
   const MapOutput y{call.output(shape), x.height, x.breadth, x.channels, residual, call.node.slope, 1};
   kernels.get(&Kernels::floats).others.group_norm({x, groups, norm, y}, call);
+}
+
+// The setting `order` has a digit for each axis of the result: the number of that axis in x, from 1.
+template <class Inputs>
+void run_transposition(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  Lengths shape;
+  TransposeProblem p{call.input_of_any_rank(in.x.slot, shape), {}, {}, nullptr};
+  Lengths order(shape.size()), result;
+  size_t digits = call.setting("order", 1, kLargestSize);
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis, digits /= 10) *axis = digits % 10 - 1;
+  Lengths axes(shape.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  require(!digits && std::is_permutation(order.begin(), order.end(), axes.begin()), "the order does not fit x");
+  for (const size_t axis : order) result.push_back(shape[axis]);
+
+  // Axes that stay side by side become one, and those of one item are left out.
+  std::fill_n(p.lengths, kMostTransposedAxes, 1);
+  size_t first = kMostTransposedAxes;
+  for (auto axis = order.rbegin(); axis != order.rend(); ++axis) {
+    if (shape[*axis] == 1) continue;
+    const size_t stride = product_of(shape.begin() + static_cast<ptrdiff_t>(*axis) + 1, shape.end());
+    if (first == kMostTransposedAxes || stride != p.strides[first] * p.lengths[first]) p.strides[--first] = stride;
+    p.lengths[first] *= shape[*axis];
+  }
+  p.y = call.output(result);
+  kernels.get(&Kernels::floats).others.transposition(p, call);
+}
+
+template <class Inputs>
+void run_short_softmax(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  Lengths shape;
+  const float* const x = call.input_of_any_rank(in.x.slot, shape);
+  const size_t rows = product_of(shape.begin(), shape.end() - 1);
+  kernels.get(&Kernels::floats).others.short_softmax({x, rows, shape.back(), call.output(shape)}, call);
 }
 
 inline Broadcast read_broadcast(Call& call, FloatInput input, const size_t (&full)[kMostAxes]) {

@@ -1,186 +1,151 @@
 // A 3x3 convolution by Winograd's F(4x4, 3x3), which needs a quarter of the multiplies.
 //
 // A tile of 6x6 inputs is transformed to 36 values for each channel. Each of those 36 places has a linear layer of its
-// own, and their results transform back to 4x4 outputs. The points are 0, 2/3, -2/3, 3/2, -3/2 and infinity, which keep
-// the transformed values alike in size. The transforms are in floats, and rounding comes after them.
+// own, and their results transform back to 4x4 outputs. The transforms are in floats, and rounding comes after them.
+// In a volume, a slice is transformed once for all the slices of a block that read it.
 #pragma once
 
 #include "map_output.h"
 #include "output.h"
-#include "pack.h"
+#include "winograd_product.h"
 
 namespace swin {
 namespace {
 
-constexpr size_t kTileSide = 4, kReach = 6, kPlaces = kReach * kReach;
 // A tile touches several rows of a map at once, more than the hardware follows, so it fetches for a later tile.
 constexpr size_t kColumnsAhead = 2 * kTileSide;
-constexpr float kNear = 2.0f / 3, kFar = 1.5f;
 
-// Each point's weights for a filter's three taps.
-constexpr float kNearShare = 1 / (2 * kNear * kNear * (kNear * kNear - kFar * kFar));
-constexpr float kFarShare = 1 / (2 * kFar * kFar * (kFar * kFar - kNear * kNear));
-constexpr float kFilterTransform[kReach][3] = {
-    {1, 0, 0},
-    {kNearShare, kNearShare * kNear, kNearShare * kNear * kNear},
-    {kNearShare, -kNearShare * kNear, kNearShare * kNear * kNear},
-    {kFarShare, kFarShare * kFar, kFarShare * kFar * kFar},
-    {kFarShare, -kFarShare * kFar, kFarShare * kFar * kFar},
-    {0, 0, 1},
-};
-
-SWIN_INLINE inline void transform_inputs(const Floats (&d)[kReach], Floats (&v)[kReach]) {
-  const Floats both = splat(-kNear * kNear - kFar * kFar);
-  const Floats near_even = fma(d[2], splat(-kFar * kFar), d[4]), near_odd = fma(d[1], splat(-kFar * kFar), d[3]);
-  const Floats far_even = fma(d[2], splat(-kNear * kNear), d[4]), far_odd = fma(d[1], splat(-kNear * kNear), d[3]);
-  v[0] = fma(d[2], both, d[0] + d[4]);
-  v[1] = fma(near_odd, splat(kNear), near_even);
-  v[2] = fma(near_odd, splat(-kNear), near_even);
-  v[3] = fma(far_odd, splat(kFar), far_even);
-  v[4] = fma(far_odd, splat(-kFar), far_even);
-  v[5] = fma(d[3], both, d[1] + d[5]);
-}
-
-SWIN_INLINE inline void transform_back(const Floats (&m)[kReach], Floats (&y)[kTileSide]) {
-  const Floats near_sum = m[1] + m[2], near_gap = m[1] - m[2], far_sum = m[3] + m[4], far_gap = m[3] - m[4];
-  y[0] = m[0] + near_sum + far_sum;
-  y[1] = fma(near_gap, splat(kNear), far_gap * splat(kFar));
-  y[2] = fma(near_sum, splat(kNear * kNear), far_sum * splat(kFar * kFar));
-  y[3] = fma(near_gap, splat(kNear * kNear * kNear), fma(far_gap, splat(kFar * kFar * kFar), m[5]));
-}
-
-// The transformed filter: a row of zeros for a bias, then for each place its scales and its weights.
-template <class Math>
-struct WinogradFilter {
-  size_t channels, outputs;
-  size_t padded = round_up(outputs, kPanel), steps = steps_for<Math>(channels);
-  size_t vector_bytes = padded * sizeof(float), place_bytes = vector_bytes * (1 + steps);
-
-  Linear at(const void* filter, size_t place) const {
-    const int8_t* const start = static_cast<const int8_t*>(filter) + vector_bytes + place * place_bytes;
-    const auto* const zeros = static_cast<const float*>(filter);
-    return {channels, outputs, steps, start + vector_bytes, reinterpret_cast<const float*>(start), zeros, nullptr};
-  }
-};
-
-template <class Math>
-size_t winograd_bytes(size_t channels, size_t outputs) {
-  const WinogradFilter<Math> layout{channels, outputs};
-  return layout.vector_bytes + kPlaces * layout.place_bytes;
-}
-
-template <class Math>
-void prepare_winograd(const Stored& stored, void* filter, Pool& pool) {
-  const WinogradFilter<Math> layout{stored.inputs / 9, stored.outputs};
-  pool.for_each(layout.padded / kPanel, [&](size_t panel) {
-    auto* const taps = static_cast<float*>(scratch(Slot::kTask, stored.inputs * kPanel * sizeof(float)));
-    for (size_t i = 0; i < stored.inputs * kPanel; i += kLanes) {
-      store(taps + i, stored_weights(stored, i / kPanel, panel * kPanel + i % kPanel));
-    }
-    for (size_t place = 0; place < kPlaces; ++place) {
-      const auto transformed = [&](size_t channel, size_t lane) {
-        Floats sum = splat(0);
-        SWIN_EACH(tap, 9) {
-          const float share = kFilterTransform[place / kReach][tap / 3] * kFilterTransform[place % kReach][tap % 3];
-          sum = fma(load(taps + (tap * layout.channels + channel) * kPanel + lane), splat(share), sum);
-        }
-        return sum;
-      };
-      const Linear layer = layout.at(filter, place);
-      pack_panel<Math>(layout.channels, transformed,
-                       const_cast<int8_t*>(layer.weight) + panel * layer.steps * kPanelBytes,
-                       const_cast<float*>(layer.scale) + panel * kPanel);
-    }
-  });
-}
-
-// The top left output of a tile.
+// The top left output of a tile. The tiles of a batch are numbered through one slice of each volume.
 struct Corner {
-  size_t image, row, column;
+  size_t volume, row, column;
 
   Corner(const Map& x, size_t tile) {
     const size_t across = ceil_div(x.breadth, kTileSide), down = ceil_div(x.height, kTileSide);
-    image = tile / (across * down);
+    volume = tile / (across * down);
     row = tile / across % down * kTileSide;
     column = tile % across * kTileSide;
   }
+
+  void advance(const Map& x) {
+    if ((column += kTileSide) < x.breadth) return;
+    column = 0;
+    if ((row += kTileSide) < x.height) return;
+    row = 0;
+    ++volume;
+  }
 };
 
-// Writes the 36 rows of one tile, for some channels of one slice. With `may_overrun` it writes whole vectors.
-inline void transform_slice(const ConvolutionProblem& p, Corner corner, size_t tap, Range channels, Matrix to,
-                            bool may_overrun) {
-  alignas(64) static constexpr float kPadding[kGroup] = {};
-  const float* const slice = p.depth.input_slice(p.x, corner.image, tap);
-  const float* pixels[kReach][kReach];
-  for (size_t down = 0; down < kReach; ++down) {
-    for (size_t across = 0; across < kReach; ++across) {
-      const float* const pixel = p.x.pixel_of(slice, corner.row + down - 1, corner.column + across - 1);
-      pixels[down][across] = pixel ? pixel + channels.first : kPadding;
+// The same tiles in each of some slices of the result. Its rows are in the order [slice][tile], and so are those of its
+// input, which has the slices that the filter reaches too.
+struct TileBlock {
+  Range tiles, slices;
+
+  // Calls visit(row, slice of the block, corner) for some of those rows.
+  template <class Visit>
+  SWIN_INLINE void visit(const Map& x, Range rows, const Visit& visit) const {
+    for (size_t row = rows.first; row < rows.end();) {
+      const size_t slice = row / tiles.count, end = least(rows.end(), (slice + 1) * tiles.count);
+      for (Corner corner(x, tiles.first + row % tiles.count); row < end; ++row, corner.advance(x)) {
+        visit(row, slice, corner);
+      }
     }
   }
-  for_vectors(channels.count, [&](size_t i, size_t n) SWIN_INLINE {
-    Floats d[kReach], v[kReach], half_done[kReach][kReach];
-    for (size_t across = 0; across < kReach; ++across) {
+};
+
+// Transforms the six columns of a tile, for some channels of a map. A `slice` outside the volume is padding.
+inline void transform_columns(const Map& x, size_t slices, size_t slice, Corner corner, Range channels, Matrix to) {
+  alignas(64) static constexpr float kPadding[kGroup] = {};
+  const float* rows[kReach];
+  SWIN_EACH(down, kReach) {
+    const size_t row = corner.row + down - 1;
+    rows[down] = slice < slices && row < x.height ? x.at(corner.volume * slices + slice, row, 0) : nullptr;
+  }
+  const size_t ahead = kColumnsAhead * x.channels;
+  for (size_t across = 0; across < kReach; ++across) {
+    const size_t column = corner.column + across - 1, offset = column * x.channels + channels.first;
+    const float* pixels[kReach];
+    SWIN_EACH(down, kReach) pixels[down] = rows[down] && column < x.breadth ? rows[down] + offset : kPadding;
+    for_vectors(channels.count, [&](size_t i, size_t n) SWIN_INLINE {
+      Floats d[kReach], v[kReach];
       SWIN_EACH(down, kReach) {
-        d[down] = load(pixels[down][across] + i, n);
+        d[down] = load(pixels[down] + i, n);
         // Tiles overlap, so the next one fetches for the last two columns.
-        if (across < kTileSide) __builtin_prefetch(pixels[down][across] + i + kColumnsAhead * p.x.channels, 0, 2);
+        if (across < kTileSide) __builtin_prefetch(pixels[down] + i + ahead, 0, 2);
       }
       transform_inputs(d, v);
-      SWIN_EACH(down, kReach) half_done[down][across] = v[down];
-    }
-    for (size_t down = 0; down < kReach; ++down) {
-      transform_inputs(half_done[down], v);
-      SWIN_EACH(across, kReach) store(to[down * kReach + across] + i, v[across], may_overrun ? kLanes : n);
-    }
-  });
+      SWIN_EACH(down, kReach) store(to[down * kReach + across] + i, v[down]);
+    });
+  }
 }
 
-// In a volume, the channels of the slices that the filter spans follow each other, as if they were those of one map.
-inline void transform_tile(const ConvolutionProblem& p, Corner corner, Range channels, Matrix to) {
-  for (size_t done = 0; done < channels.count;) {
-    const size_t tap = (channels.first + done) / p.x.channels, first = (channels.first + done) % p.x.channels;
-    const Range own{first, least(p.x.channels - first, channels.count - done)};
-    transform_slice(p, corner, tap, own, to.from(0, done), done % kLanes == 0);
-    done += own.count;
+// Transforms the six rows of what `transform_columns` left, and rounds each place. `to` has a row for each place, and
+// `scales` a value every `pitch`.
+template <class Math>
+inline void transform_rows(Matrix staged, size_t channels, Matrix to, float* scales, size_t pitch) {
+  constexpr size_t kPadded = round_up(kPlaces, kLanes);
+  const Matrix values = is<Math, InFloats> ? to : staged;
+  Floats peaks[kPadded], squares[kPadded];
+  for (size_t first = 0; first < kPlaces; first += kReach) {
+    Floats peak[kReach] = {}, square[kReach] = {};
+    for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE {
+      Floats d[kReach], v[kReach];
+      SWIN_EACH(k, kReach)
+        d[k] = n == kLanes ? load(staged[first + k] + i) : keep_first(load(staged[first + k] + i), n);
+      transform_inputs(d, v);
+      SWIN_EACH(k, kReach) {
+        store(values[first + k] + i, v[k]);
+        peak[k] = larger(peak[k], abs(v[k]));
+        square[k] = fma(v[k], v[k], square[k]);
+      }
+    });
+    SWIN_EACH(k, kReach) peaks[first + k] = peak[k], squares[first + k] = square[k];
+  }
+  if constexpr (!is<Math, InFloats>) {
+    SWIN_EACH(k, kPadded - kPlaces) peaks[kPlaces + k] = squares[kPlaces + k] = splat(0);
+    float steps[kPadded], inverses[kPadded];
+    for (size_t first = 0; first < kPadded; first += kLanes) {
+      const Floats step = Math::step(reduce_each(peaks + first, larger), sum_each(squares + first));
+      store(steps + first, step);
+      store(inverses + first, splat(1) / step);
+    }
+    const size_t lone = lone_vector<Math>(channels), paired = round_up(lone, 2 * kLanes);
+    for (size_t place = 0; place < kPlaces; ++place) {
+      const Floats inverse = splat(inverses[place]);
+      scales[place * pitch] = steps[place];
+      Math::store_inputs(reinterpret_cast<uint8_t*>(to[place]), staged[place], paired, inverse);
+      if (lone == channels) continue;
+      const Floats last = load(staged[place] + lone) * inverse;
+      store(to[place] + lone / 2, pair_up(even_lanes(last, last), odd_lanes(last, last)));
+    }
   }
 }
 
 // `input` has `pitch` rows for each place, and this tile's is number `index` among them.
 template <class Math>
-inline void quantise_tile(const ConvolutionProblem& p, Corner corner, const QuantisedRows<Math>& input, size_t pitch,
-                          size_t index) {
-  const size_t width = p.depth.side * p.x.channels;
-  for (size_t group = 0; group * kGroup < width; ++group) {
-    const Range channels = piece(group, kGroup, width);
-    if constexpr (is<Math, InFloats>) {
-      const Matrix rows{reinterpret_cast<float*>(input.at(index, group)), pitch * input.stride / sizeof(float)};
-      transform_tile(p, corner, channels, rows);
-    } else {
-      const Matrix staged = scratch_matrix(Slot::kTask, kPlaces, channels.count);
-      transform_tile(p, corner, channels, staged);
-      float scales[kPlaces];
-      const QuantisedRows<Math> own{input.at(index, group), scales, nullptr, pitch * input.stride, kPlaces};
-      quantise_rows([&](size_t place) { return staged[place]; }, {0, channels.count}, kUnchanged, own, {0, kPlaces});
-      for (size_t place = 0; place < kPlaces; ++place) {
-        input.scales[group * input.rows + place * pitch + index] = scales[place];
-      }
-    }
+inline void transform_tile(const ConvolutionProblem& p, size_t slice, Corner corner, Matrix staged,
+                           const QuantisedRows<Math>& input, size_t pitch, size_t index) {
+  for (size_t group = 0; group * kGroup < p.channels(); ++group) {
+    const Range channels = piece(group, kGroup, p.channels());
+    p.for_each_map(channels.first, channels.count, [&](const Map& x, size_t first, size_t count, size_t done) {
+      transform_columns(x, p.depth.before, slice, corner, {first, count}, staged.from(0, done));
+    });
+    const Matrix to{reinterpret_cast<float*>(input.at(index, group)), pitch * input.stride / sizeof(float)};
+    transform_rows<Math>(staged, channels.count, to, input.scales + group * input.rows + index, pitch);
   }
 }
 
 // `sums` has a row for each place.
-inline void write_tile(const ConvolutionProblem& p, Corner corner, Range columns, Matrix sums) {
+inline void write_tile(const ConvolutionProblem& p, size_t image, Corner corner, Range columns, Matrix sums) {
   const size_t rows = least(kTileSide, p.y.height - corner.row),
                breadth = least(kTileSide, p.y.breadth - corner.column);
   for (size_t i = 0; i < columns.count; i += kLanes) {
     Floats m[kReach], y[kTileSide], half_done[kTileSide][kReach];
-    for (size_t across = 0; across < kReach; ++across) {
+    SWIN_EACH(across, kReach) {
       SWIN_EACH(down, kReach) m[down] = load(sums[down * kReach + across] + i);
       transform_back(m, y);
       SWIN_EACH(down, kTileSide) half_done[down][across] = y[down];
     }
-    const ChannelWriter write(p.y, corner.image, columns.first + i);
+    const ChannelWriter write(p.y, image, columns.first + i);
     const Floats bias = load(p.layer.bias + columns.first + i);
     for (size_t down = 0; down < rows; ++down) {
       transform_back(half_done[down], y);
@@ -193,30 +158,60 @@ inline void write_tile(const ConvolutionProblem& p, Corner corner, Range columns
 }
 
 template <class Math>
+inline void convolve_block(const ConvolutionProblem& p, const WinogradFilter<Math>& layout, TileBlock block,
+                           size_t longest, Pool& pool) {
+  const size_t first_slice = block.slices.first * p.depth.stride - p.depth.pad;  // It wraps round in the padding.
+  const size_t rows = block.slices.count * block.tiles.count;
+  const size_t input_rows = rows + (p.depth.side - 1) * block.tiles.count;
+  const size_t pitch = input_rows | 1;  // An odd number keeps a tile's 36 rows in different cache sets.
+  const auto input = scratch_quantised<Math>(Slot::kInput, kPlaces * pitch + kTileRows, p.channels());
+  for_blocks(pool, input_rows, 1, input_rows, 1, [&](Range some, size_t) {
+    const Matrix staged = scratch_matrix(Slot::kRow, kPlaces, least(kGroup, p.channels()) + kPanel);
+    block.visit(p.x, some, [&](size_t row, size_t slice, Corner corner) {
+      transform_tile(p, first_slice + slice, corner, staged, input, pitch, row);
+    });
+  });
+
+  // Each run of rows fetches the weights again, so tasks are small only if there would be too few for the threads.
+  const bool is_scarce = ceil_div(rows, longest) * ceil_div(p.y.channels, kOutputColumns) < 2 * pool.width() - 1;
+  const size_t width = is_scarce ? kOutputColumns / 2 : kOutputColumns, grain = is_scarce ? kRowGrain : longest;
+  for_blocks(pool, rows, grain, longest, ceil_div(p.y.channels, width), [&](Range some, size_t index) {
+    const Range columns = piece(index, width, p.y.channels);
+    const size_t own_pitch = some.count | 1, stride = round_up(columns.count, kPanel) | kPanel;
+    const size_t bytes = (kPlaces * own_pitch + kTileRows) * stride * sizeof(float);
+    const Matrix sums{static_cast<float*>(scratch(Slot::kTask, bytes)), stride};
+    for (size_t place = 0; place < kPlaces; ++place) {
+      for (size_t tap = 0; tap < p.depth.side; ++tap) {
+        const Range own{place * pitch + tap * block.tiles.count + some.first, some.count};
+        multiply_place(input, own, layout.at(p.filter, place, tap), columns, sums.from(place * own_pitch), tap > 0);
+      }
+    }
+    block.visit(p.x, some, [&](size_t row, size_t slice, Corner corner) {
+      const size_t image = corner.volume * p.depth.after + block.slices.first + slice;
+      write_tile(p, image, corner, columns, {sums[row - some.first], own_pitch * stride});
+    });
+  });
+}
+
+template <class Math>
 void winograd(const ConvolutionProblem& p, Pool& threads) {
-  constexpr size_t kCachedFilterBytes = size_t{1} << 19, kColumns = kOutputColumns;
-  const WinogradFilter<Math> layout{p.depth.side * p.x.channels, p.y.channels};
-  const size_t tiles = p.slices() * ceil_div(p.x.height, kTileSide) * ceil_div(p.x.breadth, kTileSide);
-  // A filter that does not stay in the cache is fetched again for every block of tiles, so those are then larger.
-  const size_t block = round_up(kPlaces * layout.place_bytes > kCachedFilterBytes ? 56 : 28, kRowGrain);
-  schedule_rows(threads, tiles, block / 2, block, [&](Range chunk, Pool& pool) {
-    const size_t pitch = chunk.count | 1;  // An odd number keeps a tile's 36 rows in different cache sets.
-    const auto input = scratch_quantised<Math>(Slot::kInput, kPlaces * pitch, layout.channels);
-    for_blocks(pool, chunk.count, 1, chunk.count, 1, [&](Range some, size_t) {
-      for (size_t i = some.first; i < some.end(); ++i) quantise_tile(p, {p.x, chunk.first + i}, input, pitch, i);
-    });
-    for_blocks(pool, chunk.count, block, block, ceil_div(p.y.channels, kColumns), [&](Range some, size_t index) {
-      const Range columns = piece(index, kColumns, p.y.channels);
-      const size_t own_pitch = some.count | 1;
-      const Matrix sums = scratch_matrix(Slot::kTask, kPlaces * own_pitch, columns.count);
-      for (size_t place = 0; place < kPlaces; ++place) {
-        const Range rows{place * pitch + some.first, some.count};
-        multiply(input, rows, layout.at(p.filter, place), columns, sums.from(place * own_pitch));
-      }
-      for (size_t i = 0; i < some.count; ++i) {
-        write_tile(p, {p.x, chunk.first + some.first + i}, columns, {sums[i], own_pitch * sums.stride});
-      }
-    });
+  constexpr size_t kCachedFilterBytes = size_t{1} << 19, kFewestTiles = 4;
+  const WinogradFilter<Math> layout{{3, p.depth.side, p.channels(), p.y.channels}};
+  const size_t slices = p.depth.after;
+  const size_t tiles = p.x.images / p.depth.before * ceil_div(p.x.height, kTileSide) * ceil_div(p.x.breadth, kTileSide);
+  // Blocks are larger if each fetches the filter again, or transforms the slices around it again.
+  const size_t longest = round_up(layout.bytes > kCachedFilterBytes || slices > 1 ? 56 : 28, kRowGrain);
+  const auto convolve = [&](TileBlock block, Pool& pool) { convolve_block(p, layout, block, longest, pool); };
+  if (slices == 1) {
+    return schedule_rows(threads, tiles, longest / 2, longest,
+                         [&](Range some, Pool& pool) { convolve({some, {0, 1}}, pool); });
+  }
+  // With a stride, the slices of a block would not read runs of its input's rows.
+  const size_t depth = p.depth.stride > 1 ? 1 : least(longest / kFewestTiles, slices);
+  const size_t breadth = longest / depth, strips = ceil_div(tiles, breadth), blocks = ceil_div(slices, depth) * strips;
+  if (depth > 1 && blocks < kTasksPerThread * threads.width()) return convolve({{0, tiles}, {0, slices}}, threads);
+  threads.for_each(blocks, [&](size_t i) {
+    convolve({piece(i % strips, breadth, tiles), piece(i / strips, depth, slices)}, serial_pool());
   });
 }
 

@@ -1,0 +1,138 @@
+// Reading the inputs of the convolutions, and choosing their algorithm.
+#pragma once
+
+#include "traced_operators.h"
+
+namespace swin {
+
+// The algorithm for a convolution, or null if gathering is fastest. It depends on the map, never on the batch.
+inline const FastConvolution* fast_algorithm(const ConvolutionProblem& p, const Stored& stored, const Layers& own,
+                                             const Kernels& kernels) {
+  // Fewer channels than these leave most of a vector empty.
+  constexpr size_t kFewestChannels = 16;
+  // With more weights for a tap, products in floats cost more than gathering and rounding do.
+  constexpr size_t kMostDirectWeights = 256;
+  // Winograd's filter is four times as large, which a map of few tiles spends more time fetching than it saves.
+  constexpr size_t kFewestPixels = 400;
+  // With more channels, a sum of bytes over all nine taps could overflow.
+  constexpr size_t kMostByteChannels = 7000;
+  const Depth& depth = p.depth;
+  if (p.side != 3 || p.stride != 1 || p.pad != 1 || depth.side * p.channels() < kFewestChannels) {
+    const bool is_thin = p.channels() < kFewestChannels && p.channels() * p.y.channels <= kMostDirectWeights;
+    return is_thin ? &kernels.get(&Kernels::floats).others.direct : nullptr;
+  }
+  const bool is_flat = depth.side == 1 && depth.stride == 1 && depth.pad == 0;
+  if (stored.bytes && own.fast.run && is_flat) return p.channels() <= kMostByteChannels ? &own.fast : nullptr;
+  if (depth.after * p.x.height * p.x.breadth < kFewestPixels) return nullptr;
+  return stored.bytes ? &kernels.get(&Kernels::pairs).fast : &own.fast;
+}
+
+inline size_t convolved_length(size_t before, size_t side, size_t stride, size_t pad) {
+  require(before + 2 * pad >= side, "the map is smaller than the filter");
+  return (before + 2 * pad - side) / stride + 1;
+}
+
+inline Depth read_depth(const Call& call, size_t slices) {
+  const size_t side = call.setting("depth_side", 1, kLongestFilter), pad = call.setting("depth_pad", 0, kLongestFilter);
+  const size_t stride = call.setting("depth_stride", 1, kLongestFilter);
+  return {slices, convolved_length(slices, side, stride, pad), side, stride, pad};
+}
+
+// The map whose channels follow those of x, which has this shape.
+inline Map read_joined(Call& call, FloatInput joined, const Lengths& shape, Map x) {
+  Lengths own;
+  x.data = call.input_of_any_rank(joined.slot, own);
+  require(std::equal(shape.begin(), shape.end() - 1, own.begin(), own.end() - 1), "the joined map has the wrong shape");
+  x.channels = own.back();
+  return x;
+}
+
+// x is [images, rows, columns, channels], or [images, slices, rows, columns, channels]. `joined` may be null.
+template <class Inputs>
+void convolve(Call& call, const Kernels& kernels, const FloatInput* joined) {
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.layer, kernels);
+  Lengths shape;
+  const float* const data = call.input_of_any_rank(in.x.slot, shape);
+  require(shape.size() == 4 || shape.size() == 5, "x has the wrong shape");
+  const bool is_volume = shape.size() == 5;
+  ConvolutionProblem p{};
+  if (is_volume) p.depth = read_depth(call, shape[1]);
+  p.x = {data, shape[0] * p.depth.before, shape.end()[-3], shape.end()[-2], shape.back()};
+  if (joined) p.joined = read_joined(call, *joined, shape, p.x);
+  p.side = call.setting("side", 1, kLongestFilter);
+  p.stride = call.setting("stride", 1, kLongestFilter);
+  p.pad = call.setting("pad", 0, kLongestFilter);
+  const size_t outputs = call.setting("outputs", 1, kLargestSize), shuffle = call.setting("shuffle", 1, kLongestFilter);
+  const size_t slices = is_volume ? shuffle : 1, spread = slices * shuffle * shuffle;
+  require(shuffle == 1 || (outputs % spread == 0 && outputs / spread * shuffle % kPanel == 0),
+          "the outputs do not fit the shuffle");
+  const Stored stored = read_stored(call, in.layer, p.side * p.side * p.depth.side * p.channels(), outputs);
+
+  const size_t height = convolved_length(p.x.height, p.side, p.stride, p.pad);
+  const size_t breadth = convolved_length(p.x.breadth, p.side, p.stride, p.pad);
+  Lengths result{shape[0], height * shuffle, breadth * shuffle, outputs / spread};
+  if (is_volume) result.insert(result.begin() + 1, p.depth.after * slices);
+  const float* const residual = read_residual(call, in.residual, result);
+  p.y = {call.output(result), height, breadth, outputs, residual, call.node.slope, shuffle, slices};
+
+  const FastConvolution* const fast = fast_algorithm(p, stored, layers, kernels);
+  if (!fast) {
+    p.layer = read_linear(call, layers, in.layer, stored.inputs, outputs);
+    return layers.convolution(p, call);
+  }
+  const FilterShape filter{p.side, p.depth.side, p.channels(), outputs};
+  p.layer = {stored.inputs, outputs, 0, nullptr, stored.scale, read_bias(call, in.layer, outputs), nullptr};
+  p.filter = call.packed({in.layer.weight, filter.slices, filter.channels}, fast->filter_bytes(filter),
+                         [&](CacheLine* lines) { fast->prepare(stored, filter, lines, call); });
+  fast->run(p, call);
+}
+
+template <class Inputs>
+void run_convolution(Call& call, const Kernels& kernels) {
+  convolve<Inputs>(call, kernels, nullptr);
+}
+
+template <class Inputs>
+void run_joined_convolution(Call& call, const Kernels& kernels) {
+  static constexpr Inputs in{};
+  convolve<Inputs>(call, kernels, &in.joined);
+}
+
+template <class Inputs>
+void run_deformable_convolution(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.layer, kernels);
+  const Map x = read_map(call, in.x);
+  const auto places = call.input(in.taps.slot, "the taps", {kAnyLength, 2});
+  const auto offsets = call.input(in.offsets.slot, "the offsets", {x.images, kAnyLength, kAnyLength, kAnyLength});
+  const size_t taps = places.shape[0], height = offsets.shape[1], breadth = offsets.shape[2];
+  const size_t groups = offsets.shape[3] / (2 * taps), outputs = call.setting("outputs", 1, kLargestSize);
+  require(groups * 2 * taps == offsets.shape[3] && x.channels % groups == 0, "the offsets do not fit the filter");
+  // The kernel compares a place with a side in floats.
+  require(most(x.height, x.breadth) <= kLargestSize, "the map is too large");
+  const float* const shares =
+      call.setting("weighs", 0, 1)
+          ? call.input(in.shares.slot, "the shares", {x.images, height, breadth, groups * taps}).data
+          : nullptr;
+  const size_t down = call.setting("stride_down", 1, kLargestSize),
+               across = call.setting("stride_across", 1, kLargestSize);
+  const Deformation deformation{taps, groups, down, across, places.data, offsets.data, shares};
+  const Linear layer = read_linear(call, layers, in.layer, taps * x.channels, outputs);
+  const MapOutput y = map_output(call, in.residual, {x.images, height, breadth, outputs});
+  layers.convolution({x, 1, 1, 0, layer, nullptr, y, {}, &deformation}, call);
+}
+
+template <class Inputs>
+void run_enlarged_convolution(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  const Layers& layers = layers_for(in.layer, kernels);
+  const Map x = read_map(call, in.x);
+  const size_t outputs = call.setting("outputs", 1, kLargestSize);
+  const Linear taps = read_linear(call, layers, in.layer, x.channels, 9 * round_up(outputs, kPanel));
+  const auto [height, breadth] = read_sides(call, in.sides);
+  const MapOutput y = map_output(call, in.residual, {x.images, height, breadth, outputs});
+  layers.enlarged_convolution({x, read_sampling(call), taps, y}, call);
+}
+
+}  // namespace swin
