@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import shutil
-import tempfile
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from swin_deploy.exporters.probes import probed
+from swin_deploy.support.scratch import Scratch
 from swin_deploy.support.spool import in_temporary_folder
 
 # ONNX Runtime reads a shape or a list of axes only from the graph's own file.
@@ -23,24 +21,23 @@ class GraphFile:
     """A graph's file, and edited copies of it. What it writes lasts as long as this object."""
 
     def __init__(self, graph: ir.Model | Path) -> None:
-        self._folder = Path(tempfile.mkdtemp(prefix="swin-deploy-"))
-        weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
+        self._folder = Scratch()
         self._copies: dict[tuple[tuple[str, ...], bool], Path] = {}
         self._numbers = itertools.count()
         if isinstance(graph, Path):
-            self._path = graph
+            self.path = graph
         else:  # The weights get a file of their own, which every copy shares.
-            self._path = self._folder / "graph.onnx"
+            self.path = self._folder.path / "graph.onnx"
             with in_temporary_folder():
-                ir.save(graph, self._path, external_data="weights", size_threshold_bytes=_LEAST_EXTERNAL_BYTES)
+                ir.save(graph, self.path, external_data="weights", size_threshold_bytes=_LEAST_EXTERNAL_BYTES)
 
     def load_model(self) -> onnx.ModelProto:
         """The graph to edit, with no weights from their own file."""
-        return onnx.load(self._path, load_external_data=False)
+        return onnx.load(self.path, load_external_data=False)
 
     def edited(self, content: bytes) -> Path:
         """Write an edited copy of `load_model` where it finds the weights."""
-        copy = self._folder / f"edited-{next(self._numbers)}.onnx"
+        copy = self._folder.path / f"edited-{next(self._numbers)}.onnx"
         with in_temporary_folder():
             copy.write_bytes(content)
         return copy

@@ -13,6 +13,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.exporters import metadata
+from swin_deploy.exporters.graph_file import GraphFile
 from swin_deploy.support.quiet import silenced
 
 # The Gemm rewrite adds two reshapes to every layer, and the QKV one undoes a deliberate choice. The softmax one,
@@ -52,7 +53,10 @@ def with_shapes(model: ir.Model) -> ir.Model:
 
 
 def _through_onnxsim(model: ir.Model, **options: Any) -> ir.Model:
-    simplified, _ = onnxsim.simplify(ir.to_proto(model), skipped_optimizers=_UNWANTED, **options)
+    """It goes by way of files, as a model that is handed over in memory is held several times over."""
+    file = GraphFile(model)
+    output = str(file.path.with_name("simplified.onnx"))
+    simplified, _ = onnxsim.simplify(str(file.path), output_path=output, skipped_optimizers=_UNWANTED, **options)
     result = ir.from_proto(simplified)
     metadata.carry_over(model, result)
     return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +22,7 @@ from swin_deploy.making.pipeline.request import Request, parse_request
 from swin_deploy.making.whole.opening.modules import starts_with_a_volume, unwrapped
 from swin_deploy.serving.runners import check_threads
 from swin_deploy.support.progress import log, step
+from swin_deploy.support.scratch import Scratch
 
 if TYPE_CHECKING:
     from swin_deploy.making.accelerating.observing import Observer
@@ -37,8 +37,8 @@ def accelerated(
     check_can_stand_in(module)
     check_threads(threads)
     job = _Job.of(module, keywords)
-    with tempfile.TemporaryDirectory(prefix="swin-deploy-") as scratch:  # An open runner needs its files no more.
-        folder = Path(scratch, "bundle") if output is None else Path(output).absolute()
+    with Scratch() as scratch:  # An open runner needs its files no more.
+        folder = scratch / "bundle" if output is None else Path(output).absolute()
         bundle, behaviour = job.stored(folder) or job.exported(folder)
         threads = threads or torch.get_num_threads()
         runner = TorchRunner(bundle, threads, behaviour.takes_any_batch, is_stored=output is not None)

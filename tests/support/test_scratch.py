@@ -1,0 +1,36 @@
+import signal
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+from swin_deploy import UnavailableError
+from swin_deploy.support.scratch import Scratch
+
+KILLED = """
+import os, signal
+from swin_deploy.support.scratch import Scratch
+with Scratch() as folder:
+    (folder / "weights").touch()
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_only_the_folder_of_a_killed_process_is_removed_by_the_next(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    unrelated = tmp_path / "swin-deploy-checkout"
+    (unrelated / "files").mkdir(parents=True)
+    with Scratch() as in_use:
+        assert subprocess.run([sys.executable, "-c", KILLED], check=False).returncode == -signal.SIGKILL
+        assert len(list(tmp_path.rglob("weights"))) == 1
+        with Scratch() as later:
+            assert set(tmp_path.iterdir()) == {unrelated, in_use.parent, later.parent}
+    assert list(tmp_path.rglob("*")) == [unrelated, unrelated / "files"]
+
+
+def test_a_missing_temporary_folder_names_the_remedy(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(UnavailableError, match="set TMPDIR"):
+        Scratch()
