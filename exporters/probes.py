@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator
 from copy import deepcopy
 
 import onnx
@@ -21,7 +21,12 @@ def probed(model: ir.Model | onnx.ModelProto, names: Iterable[str], any_batch: b
     """
     # The copy goes straight to a runtime, and editing it as protobuf is several times as fast.
     copy = ir.to_proto(model) if isinstance(model, ir.Model) else deepcopy(model)
-    graph = copy.graph
+    add_probes(copy.graph, names, any_batch, peaks)
+    return copy.SerializeToString()
+
+
+def add_probes(graph: onnx.GraphProto, names: Iterable[str], any_batch: bool, peaks: bool = False) -> None:
+    """As `probed`, in place."""
     if any_batch:
         _free_batch(graph)
     places = {name: index + 1 for index, node in enumerate(graph.node) for name in node.output}
@@ -39,7 +44,38 @@ def probed(model: ir.Model | onnx.ModelProto, names: Iterable[str], any_batch: b
     for place, nodes in sorted(added, key=lambda entry: -entry[0]):
         for node in reversed(nodes):
             graph.node.insert(place, node)
-    return copy.SerializeToString()
+
+
+def piece_of(model: onnx.ModelProto, names: Iterable[str], known: Container[str]) -> tuple[onnx.ModelProto, list[str]]:
+    """A copy with only what leads to these tensors, and with no outputs yet.
+
+    It lacks the nodes that make the `known` tensors, so also returns which of those it must be given.
+    """
+    graph = model.graph
+    needed = set(names)
+    nodes = []
+    given = []
+    for node in reversed(graph.node):
+        results = [name for name in node.output if name and name in needed]
+        if all(name in known for name in results):
+            given += results
+        else:
+            nodes.append(node)
+            needed.update(_names_read(node))
+    piece = onnx.ModelProto(ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions)
+    piece.graph.name = graph.name
+    piece.graph.input.extend(graph.input)
+    piece.graph.node.extend(reversed(nodes))
+    piece.graph.initializer.extend(tensor for tensor in graph.initializer if tensor.name in needed)
+    piece.graph.value_info.extend(value for value in graph.value_info if value.name in needed)
+    return piece, given
+
+
+def _names_read(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _names_read(inner)
 
 
 def _free_batch(graph: onnx.GraphProto) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
 from swin_deploy.errors import UnavailableError
-from swin_deploy.support.arrays import Array
+from swin_deploy.support.arrays import Array, Arrays
 
 # Gives a new copy of an array that was kept.
 Kept = Callable[[], Array]
@@ -55,3 +55,26 @@ class Spool:
             return copy
 
         return read
+
+
+class SpooledArrays(Mapping[str, Array]):
+    """Named arrays in a spool of their own. Each look-up gives a new copy."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._kept: dict[str, Kept] = {}
+        self._spool = Spool()
+
+    def add(self, arrays: Arrays) -> None:
+        for name, array in arrays.items():
+            self.shapes[name] = array.shape
+            self._kept[name] = self._spool.keep(array)
+
+    def __getitem__(self, name: str) -> Array:
+        return self._kept[name]()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kept)
+
+    def __len__(self) -> int:
+        return len(self._kept)

@@ -6,7 +6,7 @@ PyTorch is given the graph's own inputs to the part, so no error of an earlier p
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -22,19 +22,20 @@ from swin_deploy.bundle.sizes import size_text
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.calibration.rounding import BundleRounding
 from swin_deploy.calibration.scales import LayerScales
-from swin_deploy.exporters.probes import probe_name, probed
+from swin_deploy.exporters.probes import probe_name
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.kernels import DOMAIN
 from swin_deploy.making.model.model import Model
-from swin_deploy.making.parity.compare import run_batch
 from swin_deploy.making.parity.cut_feeds import in_place_of
 from swin_deploy.making.parity.parts.found_parts import FoundParts
+from swin_deploy.making.parity.parts.probing import run_probed
 from swin_deploy.making.parity.parts.scores import Score, Scorer, block_stages, output_limit
 from swin_deploy.making.parity.parts.stored_plan import plan_of
 from swin_deploy.making.parity.synthetic import is_unsuited
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.serving.runners.routes import Route
-from swin_deploy.support.arrays import Arrays, Size
+from swin_deploy.support.arrays import Array, Size
+from swin_deploy.support.spool import SpooledArrays
 from swin_deploy.support.sqnr import comparable, decibels, energies
 
 _USUAL_SIZE_TRIALS = 16
@@ -121,9 +122,9 @@ def _score(
         ]
         return dict.fromkeys(routes, wrong)
     fused = {node.output[0] for node in graph.graph.node if node.domain == DOMAIN}
-    of_blocks = [name for part in plan.values() for name in (part.input, *part.results) if name]
-    names = list(dict.fromkeys([*of_blocks, *found.names])) if found else of_blocks
-    with_probes = probed(graph, names, any_batch=not manifest.signature.holds_batch)
+    names = [name for part in plan.values() for name in (part.input, *part.results) if name]
+    if found:
+        names += found.names
     rounding = BundleRounding(layer_plan([*plan.values(), *manifest.found_parts]), manifest.recipe.half, scales)
 
     # The image is synthetic even where there are real ones, since a blank border would hide a dropped mask.
@@ -132,30 +133,30 @@ def _score(
     signature = replace(manifest.signature, batch=Batch(rows, rows, rows))
     # Rounding adds up in a deep trace, so its outputs are then no check of its nodes.
     rounds_the_rest = manifest.recipe.half or any(part.arithmetic != "fp32" for part in manifest.found_parts)
+    batches = {}
+    feeds = []
+    for size in block_sizes(signature):
+        feed = Feed.of(None, signature.at(size), manifest.preprocessing)
+        batches[size] = next((in_place_of(feed, real) if real else feed).batches("Blocks"))
+        pixel_values = signature.filled(batches[size].graph_input)
+        feeds.append(signature.feeds(pixel_values, signature.repeated(model.examples, len(pixel_values))))
     scores: dict[Route, list[Score]] = {}
     for route in routes:
-        with route.open_for_check(bundle.taking(signature), with_probes) as runner:
-            if route.fused and not runner.kernels:
-                continue
-            scorer = Scorer(manifest.recipe, rounding, fused, runner.kernels)
-            for size in block_sizes(signature):
-                feed = replace(Feed.of(None, signature.at(size), manifest.preprocessing), inputs=model.examples)
-                images = next((in_place_of(feed, real) if real else feed).batches("Blocks"))
-                tensors = run_batch(runner, images)
-                of_found = []
-                if found:
-                    pixel_values = signature.filled(images.graph_input)
-                    feeds = signature.feeds(pixel_values, signature.repeated(model.examples, len(pixel_values)))
-                    of_found = found.scores(scorer, feeds, tensors, of_blocks)
-                follower = _Follower(model, plan, manifest.recipe, tensors, rounds_the_rest)
-                at = f" at {size_text(size)}" if signature.sizes else ""
-                for score in (*follower.scores(images, scorer), *of_found):
-                    scores.setdefault(route, []).append(replace(score, place=score.place + at))
-                del tensors, follower  # The next run needs their memory.
+        recorded, kernels = run_probed(bundle.taking(signature), graph, route, names, feeds)
+        if route.fused and not kernels:
+            continue
+        scorer = Scorer(manifest.recipe, rounding, fused, kernels)
+        for (size, images), inputs, tensors in zip(batches.items(), feeds, recorded, strict=True):
+            own = _Follower(model, plan, manifest.recipe, tensors, rounds_the_rest).scores(images, scorer)
+            if found:
+                own += found.scores(scorer, inputs, tensors)
+            at = f" at {size_text(size)}" if signature.sizes else ""
+            scores.setdefault(route, []).extend(replace(score, place=score.place + at) for score in own)
+        del recorded, tensors  # The next route needs their room on the disk.
     return scores
 
 
-def graph_input(planned: PlannedPart, submodule: Submodule, tensors: Arrays, eager: Tensor) -> Tensor:
+def graph_input(planned: PlannedPart, submodule: Submodule, tensors: Mapping[str, Array], eager: Tensor) -> Tensor:
     """The map that a graph gave a submodule. Where the graph does not name that, it equals PyTorch's `eager`."""
     if not planned.input:
         return eager
@@ -167,7 +168,7 @@ class _Follower:
     """Runs the model in PyTorch, and hands on the graph's result in place of each submodule's."""
 
     def __init__(
-        self, model: Model, plan: dict[str, PlannedPart], recipe: Recipe, tensors: Arrays, rounds_the_rest: bool
+        self, model: Model, plan: dict[str, PlannedPart], recipe: Recipe, tensors: SpooledArrays, rounds_the_rest: bool
     ) -> None:
         self._model = model
         self._plan = plan
@@ -185,7 +186,7 @@ class _Follower:
             grid = submodule.grid_after(x.shape[1:3])
             for part, name in zip(submodule.parts, planned.results, strict=True):
                 given = x[-1:]
-                x = torch.from_numpy(self._tensors.pop(probe_name(name))).reshape(len(x), *grid, -1)
+                x = torch.from_numpy(self._tensors[probe_name(name)]).reshape(len(x), *grid, -1)
                 scores.append(scorer.score(part, {"x": given}, name, x[-1:]))
             return x
 

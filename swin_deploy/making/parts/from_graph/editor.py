@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.exporters import metadata
+from swin_deploy.exporters.graph_file import GraphFile
 from swin_deploy.making.parts.base import Part
 from swin_deploy.making.parts.from_graph.recording import Recorder
 from swin_deploy.making.parts.placeholders import DOMAIN, NAME, placeholder
@@ -63,7 +64,7 @@ class Editor:
         self.on_values = set(facts.on_values)
         self.images = len(facts.feeds[INPUT_NAME])
         self._feeds = facts.feeds
-        self._traced = model.clone()
+        self._traced = GraphFile(model)
         self._replaced: dict[ir.Value, str] = {}
         self._parts: dict[ir.Node, Part] = {}
         self._numbers = itertools.count()
@@ -195,7 +196,7 @@ class Editor:
             if value.shape is not None and value.shape.is_static():
                 shapes[value] = value.shape.numpy()
         if unknown := [value for value in floats if value not in shapes]:
-            recorder = Recorder(self.model, [str(value.name) for value in unknown], only_shapes=True)
+            recorder = Recorder(self._traced, [str(value.name) for value in unknown], only_shapes=True)
             shapes.update(zip(unknown, (tuple(shape.tolist()) for shape in recorder.run(self._feeds)), strict=True))
         return {value: shape for value, shape in shapes.items() if 0 not in shape}
 
