@@ -6,12 +6,14 @@ so a stock session folds them when it loads the graph.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import onnx_ir as ir
 
 from swin_deploy.exporters.builder import FunctionBody, Graph
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.packing import pack_linear
-from swin_deploy.exporters.panels import PanelLinears, unpack_qkv
+from swin_deploy.exporters.panels import PanelLinears, as_filters, unpack_qkv
 from swin_deploy.kernels.contract import PANEL, QUAD
 from swin_deploy.making.swin.weights import Linear, Qkv
 
@@ -49,6 +51,12 @@ class DequantisedLinears(PanelLinears):
     def matrix(self, g: Graph, layer: Linear) -> list[str]:
         matrix, scale, bias = _unpack(g, layer)
         return [g.op("Mul", g.op("Cast", matrix, to=ir.DataType.FLOAT), scale), bias]
+
+    def filters(self, g: Graph, layer: Linear, sides: Sequence[int], order: list[int]) -> list[str]:
+        """They are arranged while they are bytes, as a session that is loading keeps the result of every step."""
+        matrix, scale, bias = _unpack(g, layer)
+        filters = g.op("Cast", as_filters(g, matrix, sides, order), to=ir.DataType.FLOAT)
+        return [g.op("Mul", filters, g.op("Reshape", scale, [-1] + [1] * len(sides))), bias]
 
 
 def _unpack(g: Graph, layer: Linear) -> list[str]:

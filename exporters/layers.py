@@ -31,6 +31,12 @@ class FloatLinears:
         bias = np.zeros(len(layer.weight), np.float32) if layer.bias is None else layer.bias
         return [g.parameter(f"{layer.name}.weight", layer.weight.T), g.parameter(f"{layer.name}.bias", bias)]
 
+    def filters(self, g: Graph, layer: Linear, sides: Sequence[int], order: list[int]) -> list[str]:
+        """As `matrix`, for a convolution. The weights are read as [outputs, *sides], with their axes put in `order`."""
+        bias = np.zeros(len(layer.weight), np.float32) if layer.bias is None else layer.bias
+        filters = layer.weight.reshape(-1, *sides).transpose(order)
+        return [g.parameter(f"{layer.name}.weight", filters), g.parameter(f"{layer.name}.bias", bias)]
+
     def operands(self, g: Graph, x: str, name: str, weight: Array, axis: int) -> list[str]:
         """The input and the weights of a layer that is one traced node. `axis` counts the weights' outputs."""
         return [x, g.parameter(f"{name}.weight", weight)]

@@ -5,7 +5,7 @@ The nodes that unpack them have only constant inputs, so a stock session folds t
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -33,11 +33,20 @@ class PanelLinears(FloatLinears):
         padded_bias = g.parameter(f"{layer.name}.bias", np.pad(bias, (0, missing)))
         return [g.op("Slice", tensor, [0], [outputs], [-1]) for tensor in (matrix, padded_bias)]
 
+    def filters(self, g: Graph, layer: Linear, sides: Sequence[int], order: list[int]) -> list[str]:
+        matrix, bias = self.matrix(g, layer)
+        return [as_filters(g, matrix, sides, order), bias]
+
     def linear(self, g: Graph, x: str, layer: Linear) -> str:
         return _affine(g, x, *self.matrix(g, layer))
 
     def qkv(self, g: Graph, x: str, qkv: Qkv) -> list[str]:
         return [_affine(g, x, *third) for third in unpack_qkv(g, qkv, self.matrix)]
+
+
+def as_filters(g: Graph, matrix: str, sides: Sequence[int], order: list[int]) -> str:
+    """A matrix of [inputs, outputs] in the layout of `FloatLinears.filters`."""
+    return g.op("Transpose", g.op("Reshape", matrix, [*sides, -1]), perm=[(axis - 1) % len(order) for axis in order])
 
 
 def unpack_qkv(g: Graph, qkv: Qkv, unpack: Unpack) -> Iterator[list[str]]:

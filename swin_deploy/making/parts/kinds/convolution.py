@@ -59,16 +59,15 @@ class Convolution(OneLayer):
     def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         rank = self.weight.ndim
         outputs, *sides = self.weight.shape
-        matrix, bias = linears.matrix(g, self.layer)
         planes = write_planes(g, inputs["x"], rank)
         if rank == 5 and self.shuffle > 1:  # DepthToSpace takes no volume.
+            matrix, bias = linears.matrix(g, self.layer)
             cube = [self.shuffle] * 3
             filters = g.op("Transpose", g.op("Reshape", matrix, [sides[-1], *cube, -1]), perm=to_planes(rank))
             bias = g.op("Slice", bias, [0], [outputs // self.shuffle**3])
             planes = g.op("ConvTranspose", planes, filters, bias, strides=g.setting("strides", cube))
         else:
-            filters = g.op("Reshape", matrix, [*sides, outputs])
-            filters = g.op("Transpose", filters, perm=[*range(rank - 1, 1, -1), 0, 1])
+            filters, bias = linears.filters(g, self.layer, sides, [0, *range(rank - 1, 2, -1), 1, 2])
             geometry = {
                 "strides": g.setting("strides", list(self.strides)),
                 "pads": g.setting("pads", [*self.pads] * 2),
@@ -94,7 +93,8 @@ class Convolution(OneLayer):
 class EnlargedConvolution(OneLayer):
     """A 3x3 convolution of a map that is first resized to its input `sides`. `weight` is as for `Convolution`.
 
-    Its kernel mixes the channels on the small map, once for each tap, and resizes those results.
+    Its kernel mixes the channels on the small map, once for each tap, and resizes those results. So do its standard
+    operators, where that takes fewer multiplies.
     """
 
     kind = "convolution"
@@ -125,15 +125,46 @@ class EnlargedConvolution(OneLayer):
         return Kernel("EnlargedConvolution", 0.0, settings=self.settings(inputs) | settings)
 
     def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+        side = math.sqrt(self.work / self.weight.size)  # That of the small map.
+        write = self._write_mixing_first if side <= self.weight.shape[-1] / 2 else self._write_resizing_first
+        return self.write_ending(g, write(g, inputs, *linears.matrix(g, self.layer)), inputs)
+
+    def _write_mixing_first(self, g: Graph, inputs: Inputs, matrix: str, biases: str) -> str:
+        """Resizing and summing the taps is one product for each axis. Its cost grows with the map's side."""
+        outputs = len(self.weight)
+        taps = g.op("Add", g.op("MatMul", inputs["x"], matrix), biases)
+        # To [images, rows, the tap's row, columns, the tap's column, outputs].
+        taps = g.op("Transpose", g.op("Reshape", taps, [0, 0, 0, -1, 3, 3, self._chunk]), perm=[0, 1, 4, 2, 5, 3, 6])
+        width = outputs + -outputs % self._chunk
+        with g.geometry():
+            sides = g.op("Cast", inputs["sides"], to=ir.DataType.INT64)
+            before = g.op("Shape", inputs["x"])
+            rows, columns = (g.op("Gather", before, [axis]) for axis in (1, 2))
+            down = self._write_shares(g, rows, g.op("Gather", sides, [0]))
+            across = self._write_shares(g, columns, g.op("Gather", sides, [1]))
+            by_row = g.op("Concat", [0], g.op("Mul", rows, [3]), [-1], axis=0)
+            as_map = g.op("Concat", [0], sides, [width], axis=0)
+        y = g.op("MatMul", across, g.op("Reshape", taps, [0, 0, 3, -1, width]))
+        y = g.op("MatMul", down, g.op("Reshape", y, by_row))
+        return g.op("Slice", g.op("Reshape", y, as_map), [0], [outputs], [3])
+
+    def _write_shares(self, g: Graph, before: str, after: str) -> str:
+        """[after, before * 3]: along one axis, how much of each small pixel's three taps a large pixel gets."""
+        identity = g.op("EyeLike", g.op("Expand", 0.0, g.op("Concat", before, before, axis=0)))
+        shares = self.sampling.write(g, g.op("Unsqueeze", identity, [0, 1]), g.op("Concat", after, before, axis=0))
+        padded = g.op("Pad", g.op("Squeeze", shares, [0, 1]), [1, 0, 1, 0])
+        taps = (g.op("Slice", padded, [tap], g.op("Add", after, [tap])) for tap in range(3))
+        return g.op("Flatten", g.op("Concat", *(g.op("Unsqueeze", tap, [2]) for tap in taps), axis=2))
+
+    def _write_resizing_first(self, g: Graph, inputs: Inputs, matrix: str, biases: str) -> str:
         outputs, _, _, channels = self.weight.shape
-        matrix, biases = linears.matrix(g, self.layer)
         taps = g.op("Transpose", g.op("Reshape", matrix, [channels, -1, 9, self._chunk]), perm=[1, 3, 0, 2])
         filters = g.op("Reshape", taps, [-1, channels, 3, 3])
         middle = g.op("Gather", g.op("Reshape", biases, [-1, 9, self._chunk]), [4], axis=1)
         filters, bias = (g.op("Slice", each, [0], [outputs], [0]) for each in (filters, g.op("Reshape", middle, [-1])))
         planes = self.sampling.write(g, write_planes(g, inputs["x"]), inputs["sides"])
         planes = g.op("Conv", planes, filters, bias, pads=[1] * 4)
-        return self.write_ending(g, write_channels_last(g, planes), inputs)
+        return write_channels_last(g, planes)
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
         outputs, _, _, channels = self.weight.shape
