@@ -34,6 +34,7 @@ from swin_deploy.making.pipeline.rebuild import add_engine
 from swin_deploy.making.pipeline.request import Request, parse_request
 from swin_deploy.making.whole.opening.modules import starts_with_a_volume
 from swin_deploy.serving.runners.samples import write_examples
+from swin_deploy.support.allocation import reusing_memory
 from swin_deploy.support.progress import log, timed_steps
 from swin_deploy.version import VERSION
 
@@ -46,7 +47,7 @@ def export_bundle(model: object, output: str | os.PathLike[str], keywords: dict[
     _check_destinations(output, request)
     target = choose_target(request.engine, request.recipe) if request.builds_engine else None
 
-    with timed_steps() as seconds:
+    with reusing_memory(), timed_steps() as seconds:
         return _export(DEFAULT_MODEL if model is None else model, transform, request, target, output, seconds)
 
 

@@ -190,6 +190,7 @@ class Record:
     repeat: Callable[[Tensor], Tensor]
     is_first: bool
     _scored: list[tuple[Submodule, float]] = field(default_factory=list, init=False)
+    _stressed: dict[str, tuple[Record, Arrays]] = field(default_factory=dict, init=False)
 
     def score(self, part: Submodule) -> float:
         """The SQNR of the candidate on the first image."""
@@ -227,6 +228,12 @@ class Record:
 
     def under(self, stress: Stress, part: _Submodule) -> tuple[Record, _Submodule]:
         """The same call under a stress, and the part with the weights that the submodule then has."""
+        if stress.description not in self._stressed:
+            self._stressed[stress.description] = self._repeated(stress, part)
+        record, weights = self._stressed[stress.description]
+        return record, replace(part, weights=weights)
+
+    def _repeated(self, stress: Stress, part: Submodule) -> tuple[Record, Arrays]:
         originals = [parameter.data for parameter, _ in stress.parameters]
         x = self.x * stress.input_factor
         try:
@@ -238,7 +245,7 @@ class Record:
             for (parameter, _), original in zip(stress.parameters, originals, strict=True):
                 parameter.data = original
         assert reread is not None
-        return replace(self, x=x, y=y), replace(part, weights=reread.weights)
+        return replace(self, x=x, y=y), reread.weights
 
 
 def _rules_of(submodule: Submodule) -> list[object]:
