@@ -1,14 +1,25 @@
--- For wrk, on one thread: posts the forms in a folder by turns, and counts the answers that are not in answers.jsonl.
--- Each answer has its file's name, so one that reached the wrong client's row counts too.
-local forms, answers, sent = {}, {}, 0
-wrong = 0
+-- For wrk, on one thread: posts the forms in a folder by turns, and compares each answer with its line of answers.jsonl.
+local TOLERANCE = 1e-4
+local FRACTION = "%-?%d+[.e][%de%-]+"
+local forms, serial, sent = {}, {}, 0
+wrong, largest_difference = 0, 0
+
+-- An answer's text without its fractions, which includes its file's name, and those fractions.
+local function parted(answer)
+  local numbers = {}
+  local text = answer:gsub(": (" .. FRACTION .. ")", function(number)
+    numbers[#numbers + 1] = tonumber(number)
+    return ""
+  end)
+  return text, numbers
+end
 
 function init(arguments)
-  local headers = { ["Content-Type"] = arguments[2] }
   for line in io.lines(arguments[1] .. "/answers.jsonl") do
-    answers[line .. "\n"] = true
+    local text, numbers = parted(line .. "\n")
+    serial[text] = numbers
     local file = assert(io.open(arguments[1] .. "/" .. #forms, "rb"))
-    forms[#forms + 1] = wrk.format("POST", nil, headers, file:read("*a"))
+    forms[#forms + 1] = wrk.format("POST", nil, { ["Content-Type"] = arguments[2] }, file:read("*a"))
     file:close()
   end
 end
@@ -19,7 +30,13 @@ function request()
 end
 
 function response(status, headers, body)
-  if not answers[body] then wrong = wrong + 1 end
+  local text, numbers = parted(body)
+  local difference = 0
+  for index, number in ipairs(serial[text] or {}) do
+    difference = math.max(difference, math.abs(number - numbers[index]))
+  end
+  largest_difference = math.max(largest_difference, difference)
+  if not serial[text] or difference > TOLERANCE then wrong = wrong + 1 end
 end
 
 local only_thread
@@ -28,5 +45,5 @@ function setup(thread) only_thread = thread end
 function done(summary)
   local errors = summary.errors
   local lost = errors.connect + errors.read + errors.write + errors.timeout
-  print(summary.requests, summary.duration, only_thread:get("wrong") + lost)
+  print(summary.requests, summary.duration, only_thread:get("wrong") + lost, only_thread:get("largest_difference"))
 end

@@ -12,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import click
@@ -34,18 +35,23 @@ from swin_deploy.serving.runners import open_runner
 CLIENTS = 16
 SERVE = "swin-deploy serve"
 _FILES = 100
-_LONE_FILES = 20
+_LONE_SECONDS = 1
 _FORM = "multipart/form-data; boundary=swin-deploy-benchmark"
 _SCRIPT = Path(__file__).with_suffix(".lua")
 
 
 @dataclass(frozen=True)
 class Load:
-    """One run of wrk. `wrong` counts the requests that failed, or whose answer is not the serial one."""
+    """One run of wrk.
+
+    wrong: the requests that failed, or whose answer differs from the serial one by more than rounding.
+    difference: the largest between any number and the serial one.
+    """
 
     requests: int
     seconds: float
     wrong: int
+    difference: float
 
 
 class Server:
@@ -75,10 +81,10 @@ class Server:
     def load(self, seconds: int) -> Load:
         flags = ["-t1", f"-c{CLIENTS}", f"-d{seconds}", "--timeout", "600", "-s", str(_SCRIPT)]
         command = ["wrk", *flags, f"http://{self._address}/predict", "--", str(self._folder), _FORM]
-        requests, microseconds, wrong = map(int, subprocess.check_output(command).split()[-3:])
+        requests, microseconds, wrong, difference = map(float, subprocess.check_output(command).split()[-4:])
         while self.metric("swin_deploy_queue"):
             time.sleep(0.05)
-        return Load(requests, microseconds / 1e6, wrong)
+        return Load(int(requests), microseconds / 1e6, int(wrong), difference)
 
     def metric(self, name: str) -> float:
         (value,) = re.findall(rf"^{name} (.*)$", self.ask("GET", "/metrics").decode(), re.MULTILINE)
@@ -124,20 +130,21 @@ def rate(server: Server, bundle: Path, files: list[Path], seconds: int, repeats:
         _figure(bundle, setting, "swin-deploy predict", "rate", "images a second", theirs, 0),
         _figure(bundle, setting, SERVE, "rate", "images a second", ours, 0),
         _figure(bundle, setting, SERVE, "share of predict's rate", "%", shares, 0),
-        _wrong(bundle, setting, loads),
+        *_agreement(bundle, setting, loads),
     ]
 
 
 def lone(server: Server, bundle: Path, files: list[Path], repeats: int) -> list[Figure]:
-    contents = [file.read_bytes() for file in files[:_LONE_FILES]]
+    contents = [file.read_bytes() for file in files]
+    theirs, ours = itertools.tee(itertools.cycle(contents))
     with swin_deploy.load(bundle, threads=THREADS) as runner:
         calls = {
-            "results": wall_clock(lambda: [runner.results(content) for content in contents]),
-            SERVE: wall_clock(lambda: [server.ask("POST", "/predict", content) for content in contents]),
+            "results": wall_clock(lambda: runner.results(next(theirs))),
+            SERVE: wall_clock(lambda: server.ask("POST", "/predict", next(ours))),
         }
-        rounds = [interleave(calls, 0, 3) for _ in range(repeats)]
-    times = {name: [timings[name].median / len(contents) for timings in rounds] for name in calls}
-    extra = [ours - theirs for theirs, ours in zip(*times.values(), strict=True)]
+        rounds = [interleave(calls, _LONE_SECONDS, 4) for _ in range(repeats)]
+    times = {name: [timings[name].median for timings in rounds] for name in calls}
+    extra = [own - other for other, own in zip(*times.values(), strict=True)]
     return [
         *(_figure(bundle, "one client", name, "time", "ms", own, 2) for name, own in times.items()),
         _figure(bundle, "one client", SERVE, "time beyond results", "ms", extra, 2),
@@ -157,7 +164,7 @@ def memory(bundle: Path, files: list[Path], requests: int) -> list[Figure]:
     return [
         Figure(bundle.name, setting, SERVE, "memory before", "MB", f"{before / 1e6:.1f}"),
         Figure(bundle.name, setting, SERVE, "memory after", "MB", f"{after / 1e6:.1f}"),
-        _wrong(bundle, setting, loads),
+        *_agreement(bundle, setting, loads),
     ]
 
 
@@ -165,9 +172,12 @@ def _cycled(items: list[Item], until: float) -> Iterator[Item]:
     return itertools.takewhile(lambda _: time.perf_counter() < until, itertools.cycle(items))
 
 
-def _wrong(bundle: Path, setting: str, loads: list[Load]) -> Figure:
-    count = sum(load.wrong for load in loads)
-    return Figure(bundle.name, setting, SERVE, "answers unlike the serial one", "answers", str(count))
+def _agreement(bundle: Path, setting: str, loads: list[Load]) -> list[Figure]:
+    figure = partial(Figure, bundle.name, setting, SERVE)
+    return [
+        figure("answers unlike the serial one", "answers", str(sum(load.wrong for load in loads))),
+        figure("largest difference of a number", "", f"{max(load.difference for load in loads):.6f}"),
+    ]
 
 
 def _figure(bundle: Path, setting: str, who: str, measure: str, unit: str, values: list[float], places: int) -> Figure:

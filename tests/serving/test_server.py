@@ -1,5 +1,6 @@
 """`serve`: its answers for images, its limits and its life."""
 
+import gc
 import gzip
 import io
 import json
@@ -8,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tracemalloc
 import zlib
 from pathlib import Path
 
@@ -159,6 +161,18 @@ def test_a_wrong_request_gets_its_cause(path, body, headers, status, cause, clie
     answer = client.post(path, body, headers)
     assert answer.refuses(status, cause), answer
     assert client.metric("held_bytes") == client.metric("queue") == 0
+
+
+@pytest.mark.parametrize("path", ["/predict/small", "/predict/mask", "/v2/models/small/infer"])
+def test_a_request_that_failed_leaves_nothing_in_memory(path, client):
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert [client.post(path, bytes(2**20)).status for _ in range(8)] == [400] * 8
+        assert tracemalloc.get_traced_memory()[0] < 3 * 2**20
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_too_much_is_refused_before_it_has_arrived(client):

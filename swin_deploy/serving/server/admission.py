@@ -66,12 +66,15 @@ class Admission:
             self.held_bytes -= own
 
     async def run(self, model: Model, work: Work) -> Reply:
-        """If this is cancelled, work that has begun stops before its next run of the graph."""
+        """An error is a reply too. If this is cancelled, work that has begun stops before its next run of the graph."""
         abandoned = threading.Event()
 
         def on_thread() -> Reply:
-            with self._scheduler.runner(model, abandoned) as runner:
-                return work(runner)
+            try:
+                with self._scheduler.runner(model, abandoned) as runner:
+                    return work(runner)
+            except Exception as error:
+                return Reply.of_error(error)
 
         async with self._free_threads:
             future = asyncio.wrap_future(self._pool.submit(on_thread))
@@ -79,7 +82,7 @@ class Admission:
                 return await asyncio.shield(future)
             except asyncio.CancelledError:
                 abandoned.set()
-                await asyncio.gather(future, return_exceptions=True)  # Until then, it still takes its memory.
+                await future  # Until then, it still takes its memory.
                 raise
 
     def close(self) -> None:

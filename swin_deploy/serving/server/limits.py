@@ -13,6 +13,8 @@ from swin_deploy.errors import InputError
 from swin_deploy.support.options import Options, Positive, option
 
 MIB = 2**20
+# The status of a request whose client left. The number is nginx's.
+CLIENT_GONE = 499
 # What Pillow takes for a colour pixel. A pixel of more bytes counts as several.
 PIXEL_BYTES = 4
 # How many of the largest requests and answers may be in transit or in the queue, and how many may be worked on.

@@ -39,16 +39,22 @@ class Model:
     def is_ready(self) -> bool:
         return self.on_all_cores is not None
 
-    def load(self, cores: int) -> None:
-        """Open the runners. Raises GateError if they do not reproduce the bundle's stored samples."""
+    def load(self, cores: int, is_alone: bool = False) -> None:
+        """Open the runners. Raises GateError if they do not reproduce the bundle's stored samples.
+
+        `is_alone` says that the server has no other bundle.
+        """
         route = self.route
+        smallest = math.prod(self.bundle.manifest.signature.smallest_size)
+        splits_cores = cores > 1 and smallest <= LARGE_PIXELS and not route.on_gpu
         # ONNX Runtime's default, one thread for each physical core, ignores a container's quota.
         threads = None if cores == os.cpu_count() else cores
-        runner = open_runner(self.bundle, threads, route.provider, route.fused, spin=False)
+        # Threads that spin answer sooner. They may do so only in a runner that is used while nothing else needs them.
+        runner = open_runner(self.bundle, threads, route.provider, route.fused, spin=splits_cores and is_alone)
         if not route.on_gpu:  # Opening a runner on a GPU has checked it.
             self._check(runner)
-            if cores > 1 and math.prod(self.bundle.manifest.signature.smallest_size) <= LARGE_PIXELS:
-                self.on_one_core = open_runner(self.bundle, 1, route.provider, route.fused, spin=False)
+        if splits_cores:
+            self.on_one_core = open_runner(self.bundle, 1, route.provider, route.fused, spin=False)
         return_freed_memory()
         self.on_all_cores = runner
         log.info("%s is ready, on %s", self.name, runner.path)

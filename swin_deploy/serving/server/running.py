@@ -50,7 +50,7 @@ async def _serve(models: dict[str, Model], host: str, port: int, cores: int, lim
     async with listening(models, host, port, cores, limits):
         for model in models.values():
             if not stop.is_set():
-                await asyncio.to_thread(model.load, cores)
+                await asyncio.to_thread(model.load, cores, is_alone=len(models) == 1)
         await stop.wait()
         for number in _SIGNALS:
             loop.remove_signal_handler(number)

@@ -12,15 +12,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from swin_deploy.bundle.signature import INPUT_NAME, Signature
-from swin_deploy.errors import SwinDeployError
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.batching import LARGE_PIXELS, LARGE_RUNS_AT_ONCE, batch_size
+from swin_deploy.serving.server.limits import CLIENT_GONE, Refusal
 from swin_deploy.serving.server.models import Model
 from swin_deploy.support.arrays import Array, Arrays
-
-
-class ClientGone(SwinDeployError):
-    """Stops the work for a request whose answer nobody waits for."""
 
 
 @dataclass(eq=False)
@@ -64,7 +60,7 @@ class Scheduler:
 
     @contextmanager
     def runner(self, model: Model, abandoned: threading.Event) -> Iterator[Runner]:
-        """A runner for one request. Once `abandoned` is set, its runs raise ClientGone."""
+        """A runner for one request. Once `abandoned` is set, its runs raise an error."""
         with self._changed:
             self._requests += 1
         try:
@@ -136,7 +132,7 @@ class Scheduler:
         wanted = []
         for call in batch:
             if call.abandoned.is_set():
-                call.outputs.set_exception(ClientGone("The client has gone."))
+                call.outputs.set_exception(Refusal(CLIENT_GONE, "The client has gone."))
             else:
                 wanted.append(call)
         if not wanted:

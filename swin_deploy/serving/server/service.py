@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
@@ -12,23 +13,20 @@ from http import HTTPStatus
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from swin_deploy.errors import InputError, SwinDeployError, first_line
+from swin_deploy.errors import InputError
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.server import protocol
 from swin_deploy.serving.server.admission import Admission, Work
 from swin_deploy.serving.server.images import Upload, answer_image
-from swin_deploy.serving.server.limits import Refusal, ServerLimits, WorkingMemory, unavailable
+from swin_deploy.serving.server.limits import CLIENT_GONE, Refusal, ServerLimits, WorkingMemory, unavailable
 from swin_deploy.serving.server.metrics import Metrics
 from swin_deploy.serving.server.models import Model
 from swin_deploy.serving.server.openapi import describe_api
-from swin_deploy.serving.server.queries import Query, parameter_names, read_query
+from swin_deploy.serving.server.queries import parameter_names, read_query
 from swin_deploy.serving.server.replies import Reply
 from swin_deploy.serving.server.scheduler import Scheduler
 from swin_deploy.serving.server.transfer import Transfer, response_of
-from swin_deploy.support.progress import log
 
-# What the metrics give as the status of a request whose client left. The number is nginx's.
-_CLIENT_GONE = 499
 # With fewer threads, a few large images would keep the small ones waiting.
 _LEAST_THREADS = 8
 
@@ -114,7 +112,7 @@ class Service:
         """Take a request that runs a model from its first byte to its last."""
         model = self._model(request)
         start = time.perf_counter()
-        status = _CLIENT_GONE
+        status = CLIENT_GONE
         ended = asyncio.get_running_loop().create_future()
         self._accepted.add(ended)
         try:
@@ -125,7 +123,7 @@ class Service:
                     self._admission.check_places(1)  # A full queue refuses a request before its body is read.
                     reply = await answer(model, transfer)
                 except Exception as error:
-                    reply = _error_reply(error)
+                    reply = Reply.of_error(error)
                 status = reply.status
                 return await transfer.send(reply)
         finally:
@@ -147,19 +145,14 @@ class Service:
             raise InputError("The request has no image. Send the file as the body, or in a form.")
         if query.wants_file and len(uploads) > 1:
             raise InputError("An answer can hold only one file. Send each image in a request of its own.")
+        work = partial(answer_image, query=query, limits=self._limits, memory=self._memory)
         with self._admission.places(len(uploads)):
-            if len(uploads) == 1:
-                work = partial(answer_image, upload=uploads[0], query=query, limits=self._limits, memory=self._memory)
-                return await self._run(model, work, transfer)
-            runs = [self._run(model, partial(self._row_or_error, upload, query), transfer) for upload in uploads]
-            return _joined(await asyncio.gather(*runs, return_exceptions=True))
-
-    def _row_or_error(self, upload: Upload, query: Query, runner: Runner) -> Reply:
-        """One of several images, which gets a row with its error as in `predict`."""
-        try:
-            return answer_image(runner, upload, query, self._limits, self._memory)
-        except InputError as error:
-            return Reply.of_json({"image": upload.name, "error": str(error)})
+            runs = [self._run(model, partial(work, upload=upload), transfer) for upload in uploads]
+            if len(runs) == 1:
+                return await runs[0]
+            async with asyncio.TaskGroup() as group:
+                tasks = list(map(group.create_task, runs))
+        return _rows(uploads, [task.result() for task in tasks])
 
     async def _infer(self, model: Model, transfer: Transfer) -> Reply:
         body = await transfer.body()
@@ -173,17 +166,20 @@ class Service:
 
     async def _run(self, model: Model, work: Work, transfer: Transfer) -> Reply:
         reply = await self._admission.run(model, work)
-        transfer.hold(len(reply.body))
+        try:
+            transfer.hold(len(reply.body))
+        except Refusal as error:
+            return Reply.of_error(error)
         return reply
 
 
-def _joined(replies: list[Reply | BaseException]) -> Reply:
-    """The list of several images' rows."""
+def _rows(uploads: list[Upload], replies: list[Reply]) -> Reply:
+    """The list of several images' rows. One that failed has a row with its error, as in `predict`."""
     rows = []
     headers: dict[str, str] = {}
-    for reply in replies:
-        if isinstance(reply, BaseException):
-            raise reply
+    for upload, reply in zip(uploads, replies, strict=True):
+        if reply.status != HTTPStatus.OK:
+            reply = Reply.of_json({"image": upload.name} | json.loads(reply.body))
         rows.append(reply.body.rstrip())
         headers |= reply.headers
     return Reply(b"[" + b", ".join(rows) + b"]\n", headers=headers)
@@ -202,17 +198,4 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else {}
         return response_of(replace(Reply.of_json({"error": message}, error.status), headers=allowed))
     except Exception as error:
-        return response_of(_error_reply(error))
-
-
-def _error_reply(error: Exception) -> Reply:
-    message = str(error)
-    if isinstance(error, InputError):
-        status = error.status if isinstance(error, Refusal) else HTTPStatus.BAD_REQUEST
-    else:
-        status = HTTPStatus.INTERNAL_SERVER_ERROR
-        if not isinstance(error, SwinDeployError):
-            message = f"Unexpected {type(error).__name__}. The traceback is in the server's log."
-        log.error("A request failed: %s", first_line(error), exc_info=error)
-    reply = Reply.of_json({"error": message}, status)
-    return replace(reply, headers={"Retry-After": "1"}) if status == HTTPStatus.SERVICE_UNAVAILABLE else reply
+        return response_of(Reply.of_error(error))
