@@ -73,7 +73,6 @@ def on_earth(tags: Sequence[Tag]) -> Iterator[Callable[[Sequence[Sequence[Polygo
             crs = crs or dataset.crs
         if not (crs and (crs.is_projected or crs.is_geographic)):
             raise ValueError("it states no coordinate system of the Earth")
-        transformer = stack.enter_context(rasterio.transform.get_transformer(source)())
 
         def on_map(ring: Array) -> list[list[float]]:
             heights = np.full(len(ring), height)
@@ -83,9 +82,10 @@ def on_earth(tags: Sequence[Tag]) -> Iterator[Callable[[Sequence[Sequence[Polygo
             placed = [_geometry([list(map(on_map, polygon)) for polygon in shape]) for shape in shapes]
             # This also cuts a shape in two where it crosses the 180th meridian.
             found = transform_geom(crs, _LONGITUDE_AND_LATITUDE, placed, precision=_DECIMALS) if placed else []
-            return list(map(_wound, found))
+            return list(map(_standard, found))
 
         try:
+            transformer = stack.enter_context(rasterio.transform.get_transformer(source)())
             convert([[[np.array([[0, 0], [1, 0], [1, 1], [0, 0]])]]])
         except Exception as error:  # rasterio's classes for GDAL's errors are private.
             raise ValueError(first_line(error)) from error
@@ -98,10 +98,12 @@ def _geometry(polygons: list[Any]) -> Geometry:
     return {"type": "MultiPolygon", "coordinates": polygons}
 
 
-def _wound(geometry: Geometry) -> Geometry:
-    """GeoJSON's outlines run anticlockwise, and its holes clockwise."""
+def _standard(geometry: Geometry) -> Geometry:
+    """GeoJSON's outlines run anticlockwise and its holes clockwise. Some maps' longitudes run up to 360."""
 
     def turned(ring: list[Any], is_hole: bool) -> list[Any]:
+        if min(longitude for longitude, _ in ring) >= 180:
+            ring = np.subtract(ring, (360, 0)).round(_DECIMALS).tolist()
         x, y = np.subtract(ring, ring[0]).T
         is_clockwise = x[:-1] @ y[1:] < x[1:] @ y[:-1]
         return ring if is_clockwise == is_hole else ring[::-1]

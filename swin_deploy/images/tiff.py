@@ -62,7 +62,9 @@ def open_tiff(file: IO[bytes], channels: int, name: object, mask_file: IO[bytes]
         def decode() -> Image.Image | Array:
             suits_pillow = _suits_pillow(series, channels)
             lacks_codec = not suits_pillow and page.compression not in tifffile.TIFF.DECOMPRESSORS
-            if header.pages and (header.position or lacks_codec) and has_rasterio():
+            wants_rasterio = header.pages and (header.position or lacks_codec)
+            needs_rasterio = header.position and lacks_codec  # Any other image is pointed to imagecodecs.
+            if wants_rasterio and (needs_rasterio or has_rasterio()):
                 with open_windows(header.pages[0]) as windows:
                     return windows.whole()
             if suits_pillow:

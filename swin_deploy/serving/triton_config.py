@@ -112,11 +112,12 @@ def class_outputs(manifest: Manifest) -> dict[str, str]:
 def task_options(manifest: Manifest) -> dict[str, str]:
     """The optional inputs of a task's images model, with their types. Each is a keyword of `Runner.results`."""
     assert manifest.decoding
-    if TASKS[manifest.task].is_dense:
-        return {"tile": "BOOL", "overlap": "INT32"}
+    options = {"tile": "BOOL", "overlap": "INT32"}
+    if not TASKS[manifest.task].is_dense:
+        options["threshold"] = "FP32"
     if manifest.decoding.form == "phrase-queries":
-        return {"threshold": "FP32", "prompt": "STRING"}
-    return {"threshold": "FP32"}
+        options["prompt"] = "STRING"
+    return options
 
 
 def _other_inputs(manifest: Manifest) -> list[str]:

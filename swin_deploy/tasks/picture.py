@@ -60,7 +60,8 @@ class Picture(MapResult):
     @property
     def suffix(self) -> str:
         """A PNG holds neither negative values nor missing ones, and takes a second or a fourth band for alpha."""
-        is_plain = self.pixels.dtype in (np.uint8, np.uint16) and self.no_data is None
+        has_gaps = self.no_data is not None or (self.missing is not None and not self.has_alpha)
+        is_plain = self.pixels.dtype in (np.uint8, np.uint16) and not has_gaps
         return ".png" if is_plain and self.colour_bands in _GREY_OR_RGB else ".tif"
 
     @property

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from swin_deploy.bundle.manifest import Manifest
+from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images.tiles import check_overlap
@@ -38,6 +40,13 @@ def task_for(
 
 def runs_in_tiles(manifest: Manifest, options: ResultOptions) -> bool:
     return options.tile or manifest.task == "image" or manifest.signature.takes_volumes
+
+
+def tile_settings(manifest: Manifest, settings: Preprocessing) -> Preprocessing:
+    """Those with which a tile is filled up. In a mirror image, a detector would find each object again."""
+    if TASKS[manifest.task].is_dense:
+        return settings
+    return replace(settings, padding=settings.padding or "mean", mean=settings.fill or settings.mean)
 
 
 def check_options(manifest: Manifest, options: ResultOptions) -> None:

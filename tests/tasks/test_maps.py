@@ -18,6 +18,7 @@ import swin_deploy
 from swin_deploy import InputError
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.images import limits
+from swin_deploy.images.crs import on_earth
 from swin_deploy.images.decode import read_for_model
 from swin_deploy.images.opening import header_of
 from swin_deploy.images.tiles import tiles_of
@@ -136,6 +137,36 @@ def test_without_rasterio_the_position_is_kept_or_the_extra_is_named(tmp_path, m
             doubled(source, tmp_path, "png")
     with rasterio.open(saved) as result:
         assert (result.crs, result.res) == (CUSTOM, (5, 5))
+
+
+@pytest.mark.parametrize(
+    ("place", "corner"),
+    [
+        ({"crs": "EPSG:4326", "transform": Affine(0.1, 0, 9, 0, 0.1, 47)}, (9, 47)),
+        ({"crs": "EPSG:4326", "transform": Affine(0.1, 0, 200, 0, -0.1, 47)}, (-160, 47)),
+        ({"crs": UTM["crs"], "gcps": POINTS}, (15, 36.1447181)),
+        ({"rpcs": CAMERA}, (9 - 0.01 * 15.5 / 15, 47.0105)),
+    ],
+)
+def test_outlines_run_anticlockwise_in_longitudes_and_latitudes(place, corner, tmp_path):
+    position = header_of(write_map(tmp_path / "a.tif", PIXELS, **place), 3).position
+    with on_earth(position.tiff_tags()) as convert:
+        (geometry,) = convert([[[np.array([(0, 0), (5, 0), (0, 5), (0, 0)])]]])
+    ((first, second, third, _),) = np.array(geometry["coordinates"])
+    np.testing.assert_allclose(first, corner, atol=1e-6, rtol=0)
+    assert np.linalg.det([second - first, third - first]) > 0
+
+
+@pytest.mark.parametrize("place", [{"transform": TURNED}, {"crs": UTM["crs"], "gcps": POINTS[:1]}])
+def test_a_position_that_does_not_reach_the_earth_is_refused(place, tmp_path):
+    position = header_of(write_map(tmp_path / "a.tif", PIXELS, **place), 3).position
+    with pytest.raises(ValueError, match=r"no coordinate system|Not enough points"), on_earth(position.tiff_tags()):
+        pass
+
+
+def test_a_png_is_refused_for_a_picture_whose_gaps_it_would_lose():
+    with pytest.raises(InputError, match="cannot hold"):
+        Picture(PIXELS, missing=GAP).to_bytes("png")
 
 
 def with_gap(way, path, pixels, gap):

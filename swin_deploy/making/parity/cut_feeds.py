@@ -20,7 +20,7 @@ from swin_deploy.images.resample import resized
 from swin_deploy.images.tiles import cut, tiles_of
 from swin_deploy.support.arrays import Array
 from swin_deploy.tasks.options import ResultOptions
-from swin_deploy.tasks.setting_up import check_options
+from swin_deploy.tasks.setting_up import check_options, tile_settings
 
 _Make = Callable[[int], tuple[Array, Placement]]
 
@@ -86,6 +86,6 @@ def tile_feed(manifest: Manifest, feed: Feed) -> Feed:
 
     def pixels(number: int) -> tuple[Array, Placement]:
         index, tile = tiles[number]
-        return cut(image(index), tile, signature.channels, settings), tile.placement
+        return cut(image(index), tile, signature.channels, tile_settings(manifest, settings)), tile.placement
 
     return _cut_feed(replace(feed, description=f"{len(tiles)} tiles of {feed.description}"), pixels, names)

@@ -24,7 +24,7 @@ from swin_deploy.support.arrays import Array, Arrays, Size
 from swin_deploy.tasks.base import Stitcher, Task
 from swin_deploy.tasks.options import ResultOptions
 from swin_deploy.tasks.result_size import check_result_size
-from swin_deploy.tasks.setting_up import check_options, prompted, runs_in_tiles, task_for
+from swin_deploy.tasks.setting_up import check_options, prompted, runs_in_tiles, task_for, tile_settings
 
 
 @dataclass
@@ -148,11 +148,8 @@ class Finisher:
 
     def _tile_piece(self, part: Decoded, tile: Tile, position: int, context: object) -> Piece:
         """`part` is what the tile sees of its image."""
-        channels = self._signature.channels
-        settings = self._preprocessing
-        if not self.task.is_dense:  # In a mirror image, a detector would find each object again.
-            settings = replace(settings, padding=settings.padding or "mean", mean=settings.fill or settings.mean)
-        return self._piece(filled(part.covered(), tile, channels, settings), position, context)
+        settings = tile_settings(self._runner.manifest, self._preprocessing)
+        return self._piece(filled(part.covered(), tile, self._signature.channels, settings), position, context)
 
     def _piece(self, pixels: Array, position: int, context: object) -> Piece:
         return Piece(position, as_input(pixels, self._signature, self._preprocessing), context)
