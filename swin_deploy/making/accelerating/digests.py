@@ -36,11 +36,11 @@ def weights_digest(module: nn.Module) -> str:
 def settings_digest(module: nn.Module) -> str:
     """Of its layers, their attributes and their code, and of the tensors that `state_dict` leaves out."""
     saved = module.state_dict(keep_vars=True).values()
-    return _Hasher({id(tensor): (tensor, b"saved") for tensor in saved if torch.is_tensor(tensor)}).of(module).hex()
+    return _Hasher({id(tensor): (tensor, b"saved") for tensor in saved if torch.is_tensor(tensor)}).digest(module)
 
 
 def digest(value: Any) -> str:
-    return _Hasher({}).of(value).hex()
+    return _Hasher({}).digest(value)
 
 
 class _Hasher:
@@ -48,20 +48,40 @@ class _Hasher:
 
     def __init__(self, known: dict[int, tuple[Any, bytes]]) -> None:
         self._known = known
+        # The members of the user's classes that have not been followed yet, and the names that running code may use.
+        self._members: list[tuple[str, Any]] = []
+        self._names = {"__call__", "__getitem__"}
 
-    def of(self, value: Any, depth: int = 0) -> bytes:
+    def digest(self, value: Any) -> str:
+        """Only a member that some code names is followed. The others lead to such things as loggers and registries."""
+        hashes = [self._of(value)]
+        while named := [member for name, member in self._members if name in self._names]:
+            self._members = [(name, member) for name, member in self._members if name not in self._names]
+            hashes += map(self._of, named)
+        return hashlib.sha256(b"".join(hashes)).hexdigest()
+
+    def _of(self, value: Any, depth: int = 0) -> bytes:
         if value is None or type(value) in (bool, int, float, str, bytes):
             return hashlib.sha256(repr(value).encode()).digest()
         if isinstance(value, (Tensor, np.ndarray)) and id(value) not in self._known:
             return _of_numbers(value)
         if id(value) not in self._known:
             self._known[id(value)] = (value, b"itself")
+            self._note_names(value)
             depth = 0 if isinstance(value, nn.Module) else depth + 1
-            hashes = [self.of(item, depth) for item in _contents(value)] if depth < _MOST_DEPTH else []
+            hashes = [self._of(item, depth) for item in _contents(value)] if depth < _MOST_DEPTH else []
             if isinstance(value, (set, frozenset)):
                 hashes.sort()
             self._known[id(value)] = (value, hashlib.sha256(b"".join(hashes)).digest())
         return self._known[id(value)][1]
+
+    def _note_names(self, value: Any) -> None:
+        if isinstance(value, types.FunctionType):
+            self._names.update(_names_in(value.__code__))
+        elif isinstance(value, type) and is_library(value.__module__):
+            self._names.update(dir(value))  # It may call whatever a subclass overrides.
+        elif isinstance(value, type):
+            self._members += _members(value)
 
 
 def _of_numbers(values: Tensor | np.ndarray) -> bytes:
@@ -118,9 +138,13 @@ def _of_class(kind: type) -> Iterator[Any]:
         yield _with_version(kind.__module__)
         return
     yield kind.__bases__
-    for name, member in vars(kind).items():
-        if callable(member) or not name.startswith("__"):
-            yield from (name, member)
+    yield [(name, member.__code__) for name, member in _members(kind) if isinstance(member, types.FunctionType)]
+
+
+def _members(kind: type) -> list[tuple[str, Any]]:
+    """Without `__init__`, as all that it did is in the attributes of the instances."""
+    members = [(name, member) for name, member in vars(kind).items() if name != "__init__"]
+    return [(name, member) for name, member in members if callable(member) or not name.startswith("__")]
 
 
 def _of_function(function: types.FunctionType) -> Iterator[Any]:
