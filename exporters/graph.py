@@ -22,9 +22,12 @@ def normalised_image(g: Graph, signature: Signature, settings: Preprocessing) ->
         return INPUT_NAME
     # TensorRT accepts uint8 only as the input of a Cast.
     sides = range(1, len(signature.size) + 1)
-    x = g.op("Transpose", g.op("Cast", INPUT_NAME, to=ir.DataType.FLOAT), perm=[0, sides.stop, *sides], tag=KEEP_FP32)
-    mean = 255 * np.expand_dims(np.array(settings.mean, np.float32), tuple(sides))
-    std = 255 * np.expand_dims(np.array(settings.std, np.float32), tuple(sides))
+    before = signature.channel_axis
+    order = [0, *sides[:before], sides.stop, *sides[before:]]
+    x = g.op("Transpose", g.op("Cast", INPUT_NAME, to=ir.DataType.FLOAT), perm=order, tag=KEEP_FP32)
+    by_channel = (-1,) + (1,) * (len(sides) - before)
+    mean = 255 * np.array(settings.mean, np.float32).reshape(by_channel)
+    std = 255 * np.array(settings.std, np.float32).reshape(by_channel)
     return g.op("Div", g.op("Sub", x, mean, tag=KEEP_FP32), std, tag=KEEP_FP32)
 
 

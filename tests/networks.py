@@ -65,6 +65,19 @@ def donut():
     return tf.DonutSwinModel(tf.DonutSwinConfig(**SWIN | {"depths": [2, 2], "num_heads": [1, 2]}))
 
 
+def captioner():
+    encoder = tf.Swinv2Config(embed_dim=16, depths=[2], num_heads=[1], window_size=4, image_size=32)
+    sizes = {"n_embd": 16, "n_layer": 1, "n_head": 2, "vocab_size": 40, "bos_token_id": 0, "eos_token_id": 0}
+    config = tf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(encoder, tf.GPT2Config(**sizes))
+    return randomised(tf.VisionEncoderDecoderModel(config))
+
+
+def fused_clap():
+    swin = {"patch_embeds_hidden_size": 16, "hidden_size": 32, "depths": [2, 1], "num_attention_heads": [1, 2]}
+    config = tf.ClapAudioConfig(**swin, spec_size=64, num_mel_bins=32, window_size=4, enable_fusion=True)
+    return randomised(tf.ClapAudioModelWithProjection(config))
+
+
 def grounding_dino():
     text = tf.BertConfig(
         vocab_size=1100, hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32
@@ -105,6 +118,12 @@ def uformer():
 
     depths = [2, 1, 1, 1, 1, 1, 1, 1, 1]
     return Uformer(img_size=64, embed_dim=4, depths=depths, num_heads=[1] * 9, win_size=2, mlp_ratio=1, modulator=True)
+
+
+def scunet():
+    from spandrel.architectures.SCUNet import SCUNet
+
+    return SCUNet(config=[2, 0, 0, 1, 0, 0, 0])
 
 
 def video_swin():

@@ -157,6 +157,8 @@ class Manifest:
         decoding = self.decoding
         if self.engine and self.engine.small_scores:  # An earlier release would give that output no memory.
             return 7
+        if self.signature.stacked:
+            return 7
         if self.samples_from_graph or (self.whole and self.whole.made_up_inputs):
             return 6
         if self.task == "regions" or settings.round_down or settings.masks_padding:

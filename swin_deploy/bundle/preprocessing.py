@@ -34,6 +34,8 @@ class Preprocessing:
     A bundle with a range of sizes neither squashes nor crops. It scales by the two edges, if they are given, then
     stretches to whole multiples of `size_divisor`, and scales further only to fit its range. If the range has a step,
     the image is then padded to that. `padding` is how the model's own code pads, and replaces the rule's own way.
+
+    `stacked` is as in the signature.
     """
 
     resize: ResizeMode = "crop"
@@ -53,6 +55,7 @@ class Preprocessing:
     padding: Padding | None = None
     round_down: bool = False
     masks_padding: bool = False
+    stacked: bool = False
 
     @property
     def crops(self) -> bool:

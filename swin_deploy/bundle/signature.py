@@ -72,6 +72,7 @@ class Signature:
     lengths: the lengths of `inputs` that vary.
     looped: the batches that a runner takes, one image at a time, where each image has its own number of results.
         The graph's own `batch` is then 1.
+    stacked: the input is a stack of pictures, as from six cameras. Its channels come before the last two sides.
     """
 
     input_type: InputType
@@ -86,6 +87,7 @@ class Signature:
     mixes_images: bool = False
     lengths: tuple[Length, ...] = ()
     looped: Batch | None = None
+    stacked: bool = False
 
     @classmethod
     def without_outputs(cls, input_type: InputType, channels: int, size: Size | SizeRange, batch: Batch) -> Signature:
@@ -100,8 +102,13 @@ class Signature:
 
     @property
     def takes_volumes(self) -> bool:
-        """Whether the input has three axes besides its channels, as a video does too."""
-        return len(self.size) == 3
+        """Whether the input has more than two axes besides its channels, as a video and a stack do too."""
+        return len(self.size) > 2
+
+    @property
+    def channel_axis(self) -> int:
+        """That of one normalised input, without the batch axis."""
+        return len(self.size) - 2 if self.stacked else 0
 
     @property
     def one_size(self) -> bool:
@@ -205,7 +212,8 @@ class Signature:
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        return (*self.size, self.channels) if self.input_type == "uint8" else (self.channels, *self.size)
+        axis = len(self.size) if self.input_type == "uint8" else self.channel_axis
+        return (*self.size[:axis], self.channels, *self.size[axis:])
 
     def checked(self, pixel_values: object) -> Array:
         """The input as a contiguous array, or an error that says what the graph takes."""
@@ -270,6 +278,8 @@ class Signature:
 
     @property
     def _layout(self) -> str:
+        if self.stacked:
+            return "stacks of HWC pixels" if self.input_type == "uint8" else "stacks of normalised CHW"
         sides = "DHW" if self.takes_volumes else "HW"
         return f"N{sides}C pixels" if self.input_type == "uint8" else f"normalised NC{sides}"
 

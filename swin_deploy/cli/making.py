@@ -125,7 +125,7 @@ def inspect(source: str, as_json: bool, **options: Any) -> None:
     graph = GraphOptions.take(options)
     overrides = Overrides.take(options)
     require("torch", "Reading a checkpoint")
-    is_volume = isinstance(graph.size, tuple) and len(graph.size) == 3
+    is_volume = isinstance(graph.size, tuple) and len(graph.size) > 2
     if graph.outputs or graph.example_inputs or is_volume or overrides.task in SPATIAL_TASKS:
         _inspect_module(source, graph, overrides, as_json)
     else:

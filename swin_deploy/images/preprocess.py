@@ -21,10 +21,10 @@ _MAX_RESIZED_PIXELS = 2**27
 
 
 def size_of(image: Image.Image | Array) -> Size:
-    """An array of four axes is a volume."""
+    """An array of four axes or more is a volume, or a stack of pictures."""
     if isinstance(image, Image.Image):
         return image.height, image.width
-    return image.shape[: 3 if image.ndim == 4 else 2]
+    return image.shape[: max(image.ndim - 1, 2)]
 
 
 def prepare(image: Image.Image | Array, signature: Signature, settings: Preprocessing) -> Array:
@@ -150,8 +150,9 @@ def _fill(settings: Preprocessing) -> Array:
 def normalise(pixels: Array, settings: Preprocessing) -> Array:
     """A batch of pixels as the float32 NCHW tensor that the eager model takes."""
     mean, std = (255 * np.array(part, np.float32) for part in (settings.mean, settings.std))
-    planes = np.array(np.moveaxis(pixels, -1, 1), np.float32, order="C")  # NumPy is slow along a short last axis.
-    by_channel = (-1,) + (1,) * (planes.ndim - 2)
+    axis = pixels.ndim - 3 if settings.stacked else 1
+    planes = np.array(np.moveaxis(pixels, -1, axis), np.float32, order="C")  # NumPy is slow along a short last axis.
+    by_channel = (-1,) + (1,) * (planes.ndim - 1 - axis)
     planes -= mean.reshape(by_channel)
     planes /= std.reshape(by_channel)
     return planes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ from swin_deploy.support.arrays import Array, Size
 def read_volume(source: Source, name: object, signature: Signature, settings: Preprocessing) -> Array:
     """[slices, rows, columns, channels] in the type that it has. A file stays on the disk until a part is cut out."""
     try:
-        volume = _with_channels_last(_array(source), signature.channels)
+        volume = _with_channels_last(_array(source), signature)
     except (OSError, ValueError, EOFError) as error:
         raise InputError(f"Cannot read the volume {name} ({first_line(error)}). Replace or remove it.") from error
     if volume.dtype.kind not in "uif":
@@ -56,7 +57,15 @@ def _array(source: Source) -> Array:
     raise ValueError("this bundle takes volumes or videos, as .npy files")
 
 
-def _with_channels_last(array: Array, channels: int) -> Array:
+def _with_channels_last(array: Array, signature: Signature) -> Array:
+    channels = signature.channels
+    if signature.stacked:
+        if array.shape == (*signature.size, channels):
+            return array
+        planes = replace(signature, input_type="float32").input_shape
+        if array.shape != planes:
+            raise ValueError(f"its shape {array.shape} is neither {planes} nor {(*signature.size, channels)}")
+        return np.moveaxis(array, -3, -1)
     if not array.size or array.ndim not in (3, 4):
         raise ValueError(f"its shape {array.shape} is not that of one volume")
     if array.ndim == 3 and channels == 1:

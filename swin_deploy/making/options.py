@@ -39,7 +39,8 @@ MAX_BATCH = 1024
 MAX_WINDOW = 48
 SIZE_HELP = (
     "Input size: one side such as 224, HEIGHTxWIDTH, or a range MIN:OPT:MAX of such sizes, where OPT is the size to "
-    "tune for. For a video or a volume, DEPTHxHEIGHTxWIDTH. Default: the model's own size."
+    "tune for. For a video or a volume, DEPTHxHEIGHTxWIDTH, and likewise for a stack of pictures, as from six "
+    "cameras. Default: the model's own size."
 )
 
 # Several outputs are a sequence, or one string with commas.
@@ -66,9 +67,9 @@ def parse_size(value: Any) -> Size:
 
 
 def parse_size_or_volume(value: Any) -> Size:
-    """As `parse_size`, or three sides such as `"16x224x224"`."""
+    """As `parse_size`, or more sides: those of a volume, or of a stack of pictures, such as `"16x224x224"`."""
     parts = _parts(value, "[xX×]")
-    if len(parts) != 3 or not all(part.isdecimal() for part in parts):
+    if len(parts) < 3 or not all(part.isdecimal() for part in parts):
         return parse_size(value)
     size = tuple(map(int, parts))
     if min(size) < 1 or max(size) > MAX_SIDE or math.prod(size) > MAX_VOXELS:
@@ -85,7 +86,7 @@ def parse_sizes(value: Any) -> Size | SizeRange:
         parts = value.split(":")
     if not isinstance(parts, (tuple, list)) or len(parts) != 3:
         return parse_size_or_volume(value)
-    if any(len(parse_size_or_volume(part)) == 3 for part in parts):
+    if any(len(parse_size_or_volume(part)) > 2 for part in parts):
         raise ValueError("a range is for images, so give a video or a volume one size")
     if all(isinstance(part, int) for part in parts) and int(parts[0]) <= 4:
         raise ValueError("leave out the channels, and give (height, width)")

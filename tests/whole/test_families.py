@@ -40,6 +40,7 @@ FAMILIES = {
     "SwinIR": Family(networks.swinir, "16:16:28", (24, 20)),
     "HAT": Family(networks.hat, "16:16:28", (24, 20)),
     "Uformer": Family(networks.uformer, "64:64:128", (96, 96)),
+    "SCUNet": Family(networks.scunet, "64:64:128", (64, 128), RAW_PIXELS),
     "timm's `strict_img_size=False`": Family(networks.timm_any_size, "64:64:76", (72, 68)),
     "Faster R-CNN": Family(networks.faster_rcnn, "56:56:64", (61, 63), RAW_PIXELS),
     "Mask R-CNN": Family(lambda: trained("mask_rcnn"), "56:56:64", (61, 63), RAW_PIXELS),
@@ -47,7 +48,7 @@ FAMILIES = {
     "SwinUNETR": Family(networks.swin_unetr, "32x32x64", (32, 32, 64)),
     "Matting in BiRefNet's manner": Family(networks.matting, "48:48:56", (55, 50)),
 }
-LINES = (Path(__file__).parents[2] / "docs/families.md").read_text("utf-8").splitlines()
+LINES = (Path(__file__).parents[2] / "docs/families.md").read_text("utf-8").partition("\n## ")[0].splitlines()
 ROWS = [line.strip("| ").split(" | ") for line in LINES if line.startswith("| ")][1:]
 TABLE = {name: {"fused": fused, "range": ranged, "engine": engine} for name, _, fused, ranged, engine in ROWS}
 

@@ -95,11 +95,11 @@ def parse_request(keywords: dict[str, Any], takes_volumes: bool = False) -> Requ
 
 def with_implied_outputs(graph: GraphOptions, overrides: Overrides) -> GraphOptions:
     """A task such as segmentation needs the whole model, and so does a video or a volume."""
-    if isinstance(graph.size, tuple) and len(graph.size) == 3 and graph.outputs != ("model",):
+    if isinstance(graph.size, tuple) and len(graph.size) > 2 and graph.outputs != ("model",):
         if graph.outputs or graph.size[0] <= _MOST_CHANNELS:
             raise InputError(
-                f"--size {size_text(graph.size)} is that of a video or a volume, which needs --outputs model. "
-                "For an image, leave out the channels and give HEIGHTxWIDTH."
+                f"--size {size_text(graph.size)} is that of a video, a volume or a stack of pictures, which needs "
+                "--outputs model. For an image, leave out the channels and give HEIGHTxWIDTH."
             )
         return graph.model_copy(update={"outputs": ("model",)})
     if overrides.task not in SPATIAL_TASKS:

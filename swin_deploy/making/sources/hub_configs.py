@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from swin_deploy.bundle.decoding import TaskName
 from swin_deploy.bundle.guesses import Guess
+from swin_deploy.errors import InputError
 from swin_deploy.making.sources.hints import Hints
 from swin_deploy.making.sources.processor_objects import swin_processor_hints
 from swin_deploy.making.sources.settings import setting
@@ -36,6 +37,13 @@ _TASKS: dict[str, TaskName] = {
 }
 CONFIG_NAMES = ("config.json", "preprocessor_config.json")
 PROCESSOR = "processor_config.json"
+ENCODER_DECODER = (
+    "The model is an encoder-decoder, which writes its text in a loop that no graph holds. To export one step of that "
+    "loop, give --outputs model, an example of decoder_input_ids, and --keep logits."
+)
+_ONLY_ITS_ENCODER = (
+    "To speed up only its Swin, and keep the rest in PyTorch: model.encoder = swin_deploy.accelerate(model.encoder)"
+)
 
 
 def folder_hints(folder: Path, layout: str) -> Hints:
@@ -43,6 +51,8 @@ def folder_hints(folder: Path, layout: str) -> Hints:
     hints = Hints()
     config = folder / CONFIG_NAMES[0]
     if config.is_file():
+        if read_text(config, lambda text: json.loads(text).get("model_type")) == "vision-encoder-decoder":
+            raise InputError(f"{ENCODER_DECODER}\n{_ONLY_ITS_ENCODER}")
         hints = read_text(config, lambda text: _config_hints(json.loads(text), layout))
     if layout == "huggingface":
         hints |= read_processor(folder, swin_processor_hints) or Hints()

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from swin_deploy.bundle.guesses import Guess
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import require
@@ -25,6 +26,9 @@ _SHORTEST_SIDE = 32
 def open_processor(config: dict[str, Any]) -> tuple[Hints, Processor | None]:
     """What a whole model's processor states, and the processor itself if transformers has its class."""
     require("transformers", "Loading a whole model")
+    if "sampling_rate" in config:
+        guess = Guess("the folder's feature extractor is for audio, so the bundle takes what that gives", "pixels")
+        return Hints(preprocessing=Preprocessing("squash", mean=(0.0,), std=(1.0,)), guesses=(guess,)), None
     processor = _built(config)
     if not processor:
         return _hints(config, untested_hints), None

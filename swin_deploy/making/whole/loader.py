@@ -44,13 +44,15 @@ from swin_deploy.making.whole.tracing.framing import Framed, framed, input_name
 from swin_deploy.making.whole.tracing.surroundings import TracedSurroundings
 from swin_deploy.making.whole.tracing.trace import trace
 from swin_deploy.making.whole.trials.behaviour import check_images_are_independent, check_repeatable, first_difference
-from swin_deploy.making.whole.trials.extra_inputs import with_input_ports, with_lengths
+from swin_deploy.making.whole.trials.extra_inputs import check_has_tokens, lengthened, with_input_ports, with_lengths
 from swin_deploy.making.whole.trials.made_up_inputs import check_fixed, made_up_inputs
 from swin_deploy.making.whole.trials.masked_padding import needs_mask
 from swin_deploy.making.whole.trials.normalisation import with_normalisation
 from swin_deploy.making.whole.trials.peak_memory import image_bytes, peak_bytes
+from swin_deploy.making.whole.trials.stacks import with_layout
 from swin_deploy.making.whole.trials.steps import own_padding, with_needed_step
 from swin_deploy.making.whole.trials.survey import NoRowForEachImage, Survey, survey
+from swin_deploy.making.whole.trials.swin_inside import suggesting_accelerate
 from swin_deploy.making.whole.trials.task_reading import Unfit, with_decoding
 from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.support.arrays import Arrays, Size
@@ -95,14 +97,15 @@ def load_whole_model(
 
 def _at_any_batch(loaded: LoadedModule, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
     """If each image has its own number of results, the graph takes one image, and a runner loops over a batch."""
-    try:
-        return _export_model(loaded, options, overrides, recipe)
-    except NoRowForEachImage:
-        log.info("The outputs have no row for each image, so trying a graph for one image")
-        model = _export_model(loaded, options.model_copy(update={"batch": Batch()}), overrides, recipe)
-        if not any(map(model.signature.is_ragged, model.signature.outputs)):
-            raise
-        return replace(model, signature=replace(model.signature, looped=options.batch))
+    with suggesting_accelerate(loaded.original, loaded.channels, options.size or loaded.size):
+        try:
+            return _export_model(loaded, options, overrides, recipe)
+        except NoRowForEachImage:
+            log.info("The outputs have no row for each image, so trying a graph for one image")
+            model = _export_model(loaded, options.model_copy(update={"batch": Batch()}), overrides, recipe)
+            if not any(map(model.signature.is_ragged, model.signature.outputs)):
+                raise
+            return replace(model, signature=replace(model.signature, looped=options.batch))
 
 
 def _export_model(loaded: LoadedModule, options: GraphOptions, overrides: Overrides, recipe: Recipe) -> Model:
@@ -136,7 +139,7 @@ def survey_module(source: object, options: GraphOptions, overrides: Overrides) -
 def _load(source: object, options: GraphOptions, overrides: Overrides, transform: object = None) -> LoadedModule:
     with step("Loading the model"):
         ranged = isinstance(options.size, SizeRange)
-        volumes = isinstance(options.size, tuple) and len(options.size) == 3
+        volumes = isinstance(options.size, tuple) and len(options.size) > 2
         loaded = load_module(source, overrides, run_code=True, ranged=ranged, transform=transform, volumes=volumes)
         if len(loaded.size) == 3 and not options.size:
             raise InputError(
@@ -144,7 +147,8 @@ def _load(source: object, options: GraphOptions, overrides: Overrides, transform
             )
         if options.size:  # The user has chosen the tiles.
             loaded = replace(loaded, minds_tiles=False)
-        return with_prompt(with_examples(loaded, options.example_inputs), options)
+        loaded = with_prompt(with_examples(loaded, options.example_inputs), options)
+        return replace(loaded, examples=lengthened(loaded.examples, options))
 
 
 def _forward_pass(loaded: LoadedModule, signature: Signature, keep: tuple[str, ...]) -> ForwardPass:
@@ -163,7 +167,10 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
 
     with step("Running it, to find the blocks that ours reproduce"):
         _footprint(loaded, image_bytes(signature)).check(signature.batch.min)
+        check_has_tokens(loaded)
         _check_takes_pictures(forward)
+        forward = with_layout(forward)
+        loaded = replace(loaded, preprocessing=forward.preprocessing)
         per_image = options.per_image_inputs
         if loaded.prompt and not options.example_inputs:
             per_image = tuple(loaded.examples)

@@ -38,7 +38,7 @@ class BlockLayers:
     bias_mlp: list[nn.Linear]
     table: Tensor | None
     logit_scale: Tensor | None
-    loose_biases: list[nn.Parameter]
+    loose_biases: list[Tensor]
 
     @classmethod
     def of(cls, module: nn.Module) -> BlockLayers | None:
@@ -51,7 +51,8 @@ class BlockLayers:
         if not linears or not any("Norm" in type(inner).__name__ for inner in module.modules()):
             return None
         norms = layers_in(module, nn.LayerNorm)
-        biases, tables, scales = ([tensor for _, tensor in loose if tensor.ndim == rank] for rank in (1, 2, 3))
+        tensors = [tensor.flatten(1).T if _is_table_by_head(name, tensor) else tensor for name, tensor in loose]
+        biases, tables, scales = ([tensor for tensor in tensors if tensor.ndim == rank] for rank in (1, 2, 3))
         if len(norms) != 2 or not all(map(is_affine, norms)) or len(tables) > 1 or len(scales) > 1:
             raise Mismatch(_NOT_A_BLOCK)
         bias_mlp = [] if tables else _take_bias_mlp(linears)
@@ -71,7 +72,7 @@ class BlockLayers:
         weights["qkv.weight"] = np.concatenate([as_array(layer.weight) for layer in self.qkv])
         weights["qkv.bias"] = self._qkv_bias()
         if self.table is not None:
-            weights["table"] = as_array(self.table)
+            weights["table"] = np.ascontiguousarray(as_array(self.table))
         else:
             weights |= weights_of("cpb1", self.bias_mlp[0]) | weights_of("cpb2", self.bias_mlp[1])
         if self.logit_scale is not None:
@@ -139,9 +140,14 @@ def arithmetic_rules(module: nn.Module, usual: BlockRules) -> Iterator[BlockRule
 def _marks_a_block(name: str, tensor: Tensor) -> bool:
     """V1's table has a row for each offset within a window, and V2 has a scale for each head."""
     if tensor.ndim != 2:
-        return "logit_scale" in name and tensor.ndim > 0
+        return ("logit_scale" in name and tensor.ndim > 0) or _is_table_by_head(name, tensor)
     side = math.isqrt(len(tensor))
     return "bias_table" in name or ("rel" in name and side > 1 and side % 2 == 1 and side**2 == len(tensor))
+
+
+def _is_table_by_head(name: str, tensor: Tensor) -> bool:
+    """V1's table as [heads, row offsets, column offsets], as SCUNet stores it."""
+    return "rel" in name and tensor.ndim == 3 and all(side > 1 and side % 2 == 1 for side in tensor.shape[1:])
 
 
 def _take_bias_mlp(linears: list[nn.Linear]) -> list[nn.Linear]:

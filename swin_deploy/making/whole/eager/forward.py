@@ -38,7 +38,15 @@ class Stop(BaseException):
     """Ends a forward pass early, past any `except Exception` in the model."""
 
 
-class ForwardFailure(InputError):
+class Unexportable(InputError):
+    """The cause is in the model's own code, and `path` names the submodule if that is known."""
+
+    def __init__(self, message: str, path: str = "") -> None:
+        super().__init__(message)
+        self.path = path
+
+
+class ForwardFailure(Unexportable):
     """The model's own forward pass has raised an error."""
 
 
@@ -141,13 +149,16 @@ class ForwardPass:
             except SwinDeployError:
                 raise
             except Exception as error:
-                raise _failure(error, pixel_values.shape, self.borrowed.is_converted) from error
+                raise _failure(error, self._batch_and_size(pixel_values), self.borrowed.is_converted) from error
         self.remember(pixel_values, outputs)
         return outputs
 
     def remember(self, pixel_values: Array, outputs: Tensors) -> None:
         """Have `run` give these, which came from a pass that nothing has changed."""
         self.record.add(self._key(pixel_values), outputs)
+
+    def _batch_and_size(self, pixel_values: Array) -> tuple[int, ...]:
+        return len(pixel_values), *(self.signature.size if self.signature.stacked else pixel_values.shape[2:])
 
     def _key(self, pixel_values: Array) -> Hashable:
         inputs = {name: tensor.numpy() for name, tensor in self.inputs(pixel_values).items()}
@@ -163,9 +174,9 @@ class ForwardPass:
             raise
         except Exception as error:
             if _is_out_of_memory(error):
-                raise _failure(error, pixel_values.shape) from error
+                raise _failure(error, self._batch_and_size(pixel_values)) from error
             self.run(pixel_values)
-            raise InputError(
+            raise Unexportable(
                 f"The model runs by itself, but fails{_where(error)} when export observes it or calls it again "
                 f"({type(error).__name__}: {first_line(error)}). Change that step, or export a module without it."
             ) from error
@@ -182,7 +193,7 @@ def call(module: nn.Module, inputs: Tensors, constants: dict[str, Any], keep: tu
         named = _kept(named, keep)
     for name, value in named:
         if not isinstance(value, Tensor):
-            raise InputError(
+            raise Unexportable(
                 f"The model's {name} is a {type(value).__name__}, and a graph gives only tensors. "
                 "Export a module that returns tensors, or choose them with --keep."
             )
@@ -213,12 +224,13 @@ def _where(error: Exception) -> str:
 
 
 def _failure(error: Exception, shape: tuple[int, ...], is_converted: bool = False) -> InputError:
-    given = f"a batch of {shape[0]} at {size_text(shape[2:])}"
+    """`shape` has the batch and then the sides."""
+    given = f"a batch of {shape[0]} at {size_text(shape[1:])}"
     if _is_out_of_memory(error):
         return InputError(f"PyTorch ran out of memory on {given}. Use a smaller --batch or --size.")
     remedy = "Choose a --size and --batch that it runs, and give any other inputs with --example-inputs."
-    if len(shape) == 4 and re.search(r"conv3d|expected 5|5D", str(error)):
-        remedy = "For a video or a volume, give --size DEPTHxHEIGHTxWIDTH."
+    if len(shape) == 3 and re.search(r"conv3d|expected 5|5D", str(error)):
+        remedy = "For a video or a volume, give --size DEPTHxHEIGHTxWIDTH, and likewise for a stack of pictures."
     if is_converted and re.search(r"type|device", str(error)):
         remedy = "Export runs it in float32 on the CPU, so remove any cast to another type or device."
     return ForwardFailure(

@@ -250,6 +250,18 @@ def _isin(elements: Any, test_elements: Any, assume_unique: bool = False, invert
     return hits == 0 if invert else hits > 0
 
 
+def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+    x = torch.cat([each for each in (prepend, input, append) if each is not None], dim).transpose(dim, -1)
+    for _ in range(n):
+        x = x[..., 1:] != x[..., :-1] if x.dtype == torch.bool else x[..., 1:] - x[..., :-1]
+    return x.transpose(dim, -1)
+
+
+def _cumsum(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """ONNX's own has no booleans."""
+    return torch.cumsum(input.long() if input.dtype == torch.bool else input, *args, **kwargs)
+
+
 def _as_tensor(value: Any) -> Tensor:
     return value if torch.is_tensor(value) else torch.tensor(value)
 
@@ -329,6 +341,8 @@ _REWRITES: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "log_sigmoid": lambda input: -F.softplus(-input),  # The exporter's own is infinite far below zero.
     "isin": _isin,
+    "diff": _diff,
+    "cumsum": _cumsum,
     "numel": lambda input: input.numel(),  # `torch.numel` gives the tracer a constant.
     "cummax": _running(torch.max, torch.return_types.cummax),
     "cummin": _running(torch.min, torch.return_types.cummin),

@@ -43,6 +43,8 @@ from swin_deploy.support.textfiles import read_text
 from swin_deploy.tasks.prompts import TOKENS
 
 _OWN_CODE = "Build the model in a function, and name that with --model file.py:function."
+# The whole clip shrunk, and three crops of it.
+_FUSED_CLAP_CHANNELS = 4
 _DERIVED_BUFFERS = ("relative_position_index", "relative_coords_table", "attn_mask", "num_batches_tracked")
 
 
@@ -69,7 +71,7 @@ def load_module(
     """Only with `run_code` may the source name a function. `ranged` says that the export is for a range of sizes.
 
     `transform` is one that the caller gave, which wins over one that their function returns. `volumes` says that
-    the export's size has three axes. `exported` says that a bundle already holds the model's preprocessing.
+    the export's size has three axes or more. `exported` says that a bundle already holds the model's preprocessing.
     """
     used = {*PIXEL_SETTINGS, "revision", "labels", "task"}
     if is_upscaler := _is_upscalers_file(source, overrides):
@@ -301,6 +303,8 @@ def _channels(module: nn.Module, overrides: Overrides) -> int:
     """As many as --mean has, or as the first convolution takes if that is usual, or else as the thinnest takes."""
     if overrides.mean and len(overrides.mean) > 1:
         return len(overrides.mean)
+    if any(getattr(config, "enable_fusion", False) for config in configs_of(module)):
+        return _FUSED_CLAP_CHANNELS
     stated = (getattr(config, "num_channels", None) for config in configs_of(module))
     widths = [layer.in_channels for layer in _convolutions(module)] or [3]
     return next(filter(None, stated), None) or (widths[0] if widths[0] in (1, 3) else min(widths))

@@ -29,6 +29,9 @@ from swin_deploy.making.whole.tracing.guards import Guard, guarded
 from swin_deploy.making.whole.tracing.trace import Trace, untraceable
 from swin_deploy.support.arrays import Arrays
 
+# The number with which each comparison tells a length of one from all others.
+_BOUNDS_OF_ONE = {"Equal": 1, "Greater": 1, "LessOrEqual": 1, "Less": 2, "GreaterOrEqual": 2}
+
 
 @dataclass(frozen=True)
 class Framed:
@@ -81,7 +84,11 @@ def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, le
     _prepare_image(g, graph, signature, preprocessing)
     computed = [name for name in results if name not in inputs]
     if guards and computed:
-        results[computed[0]] = g.value(guarded(g, g.adopt(results[computed[0]]), [guard for guard, _ in guards]))
+        ones = [
+            (inputs[name], axis) for length in signature.lengths if length.min == 1 for name, axis in length.axes[:1]
+        ]
+        checked = guarded(g, g.adopt(results[computed[0]]), [guard for guard, _ in guards], ones)
+        results[computed[0]] = g.value(checked)
     graph.extend(g.nodes)
     for initializer in g.initializers():
         graph.register_initializer(initializer)
@@ -106,7 +113,7 @@ def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, le
         feeds[str(node.outputs[0].name)] = traced.convolved[number]
     feeds |= traced.examples
     if signature.input_type == "uint8":
-        planes = np.moveaxis(traced.examples[INPUT_NAME], 1, -1)
+        planes = np.moveaxis(traced.examples[INPUT_NAME], 1 + signature.channel_axis, -1)
         feeds[INPUT_NAME] = as_bytes(255 * (planes * preprocessing.std + preprocessing.mean))
     return Framed(traced.model, signature, tuple(selections), ragged, feeds, tuple(escape for _, escape in guards))
 
@@ -130,8 +137,21 @@ def _guards(
             )
             raise untraceable(escape.path, cause)
         if (on_content or not signature.one_shape) and ir.convenience.get_const_tensor(source) is None:
-            guards[source] = (Guard(source, expected, escape.place), escape)
+            guards[source] = (
+                Guard(source, expected, escape.place, not on_content and _compares_with_one(source)),
+                escape,
+            )
     return list(guards.values())
+
+
+def _compares_with_one(value: ir.Value) -> bool:
+    """Whether this is a test such as `length > 1` or `length < 2`."""
+    while (node := value.producer()) and node.op_type in ("Not", "Cast", "Identity") and node.inputs[0]:
+        value = node.inputs[0]
+    if not node or node.op_type not in _BOUNDS_OF_ONE or not node.inputs[1]:
+        return False
+    bound = ir.convenience.get_const_tensor(node.inputs[1])
+    return bound is not None and bound.numpy().ravel().tolist() == [_BOUNDS_OF_ONE[node.op_type]]
 
 
 def _rename(graph: ir.Graph, traced_inputs: list[str], signature: Signature) -> dict[str, ir.Value]:

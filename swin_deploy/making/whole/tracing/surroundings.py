@@ -72,7 +72,7 @@ class TracedSurroundings(Surroundings):
 
         # An input that the batch shares may fit only the batch that the model was exported for.
         rows = self._forward.signature.least_rows if self._forward.examples else 1
-        self.run_submodules(image.expand(rows, -1, -1, -1), compute_and_keep)
+        self.run_submodules(image.expand(rows, *image.shape[1:]), compute_and_keep)
         return maps
 
     def run_submodules(self, image: Tensor, compute: ComputeSubmodule) -> None:

@@ -28,12 +28,13 @@ from swin_deploy.making.parts.from_module.sites import Site, first_tensor, grid_
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.parts.kinds import deformable_convolution
 from swin_deploy.making.sources.code_lines import failing_line
-from swin_deploy.making.whole.eager.forward import ForwardPass, Stop, SubmoduleCall, intercept
+from swin_deploy.making.whole.eager.forward import ForwardPass, Stop, SubmoduleCall, Unexportable, intercept
 from swin_deploy.making.whole.eager.rewrites import Rewrites, scripted_floor_division
 from swin_deploy.making.whole.eager.watcher import Escape, Watcher
 from swin_deploy.making.whole.tracing.aliases import Aliases
 from swin_deploy.making.whole.tracing.deformable import DeformableConvolutions, numbered_placeholders
 from swin_deploy.making.whole.tracing.exact_sizes import ExactSizes, rounding_of_sizes
+from swin_deploy.making.whole.tracing.long_clips import long_clips_chosen_in_the_graph
 from swin_deploy.making.whole.tracing.pasting import masks_pasted_at_once
 from swin_deploy.making.whole.trials.survey import Survey
 from swin_deploy.support.arrays import Array, Arrays
@@ -99,9 +100,10 @@ def trace(forward: ForwardPass, survey: Survey, least_opset: int) -> Trace:
 
 def untraceable(path: str, cause: str) -> InputError:
     where = f"The submodule {path}" if path else "The model's own forward pass"
-    return InputError(
+    return Unexportable(
         f"{where} cannot be traced ({cause}). Nothing was published. Write that step in tensor operators that ONNX "
-        "has, or export a module that stops before it."
+        "has, or export a module that stops before it.",
+        path,
     )
 
 
@@ -202,7 +204,16 @@ class _Root(nn.Module):
         aliases = Aliases()
         rewrites = Rewrites(self.watcher.note_escape, self._survey.signature.one_size, self.watcher.marks)
         watching = self.watcher.watching(inputs)
-        with self.deformable, aliases, rewrites, watching, ExactSizes(), rounding_of_sizes(), masks_pasted_at_once():
+        with (
+            self.deformable,
+            aliases,
+            rewrites,
+            watching,
+            ExactSizes(),
+            rounding_of_sizes(),
+            masks_pasted_at_once(),
+            long_clips_chosen_in_the_graph(),
+        ):
             outputs = self._forward.call(self.model, inputs)
         outputs = {name: aliases.current(output) for name, output in outputs.items()}
         for escape in self.watcher.escapes:

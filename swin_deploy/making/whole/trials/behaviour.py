@@ -16,7 +16,7 @@ from swin_deploy.errors import GateError, InputError
 from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import extreme_images
 from swin_deploy.making.sources.snapshot import Snapshot
-from swin_deploy.making.whole.eager.forward import ForwardPass, Tensors
+from swin_deploy.making.whole.eager.forward import ForwardPass, Tensors, Unexportable
 from swin_deploy.making.whole.eager.watcher import Depends, Watcher
 from swin_deploy.support.arrays import Array
 from swin_deploy.support.sqnr import comparable, sqnr
@@ -117,7 +117,7 @@ def _mixing(output: str, has_other_inputs: bool) -> InputError:
     flags = "--batch 1, or add --mixes-images if that is meant"
     if has_other_inputs:
         flags += ", or correct --per-image-inputs"
-    return InputError(
+    return Unexportable(
         f"The model mixes the images of a batch: an image's {output} changes with the others. Export with {flags}."
     )
 

@@ -10,10 +10,40 @@ from swin_deploy.bundle.guesses import Guess
 from swin_deploy.bundle.lengths import Length
 from swin_deploy.bundle.signature import Port
 from swin_deploy.errors import InputError
-from swin_deploy.making.options import AskedLength
-from swin_deploy.making.whole.eager.forward import ForwardPass
+from swin_deploy.making.options import AskedLength, GraphOptions
+from swin_deploy.making.sources.adapters import takes_argument
+from swin_deploy.making.sources.hub_configs import ENCODER_DECODER
+from swin_deploy.making.whole.eager.forward import ForwardPass, Unexportable
+from swin_deploy.making.whole.opening.hints import has_model_type
+from swin_deploy.making.whole.opening.loaded_module import LoadedModule
+from swin_deploy.support.arrays import Arrays
 
 _MOST_TRIALS = 16
+_TOKENS = "decoder_input_ids"
+
+
+def check_has_tokens(loaded: LoadedModule) -> None:
+    """Without any, a decoder of transformers fails with a message that says it was given too much."""
+    given = loaded.examples.keys() & {_TOKENS, "decoder_inputs_embeds", "labels"}
+    if (
+        not given
+        and has_model_type(loaded.original, "vision-encoder-decoder")
+        and takes_argument(loaded.original, _TOKENS)
+    ):
+        raise Unexportable(ENCODER_DECODER)
+
+
+def lengthened(examples: Arrays, options: GraphOptions) -> Arrays:
+    """An example of length 1 is repeated to 2 along the axis that is to vary, which the tracer needs."""
+    result = dict(examples)
+    for asked in options.input_lengths or ():
+        if asked.name not in examples or asked.name in (options.fixed_inputs or ()):
+            continue
+        shape = examples[asked.name].shape
+        axis = len(shape) - 1 if asked.axis is None and set(shape) == {1} else asked.axis
+        if axis and asked.min == 1 and shape[axis : axis + 1] == (1,):
+            result |= {name: array.repeat(2, axis) for name, array in examples.items() if array.shape == shape}
+    return result
 
 
 def with_input_ports(forward: ForwardPass, stated: Collection[str] | None) -> tuple[ForwardPass, list[Guess]]:

@@ -19,7 +19,7 @@ from swin_deploy.making.parts.finding.by_submodule import Call, Match, find_look
 from swin_deploy.making.parts.from_module.sites import Site, first_tensor
 from swin_deploy.making.parts.from_module.submodule import Mismatch, Submodule
 from swin_deploy.making.sources.snapshot import Snapshot
-from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, Tensors, intercept
+from swin_deploy.making.whole.eager.forward import ForwardPass, SubmoduleCall, Tensors, Unexportable, intercept
 from swin_deploy.making.whole.eager.watcher import Depends, Watcher
 from swin_deploy.making.whole.trials.behaviour import first_difference
 from swin_deploy.making.whole.trials.branch_search import BranchSearch
@@ -30,7 +30,7 @@ from swin_deploy.support.arrays import Array, Arrays, Size
 _MOST_FURTHER_RUNS = 64
 
 
-class NoRowForEachImage(InputError):
+class NoRowForEachImage(Unexportable):
     """An output's first axis is not the batch."""
 
 
@@ -153,7 +153,7 @@ class _Matcher:
             with watcher.watching(inputs):
                 outputs = self._forward.call(module, inputs)
             if watcher.failed_line:
-                raise InputError(
+                raise Unexportable(
                     f"The model cannot be traced ({watcher.failed_line} fails for some images, and the model catches "
                     "the error). Nothing was published. Write that step in tensor operators, with no `try`."
                 )

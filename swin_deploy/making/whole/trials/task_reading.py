@@ -43,6 +43,8 @@ class Unfit(InputError):
 def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, scale: OutputScale | None) -> LoadedModule:
     """`scale` is what the user said of the output's numbers."""
     signature = found.signature
+    if signature.stacked:
+        raise Unfit("A task is for one picture or volume, and this model takes a stack of pictures. Remove --task.")
     if signature.takes_volumes:
         loaded = _with_volume(loaded, signature)
     elif loaded.task in ("detection", "instances"):
