@@ -271,6 +271,9 @@ def test_windows_give_the_result_of_the_whole_scene(name, way, trained_bundles, 
     pixels = landscape(5, 3)[:300, :130]
     gap = np.zeros(pixels.shape[:2], bool)
     gap[100:200, 20:] = gap[230:, :70] = True
+    if name == "swinir":  # Its tiles are small, and its result is twice as large.
+        pixels = pixels[::2, ::3]
+        gap = gap[::2, ::3]
     source = with_gap(way, tmp_path / "a.tif", pixels, gap)
     (whole,) = swin_deploy.load(bundle).results(source, tile=True)
     monkeypatch.setattr(limits, "MAX_FILE_BYTES", pixels.size // 2)
@@ -279,7 +282,7 @@ def test_windows_give_the_result_of_the_whole_scene(name, way, trained_bundles, 
     for key, value in whole.to_dict().items():
         assert row[key] == (pytest.approx(value) if name in ("dpt", "matting") else value)
     with rasterio.open(row["saved"][0]) as result:
-        scale = result.width // 130
+        scale = result.width // pixels.shape[1]
         assert (result.crs, result.transform) == (UTM["crs"], UTM["transform"] @ Affine.scale(1 / scale))
         np.testing.assert_array_equal(result.dataset_mask() == 0, gap.repeat(scale, 0).repeat(scale, 1))
         np.testing.assert_allclose(result.read().transpose(1, 2, 0), whole.raster().pixels, rtol=1e-5)
