@@ -31,9 +31,18 @@ def model_run(bundle: str, inputs: str, output: str) -> Callable[[], object]:
     return run
 
 
+def results_run(bundle: str, picture: str) -> Callable[[], object]:
+    run = partial(swin_deploy.load(bundle, threads=THREADS).results, np.load(picture))
+    run()
+    return run
+
+
 def predict_run(bundle: str, folder: str) -> Callable[[], object]:
     arguments = ["-q", "predict", bundle, folder, "--output", "rows.jsonl", "--threads", str(THREADS)]
     return partial(swin_deploy.cli.main, arguments, standalone_mode=False)
+
+
+RUNS: dict[str, Callable[..., Callable[[], object]]] = {"run": model_run, "results": results_run, "predict": predict_run}
 
 
 def peak_mb() -> float:
@@ -43,7 +52,7 @@ def peak_mb() -> float:
 
 
 def main(kind: str, *arguments: str) -> None:
-    run = predict_run(*arguments) if kind == "predict" else model_run(*arguments)
+    run = RUNS[kind](*arguments)
     for line in sys.stdin:
         if line.strip() == "peak":
             print(peak_mb(), flush=True)

@@ -1,8 +1,9 @@
 """From photographs to results: fidelity to the libraries, seams, memory, and the time of all but the model.
 
-    python -m benchmarks.tasks libraries seams memory overhead
+    python -m benchmarks.tasks libraries seams memory overhead masks
 
-The first two use the trained models of the tests. The others use narrow seeded models with full-size outputs.
+The first two use the trained models of the tests, and the next two narrow seeded models with full-size outputs.
+`masks` times the `results` of full-size INT8 segmenters beside `run`, which is also timed in an earlier release.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,9 +29,12 @@ from torchvision.transforms.functional import to_tensor
 import swin_deploy
 from benchmarks.cache import once, our_code
 from benchmarks.common import FOLDER, print_table, work_option
+from benchmarks.figures import EARLIER_RELEASE
 from benchmarks.repeat import Spread, repeat, repeats_option
+from benchmarks.speedups import Case, Release, Worker
 from swin_deploy.bundle.store import open_bundle
 from swin_deploy.images.files import find_images
+from swin_deploy.measuring.timing.interleave import interleave
 from swin_deploy.serving.predict.inputs import Item
 from swin_deploy.serving.predict.job import Job
 from swin_deploy.serving.predict.scorer import Scorer
@@ -182,8 +187,8 @@ def _all_but_the_model(name: str, bundle: Path, image: Path) -> tuple[float, flo
     options = {"subtask": "semantic"} if task == "image-segmentation" else {"threshold": 0.5}
     their_outputs = pipeline.forward(pipeline.preprocess(str(image)))
     runner = swin_deploy.load(bundle, threads=THREADS, spin=False)
-    our_outputs = runner.predict(image)
-    runner._run = lambda **_: our_outputs
+    our_outputs = runner.run_for_task(runner.preprocess(image), {}, list(runner.manifest.signature.outputs))
+    runner.run_for_task = lambda *_: our_outputs
     scorer = Scorer(Job(open_bundle(bundle)), runner)
 
     def ours() -> None:
@@ -203,7 +208,7 @@ def _all_but_the_model(name: str, bundle: Path, image: Path) -> tuple[float, flo
     return 1e3 * statistics.median(times[ours][1:]), 1e3 * statistics.median(times[theirs][1:])
 
 
-def overhead(work: Path, validation: Path, repeats: int) -> None:
+def overhead(work: Path, validation: Path, repeats: int, **_: Any) -> None:
     image = photograph(validation, 1152, 864, work)
     rows = []
     for name in PIPELINES:
@@ -213,12 +218,43 @@ def overhead(work: Path, validation: Path, repeats: int) -> None:
     print_table(("Model", "Ours, ms", "Pipeline, ms", "Times as fast"), rows)
 
 
-PARTS: dict[str, Callable[..., None]] = {part.__name__: part for part in (libraries, seams, memory, overhead)}
+def _median_times(contenders: dict[str, tuple[Release, Case]], work: Path) -> dict[str, float]:
+    """Milliseconds, by turns, with a new process for each."""
+    with ExitStack() as stack:
+        workers = {name: stack.enter_context(closing(Worker(*each, work))) for name, each in contenders.items()}
+        timings = interleave({name: worker.timed for name, worker in workers.items()}, 1.0, ROUNDS)
+    return {name: timing.median for name, timing in timings.items()}
+
+
+def masks(work: Path, validation: Path, repeats: int, earlier: str | None) -> None:
+    """The bundles are those of `benchmarks.speedups`. `results` starts from a picture's pixels, at the graph's size."""
+    if not earlier:
+        raise click.UsageError("masks needs --earlier.")
+    work = work.resolve()
+    now = Release(sys.executable, work.with_name("speedups") / "now")
+    before = Release(earlier, work.with_name("speedups") / "earlier")
+    rows = []
+    for model in ("upernet", "mask2former"):
+        with swin_deploy.load(now.bundle(model)) as runner:
+            picture = np.asarray(Image.open(photograph(validation, *runner.manifest.signature.size[::-1], work)))
+            np.save(work / "picture.npy", picture)
+            np.savez(work / "inputs.npz", pixel_values=runner.preprocess(picture))
+        run = Case(model, "", "run", [work / "inputs.npz", ""], 1)
+        results = Case(model, "", "results", [work / "picture.npy"], 1)
+        contenders = {"results": (now, results), "run": (now, run), "earlier run": (before, run)}
+        runs = [_median_times(contenders, work) for _ in range(repeats)]
+        times = [f"{Spread.of(each[name] for each in runs):.0f}" for name in contenders]
+        rows.append((model, *times, f"{Spread.of(each['results'] / each['earlier run'] for each in runs):.2f}"))
+    print_table(("Model", "results, ms", "run, ms", f"run at {EARLIER_RELEASE}, ms", "results over that"), rows)
+
+
+PARTS: dict[str, Callable[..., None]] = {part.__name__: part for part in (libraries, seams, memory, overhead, masks)}
 
 
 @click.command(help=__doc__)
 @click.argument("parts", nargs=-1, required=True, type=click.Choice(list(PARTS)))
 @click.option("--validation", type=FOLDER, required=True, help="Photographs.")
+@click.option("--earlier", metavar="PYTHON", help=f"For masks, an interpreter with commit {EARLIER_RELEASE}.")
 @repeats_option
 @work_option
 def main(parts: tuple[str, ...], work: Path, **options: Any) -> None:

@@ -18,6 +18,7 @@ from torch import nn
 import swin_deploy
 from benchmarks.cache import once, our_code
 from benchmarks.whole_models import MODELS
+from swin_deploy.bundle.decoding import Enlargement
 from swin_deploy.bundle.signature import INPUT_NAME, Signature
 from swin_deploy.bundle.store import MODEL, Bundle, open_bundle
 from swin_deploy.exporters.tensorrt import A100, Target, build_engine
@@ -141,7 +142,8 @@ def rows(name: str, calibration: Path, validation: Path, count: int, work: Path)
         if precision == "fp16":
             stock = once(folder / "stock.onnx", partial(_stock_export, case, bundle))
             yield [name, "Stock FP16", *_counts(stock, bundle), "", ""]
-        yield [name, f"swin-deploy {precision.upper()}", *_counts(bundle.path / MODEL, bundle), *_fidelity(bundle)]
+        counts = _counts(bundle.path / MODEL, bundle, bundle.manifest.enlargement)
+        yield [name, f"swin-deploy {precision.upper()}", *counts, *_fidelity(bundle)]
 
 
 def _some_of(source: Path, count: int, folder: Path) -> Path:
@@ -165,13 +167,14 @@ def _stock_export(case: Case, bundle: Bundle, path: Path) -> None:
         onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
 
 
-def _counts(model: Path, bundle: Bundle) -> list[object]:
+def _counts(model: Path, bundle: Bundle, enlargement: Enlargement | None = None) -> list[object]:
     """The `COUNTS` of a graph's engine."""
     softmaxes = (node.name for node in onnx.load(model).graph.node if node.op_type == "Softmax")
     of_swin = {name.rpartition("/")[0] for name in softmaxes if not _AROUND_THE_SWIN.search(name)}
     target = Target("tensorrt-rtx", A100)
     options = EngineOptions.take({})
-    _, engine = build_engine(model, bundle.manifest.signature, target, options, of_swin, read_examples(bundle))
+    examples = read_examples(bundle)
+    _, engine = build_engine(model, bundle.manifest.signature, target, options, of_swin, examples, enlargement)
     assert engine.fused_attentions is not None
     assert engine.fused_in_blocks is not None
     others = engine.fused_attentions - engine.fused_in_blocks

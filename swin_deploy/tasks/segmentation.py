@@ -23,7 +23,7 @@ from swin_deploy.tasks.base import WITHOUT_TIES, Stitcher, Task, sigmoid, softma
 from swin_deploy.tasks.drawing import palette
 from swin_deploy.tasks.enlarged import Enlarged
 from swin_deploy.tasks.results import MapResult
-from swin_deploy.tasks.winners import mark_winners
+from swin_deploy.tasks.winners import mark_winners, mark_winners_of_queries
 
 # A pixel is a near tie if eager's lead over the bundle's class is under this share of its usual lead over the mean.
 NEAR_TIE = 0.05
@@ -85,6 +85,8 @@ class Segmentation(Task[Mask]):
         classes = np.full(placement.image, np.iinfo(self._dtype).max, self._dtype)
         if enlarged := [output for output in outputs.values() if isinstance(output, Enlarged)]:
             mark_winners(classes, enlarged[0], placement)
+        elif side := self.decoding.mask_side:
+            mark_winners_of_queries(classes, self.output(outputs, "masks"), self._shares(outputs), side, placement)
         elif self._gives_indices(outputs):
             indices, placement = self._checked_indices(outputs, placement)
             sources = np.ix_(*(nearest_indices(indices.shape[axis], placement, axis) for axis in (0, 1)))
@@ -172,11 +174,14 @@ class Segmentation(Task[Mask]):
             )
         return indices, placement
 
+    def _shares(self, outputs: Arrays) -> Array:
+        """[queries, classes], without the last class, which is no object."""
+        return softmax(self.output(outputs, "logits"))[:, :-1]
+
     def _scores(self, outputs: Arrays, placement: Placement) -> tuple[Array, Placement]:
         """[classes, rows, columns], and a placement whose canvas they span."""
         if self.decoding.form == "mask-queries":
-            shares = softmax(self.output(outputs, "logits"))[:, :-1]  # The last class is "no object".
-            return _shared_out(self.output(outputs, "masks"), shares, self.decoding.mask_side), placement
+            return _shared_out(self.output(outputs, "masks"), self._shares(outputs), self.decoding.mask_side), placement
         scores, placement = self.placed_map(outputs, placement)
         if len(scores) == 1:
             scores = np.concatenate([np.full_like(scores, HALF_WAY[self.decoding.scale]), scores])

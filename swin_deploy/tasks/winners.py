@@ -2,25 +2,72 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.resample import Taps, blended, stretches_of, taps_of
 from swin_deploy.kernels import winners_kernel
 from swin_deploy.support.arrays import Array
+from swin_deploy.tasks.base import sigmoid
 from swin_deploy.tasks.enlarged import Enlarged, stored
 
 # Stands in for minus infinity, which a weight of zero would turn into NaN.
 LOWEST_SCORE = -1e30
+_ROWS_AT_ONCE = 16
+_LIKELIEST = 15
+# The likeliest classes are judged on one column in this many.
+_SAMPLE_STEP = 8
 
 
 def mark_winners(mask: Array, scores: Array | Enlarged, placement: Placement) -> None:
     """Fill the pixels that the model saw. `scores` are [classes, rows, columns], and span the placement's canvas."""
-    rows, columns = (placement.seen(axis) for axis in (0, 1))
-    seen = mask[rows.start : rows.stop, columns.start : columns.stop]
     down, across = (_taps(scores, placement, axis) for axis in (0, 1))
-    mark = _mark_in_kernel if winners_kernel() else _mark_in_numpy
-    mark(seen, stored(scores), down, across)
+    _mark(_seen(mask, placement), stored(scores), down, across)
+
+
+def mark_winners_of_queries(mask: Array, logits: Array, shares: Array, side: int, placement: Placement) -> None:
+    """As `mark_winners`, for Mask2Former. Its queries' `logits` are resized to a square, and made probabilities.
+
+    A class's score is the sum of those, weighted by its `shares`, which are [queries, classes]. That is done a few of
+    the square's rows at a time.
+    """
+    _, height, width = logits.shape
+    square = Placement.filling((side, side))
+    logits = np.maximum(logits, LOWEST_SCORE, dtype=np.float32)
+    columns = stretches_of(taps_of(width, square, 1, "bilinear"))
+    widened = np.concatenate([logits[..., each.source] @ each.weights.T for each in columns], axis=2)
+    sources, source_weights = taps_of(height, square, 0, "bilinear")
+
+    seen = _seen(mask, placement)
+    (cells, weights), across = (taps_of(side, placement, axis, "bilinear") for axis in (0, 1))
+    _, starts = np.unique(cells[:, 0] // _ROWS_AT_ONCE, return_index=True)
+    for start, stop in itertools.pairwise([*starts, len(cells)]):
+        band = slice(cells[start, 0], cells[stop - 1, 1] + 1)
+        (rows,) = stretches_of((sources[band], source_weights[band]))
+        down = (cells[start:stop] - band.start, weights[start:stop])
+        _mark_band(seen[start:stop], sigmoid(rows.weights @ widened[:, rows.source]), shares, down, across)
+
+
+def _mark_band(mask: Array, probabilities: Array, shares: Array, down: Taps, across: Taps) -> None:
+    """The likeliest classes run first, against one stand-in that has the highest share of all the others.
+
+    None of those can score more than it does. So they need to be scored only if it wins somewhere.
+    """
+    by_total = np.argsort(-probabilities[:, :, ::_SAMPLE_STEP].sum(axis=(1, 2)) @ shares)
+    likeliest = np.sort(by_total[:_LIKELIEST])
+    stand_in = shares[:, by_total[_LIKELIEST:]].max(axis=1, initial=0)
+    _mark(mask, np.tensordot(np.vstack([stand_in, shares.T[likeliest]]), probabilities, axes=1), down, across)
+    if mask.all():
+        mask[:] = likeliest[mask - 1]
+    else:
+        _mark(mask, np.tensordot(shares.T, probabilities, axes=1), down, across)
+
+
+def _seen(mask: Array, placement: Placement) -> Array:
+    rows, columns = (placement.seen(axis) for axis in (0, 1))
+    return mask[rows.start : rows.stop, columns.start : columns.stop]
 
 
 def _taps(scores: Array | Enlarged, placement: Placement, axis: int) -> Taps:
@@ -32,9 +79,11 @@ def _taps(scores: Array | Enlarged, placement: Placement, axis: int) -> Taps:
     return cells[pixels].reshape(len(pixels), -1), (shares[pixels] * weights[..., None]).reshape(len(pixels), -1)
 
 
-def _mark_in_kernel(mask: Array, scores: Array, down: Taps, across: Taps) -> None:
+def _mark(mask: Array, scores: Array, down: Taps, across: Taps) -> None:
     kernel = winners_kernel()
-    assert kernel
+    if not kernel:
+        _mark_in_numpy(mask, scores, down, across)
+        return
     scores = np.ascontiguousarray(scores, np.float32)
     axes = [(cells.astype(np.int32), weights.astype(np.float32)) for cells, weights in (down, across)]
     taps = [number for cells, weights in axes for number in (cells.ctypes.data, weights.ctypes.data, len(cells))]

@@ -61,6 +61,19 @@ def test_each_pixel_has_the_best_class_after_both_resizes(marking, sampling, cla
     np.testing.assert_allclose(np.take_along_axis(full, mask[None], 0)[0], full.max(axis=0), atol=5e-5)
 
 
+@pytest.mark.parametrize(("classes", "sharpness"), [(3, 1), (40, 0.1), (40, 10)])
+@pytest.mark.parametrize("image", [(5, 7), (150, 131)])
+def test_each_pixel_has_the_best_sum_of_the_queries_masks(marking, classes, sharpness, image):
+    """With sharp shares, the likeliest classes settle some of the rows. With flat ones they settle none."""
+    logits = 8 * (scores_of(20, 9, 13) - 3)
+    shares = torch.from_numpy(sharpness * scores_of(20, classes)).softmax(-1).numpy()
+    mask = np.empty(image, np.uint8)
+    winners.mark_winners_of_queries(mask, logits, shares, 48, Placement(image, (36, 52), (36, 52)))
+    probabilities = torch.from_numpy(interpolated(logits, (48, 48))).sigmoid().numpy()
+    full = interpolated(np.tensordot(shares.T, probabilities, axes=1), image)
+    np.testing.assert_allclose(np.take_along_axis(full, mask[None], 0)[0], full.max(axis=0), atol=5e-5)
+
+
 def test_ties_go_to_the_first_class_masked_ones_lose_and_unseen_pixels_stay(marking):
     scores = np.ones((4, 8, 8), np.float32)
     scores[0] = -np.inf

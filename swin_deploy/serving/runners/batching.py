@@ -188,10 +188,7 @@ class Batcher:
         is_large = self._pixels(pixel_values[0]) > LARGE_PIXELS
         try:
             with self._large_runs if is_large else nullcontext():
-                if self._for_task:
-                    outputs = self._runner.run_for_task(pixel_values, batch_inputs, self._for_task)
-                else:
-                    outputs = self._runner.run_some(pixel_values, **batch_inputs)
+                outputs = self._runner.run_for_task(pixel_values, batch_inputs, self._for_task)
             return [BatchResult(positions, outputs, pieces=batch)]
         except GraphFailure as error:
             if len(batch) == 1:

@@ -74,10 +74,13 @@ class TensorRunner(ABC):
         return self._on_filled(self.run_graph, pixel_values, inputs)
 
     def run_for_task(self, pixel_values: Array, inputs: Arrays, names: Sequence[str]) -> dict[str, Any]:
-        """As `run_some`, where only these outputs are needed. A segmenter's scores may come as `Enlarged`."""
+        """As `run_some`, where only these outputs are needed. A segmenter's scores may come as `Enlarged`.
+
+        With no names there is no task, and every output comes as it is.
+        """
         signature = self.manifest.signature
         enlargement = self.enlargement
-        if not enlargement and signature.outputs.keys() <= set(names):
+        if not names or (not enlargement and signature.outputs.keys() <= set(names)):
             return self.run_some(pixel_values, **inputs)
 
         def run(pixel_values: Array, /, **inputs: Array) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,10 +21,14 @@ from swin_deploy.support.arrays import Array, Arrays
 
 @dataclass(eq=False)
 class _Call:
-    """One request's wish to run a graph. Calls with equal `key`s may share a batch."""
+    """One request's wish to run a graph. Calls with equal `key`s may share a batch.
+
+    for_task: the outputs that a task needs, if they are for one.
+    """
 
     model: Model
     feeds: Arrays
+    for_task: tuple[str, ...]
     key: Hashable
     abandoned: threading.Event
     outputs: Future[Arrays] = field(default_factory=Future)
@@ -64,7 +68,7 @@ class Scheduler:
         with self._changed:
             self._requests += 1
         try:
-            yield _Queued(model, lambda feeds: self._call(model, feeds, abandoned))
+            yield _Queued(model, lambda feeds, for_task: self._call(model, feeds, for_task, abandoned))
         finally:
             with self._changed:
                 self._requests -= 1
@@ -76,8 +80,8 @@ class Scheduler:
         for thread in self._threads:
             thread.join()
 
-    def _call(self, model: Model, feeds: Arrays, abandoned: threading.Event) -> Arrays:
-        call = _Call(model, feeds, _key(model, feeds), abandoned)
+    def _call(self, model: Model, feeds: Arrays, for_task: tuple[str, ...], abandoned: threading.Event) -> Arrays:
+        call = _Call(model, feeds, for_task, (_key(model, feeds), for_task), abandoned)
         with self._changed:
             self._waiting.append(call)
             self._changed.notify()
@@ -154,7 +158,7 @@ class Scheduler:
 class _Queued(Runner):
     """A runner that waits for its turn at another. Too few rows for the graph are filled only once they are joined."""
 
-    def __init__(self, model: Model, call: Callable[[Arrays], Arrays]) -> None:
+    def __init__(self, model: Model, call: Callable[[Arrays, tuple[str, ...]], Arrays]) -> None:
         real = model.on_all_cores
         assert real
         super().__init__(real.manifest, real.path, real.examples)
@@ -164,8 +168,12 @@ class _Queued(Runner):
     def run_some(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
         return self._run(pixel_values, **self.manifest.signature.repeated(inputs, len(pixel_values)))
 
+    def run_for_task(self, pixel_values: Array, inputs: Arrays, names: Sequence[str]) -> Arrays:
+        inputs = self.manifest.signature.repeated(inputs, len(pixel_values))
+        return self._call({INPUT_NAME: pixel_values, **inputs}, tuple(names))
+
     def _run(self, /, pixel_values: Array, **inputs: Array) -> Arrays:
-        return self._call({INPUT_NAME: pixel_values, **inputs})
+        return self._call({INPUT_NAME: pixel_values, **inputs}, ())
 
     def close(self) -> None:
         """The server owns the real runner."""
@@ -190,11 +198,11 @@ def _run_together(runner: Runner, batch: list[_Call]) -> list[Arrays]:
     first = batch[0]
     feeds = dict(first.feeds)
     if len(batch) == 1:
-        return [runner.run_some(feeds.pop(INPUT_NAME), **feeds)]
+        return [runner.run_for_task(feeds.pop(INPUT_NAME), feeds, first.for_task)]
     for name in feeds:
         if first.signature.port(name).batched:
             feeds[name] = np.concatenate([call.feeds[name] for call in batch])
-    outputs = runner.run_some(feeds.pop(INPUT_NAME), **feeds)
+    outputs = runner.run_for_task(feeds.pop(INPUT_NAME), feeds, first.for_task)
     ends = np.cumsum([call.rows for call in batch]).tolist()
     return [
         {name: output[end - call.rows : end] for name, output in outputs.items()}
