@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -42,9 +43,6 @@ def predict_run(bundle: str, folder: str) -> Callable[[], object]:
     return partial(swin_deploy.cli.main, arguments, standalone_mode=False)
 
 
-RUNS: dict[str, Callable[..., Callable[[], object]]] = {"run": model_run, "results": results_run, "predict": predict_run}
-
-
 def peak_mb() -> float:
     peak = re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     assert peak
@@ -52,7 +50,8 @@ def peak_mb() -> float:
 
 
 def main(kind: str, *arguments: str) -> None:
-    run = RUNS[kind](*arguments)
+    runs: dict[str, Callable[..., Any]] = {"run": model_run, "results": results_run, "predict": predict_run}
+    run = runs[kind](*arguments)
     for line in sys.stdin:
         if line.strip() == "peak":
             print(peak_mb(), flush=True)
