@@ -9,7 +9,8 @@ import pkgutil
 import platform
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -75,6 +76,20 @@ def warn_if_missing() -> None:
         log.warning(
             "swin-deploy was installed without its fused kernels, so slower standard operators run. %s", REBUILD
         )
+
+
+@contextmanager
+def cutting_work_for(threads: int | None) -> Iterator[None]:
+    """Tell the sessions that this thread opens how many threads they have. Otherwise they learn it over a few runs."""
+    library = _library() if threads else None
+    if not library:
+        yield
+        return
+    library.swin_deploy_state_threads(ctypes.c_size_t(threads or 0))
+    try:
+        yield
+    finally:
+        library.swin_deploy_state_threads(ctypes.c_size_t(0))
 
 
 def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:

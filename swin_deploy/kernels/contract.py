@@ -123,6 +123,11 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
 
 
 _PRODUCT = {"x": "FloatInput", "right": "FloatInput"}
+_GATHERED = (
+    {"x": "FloatInput"}
+    | dict.fromkeys(("gather", "scatter", "keys"), "IndexInput")
+    | dict.fromkeys(("position_bias", "scale"), "FloatInput")
+)
 _RESIZE = {"x": "FloatInput", "sides": "IndexInput"}
 _SAMPLES = dict.fromkeys(("x", "offsets", "scale", "base", "shares"), "FloatInput") | {"sides": "IndexInput"}
 
@@ -136,6 +141,10 @@ OPERATORS = {
     **_traced_layers(HALF, "HalfPanelsInput", ("", WIDENED)),
     f"{FLOAT}Product": Operator(_PRODUCT),
     f"{HALF}Product": Operator(_PRODUCT, ("", WIDENED)),
+    f"{FLOAT}GatheredAttention": Operator(_GATHERED),
+    f"{HALF}GatheredAttention": Operator(_GATHERED, ("", WIDENED)),
+    "LayerNorm": Operator({"x": "FloatInput", "norm": "AffineInput"}, in_place=True),
+    "ChannelMeans": Operator({"x": "FloatInput"}, _numbered(2)),
     "ResizeMap": Operator(_RESIZE | {"residual": "FloatInput"}, _numbered(6), settings=("adds", "sampling")),
     "ResizePlanes": Operator(_RESIZE, settings=("sampling",)),
     "GroupNorm": Operator(

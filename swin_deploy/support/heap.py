@@ -8,7 +8,12 @@ import platform
 
 
 def return_freed_memory() -> None:
-    """A graph's nodes refer to each other, so a copy outlives its last use. And glibc keeps what is freed mid-heap."""
+    """A graph's nodes refer to each other, so a copy outlives its last use."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """glibc keeps what is freed mid-heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

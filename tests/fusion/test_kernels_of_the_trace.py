@@ -20,6 +20,7 @@ LIMITS = {"int8": 28, "fp16": 55, "fp32": 100}
 OPERATORS = [
     *("Linear", "FeedForward", "Convolution", "EnlargedConvolution", "Product", "ResizeMap", "ResizePlanes"),
     *("GroupNorm", "DeformableAttention", "MaskedAttention", "WindowAttention", "DeformableConvolution"),
+    "LayerNorm",
 ]
 
 
@@ -61,6 +62,15 @@ def test_an_image_depends_on_neither_batch_mates_nor_threads_nor_their_nans(prec
         for name, y in zip(alone, together, strict=True):
             np.testing.assert_array_equal(y[1:2], alone[name], f"{name} on {isa}")
             assert np.isnan(y[0]).any() or name in ("strided", "merged", "nearest", "planes", "windows"), (name, isa)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", LIMITS)
+def test_every_kernel_gives_equal_results_at_any_thread_count(precision, zoo_bundles):
+    runners = (swin_deploy.load(zoo_bundles(precision), threads=n, spin=False) for n in (1, 3, 16, 64))
+    alone, *others = (runner.run(noise(SIZE, 1)) for runner in runners)
+    for outputs in others:
+        np.testing.assert_equal(outputs, alone)
 
 
 @pytest.mark.slow

@@ -10,6 +10,8 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 
 import swin_deploy
 from swin_deploy.kernels import DOMAIN
+from swin_deploy.support.sqnr import sqnr
+from tests.fusion import hybrid
 from tests.fusion.zoo import WIDTH, Deformable, eager
 from tests.models import noise, randomised
 
@@ -87,6 +89,23 @@ def test_a_chain_of_copies_becomes_one_gather(tmp_path):
     outputs = swin_deploy.load(bundle).run(x)
     for name, y in eager(model, x).items():
         np.testing.assert_allclose(outputs[name], y, atol=1e-5, err_msg=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "limit"), [pytest.param("fp32", 105, marks=pytest.mark.thorough), ("fp16", 55)])
+def test_overlapping_windows_become_one_part_and_large_tensors_lose_passes(precision, limit, tmp_path, every_isa):
+    bundle = hybrid.export_hybrid(tmp_path / "bundle", precision)
+    operators = [node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node]
+    assert sum(name.endswith(("GatheredAttention", "ChannelMeans")) for name in operators) == 2
+    assert not {"Pad", "Softmax", "MaskedAttention", "Add"} & set(operators)
+    assert operators.count("Concat") <= 1
+    x = noise(hybrid.SIZE, 2)
+    results = [swin_deploy.load(bundle, kernels=False).run(x)]
+    results += [swin_deploy.load(bundle, threads=1).run(x) for _ in every_isa()]
+    for threads in (3, 16, 64):
+        np.testing.assert_equal(swin_deploy.load(bundle, threads=threads, spin=False).run(x), results[-1])
+    for name, y in eager(hybrid.hybrid(), x).items():
+        assert min(sqnr(y, outputs[name]) for outputs in results) >= limit, name
 
 
 class Decoder(nn.Module):

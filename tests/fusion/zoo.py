@@ -96,6 +96,7 @@ class Zoo(nn.Module):
         self.deformed = DeformableConvolution()
         self.cubic = nn.Sequential(nn.Conv3d(WIDTH, 17, 3, 1, 1), nn.InstanceNorm3d(17), nn.LeakyReLU())
         self.transposed = nn.ConvTranspose3d(WIDTH, 16, 2, 2)
+        self.lone_norm = nn.LayerNorm(2 * 67)
         randomised(self)
 
     def forward(self, image):
@@ -122,6 +123,7 @@ class Zoo(nn.Module):
             "nearest": F.interpolate(small, sides) * x,
             "planes": F.interpolate(small, image.shape[2:], mode="bilinear"),
             "feed_forward": self.norm(self.mlp(tokens) + tokens),
+            "layer_norm": self.lone_norm(torch.cat([wide, wide.abs()], -1)),
             "product": wide[:, :41] @ wide.transpose(1, 2),
             "attention": (heads[:, :, :19] @ heads.transpose(2, 3) / 30 + mask).softmax(-1) @ heads,
             "deformable": self.deformable([x, small]),

@@ -35,6 +35,7 @@ constexpr Layers kLayers = {
     [](const ProductProblem& p, Pool&) { fill<Bits, Set>(p.y, "product"); },
     [](const PackProblem&, Pool&) {},
     [](const EmbedProblem& p, Pool&) { fill<Bits, Set>(p.y, "embed"); },
+    [](const GatheredAttentionProblem& p, Pool&) { fill<Bits, Set>(p.y, "gathered"); },
     {
         [](const ResizeProblem& p, Pool&) { fill<Bits, Set>(p.y.data, "resize"); },
         [](const ResizeProblem&, Pool&) {},
@@ -43,6 +44,8 @@ constexpr Layers kLayers = {
         [](const MaskedAttentionProblem& p, Pool&) { fill<Bits, Set>(p.y, "masked"); },
         [](const TransposeProblem& p, Pool&) { fill<Bits, Set>(p.y, "transposition"); },
         [](const SoftmaxProblem& p, Pool&) { fill<Bits, Set>(p.y, "softmax"); },
+        [](const LayerNormProblem& p, Pool&) { fill<Bits, Set>(p.y, "layer-norm"); },
+        [](const ChannelMeansProblem& p, Pool&) { fill<Bits, Set>(p.y, "means"); },
         {
             [](FilterShape) { return size_t{1}; },
             [](const Stored&, FilterShape, void*, Pool&) {},

@@ -17,7 +17,7 @@ from swin_deploy.exporters import packing
 from swin_deploy.kernels import CAPS, instruction_set
 from swin_deploy.support.sqnr import sqnr
 from tests.combinations import pairwise
-from tests.fusion import zoo
+from tests.fusion import hybrid, zoo
 from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
 from tests.models import FUSED_INT8, eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import old_compiler, python
@@ -29,7 +29,7 @@ needs_qemu = pytest.mark.skipif(not shutil.which("qemu-x86_64"), reason="qemu-us
 # Runs each NAME.onnx in a folder on NAME.npy, or only the names in $CASES. Every tensor gets an allocation of its own,
 # and every run a fresh thread with fresh scratch memory, so that a sanitizer sees the true bounds.
 RUN_FOLDER = """
-import concurrent.futures, os, pathlib, sys, numpy, onnxruntime
+import concurrent.futures, ctypes, os, pathlib, sys, numpy, onnxruntime
 folder, tag, *libraries = sys.argv[1:]
 for path in pathlib.Path(folder).glob("*.onnx"):
     if "CASES" in os.environ and path.stem not in os.environ["CASES"].splitlines():
@@ -39,6 +39,8 @@ for path in pathlib.Path(folder).glob("*.onnx"):
     options.intra_op_num_threads = 2
     for library in libraries:
         options.register_custom_ops_library(library)
+        # Some cases cut their work as for many cores.
+        ctypes.CDLL(library).swin_deploy_state_threads(ctypes.c_size_t(64 if path.stem.endswith("fp16") else 2))
     session = onnxruntime.InferenceSession(path, options)
     x = numpy.load(path.with_suffix(".npy"))
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
@@ -126,6 +128,10 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch,
         x[1, 0, 0, 0], x[1, 0, -1, -1] = np.nan, np.inf
         write_case(tmp_path, f"zoo{precision}", onnx.load(zoo_bundles(precision).path / "model.onnx"), x)
         cases[f"zoo{precision}"] = ("zoo", 1, 2, precision)
+    for precision in ("fp16", "fp32"):
+        bundle = hybrid.export_hybrid(tmp_path / f"hybrid-{precision}", precision)
+        write_case(tmp_path, f"hybrid{precision}", onnx.load(bundle.path / "model.onnx"), noise(hybrid.SIZE, 2))
+        cases[f"hybrid{precision}"] = ("zoo", 1, 2, precision)
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={n}"], text=True).strip()
         for n in ("libasan.so", "libstdc++.so")

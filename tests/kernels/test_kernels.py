@@ -1,4 +1,7 @@
+import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -7,6 +10,7 @@ import torch
 
 import swin_deploy
 from swin_deploy.kernels import DOMAIN, instruction_set
+from swin_deploy.serving.runners.shared_weights import shared_weights
 from swin_deploy.support.sqnr import sqnr
 from tests.combinations import pairwise
 from tests.kernels.cases import (
@@ -83,6 +87,15 @@ def test_a_row_depends_on_neither_batch_mates_nor_threads(name, version, precisi
                 assert np.isnan(values[2]).any()
 
 
+@pytest.mark.parametrize(("name", "version"), [("odd heads", 2), ("large window", 1), ("many chunks", 1)])
+@pytest.mark.parametrize("precision", LIMITS)
+def test_one_image_gives_equal_results_at_any_thread_count(name, version, precision):
+    _, graph, x = ragged_case(name, version, 1, precision)
+    alone = run_graph(graph, x, fused=True)
+    for threads in (3, 16, 64):
+        np.testing.assert_equal(run_graph(graph, x, fused=True, threads=threads), alone)
+
+
 @pytest.mark.parametrize("window", [24, 33])
 def test_the_faint_keys_of_a_large_window_keep_their_share(window, every_isa):
     """Each key but the token's own weighs just under half an int16 step, and together they hold 3 to 6%."""
@@ -105,6 +118,34 @@ def test_concurrent_runs(precision, bundles):
         results = list(threads.map(runner.run, inputs))
     for x, result in zip(inputs, results, strict=True):
         np.testing.assert_array_equal(result["logits"], runner.run(x)["logits"])
+
+
+@pytest.mark.parametrize("precision", LIMITS)
+def test_runners_of_one_bundle_share_weights_that_last_as_long_as_any_of_them(precision, bundles, tmp_path):
+    folder = shutil.copytree(bundles(precision).path, tmp_path / "bundle")
+    x = noise((32, 32))
+    first, second = swin_deploy.load(folder), swin_deploy.load(folder)
+    weights = weakref.ref(first._session.shared_weights)
+    assert weights() is second._session.shared_weights
+    stored = {tensor.name: tensor for tensor in onnx.load(folder / "model.onnx").graph.initializer}
+    assert any(".qkv.weight" in name for name in weights().values)
+    for name, value in weights().values.items():
+        np.testing.assert_array_equal(value.numpy(), onnx.numpy_helper.to_array(stored[name]), strict=True)
+    wanted = first.run(x)
+    first.close()
+    np.testing.assert_equal(second.run(x), wanted)
+    second.close()
+    assert weights() is None
+
+
+def test_a_file_that_is_replaced_shares_nothing_with_its_earlier_sessions(bundles, tmp_path):
+    path = Path(shutil.copy(bundles("int8").path / "model.onnx", tmp_path))
+    with shared_weights(path) as earlier:
+        assert earlier.values
+    with pytest.raises(swin_deploy.InputError, match="changed while it was being loaded"), shared_weights(path):
+        shutil.copy(bundles("fp32").path / "model.onnx", path)
+    with shared_weights(path) as later:
+        assert later.values.keys() != earlier.values.keys()
 
 
 @pytest.mark.parametrize("precision", LIMITS)

@@ -22,8 +22,8 @@ def choose(tmp_path_factory):
     """Runs the real dispatch and check over kernels with a planted fault. Returns the choice and the warnings."""
     folder = tmp_path_factory.mktemp("planted")
     write_header(folder)
-    sources = [ROOT / "tests/kernels/planted_fault.cpp", *(SOURCES / f"{n}.cpp" for n in ("self_check", "pool"))]
-    command = ["g++", "-std=c++17", f"-I{folder}", f"-I{SOURCES}", *sources, SOURCES / "dispatch.cpp"]
+    sources = [SOURCES / f"{name}.cpp" for name in ("self_check", "bias_tables", "pool", "dispatch")]
+    command = ["g++", "-std=c++17", f"-I{folder}", f"-I{SOURCES}", ROOT / "tests/kernels/planted_fault.cpp", *sources]
     subprocess.run([*command, "-o", folder / "choose"], check=True)
 
     def run(faulty_sets, kernel="mlp 8", value="nan", cap=""):
@@ -55,6 +55,9 @@ def test_each_wrong_set_warns_once_and_gives_way_to_the_next(choose):
         ("direct 32", "0", "FP32"),
         ("transposition 32", "0", "FP32"),
         ("softmax 32", "nan", "FP32"),
+        ("gathered 16", "1.1", "16-bit"),
+        ("layer-norm 32", "0", "FP32"),
+        ("means 32", "nan", "FP32"),
         ("embed 32", "1.001", "FP32"),
     ],
 )

@@ -22,7 +22,7 @@ FAULTS = {
 }
 KINDS = {
     *("stem", "block", "merge", "linear", "feed-forward", "convolution", "deformable convolution", "product"),
-    *("resize", "group norm", "plain attention", "window attention", "deformable attention"),
+    *("resize", "group norm", "plain attention", "window attention", "deformable attention", "layer norm"),
 }
 
 

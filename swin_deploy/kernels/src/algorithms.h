@@ -5,12 +5,15 @@
 #pragma once
 
 #include "attention.h"
+#include "channel_means.h"
 #include "convolution.h"
 #include "deformable.h"
 #include "direct_convolution.h"
 #include "embed.h"
 #include "enlarged.h"
+#include "gathered_attention.h"
 #include "group_norm.h"
+#include "layer_norm.h"
 #include "linear.h"
 #include "masked_attention.h"
 #include "merge.h"
@@ -40,6 +43,7 @@ constexpr Layers layers_in() {
   if constexpr (!is<Math, InBytes>) {
     layers.fast = {winograd_bytes<Math>, prepare_winograd<Math>, winograd<Math>};
     layers.product = product_of_activations<Math>;
+    layers.gathered_attention = gathered_attention<Math>;
   }
 #ifdef SWIN_AMX
   if constexpr (is<Math, InBytes>) layers.fast = {patch_filter_bytes, prepare_patch_filter, patch_convolution};
@@ -48,8 +52,8 @@ constexpr Layers layers_in() {
   if constexpr (is<Math, InFloats>) {
     layers.embed = embed;
     const FastConvolution direct{direct_filter_bytes, prepare_direct_filter, direct_convolution};
-    layers.others = {resize_map,       resize_planes, group_norm,    deformable_attention,
-                     masked_attention, transposition, short_softmax, direct};
+    layers.others = {resize_map,    resize_planes, group_norm, deformable_attention, masked_attention,
+                     transposition, short_softmax, layer_norm, channel_means,        direct};
   }
   return layers;
 }

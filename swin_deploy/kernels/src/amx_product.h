@@ -102,7 +102,7 @@ inline void store_sums(void* top, void* bottom, size_t across, size_t stride) {
 
 template <class Math>
 __attribute__((noinline)) void multiply(const QuantisedRows<Math>& input, Range rows, const Linear& layer,
-                                        Range columns, const Target* targets) {
+                                        Range columns, const Target* targets, Lookahead* = nullptr) {
   constexpr bool halves = is<Math, InHalves>;
   const size_t groups = ceil_div(layer.inputs, kGroup), end = round_up(columns.end(), kPanel), stride = input.stride;
   const size_t blocks = ceil_div(rows.count, 2 * kMostTileRows), height = ceil_div(rows.count, 2 * blocks);

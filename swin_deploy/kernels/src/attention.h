@@ -34,38 +34,100 @@ struct Places {
   }
 };
 
-// One head's QKV product and attention for some of the windows.
+// The tokens of as many windows again, as far as the image goes.
+inline Lookahead tokens_after(const AttentionProblem& p, Range windows) {
+  const size_t image = windows.end() / p.windows, first = windows.end() % p.windows;
+  if (image == p.x.images) return {};
+  return {p.x.data + image * p.x.tokens * p.x.width, p.x.width, least(windows.count, p.windows - first) * p.area,
+          p.gather + first * p.area};
+}
+
+// The attention of a run of windows, from their quantised input to their `context`, which has a row for every slot.
 template <class Math>
-inline void run_head(const AttentionProblem& p, const QuantisedRows<Math>& input, const Places& places, Range windows,
-                     size_t head, Matrix context) {
-  const size_t depth = p.x.width / p.heads, pairs = p.area * p.area;
-  const Range rows{windows.first * p.area, windows.count * p.area};
-  const Range real{places.starts[windows.first], places.starts[windows.end()] - places.starts[windows.first]};
-  if (!real.count) return;
-  const size_t lead = 3 * depth * head % kPanel;  // columns of the previous head that share our first panel
-  const Range columns{3 * depth * head - lead, lead + 3 * depth};
-  const Matrix qkv = scratch_matrix(Slot::kTask, rows.count, columns.count);
-  Target* const targets = scratch_targets(real.count);
-  for (size_t r = 0, next = 0; r < rows.count; ++r) {
-    if (next < real.count && places.slots[real.first + next] == rows.first + r) {
-      targets[next++] = {qkv[r], nullptr};
-    } else {
-      for (size_t i = 0; i < columns.count; i += kLanes) store(qkv[r] + i, load(p.qkv.bias + columns.first + i));
+struct WindowRun {
+  const AttentionProblem& p;
+  const QuantisedRows<Math>& input;
+  const Places& places;
+  size_t windows;
+  Matrix context;
+  Lookahead* next;
+  size_t depth = p.x.width / p.heads;
+
+  // A task takes some heads of some windows from their QKV product to the end, while those are in cache.
+  void by_heads(Pool& pool) const {
+    // A product is whole panels wide. Heads that would share a panel stay together, if a thread has them all.
+    size_t together = 1;
+    while (pool.width() == 1 && together < p.heads && together * 3 * depth % kPanel) ++together;
+    const size_t longest = most(chunk_rows(p.x.width) / p.area, 1);
+    for_blocks(pool, windows, 1, longest, ceil_div(p.heads, together), [&](Range some, size_t i) {
+      const Range heads = piece(i, together, p.heads);
+      const size_t first = 3 * depth * heads.first / kPanel * kPanel;
+      const Range columns{first, 3 * depth * heads.end() - first};
+      const Matrix qkv = scratch_matrix(Slot::kTask, some.count * p.area, columns.count);
+      fill_padding(some, columns, qkv);
+      project({places.starts[some.first], places.starts[some.end()] - places.starts[some.first]}, columns, qkv, some);
+      for (size_t window = 0; window < some.count; ++window) {
+        for (size_t head = heads.first; head < heads.end(); ++head) {
+          const Matrix own = qkv.from(window * p.area, 3 * depth * head - first);
+          if (p.norm.after) set_lengths(own, head);
+          attend_part(own, some.first + window, head, 0, 1);
+        }
+      }
+    });
+  }
+
+  // For more threads than heads. The product is a phase of its own, and then a task is some of one head's queries.
+  void by_queries(Pool& pool) const {
+    const size_t outputs = 3 * p.x.width, heads = windows * p.heads;
+    const Matrix qkv = scratch_matrix(Slot::kHidden, windows * p.area, outputs);
+    for_products(pool, input.rows, chunk_rows(p.x.width), outputs, [&](Range rows, Range columns) {
+      if (!rows.first) fill_padding({0, windows}, columns, qkv.from(0, columns.first));
+      project(rows, columns, qkv.from(0, columns.first), {0, windows});
+    });
+    const auto head_at = [&](size_t i) { return qkv.from(i / p.heads * p.area, 3 * depth * (i % p.heads)); };
+    if (p.norm.after) pool.for_each(heads, [&](size_t i) { set_lengths(head_at(i), i % p.heads); });
+    const size_t parts = parts_of_heads(pool, heads, p.area);
+    pool.for_each(heads * parts, [&](size_t task) {
+      const size_t i = task / parts;
+      attend_part(head_at(i), i / p.heads, i % p.heads, task % parts, parts);
+    });
+  }
+
+ private:
+  // In these two, `qkv` starts at the first of `some` windows, and at the first of the columns.
+  void project(Range rows, Range columns, Matrix qkv, Range some) const {
+    if (!rows.count) return;
+    Target* const targets = scratch_targets(rows.count);
+    for (size_t r = 0; r < rows.count; ++r)
+      targets[r] = {qkv[places.slots[rows.first + r] - some.first * p.area], nullptr};
+    multiply(input, rows, p.qkv, columns, targets, next);
+  }
+
+  void fill_padding(Range some, Range columns, Matrix qkv) const {
+    size_t real = places.starts[some.first];
+    const size_t end = places.starts[some.end()], rows = some.count * p.area;
+    for (size_t r = 0; r < rows && end - real < rows - r; ++r) {
+      if (real < end && places.slots[real] == some.first * p.area + r) {
+        ++real;
+      } else {
+        for (size_t i = 0; i < columns.count; i += kLanes) store(qkv[r] + i, load(p.qkv.bias + columns.first + i));
+      }
     }
   }
-  multiply(input, real, p.qkv, columns, targets);
-  if (p.norm.after) {
-    set_length(qkv.from(0, lead), rows.count, depth, p.logit_scale[head]);
-    set_length(qkv.from(0, lead + depth), rows.count, depth, 1);
+
+  // In these two, `qkv` starts at one head of one window.
+  void set_lengths(Matrix qkv, size_t head) const {
+    set_length(qkv, p.area, depth, p.logit_scale[head]);
+    set_length(qkv.from(0, depth), p.area, depth, 1);
   }
-  for (size_t i = 0; i < windows.count; ++i) {
-    const Matrix own = qkv.from(i * p.area, lead);
-    const auto kind = static_cast<size_t>(p.kinds[(places.first_window + windows.first + i) % p.windows]);
-    attend<typename Math::InHead>({own, own.from(0, depth), own.from(0, 2 * depth), p.area, depth,
-                                   p.position_bias + head * pairs, kind ? p.masks + kind * pairs : nullptr},
-                                  context.from(rows.first + i * p.area, head * depth));
+
+  void attend_part(Matrix qkv, size_t window, size_t head, size_t part, size_t parts) const {
+    const Matrix out = context.from(window * p.area, head * depth);
+    const auto kind = static_cast<size_t>(p.kinds[(places.first_window + window) % p.windows]);
+    attend_window<typename Math::InHead>(
+        {qkv, qkv.from(0, depth), qkv.from(0, 2 * depth), out, head, depth, part, parts}, p.bias, p.masks, kind);
   }
-}
+};
 
 template <class Math>
 void attention(const AttentionProblem& p, Pool& threads) {
@@ -78,8 +140,13 @@ void attention(const AttentionProblem& p, Pool& threads) {
     for_rows(pool, places.count, [&](Range rows) { quantise_input(token, width, p.norm, input, rows); });
 
     const Matrix context = scratch_matrix(Slot::kBranch, windows.count * p.area, width);
-    for_blocks(pool, windows.count, 1, most(chunk_rows(width) / p.area, 1), p.heads,
-               [&](Range some, size_t head) { run_head(p, input, places, some, head, context); });
+    Lookahead next = tokens_after(p, windows);
+    const WindowRun<Math> run{p, input, places, windows.count, context, next.if_any()};
+    if (are_enough_tasks(pool, windows.count * p.heads)) {
+      run.by_heads(pool);
+    } else {
+      run.by_queries(pool);
+    }
 
     const auto attended = [&](size_t row) { return context[places.slots[row]]; };
     for_rows(pool, places.count, [&](Range rows) { quantise_rows(attended, {0, width}, kUnchanged, input, rows); });

@@ -3,8 +3,27 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 namespace swin {
+namespace {
+
+// What some node still holds under this fingerprint. If none does, `offered` takes the place.
+std::shared_ptr<void> share(const std::string& fingerprint, const std::shared_ptr<void>& offered) {
+  static std::mutex mutex;
+  static std::map<std::string, std::weak_ptr<void>> shared;
+  const std::lock_guard<std::mutex> lock(mutex);
+  if (const auto entry = shared.find(fingerprint); entry != shared.end()) {
+    if (std::shared_ptr<void> held = entry->second.lock()) return held;
+  }
+  if (!offered) return nullptr;
+  for (auto entry = shared.begin(); entry != shared.end();)
+    entry = entry->second.expired() ? shared.erase(entry) : ++entry;
+  shared[fingerprint] = offered;
+  return offered;
+}
+
+}  // namespace
 
 void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
@@ -67,10 +86,50 @@ size_t Call::setting(const char* name, size_t lowest, size_t highest) const {
   return value;
 }
 
+std::string Call::fingerprint(Key key) {
+  std::string text = node.description;
+  const auto add = [&](size_t number) { text += ' ' + std::to_string(number); };
+  std::for_each(key.begin(), key.end(), add);
+  for (size_t slot = 0; slot < node.constant_bytes.size(); ++slot) {
+    text += ';';
+    if (!is_constant(slot)) continue;
+    std::vector<size_t> shape;
+    const auto* const data = static_cast<const char*>(any_input(slot, shape));
+    size_t bytes = node.constant_bytes[slot];
+    for (const size_t length : shape) {
+      add(length);
+      bytes *= length;
+    }
+    add(std::hash<std::string_view>{}({data, bytes}));
+  }
+  return text;
+}
+
+std::shared_ptr<void> Call::kept(Key key, const std::function<std::shared_ptr<void>()>& make) {
+  const std::lock_guard<std::mutex> lock(node.keeping);
+  std::shared_ptr<void>& own = node.kept[key];
+  if (own) return own;
+  // The input after a weight, such as its scale, may go into what is made of it.
+  const size_t next = key[0] + 1;
+  if (!is_constant(key[0]) || (next < node.constant_bytes.size() && !is_constant(next))) return own = make();
+  const std::string name = fingerprint(key);
+  own = share(name, nullptr);
+  if (!own) own = share(name, make());
+  return own;
+}
+
 // Threads are counted as they take tasks. Assume two at least, or the first run would have no task for a second.
-size_t Call::width() const { return std::max<size_t>(node.threads_seen.load(std::memory_order_relaxed), 2); }
+size_t Call::width() const {
+  if (node.threads_stated) return node.threads_stated;
+  return std::max<size_t>(node.threads_seen.load(std::memory_order_relaxed), 2);
+}
 
 void Call::run(size_t count, Callback callback, const void* state) {
+  if (times) {
+    times->loops.push_back(count);
+    for (size_t i = 0; i < count; ++i) times->seconds.push_back(seconds_for([&] { callback(state, i); }));
+    return;
+  }
   static std::atomic<uint64_t> loops{0};
   struct Loop {
     Callback callback;

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
+#include <functional>
 #include <initializer_list>
 #include <map>
 #include <memory>
@@ -27,19 +29,38 @@ inline void check(ort::Status* status) {
 // Throws std::invalid_argument unless the condition holds.
 void require(bool condition, const char* what);
 
+// Names something that a node makes of its constants. It starts with the slot of the weight.
+using Key = std::array<size_t, 4>;
+
 // A node's attributes, and all that it keeps between runs.
 struct Node {
   const ort::Api* api;
   int64_t version, size;
   float epsilon;
-  // The C API does not tell the pool's size, so we count the threads that take a task.
+  // The C API does not tell the pool's size. Unless our loader has, we count the threads that take a task.
+  size_t threads_stated = 0;
   std::atomic<size_t> threads_seen{1};
   std::map<std::string, int64_t> settings{};
   float slope = 1;
-  // What a run has made of a weight, by a key that starts with the weight's slot.
-  std::map<std::array<size_t, 4>, Lines> packed{};
-  std::mutex packing{};
+  std::atomic<size_t> checked_tokens{0};  // for which its gather index, if a constant, has been found right
+  std::string description{};              // of its operator, its kernels and its attributes
+  std::vector<size_t> constant_bytes{};   // for each input, the size of an element, or 0 if it is not a constant
+  std::map<Key, std::shared_ptr<void>> kept{};
+  std::mutex keeping{};
 };
+
+// How long each task of a call took, in seconds, and how many tasks each of its loops had.
+struct TaskTimes {
+  std::vector<double> seconds;
+  std::vector<size_t> loops;
+};
+
+template <class Work>
+double seconds_for(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
 
 using Shape = std::initializer_list<size_t>;
 constexpr size_t kAnyLength = 0, kMostAxes = 6;
@@ -69,26 +90,32 @@ class Call final : public Pool {
   // One of the operator's settings, which must lie in this range.
   size_t setting(const char* name, size_t lowest, size_t highest) const;
 
-  // Memory that `fill` fills the first time that the node asks for this key, and that the node then keeps.
+  bool is_constant(size_t slot) const { return node.constant_bytes[slot] != 0; }
+
+  // What `make` gives the first time that the node asks for this key. All the nodes of a process that have the same
+  // attributes and constants share it, as those of several sessions of one bundle do.
+  std::shared_ptr<void> kept(Key key, const std::function<std::shared_ptr<void>()>& make);
+
+  // As `kept`, for memory that `fill` fills.
   template <class Fill>
-  CacheLine* packed(std::array<size_t, 4> key, size_t bytes, const Fill& fill) {
-    const std::lock_guard<std::mutex> lock(node.packing);
-    Lines& kept = node.packed[key];
-    if (!kept) {
+  CacheLine* packed(Key key, size_t bytes, const Fill& fill) {
+    const auto make = [&] {
       Lines lines = allocate_lines(bytes);
       fill(lines.get());
-      kept = std::move(lines);
-    }
-    return kept.get();
+      return std::shared_ptr<CacheLine>(lines.release(), FreeLines{});
+    };
+    return static_cast<CacheLine*>(kept(key, make).get());
   }
 
   size_t width() const override;
 
   Node& node;
+  TaskTimes* times = nullptr;  // If set, every task runs on the calling thread and is timed.
 
  private:
   const void* input_data(size_t slot, const char* name, Shape expected, size_t* actual);
   const void* any_input(size_t slot, std::vector<size_t>& shape);
+  std::string fingerprint(Key key);
   void run(size_t count, Callback callback, const void* state) override;
 
   ort::Context* context_;

@@ -17,6 +17,29 @@ inline Target* scratch_targets(size_t rows) {
   return static_cast<Target*>(scratch(Slot::kTargets, rows * sizeof(Target)));
 }
 
+// Rows that a later task will read. A product fetches one of them for each of its tiles, so that they cost no wait.
+struct Lookahead {
+  const float* data = nullptr;
+  size_t width = 0, rows = 0;
+  const int32_t* order = nullptr;  // If set, it has the number of each row.
+
+  // Only a task that has its rows to itself has any, so threads never share one.
+  Lookahead* if_any() { return rows ? this : nullptr; }
+
+  SWIN_INLINE void fetch_row() {
+    if (!rows) return;
+    const float* const row = order ? data + static_cast<size_t>(*order++) * width : data;
+    for (size_t i = 0; i < width; i += kPanel) __builtin_prefetch(row + i, 0, 2);
+    if (!order) data += width;
+    --rows;
+  }
+};
+
+// The chunk after this one, which the same thread usually takes next.
+inline Lookahead rows_after(const float* data, size_t width, Range chunk, size_t total) {
+  return {data + chunk.end() * width, width, least(chunk.count, total - chunk.end())};
+}
+
 // A slab: the part of a layer that belongs to one group of inputs and a few output columns.
 struct Slab {
   size_t steps;

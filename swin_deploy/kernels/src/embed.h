@@ -1,19 +1,22 @@
-// Patch embedding and its norm, in floats. Each task takes one row of patches.
+// Patch embedding and its norm, in floats. Each task takes one row of patches, or a piece of one.
 #pragma once
 
 #include "small_product.h"
 #include "norm.h"
+#include "schedule.h"
 
 namespace swin {
 namespace {
 
 inline void embed(const EmbedProblem& p, Pool& pool) {
-  const size_t down = p.height / p.patch, across = p.breadth / p.patch, depth = p.channels * p.patch * p.patch;
-  pool.for_each(p.images * down, [&](size_t strip) {
+  const size_t down = p.height / p.patch, whole = p.breadth / p.patch, depth = p.channels * p.patch * p.patch;
+  for_blocks(pool, whole, kTileRows, whole, p.images * down, [&](Range own, size_t strip) {
+    const size_t across = own.count;
     const Matrix patches = scratch_matrix(Slot::kTask, across, depth);
     for (size_t line = 0; line < p.channels * p.patch; ++line) {
       const size_t plane = strip / down * p.channels + line / p.patch;
-      const float* const pixels = p.image + (plane * p.height + strip % down * p.patch + line % p.patch) * p.breadth;
+      const float* const pixels =
+          p.image + (plane * p.height + strip % down * p.patch + line % p.patch) * p.breadth + own.first * p.patch;
       // With a constant length, copying a row of the usual patch is one instruction, not a call.
       const auto copy = [=, next_strip = p.patch * p.breadth](size_t patch) SWIN_INLINE {
         for (size_t column = 0; column < across; ++column) {
@@ -24,7 +27,7 @@ inline void embed(const EmbedProblem& p, Pool& pool) {
       p.patch == 4 ? copy(4) : copy(p.patch);
     }
     const Matrix tokens = scratch_matrix(Slot::kBranch, across, p.width);
-    float* const y = p.y + strip * across * p.width;
+    float* const y = p.y + (strip * whole + own.first) * p.width;
     for (size_t first = 0; first < p.width; first += kTileColumns) {
       const auto add_bias = [=, bias = p.bias, width = p.width](size_t row, size_t i, Floats v) {
         const size_t column = first + i;

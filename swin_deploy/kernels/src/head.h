@@ -1,86 +1,190 @@
-// Attention for one head of one window. Computes the weights for a block of queries, then the weighted values.
+// Attention for one head of one window. A block of queries meets one block of keys after another.
 #pragma once
 
+#include "schedule.h"
 #include "scores.h"
 
 namespace swin {
 namespace {
 
 struct Head {
-  Matrix query, key, value;  // each [area][depth], in scratch
-  size_t area, depth;
-  const float* bias;  // [key][query]
-  const float* mask;  // likewise, or null
+  Matrix query, key, value;  // each [token][depth], in scratch
+  Matrix out;                // [slot][depth]
+  size_t index, depth;
+  // It computes every `parts`th block of queries, from this one on. No result depends on that.
+  size_t part, parts;
 };
+
+// How many parts each of these heads is cut into. Every part lays out all the keys and values again.
+inline size_t parts_of_heads(const Pool& pool, size_t heads, size_t queries) {
+  if (are_enough_tasks(pool, heads)) return 1;
+  return least(ceil_div(kTasksPerThread * pool.width(), heads), ceil_div(most(queries, 2) - 1, kTileColumns));
+}
 
 // Scales each row to the given length, for V2's cosine attention. A zero row stays zero.
 inline void set_length(Matrix rows, size_t count, size_t depth, float length) {
   for (size_t first = 0; first < count; first += kLanes) {
-    const size_t some = least(kLanes, count - first);
-    Floats squares[kLanes] = {};
-    for (size_t r = 0; r < some; ++r) {
-      for_vectors(depth, [&](size_t i, size_t n) {
-        const Floats v = load(rows[first + r] + i, n);
-        squares[r] = fma(v, v, squares[r]);
-      });
-    }
     float gains[kLanes];
-    store(gains, splat(length) / max(splat(1e-12f), sqrt(sum_each(squares))));
-    for (size_t r = 0; r < some; ++r) {
+    store(gains, splat(length) / max(splat(1e-12f), lengths_of(rows.from(first), count - first, depth)));
+    for (size_t r = 0; r < least(kLanes, count - first); ++r) {
       float* const row = rows[first + r];
       for_vectors(depth, [&](size_t i, size_t n) { store(row + i, load(row + i, n) * splat(gains[r]), n); });
     }
   }
 }
 
-// out[query][channel] = the weighted values, divided by the query's sum of weights, times the channel's scale.
+// The weighted values of some channels, for a block of queries.
+struct Mixing {
+  const float* weights;  // [step of keys][query]
+  size_t steps;
+  Matrix values;  // [step of keys][channel]
+  size_t channels;
+  float* sums;            // [query][kTileColumns], over the earlier keys
+  const float* fading;    // [query], or null if there are no earlier keys
+  const float* inverses;  // [query]: one over the sum of its weights, or null if there are later keys
+  const float* units;     // [channel]
+  Matrix out;             // [slot][channel]
+  const size_t* slots;    // [query]
+  size_t queries;
+};
+
+template <class Math, size_t Vectors>
+__attribute__((noinline)) void mix_values(const Mixing& given) {
+  const Mixing m = given;  // A copy cannot be changed by the stores, so it stays in registers.
+  for_tiles(m.queries, [&](size_t first, auto height) SWIN_INLINE {
+    constexpr size_t rows = height.value;
+    Floats sums[rows][Vectors];
+    small_tile<Math, rows, Vectors>({m.weights + first, 1, kScoreStride}, m.values.data, m.values.stride, m.steps,
+                                    [&](size_t r, size_t i, Floats v) SWIN_INLINE { sums[r][i / kLanes] = v; });
+    float* const earlier = m.sums + first * kTileColumns;
+    const auto each = [&](const auto& body) SWIN_INLINE {
+      SWIN_EACH(r, rows) {
+        SWIN_EACH(v, Vectors) body(r, earlier + r * kTileColumns + v * kLanes, sums[r][v]);
+      }
+    };
+    if (m.fading) {
+      each([&](size_t r, const float* kept, Floats& v)
+               SWIN_INLINE { v = fma(load(kept), splat(m.fading[first + r]), v); });
+    }
+    if (!m.inverses) return each([&](size_t, float* kept, Floats v) SWIN_INLINE { store(kept, v); });
+    constexpr size_t last = Vectors - 1;
+    SWIN_EACH(r, rows) {
+      const Floats inverse = splat(m.inverses[first + r]);
+      float* const to = m.out[m.slots[first + r]];
+      SWIN_EACH(v, Vectors) {
+        store(to + v * kLanes, sums[r][v] * inverse * load(m.units + v * kLanes),
+              v < last ? kLanes : m.channels - last * kLanes);
+      }
+    }
+  });
+}
+
+// The length of the blocks when `total` is cut evenly, into as few as can be of `longest` at most.
+inline size_t even_block(size_t total, size_t longest, size_t grain) {
+  return round_up(ceil_div(total, ceil_div(total, longest)), grain);
+}
+
+// The head's queries, keys and values are those of the region alone. `mask` may be given only with the whole window.
 template <class Math>
-inline void weigh_values(const Head& head, const float* weights, size_t queries, const float* inverses, Matrix values,
-                         const float* units, Matrix out) {
-  for (size_t first = 0; first < head.depth; first += kTileColumns) {
-    for (size_t run = 0; run * kKeysPerSum < head.area; ++run) {
-      const Range steps = piece(run, kKeysPerSum / Math::kInputs, ceil_div(head.area, Math::kInputs));
-      multiply_small<Math>({weights + steps.first * kScoreStride, 1, kScoreStride}, queries, steps.count,
-                           values[steps.first] + first, values.stride, head.depth - first,
-                           [=, to = out.from(0, first), left = head.depth - first](size_t query, size_t i, Floats v)
-                               SWIN_INLINE {
-                                 const size_t lanes = least(kLanes, left - i);
-                                 v = v * splat(inverses[query]) * load(units + first + i);
-                                 store(to[query] + i, run ? v + load(to[query] + i, lanes) : v, lanes);
-                               });
+__attribute__((noinline)) void attend(const Head& head, const Region& region, const float* mask) {
+  const size_t size = region.keys, depth = head.depth;
+  const bool has_lone_query = size == region.queries && size > 1 && size < kBlockKeys && size % kLanes == 1;
+  const size_t rest = region.queries - has_lone_query, query_step = even_block(rest, kTileColumns, kLanes);
+  const size_t key_step = even_block(size, kBlockKeys, 8);
+  if (head.part * query_step >= rest) return;
+
+  const size_t steps = ceil_div(depth, Math::kInputs), padded_steps = round_up(steps, kLanes);
+  const size_t channels = round_up(depth, kLanes), value_rows = ceil_div(size, Math::kInputs);
+  const size_t floats = (kBlockKeys + 1) * kScoreStride + padded_steps * (kTileColumns + size) +
+                        channels * (value_rows + 1) + round_up(depth, kTileColumns) * kScoreStride;
+  auto* const weights = static_cast<float*>(scratch(Slot::kScores, floats * sizeof(float)));
+  const Matrix queries{weights + (kBlockKeys + 1) * kScoreStride, kTileColumns};
+  const Matrix keys{queries[padded_steps], padded_steps}, values{keys[size], channels};
+  float *const units = values[value_rows], *const sums = units + channels;
+
+  const Floats query_scale = score_scale<Math>(head.query, region.queries, depth);
+  const Floats key_scale = score_scale<Math>(head.key, size, depth);
+  lay_keys<Math>(head.key, size, depth, key_scale, keys);
+  lay_values<Math>(head.value, size, depth, values, units);
+  const float unit = kScoreUnit / query_scale[0] / key_scale[0];
+  const Scoring scoring{keys, size, steps, unit, region.tables + head.index * region.table_size, region.rows, mask};
+
+  for (size_t block = head.part; block * query_step < rest; block += head.parts) {
+    const Range own = piece(block, query_step, rest);
+    const bool takes_lone_query = has_lone_query && own.end() == rest;
+    Running running;
+    lay_queries<Math>(head.query.from(own.first), own.count, depth, query_scale, queries.data);
+    for (size_t run = 0; run * key_step < size; ++run) {
+      const Range some = piece(run, key_step, size);
+      with_constant<kTileVectors>(ceil_div(own.count, kLanes), [&](auto vectors) {
+        weigh_queries<Math, vectors.value>(scoring, own, some, queries.data, weights, running);
+      });
+      const bool ends = some.end() == size;
+      float inverses[kScoreStride];
+      for (size_t i = 0; ends && i < own.count; i += kLanes) store(inverses + i, splat(1) / load(running.sums + i));
+      if (takes_lone_query) {
+        lay_keys<Math>(head.query.from(rest), 1, depth, query_scale, queries);
+        inverses[own.count] = 1 / weigh_last_query<Math>(scoring, queries.data, weights + own.count);
+      }
+      for (size_t first = 0; first < depth; first += kTileColumns) {
+        const Mixing mixing{weights,
+                            ceil_div(some.count, Math::kInputs),
+                            values.from(some.first / Math::kInputs, first),
+                            least(kTileColumns, depth - first),
+                            sums + first * kScoreStride,
+                            run ? running.fading : nullptr,
+                            ends ? inverses : nullptr,
+                            units + first,
+                            head.out.from(0, first),
+                            region.slots + own.first,
+                            own.count + takes_lone_query};
+        with_constant<kTileVectors>(ceil_div(mixing.channels, kLanes),
+                                    [&](auto vectors) { mix_values<Math, vectors.value>(mixing); });
+      }
     }
   }
 }
 
+// NaN if there is one.
+inline float longest(Matrix rows, size_t count, size_t depth) {
+  Floats lengths = splat(0);
+  for (size_t first = 0; first < count; first += kLanes) {
+    lengths = larger(lengths, lengths_of(rows.from(first), count - first, depth));
+  }
+  return reduce_all(lengths, larger)[0];
+}
+
+// A finite mask need not hide a key: V2's scores reach 100, as its mask does. No product exceeds that of the two
+// lengths. So this is true only if each masked key weighs less than e ** -30 of any other, which no arithmetic
+// resolves.
+inline bool hides_keys(const Division& division, const Head& head, const WindowBias& bias) {
+  constexpr float kMargin = 30;
+  const auto longest_of = [&](Matrix rows) { return longest(rows, bias.whole.keys, head.depth); };
+  return 2 * longest_of(head.query) * longest_of(head.key) + bias.spreads[head.index] + kMargin < division.barrier;
+}
+
+// Where a mask hides the regions of a window from each other, each is attended by itself. A token's query, key and
+// value must lie side by side.
 template <class Math>
-__attribute__((noinline)) void attend(const Head& head, Matrix out) {
-  const size_t area = head.area, depth = head.depth, steps = step_count<Math>(depth);
-  const size_t value_rows = ceil_div(area, Math::kInputs), channels = Math::kInputs * steps;
-  const size_t floats = area * kScoreStride + steps * (kTileColumns + area) + channels * (value_rows + 1);
-  auto* const weights = static_cast<float*>(scratch(Slot::kScores, floats * sizeof(float)));
-  const Matrix queries{weights + area * kScoreStride, kTileColumns}, keys{queries[steps], steps};
-  const Matrix values{keys[area], channels};
-  float* const value_units = values[value_rows];
-
-  const Floats query_scale = score_scale<Math>(head.query, area, depth);
-  const Floats key_scale = score_scale<Math>(head.key, area, depth);
-  lay_keys<Math>(head.key, area, depth, key_scale, keys);
-  lay_values<Math>(head.value, area, depth, values, value_units);
-  const Scoring scoring{keys, area, steps, head.bias, head.mask, 1 / query_scale[0] / key_scale[0]};
-
-  const bool lone = area > 1 && area % kLanes == 1;
-  const size_t rest = area - lone, step = round_up(ceil_div(rest, ceil_div(rest, kTileColumns)), kLanes);
-  for (size_t block = 0; block * step < rest; ++block) {
-    Range own = piece(block, step, rest);
-    float inverses[kScoreStride];
-    lay_queries<Math>(head.query.from(own.first), own.count, depth, query_scale, queries);
-    weigh_queries<Math>(scoring, own, queries.data, weights, inverses);
-    if (lone && own.end() == rest) {
-      lay_keys<Math>(head.query.from(rest), 1, depth, query_scale, queries);
-      inverses[own.count] = weigh_lone_query<Math>(scoring, rest, queries.data, weights + own.count);
-      ++own.count;
+inline void attend_window(const Head& head, const WindowBias& bias, const float* masks, size_t kind) {
+  if (!kind) return attend<Math>(head, bias.whole, nullptr);
+  const Division division = bias.divisions ? bias.divisions[kind] : Division{};
+  if (!division.count || !hides_keys(division, head, bias)) {
+    return attend<Math>(head, bias.whole, masks + kind * bias.whole.keys * bias.whole.keys);
+  }
+  const size_t depth = head.depth;
+  const Matrix copy = scratch_matrix(Slot::kRow, bias.whole.keys, 3 * depth);
+  for (size_t i = 0; i < division.count; ++i) {
+    const Region& region = division.regions[i];
+    for (size_t token = 0; token < region.keys; ++token) {
+      float* const to = copy[token];
+      const float* const from = head.query[region.slots[token]];
+      for (size_t channel = 0; channel < 3 * depth; channel += kLanes) store(to + channel, load(from + channel));
     }
-    weigh_values<Math>(head, weights, own.count, inverses, values, value_units, out.from(own.first));
+    // Small regions have few blocks, so the parts take turns to begin.
+    attend<Math>({copy, copy.from(0, depth), copy.from(0, 2 * depth), head.out, head.index, depth,
+                  (head.part + i) % head.parts, head.parts},
+                 region, nullptr);
   }
 }
 

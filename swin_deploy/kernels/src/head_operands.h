@@ -4,108 +4,125 @@
 // of one window, so no image can affect another.
 #pragma once
 
-#include "small_product.h"
+#include "functions.h"
 
 namespace swin {
 namespace {
 
 // In pairs, attention weights span 0 to about kWeightSteps, and values as far as kValueSteps either way. An int32 then
-// holds the sum over kKeysPerSum keys, with 2% to spare.
+// holds the sum over a block of kBlockKeys keys, with 2% to spare.
 constexpr float kWeightSteps = 8000, kValueSteps = 4095;
-constexpr size_t kKeysPerSum = 64;
+constexpr size_t kBlockKeys = 64;
 
-// The largest magnitude of quantised queries and keys at which their dot product still fits an int32.
-inline Floats score_steps(size_t depth) {
-  return min(splat(32767), sqrt(splat(2.147e9f / static_cast<float>(depth)))) - splat(1);
-}
+// Every `from` below is in scratch, and so can be read in whole vectors.
 
 // The largest magnitude in each of `lanes` columns: never zero, and NaN if there is one.
 SWIN_INLINE inline Floats column_peaks(Matrix from, size_t rows, size_t lanes) {
-  const auto size = [=](size_t row) { return abs(load(from[row], lanes)); };
-  Floats peaks = splat(1e-15f);
+  const auto size = [=](size_t row) { return abs(load(from[row])); };
+  Floats peaks = splat(0);
   size_t row = 0;
   for (; row + 4 <= rows; row += 4) {
     peaks = larger(peaks, larger(larger(size(row), size(row + 1)), larger(size(row + 2), size(row + 3))));
   }
   for (; row < rows; ++row) peaks = larger(peaks, size(row));
-  return peaks;
+  return larger(keep_first(peaks, lanes), splat(1e-15f));
 }
 
-// The largest magnitude of all, in every lane.
-inline Floats peak(Matrix from, size_t rows, size_t width) {
-  Floats peaks = splat(0);
-  for_vectors(width, [&](size_t i, size_t n) { peaks = larger(peaks, column_peaks(from.from(0, i), rows, n)); });
-  return reduce_all(peaks, larger);
-}
-
-// What the queries or the keys of a head are multiplied by, in every lane.
+// What the queries or the keys of a head are multiplied by, in every lane. Their dot product then just fits an int32.
 template <class Math>
 inline Floats score_scale(Matrix from, size_t rows, size_t depth) {
-  return is<Math, InFloats> ? splat(1) : score_steps(depth) / peak(from, rows, depth);
+  if (is<Math, InFloats>) return splat(1);
+  Floats peaks = splat(0);
+  for (size_t i = 0; i < depth; i += kLanes) {
+    peaks = larger(peaks, column_peaks(from.from(0, i), rows, least(kLanes, depth - i)));
+  }
+  const Floats steps = min(splat(32767), sqrt(splat(2.147e9f / static_cast<float>(depth)))) - splat(1);
+  return steps / reduce_all(peaks, larger);
 }
 
-// How many steps a row takes once it is converted.
+// The lengths of the first kLanes rows. Spare lanes repeat the last.
+inline Floats lengths_of(Matrix from, size_t rows, size_t depth) {
+  Floats squares[kLanes] = {};
+  for (size_t i = 0; i < depth; i += kLanes) {
+    SWIN_EACH(r, kLanes) {
+      const Floats v = keep_first(load(from[least(r, rows - 1)] + i), least(kLanes, depth - i));
+      squares[r] = fma(v, v, squares[r]);
+    }
+  }
+  return sqrt(sum_each(squares));
+}
+
+// Makes a vector of steps of two vectors, or for floats of the first. Only so many lanes of each are kept.
 template <class Math>
-inline size_t step_count(size_t width) {
-  return ceil_div(width, Math::kInputs * kLanes) * kLanes;
-}
+class Joiner {
+ public:
+  Joiner(Floats scale, size_t first_lanes, size_t second_lanes)
+      : scale_(scale), first_(kept(first_lanes) & (is<Math, InFloats> ? -1 : 0xFFFF)), second_(kept(second_lanes)) {}
 
-// One vector of steps, from the kInputs vectors that part(0), part(1) give.
-template <class Math, class Part>
-SWIN_INLINE inline Floats join(const Part& part) {
-  return is<Math, InFloats> ? part(0) : pair_up(part(0), part(1));
-}
+  SWIN_INLINE Floats operator()(const float* first, const float* second) const {
+    if constexpr (is<Math, InFloats>) return Floats(Sums(load(first)) & first_);
+    const auto whole = [&](const float* from) SWIN_INLINE { return Sums(fma(load(from), scale_, splat(kRounder))); };
+    return Floats((whole(first) & first_) | (whole(second) << 16 & second_));
+  }
+
+ private:
+  static Sums kept(size_t lanes) { return keep_first(splat(1), lanes) != splat(0); }
+
+  Floats scale_;
+  Sums first_, second_;
+};
 
 // Calls body(step, read) for each vector of steps in a row. read(row) gives it, scaled and padded with zeros.
+// A last, shorter run of channels is paired within itself, so a row takes no more steps than it must.
 template <class Math, class Body>
-SWIN_INLINE inline void for_steps(size_t width, Floats scale, const Body& body) {
-  size_t i = 0;
-  for (; i + Math::kInputs * kLanes <= width; i += Math::kInputs * kLanes) {
-    body(i / Math::kInputs, [=](const float* row) SWIN_INLINE {
-      return join<Math>([=](size_t part) SWIN_INLINE { return load(row + i + part * kLanes) * scale; });
-    });
+SWIN_INLINE inline void for_steps(size_t depth, Floats scale, const Body& body) {
+  for (size_t i = 0; i < depth; i += Math::kInputs * kLanes) {
+    const size_t channels = least(Math::kInputs * kLanes, depth - i), steps = ceil_div(channels, Math::kInputs);
+    const Joiner<Math> join(scale, steps, channels - steps);
+    body(i / Math::kInputs, [=](const float* row) SWIN_INLINE { return join(row + i, row + i + steps); });
   }
-  if (i == width) return;
-  const size_t low = least(kLanes, width - i), high = width - i - low;
-  body(i / Math::kInputs, [=](const float* row) {
-    return join<Math>([=](size_t part) { return load_part(row + i + part * kLanes, part ? high : low) * scale; });
-  });
 }
 
 // to[key][step]
 template <class Math>
-inline void lay_keys(Matrix from, size_t rows, size_t width, Floats scale, Matrix to) {
-  for_steps<Math>(width, scale, [&](size_t step, const auto& read) {
+__attribute__((noinline)) void lay_keys(Matrix from, size_t rows, size_t depth, Floats scale, Matrix to) {
+  for_steps<Math>(depth, scale, [=](size_t step, const auto read) SWIN_INLINE {
     for (size_t row = 0; row < rows; ++row) store(to[row] + step, read(from[row]));
   });
 }
 
-// to[step][query]. Spare lanes repeat the last query.
+// to[step][kTileColumns]. Spare lanes repeat the last query.
 template <class Math>
-inline void lay_queries(Matrix from, size_t rows, size_t width, Floats scale, Matrix to) {
-  for_steps<Math>(width, scale, [&](size_t step, const auto& read) {
+__attribute__((noinline)) void lay_queries(Matrix from, size_t rows, size_t depth, Floats scale, float* to) {
+  const float* const last = from[rows - 1];
+  for_steps<Math>(depth, scale, [=](size_t step, const auto read) SWIN_INLINE {
+    const float* row = from.data;
     for (size_t first = 0; first < rows; first += kLanes) {
       Floats block[kLanes];
-      SWIN_EACH(i, kLanes) block[i] = read(from[least(first + i, rows - 1)]);
+      SWIN_EACH(i, kLanes) {
+        block[i] = read(row < last ? row : last);
+        row += from.stride;
+      }
       transpose(block);
-      SWIN_EACH(i, kLanes) store(to[step + i] + first, block[i]);
+      SWIN_EACH(i, kLanes) store(to + (step + i) * kTileColumns + first, block[i]);
     }
   });
 }
 
 // to[step of keys][channel], with the size of each channel's unit in `units`.
 template <class Math>
-inline void lay_values(Matrix from, size_t rows, size_t width, Matrix to, float* units) {
-  for_vectors(width, [&](size_t i, size_t n) {
-    const Floats unit = is<Math, InFloats> ? splat(1) : column_peaks(from.from(0, i), rows, n) * splat(1 / kValueSteps);
-    const Floats scale = splat(1) / unit;
+__attribute__((noinline)) void lay_values(Matrix from, size_t rows, size_t depth, Matrix to, float* units) {
+  for (size_t i = 0; i < depth; i += kLanes) {
+    const size_t lanes = least(kLanes, depth - i), whole = rows / Math::kInputs;
+    const Matrix own = from.from(0, i);
+    const Floats unit = is<Math, InFloats> ? splat(1) : column_peaks(own, rows, lanes) * splat(1 / kValueSteps);
+    const Joiner<Math> join(splat(1) / unit, lanes, lanes);
     store(units + i, unit);
-    for (size_t row = 0; row < rows; row += Math::kInputs) {
-      store(to[row / Math::kInputs] + i, join<Math>([&](size_t part) SWIN_INLINE {
-              return load(from[least(row + part, rows - 1)] + i, n) * scale;
-            }));
+    for (size_t step = 0; step < whole; ++step) {
+      store(to[step] + i, join(own[Math::kInputs * step], own[Math::kInputs * step + 1]));
     }
-  });
+    if (rows % Math::kInputs) store(to[whole] + i, join(own[rows - 1], own[rows - 1]));
+  }
 }
 
 }  // namespace

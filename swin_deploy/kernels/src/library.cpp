@@ -19,6 +19,13 @@ struct Registration : ort::CustomOp {
 std::atomic<uint64_t> nodes_created[kOperatorCount];
 std::atomic<const char*> latest_kernels;
 
+// The threads of the sessions that this thread opens, or 0 if they are not known.
+thread_local size_t threads_stated = 0;
+
+// It is told of each node that this thread runs: its operator, its seconds, its loops' sizes and their tasks' seconds.
+using Observer = void (*)(const char* name, double seconds, size_t loops, const size_t* sizes, const double* tasks);
+thread_local Observer observer = nullptr;
+
 struct Instance {
   const Operator& op;
   const Kernels& kernels;
@@ -42,6 +49,17 @@ ort::Status* guarded(const ort::Api& api, const char* name, const Body& body) {
   }
 }
 
+size_t element_bytes(char letter) { return letter == 'b' ? 1 : letter == 'h' ? 2 : 4; }
+
+std::string description_of(const Instance& instance) {
+  const Node& node = instance.node;
+  std::ostringstream text;
+  text << instance.op.name << ' ' << instance.kernels.name << ' ' << node.version << ' ' << node.size;
+  text << std::hexfloat << ' ' << node.epsilon << ' ' << node.slope;
+  for (const auto& setting : node.settings) text << ' ' << setting.second;
+  return text.str();
+}
+
 ort::Status* create(const ort::CustomOp* registration, const ort::Api* api, const ort::KernelInfo* info,
                     void** kernel) {
   const Operator& op = operator_of(registration);
@@ -58,14 +76,16 @@ ort::Status* create(const ort::CustomOp* registration, const ort::Api* api, cons
     }
     if (*op.settings) check(api->KernelInfoGetAttribute_float(info, "slope", &node.slope));
     for (size_t slot = 0; op.inputs[slot]; ++slot) {
-      int constant = 1;
+      int constant = 0;
       const ort::Value* value = nullptr;
+      check(api->KernelInfoGetConstantInput_tensor(info, slot, &constant, &value));
       const bool is_filter = node.settings.count("side") && slot == 1;
-      if (op.inputs[slot] == 'h' || is_filter) {
-        check(api->KernelInfoGetConstantInput_tensor(info, slot, &constant, &value));
-      }
-      require(constant, "a filter or a float16 weight is converted only once, so it must be a constant");
+      require(constant || (op.inputs[slot] != 'h' && !is_filter),
+              "a filter or a float16 weight is converted only once, so it must be a constant");
+      node.constant_bytes.push_back(constant ? element_bytes(op.inputs[slot]) : 0);
     }
+    node.description = description_of(*instance);
+    node.threads_stated = threads_stated;
     latest_kernels = instance->kernels.name;
     ++nodes_created[&op - kOperators.data()];
     *kernel = instance.release();
@@ -76,7 +96,11 @@ ort::Status* compute(void* kernel, ort::Context* context) {
   Instance& instance = *static_cast<Instance*>(kernel);
   return guarded(*instance.node.api, instance.op.name, [&] {
     Call call(instance.node, context);
-    instance.op.run(call, instance.kernels);
+    if (!observer) return instance.op.run(call, instance.kernels);
+    TaskTimes times;
+    call.times = &times;
+    const double seconds = seconds_for([&] { instance.op.run(call, instance.kernels); });
+    observer(instance.op.name, seconds, times.loops.size(), times.loops.data(), times.seconds.data());
   });
 }
 
@@ -156,3 +180,9 @@ SWIN_EXPORT uint64_t swin_deploy_nodes_created(const char* name) {
 }
 
 SWIN_EXPORT const char* swin_deploy_latest_kernels() { return swin::latest_kernels; }
+
+// The sessions that this thread opens from now on cut their work for this many threads. With 0, they count them.
+SWIN_EXPORT void swin_deploy_state_threads(size_t threads) { swin::threads_stated = threads; }
+
+// For benchmarks/many_cores.py. Null ends it.
+SWIN_EXPORT void swin_deploy_observe_tasks(swin::Observer observer) { swin::observer = observer; }

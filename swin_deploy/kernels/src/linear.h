@@ -27,10 +27,10 @@ template <class Math>
 inline void last_layer(Pool& pool, const QuantisedRows<Math>& input, const Linear& layer, const float* residual,
                        Activation activation, Matrix y) {
   // A thread that has all the columns takes them together, as it then writes whole rows.
-  const size_t across = pool.width() > 1 ? kOutputColumns : 4 * kOutputColumns;
+  const size_t across = pool.width() > 1 ? task_columns(pool, layer.outputs) : 4 * kOutputColumns;
   const size_t whole = layer.outputs / kPanel * kPanel;
   const size_t blocks = ceil_div(layer.outputs, across);
-  for_blocks(pool, input.rows, kRowGrain, kLongestChunk, blocks, [&](Range rows, size_t i) {
+  for_blocks(pool, input.rows, row_grain(pool), kLongestChunk, blocks, [&](Range rows, size_t i) {
     const Range columns = piece(i, across, layer.outputs);
     const Range in_place{columns.first, least(columns.end(), whole) - columns.first};
     const auto residual_at = [&](size_t r, size_t column) {
@@ -59,13 +59,13 @@ inline void last_layer(Pool& pool, const QuantisedRows<Math>& input, const Linea
 // A task makes whole groups of the second layer's inputs, so they leave its core already quantised.
 template <class Math>
 inline QuantisedRows<Math> hidden_layer(Pool& pool, const QuantisedRows<Math>& input, const Linear& layer,
-                                        Activation activation) {
+                                        Activation activation, Lookahead& next) {
   const auto hidden = scratch_quantised<Math>(Slot::kHidden, input.rows, layer.outputs);
   const size_t groups = ceil_div(layer.outputs, kGroup);
-  for_blocks(pool, input.rows, kRowGrain, kLongestChunk, groups, [&](Range rows, size_t group) {
+  for_blocks(pool, input.rows, row_grain(pool), kLongestChunk, groups, [&](Range rows, size_t group) {
     const Range columns = piece(group, kGroup, layer.outputs);
     const Matrix expanded = scratch_matrix(Slot::kTask, rows.count, columns.count);
-    multiply(input, rows, layer, columns, expanded);
+    multiply(input, rows, layer, columns, expanded, next.if_any());
     const auto transform = [=](size_t) {
       return [=](size_t, size_t, Strip& v) SWIN_INLINE { activate<Math>(v, activation); };
     };
@@ -88,7 +88,8 @@ void linear(const LinearProblem& p, Pool& threads) {
     const Matrix y{p.y + chunk.first * outputs, outputs};
     const float* const residual = p.residual ? p.residual + chunk.first * outputs : nullptr;
     if (p.second) {
-      last_layer(pool, hidden_layer(pool, input, p.layer, p.activation), *p.second, residual, {1, false}, y);
+      Lookahead next = rows_after(p.x, inputs, chunk, p.rows);
+      last_layer(pool, hidden_layer(pool, input, p.layer, p.activation, next), *p.second, residual, {1, false}, y);
     } else {
       last_layer(pool, input, p.layer, residual, p.activation, y);
     }

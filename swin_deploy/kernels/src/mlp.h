@@ -17,13 +17,14 @@ void mlp(const MlpProblem& p, Pool& threads) {
       quantise_input(token, width, p.norm, input, rows);
     });
 
+    Lookahead next = rows_after(p.x.data, width, tokens, p.x.images * p.x.tokens);
     // A task makes whole groups of fc2's inputs, so the hidden layer leaves its core already quantised.
     const auto activated = scratch_quantised<Math>(Slot::kHidden, tokens.count, hidden);
     for_blocks(
         pool, tokens.count, kTileRows, chunk_rows(width), ceil_div(hidden, kGroup), [&](Range rows, size_t group) {
           const Range columns = piece(group, kGroup, hidden);
           const Matrix expanded = scratch_matrix(Slot::kTask, rows.count, columns.count);
-          multiply(input, rows, p.expand, columns, expanded);
+          multiply(input, rows, p.expand, columns, expanded, next.if_any());
           const auto activate = [](size_t) { return [](size_t, size_t, Strip& v) SWIN_INLINE { gelu<Math>(v); }; };
           quantise_rows([&](size_t row) { return expanded[row - rows.first]; }, columns, activate, activated, rows);
         });

@@ -37,7 +37,7 @@ void run_attention(Call& call, const Kernels& kernels) {
   constexpr Inputs in{};
   const Layers& layers = layers_for(in.qkv, kernels);
   const Stream x = read_stream(call, in.x);
-  AttentionProblem problem = read_attention<Inputs>(call, layers, x);
+  OwnedAttention problem = read_attention<Inputs>(call, layers, x);
   problem.norm = read_norm(call, in.norm1, x.width);
   problem.logit_scale = call.input(in.logit_scale.slot, "the logit scale", {problem.heads}).data;
   problem.residual = x.data;

@@ -8,8 +8,6 @@
 namespace swin {
 namespace {
 
-constexpr size_t kOutputColumns = 96;  // for each task; a multiple of both the panel and the tile width
-
 // place(row) is the token of `y` that a row belongs to. `residual` may be null.
 template <class Math, class Place>
 inline void write_output(Pool& pool, const QuantisedRows<Math>& input, const Linear& layer, const Norm& norm,
@@ -36,16 +34,17 @@ inline void write_output(Pool& pool, const QuantisedRows<Math>& input, const Lin
   };
   // The norm needs whole rows, so V2 collects the product first.
   const Matrix whole = norm.after ? scratch_matrix(Slot::kBranch, input.rows, width) : Matrix{};
-  for_blocks(pool, input.rows, kTileRows, chunk_rows(width), ceil_div(width, kOutputColumns),
-             [&](Range rows, size_t i) {
-               const Range columns = piece(i, kOutputColumns, width);
-               if (norm.after) return multiply(input, rows, layer, columns, whole.from(rows.first, columns.first));
-               // A product is whole panels wide, and must not run on into the next token.
-               if (columns.count % kPanel == 0) return multiply_into_place(rows, columns);
-               const Matrix part = scratch_matrix(Slot::kTask, rows.count, columns.count);
-               multiply(input, rows, layer, columns, part);
-               finish(part, rows, columns);
-             });
+  for_products(pool, input.rows, chunk_rows(width), width, [&](Range rows, Range columns) {
+    if (norm.after) return multiply(input, rows, layer, columns, whole.from(rows.first, columns.first));
+    // A product is whole panels wide, and must not run on into the next token.
+    const size_t direct = columns.count % kPanel ? columns.count / kTileColumns * kTileColumns : columns.count;
+    if (direct) multiply_into_place(rows, {columns.first, direct});
+    if (direct == columns.count) return;
+    const Range rest{columns.first + direct, columns.count - direct};
+    const Matrix part = scratch_matrix(Slot::kTask, rows.count, rest.count);
+    multiply(input, rows, layer, rest, part);
+    finish(part, rows, rest);
+  });
   if (!norm.after) return;
   for_rows(pool, input.rows, [&](Range rows) {
     normalise_rows(whole.from(rows.first), whole.from(rows.first), rows.count, width, norm, is<Math, InFloats>);

@@ -6,6 +6,7 @@
 
 #include "contract.h"  // Written at build time by kernels/contract.py.
 #include "pool.h"
+#include "windows.h"
 
 namespace swin {
 
@@ -76,13 +77,37 @@ struct AttentionProblem {
   Linear qkv;  // outputs in the order [head][query, key, value][depth]
   Linear projection;
   size_t windows, area, heads;
-  const int32_t* gather;       // [windows][area]; x.tokens means padding
-  const float* position_bias;  // [heads][key][query]
-  const float* masks;          // [kinds][key][query]; kind 0 is all zeros
-  const int32_t* kinds;        // [windows]
-  const float* logit_scale;    // [heads], V2 only
-  const float* residual;       // may be null
+  const int32_t* gather;  // [windows][area]; x.tokens means padding
+  WindowBias bias;
+  const float* masks;        // [kinds][key][query]; kind 0 is all zeros
+  const int32_t* kinds;      // [windows]
+  const float* logit_scale;  // [heads], V2 only
+  const float* residual;     // may be null
   float* y;
+};
+
+// Each token is a query in one window. A key of `tokens` is padding, which is zero.
+struct GatheredAttentionProblem {
+  const float* qkv;  // [tokens][query, key, value][width]
+  size_t tokens, width, heads;
+  const int32_t* queries;  // [windows][bias.queries]
+  const int32_t* keys;     // [windows][bias.keys]
+  Region bias;
+  float scale;  // of the queries
+  float* y;     // [tokens][width]
+};
+
+struct LayerNormProblem {
+  const float* x;  // [rows][width]
+  size_t rows, width;
+  Norm norm;
+  float* y;
+};
+
+struct ChannelMeansProblem {
+  const float* x;  // [images][pixels][channels]
+  size_t images, pixels, channels;
+  float* y;  // [images][channels]
 };
 
 struct MlpProblem {
@@ -295,6 +320,8 @@ struct FloatLayers {
   void (*masked_attention)(const MaskedAttentionProblem&, Pool&);
   void (*transposition)(const TransposeProblem&, Pool&);
   void (*short_softmax)(const SoftmaxProblem&, Pool&);
+  void (*layer_norm)(const LayerNormProblem&, Pool&);
+  void (*channel_means)(const ChannelMeansProblem&, Pool&);
   FastConvolution direct;  // for any filter over a few channels
 };
 
@@ -310,7 +337,8 @@ struct Layers {
   void (*product)(const ProductProblem&, Pool&);  // not for bytes
   void (*pack)(const PackProblem&, Pool&);        // only for 16 bits
   void (*embed)(const EmbedProblem&, Pool&);      // only for floats
-  FloatLayers others;                             // only for floats
+  void (*gathered_attention)(const GatheredAttentionProblem&, Pool&);  // not for bytes
+  FloatLayers others;                                                  // only for floats
 };
 
 // The kernels of one instruction set. An arithmetic that the set would not speed up is null, and comes from `base`.

@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "bias_tables.h"
 #include "call.h"
 #include "problem.h"
 
@@ -66,6 +67,7 @@ inline Linear read_linear(Call& call, const Layers& layers, HalfPanelsInput laye
 // Every token must appear exactly once, or two tasks would write one row and none another.
 inline Tensor<int32_t> read_gather(Call& call, IndexInput index, size_t tokens) {
   const auto gather = call.input<int32_t>(index.slot, "the gather index", {kAnyLength});
+  if (call.node.checked_tokens == tokens) return gather;
   std::vector<uint8_t> seen(tokens + 1);
   size_t real = 0;
   for (size_t slot = 0; slot < gather.shape[0]; ++slot) {
@@ -77,12 +79,25 @@ inline Tensor<int32_t> read_gather(Call& call, IndexInput index, size_t tokens) 
   size_t distinct = 0;
   for (size_t token = 0; token < tokens; ++token) distinct += seen[token];
   require(real == tokens && distinct == tokens, "the gather index does not hold each token once");
+  if (call.is_constant(index.slot)) call.node.checked_tokens = tokens;
   return gather;
 }
 
+// They are made once, unless the bias may change from run to run.
+template <class... Arguments>
+std::shared_ptr<BiasTables> bias_tables(Call& call, FloatInput bias, Arguments... arguments) {
+  const auto make = [&] { return std::make_shared<BiasTables>(arguments...); };
+  return call.is_constant(bias.slot) ? std::static_pointer_cast<BiasTables>(call.kept({bias.slot}, make)) : make();
+}
+
+// A problem, with the owner of the tables that it points to.
+struct OwnedAttention : AttentionProblem {
+  std::shared_ptr<BiasTables> tables;
+};
+
 // All of an attention but its norm, its logit scale, its residual and its result.
 template <class Inputs>
-AttentionProblem read_attention(Call& call, const Layers& layers, const Stream& x) {
+OwnedAttention read_attention(Call& call, const Layers& layers, const Stream& x) {
   constexpr Inputs in{};
   const Linear qkv = read_linear(call, layers, in.qkv, x.width, 3 * x.width);
   const Linear projection = read_linear(call, layers, in.proj, x.width, x.width);
@@ -97,7 +112,11 @@ AttentionProblem read_attention(Call& call, const Layers& layers, const Stream& 
   for (size_t window = 0; window < windows; ++window) {
     require(static_cast<size_t>(kinds[window]) < masks.shape[0], "a mask kind is out of range");
   }
-  return {x, {}, qkv, projection, windows, area, heads, gather.data, bias.data, masks.data, kinds, {}, {}, {}};
+  // A graph for a range of sizes may compute its masks.
+  const size_t constant_kinds = call.is_constant(in.masks.slot) ? masks.shape[0] : 0;
+  const auto tables = bias_tables(call, in.position_bias, bias.data, heads, area, masks.data, constant_kinds);
+  return {{x, {}, qkv, projection, windows, area, heads, gather.data, tables->view(), masks.data, kinds, {}, {}, {}},
+          tables};
 }
 
 constexpr size_t kLargestSize = size_t{1} << 24;

@@ -19,11 +19,24 @@ constexpr size_t kRowGrain = 32;
 constexpr size_t kRowGrain = kTileRows;
 #endif
 
+constexpr size_t kOutputColumns = 96;  // for each task; half is a multiple of both the panel and the tile width
+
 // Enough tokens to hide the fetch of a layer's weights.
 constexpr size_t kSmallChunkRows = 49;
 
+constexpr size_t kWidestForOneChunk = 192;
+
 // Wide layers run faster with more tokens, as long as those stay in the second-level cache.
 inline size_t chunk_rows(size_t width) { return kSmallChunkRows * least(ceil_div(width, 96), 4); }
+
+// Whether threads that take `step` of `total` units at a time would waste a tenth at most, by idling in the last round.
+inline bool shares_evenly(size_t total, size_t step, size_t threads) {
+  return 10 * total >= 9 * round_up(total, threads * step);
+}
+
+inline bool are_enough_tasks(const Pool& pool, size_t tasks) {
+  return tasks >= kTasksPerThread * pool.width() || shares_evenly(tasks, 1, pool.width());
+}
 
 // Calls phases(units, pool) so as to cover `total` units of `unit_rows` tokens each.
 template <class Phases>
@@ -31,9 +44,9 @@ inline void schedule(Pool& pool, size_t total, size_t unit_rows, size_t width, c
   const size_t threads = pool.width();
   size_t step = most(chunk_rows(width) / unit_rows, 1);
   if (total < 4 * kTasksPerThread * threads * step) step = most(kSmallChunkRows / unit_rows, 1);
-  // Use chunks only if each thread gets two, and threads that idle in the last round waste a tenth at most.
-  const size_t chunks = ceil_div(total, step);
-  if (chunks < 2 * threads || 10 * total < 9 * round_up(chunks, threads) * step) return phases(Range{0, total}, pool);
+  // Each thread fetches all the weights for its chunks. One chunk repays that only if the layers are narrow.
+  const size_t chunks = ceil_div(total, step), fewest = width <= kWidestForOneChunk ? threads : 2 * threads;
+  if (chunks < fewest || !shares_evenly(total, step, threads)) return phases(Range{0, total}, pool);
   pool.for_each(chunks, [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
 }
 
@@ -57,10 +70,31 @@ inline void for_blocks(Pool& pool, size_t total, size_t grain, size_t longest, s
   pool.for_each(runs * columns, [&](size_t i) { task(piece(i % runs, step, total), i / runs); });
 }
 
+// Whether there are threads to spare for tasks that are too small to be efficient.
+inline bool is_many(const Pool& pool) { return pool.width() > 2; }
+
+// The grain of a product's rows. A few hundred rows would make too few tasks of AMX's.
+inline size_t row_grain(const Pool& pool) { return is_many(pool) ? kTileRows : kRowGrain; }
+
+// The columns of a product's task. Threads that share a column each fetch its weights, so many threads get narrow
+// columns before they get few rows.
+inline size_t task_columns(const Pool& pool, size_t columns) {
+  const bool are_few = columns < kTasksPerThread * pool.width() * kOutputColumns;
+  return is_many(pool) && are_few ? kOutputColumns / 2 : kOutputColumns;
+}
+
+// A phase that multiplies: task(rows, columns) over all of both.
+template <class Task>
+inline void for_products(Pool& pool, size_t rows, size_t longest, size_t columns, const Task& task) {
+  const size_t across = task_columns(pool, columns);
+  for_blocks(pool, rows, kTileRows, longest, ceil_div(columns, across),
+             [&](Range some, size_t i) { task(some, piece(i, across, columns)); });
+}
+
 // A phase that works on whole rows.
 template <class Task>
 inline void for_rows(Pool& pool, size_t total, const Task& task) {
-  for_blocks(pool, total, kLanes, total, 1, [&](Range rows, size_t) { task(rows); });
+  for_blocks(pool, total, is_many(pool) ? kStrip : kLanes, total, 1, [&](Range rows, size_t) { task(rows); });
 }
 
 }  // namespace

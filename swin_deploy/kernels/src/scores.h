@@ -1,116 +1,100 @@
-// Attention weights for a block of queries: scores, bias, mask and softmax.
-//
-// Scores are kept as [key][query], with queries in the vector lanes, so softmax needs no horizontal sums.
-// Weights replace them as [step of keys][query], unnormalised; the caller gets one over their sums.
+// Attention weights for a block of queries and a block of keys: scores, bias, mask and softmax.
 #pragma once
 
-#include "functions.h"
-#include "head_operands.h"
+#include "small_product.h"
+#include "softmax.h"
 
 namespace swin {
 namespace {
 
-// A block is a tile of queries, plus one more if exactly one would be left over.
-constexpr size_t kScoreStride = kTileColumns + kLanes;
+// These products have few constants, which leaves AVX-512 the registers for one more row.
+constexpr size_t kHeadRows = kLanes == 16 ? kTileRows + 1 : kTileRows;
 
-struct Scoring {
-  Matrix keys;  // [area][steps]
-  size_t area, steps;
-  const float* bias;  // [key][query]
-  const float* mask;  // likewise, or null
-  float unit;         // of the scores
-};
-
-// Rounds a run of weights by rounding their running total. One by one, the many tiny weights of a large window would
-// each round to zero, and their share would be lost.
-template <class Math>
-struct WeightRounder {
-  Floats total = splat(0), rounded = splat(0);
-
-  SWIN_INLINE Floats next(Floats weight) {
-    if constexpr (is<Math, InFloats>) return rounded += weight, weight;
-    const Floats before = rounded;
-    total += weight;
-    rounded = nearest(total);
-    return rounded - before;
-  }
-};
-
-// Turns one vector of queries' scores into weights.
-template <class Math>
-SWIN_INLINE inline Floats softmax(float* scores, size_t area, Floats highest) {
-  const Floats shift = highest * splat(-kLog2E);
-  WeightRounder<Math> rounder;
-  const auto weigh = [&](size_t key, auto keys) SWIN_INLINE {
-    Strip v;
-    SWIN_EACH(i, kStrip)
-      v[i] = fma(load(scores + (key + least(i, keys.value - 1)) * kScoreStride), splat(kLog2E), shift);
-    scaled_exp2<Math>(v, kWeightSteps);
-    SWIN_EACH(i, kStrip) v[i] = i < keys.value ? rounder.next(v[i]) : splat(0);
-    constexpr size_t steps = ceil_div(decltype(keys)::value, Math::kInputs);
-    SWIN_EACH(i, steps) {
-      store(scores + (key / Math::kInputs + i) * kScoreStride,
-            join<Math>([&](size_t part) SWIN_INLINE { return v[Math::kInputs * i + part]; }));
-    }
+// Calls tile(first, Constant<height>) over `count` rows. Tiles are full or one short wherever those two add up to it.
+template <class Tile>
+SWIN_INLINE inline void for_tiles(size_t count, const Tile& tile) {
+  size_t row = 0;
+  const auto repeat = [&](auto height, const auto& is_wanted) SWIN_INLINE {
+    for (; row + height.value <= count && is_wanted(count - row); row += height.value) tile(row, height);
   };
-  size_t key = 0;
-  for (; key + kStrip <= area; key += kStrip) weigh(key, Constant<kStrip>{});
-  if (key < area) with_constant<kStrip - 1>(area - key, [&](auto keys) SWIN_INLINE { weigh(key, keys); });
-  return splat(1) / rounder.rounded;
+  const auto always = [](size_t) { return true; };
+  repeat(Constant<kHeadRows - 1>{}, [](size_t left) { return left % kHeadRows != 0; });
+  repeat(Constant<kHeadRows>{}, always);
+  repeat(Constant<(kHeadRows - 1) / 2>{}, always);
+  repeat(Constant<1>{}, always);
 }
 
-// A block of queries reads a little of every row of a table, which the hardware does not foresee.
-SWIN_INLINE inline void prefetch_next_block(const float* entry) { __builtin_prefetch(entry + kTileColumns, 0, 2); }
+// A region of one head of one window, ready to be scored.
+struct Scoring {
+  Matrix keys;  // [key][step]
+  size_t size, steps;
+  float unit;          // of the keys' products with the queries
+  const float* table;  // the bias of a key and a query is table[rows[key] + query]
+  const size_t* rows;
+  const float* mask;  // [key][query], or null
+};
+
+// Where the scores of each key of a block start.
+struct ScoreRows {
+  size_t starts[kBlockKeys] = {};
+  constexpr ScoreRows() {
+    for (size_t key = 0; key < kBlockKeys; ++key) starts[key] = key * kScoreStride;
+  }
+};
+constexpr ScoreRows kScoreRows;
+
+// Writes the sum of a block's bias and mask.
+inline void add_mask(const Scoring& s, Range queries, Range keys, float* to) {
+  for (size_t key = keys.first; key < keys.end(); ++key, to += kScoreStride) {
+    const float *const bias = s.table + s.rows[key] + queries.first, *const mask =
+                                                                         s.mask + key * s.size + queries.first;
+    for_vectors(queries.count, [=](size_t i, size_t n) SWIN_INLINE {
+      __builtin_prefetch(mask + i + kTileColumns, 0, 2);  // The hardware does not foresee the next block of queries.
+      store(to + i, fma(load(mask + i, n), splat(kScoreUnit), load(bias + i)));
+    });
+  }
+}
 
 // `transposed` holds the queries as [step][kTileColumns].
-template <class Math>
-inline void weigh_queries(const Scoring& s, Range queries, const float* transposed, float* scores, float* inverses) {
-  const size_t area = s.area;
-  const float* offsets = s.bias + queries.first;
-  size_t stride = area;
-  if (s.mask || queries.count % kLanes) {  // The tile reads whole vectors of a single table.
-    for (size_t key = 0; key < area; ++key) {
-      const float* const bias = offsets + key * area;
-      const float* const mask = s.mask ? s.mask + key * area + queries.first : nullptr;
-      for_vectors(queries.count, [&](size_t i, size_t n) SWIN_INLINE {
-        prefetch_next_block(bias + i);
-        Floats sum = load(bias + i, n);
-        if (mask) {
-          prefetch_next_block(mask + i);
-          sum += load(mask + i, n);
-        }
-        store(scores + key * kScoreStride + i, sum);
-      });
+template <class Math, size_t Vectors>
+__attribute__((noinline)) void weigh_queries(const Scoring& s, Range queries, Range keys, const float* transposed,
+                                             float* scores, Running& running) {
+  if (s.mask) add_mask(s, queries, keys, scores);
+  const float* const offsets = s.mask ? scores : s.table + queries.first;
+  const size_t* const rows = s.mask ? kScoreRows.starts : s.rows + keys.first;
+  const Matrix laid = s.keys.from(keys.first);
+  const Floats unit = splat(s.unit);
+  Floats highest[Vectors];
+  SWIN_EACH(v, Vectors) highest[v] = keys.first ? load(running.highest + v * kLanes) : splat(-__FLT_MAX__);
+  for_tiles(keys.count, [&, steps = s.steps](size_t first, auto height) SWIN_INLINE {
+    Floats products[height.value][Vectors];
+    small_tile<Math, height.value, Vectors>({laid[first], laid.stride, 1}, transposed, kTileColumns, steps,
+                                            [&](size_t r, size_t i, Floats v)
+                                                SWIN_INLINE { products[r][i / kLanes] = v; });
+    float* const to = scores + first * kScoreStride;
+    SWIN_EACH(r, height.value) {
+      const float* const own = offsets + rows[first + r];
+      SWIN_EACH(v, Vectors) {
+        const Floats score = fma(products[r][v], unit, load(own + v * kLanes));
+        highest[v] = max(score, highest[v]);
+        store(to + r * kScoreStride + v * kLanes, score);
+      }
     }
-    offsets = scores;
-    stride = kScoreStride;
-  }
-  Floats highest[kTileVectors];
-  for (Floats& v : highest) v = splat(-__builtin_inff());
-  multiply_small<Math>({s.keys.data, s.keys.stride, 1}, area, s.steps, transposed, kTileColumns, queries.count,
-                       [=, unit = splat(s.unit), &highest](size_t key, size_t i, Floats v) SWIN_INLINE {
-                         prefetch_next_block(offsets + key * stride + i);
-                         v = fma(v, unit, load(offsets + key * stride + i));
-                         highest[i / kLanes] = max(highest[i / kLanes], v);
-                         store(scores + key * kScoreStride + i, v);
-                       });
-  // Passing these through `inverses` lets the tile keep them in registers.
-  SWIN_EACH(v, kTileVectors) store(inverses + v * kLanes, highest[v]);
-  for (size_t i = 0; i < queries.count; i += kLanes)
-    store(inverses + i, softmax<Math>(scores + i, area, load(inverses + i)));
+  });
+  weigh_block<Math>(scores, keys.count, highest, !keys.first, running);
 }
 
-// A 7x7 window leaves one query over, which would cost a whole vector. Here the keys take the lanes instead.
+// A 7x7 window leaves one query over, which would cost a whole vector. Here the keys take the lanes instead, and are
+// one block. Returns the sum of the weights.
 template <class Math>
-inline float weigh_lone_query(const Scoring& s, size_t query, const float* laid, float* weights) {
-  const size_t area = s.area, padded = round_up(area, kStrip * kLanes);
-  float* const scores = scratch_matrix(Slot::kRow, 1, padded).data;
-  for (size_t key = area / kLanes * kLanes; key < padded; key += kLanes) store(scores + key, splat(-1e30f));
-  for (size_t key = 0; key < area; ++key) {
-    scores[key] = s.bias[key * area + query] + (s.mask ? s.mask[key * area + query] : 0);
-  }
-  Floats highest = splat(-__builtin_inff());
-  for_vectors(area, [&](size_t first, size_t count) SWIN_INLINE {
+__attribute__((noinline)) float weigh_last_query(const Scoring s, const float* laid, float* weights) {
+  const size_t size = s.size, query = size - 1;
+  alignas(64) float scores[kBlockKeys];
+  SWIN_EACH(v, kBlockKeys / kLanes) store(scores + v * kLanes, splat(kNoScore));
+  for (size_t key = 0; key < size; ++key) scores[key] = s.table[s.rows[key] + query];
+  for (size_t key = 0; s.mask && key < size; ++key) scores[key] += s.mask[key * size + query] * kScoreUnit;
+  Floats highest = splat(-__FLT_MAX__);
+  for_vectors(size, [&](size_t first, size_t count) SWIN_INLINE {
     typename Math::Sum sums[kLanes];
     SWIN_EACH(key, kLanes) sums[key] = typename Math::Sum{};
     for (size_t i = 0; i < s.steps; i += kLanes) {
@@ -121,23 +105,22 @@ inline float weigh_lone_query(const Scoring& s, size_t query, const float* laid,
     Floats dots[kLanes];
     SWIN_EACH(key, kLanes) dots[key] = Math::finish(sums[key]);
     const Floats v = fma(sum_each(dots), splat(s.unit), load(scores + first));
-    highest = max(highest, v);
+    highest = max(v, highest);
     store(scores + first, v);
   });
-  const Floats shift = reduce_all(highest, max) * splat(-kLog2E);
-  WeightRounder<Math> rounder;
-  for (size_t first = 0; first < area; first += kStrip * kLanes) {
-    Strip v;
-    SWIN_EACH(i, kStrip) v[i] = fma(load(scores + first + i * kLanes), splat(kLog2E), shift);
-    scaled_exp2<Math>(v, kWeightSteps);
-    SWIN_EACH(i, kStrip) v[i] = rounder.next(v[i]);
-    for (size_t i = 0; i < kStrip; i += Math::kInputs) {
-      store(scores + (first + i * kLanes) / Math::kInputs,
-            is<Math, InFloats> ? v[i] : pair_up(even_lanes(v[i], v[i | 1]), odd_lanes(v[i], v[i | 1])));
-    }
+  highest = reduce_all(highest, max);
+  Weigher<Math, 1> weigher;
+  for (size_t first = 0; first < size; first += Math::kInputs * kLanes) {
+    const Floats a = highest - load(scores + first), b = highest - load(scores + first + (Math::kInputs - 1) * kLanes);
+    Floats step[1];
+    weigher.step([&](size_t, size_t odd) { return is<Math, InFloats> ? a
+                                                  : odd              ? odd_lanes(a, b)
+                                                                     : even_lanes(a, b); },
+                 step);
+    store(scores + first / Math::kInputs, step[0]);
   }
-  for (size_t step = 0; Math::kInputs * step < area; ++step) weights[step * kScoreStride] = scores[step];
-  return 1 / reduce_all(rounder.rounded, [](Floats a, Floats b) { return a + b; })[0];
+  for (size_t step = 0; Math::kInputs * step < size; ++step) weights[step * kScoreStride] = scores[step];
+  return reduce_all(weigher.sum(0), [](Floats a, Floats b) { return a + b; })[0];
 }
 
 }  // namespace

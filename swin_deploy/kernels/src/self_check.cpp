@@ -5,11 +5,13 @@
 #include <random>
 #include <vector>
 
+#include "bias_tables.h"
+
 namespace swin {
 namespace {
 
-// Two windows, of which the second is masked and padded. The hidden width ends in a part of a panel.
-constexpr size_t kWidth = 32, kHidden = 72, kArea = 17, kWindows = 2, kTokens = 20;
+// The hidden width ends in a part of a panel. One area leaves a query over, and the other has two blocks of keys.
+constexpr size_t kWidth = 32, kHidden = 72, kArea = 17, kLargeArea = 67, kTokens = 20;
 constexpr size_t kChannels = 3, kPatch = 4, kSide = 8;
 constexpr size_t kMapSide = 5, kMapWidth = 16;
 
@@ -30,7 +32,7 @@ constexpr Arithmetic kArithmetics[] = {
 };
 
 using Result = std::vector<float>;
-using Results = std::array<Result, 21>;
+using Results = std::array<Result, 24>;
 
 // One set of kernels in one arithmetic, with inputs and weights that are the same for every set.
 class Trial {
@@ -40,8 +42,8 @@ class Trial {
 
   Results results() {
     const bool floats = layers_.embed != nullptr;
-    return {attention(false),
-            attention(true),
+    return {attention(kArea, false),
+            attention(kLargeArea, true),
             mlp(),
             merge(),
             feed_forward(),
@@ -52,6 +54,9 @@ class Trial {
             weights_ == Weights::kBytes ? Result() : convolution(&layers_.fast, kHidden),
             weights_ == Weights::kBytes ? Result() : convolution(&layers_.fast, kMapWidth, 3),
             layers_.product ? product() : Result(),
+            layers_.gathered_attention ? gathered_attention() : Result(),
+            floats ? layer_norm() : Result(),
+            floats ? channel_means() : Result(),
             floats ? embed() : Result(),
             floats ? resize(layers_.others.resize_map, kMapWidth) : Result(),
             floats ? resize(layers_.others.resize_planes, 1) : Result(),
@@ -64,20 +69,52 @@ class Trial {
   }
 
  private:
-  Result attention(bool norm_after) {
-    std::array<int32_t, kWindows * kArea> gather;
+  // The first window is whole. The second has a mask that can only be added. The third is padded, and its mask hides
+  // two regions from each other.
+  Result attention(size_t area, bool norm_after) {
+    const int32_t kinds[] = {0, 1, 2};
+    const size_t windows = std::size(kinds), tokens = windows * area - 5;
+    std::vector<int32_t> gather(windows * area);
     for (size_t slot = 0; slot < gather.size(); ++slot) {
-      gather[slot] = static_cast<int32_t>(slot < kTokens ? kTokens - 1 - slot : kTokens);
+      gather[slot] = static_cast<int32_t>(slot < tokens ? tokens - 1 - slot : tokens);
     }
-    const int32_t kinds[kWindows] = {0, 1};
-    float* const masks = zeros<float>(2 * kArea * kArea);
-    std::fill_n(masks + kArea * kArea, kArea, -100.0f);
+    float* const masks = zeros<float>(windows * area * area);
+    std::fill_n(masks + area * area, area, -100.0f);
+    for (size_t i = 0; i < area * area; ++i) {
+      masks[2 * area * area + i] = (i / area % 3 == 0) == (i % area % 3 == 0) ? 0 : -1e4f;
+    }
+    const BiasTables tables(noise(area * area), 1, area, masks, windows);
     const float logit_scale = 2;
-    Result y(kTokens * kWidth);
-    const Stream x = stream();
-    layers_.attention({x, norm(kWidth, norm_after), linear(kWidth, 3 * kWidth), linear(kWidth, kWidth), kWindows, kArea,
-                       1, gather.data(), noise(kArea * kArea), masks, kinds, &logit_scale, x.data, y.data()},
+    Result y(tokens * kWidth);
+    const Stream x = stream(tokens);
+    layers_.attention({x, norm(kWidth, norm_after), linear(kWidth, 3 * kWidth), linear(kWidth, kWidth), windows, area,
+                       1, gather.data(), tables.view(), masks, kinds, &logit_scale, x.data, y.data()},
                       serial_pool());
+    return y;
+  }
+
+  // One window, whose keys are every token and some padding, over and over.
+  Result gathered_attention() {
+    std::array<int32_t, kLargeArea> keys;
+    for (size_t slot = 0; slot < kLargeArea; ++slot) keys[slot] = static_cast<int32_t>(slot % (kTokens + 1));
+    const BiasTables tables(noise(kLargeArea * kTokens), 1, kLargeArea, kTokens);
+    Result y(kTokens * kWidth);
+    layers_.gathered_attention({noise(kTokens * 3 * kWidth), kTokens, kWidth, 1, keys.data(), keys.data(),
+                                tables.view().whole, 0.5f, y.data()},
+                               serial_pool());
+    return y;
+  }
+
+  Result layer_norm() {
+    Result y(kTokens * kHidden);
+    layers_.others.layer_norm({noise(kTokens * kHidden), kTokens, kHidden, norm(kHidden, false), y.data()},
+                              serial_pool());
+    return y;
+  }
+
+  Result channel_means() {
+    Result y(2 * kHidden);
+    layers_.others.channel_means({noise(2 * kLargeArea * kHidden), 2, kLargeArea, kHidden, y.data()}, serial_pool());
     return y;
   }
 
@@ -228,7 +265,7 @@ class Trial {
   }
 
   // The residual is small, so that it cannot hide a fault in the branch.
-  Stream stream() { return {noise(kTokens * kWidth, 0.1f), 1, kTokens, kWidth}; }
+  Stream stream(size_t tokens = kTokens) { return {noise(tokens * kWidth, 0.1f), 1, tokens, kWidth}; }
 
   Norm norm(size_t width, bool after) { return {noise(width), noise(width, 0.1f), 1e-5f, after}; }
 

@@ -113,11 +113,56 @@ void run_window_attention(Call& call, const Kernels& kernels) {
   const size_t tokens = call.input<int32_t>(in.scatter.slot, "the scatter index", {kAnyLength}).shape[0];
   require(rows % tokens == 0, "x does not fit the windows");
   require(call.node.version == 1, "the version attribute must be 1");
-  AttentionProblem problem = read_attention<Inputs>(call, layers, {x, rows / tokens, tokens, shape.back()});
+  OwnedAttention problem = read_attention<Inputs>(call, layers, {x, rows / tokens, tokens, shape.back()});
   if (call.setting("norm", 0, 1)) problem.norm = read_norm(call, in.norm, shape.back());
   problem.residual = read_residual(call, in.residual, shape);
   problem.y = call.output(shape);
   layers.attention(problem, call);
+}
+
+// The tokens of the whole batch count as one run.
+template <class Inputs>
+void run_gathered_attention(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  Lengths shape;
+  const float* const qkv = call.input_of_any_rank(in.x.slot, shape);
+  const size_t tokens = product_of(shape.begin(), shape.end() - 1), width = shape.back() / 3;
+  const auto bias = call.input(in.position_bias.slot, "the position bias", {kAnyLength, kAnyLength, kAnyLength});
+  const size_t heads = bias.shape[0], keys = bias.shape[1], queries = bias.shape[2];
+  const auto gather = read_gather(call, in.gather, tokens);
+  require(shape.back() % (3 * heads) == 0 && gather.shape[0] == tokens && tokens % queries == 0,
+          "the position bias does not fit the windows or the width");
+  call.input<int32_t>(in.scatter.slot, "the scatter index", {tokens});  // Only the standard operators need it.
+  const auto index = call.input<int32_t>(in.keys.slot, "the keys' index", {tokens / queries * keys});
+  const auto is_in_range = [=](int32_t token) { return static_cast<size_t>(token) <= tokens; };
+  require(std::all_of(index.data, index.data + index.shape[0], is_in_range), "a key's index is out of range");
+  const float scale = *call.input(in.scale.slot, "the scale", {1}).data;
+  const auto tables = bias_tables(call, in.position_bias, bias.data, heads, keys, queries);
+  shape.back() = width;
+  kernels.get(in.kHalf ? &Kernels::pairs : &Kernels::floats)
+      .gathered_attention(
+          {qkv, tokens, width, heads, gather.data, index.data, tables->view().whole, scale, call.output(shape)}, call);
+}
+
+template <class Inputs>
+void run_layer_norm(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  Lengths shape;
+  const float* const x = call.input_of_any_rank(in.x.slot, shape);
+  const size_t rows = product_of(shape.begin(), shape.end() - 1), width = shape.back();
+  kernels.get(&Kernels::floats)
+      .others.layer_norm({x, rows, width, read_norm(call, in.norm, width), call.output(shape)}, call);
+}
+
+template <class Inputs>
+void run_channel_means(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  Lengths shape;
+  const float* const x = call.input_of_any_rank(in.x.slot, shape);
+  require(shape.size() >= 3, "x has the wrong shape");
+  const size_t pixels = product_of(shape.begin() + 1, shape.end() - 1);
+  std::fill(shape.begin() + 1, shape.end() - 1, 1);
+  kernels.get(&Kernels::floats).others.channel_means({x, shape[0], pixels, shape.back(), call.output(shape)}, call);
 }
 
 template <class Inputs>

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,12 @@ from swin_deploy.bundle.exposing import small_scores
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError, UnavailableError, first_line
-from swin_deploy.kernels import instruction_set, kernel_library_path, watched
+from swin_deploy.kernels import cutting_work_for, instruction_set, kernel_library_path, watched
 from swin_deploy.kernels.contract import FLOAT, HALF
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.forks import spare_in_forks
 from swin_deploy.serving.runners.samples import read_examples
+from swin_deploy.serving.runners.shared_weights import SharedWeights, shared_weights
 from swin_deploy.serving.runners.tensors import GraphFailure
 from swin_deploy.support.arrays import Array, Arrays
 
@@ -49,12 +50,14 @@ def open_session(
     optimise: bool = True,
     profile: Path | None = None,
     keeps_memory: bool = True,
+    weights: SharedWeights | None = None,
 ) -> Any:
     """Open a session on the CPU or on the `cuda` provider, never falling back to the other.
 
     `fused` registers our kernels, and `ranged` says that the input's size varies. With `spin`, idle threads busy-wait,
     which lowers latency but takes the cores from other sessions. `profile` starts the name of a file for each
     node's times. Without `keeps_memory`, a session holds its tensors' memory only while it runs, which is slower.
+    It uses any `weights` in place of its own.
     """
     name, settings = _CUDA if cuda else ("CPUExecutionProvider", {})
     missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
@@ -79,8 +82,11 @@ def open_session(
         options.profile_file_prefix = str(profile)
     if fused:
         options.register_custom_ops_library(str(kernel_library_path()))
+    for tensor, value in weights.values.items() if weights else ():
+        options.add_initializer(tensor, value)
     try:
-        session = onnxruntime.InferenceSession(model, options, [(name, settings)], enable_fallback=0)
+        with cutting_work_for(threads if fused else None):
+            session = onnxruntime.InferenceSession(model, options, [(name, settings)], enable_fallback=0)
     except Exception as error:
         if not cuda:
             raise InputError(
@@ -88,6 +94,7 @@ def open_session(
                 "Upgrade onnxruntime, or export again."
             ) from error
         raise UnavailableError(f"{missing} ({first_line(error)})") from error
+    session.shared_weights = weights
     spare_in_forks(session)
     session.disable_fallback()
     session._model_bytes = None  # Only the fallback reads this second copy of the weights.
@@ -130,24 +137,27 @@ class OnnxRuntimeRunner(Runner):
     ) -> None:
         manifest = bundle.manifest
         self.model = model or bundle.path / MODEL
-        graph = self.model
-        if manifest.enlargement and not model:
-            self.enlargement = manifest.enlargement
-            graph = (bundle.path / MODEL).read_bytes() + small_scores(manifest.enlargement)
-        start = partial(
-            open_session,
-            graph,
-            threads=threads,
-            cuda=cuda,
-            spin=spin,
-            ranged=not manifest.signature.one_size,
-            keeps_memory=keeps_memory,
-        )
-        if manifest.fused and kernels and not cuda and instruction_set():
-            self._session, self.kernels, kinds = watched(partial(start, fused=True))
-        else:
-            self._session = start()
-            kinds = set()
+        fused = manifest.fused and kernels and not cuda and instruction_set()
+        shares = fused and keeps_memory and not model
+        with shared_weights(bundle.path / MODEL) if shares else nullcontext() as weights:
+            graph = self.model
+            if manifest.enlargement and not model:
+                self.enlargement = manifest.enlargement
+                graph = (bundle.path / MODEL).read_bytes() + small_scores(manifest.enlargement)
+            start = partial(
+                open_session,
+                graph,
+                threads=threads,
+                cuda=cuda,
+                spin=spin,
+                ranged=not manifest.signature.one_size,
+                keeps_memory=keeps_memory,
+            )
+            if fused:
+                self._session, self.kernels, kinds = watched(partial(start, fused=True, weights=weights))
+            else:
+                self._session = start()
+                kinds = set()
         operators = f"fused kernels ({self.kernels})" if kinds else "standard operators"
         has_blocks = any(kind.removeprefix(FLOAT).removeprefix(HALF) == "Attention" for kind in kinds)
         if has_blocks and not any(kind.endswith("Mlp") for kind in kinds):

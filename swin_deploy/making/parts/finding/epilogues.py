@@ -10,15 +10,15 @@ import onnx_ir as ir
 
 from swin_deploy.making.parts.base import NO_ACTIVATION, Activation, Part
 from swin_deploy.making.parts.from_graph.editor import Editor, attribute, operand
+from swin_deploy.making.parts.kinds.layer_norm import norm_of
 from swin_deploy.making.parts.kinds.linear import FeedForward, LinearPart
 from swin_deploy.making.parts.kinds.window_attention import MeasuredAttention
 from swin_deploy.making.parts.placeholders import inputs_of
-from swin_deploy.making.swin.weights import Norm
 
 
 def absorb_neighbours(editor: Editor) -> None:
     """The order is that in which a kernel applies them. An activation may also follow the residual."""
-    for step in (_activation, _second_layer, _residual, _activation, _norm_after, _norm_before):
+    for step in (_activation, _second_layer, _residual, _activation, _norm_after, _norm_before, _reshaped_residual):
         for node, part in editor.parts():
             step(editor, node, part)
 
@@ -70,23 +70,43 @@ def _second_layer(editor: Editor, node: ir.Node, part: Part) -> None:
 
 
 def _residual(editor: Editor, node: ir.Node, part: Part) -> None:
-    (result,) = node.outputs
-    inputs = inputs_of(node)
+    if found := _sum_after(editor, node, part, node.outputs[0]):
+        total, other = found
+        _extend(editor, total, part, inputs_of(node) | {"residual": other})
+
+
+def _reshaped_residual(editor: Editor, node: ir.Node, part: Part) -> None:
+    """As when a convolution's map is flattened into tokens, and then added to others."""
+    reshape = editor.sole_reader(node.outputs[0], "Reshape")
+    ends_in_a_norm = isinstance(part, LinearPart) and part.norm_after
+    if not (reshape and editor.one_shape) or ends_in_a_norm:
+        return
+    if found := _sum_after(editor, node, part, reshape.outputs[0]):
+        total, other = found
+        shape = editor.shape(node.outputs[0])
+        residual = editor.add("Reshape", other, list(shape), shape=shape)
+        y = editor.add_part(part, inputs_of(node) | {"residual": residual}, shape)
+        editor.replace(total, editor.add("Reshape", y, list(editor.shape(total)), shape=editor.shape(total)))
+
+
+def _sum_after(editor: Editor, node: ir.Node, part: Part, result: ir.Value) -> tuple[ir.Value, ir.Value] | None:
+    """The sum that the part can take over, and what is added to its result."""
     ends_linearly = part.activation == NO_ACTIVATION or isinstance(part, FeedForward)
     adding = editor.sole_reader(result, "Add")
-    if not (adding and part.takes_residual and ends_linearly) or "residual" in inputs:
-        return
+    if not (adding and part.takes_residual and ends_linearly) or "residual" in inputs_of(node):
+        return None
     other = operand(adding, 1 if adding.inputs[0] is result else 0)
     if not editor.one_size and 1 in editor.shape(result)[1:-1]:  # At another size, that axis may be broadcast.
-        return
+        return None
     # A constant may have the example's shape and still be broadcast over a larger batch.
     if editor.shape(other) == editor.shape(result) and (editor.one_shape or editor.constant(other) is None):
-        _extend(editor, adding.outputs[0], part, inputs | {"residual": other})
+        return adding.outputs[0], other
+    return None
 
 
 def _norm_after(editor: Editor, node: ir.Node, part: Part) -> None:
     reader = editor.sole_reader(node.outputs[0], "LayerNormalization")
-    if isinstance(part, LinearPart) and reader and (norm := _norm_of(editor, reader)):
+    if isinstance(part, LinearPart) and reader and (norm := norm_of(editor, reader)):
         _extend(editor, reader.outputs[0], replace(part, norm=norm, norm_after=True), inputs_of(node))
 
 
@@ -97,16 +117,5 @@ def _norm_before(editor: Editor, node: ir.Node, part: Part) -> None:
         return
     if not before or before.op_type != "LayerNormalization":
         return
-    if editor.sole_reader(inputs["x"]) and (norm := _norm_of(editor, before)):
+    if editor.sole_reader(inputs["x"]) and (norm := norm_of(editor, before)):
         _extend(editor, node.outputs[0], replace(part, norm=norm), inputs | {"x": operand(before, 0)})
-
-
-def _norm_of(editor: Editor, node: ir.Node) -> Norm | None:
-    shape = editor.shape(node.inputs[0])
-    vectors = [editor.float_constant(value) for value in node.inputs[1:]]
-    if len(vectors) != 2 or len(node.outputs) != 1 or attribute(node, "axis", -1) not in (-1, len(shape) - 1):
-        return None
-    weight, bias = vectors
-    if weight is None or bias is None or not weight.shape == bias.shape == shape[-1:]:
-        return None
-    return Norm("norm", weight.copy(), bias.copy(), attribute(node, "epsilon", 1e-5))

@@ -21,7 +21,7 @@ _MOVES = {
     *("Transpose", "Slice", "Split", "Gather", "Concat", "Pad"),
 }
 # A float32 holds every whole number up to this.
-_MOST_ROWS = 2**24
+MOST_ROWS = 2**24
 
 Allowed = Callable[[ir.Node], bool]
 
@@ -133,7 +133,7 @@ class Region:
         None means that the region does anything else than that.
         """
         rows, rest = divmod(int(np.prod(self._editor.shape(self.source))), width)
-        if rest or rows >= _MOST_ROWS:
+        if rest or rows >= MOST_ROWS:
             return None
         run = self.as_function(known)
         (numbers,) = run(np.arange(1, rows + 1).repeat(width))
