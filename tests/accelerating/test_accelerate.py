@@ -150,6 +150,7 @@ def test_other_calls_are_refused(encoder, stem):
     ("change", "cause"),
     [
         (lambda module: module.layer.train(), "training mode"),
+        (lambda module: setattr(module, "gain", 3.0), "other settings"),
         (lambda module: module.half(), "weights have changed"),
         (lambda module: module.layer.bias.add_(1), "weights have changed"),
         (lambda module: module.layer.register_forward_hook(lambda *_: None), "layer has a forward hook"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import functools
 import hashlib
@@ -37,6 +38,16 @@ def settings_digest(module: nn.Module) -> str:
     """Of its layers, their attributes and their code, and of the tensors that `state_dict` leaves out."""
     saved = module.state_dict(keep_vars=True).values()
     return _Hasher({id(tensor): (tensor, b"saved") for tensor in saved if torch.is_tensor(tensor)}).digest(module)
+
+
+def plain_settings(layer: nn.Module) -> dict[str, Any]:
+    """Copies of its own attributes that are numbers or text. Unlike a hash, they are quick to compare."""
+
+    def is_plain(value: Any) -> bool:
+        return all(map(is_plain, value)) if type(value) in (tuple, list) else type(value) in (bool, int, float, str)
+
+    settings = {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING and is_plain(value)}
+    return copy.deepcopy(settings)
 
 
 def digest(value: Any) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from swin_deploy.errors import InputError
 from swin_deploy.making.accelerating.arguments import RETURN_DICT, CallReader, check_flags
-from swin_deploy.making.accelerating.digests import weights_digest
+from swin_deploy.making.accelerating.digests import plain_settings, weights_digest
 from swin_deploy.making.accelerating.record import Behaviour
 from swin_deploy.making.accelerating.running import TorchRunner
 from swin_deploy.making.accelerating.structure import filled
@@ -60,6 +60,7 @@ class BundleForward:
         self._behaviour = behaviour
         self._weights = weights
         self._versions = _versions(list(module.modules()))
+        self._layers = {path: (type(layer), plain_settings(layer)) for path, layer in module.named_modules()}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # A compiled parent has to call it as it is.
@@ -89,6 +90,12 @@ class BundleForward:
                 )
             if path:
                 _check_hooks(path, layer)
+            kind, settings = self._layers.get(path, (None, {}))
+            if type(layer) is not kind or not settings.items() <= vars(layer).items():
+                raise InputError(
+                    f"{path or 'The accelerated module'} was replaced or has other settings, and the bundle has the "
+                    "old ones. Make that change first, and then call accelerate."
+                )
         versions = _versions(list(layers.values()))
         if versions != self._versions:
             if weights_digest(self._module) != self._weights:

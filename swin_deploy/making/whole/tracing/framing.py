@@ -84,10 +84,8 @@ def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, le
     _prepare_image(g, graph, signature, preprocessing)
     computed = [name for name in results if name not in inputs]
     if guards and computed:
-        ones = [
-            (inputs[name], axis) for length in signature.lengths if length.min == 1 for name, axis in length.axes[:1]
-        ]
-        checked = guarded(g, g.adopt(results[computed[0]]), [guard for guard, _ in guards], ones)
+        fed = inputs | {INPUT_NAME: graph.inputs[0]}  # With bytes as its input, the graph has a new one.
+        checked = guarded(g, g.adopt(results[computed[0]]), [guard for guard, _ in guards], fed)
         results[computed[0]] = g.value(checked)
     graph.extend(g.nodes)
     for initializer in g.initializers():
@@ -137,11 +135,21 @@ def _guards(
             )
             raise untraceable(escape.path, cause)
         if (on_content or not signature.one_shape) and ir.convenience.get_const_tensor(source) is None:
-            guards[source] = (
-                Guard(source, expected, escape.place, not on_content and _compares_with_one(source)),
-                escape,
-            )
+            is_shortcut = not on_content and _compares_with_one(source)
+            unless_one = _tried_at_one(signature, escape.line.in_library) if is_shortcut else []
+            guards[source] = (Guard(source, expected, escape.place, unless_one), escape)
     return list(guards.values())
+
+
+def _tried_at_one(signature: Signature, with_batch: bool) -> list[tuple[str, int]]:
+    """Each input and axis that the gate runs at a length of 1, where it compares the graph with the model.
+
+    A decoder has a shortcut for one token, and a library may have one for one image.
+    """
+    axes = [length.axes[0] for length in signature.lengths if length.min == 1]
+    if with_batch and not signature.sizes and signature.batch.min == 1 < signature.batch.max:
+        axes.append((INPUT_NAME, 0))
+    return axes
 
 
 def _compares_with_one(value: ir.Value) -> bool:
