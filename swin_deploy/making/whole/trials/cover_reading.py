@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,7 +12,8 @@ import numpy as np
 from swin_deploy.bundle.decoding import Cover
 from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError
-from swin_deploy.making.whole.eager.forward import ForwardPass
+from swin_deploy.making.parts.from_module.sites import first_tensor
+from swin_deploy.making.whole.eager.forward import ForwardPass, intercept
 from swin_deploy.support.arrays import Array, Size
 from swin_deploy.tasks.base import as_planes
 
@@ -38,14 +39,15 @@ class _Responses:
         return self.lines - (origin + stride * self.changes)
 
 
-def cover_of(forward: ForwardPass, name: str, cells: dict[Size, Size]) -> Cover | None:
+def cover_of(forward: ForwardPass, name: str, cells: dict[Size, Size], blocks: Collection[str] = ()) -> Cover | None:
     """None if the map spans the input, as one at a stride does whichever way it rounds.
 
-    `cells` has the map's size for each size that has been run, with the usual one first.
+    `cells` has the map's size for each size that has been run, with the usual one first. `blocks` are the paths of
+    submodules that keep the shape of their input.
     """
     if all(own == size for size, own in cells.items()):
         return None
-    probe = _Probe(forward, name)
+    probe = _Probe(forward, name, blocks)
     uneven, strides = probe.uneven_among(cells)
     sizes = list(dict.fromkeys((*uneven[:2], forward.signature.size)))
 
@@ -85,17 +87,18 @@ def cover_of(forward: ForwardPass, name: str, cells: dict[Size, Size]) -> Cover 
 class _Probe:
     forward: ForwardPass
     name: str
+    blocks: Collection[str]
 
     def uneven_among(self, cells: dict[Size, Size]) -> tuple[list[Size], Sequence[float]]:
         """The sizes whose maps are a cell or more from the size that their stride gives, and the possible strides."""
         size, own = next(iter(cells.items()))
         strides: Sequence[float] = _STRIDES
         try:
-            larger = self._map(self.forward.images(tuple(side + _GROWTH for side in size)))
+            larger = self._cells(tuple(side + _GROWTH for side in size))
         except InputError:  # It runs at no other size.
             candidates = [np.array(stride) for stride in _STRIDES]
         else:
-            growth = np.subtract(larger.shape[1:], own)
+            growth = np.subtract(larger, own)
             if growth.min() <= 0:  # Its map has one size.
                 return [], strides
             candidates = [_GROWTH / growth]
@@ -145,6 +148,13 @@ class _Probe:
             clear = heights > heights.max() / 4
             responses.append(_Responses(side, cells, lines[clear], changes[clear]))
         return responses
+
+    def _cells(self, size: Size) -> Size:
+        """The map's size. The blocks are passed over, as they take much time and cannot change that."""
+        batch = self.forward.images(size)
+        with self.forward.observed(batch) as module:
+            intercept(module, self.blocks, lambda call: first_tensor(call.arguments))
+            return tuple(self.forward.call(module, self.forward.inputs(batch))[self.name].shape[-2:])
 
     def _map(self, batch: Array) -> Array:
         return as_planes(np.nan_to_num(self.forward.run(batch)[self.name][0].numpy(), posinf=0, neginf=0))

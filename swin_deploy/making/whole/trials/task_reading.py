@@ -210,7 +210,9 @@ def _checked_cover(loaded: LoadedModule, forward: ForwardPass, found: Survey, na
     cells = forward.signature.outputs[name][-2:]
     cover = None
     if not is_of_transformers(loaded.original):
-        cover = cover_of(forward, name, {size: shapes[name][-2:] for size, shapes in found.shapes.items()})
+        # With adapters, the survey's paths are those of the merged copy.
+        blocks = _blocks_that_keep_their_shape(found) if loaded.module is loaded.original else set()
+        cover = cover_of(forward, name, {size: shapes[name][-2:] for size, shapes in found.shapes.items()}, blocks)
     if loaded.task == "image":
         scales = {1 / cover.stride} if cover else {cells[0] / size[0], cells[1] / size[1]}
         if len(scales) > 1 or not scales.pop().is_integer():
@@ -225,6 +227,11 @@ def _checked_cover(loaded: LoadedModule, forward: ForwardPass, found: Survey, na
             "pixel as unseen. Pad the input by that much in your module."
         )
     return cover
+
+
+def _blocks_that_keep_their_shape(found: Survey) -> set[str]:
+    sites = (found.sites[name] for name, submodule in found.submodules.items() if submodule.has_attention)
+    return {site.path for site in sites if site.takes == site.gives and site.rest is None} - found.unreplaced
 
 
 def _is_map(loaded: LoadedModule, signature: Signature, name: str, output: Array) -> bool:
