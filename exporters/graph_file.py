@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from swin_deploy.exporters.probes import probed
+from swin_deploy.exporters.probes import add_probes
 from swin_deploy.support.scratch import Scratch
 from swin_deploy.support.spool import in_temporary_folder
 
@@ -46,5 +46,7 @@ class GraphFile:
         """A file that holds what `probed` gives."""
         key = (tuple(names), any_batch)
         if key not in self._copies:
-            self._copies[key] = self.edited(probed(self.load_model(), names, any_batch))
+            model = self.load_model()
+            add_probes(model.graph, names, any_batch)
+            self._copies[key] = self.edited(model.SerializeToString())
         return self._copies[key]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -29,6 +29,7 @@ from swin_deploy.serving.runners.checks.proof import failed_on_nothing, unproven
 from swin_deploy.serving.runners.checks.stored_samples import compare_with_samples
 from swin_deploy.serving.runners.routes import STANDARD
 from swin_deploy.serving.runners.samples import read_samples
+from swin_deploy.support.allocation import reusing_memory
 from swin_deploy.support.options import reject_unknown
 from swin_deploy.support.progress import step
 from swin_deploy.tasks.options import Depth
@@ -60,8 +61,10 @@ def verify_bundle(
     answers = read_answers(bundle, feed, options, limits, read_tokenizer(bundle), depth)
     tiles = tile_feed(manifest, feed) if options.tile else None
     against_eager = data is not None or model is not None or transform is not None
-    source = reopened(bundle, model, transform, feed.root) if against_eager or layers else None
-    return verify_opened(bundle, feed, source, against_eager, layers, limits, provider, answers, tiles)
+    needs_model = against_eager or layers
+    with reusing_memory() if needs_model else nullcontext():
+        source = reopened(bundle, model, transform, feed.root) if needs_model else None
+        return verify_opened(bundle, feed, source, against_eager, layers, limits, provider, answers, tiles)
 
 
 def verify_opened(

@@ -35,6 +35,7 @@ from swin_deploy.making.pipeline.request import Request, parse_request
 from swin_deploy.making.whole.opening.modules import starts_with_a_volume
 from swin_deploy.serving.runners.samples import write_examples
 from swin_deploy.support.allocation import reusing_memory
+from swin_deploy.support.heap import return_freed_memory
 from swin_deploy.support.progress import log, timed_steps
 from swin_deploy.version import VERSION
 
@@ -57,6 +58,7 @@ def _export(
     """`seconds` fills as the steps end."""
     loaded = load_model(source, request.graph, request.overrides, request.recipe, transform, request.limits.check_data)
     check_task_limits(loaded.task, request.limits)
+    return_freed_memory()
     images = _image_sets(loaded, request)
     graphs = write_graphs(loaded, request, images)
     fp32 = graphs.fp32
@@ -76,6 +78,7 @@ def _export(
         bundle = _with_enlargement(bundle_of(graphs), graphs, loaded)
         save(graphs.final, folder / MODEL)
         del graphs  # The gate needs the memory.
+        return_freed_memory()
         if target:
             bundle = add_engine(bundle, target, request.engine)
         # With --truth, --min-accuracy is for the last check alone.

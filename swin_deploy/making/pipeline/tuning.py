@@ -29,6 +29,7 @@ from swin_deploy.making.parity.routes import probed_runner
 from swin_deploy.making.parts.writing import Style
 from swin_deploy.making.pipeline.request import Request
 from swin_deploy.serving.runners.routes import Route, cpu_routes
+from swin_deploy.support.heap import return_freed_memory
 from swin_deploy.support.progress import log, step, track
 
 # Each trial runs the whole model, and a map has many values to measure on.
@@ -77,7 +78,9 @@ def _ever_wider(wide: frozenset[str], model: Model) -> list[frozenset[str]]:
 
 
 def _has_room(headroom: Headroom, bundle: Bundle, graph: GraphFile, route: Route) -> bool:
+    return_freed_memory()  # A session takes several times its weights while it opens.
     with probed_runner(bundle, route, graph) as runner:
+        return_freed_memory()
         return min(headroom.of(functools.partial(run_batch, runner)).values()) >= 0
 
 

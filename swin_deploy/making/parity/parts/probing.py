@@ -17,7 +17,7 @@ from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.exporters.probes import add_probes, piece_of, probe_name
 from swin_deploy.serving.runners.routes import Route
-from swin_deploy.support.arrays import Arrays
+from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.spool import SpooledArrays
 
 _BYTES_AT_ONCE = 2**27
@@ -46,13 +46,13 @@ def run_probed(
     graph = model.graph
     types = {value.name: value.type.tensor_type for value in (*graph.value_info, *graph.output)}
     places = {name: index for index, node in enumerate(graph.node) for name in node.output}
-    image = max((feed[INPUT_NAME] for feed in feeds), key=lambda array: array.size)
+    weights = {tensor.name: math.prod(tensor.dims) for tensor in graph.initializer}
+    images = max((feed[INPUT_NAME] for feed in feeds), key=lambda array: array.size)
 
     def size(name: str) -> int:
-        if name not in types or not types[name].shape.dim:
-            return 4 * _USUAL_GROWTH * image.size
-        batch, *sides = (axis.dim_value for axis in types[name].shape.dim)  # An open length is 0.
-        return 4 * ((batch or len(image)) * math.prod(sides) or _USUAL_GROWTH * image.size)
+        """Its node's weights count too, as a session may unpack them."""
+        read = graph.node[places[name]].input if name in places else ()
+        return 4 * (_values(types.get(name), images) + sum(weights.get(each, 0) for each in read))
 
     groups = list(in_groups(sorted(set(names), key=lambda name: (places.get(name, -1), name)), size))
     recorded = [SpooledArrays() for _ in feeds]
@@ -73,6 +73,14 @@ def run_probed(
             if types[name].elem_type in (TensorProto.FLOAT, TensorProto.FLOAT16):
                 known[name] = types[name].elem_type
     return recorded, kernels
+
+
+def _values(declared: onnx.TypeProto.Tensor | None, images: Array) -> int:
+    """About how many values a tensor has for this batch."""
+    if declared is None or not declared.shape.dim:
+        return _USUAL_GROWTH * images.size
+    batch, *sides = (axis.dim_value for axis in declared.shape.dim)  # An open length is 0.
+    return (batch or len(images)) * math.prod(sides) or _USUAL_GROWTH * images.size
 
 
 def _take_probes(graph: onnx.GraphProto, types: Mapping[str, int], recorded: Sequence[SpooledArrays]) -> None:
