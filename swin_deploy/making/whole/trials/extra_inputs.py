@@ -11,25 +11,22 @@ from swin_deploy.bundle.lengths import Length
 from swin_deploy.bundle.signature import Port
 from swin_deploy.errors import InputError
 from swin_deploy.making.options import AskedLength, GraphOptions
-from swin_deploy.making.sources.adapters import takes_argument
+from swin_deploy.making.sources.adapters import without_peft
 from swin_deploy.making.sources.hub_configs import ENCODER_DECODER
 from swin_deploy.making.whole.eager.forward import ForwardPass, Unexportable
-from swin_deploy.making.whole.opening.hints import has_model_type
+from swin_deploy.making.whole.opening.hints import has_model_type, is_of_transformers
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.support.arrays import Arrays
 
 _MOST_TRIALS = 16
-_TOKENS = "decoder_input_ids"
+_TOKENS = ("decoder_input_ids", "decoder_inputs_embeds", "labels")
 
 
 def check_has_tokens(loaded: LoadedModule) -> None:
     """Without any, a decoder of transformers fails with a message that says it was given too much."""
-    given = loaded.examples.keys() & {_TOKENS, "decoder_inputs_embeds", "labels"}
-    if (
-        not given
-        and has_model_type(loaded.original, "vision-encoder-decoder")
-        and takes_argument(loaded.original, _TOKENS)
-    ):
+    module = without_peft(loaded.original)
+    needs_tokens = is_of_transformers(module) and has_model_type(module, "vision-encoder-decoder")
+    if needs_tokens and loaded.examples.keys().isdisjoint(_TOKENS):
         raise Unexportable(ENCODER_DECODER)
 
 
