@@ -32,12 +32,15 @@ _TITLES = {
     "swin-unetr": "SwinUNETR",
     "matting": "Matting",
     "grounding-dino": "Grounding DINO",
-    "tiny-upernet": "Tiny UperNet",
-    "tiny-mask2former": "Tiny Mask2Former",
-    "tiny-swinir": "Tiny SwinIR",
+    "maskformer": "MaskFormer",
+    "dpt": "DPT",
+    "donut": "Donut",
+    "uformer": "Uformer",
+    "timm": "Swin of timm",
 }
 # OpenVINO's precisions that each of ours is compared with. The first one that the CPU ran counts.
 _PEERS = {"INT8": ("INT8",), "FP16": ("BF16", "FP32"), "FP32": ("FP32",)}
+_ENGINES = ("Stock FP16", "swin-deploy FP16", INT8)
 _README_ROWS = {
     INT8: f"**{INT8}**",
     "OpenVINO INT8": "OpenVINO INT8",
@@ -109,7 +112,9 @@ def _is_fused(figure: Figure) -> bool:
 
 
 def _title(figure: Figure) -> str:
-    return _TITLES.get(figure.model, figure.model)
+    name = figure.model.removeprefix("tiny-")
+    title = _TITLES.get(name, name)
+    return title if name == figure.model else f"Tiny {title}"
 
 
 def _size(figure: Figure) -> str:
@@ -175,14 +180,14 @@ def singles(results: Results) -> Rows:
 
 
 def engines(results: Results) -> Rows:
-    yield ["Model", "Layers", "Fused attentions", "INT8 multiplies", "INT8's SQNR, dB"]
-    for layers in results.all("engines", setting="batch 1", contender=INT8, measure="layers"):
+    yield ["Model", "Layers", "Fused Swin attentions", "Other fused attentions", "INT8 multiplies", "INT8's SQNR, dB"]
+    for layers in results.all("engines", setting="batch 1", contender="Stock FP16", measure="layers"):
         of = partial(results.beside, "engines", layers)
         counts = [
-            "/".join(of(measure, contender=name).value for name in ("Stock FP16", "swin-deploy FP16", INT8))
-            for measure in ("layers", "fused attentions")
+            "/".join(filter(None, (of(measure, contender=name).value for name in _ENGINES)))
+            for measure in ("layers", "fused Swin attentions", "other fused attentions")
         ]
-        yield [_title(layers), *counts, of("INT8 multiplies").value, of("SQNR").value]
+        yield [_title(layers), *counts, *(of(measure, contender=INT8).value for measure in ("INT8 multiplies", "SQNR"))]
 
 
 TABLES: dict[str, Callable[[Results], Rows]] = {
