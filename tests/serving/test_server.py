@@ -321,7 +321,9 @@ def test_what_keeps_it_from_starting_is_named(bundles, cli, monkeypatch):
     folder = bundles().path
     assert "Rename one" in cli("serve", folder, folder, status=2).stderr
     assert "It is empty" in cli("serve", folder, "--host", "", status=2).stderr
+    Image.init()
     monkeypatch.setattr(Image, "ID", list(Image.ID))
+    monkeypatch.setattr("swin_deploy.serving.server.running.return_large_blocks_at_once", lambda: None)
     with socket.create_server((HOST, 0)) as taken:
         assert "Change --host or --port" in cli("serve", folder, "--port", taken.getsockname()[1], status=2).stderr
     monkeypatch.setitem(sys.modules, "aiohttp", None)

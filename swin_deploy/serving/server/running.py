@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import signal
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -16,6 +17,7 @@ from swin_deploy.serving.server.limits import ServerLimits
 from swin_deploy.serving.server.models import Model, models_of
 from swin_deploy.serving.server.service import Service
 from swin_deploy.support.cores import usable_cores
+from swin_deploy.serving.server.allocator import return_large_blocks_at_once
 from swin_deploy.support.progress import log
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -39,6 +41,9 @@ def serve_until_signal(
     # Pillow hands EPS to Ghostscript, and such a file is a program that can name other files.
     Image.init()
     Image.ID[:] = [format for format in Image.ID if format != "EPS"]
+    # aiohttp would print a traceback for each request that is not valid HTTP. We log our own failures.
+    logging.getLogger("aiohttp.server").setLevel(logging.CRITICAL)
+    return_large_blocks_at_once()
     asyncio.run(_serve(models, host, port, threads or usable_cores(), limits))
 
 

@@ -11,7 +11,7 @@ from http import HTTPStatus
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from swin_deploy.errors import InputError, first_line
+from swin_deploy.errors import InputError
 from swin_deploy.serving.server.images import Upload
 from swin_deploy.serving.server.limits import MIB, Refusal, ServerLimits, too_large
 from swin_deploy.serving.server.replies import Reply
@@ -83,7 +83,8 @@ class Transfer:
             message = f"The body did not arrive within {seconds:g} seconds. Send it faster, or raise --client-seconds."
             raise Refusal(HTTPStatus.REQUEST_TIMEOUT, message) from None
         except (ValueError, RuntimeError, AssertionError, HttpProcessingError, web.RequestPayloadError) as error:
-            raise InputError(f"Cannot read the body ({first_line(error)}). Check its form and encoding.") from error
+            cause = str(error).strip().rpartition("\n")[2].strip() or "it is damaged"  # aiohttp starts with a status.
+            raise InputError(f"Cannot read the body ({cause}). Check its form and encoding.") from error
 
     def _counted(self, chunk: bytes) -> bytes:
         """A compressed body counts at its full size."""
