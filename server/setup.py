@@ -17,7 +17,7 @@ NUMPY = "numpy>=1.26"
 # The dependencies and extras that the server takes from setup.cfg, with the versions given there.
 SHARED = ("click", "jinja2", "loky", "onnxruntime", "pillow", "pydantic", "rich", "tifffile")
 GPU_EXTRAS = ("tensorrt", "tensorrt-rtx", "tensorrt-cu12", "tensorrt-rtx-cu12", "pycuda")
-EXTRAS = (*GPU_EXTRAS, "ray", "coco", "codecs", "maps", "parquet", "prompts", "serve")
+EXTRAS = (*GPU_EXTRAS, "ray", "coco", "codecs", "maps", "parquet", "portable", "prompts", "serve")
 
 config = configparser.ConfigParser()
 config.read_string((MAIN / "setup.cfg").read_text("utf-8"))

@@ -15,15 +15,13 @@ from PIL import Image
 
 import swin_deploy
 from swin_deploy.cli import main
-from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.options import DEFAULT_MODEL
 from swin_deploy.making.swin.dialects import DIALECTS
 from swin_deploy.measuring.timing import bench
 from swin_deploy.measuring.timing.interleave import Timings
 from swin_deploy.serving.gpu.flavours import installed_flavours
 from tests.conftest import LABELS
-from tests.models import hf_swin, saved, small_swin
-from tests.processes import python
+from tests.models import hf_swin, saved
 from tests.tasks.test_meaning import GEO_TAGS
 from tests.trained import models as trained
 from tests.trained.shapes import coco_of, scene
@@ -127,6 +125,7 @@ def test_commands_run(page, blocks, desk, tmp_path, monkeypatch, cli):
     monkeypatch.setattr(bench, "interleave", lambda timers, _: {name: Timings([[{"wall": 1.0}]]) for name in timers})
     monkeypatch.setattr(bench, "measure_footprint", lambda *arguments, **options: (0.1, 100.0))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "openvino_telemetry", None)  # OpenVINO then reports nothing.
     for language, block in blocks:
         if language == "python":
             exec(block, {})
@@ -140,23 +139,3 @@ def test_commands_run(page, blocks, desk, tmp_path, monkeypatch, cli):
 def test_every_dialect_is_in_the_table():
     text = (ROOT / "docs/sources.md").read_text("utf-8")
     assert [name for name in DIALECTS if f"`{name}`" not in text] == []
-
-
-@pytest.mark.parametrize(
-    ("channels", "sixteen_bits", "options"),
-    [
-        (3, False, {"input_type": "uint8", "resize": "squash"}),
-        (3, False, {}),
-        (1, False, {}),
-        (3, True, {"full_scale": 4095}),
-    ],
-)
-def test_serving_with_nothing_of_ours(channels, sixteen_bits, options, cli, tmp_path):
-    script = (ROOT / "examples/plain_onnxruntime.py").read_text("utf-8")
-    bundle = swin_deploy.export(small_swin(in_chans=channels), tmp_path / "b", **options).path
-    image = tmp_path / "a.png"
-    pixels = dead_leaves(0, (41, 60), 3)
-    Image.fromarray(16 * pixels[..., 0].astype("uint16") if sixteen_bits else pixels).save(image)
-    label, logit = python("import sys; sys.modules['swin_deploy'] = None\n" + script, bundle, image).stdout.split()
-    best = json.loads(cli("predict", bundle, image, "--json").stdout)[0]["classes"][0]
-    assert (label, float(logit)) == (best["label"], pytest.approx(best["logit"], abs=1e-5))

@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from swin_deploy.cli import checking, making, server, serving
+from swin_deploy.cli import checking, making, portable, server, serving
 from swin_deploy.cli.documents import JsonOutput
 from swin_deploy.errors import InputError, SwinDeployError, first_line
 from swin_deploy.support.progress import log
@@ -119,7 +119,7 @@ def _discard_standard_output() -> None:
 
 @click.group(
     cls=_Commands,
-    commands=[*making.COMMANDS, *checking.COMMANDS, *serving.COMMANDS, server.serve],
+    commands=[*making.COMMANDS, *checking.COMMANDS, *serving.COMMANDS, server.serve, portable.portable],
     context_settings={"help_option_names": _HELP_FLAGS, "max_content_width": 120},
     epilog="Exit status: 0 done, 1 a gate failed, 2 bad input, 3 a backend or device is missing, "
     "70 a bug, 130 interrupted.",

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from swin_deploy.bundle.preprocessing import Preprocessing
+from swin_deploy.bundle.preprocessing import Padding, Preprocessing
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images import scaling
@@ -109,7 +109,7 @@ def _laid_out(pixels: Array, placement: Placement, settings: Preprocessing) -> A
         return pixels
     if settings.keeps_every_pixel or settings.padding:
         return padded(pixels, placement.canvas, settings)
-    canvas = np.full((*placement.canvas, pixels.shape[2]), _fill(settings), np.float32)
+    canvas = np.full((*placement.canvas, pixels.shape[2]), fill_colour(settings), np.float32)
     top, left = seen.offset
     canvas[top : top + seen.image[0], left : left + seen.image[1]] = pixels
     return canvas
@@ -119,7 +119,7 @@ def unlike_padding(pixels: Array, settings: Preprocessing) -> Array:
     """A graph that masks padding knows it by its colour, so an image's last pixel is moved one level from that."""
     if not settings.masks_padding:
         return pixels
-    fill = _fill(settings)
+    fill = fill_colour(settings)
     if np.abs(pixels[-1, -1] - fill).max() > 0.75:
         return pixels
     pixels = pixels.copy()
@@ -129,7 +129,7 @@ def unlike_padding(pixels: Array, settings: Preprocessing) -> Array:
 
 def padded(pixels: Array, size: Size, settings: Preprocessing) -> Array:
     """Pad the end of each axis to this size: as the model's own code does, or else with the image's mirror image."""
-    way = settings.padding or ("symmetric" if settings.resize == "mirror" else "reflect")
+    way = padding_of(settings)
     if way == "mean" or way == "black":
         canvas = np.zeros((*size, pixels.shape[-1]), np.float32)
         if way == "mean":
@@ -139,7 +139,11 @@ def padded(pixels: Array, size: Size, settings: Preprocessing) -> Array:
     return np.pad(pixels, [*((0, side - own) for side, own in zip(size, pixels.shape[:-1], strict=True)), (0, 0)], way)
 
 
-def _fill(settings: Preprocessing) -> Array:
+def padding_of(settings: Preprocessing) -> Padding:
+    return settings.padding or ("symmetric" if settings.resize == "mirror" else "reflect")
+
+
+def fill_colour(settings: Preprocessing) -> Array:
     if settings.resize == "thumbnail":
         return np.zeros(1)
     if settings.resize == "border":

@@ -16,7 +16,7 @@ from swin_deploy.tasks.base import Task, as_planes, sigmoid, softmax
 from swin_deploy.tasks.drawing import Box
 from swin_deploy.tasks.run_lengths import RunLengths, decode_mask, encode_mask
 
-_MOST_SIGMOID_DETECTIONS = 100
+MOST_SIGMOID_DETECTIONS = 100
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _softmax_queries(task: Task[Any], outputs: Arrays, placement: Placement, thr
 def _sigmoid_queries(task: Task[Any], outputs: Arrays, placement: Placement, threshold: float) -> Iterator[Detection]:
     """Deformable DETR's form. The best pairs of a query and a class are kept."""
     scores = sigmoid(task.output(outputs, "logits"))
-    for query, index in _best_pairs(scores, _MOST_SIGMOID_DETECTIONS, threshold):
+    for query, index in _best_pairs(scores, MOST_SIGMOID_DETECTIONS, threshold):
         yield _of_query(task, outputs, placement, query, index, scores[query, index])
 
 

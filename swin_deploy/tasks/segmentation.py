@@ -81,8 +81,8 @@ class Segmentation(Task[Mask]):
 
     def decode(self, outputs: Arrays, placement: Placement) -> Mask:
         if self.takes_volumes:
-            return self._mask(seen_part(*self._scores(outputs, placement)).argmax(axis=0).astype(self._dtype))
-        classes = np.full(placement.image, np.iinfo(self._dtype).max, self._dtype)
+            return self._mask(seen_part(*self._scores(outputs, placement)).argmax(axis=0).astype(self.dtype))
+        classes = np.full(placement.image, np.iinfo(self.dtype).max, self.dtype)
         if enlarged := [output for output in outputs.values() if isinstance(output, Enlarged)]:
             mark_winners(classes, enlarged[0], placement)
         elif side := self.decoding.mask_side:
@@ -90,7 +90,7 @@ class Segmentation(Task[Mask]):
         elif self._gives_indices(outputs):
             indices, placement = self._checked_indices(outputs, placement)
             sources = np.ix_(*(nearest_indices(indices.shape[axis], placement, axis) for axis in (0, 1)))
-            classes[np.ix_(placement.seen(0), placement.seen(1))] = indices.astype(self._dtype)[sources]
+            classes[np.ix_(placement.seen(0), placement.seen(1))] = indices.astype(self.dtype)[sources]
         else:
             mark_winners(classes, *self._scores(outputs, placement))
         return self._mask(classes)
@@ -98,7 +98,7 @@ class Segmentation(Task[Mask]):
     def stitcher(
         self, image: Image.Image | Array, channels: int, header: Header | None = None, in_strips: bool = False
     ) -> Stitcher[Mask]:
-        mosaic = Mosaic(self._dtype, in_strips=in_strips)
+        mosaic = Mosaic(self.dtype, in_strips=in_strips)
 
         def add(tile: Tile, outputs: Arrays) -> None:
             mosaic.add(tile, lambda placement: self.decode(outputs, placement).classes)
@@ -158,7 +158,7 @@ class Segmentation(Task[Mask]):
         return Mask(classes, self.labels, self.decoding.classes)
 
     @property
-    def _dtype(self) -> type[np.unsignedinteger[Any]]:
+    def dtype(self) -> type[np.unsignedinteger[Any]]:
         spare = 1 if self.preprocessing.crops or self.decoding.border else 0
         return np.uint8 if self.decoding.classes + spare <= 256 else np.uint16
 
