@@ -28,7 +28,8 @@ def normalised_image(g: Graph, signature: Signature, settings: Preprocessing) ->
     by_channel = (-1,) + (1,) * (len(sides) - before)
     mean = 255 * np.array(settings.mean, np.float32).reshape(by_channel)
     std = 255 * np.array(settings.std, np.float32).reshape(by_channel)
-    return g.op("Div", g.op("Sub", x, mean, tag=KEEP_FP32), std, tag=KEEP_FP32)
+    x = g.op("Div", g.op("Sub", x, mean, tag=KEEP_FP32), std, tag=KEEP_FP32)
+    return g.op("Gather", x, [2, 1, 0], axis=1 + before, tag=KEEP_FP32) if settings.bgr else x
 
 
 def batch_axis(signature: Signature) -> int | str:

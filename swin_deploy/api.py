@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from swin_deploy.bundle.builds import RangeMethod
     from swin_deploy.bundle.decoding import OutputScale, TaskName
     from swin_deploy.bundle.parity_report import ParityReport
-    from swin_deploy.bundle.preprocessing import CropOffset, Interpolation, ResizeMode
+    from swin_deploy.bundle.preprocessing import ChannelOrder, CropOffset, Interpolation, ResizeMode
     from swin_deploy.bundle.recipes import Backend, Lowering, Precision
     from swin_deploy.bundle.signature import InputType
     from swin_deploy.bundle.store import Bundle
@@ -41,6 +41,7 @@ def export(
     input_lengths: str | Mapping[str, str | tuple[int, int]] | None = None,
     keep: str | Sequence[str] | None = None,
     output_scale: OutputScale | None = None,
+    stuff: str | Sequence[int | str] | None = None,
     prompt: str | None = None,
     prompt_length: int | None = None,
     tokenizer: _Path | None = None,
@@ -90,6 +91,9 @@ def export(
     crop_offset: CropOffset | None = None,
     full_scale: float | None = None,
     interpolation: Interpolation | None = None,
+    pad_colour: float | str | Sequence[float] | None = None,
+    background: float | str | Sequence[float] | None = None,
+    channel_order: ChannelOrder | None = None,
     mean: float | str | Sequence[float] | None = None,
     std: float | str | Sequence[float] | None = None,
     **unknown: Never,

@@ -23,6 +23,8 @@ FIELDS = {
     "Matte": "alpha",
     "Picture": "pixels white has_alpha profile chunks no_data",
     "Regions": "planes labels",
+    "Segment": "id index label score area box",
+    "Segments": "ids segments",
 }
 
 

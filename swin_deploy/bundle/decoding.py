@@ -7,12 +7,21 @@ from typing import Literal, get_args
 
 ClassTask = Literal["single-label", "multi-label", "regression"]
 # The tasks whose results lie in the image's own pixels.
-SpatialTask = Literal["segmentation", "regions", "instances", "detection", "depth", "matte", "image"]
+SpatialTask = Literal["segmentation", "regions", "panoptic", "instances", "detection", "depth", "matte", "image"]
 TaskName = Literal[ClassTask, SpatialTask]
 SPATIAL_TASKS: tuple[SpatialTask, ...] = get_args(SpatialTask)
 
 # The ways in which models lay their results out. docs/tasks.md describes each.
-Form = Literal["map", "volume", "mask-queries", "softmax-queries", "sigmoid-queries", "phrase-queries", "boxes"]
+Form = Literal[
+    "map",
+    "volume",
+    "mask-queries",
+    "oneformer-queries",
+    "softmax-queries",
+    "sigmoid-queries",
+    "phrase-queries",
+    "boxes",
+]
 # What an output holds.
 Role = Literal["map", "logits", "masks", "boxes", "scores", "labels"]
 # The numbers of a matte, a one-class mask, regions or a picture: from 0 to 1, logits, normalised as the input is,
@@ -60,12 +69,13 @@ class Decoding:
 
     outputs: the name of the output that has each role.
     classes: how many classes a mask has, how many regions there are, or how many channels a picture has.
-    threshold: the least score of a detection that is kept by default.
+    threshold: the least score of a detection or a segment that is kept by default.
     mask_side: the side that the library resizes masks to before it reads them, if it does.
     tile_step: tiles start at multiples of this, so that they cut the image into the same windows.
     reduce_labels: the model was trained on masks in which 0 means unlabelled, and class 0 is stored as 1.
     prompt: the text of the stored example of the prompt, if it was given as text.
     needs_prompt: the stored example of the prompt is ours, and stands for nothing that the user asked for.
+    stuff: the classes that have no instances, so that the segments of each are fused into one.
     """
 
     form: Form
@@ -79,6 +89,7 @@ class Decoding:
     prompt: str | None = None
     needs_prompt: bool = False
     cover: Cover | None = None
+    stuff: tuple[int, ...] = ()
 
     @property
     def border(self) -> int:

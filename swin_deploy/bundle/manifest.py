@@ -159,6 +159,11 @@ class Manifest:
             return 7
         if self.signature.stacked:
             return 7
+        if self.task == "panoptic" or (decoding and decoding.form == "oneformer-queries"):
+            return 7
+        new_padding = settings.resize == "square" or (settings.fill and settings.resize in ("border", "thumbnail"))
+        if new_padding or settings.background or settings.bgr or settings.trimap:
+            return 7
         if self.samples_from_graph or (self.whole and self.whole.made_up_inputs):
             return 6
         if self.task == "regions" or settings.round_down or settings.masks_padding:

@@ -50,6 +50,12 @@ from swin_deploy.tasks.options import Depth, ResultOptions
     help="A .npz or .jsonl file with the model's other inputs: one value for all images, or one for each by its name.",
 )
 @click.option(
+    "--trimap",
+    type=flags.PATH,
+    help="For a model that needs trimaps: one image's, or a folder of them named as the images are. "
+    "Default: NAME.trimap.png beside each image.",
+)
+@click.option(
     "--annotations",
     type=flags.PATH,
     metavar="FILE.json",

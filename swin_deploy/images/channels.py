@@ -47,6 +47,20 @@ def with_bands(
     return pixels[..., taken], replace(header, has_alpha=has_alpha, ends_in_alpha=has_alpha)
 
 
+def laid_on(image: Image.Image | Array, colour: Sequence[float], white: float) -> Image.Image | Array:
+    """An image whose last band is alpha, on a colour from 0 to 1. `white` is the level of white in the image."""
+    if isinstance(image, Image.Image):
+        result = Image.new(image.mode.removesuffix("A"), image.size, tuple(round(255 * share) for share in colour))
+        result.paste(image.convert(result.mode), mask=image.getchannel("A"))
+        return result
+    alpha = image[..., -1:]
+    # Alpha may fill its type although the colours do not.
+    opaque = 1 if image.dtype.kind == "f" else np.iinfo(image.dtype).max
+    shares = (alpha / np.float32(white if opaque > 1 and alpha.max() <= white else opaque)).clip(0, 1)
+    blend = image[..., :-1] * shares + white * np.array(colour, np.float32) * (1 - shares)
+    return (blend if image.dtype.kind == "f" else np.rint(blend)).astype(image.dtype)
+
+
 def with_channels(
     image: Image.Image | Array, channels: int, name: object, has_alpha: bool, keep_alpha: bool
 ) -> Image.Image | Array:

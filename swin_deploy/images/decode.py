@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from swin_deploy.errors import InputError, SwinDeployError, first_line
-from swin_deploy.images.channels import with_bands, with_channels, with_plain_bands
+from swin_deploy.images.channels import laid_on, with_bands, with_channels, with_plain_bands
 from swin_deploy.images.colour import deep_in_srgb, describes, in_srgb, profile_of
 from swin_deploy.images.depth import stretched
 from swin_deploy.images.header import Header, Window
@@ -69,11 +69,13 @@ def read_for_model(
     picture_channels: int | None = None,
     check: Callable[[Header], None] | None = None,
     bands: Sequence[int] | None = None,
+    background: Sequence[float] | None = None,
 ) -> Decoded:
     """An image in sRGB, which is what models are trained on. `check` may refuse it before it is decoded.
 
     Give `picture_channels` if the model makes a picture. The image then keeps its alpha, and its own colour space if
-    the result can be in that too. `bands` are those to take, in order, and count from 1.
+    the result can be in that too. `bands` are those to take, in order, and count from 1. Transparent pixels are laid
+    on `background`, if that is given.
     """
     with named_errors(name):
         decoded = _stored(source, channels, not full_scale, name, check, bands)
@@ -87,7 +89,10 @@ def read_for_model(
                 else:
                     image = deep_in_srgb(image, white_level(image, full_scale, name), profile)
             header = replace(header, profile=None, chunks={})
-        image = with_channels(image, channels, name, header.has_alpha, keep_alpha=bool(picture_channels))
+        image = with_channels(image, channels, name, header.has_alpha, keep_alpha=bool(picture_channels or background))
+        if background and alpha_of(image, channels) is not None:
+            white = 255 if isinstance(image, Image.Image) else white_level(image[..., :-1], full_scale, name)
+            image = laid_on(image, background, white)
         if picture_channels and not header.is_map:  # A map's transparent pixels are among its missing ones.
             image = _with_transparent_covered(image, channels)
         return Decoded(image, header, decoded.missing)

@@ -21,6 +21,7 @@ from swin_deploy.images.preprocess import normalise, on_scale_of_255, padded, pl
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.images.tiles import central_tile
 from swin_deploy.images.transforms import Transform, WrongSize, transformed
+from swin_deploy.images.trimaps import without_trimaps
 from swin_deploy.support.arrays import Array, Arrays, Size
 from swin_deploy.support.names import printable
 from swin_deploy.support.progress import track
@@ -83,6 +84,8 @@ class Feed:
             count = max(SYNTHETIC_COUNT, min(signature.batch.min, _MOST_SYNTHETIC))
             return cls(f"{count} seeded synthetic images", range(count), signature, preprocessing)
         names, skipped = list_names(folder)
+        if preprocessing.trimap:
+            names = without_trimaps(names)
         described = f"{len(names)} images from {printable(folder.resolve().name)}"
         return cls(described, list(map(Path, names)), signature, preprocessing, folder, skipped)
 

@@ -15,12 +15,14 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.decode import Decoded, Source, read_for_model, white_level
 from swin_deploy.images.depth import Levels
 from swin_deploy.images.header import Header
+from swin_deploy.images.opening import WithTrimap
 from swin_deploy.images.preprocess import normalise, size_of
+from swin_deploy.images.trimaps import with_trimap
 from swin_deploy.images.volumes import read_volume
 from swin_deploy.support.arrays import Array
 
 OneImage = str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array
-Images = OneImage | Iterable[OneImage]
+Images = OneImage | Iterable[OneImage | Source]
 
 
 def listed(images: Images, batch_rank: int = 4) -> list[Source]:
@@ -34,7 +36,7 @@ def listed(images: Images, batch_rank: int = 4) -> list[Source]:
             found.append(Path(image))
         elif isinstance(image, (bytes, bytearray, memoryview)):
             found.append(bytes(image))
-        elif isinstance(image, (Image.Image, np.ndarray)):
+        elif isinstance(image, (Image.Image, np.ndarray, WithTrimap)):
             found.append(image)
         else:
             kind = type(image).__name__
@@ -63,15 +65,18 @@ def read_input(
     if signature.takes_volumes:
         volume = read_volume(source, name, signature, settings)
         return Decoded(volume, Header(size_of(volume)))
-    decoded = read_for_model(source, name, signature.channels, settings.full_scale, picture_channels, check, bands)
+    channels = signature.channels - 1 if settings.trimap else signature.channels
+    decoded = read_for_model(
+        source, name, channels, settings.full_scale, picture_channels, check, bands, settings.background
+    )
     image = decoded.image
     if isinstance(image, np.ndarray) and image.dtype != np.uint8:
         if signature.input_type == "uint8" and image.min() < 0:
             raise InputError(
                 f"The image {name} has negative values, and this bundle takes bytes. Export without --input-type uint8."
             )
-        levels.add(image[..., : signature.channels], white_level(image, settings.full_scale, name))
-    return decoded
+        levels.add(image[..., :channels], white_level(image, settings.full_scale, name))
+    return with_trimap(decoded, source, name, settings.full_scale) if settings.trimap else decoded
 
 
 def as_input(pixels: Array, signature: Signature, settings: Preprocessing) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -21,7 +21,16 @@ from swin_deploy.images.side_files import mask_beside, with_side_files
 from swin_deploy.images.tiff import open_tiff
 from swin_deploy.support.arrays import Array
 
-Source = Path | bytes | Image.Image | Array | Window
+
+@dataclass(frozen=True, eq=False)
+class WithTrimap:
+    """An image, and the second one that a matting model takes with it."""
+
+    image: Source
+    trimap: Source
+
+
+Source = Path | bytes | Image.Image | Array | Window | WithTrimap
 
 _MPO_ENTRIES = 0xB002
 _SEVERAL_FRAMES = "it is an animation of several frames, and the model takes one image; save each as a file"
@@ -30,6 +39,8 @@ _SEVERAL_FRAMES = "it is an animation of several frames, and the model takes one
 @contextmanager
 def open_image(source: Source, channels: int, stretch: bool, name: object) -> Iterator[Opened]:
     """The arguments are those of `read_image`. It raises the decoders' own errors."""
+    while isinstance(source, WithTrimap):
+        source = source.image
     if isinstance(source, Window):
         yield source.header, lambda: source.pixels
         return

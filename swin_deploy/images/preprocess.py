@@ -18,6 +18,8 @@ from swin_deploy.images.resample import resized
 from swin_deploy.support.arrays import Array, Size
 
 _MAX_RESIZED_PIXELS = 2**27
+_MAX_PADDED_PIXELS = 2**29
+_PIXELS_AT_ONCE = 2**22
 
 
 def size_of(image: Image.Image | Array) -> Size:
@@ -50,12 +52,35 @@ def _placed(image: Image.Image | Array, size: Size, settings: Preprocessing) -> 
     if settings.turn and (height - width) * (size[0] - size[1]) < 0:
         image = np.rot90(np.atleast_3d(np.asarray(image)), 3)
     placement = scaling.at_size(size_of(image), size, settings)
+    if settings.resize == "square":
+        return _squared(image, size, settings), placement
     if settings.resize == "thumbnail":  # Donut resamples twice, and the second time starts from rounded pixels.
         pixels = _scaled(image, scaling.by_shorter_side(placement.image, min(size)), settings)
         pixels = _resampled(pixels, placement.scaled, settings)
     else:
         pixels = _scaled(image, placement.scaled, settings)
     return _laid_out(pixels, placement, settings), placement
+
+
+def _squared(image: Image.Image | Array, size: Size, settings: Preprocessing) -> Array:
+    """Padding comes first, so the filter blends it with the image. One axis at a time, the square is never held."""
+    pixels = np.atleast_3d(np.asarray(image))
+    height, width = size_of(pixels)
+    side = max(height, width)
+    if height * side > _MAX_PADDED_PIXELS or side * size[1] > _MAX_RESIZED_PIXELS:
+        raise InputError(f"An image of {width}x{height} is too long to pad to a square. Remove it.")
+
+    def centred(part: Array, axis: int) -> Array:
+        shape = (side, part.shape[1]) if axis == 0 else (len(part), side)
+        result = np.full((*shape, part.shape[2]), fill_colour(settings), part.dtype)
+        start = (side - part.shape[axis]) // 2
+        result.swapaxes(0, axis)[start : start + part.shape[axis]] = part.swapaxes(0, axis)
+        return result
+
+    rows = max(_PIXELS_AT_ONCE // side, 1)
+    strips = (on_scale_of_255(pixels[top : top + rows], settings) for top in range(0, height, rows))
+    narrow = np.concatenate([_resampled(centred(strip, 1), (len(strip), size[1]), settings) for strip in strips])
+    return _resampled(centred(narrow, 0), size, settings)
 
 
 def on_scale_of_255(image: Image.Image | Array, settings: Preprocessing) -> Array:
@@ -144,16 +169,18 @@ def padding_of(settings: Preprocessing) -> Padding:
 
 
 def fill_colour(settings: Preprocessing) -> Array:
-    if settings.resize == "thumbnail":
+    if settings.resize == "thumbnail" and not settings.fill:
         return np.zeros(1)
-    if settings.resize == "border":
-        return np.rint(255 * np.array(settings.mean))
+    if settings.resize in ("thumbnail", "border", "square"):  # Their libraries pad images of bytes.
+        return np.rint(255 * np.array(settings.fill or settings.mean))
     return 255 * np.array(settings.fill or settings.mean, np.float32)
 
 
 def normalise(pixels: Array, settings: Preprocessing) -> Array:
     """A batch of pixels as the float32 NCHW tensor that the eager model takes."""
-    mean, std = (255 * np.array(part, np.float32) for part in (settings.mean, settings.std))
+    order = settings.channel_order
+    pixels = pixels[..., order]
+    mean, std = (255 * np.array(part[order], np.float32) for part in (settings.mean, settings.std))
     axis = pixels.ndim - 3 if settings.stacked else 1
     planes = np.array(np.moveaxis(pixels, -1, axis), np.float32, order="C")  # NumPy is slow along a short last axis.
     by_channel = (-1,) + (1,) * (planes.ndim - 1 - axis)

@@ -14,7 +14,8 @@ import numpy as np
 from swin_deploy.images.placement import Placement
 from swin_deploy.support.arrays import Array, Size
 
-Filter = Literal["bilinear", "bicubic"]
+# "antialiased" is bilinear, over a wider stretch where it shrinks.
+Filter = Literal["bilinear", "bicubic", "antialiased"]
 # For each pixel along an axis, [pixels, taps] of indices into the source, and of their weights.
 Taps = tuple[Array, Array]
 
@@ -97,12 +98,20 @@ def stretches_of(taps: Taps, first: int = 0) -> list[Stretch]:
     return stretches
 
 
+def _widened_taps(centres: Array, step: float, length: int) -> Taps:
+    indices = np.floor(centres).astype(np.intp) + np.arange(-int(step), int(step) + 2)
+    weights = (1 - np.abs(indices - centres) / step).clip(0) * (indices >= 0) * (indices < length)
+    return indices.clip(0, length - 1), weights / weights.sum(axis=1, keepdims=True)
+
+
 def taps_of(length: int, placement: Placement, axis: int, method: Filter) -> Taps:
     """Those of the pixels that the model saw, into a source of this length."""
     step, start = _step_and_start(length, placement, axis)
     seen = placement.seen(axis)
     centres = (np.arange(seen.start, seen.stop)[:, None] + 0.5) * step + start - 0.5
-    indices = np.floor(centres).astype(np.intp) + ([0, 1] if method == "bilinear" else [-1, 0, 1, 2])
+    if method == "antialiased" and step > 1:
+        return _widened_taps(centres, step, length)
+    indices = np.floor(centres).astype(np.intp) + ([-1, 0, 1, 2] if method == "bicubic" else [0, 1])
     distance = np.abs(indices - centres)
     weights = 1 - distance
     if method == "bicubic":

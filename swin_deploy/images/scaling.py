@@ -17,6 +17,8 @@ def at_size(image: Size, canvas: Size, settings: Preprocessing) -> Placement:
         return Placement(image, canvas, canvas)
     if settings.resize == "fit":
         return Placement(image, _fitted(image, canvas), canvas)
+    if settings.resize == "square":
+        return _in_square(image, canvas)
     if settings.resize == "edges":
         return Placement(image, _by_edges_within(image, canvas, settings), canvas)
     if settings.keeps_every_pixel:
@@ -70,6 +72,18 @@ def _fits(size: Size, canvas: Size) -> bool:
 def _fitted(size: Size, canvas: Size) -> Size:
     factor = min(canvas[0] / size[0], canvas[1] / size[1])
     return max(int(size[0] * factor + 0.5), 1), max(int(size[1] * factor + 0.5), 1)
+
+
+def _in_square(image: Size, canvas: Size) -> Placement:
+    """The image's edges may lie within the canvas's pixels, and are taken to be at the nearest borders of those."""
+    side = max(image)
+    starts = []
+    lengths = []
+    for own, whole in zip(image, canvas, strict=True):
+        margin = (side - own) // 2
+        starts.append(min(round(margin * whole / side), whole - 1))
+        lengths.append(max(round((margin + own) * whole / side) - starts[-1], 1))
+    return Placement(image, tuple(lengths), canvas, tuple(starts))
 
 
 def _rounded_up(size: Size, settings: Preprocessing) -> Size:

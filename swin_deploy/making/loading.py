@@ -13,6 +13,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.making.bare.loader import load_checkpoint, reopen_checkpoint
 from swin_deploy.making.model.model import Model
 from swin_deploy.making.options import GraphOptions, Overrides
+from swin_deploy.making.sources.preprocessing import check_pads
 from swin_deploy.making.whole.eager.forward import ForwardFailure
 from swin_deploy.making.whole.loader import load_whole_model, reopen_whole_model
 
@@ -30,7 +31,8 @@ def load_model(
     if options.outputs == ("model",):
         model = _on_images_that_it_runs(partial(load_whole_model, source, options, overrides, recipe, transform), data)
     else:
-        model = load_checkpoint(source, options, overrides)
+        model = load_checkpoint(source, options, overrides, transform)
+    check_pads(model.preprocessing, model.signature, overrides)
     model.footprint.check(model.signature.least_rows)
     model.footprint.announce(model.signature.least_rows)
     return _with_transform(model, transform)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
+from PIL import ImageColor
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -20,7 +21,7 @@ from pydantic import (
 from swin_deploy.bundle.builds import RangeMethod
 from swin_deploy.bundle.decoding import OutputScale, TaskName
 from swin_deploy.bundle.limits import Limits
-from swin_deploy.bundle.preprocessing import CropOffset, Interpolation, ResizeMode
+from swin_deploy.bundle.preprocessing import ChannelOrder, CropOffset, Interpolation, ResizeMode
 from swin_deploy.bundle.recipes import Backend, Lowering, Precision
 from swin_deploy.bundle.signature import Batch, InputType, Output
 from swin_deploy.bundle.sizes import SizeRange
@@ -173,6 +174,17 @@ def _examples(value: Any) -> Path | dict[str, Any]:
     return dict(value)
 
 
+def parse_colour(value: Any) -> tuple[float, ...]:
+    """Read `"white"`, `"#727272"`, or numbers from 0 to 1: one, or one for each channel."""
+    try:
+        shares = tuple(map(float, _parts(value, ",")))
+    except ValueError:
+        shares = tuple(level / 255 for level in ImageColor.getrgb(str(value))[:3])
+    if not shares or not all(0 <= share <= 1 for share in shares):
+        raise ValueError("give numbers from 0 to 1, or a name such as white or #727272")
+    return shares
+
+
 def _known_dialect(name: str) -> str:
     if name not in DIALECTS:
         raise ValueError(f"choose one of {', '.join(DIALECTS)}")
@@ -181,6 +193,7 @@ def _known_dialect(name: str) -> str:
 
 _Listed = BeforeValidator(lambda value: _parts(value, ","))
 _Size = Annotated[Size, BeforeValidator(parse_size)]
+_Colour = Annotated[tuple[float, ...], PlainValidator(parse_colour)]
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 
 
@@ -208,7 +221,7 @@ class Overrides(Options):
     task: TaskName | None = option(
         "TASK",
         "What the outputs mean: single-label, multi-label or regression for a classifier; segmentation, regions, "
-        "instances, detection, depth, matte or image for a whole model. "
+        "panoptic, instances, detection, depth, matte or image for a whole model. "
         "Default: what the model's config or class says.",
     )
     window: Annotated[tuple[Annotated[int, Field(ge=1, le=MAX_WINDOW)], ...], _Listed] | None = option(
@@ -235,6 +248,15 @@ class Overrides(Options):
     longest_edge: _Side | None = option("PIXELS", "With a size range: keep each image's longer side within this.")
     full_scale: Positive | None = option("VALUE", FULL_SCALE_HELP)
     interpolation: Interpolation | None = option(None, "The filter that resizes images.")
+    pad_colour: _Colour | None = option(
+        "COLOUR", "The colour of padding: a name such as white, or R,G,B from 0 to 1. Default: that of --resize."
+    )
+    background: _Colour | None = option(
+        "COLOUR", "Lay transparent pixels on this colour. --resize square pads with it too. Default: drop alpha."
+    )
+    channel_order: ChannelOrder | None = option(
+        None, "The order in which the model takes colours. Images, --mean and --std are RGB either way."
+    )
     mean: Annotated[tuple[float, ...], _Listed] | None = option(
         "R,G,B", "The mean to subtract from each channel, on a scale of 0 to 1."
     )
@@ -289,6 +311,11 @@ class GraphOptions(Options):
         None,
         "The numbers of a matte, a one-class mask, regions or a picture: from 0 to 1 (unit), logits, normalised as the "
         "input is, from 0 to 255 (bytes) or from -1 to 1 (signed). Default: export tests the model to find out.",
+    )
+    stuff: Annotated[tuple[str, ...], _Listed] | None = option(
+        "CLASSES",
+        "With --task panoptic: the classes that have no instances, such as sky. Give labels, indices or ranges such as "
+        "80-132, with commas, or none. Default: those that a OneFormer's processor states.",
     )
     prompt: str | None = option("TEXT", "For a model that finds what a text names: the bundle's default prompt.")
     prompt_length: Annotated[int, Field(ge=4, le=4096)] | None = option(

@@ -10,6 +10,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.scoring.boxes import SCORE_FLOOR, TrueBoxes
 from swin_deploy.scoring.images import Images
 from swin_deploy.scoring.maps import TrueMaps
+from swin_deploy.scoring.segments import TrueSegments
 from swin_deploy.scoring.truth import Truth
 from swin_deploy.serving.runners.tensors import TensorRunner
 from swin_deploy.support.progress import counted
@@ -43,4 +44,6 @@ class Answers:
 def read_truth(task: Task[Any], images: Images, place: Path, reduce_labels: bool) -> Truth:
     if reduce_labels:
         task = replace(task, decoding=replace(task.decoding, reduce_labels=True))
+    if task.name == "panoptic":
+        return TrueSegments(task, images.paths, place)
     return TrueMaps(task, images.paths, images.root, place) if task.is_dense else TrueBoxes(task, images.paths, place)

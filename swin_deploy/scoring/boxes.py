@@ -75,7 +75,7 @@ class TrueBoxes(Truth):
         number = self._numbers[position]
         entry = self._entries[number]
         stated = (entry.get("height", result.size[0]), entry.get("width", result.size[1]))
-        if tuple(map(_as_text, stated)) != tuple(map(_as_text, result.size)):
+        if tuple(map(as_text, stated)) != tuple(map(as_text, result.size)):
             raise InputError(
                 f"{self._annotations.path} says that {entry['file_name']} is {stated[1]} wide and {stated[0]} high, "
                 f"and upright it is {result.size[1]} by {result.size[0]}. Annotate the image as a viewer shows it."
@@ -96,7 +96,7 @@ class TrueBoxes(Truth):
     def weighing(self, compared: Sequence[_Matched]) -> Callable[[Array], Measures]:
         grouped: dict[tuple[str, int], dict[int, _Matches]] = defaultdict(dict)
         # Equal scores are ranked by their images' numbers, as in pycocotools.
-        for image in sorted(range(len(compared)), key=lambda image: _as_text(compared[image][0]).zfill(20)):
+        for image in sorted(range(len(compared)), key=lambda image: as_text(compared[image][0]).zfill(20)):
             for key, matches in compared[image][1].items():
                 grouped[key][image] = matches
         curves = {key: _Curve(own) for key, own in sorted(grouped.items()) if any(m.objects for m in own.values())}
@@ -182,12 +182,12 @@ def _matched(
 
 def _answers(annotations: Annotations, numbers: Sequence[Any]) -> dict[Any, list[dict[str, Any]]]:
     """The annotations of each of these images as pycocotools needs them. It would pass over a faulty one."""
-    images = {_as_text(number): number for number in numbers}
-    categories = {_as_text(category["id"]): int(category["id"]) for category in annotations.document["categories"]}
+    images = {as_text(number): number for number in numbers}
+    categories = {as_text(category["id"]): int(category["id"]) for category in annotations.document["categories"]}
     answers: dict[Any, list[dict[str, Any]]] = {number: [] for number in numbers}
     for position, annotation in enumerate(annotations.document["annotations"], 1):
         try:
-            image = images.get(_as_text(annotation["image_id"]))
+            image = images.get(as_text(annotation["image_id"]))
             if image is None:
                 continue
             left, top, width, height = map(float, annotation["bbox"])
@@ -197,7 +197,7 @@ def _answers(annotations: Annotations, numbers: Sequence[Any]) -> dict[Any, list
             checked = {
                 "id": position,  # pycocotools takes a match with the id 0 for no match.
                 "image_id": _IMAGE,
-                "category_id": categories[_as_text(annotation["category_id"])],
+                "category_id": categories[as_text(annotation["category_id"])],
                 "bbox": [left, top, width, height],
                 "area": area,
                 "iscrowd": int(annotation.get("iscrowd", 0)),
@@ -211,6 +211,6 @@ def _answers(annotations: Annotations, numbers: Sequence[Any]) -> dict[Any, list
     return answers
 
 
-def _as_text(number: object) -> str:
+def as_text(number: object) -> str:
     """The same for 7, 7.0 and "7"."""
     return str(number).removesuffix(".0")

@@ -112,8 +112,9 @@ def class_outputs(manifest: Manifest) -> dict[str, str]:
 def task_options(manifest: Manifest) -> dict[str, str]:
     """The optional inputs of a task's images model, with their types. Each is a keyword of `Runner.results`."""
     assert manifest.decoding
-    options = {"tile": "BOOL", "overlap": "INT32"}
-    if not TASKS[manifest.task].is_dense:
+    task = TASKS[manifest.task]
+    options = {} if task.why_no_tiles else {"tile": "BOOL", "overlap": "INT32"}
+    if task.has_threshold:
         options["threshold"] = "FP32"
     if manifest.decoding.form == "phrase-queries":
         options["prompt"] = "STRING"
@@ -153,6 +154,7 @@ def images_config(manifest: Manifest, name: str, inner: str, top: int) -> str:
         'backend: "python"',
         "max_batch_size: 0",
         _tensor("input", "image", "STRING", [-1]),
+        *([_tensor("input", "trimap", "STRING", [-1])] if manifest.preprocessing.trimap else []),
         *_other_inputs(manifest),
         *_result_tensors(manifest),
         f"instance_group {{ count: {_DECODERS} kind: KIND_CPU }}",

@@ -14,6 +14,8 @@ from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.bundle.store import Bundle, read_document, read_tokenizer
 from swin_deploy.errors import InputError, SwinDeployError, UnavailableError
+from swin_deploy.images.opening import Source
+from swin_deploy.images.trimaps import paired
 from swin_deploy.serving.predict.rows import row_of, vector_names
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.samples import read_examples
@@ -67,18 +69,24 @@ class TritonPythonModel:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
-        images = [bytes(image) for image in backend.get_input_tensor_by_name(request, "image").as_numpy()]
         manifest = self._runner.manifest
         tensors = {name: backend.get_input_tensor_by_name(request, name) for name in manifest.signature.inputs}
         inputs = self._runner.arrays(tensors)
         try:
+            images = self._images(request)
             results = self._finish(images, inputs, request) if manifest.decoding else self._score(images, inputs)
         except SwinDeployError as error:
             code = backend.TritonError.INVALID_ARG if isinstance(error, InputError) else backend.TritonError.INTERNAL
             return backend.InferenceResponse(error=backend.TritonError(str(error), code))
         return backend.InferenceResponse([backend.Tensor(name, array) for name, array in results.items()])
 
-    def _finish(self, images: list[bytes], inputs: Arrays, request: Any) -> Arrays:
+    def _images(self, request: Any) -> list[Source]:
+        def files(name: str) -> list[Source]:
+            return [bytes(file) for file in backend.get_input_tensor_by_name(request, name).as_numpy()]
+
+        return paired(files("image"), files("trimap")) if self._runner.manifest.preprocessing.trimap else files("image")
+
+    def _finish(self, images: list[Source], inputs: Arrays, request: Any) -> Arrays:
         """For each image, its row as JSON and, if the task makes a map, the file that `predict --save` would write."""
         manifest = self._runner.manifest
         keywords = {}
@@ -100,7 +108,7 @@ class TritonPythonModel:
             results["file"] = np.array(files, object)
         return results
 
-    def _score(self, images: list[bytes], inputs: Arrays) -> Arrays:
+    def _score(self, images: list[Source], inputs: Arrays) -> Arrays:
         """A response has no place for an error row, so one image that cannot be scored fails its request."""
         manifest = self._runner.manifest
         outputs = self._runner.predict(images, **inputs)

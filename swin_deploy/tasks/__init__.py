@@ -10,14 +10,16 @@ from swin_deploy.tasks.depth import Depth, DepthMap
 from swin_deploy.tasks.detection import Detections, Instances, ObjectDetection
 from swin_deploy.tasks.detectors import Detection
 from swin_deploy.tasks.matte import Matte, Matting
+from swin_deploy.tasks.panoptic import Panoptic, Segment, Segments
 from swin_deploy.tasks.picture import Picture, Restoration
 from swin_deploy.tasks.regions import RegionFinding, Regions
 from swin_deploy.tasks.segmentation import Mask, Segmentation
 
-Result = Classes | Mask | Regions | Detections | DepthMap | Matte | Picture
+Result = Classes | Mask | Regions | Segments | Detections | DepthMap | Matte | Picture
 
 TASKS: dict[str, type[Task[Any]]] = {
-    task.name: task for task in (Segmentation, RegionFinding, Instances, ObjectDetection, Depth, Matting, Restoration)
+    task.name: task
+    for task in (Segmentation, RegionFinding, Panoptic, Instances, ObjectDetection, Depth, Matting, Restoration)
 }
 
 __all__ = [
@@ -31,5 +33,7 @@ __all__ = [
     "Picture",
     "Regions",
     "Result",
+    "Segment",
+    "Segments",
     "Task",
 ]

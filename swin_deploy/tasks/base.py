@@ -53,7 +53,7 @@ class Stitcher(Generic[R]):
 class Task(ABC, Generic[R]):
     """One job, as one bundle does it. `outputs` are always those of a single image, with no batch axis.
 
-    threshold: the least score of a detection that is kept.
+    threshold: the least score of a detection or a segment that is kept.
     phrases: those of the prompt, which stand in for the labels.
     """
 
@@ -62,6 +62,10 @@ class Task(ABC, Generic[R]):
     columns: ClassVar[dict[str, Any]]
     # Whether a result is a map of the image, which can be saved.
     is_dense: ClassVar[bool] = True
+    # Whether `threshold` applies to it.
+    has_threshold: ClassVar[bool] = False
+    # The cause, if it cannot run in tiles.
+    why_no_tiles: ClassVar[str | None] = None
     # Whether a result is something to look at, so that it may be saved as a JPEG or a WebP.
     may_be_lossy: ClassVar[bool] = False
     # The keywords of `Limits` that apply to it, and its limit on each measure if none of those is given.

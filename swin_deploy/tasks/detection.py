@@ -55,6 +55,7 @@ class ObjectDetection(Task[Detections]):
         ]
     }
     is_dense = False
+    has_threshold = True
     default_limits: ClassVar = {"boxes_matched" + WITHOUT_TIES: 90}
 
     def decode(self, outputs: Arrays, placement: Placement) -> Detections:

@@ -13,8 +13,10 @@ from swin_deploy.images.placement import Placement
 from swin_deploy.images.resample import Resampler, nearest_indices, resized
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.tasks.base import Task, as_planes, sigmoid, softmax
+from swin_deploy.tasks.contest import LEAST_HOLD, contest_of
 from swin_deploy.tasks.drawing import Box
 from swin_deploy.tasks.run_lengths import RunLengths, decode_mask, encode_mask
+from swin_deploy.tasks.winners import LOWEST_SCORE
 
 MOST_SIGMOID_DETECTIONS = 100
 
@@ -81,6 +83,21 @@ def _mask_queries(task: Task[Any], outputs: Arrays, placement: Placement, thresh
             yield Detection(index, task.label(index), score, box, encoded)
 
 
+def _oneformer_queries(task: Task[Any], outputs: Arrays, placement: Placement, threshold: float) -> Iterator[Detection]:
+    """OneFormer's form. A pair keeps its class's score, and the pairs share all the pixels out by their logits."""
+    shares = softmax(task.output(outputs, "logits"))[:, :-1]
+    queries, indices = np.array(_best_pairs(shares, len(shares), threshold), np.intp).reshape(-1, 2).T
+    scores = shares[queries, indices]
+    logits = np.maximum(task.output(outputs, "masks")[queries], LOWEST_SCORE, dtype=np.float32)
+    contest = contest_of(logits * scores[:, None, None], placement, task.decoding.form)
+    for pair in np.flatnonzero(contest.holds > LEAST_HOLD):
+        mask = contest.winners == pair + 1
+        if box := _box_around(mask):
+            index = int(indices[pair])
+            encoded = encode_mask(mask) if task.name == "instances" else None
+            yield Detection(index, task.label(index), float(scores[pair]), box, encoded)
+
+
 def _boxes(task: Task[Any], outputs: Arrays, placement: Placement, threshold: float) -> Iterator[Detection]:
     """torchvision's form: finished boxes in the input's pixels, and each mask's probabilities over the whole input."""
     scores = task.output(outputs, "scores")
@@ -99,6 +116,7 @@ _READERS: dict[Form, Callable[[Task[Any], Arrays, Placement, float], Iterator[De
     "sigmoid-queries": _sigmoid_queries,
     "phrase-queries": _phrase_queries,
     "mask-queries": _mask_queries,
+    "oneformer-queries": _oneformer_queries,
     "boxes": _boxes,
 }
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from swin_deploy.tasks.base import WITHOUT_TIES
 
 _TITLES = {"miou": "mIoU", "alpha_error": "mean error of alpha", "top_1": "top-1 accuracy", "top_5": "top-5 accuracy"}
-_ABBREVIATIONS = {"iou": "IoU", "psnr": "PSNR", "sqnr": "SQNR", "ap": "AP", "ap50": "AP50", "ap75": "AP75"}
+_ABBREVIATIONS = {"iou": "IoU"} | {word: word.upper() for word in ("psnr", "sqnr", "ap", "ap50", "ap75", "pq")}
 # What joins a measure to the name of one class, as in iou_of_road.
 _OF = "_of_"
 

@@ -39,7 +39,7 @@ class ResultOptions(Options):
         "PIXELS", "How far tiles overlap. Default: 32, but from an eighth to a quarter of the tile."
     )
     threshold: Annotated[float, Field(ge=0, le=1)] | None = option(
-        "SCORE", "The least score of a detection that is kept. Default: 0.5, or 0.25 with a prompt."
+        "SCORE", "The least score of a detection or a segment that is kept. Default: 0.5, or 0.25 with a prompt."
     )
     prompt: str | None = option("TEXT", "What to find, with a full stop after each phrase, such as 'a cat. a dog.'")
     bands: Bands | None = option("1,2,3", "The image's bands to give the model, in this order. They count from 1.")

@@ -44,6 +44,8 @@ def result_bytes(task: Task[Any], signature: Signature, header: Header, in_tiles
     scale = _scale(task, signature)
     planes = task.decoding.classes if task.name in ("image", "regions") else 1
     pixel_bytes = _FLOAT if task.name in ("depth", "matte") else max(planes, 2)
+    if task.name == "panoptic":  # Each pixel's query, its segment, and the colours of its file.
+        pixel_bytes = 2 + 2 + 3
     if task.name == "image":
         pixel_bytes = (planes + 1 if header.has_alpha else planes) * header.dtype.itemsize
     # A PNG may state after its pixels that it is turned, so either side may be the width.

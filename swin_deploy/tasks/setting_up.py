@@ -57,7 +57,10 @@ def check_options(manifest: Manifest, options: ResultOptions) -> None:
         if given:
             raise no_task(flag(given[0]))
         return
-    if options.threshold is not None and TASKS[manifest.task].is_dense:
+    task = TASKS[manifest.task]
+    if (options.tile or options.overlap is not None) and task.why_no_tiles:
+        raise InputError(f"The task {task.name} cannot run in tiles: {task.why_no_tiles}. Export with a larger --size.")
+    if options.threshold is not None and not task.has_threshold:
         raise InputError(f"--threshold is for detections, and this bundle's task is {manifest.task}. Remove it.")
     if options.overlap is not None and not runs_in_tiles(manifest, options):
         raise InputError("--overlap is for tiles. Add --tile, or remove it.")

@@ -102,7 +102,10 @@ def tensor_of(image):
             lambda image: tensor_of(image.resize((48, 32), Image.LANCZOS)),
             "--size 32x48 --resize squash --interpolation lanczos$",
         ),
-        (lambda image: tensor_of(image.resize((32, 32), Image.BICUBIC)).flip(0), "BGR"),
+        (
+            lambda image: tensor_of(image.resize((32, 32), Image.BICUBIC)).flip(0),
+            "--channel-order bgr --resize squash --mean 0.406",
+        ),
         (lambda image: tensor_of(image.resize((32, 32), Image.BICUBIC)).flip(1), "no settings match"),
     ],
 )

@@ -56,6 +56,7 @@ def noise(size, channels=3):
         *((ONE_SIZE, {"resize": name}) for name in ("crop", "squash", "fit", "border", "mirror", "reflect")),
         (ONE_SIZE, {"resize": "squash-crop", "width_fraction": 0.7, "crop_offset": "floor"}),
         (ONE_SIZE, {"crop_fraction": 1.15}),
+        (ONE_SIZE, {"resize": "square", "fill": (1, 0.4, 0), "bgr": True}),
         (ONE_SIZE, {"resize": "thumbnail", "turn": True}),
         (ONE_SIZE, {"resize": "fit", "padding": "edge", "antialias": False}),
         (ONE_SIZE, {**EDGES, "size_divisor": 4, "fill": (0, 0, 0), "masks_padding": True}),

@@ -63,7 +63,9 @@ class Client:
     def form(self, path, *files, headers=(), **fields):
         """Each file is a pair of a name and its bytes."""
         parts = [(f'name="image"; filename="{name}"', content) for name, content in files]
-        parts += [(f'name="{name}"', text.encode()) for name, text in fields.items()]
+        parts += [
+            (f'name="{name}"', value.encode() if isinstance(value, str) else value) for name, value in fields.items()
+        ]
         body = b""
         for names, content in parts:
             body += f"--edge\r\nContent-Disposition: form-data; {names}\r\n\r\n".encode() + content + b"\r\n"

@@ -347,8 +347,8 @@ def test_label_files(name, content, tmp_path):
         (b"1 a\n2 b", "0 is missing"),
         (b"a,0\nb,0", "1 is missing"),
         (b"a,0\nb", "line 2"),
-        (b"index,name,note\n0,a,seen\n1,b,seen", "header has 3 columns"),
-        (b"b,1,seen\na,0,seen", "keep only a column"),
+        (b"index,kind,note\n0,a,seen\n1,b,seen", "header has 3 columns"),
+        (b"b,1,seen\na,0,seen", "add a header"),
     ],
 )
 def test_bad_label_files(content, cause, tmp_path):

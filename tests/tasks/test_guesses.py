@@ -17,6 +17,7 @@ from torch import nn
 import swin_deploy
 from swin_deploy import GateError, InputError
 from swin_deploy.bundle.decoding import Cover
+from swin_deploy.images.preprocess import normalise
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.loading import load_model
 from swin_deploy.making.options import GraphOptions, Overrides
@@ -189,9 +190,10 @@ def test_statistics_in_a_checkpoint_are_used(tmp_path):
     assert (checkpoint.spec.preprocessing.std, checkpoint.head_problem) == ((0.2, 0.2, 0.2), None)
 
 
-def test_statistics_for_bgr_are_refused():
-    with pytest.raises(InputError, match="blue, green and red"):
-        surveyed(holding(img_norm_cfg={"mean": [104, 117, 123], "std": [1, 1, 1], "to_rgb": False}))
+def test_statistics_for_bgr_are_applied_in_that_order():
+    loaded = surveyed(holding(img_norm_cfg={"mean": [104, 117, 123], "std": [1, 1, 1], "to_rgb": False}))
+    red = normalise(np.array([[[[255, 0, 0]]]]), loaded.preprocessing)
+    np.testing.assert_allclose(red.ravel(), [-104, -117, 132], atol=0.01)
 
 
 @pytest.fixture(scope="module")
@@ -279,20 +281,6 @@ def test_trials_run_on_the_users_images_if_the_model_refuses_synthetic_ones(tmp_
         load_model(*arguments)
     bundle = swin_deploy.export(arguments[0], tmp_path / "bundle", check_data=tmp_path / "images", **options)
     assert bundle.manifest.decoding.scale == "unit"
-
-
-def test_vitmatte_is_refused_without_a_trimap():
-    model = Tiny()
-    model.config = transformers.VitMatteConfig()
-    with pytest.raises(InputError, match="needs a trimap"):
-        load_module(model, Overrides())
-
-
-def test_oneformers_instances_are_not_read_by_another_rule():
-    model = Tiny()
-    model.config = transformers.OneFormerConfig()
-    with pytest.raises(InputError, match="OneFormer's own rule"):
-        surveyed(model, task="instances")
 
 
 def test_an_upscaler_that_minds_tiles_is_tried_in_them():

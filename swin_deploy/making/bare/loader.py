@@ -22,13 +22,14 @@ from swin_deploy.making.model.model import Model, Reference
 from swin_deploy.making.options import GraphOptions, Overrides
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.sources import load_source
+from swin_deploy.making.sources.transform_reading import as_in_transform
 from swin_deploy.making.swin.checkpoint import Checkpoint
 from swin_deploy.making.swin.size_range import needed_multiple, stepped
 from swin_deploy.support.arrays import Size
 from swin_deploy.support.progress import log, step
 
 
-def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides) -> Model:
+def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides, transform: object = None) -> Model:
     with step("Loading the checkpoint"):
         checkpoint = load_source(source, overrides, run_code=True, ranged=isinstance(options.size, SizeRange))
     spec = checkpoint.spec
@@ -48,6 +49,8 @@ def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides)
         size = stepped(size, options.size_multiple or needed_multiple(spec))
     checkpoint_submodules(spec, checkpoint.weights, size)  # This refuses a size that the source cannot run.
     signature = checkpoint_signature(spec, size, options.batch, outputs, options.input_type)
+    settings = as_in_transform(spec.preprocessing, transform or checkpoint.transform, signature, overrides)
+    checkpoint = replace(checkpoint, spec=replace(spec, preprocessing=settings))
     model = checkpoint_model(checkpoint, signature, options.opset, overrides)
     if checkpoint.kind == "path" or checkpoint.base:
         remember_source(model.source, checkpoint.name, checkpoint.base)
@@ -126,7 +129,7 @@ def subject_of(checkpoint: Checkpoint, signature: Signature) -> dict[str, Any]:
         "dialect": spec.dialect.name,
         "windows": [[stage.window, stage.pretrained_window] for stage in spec.stages] + [list(spec.built_for or ())],
         "numerics": [spec.qk_scale, spec.eps, spec.outer_eps, spec.activation],
-        "normalisation": [list(spec.preprocessing.mean), list(spec.preprocessing.std)],
+        "normalisation": spec.preprocessing.normalisation,
     }
 
 

@@ -25,6 +25,7 @@ _FOR_WHOLE_MODELS = (
     "mixes_images",
     "keep",
     "output_scale",
+    "stuff",
     "prompt",
     "prompt_length",
     "tokenizer",

@@ -47,6 +47,10 @@ def check_expressible(manifest: Manifest) -> None:
         )
     if manifest.decoding and manifest.task not in LAST_STEPS:
         raise InputError(f"A portable file has no outputs for the task {manifest.task}. Export with another --task.")
+    if manifest.decoding and manifest.decoding.form == "oneformer-queries":
+        raise InputError("A portable file does not have OneFormer's rule for instances. Use its model.onnx, or serve.")
+    if manifest.preprocessing.trimap:
+        raise InputError("A portable file takes one picture, and this model needs a trimap too. Use serve.")
 
 
 def portable_model(bundle: Bundle, task: Task[Any] | None, inputs: Arrays) -> ir.Model:

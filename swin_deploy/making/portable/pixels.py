@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import DTypeLike
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.preprocessing import Preprocessing
@@ -26,7 +27,8 @@ def model_input(g: Graph, image: str, manifest: Manifest) -> tuple[str, Axes]:
         return g.op("Cast", g.op("Round", pixels), to=ir.DataType.UINT8), axes
     settings = manifest.preprocessing
     mean, std = (255 * np.array(part, np.float32).reshape(-1, 1, 1) for part in (settings.mean, settings.std))
-    return g.op("Div", g.op("Sub", g.op("Transpose", pixels, perm=[2, 0, 1]), mean), std), axes
+    planes = g.op("Div", g.op("Sub", g.op("Transpose", pixels, perm=[2, 0, 1]), mean), std)
+    return g.op("Gather", planes, [2, 1, 0]) if settings.bgr else planes, axes
 
 
 def largest_picture(manifest: Manifest) -> Size | None:
@@ -56,6 +58,8 @@ def _placed(g: Graph, image: str, manifest: Manifest) -> tuple[str, Axes]:
         image = _turned_like(g, image, signature.size)
     size = _sides(g, image)
     axes = placing.at_size(size, signature.size, settings)
+    if settings.resize == "square":
+        return _squared(g, image, signature.size, settings), axes
     if settings.resize != "thumbnail":
         return _laid_out(g, _resized(g, image, axes, settings), axes, settings), axes
     between = placing.by_shorter_side(size, min(signature.size))
@@ -63,6 +67,17 @@ def _placed(g: Graph, image: str, manifest: Manifest) -> tuple[str, Axes]:
     for before, after in ((size, between), (between, scaled)):
         image = _resized(g, image, placing.axes_of(before, after, after), settings)
     return _laid_out(g, image, axes, settings), axes
+
+
+def _squared(g: Graph, image: str, canvas: Size, settings: Preprocessing) -> str:
+    size = _sides(g, image)
+    side = size[0].at_least(size[1])
+    places = [side.range() - ((side - own) / 2).floor() for own in size]
+    pixels = _filled(g, image, places, fill_colour(settings), np.uint8)
+    narrow = (side, Number.of(g, canvas[1]))  # Pixels are rounded after each axis, so the columns must come first.
+    pixels = _resized(g, pixels, placing.axes_of((side, side), narrow, narrow), settings)
+    pixels = _resized(g, pixels, placing.axes_of(narrow, canvas, canvas), settings)
+    return g.op("Cast", pixels, to=ir.DataType.FLOAT)
 
 
 def _as_one_tile(g: Graph, image: str, manifest: Manifest) -> tuple[str, Axes]:
@@ -127,11 +142,11 @@ def _mirrored(places: Number, length: Number, repeats_edge: bool) -> Number:
     return where(phase < length, phase, period - phase - int(repeats_edge))
 
 
-def _filled(g: Graph, pixels: str, places: list[Number], colour: Array) -> str:
+def _filled(g: Graph, pixels: str, places: list[Number], colour: Array, dtype: DTypeLike = np.float32) -> str:
     """The pixels at these rows and columns, which are of this colour outside the picture."""
     rows, columns = ((own >= 0) * (own < side) for own, side in zip(places, _sides(g, pixels), strict=True))
     inside = _at_pixels(rows, columns)
-    return g.op("Where", inside, taken(g, taken(g, pixels, places[0], 0), places[1], 1), colour.astype(np.float32))
+    return g.op("Where", inside, taken(g, taken(g, pixels, places[0], 0), places[1], 1), colour.astype(dtype))
 
 
 def _at_pixels(rows: Number, columns: Number) -> str:

@@ -49,6 +49,8 @@ def at_size(image: Sides, canvas: Size, settings: Preprocessing) -> Axes:
         return axes_of(image, canvas, canvas)
     if settings.resize == "fit":
         return axes_of(image, _fitted(image, canvas), canvas)
+    if settings.resize == "square":
+        return _in_square(image, canvas)
     if settings.resize == "edges":
         return axes_of(image, _by_edges_within(image, canvas, settings), canvas)
     if settings.keeps_every_pixel:
@@ -124,6 +126,17 @@ def _processor_size(size: Sides, settings: Preprocessing) -> Sides:
 def _fitted(size: Sides, canvas: Size) -> Sides:
     factor = (canvas[0] / size[0]).at_most(canvas[1] / size[1])
     return tuple((side * factor + 0.5).floor().at_least(1) for side in size)
+
+
+def _in_square(image: Sides, canvas: Size) -> Axes:
+    side = image[0].at_least(image[1])
+    starts = []
+    lengths = []
+    for own, whole in zip(image, canvas, strict=True):
+        margin = ((side - own) / 2).floor()
+        starts.append((margin * whole / side).round().at_most(whole - 1))
+        lengths.append((((margin + own) * whole / side).round() - starts[-1]).at_least(1))
+    return axes_of(image, tuple(lengths), canvas, tuple(starts))
 
 
 def _shrunk_to_fit(size: Sides, canvas: Size) -> Sides:

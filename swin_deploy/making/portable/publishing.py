@@ -45,6 +45,9 @@ def write_portable(bundle: Bundle, output: Path, options: ResultOptions, check_d
     check_expressible(manifest)
     check_options(manifest, options)
     _check_output(output, bundle)
+    if background := manifest.preprocessing.background:
+        colour = ", ".join(str(round(255 * share)) for share in background)
+        log.warning("The file's input has no alpha. Lay a transparent picture on the colour %s first.", colour)
     pictures = list(pictures_for(manifest, check_data))
     # The file holds the standard operators, and export has compared the kernels with the model already.
     with open_runner(bundle, provider="cpu", kernels=False, spin=False) as runner, replaced(output) as partial:

@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from swin_deploy.bundle.guesses import Guess
-from swin_deploy.errors import InputError
 from swin_deploy.making.sources.hints import Hints
 from swin_deploy.making.sources.preprocessing import LARGEST_STATISTIC
 
@@ -46,16 +45,19 @@ class HeldStatistics:
     @property
     def hints(self) -> Hints:
         """For a bundle that holds only the Swin, and so must apply them itself."""
-        self.check_order()
-        guess = Guess(f"the mean and the std are those that the model holds in {self} (--mean, --std)", "pixels")
-        return Hints(pixels={"mean": self.mean, "std": self.std}, guesses=(guess,))
+        text = f"the mean and the std are those that the model holds in {self}{self.order} (--mean, --std)"
+        return Hints(pixels=self.settings, guesses=(Guess(text, "pixels"),))
 
-    def check_order(self) -> None:
+    @property
+    def order(self) -> str:
+        return ", for channels in BGR order" if self.is_bgr else ""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """As fields of `Preprocessing`."""
         if self.is_bgr:
-            raise InputError(
-                f"The model's {self.holder} gives it blue, green and red, and images are read as RGB. Reverse the "
-                "channels and normalise them in your module's forward pass, and export it with --outputs model."
-            )
+            return {"mean": self.mean[::-1], "std": self.std[::-1], "bgr": True}
+        return {"mean": self.mean, "std": self.std}
 
 
 def held_statistics(module: nn.Module, channels: int) -> HeldStatistics | None:

@@ -1,4 +1,4 @@
-"""Reads class names from a user's file: JSON, a printed Python list or dict, or lines of text.
+"""Reads class names from a user's file: JSON, a printed Python list or dict, a table, or lines of text.
 
 A line may hold a class index beside the name. Numbers that are part of the names, as in "grade 1", are kept.
 """
@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from swin_deploy.making.sources.label_tables import names_in_table
 from swin_deploy.support.textfiles import read_text
 
 _INDEX = r"""["']?(?P<index>\d{1,9})(?:\.0+)?["']?"""
@@ -46,11 +47,11 @@ def _from_text(text: str, is_csv: bool) -> tuple[str, ...]:
     if re.match(r"""\s*(\{\s*["'\d]|\[\s*["'])""", text):  # A printed dict or list.
         return _from_object(ast.literal_eval(text.strip()))
     lines = _numbered_lines(text, is_csv)
-    if names := _by_index(lines, _SEPARATED_FORMS) or _by_index(lines, _SPACED_FORMS):
+    if names := names_in_table(text) or _by_index(lines, _SEPARATED_FORMS) or _by_index(lines, _SPACED_FORMS):
         return names
     with_numbers = [line for _, line in lines if _NUMBER_COLUMN.search(line)]
     if len(with_numbers) > len(lines) / 2:
-        raise ValueError("it has numbers in a column; keep only a column of names and one of whole indices")
+        raise ValueError("it has numbers in a column; add a header that calls the column of names 'name'")
     return tuple(_unquoted(line) if is_csv else line for _, line in lines)
 
 
@@ -106,7 +107,7 @@ def _read_form(lines: _Lines, form: re.Pattern[str]) -> tuple[str, ...] | None:
                 "list if the numbers are part of the names"
             )
     if len(titles := re.split(r"[,;\t]", header)) > 2:  # A third column would become part of every name.
-        raise ValueError(f"its header has {len(titles)} columns; keep only the names and their indices")
+        raise ValueError(f"its header has {len(titles)} columns; call that of the names 'name'")
     return _in_order(pairs)
 
 

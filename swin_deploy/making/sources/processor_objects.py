@@ -21,6 +21,7 @@ from swin_deploy.support.arrays import Size
 
 _LONGEST_SIDE = 2048
 _SHORTEST_SIDE = 32
+_MATTING_SIZES = SizeRange((64, 64), (512, 512), (1024, 1024))
 
 
 def open_processor(config: dict[str, Any]) -> tuple[Hints, Processor | None]:
@@ -54,10 +55,10 @@ def _built(config: dict[str, Any]) -> Any:
     family = family_of(config)
     names = (f"{family}ImageProcessorPil", f"{family}ImageProcessor")
     kind = next(filter(None, (getattr(transformers, name, None) for name in names)), None)
-    # With class_info_file, OneFormer's downloads a file. auto_map names code of the checkpoint's own.
-    if not family or not hasattr(kind, "from_dict") or "class_info_file" in config or config.get("auto_map"):
+    # auto_map names code of the checkpoint's own. With class_info_file, OneFormer's would download a file.
+    if not family or not hasattr(kind, "from_dict") or config.get("auto_map"):
         return None
-    return kind.from_dict(dict(config))  # type: ignore[union-attr]
+    return kind.from_dict(_without(config, "class_info_file"))  # type: ignore[union-attr]
 
 
 def _described(processor: Any, hints: Hints) -> Processor:
@@ -84,6 +85,8 @@ def _hints(config: dict[str, Any], read: Callable[[dict[str, Any]], Hints] = pro
     reduce_labels = any(setting(config, key, bool) for key in ("do_reduce_labels", "reduce_labels"))
     if family_of(config) == "Swin2SR":
         hints = _mirrored(config)
+    elif family_of(config) == "VitMatte":
+        hints = trimap_hints(config)
     elif all(setting(config, f"do_{step}", bool) for step in ("resize", "thumbnail", "pad")):
         hints = _thumbnail(config)
     else:
@@ -107,6 +110,23 @@ def _mirrored(config: dict[str, Any]) -> Hints:
         return _with(hints, resize="reflect")
     divisor = setting(config, "size_divisor", int) or setting(config, "pad_size", int, 8)
     return _with(hints, resize="mirror", size_divisor=divisor)
+
+
+def trimap_hints(config: dict[str, Any]) -> Hints:
+    """ViTMatte's processor never resizes. It adds the trimap, which it does not normalise, and then pads with zeros."""
+    colours = processor_hints(_without(config, "do_pad", "size_divisor")).preprocessing
+    assert colours
+    divisor = setting(config, "size_divisor", int) or setting(config, "size_divisibility", int, 32)
+    settings = Preprocessing(
+        "reflect",
+        interpolation="bilinear",
+        mean=(*(colours.mean * 3)[:3], 0.0),
+        std=(*(colours.std * 3)[:3], 1 / (255 * setting(config, "rescale_factor", float, 1 / 255))),
+        size_divisor=divisor if setting(config, "do_pad", bool, True) else 1,
+        padding="mean",
+        trimap=True,
+    )
+    return Hints(preprocessing=settings, size=_MATTING_SIZES.opt, sizes=_MATTING_SIZES)
 
 
 def _thumbnail(config: dict[str, Any]) -> Hints:

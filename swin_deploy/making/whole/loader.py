@@ -32,13 +32,16 @@ from swin_deploy.making.parts.kinds.window_attention import WindowAttention
 from swin_deploy.making.parts.placeholders import placeholders
 from swin_deploy.making.sources.borrowing import Borrowed
 from swin_deploy.making.sources.functions import names_function
+from swin_deploy.making.sources.transform_reading import as_in_transform
 from swin_deploy.making.swin.size_range import stepped
 from swin_deploy.making.whole.eager.forward import ForwardPass
 from swin_deploy.making.whole.eager.reference import ModuleReference, TimedModuleReference
 from swin_deploy.making.whole.eager.size_arithmetic import CONVERSIONS, sizes_stay_tensors
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.making.whole.opening.modules import load_module, starts_with_a_volume, weight_hashes, with_examples
+from swin_deploy.making.whole.opening.oneformer import as_oneformer, config_of_oneformer
 from swin_deploy.making.whole.opening.prompting import with_prompt
+from swin_deploy.making.whole.opening.stuff import with_stuff
 from swin_deploy.making.whole.tracing.engine_sizes import check_sizes_survive_float32
 from swin_deploy.making.whole.tracing.framing import Framed, framed, input_name
 from swin_deploy.making.whole.tracing.surroundings import TracedSurroundings
@@ -116,7 +119,7 @@ def _export_model(loaded: LoadedModule, options: GraphOptions, overrides: Overri
         model = _model(surveyed, graph, partial(graph.with_parts_found, recipe))
         attentions = sum(isinstance(part, WindowAttention) for part in model.found_parts)
     assert model.whole
-    fixed = options.fixed_inputs or ()
+    fixed = tuple(dict.fromkeys((*(options.fixed_inputs or ()), *loaded.own_inputs)))
     prompt = PROMPT_INPUTS if loaded.decoding and loaded.decoding.form == "phrase-queries" else ()
     made_up = made_up_inputs(surveyed.forward, (*fixed, *prompt))
     whole = replace(model.whole, attentions=attentions, fixed_inputs=fixed, made_up_inputs=tuple(made_up))
@@ -147,7 +150,10 @@ def _load(source: object, options: GraphOptions, overrides: Overrides, transform
             )
         if options.size:  # The user has chosen the tiles.
             loaded = replace(loaded, minds_tiles=False)
-        loaded = with_prompt(with_examples(loaded, options.example_inputs), options)
+        loaded = with_examples(loaded, options.example_inputs)
+        if config_of_oneformer(loaded.original):
+            loaded = as_oneformer(loaded, options, overrides)
+        loaded = with_prompt(loaded, options)
         return replace(loaded, examples=lengthened(loaded.examples, options))
 
 
@@ -163,6 +169,9 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
         size = stepped(size, options.size_multiple or 1)
     signature = Signature.without_outputs(options.input_type, loaded.channels, size, options.batch)
     signature = replace(signature, mixes_images=options.mixes_images and options.batch.max > 1)
+    settings = as_in_transform(loaded.preprocessing, loaded.transform, signature, overrides)
+    if settings != loaded.preprocessing:
+        loaded = replace(loaded, preprocessing=settings, normalisation="stated")
     forward = _forward_pass(loaded, signature, options.keep or ())
 
     with step("Running it, to find the blocks that ours reproduce"):
@@ -172,7 +181,7 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
         forward = with_layout(forward)
         loaded = replace(loaded, preprocessing=forward.preprocessing)
         per_image = options.per_image_inputs
-        if loaded.prompt and not options.example_inputs:
+        if (loaded.prompt or loaded.own_inputs) and not options.example_inputs:
             per_image = tuple(loaded.examples)
         forward, guesses = with_input_ports(forward, per_image)
         check_fixed(forward, options.fixed_inputs or ())
@@ -200,7 +209,7 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
         if signature.batch.max > 1 and not signature.mixes_images:
             check_images_are_independent(forward)
 
-    loaded = _with_task(loaded, forward, found, options, overrides)
+    loaded = with_stuff(_with_task(loaded, forward, found, options, overrides), options.stuff)
     return Surveyed(loaded, replace(traceable, signature=found.signature), forward.borrowed, found, footprint)
 
 
@@ -236,7 +245,8 @@ def _with_own_padding(loaded: LoadedModule, forward: ForwardPass, is_stated: boo
     if not sizes or not sizes.rule:
         return loaded
     log.info("  The range is %s%s", sizes, sizes.rule)
-    if loaded.preprocessing.resize == "mirror":  # The processor has padded the image before the model could.
+    # These processors have padded the image before the model could.
+    if loaded.preprocessing.resize == "mirror" or loaded.preprocessing.trimap:
         return loaded
     padding = own_padding(forward, sizes, is_stated)
     if not padding:
@@ -398,7 +408,7 @@ def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Fr
             "model": sha256,
             "size": list(signature.size),
             "outputs": list(found.submodules),
-            "normalisation": [list(loaded.preprocessing.mean), list(loaded.preprocessing.std)],
+            "normalisation": loaded.preprocessing.normalisation,
         },
         mismatch_advice=_mismatch_advice,
         examples=loaded.examples,

@@ -12,6 +12,7 @@ from swin_deploy.bundle.parity_report import StageResult, Status
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import GateError, InputError, UnavailableError
 from swin_deploy.images.files import list_names
+from swin_deploy.images.trimaps import without_trimaps
 from swin_deploy.measuring.comparing.changes import ChangedAnswers, Changes
 from swin_deploy.measuring.comparing.interface import Change, interface_changes
 from swin_deploy.measuring.comparing.pair import Pair
@@ -149,6 +150,8 @@ def compare_bundles(
     skipped: tuple[str, ...] = ()
     if asked.data:
         names, skipped = list_names(asked.data)
+        if old.manifest.preprocessing.trimap:
+            names = without_trimaps(names)
         running = ResultOptions(tile=options.tile, prompt=asked.prompt)
         images = Images(list(map(Path, names)), asked.data, running, Depth.take(keywords), asked.inputs)
     elif asked.prompt or asked.inputs:

@@ -13,7 +13,7 @@ from swin_deploy.scoring.class_folders import are_named
 from swin_deploy.support.names import some_of
 
 # With another value of these, the same float tensor stands for another image.
-_NORMALISATION = ("mean", "std", "full_scale")
+_NORMALISATION = ("mean", "std", "full_scale", "bgr")
 _MOST_NAMES = 5
 
 
@@ -40,13 +40,14 @@ def interface_changes(new: Manifest, old: Manifest) -> list[Change]:
     ]
     before = asdict(old.preprocessing)
     for name, value in asdict(new.preprocessing).items():
-        breaks = name in _NORMALISATION and old.signature.input_type == "float32"
+        breaks = name == "trimap" or (name in _NORMALISATION and old.signature.input_type == "float32")
         changes += _changed(f"preprocessing {name}", before[name], value, breaks)
     if new.decoding and old.decoding:
         changes += _changed("output form", old.decoding.form, new.decoding.form)
         changes += _changed("output scale", old.decoding.scale, new.decoding.scale)
         changes += _changed("prompt", old.decoding.prompt, new.decoding.prompt, old.decoding.prompt is not None)
         changes += _changed("threshold", old.decoding.threshold, new.decoding.threshold, breaks=False)
+        changes += _changed("stuff", old.decoding.stuff or None, new.decoding.stuff or None, breaks=False)
     if TOKENIZER in old.files and TOKENIZER not in new.files:
         changes.append(Change("tokenizer", "removed, so a prompt cannot be given as text", True))
     changes += _changed("precision", old.precision, new.precision, breaks=False)

@@ -14,7 +14,7 @@ from swin_deploy.scoring.class_folders import are_named
 from swin_deploy.scoring.images import Images
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.support.arrays import Array
-from swin_deploy.tasks import Classes, DepthMap, Detections, Mask, Regions, Task
+from swin_deploy.tasks import Classes, DepthMap, Detections, Mask, Regions, Segments, Task
 from swin_deploy.tasks.detection import ObjectDetection
 
 
@@ -66,6 +66,8 @@ class Pair:
             table = np.full(2**16, 2**16 - 1, np.uint16)  # The highest value stands for no result.
             table[: len(places)] = places
             return Mask(table[result.classes], self.labels)
+        if isinstance(result, Segments):
+            return replace(result, segments=tuple(replace(each, index=places[each.index]) for each in result.segments))
         if isinstance(result, Detections):
             moves = dict(enumerate(places))
             found = (replace(each, index=moves.get(each.index, each.index)) for each in result.detections)
@@ -85,7 +87,7 @@ def _names(runner: Runner, task: Task[Any] | None) -> list[str]:
     count = 0
     if manifest.scores:
         (count,) = manifest.signature.outputs[manifest.scores]
-    elif task and task.name in ("segmentation", "regions"):
+    elif task and task.name in ("segmentation", "regions", "panoptic"):
         count = task.decoding.classes
     return [*labels, *(f"LABEL_{index}" for index in range(len(labels), count))]
 

@@ -14,6 +14,7 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.windows import require_rasterio
 from swin_deploy.serving.predict import geojson
 from swin_deploy.serving.predict.cluster import Cluster, open_cluster
+from swin_deploy.serving.predict.coco_panoptic import PanopticWriter
 from swin_deploy.serving.predict.coco_results import CocoWriter
 from swin_deploy.serving.predict.inputs import Item, expand, identity
 from swin_deploy.serving.predict.job import Job
@@ -24,6 +25,7 @@ from swin_deploy.serving.predict.rows import Row
 from swin_deploy.serving.predict.saving import with_targets
 from swin_deploy.serving.predict.scorer import Scorer
 from swin_deploy.serving.predict.tables import Writer, holds_other_data, writer_for
+from swin_deploy.serving.predict.trimaps import with_trimaps
 from swin_deploy.serving.runners import open_runner
 from swin_deploy.support.progress import counted, log
 from swin_deploy.support.replacing import check_writable
@@ -101,6 +103,8 @@ def write_rows(job: Job, paths: Sequence[Path], output: Path) -> Outcome:
 @contextmanager
 def _open_journal(job: Job, items: Iterable[Item], path: Path | None) -> Iterator[Journal]:
     """A journal of these images, each with its other inputs and the place of its saved files."""
+    if job.preprocessing.trimap:
+        items = with_trimaps(items, job.trimap)
     items = job.given.matched(items)
     files: list[Path] = []
     if job.save and job.saving:
@@ -166,13 +170,15 @@ def _writer_maker(job: Job, output: Path) -> Callable[[Journal], Writer]:
         _check_no_annotations(job)
         require_rasterio("GeoJSON")
         return lambda journal: geojson.GeoJsonWriter(journal.items(), job.bundle.manifest.signature.channels)
-    if output.suffix.lower() != ".json" or not task or task.is_dense:
+    if output.suffix.lower() != ".json" or not task or (task.is_dense and task.name != "panoptic"):
         _check_no_annotations(job)
         writer = writer_for(output)
         return lambda _: writer
     if job.annotations and any(TOKENS in values for values in job.given.own.values()):
         raise InputError("--annotations needs one prompt for all the images, and --inputs has one for each. Give one.")
     annotations = Annotations(job.annotations) if job.annotations else None
+    if task.name == "panoptic":
+        return lambda journal: PanopticWriter(journal.names(), task, annotations, job.save)
     return lambda journal: CocoWriter(journal.names(), task.class_names, annotations)
 
 

@@ -180,7 +180,7 @@ def _check_nodes(job: Job, cpus: int, gpus: int) -> None:
 def _chunks(items: Iterator[Item]) -> Iterator[dict[str, str]]:
     """Group the items into chunks. Their paths become absolute, because a worker has another working folder."""
     while group := list(itertools.islice(items, _IMAGES_PER_CHUNK)):
-        yield {"chunk": json.dumps([item._replace(path=os.path.abspath(item.path)) for item in group])}
+        yield {"chunk": json.dumps([item.absolute() for item in group])}
 
 
 def _reply_to_no_images(job_reference: bytes) -> str:

@@ -35,11 +35,11 @@ class CocoWriter:
 
     def __call__(self, path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:
         with path.open("wb") as file:
-            _write_list(file, self._results(rows))
+            write_list(file, self._results(rows))
 
     def write_masks(self, rows: Iterable[Row], file: IO[bytes]) -> None:
         """The results without their boxes. Where there is a box, pycocotools takes its area for the mask's."""
-        _write_list(file, ({key: each[key] for key in each if key != "bbox"} for each in self._results(rows)))
+        write_list(file, ({key: each[key] for key in each if key != "bbox"} for each in self._results(rows)))
 
     def _results(self, rows: Iterable[Row]) -> Iterator[dict[str, Any]]:
         for row in rows:
@@ -48,7 +48,7 @@ class CocoWriter:
                 yield result | {"file_name": row["image"], "label": detection["label"]}
 
 
-def _write_list(file: IO[bytes], results: Iterable[dict[str, Any]]) -> None:
+def write_list(file: IO[bytes], results: Iterable[dict[str, Any]]) -> None:
     file.write(b"[")
     separator = b"\n"
     for result in results:

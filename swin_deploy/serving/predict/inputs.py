@@ -30,6 +30,7 @@ class Item(NamedTuple):
     target: with `--save`, the path of its saved files but for their endings.
     folder: the given folder under which it was found, if it was not named by itself.
     inputs: the hash of its own values in `--inputs`, if it has any.
+    trimap: the path of its trimap, if the model takes one.
     """
 
     name: str
@@ -37,6 +38,11 @@ class Item(NamedTuple):
     target: str | None = None
     folder: str | None = None
     inputs: str | None = None
+    trimap: str | None = None
+
+    def absolute(self) -> Item:
+        """For a process in another folder."""
+        return self._replace(path=os.path.abspath(self.path), trimap=self.trimap and os.path.abspath(self.trimap))
 
     @property
     def short_name(self) -> str:

@@ -12,6 +12,7 @@ from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.store import Bundle, read_tokenizer
 from swin_deploy.errors import InputError
 from swin_deploy.images.encode import Format
+from swin_deploy.images.trimaps import no_trimap
 from swin_deploy.serving.predict.given import Given, digest_of
 from swin_deploy.serving.predict.saving import Saving
 from swin_deploy.serving.runners.routes import choose_route
@@ -39,10 +40,13 @@ class Job:
     inputs: Path | None = None
     overwrite: bool = False
     format: Format | None = None
+    trimap: Path | None = None
 
     def check(self) -> None:
         """Refuse flags that do not suit the bundle, before any image is read."""
         check_options(self.bundle.manifest, self.options)
+        if self.trimap and not self.preprocessing.trimap:
+            raise no_trimap()
         if self.overlay and not self.save:
             raise InputError("--overlay writes drawings. Add --save with a folder for them.")
         if self.format and not self.save:

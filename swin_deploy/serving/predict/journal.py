@@ -153,13 +153,19 @@ def _holds_results(connection: sqlite3.Connection) -> bool:
     return bool(connection.execute("SELECT 1 FROM scored WHERE NOT failed").fetchone())
 
 
+def _stamp(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns
+
+
 def _wanted_entry(item: Item, settings: str) -> tuple[str, str, bool]:
     """The item, the key of the stored row, and whether the file exists now."""
-    try:
-        status = os.stat(item.path)
-        stamp = (status.st_size, status.st_mtime_ns)
-    except OSError:
-        stamp = None
+    stamp = _stamp(item.path)
     identity = [settings, item.name, os.path.abspath(item.path), stamp, item.target, item.inputs]
+    if item.trimap:
+        identity += [os.path.abspath(item.trimap), _stamp(item.trimap)]
     key = hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:32]
     return json.dumps(item), key, stamp is not None

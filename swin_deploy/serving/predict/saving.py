@@ -155,6 +155,7 @@ def _check_outside(folder: Path, input_folders: Iterable[str]) -> None:
 def _check_inputs_are_safe(items: Sequence[Item], files: dict[Path, str]) -> None:
     """`files` has the image for which each is saved."""
     inputs = {identity(item.path): item.name for item in items}
+    inputs |= {identity(item.trimap): row_name(item.trimap) for item in items if item.trimap}
     for file, image in files.items():
         if overwritten := inputs.get(identity(file)):
             raise InputError(

@@ -26,6 +26,8 @@ def goes_by_windows(job: Job, item: Item) -> bool:
     manifest = job.bundle.manifest
     if not runs_in_tiles(manifest, job.options) or manifest.signature.takes_volumes or job.overlay or job.format:
         return False
+    if manifest.preprocessing.trimap:  # That is read whole.
+        return False
     channels = manifest.signature.channels
     header = header_of(Path(item.path), channels)
     return bool(

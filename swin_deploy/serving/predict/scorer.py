@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from swin_deploy.errors import InputError
+from swin_deploy.images.opening import Source, WithTrimap
 from swin_deploy.serving.predict.inputs import Item
 from swin_deploy.serving.predict.job import Job
 from swin_deploy.serving.predict.rows import Row, row_of, row_of_image
@@ -104,7 +105,7 @@ class Scorer:
 
     def _results(self, items: Sequence[Item], inputs: Arrays) -> Iterator[tuple[int, Row]]:
         """The position of each image and its results, in any order."""
-        images = [(Path(item.path), item.name) for item in items]
+        images = [(_source(item), item.name) for item in items]
         if finisher := self._finisher:
             if self._job.given.own:
                 finisher = Finisher(self._runner, self._job.preprocessing, self._job.options, inputs)
@@ -136,3 +137,7 @@ class Scorer:
             except InputError as error:
                 return {"error": str(error)}
         return row | of_outputs
+
+
+def _source(item: Item) -> Source:
+    return WithTrimap(Path(item.path), Path(item.trimap)) if item.trimap else Path(item.path)

@@ -15,6 +15,7 @@ from typing import Any
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.errors import InputError, require
 from swin_deploy.serving.predict import geojson
+from swin_deploy.serving.predict.coco_panoptic import PANOPTIC_START
 from swin_deploy.serving.predict.rows import Row, result_columns, summary_names, vector_names
 from swin_deploy.tasks import TASKS
 
@@ -33,7 +34,7 @@ def writer_for(path: Path) -> Writer:
     if not (writer := _WRITERS.get(path.suffix.lower())):
         raise InputError(
             f"--output {path} must end in one of {', '.join(_WRITERS)}. Rename it. "
-            "Only a detector writes .json, as COCO results, and .geojson."
+            "COCO's .json is for detections and segments, and .geojson for detections."
         )
     if writer is _parquet and not importlib.util.find_spec("pyarrow"):
         require("pyarrow", "Parquet")
@@ -56,7 +57,7 @@ def holds_other_data(path: Path, manifest: Manifest) -> bool:
     keys = re.match(r'\{"image": "(?:[^"\\]|\\.)*", "([^"]*)"', start)
     own = ("error", "classes", "outputs", "embedding", *vector_names(manifest))
     own += tuple(key for task in TASKS.values() for key in task.columns)
-    return start.startswith("{") and not (keys and keys[1] in own)
+    return start.startswith("{") and not start.startswith(PANOPTIC_START) and not (keys and keys[1] in own)
 
 
 def _json_lines(path: Path, rows: Iterable[Row], manifest: Manifest, top: int) -> None:

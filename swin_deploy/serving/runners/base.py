@@ -10,6 +10,7 @@ import numpy as np
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import Source
 from swin_deploy.images.inputs import Images, joined, listed
+from swin_deploy.images.trimaps import no_trimap, paired
 from swin_deploy.serving.runners.batching import Batcher
 from swin_deploy.serving.runners.finishing import Finisher
 from swin_deploy.serving.runners.tensors import TensorRunner
@@ -25,10 +26,10 @@ class Runner(TensorRunner):
 
     _warned = False
 
-    def preprocess(self, images: Images) -> Array:
+    def preprocess(self, images: Images, trimap: Images | None = None) -> Array:
         """The input that `run` takes for one image or several: paths, encoded bytes, PIL images or arrays of pixels."""
         batcher = Batcher(self, self.manifest.preprocessing)
-        rows = [batcher.prepare(source, name)[None] for source, name in self._named(images)]
+        rows = [batcher.prepare(source, name)[None] for source, name in self._named(images, trimap)]
         self._warn_once(batcher.warnings)
         return joined(rows, "inputs")
 
@@ -37,12 +38,14 @@ class Runner(TensorRunner):
 
         A whole model's extra inputs have one row for all the images or one for each. Only those that were fixed
         at export may be left out.
+        A model that needs a trimap takes one for each image as `trimap`, in any form that an image may have.
         Where each of several images has its own number of results, the output is a list with an array for each.
         """
-        return self._predict(images, inputs)
+        return self._predict(self._named(images, self._trimap_among(inputs)), inputs)
 
-    def _predict(self, images: Images, inputs: Arrays, bands: Sequence[int] | None = None) -> Arrays:
-        named = self._named(images)
+    def _predict(
+        self, named: list[tuple[Source, object]], inputs: Arrays, bands: Sequence[int] | None = None
+    ) -> Arrays:
         self.manifest.check_inputs(inputs)
         self._check_rows(inputs, len(named))
         inputs = self.default_inputs | inputs
@@ -75,12 +78,12 @@ class Runner(TensorRunner):
         keywords = {"tile": tile, "overlap": overlap, "threshold": threshold, "prompt": prompt, "bands": bands}
         options = ResultOptions.take(keywords)
         check_options(manifest, options)
+        named = self._named(images, self._trimap_among(inputs))
         if manifest.scores:
-            scores = self._predict(images, inputs, options.bands)[manifest.scores]
+            scores = self._predict(named, inputs, options.bands)[manifest.scores]
             return [Classes.of(logits, manifest.labels, manifest.task) for logits in scores]
         if not manifest.decoding:
             raise no_task("`results`")
-        named = self._named(images)
         finisher = self.finisher(len(named), options, inputs)
         results = []
         for finished in finisher.run(named):
@@ -102,13 +105,19 @@ class Runner(TensorRunner):
             if self._is_batched_input(name) and rows not in (1, count):
                 raise InputError(f"{name} has {rows} rows for {count} images. Give one, or one for each.")
 
-    def _named(self, images: Images) -> list[tuple[Source, object]]:
+    def _trimap_among(self, inputs: Arrays) -> Images | None:
+        """Take it out of the keywords, unless the graph has an input of that name."""
+        return None if "trimap" in self.manifest.signature.inputs else inputs.pop("trimap", None)
+
+    def _named(self, images: Images, trimap: Images | None = None) -> list[tuple[Source, object]]:
         """Pair each image with what messages call it."""
         sources = listed(images, batch_rank=len(self.manifest.signature.input_shape) + 1)
-        return [
-            (source, source if isinstance(source, Path) else f"at index {index}")
-            for index, source in enumerate(sources)
-        ]
+        names = [source if isinstance(source, Path) else f"at index {index}" for index, source in enumerate(sources)]
+        if trimap is not None:
+            if not self.manifest.preprocessing.trimap:
+                raise no_trimap()
+            sources = paired(sources, listed(trimap))
+        return list(zip(sources, names, strict=True))
 
     def _warn_once(self, warnings: list[str]) -> None:
         if warnings and not self._warned:

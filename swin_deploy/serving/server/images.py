@@ -14,7 +14,8 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.encode import SUFFIXES
 from swin_deploy.images.header import Header
 from swin_deploy.images.limits import OverLimit, check_size
-from swin_deploy.images.opening import open_image
+from swin_deploy.images.opening import WithTrimap, open_image
+from swin_deploy.images.trimaps import no_trimap
 from swin_deploy.images.volumes import read_volume
 from swin_deploy.serving.predict.rows import Row, row_of, row_of_image
 from swin_deploy.serving.predict.saving import write_overlay
@@ -37,6 +38,7 @@ class Upload:
 
     name: str
     content: bytes
+    trimap: bytes | None = None
 
 
 def answer_image(runner: Runner, upload: Upload, query: Query, limits: ServerLimits, memory: WorkingMemory) -> Reply:
@@ -49,7 +51,9 @@ def answer_image(runner: Runner, upload: Upload, query: Query, limits: ServerLim
         in_tiles = runs_in_tiles(manifest, query.options)
         needed += _result_bytes(header, upload, finisher.task, manifest.signature, in_tiles, limits)
 
-    images = [(upload.content, upload.name)]
+    if upload.trimap is not None and not manifest.preprocessing.trimap:
+        raise no_trimap()
+    images = [(upload.content if upload.trimap is None else WithTrimap(upload.content, upload.trimap), upload.name)]
     with memory.taken(needed), as_row_error(upload.name):
         if not finisher:
             manifest.check_inputs(query.inputs)

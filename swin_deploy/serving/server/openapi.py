@@ -70,7 +70,8 @@ def _predict(manifest: Manifest, errors: Schema) -> Schema:
     answers: dict[str, Schema] = {JSON: {"oneOf": [_schema(columns), _schema([columns])]}}
     if manifest.decoding:
         answers |= dict.fromkeys(MEDIA_TYPES.values(), _FILE)
-    form = {"type": "object", "properties": {"image": {"type": "array", "items": _FILE}}}
+    files = ("image", "trimap") if manifest.preprocessing.trimap else ("image",)
+    form = {"type": "object", "properties": {name: {"type": "array", "items": _FILE} for name in files}}
     responses = {
         "200": _body("The image's row, a list of rows for several images, or the result's file.", answers),
         "406": _error("The bundle gives none of the accepted types."),

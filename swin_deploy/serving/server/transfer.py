@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from http import HTTPStatus
 
 from aiohttp import BodyPartReader, web
@@ -36,12 +36,13 @@ class Transfer:
     async def form(self, parameters: Collection[str]) -> tuple[list[Upload], list[tuple[str, str]]]:
         """The files of a form, and those of its fields that are among `parameters`."""
         uploads: list[Upload] = []
+        trimaps: list[bytes] = []
         fields: list[tuple[str, str]] = []
         async with self._reading():
             async for part in await self.request.multipart():
                 if not isinstance(part, BodyPartReader):
                     raise InputError("The form has another form inside it. Send each image as a field of its own.")
-                if len(uploads) + len(fields) > self.limits.max_queue + len(parameters):
+                if max(len(uploads), len(trimaps)) + len(fields) > self.limits.max_queue + len(parameters):
                     raise too_large(f"A request may have {self.limits.max_queue} images. Send fewer.")
                 self._counted(repr(part.headers).encode())
                 chunks = []
@@ -49,10 +50,16 @@ class Transfer:
                     chunks.append(self._counted(await part.read_chunk(_CHUNK_BYTES)))
                 if part.name in parameters and part.filename is None:
                     fields.append((str(part.name), b"".join(chunks).decode()))
+                elif part.name == "trimap":
+                    trimaps.append(b"".join(chunks))
                 elif part.filename is None and part.name not in ("image", "file"):
                     raise InputError(f"The form's field {part.name} is neither a file nor a parameter. Remove it.")
                 else:
                     uploads.append(Upload(part.filename or part.name or "", b"".join(chunks)))
+        if trimaps:
+            if len(trimaps) != len(uploads):
+                raise InputError(f"The form has {len(trimaps)} trimaps for {len(uploads)} images. Give one for each.")
+            uploads = [replace(upload, trimap=trimap) for upload, trimap in zip(uploads, trimaps, strict=True)]
         return uploads, fields
 
     async def send(self, reply: Reply) -> web.StreamResponse:

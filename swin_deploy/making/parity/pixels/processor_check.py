@@ -17,16 +17,15 @@ from swin_deploy.errors import InputError, first_line
 from swin_deploy.images import scaling
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.preprocess import normalise, prepare, resize, size_of
-from swin_deploy.images.transforms import Processor, transformed
+from swin_deploy.images.transforms import MOST_LEVELS, Processor, levels_between, transformed
 from swin_deploy.making.options import Overrides
 from swin_deploy.making.sources.preprocessing import overridden
 from swin_deploy.support.arrays import Array, Size
 from swin_deploy.support.options import flag
 
-# In levels of 255, root mean square. It leaves room for resizing in floats and not in bytes.
-MOST_LEVELS = 1.0
 _MOST_IMAGES = 4
-_FLAGS = ("resize", "crop_fraction", "interpolation", "mean", "std", "shortest_edge", "longest_edge")
+_FLAGS = ("resize", "crop_fraction", "interpolation", "mean", "std", "shortest_edge", "longest_edge", "bgr", "fill")
+_OTHER_NAMES = {"bgr": "channel_order", "fill": "pad_colour"}
 
 
 def check_processor(processor: Processor, feed: Feed) -> StageResult:
@@ -39,7 +38,8 @@ def _verdict(processor: Processor, feed: Feed) -> tuple[Status, str]:
         return "not run", f"{processor.name} {processor.inexact}, and the resize that you chose stands in for that"
     own = overridden(processor.preprocessing, feed.signature.channels, Overrides(), [])
     changed = [key for key in _FLAGS if getattr(feed.preprocessing, key) != getattr(own, key)]
-    replaced = f"the bundle's {' and '.join(map(flag, changed))} replaces that of {processor.name}"
+    flags = " and ".join(flag(_OTHER_NAMES.get(key, key)) for key in changed)
+    replaced = f"the bundle's {flags} replaces that of {processor.name}"
     if {"resize", "crop_fraction"} & set(changed) or len(own.mean) != len(feed.preprocessing.mean):
         return "not run", replaced
     settings = replace(feed.preprocessing, **{key: getattr(own, key) for key in changed})
@@ -70,7 +70,7 @@ def _compared(processor: Processor, feed: Feed, settings: Preprocessing) -> tupl
         if size not in _sizes_by_rule(size_of(image), processor.size or size, settings):
             return "failed", f"{processor.name} gives {feed.name(index)} the size {size_text(size)}, and we another"
         ours = normalise(resize(image, size, settings)[None], settings)[0]
-        levels = float(np.sqrt(np.mean(np.square((ours - theirs) * 255 * np.reshape(settings.std, (-1, 1, 1))))))
+        levels = levels_between(ours, theirs, settings)
         if not levels <= MOST_LEVELS:
             return "failed", f"{feed.name(index)} is {levels:.1f} of 255 levels from {processor.name}"
         worst = max(worst, levels)

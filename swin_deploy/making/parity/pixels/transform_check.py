@@ -18,10 +18,9 @@ from swin_deploy.errors import InputError
 from swin_deploy.images.decode import white_level
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.preprocess import normalise, prepare, resize
-from swin_deploy.images.transforms import transformed
-from swin_deploy.making.parity.pixels.processor_check import MOST_LEVELS
+from swin_deploy.images.transforms import MOST_LEVELS, levels_between, transformed
+from swin_deploy.making.sources.transform_reading import changed_flags, colours_of, flags_text
 from swin_deploy.support.arrays import Array, Size
-from swin_deploy.support.options import flag
 
 _MOST_IMAGES = 16
 _SMALLEST_CROP = 0.65
@@ -57,15 +56,21 @@ def check_pixels(feed: Feed) -> StageResult:
     feed = feed.spread(_MOST_IMAGES)
     differences = (_difference(feed, index) for index in range(len(feed.items)))
     worst = max(differences, key=lambda each: math.inf if math.isnan(each.levels) else each.levels)
+    own = feed.preprocessing
+    theirs = _with_their_colours(feed)
+    if worst.levels <= MOST_LEVELS and "background" in (flags := changed_flags(own, theirs)):
+        advice = flags_text({"background": flags["background"]})
+        detail = f"your transform lays transparent pixels on another colour; these settings would match: {advice}"
+        return StageResult("Preprocessing", "failed", detail, check="pixels")
     if worst.levels <= MOST_LEVELS:
         detail = f"within {worst.levels:.2f} of 255 levels of your transform"
         return StageResult("Preprocessing", "passed", detail, check="pixels")
 
     same_size = worst.their_size == worst.our_size
     if not feed.signature.sizes:
-        advice = _advice(worst, feed.preprocessing)
+        advice = _advice(worst, own, theirs)
     elif same_size:  # Keeping an image's shape is squashing it to the size that it then has.
-        advice = _advice(worst, replace(feed.preprocessing, resize="squash"))
+        advice = _advice(worst, replace(own, resize="squash"), replace(theirs, resize="squash"))
     else:
         advice = (
             f"it gives {size_text(worst.their_size)} and we {size_text(worst.our_size)}; "
@@ -77,6 +82,16 @@ def check_pixels(feed: Feed) -> StageResult:
     return StageResult("Preprocessing", "failed", f"{worst.name} is {fault}; {advice}", check="pixels")
 
 
+def _with_their_colours(feed: Feed) -> Preprocessing:
+    """Our settings, with the transform's order of channels, padding and background."""
+    assert feed.transform
+    own = feed.preprocessing
+    colours = colours_of(feed.transform, feed.signature.size) if feed.signature.channels == 3 else None
+    if not colours:
+        return own
+    return replace(own, bgr=colours.bgr, fill=colours.fill or own.fill, background=colours.background or own.background)
+
+
 def _difference(feed: Feed, index: int) -> _Difference:
     assert feed.transform
     settings = feed.preprocessing
@@ -85,28 +100,26 @@ def _difference(feed: Feed, index: int) -> _Difference:
     if not np.array_equal(theirs, transformed(feed.transform, image), equal_nan=True):
         raise InputError("Your transform is random. Give the one for evaluation, not the one for training.")
     ours = normalise(prepare(image, feed.signature, settings)[None], settings)[0]
-    spread = 255 * np.array(settings.std)[:, None, None]
-    levels = _rms((ours - theirs) * spread) if ours.shape == theirs.shape else math.inf
+    levels = levels_between(ours, theirs, settings)
     return _Difference(feed.name(index), image, theirs, (ours.shape[1], ours.shape[2]), levels)
 
 
-def _advice(difference: _Difference, settings: Preprocessing) -> str:
+def _advice(difference: _Difference, settings: Preprocessing, start: Preprocessing) -> str:
+    """The flags that change our `settings` into the best that a search from `start` finds."""
     image = difference.image
-    theirs = difference.theirs
+    theirs = difference.theirs[start.channel_order]
     if not np.isfinite(theirs).all():
         return "that gives NaN or infinity"
 
-    best, fit = _nearest(image, theirs, settings)
+    best, fit = _nearest(image, theirs, start)
     if fit.levels > MOST_LEVELS:
-        reverses = len(theirs) == 3 and _nearest(image, theirs[::-1], settings)[1].levels <= MOST_LEVELS
-        cause = "it reverses the channels (BGR)" if reverses else "no settings match it"
-        return f"{cause}, so export without the transform and give runner.run its tensors"
-    flags = {}
+        return "no settings match it, so export without the transform and give runner.run its tensors"
+    flags = changed_flags(settings, start)
     if difference.their_size != difference.our_size:
         flags["size"] = size_text(difference.their_size)
     if (best.resize, best.crop_fraction) != (settings.resize, settings.crop_fraction):
         flags["resize"] = best.resize
-        if best.resize not in ("squash", "fit"):
+        if best.resize in _CROPPING:
             flags["crop_fraction"] = f"{math.floor(best.crop_fraction * 1e5) / 1e5:g}"
     for key in ("interpolation", "crop_offset"):
         if getattr(best, key) != getattr(settings, key):
@@ -118,8 +131,8 @@ def _advice(difference: _Difference, settings: Preprocessing) -> str:
         normalisation = {key: values / stretch for key, values in normalisation.items()}
     for key, values in normalisation.items():
         if not np.allclose(values, getattr(settings, key), atol=5e-4):
-            flags[key] = ",".join(f"{round(value, 4) + 0:g}" for value in values)  # Adding 0 turns -0 into 0.
-    return "these settings would match: " + " ".join(f"{flag(key)} {value}" for key, value in flags.items())
+            flags[key] = tuple(values.tolist())
+    return f"these settings would match: {flags_text(flags)}"
 
 
 def _nearest(image: Image.Image | Array, theirs: Array, settings: Preprocessing) -> tuple[Preprocessing, _Fit]:
@@ -135,7 +148,9 @@ def _nearest(image: Image.Image | Array, theirs: Array, settings: Preprocessing)
     for frame, offset, interpolation in itertools.product(frames, get_args(CropOffset), get_args(Interpolation)):
         candidates.append(replace(frame, crop_offset=offset, interpolation=interpolation))
     best = min(candidates, key=lambda candidate: fit(candidate).levels)
-    if best.resize in ("border", "fit"):  # These pad with the mean, which is itself being fitted.
+    if (
+        best.resize in ("border", "fit", "square") and not best.fill
+    ):  # These pad with the mean, which is itself being fitted.
         for _ in range(3):
             best = replace(best, mean=fit(best).mean)
     return best, fit(best)
@@ -144,7 +159,7 @@ def _nearest(image: Image.Image | Array, theirs: Array, settings: Preprocessing)
 def _frames(settings: Preprocessing, size: Size) -> Iterator[Preprocessing]:
     """Every way to choose the pixels: each kind of resize, to each side that a crop may start from."""
     base = replace(settings, width_fraction=None)
-    yield from (replace(base, resize="squash"), replace(base, resize="fit"))
+    yield from (replace(base, resize=mode) for mode in ("squash", "fit", "square"))
     for side in range(size[0], int(size[0] / _SMALLEST_CROP) + 1):
         yield from (replace(base, resize=mode, crop_fraction=size[0] / side) for mode in _CROPPING)
 

@@ -82,7 +82,7 @@ def read_answers(
     assert manifest.decoding
     if manifest.decoding.needs_prompt:
         raise InputError("--truth scores the bundle's own prompt, and it has none. Export it with --prompt.")
-    if limits.min_accuracy is not None and manifest.task not in ("segmentation", "regions", "detection", "instances"):
+    if limits.min_accuracy is not None and manifest.task in ("depth", "matte", "image"):
         raise InputError(f"The task {manifest.task} has no mIoU or AP. Remove --min-accuracy.")
     if missing := inputs_to_give(manifest):
         raise InputError(

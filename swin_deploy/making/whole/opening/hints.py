@@ -14,11 +14,11 @@ from swin_deploy.bundle.decoding import TaskName
 from swin_deploy.bundle.guesses import Guess
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.sizes import SizeRange
-from swin_deploy.errors import InputError
 from swin_deploy.making.options import Overrides, parse_size, parse_size_or_volume
 from swin_deploy.making.sources.adapters import without_peft
 from swin_deploy.making.sources.hints import Hints
 from swin_deploy.making.sources.hub_configs import task_of
+from swin_deploy.making.sources.processor_objects import trimap_hints
 
 # The endings of transformers' class names.
 _TASKS: dict[str, TaskName] = {
@@ -35,6 +35,7 @@ _NAMED_TASKS: dict[str, TaskName] = {"instance": "instances", "semantic": "segme
 _STUFF = re.compile(r"(sky|wall|road)(-.*)?$")
 # The guess for a model of mask queries with no such evidence. It is tested once the model has run.
 IF_EVERY_PIXEL_IS_CLAIMED = Guess("the task is segmentation, as the model's masks cover the image (--task)", "display")
+ONEFORMER_GIVES_CLASSES = Guess("the task is segmentation, of the three that OneFormer knows (--task)", "display")
 _SHORTEST_SIDE = 32
 _MOST_ELONGATED = 3
 _TAKES_0_TO_1: dict[str, Any] = {"mean": (0.0,), "std": (1.0,)}
@@ -58,6 +59,8 @@ def whole_hints(module: Any, name: str, overrides: Overrides) -> Hints:
     sizes = [getattr(config, "image_size", None) for config in configs_of(module)]
     sizes += [getattr(layer, "img_size", None) for layer in module.modules()]
     hints = Hints(size=next(map(parse_size_or_volume, filter(None, sizes)), None))
+    if has_model_type(module, "vitmatte"):
+        hints |= trimap_hints({})
     module = without_peft(module)
     if _is_detector(module):
         return hints | _detector_hints(module) | _coco_labels(module, overrides)
@@ -92,30 +95,24 @@ def _mask_queries_hints(config: Any, name: str, labels: tuple[str, ...] | None) 
 
     A panoptic model gives every pixel a class too. OneFormer's task is one of its inputs.
     """
+    if config.model_type == "oneformer":
+        return Hints(task="segmentation", labels=labels, guesses=(ONEFORMER_GIVES_CLASSES,))
     names = f"{name} {Path(config.name_or_path).name}".lower()
     words = [word for word in _NAMED_TASKS if word in names]
     stuff = [label for label in labels or () if _STUFF.match(label.lower())]
-    if config.model_type != "oneformer" and len({_NAMED_TASKS[word] for word in words}) == 1:
+    if len({_NAMED_TASKS[word] for word in words}) == 1:
         task = _NAMED_TASKS[words[0]]
         evidence = f'name has "{words[0]}"'
-    elif config.model_type != "oneformer" and stuff and not words:
+    elif stuff and not words:
         task = "segmentation"
         evidence = f'class "{stuff[0]}" has no instances'
-    elif config.model_type != "oneformer" and not words:
+    elif not words:
         return Hints(task="segmentation", labels=labels, guesses=(IF_EVERY_PIXEL_IS_CLAIMED,))
     else:
         advice = "the bundle gives only tensors, as such a model may be trained for segmentation or for instances"
         return Hints(guesses=(Guess(f"{advice} (--task)", "display"),))
     guess = Guess(f"the task is {task}, as the model's {evidence} (--task)", "display")
     return Hints(task=task, labels=labels, guesses=(guess,))
-
-
-def check_trimap(module: nn.Module, overrides: Overrides) -> None:
-    if has_model_type(module, "vitmatte") and len(overrides.mean or ()) != 4:
-        raise InputError(
-            "ViTMatte needs a trimap as a fourth channel, and a photograph has none. For files with one as their "
-            "fourth band, give --mean 0.5,0.5,0.5,0 --std 0.5,0.5,0.5,1 --resize squash."
-        )
 
 
 def _is_detector(module: nn.Module) -> bool:

@@ -26,6 +26,8 @@ class LoadedModule:
     module: the one to trace. It is the same object, or a copy with its adapters merged.
     left_out: the checkpoint's tensors that the module has no place for.
     examples: its inputs besides the image. `constants` are its arguments that are not tensors.
+    own_inputs: those examples that we made. Each has one row, which holds for every image.
+    stuff: the classes that have no instances, if its files state them.
     sizes: the range that its processor's images need, if they keep their own shapes.
     minds_tiles: its library says that tiles may give other results than a whole image.
     folder: the one that its files are in.
@@ -48,6 +50,8 @@ class LoadedModule:
     transform: Callable[[Any], Any] | None = field(default=None, repr=False)
     examples: Arrays = field(default_factory=dict, repr=False)
     constants: dict[str, Any] = field(default_factory=dict)
+    own_inputs: tuple[str, ...] = ()
+    stuff: tuple[int, ...] | None = None
     sizes: SizeRange | None = None
     normalisation: Normalisation = "stated"
     processor: Processor | None = None

@@ -32,9 +32,10 @@ from swin_deploy.making.sources.preprocessing import PIXEL_SETTINGS, overridden
 from swin_deploy.making.sources.processor_objects import hints_of, is_processor, open_processor
 from swin_deploy.making.sources.processors import check_reproduced
 from swin_deploy.making.sources.timm_config import timm_preprocessing
-from swin_deploy.making.whole.opening.hints import check_trimap, configs_of, whole_hints
+from swin_deploy.making.whole.opening.hints import configs_of, whole_hints
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule, Normalisation
-from swin_deploy.making.whole.opening.tokenizers import TOKENIZER_FILES
+from swin_deploy.making.whole.opening.oneformer import TASK_TOKENS
+from swin_deploy.making.whole.opening.tokenizers import BERT_FILES, CLIP_FILES
 from swin_deploy.making.whole.opening.upscalers import load_upscaler
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.options import flag
@@ -91,14 +92,18 @@ def load_module(
     if volumes:
         hints = _for_volumes(hints, overrides, transform)
     elif not exported and not transform:
-        check_trimap(module, overrides)
         check_reproduced(hints, overrides, ranged)
     task = overrides.task or hints.task or "single-label"
     guesses = list(hints.guesses or ())
     merged = adapters.merged_module(module)
-    channels = found.channels or _channels(merged, overrides)
     stated, normalisation = _stated_pixels(module, hints, task)
+    channels = len(stated.mean) if stated.trimap else found.channels or _channels(merged, overrides)
     preprocessing = overridden(stated, channels, overrides, guesses)
+    if task == "image" and (overrides.background or preprocessing.bgr):
+        raise InputError(
+            "The task image keeps a picture's transparency and its order of channels. Remove --background and "
+            "--channel-order, and reverse the channels in your module if it needs that."
+        )
     if task == "image" and not preprocessing.keeps_every_pixel:
         if overrides.task:
             raise InputError("--task image never resizes, but runs in tiles. Remove --resize and --crop-fraction.")
@@ -200,9 +205,10 @@ def _opened(place: Place, overrides: Overrides, is_upscaler: bool) -> _Found:
         return _Found(module, hints, channels=channels)
     module, left_out = _pretrained(place.weights)
     of_processor, processor = read_processor(place.weights.parent, open_processor) or (Hints(), None)
-    if place.revision and takes_argument(module, TOKENS):
-        for file in TOKENIZER_FILES:
-            Repository(place.name, place.revision).fetch_rare(file, place.guesses)
+    for argument, tokenizer_files in ((TOKENS, BERT_FILES), (TASK_TOKENS, CLIP_FILES)):
+        if place.revision and takes_argument(module, argument):
+            for file in tokenizer_files:
+                Repository(place.name, place.revision).fetch_rare(file, place.guesses)
     return _Found(module, Hints(guesses=tuple(place.guesses)) | of_processor, left_out, processor)
 
 

@@ -21,6 +21,8 @@ _EXAMPLE = "a cat. a dog."
 
 def with_prompt(loaded: LoadedModule, options: GraphOptions) -> LoadedModule:
     given = sorted(options.model_fields_set & {"prompt", "prompt_length", "tokenizer"})
+    if loaded.own_inputs and "tokenizer" in given:  # It has made those.
+        given.remove("tokenizer")
     if loaded.task != "detection" or not takes_argument(loaded.original, TOKENS):
         if given:
             raise InputError(f"{flag(given[0])} is for a detector that takes {TOKENS}, and this is not one. Remove it.")

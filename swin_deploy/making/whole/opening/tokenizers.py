@@ -7,8 +7,9 @@ from pathlib import Path
 from swin_deploy.errors import InputError, first_line, require
 from swin_deploy.support.textfiles import read_text
 
-VOCABULARIES = ("tokenizer.json", "vocab.txt")
-TOKENIZER_FILES = (*VOCABULARIES, "tokenizer_config.json")
+VOCABULARIES = ("tokenizer.json", "vocab.txt", "vocab.json")
+BERT_FILES = ("tokenizer.json", "vocab.txt", "tokenizer_config.json")
+CLIP_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "tokenizer_config.json")
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -21,7 +22,7 @@ def read_tokenizer_at(path: Path) -> str:
         tokenizers = require("tokenizers", "A prompt")
         return read_text(path, lambda text: tokenizers.Tokenizer.from_str(text).to_str())
     if not has_tokenizer(path):
-        raise InputError(f"{path} has neither {' nor '.join(VOCABULARIES)}. Give the tokenizer's folder.")
+        raise InputError(f"{path} has none of {', '.join(VOCABULARIES)}. Give the tokenizer's folder.")
     transformers = require("transformers", "A prompt")
     try:
         return transformers.AutoTokenizer.from_pretrained(path, trust_remote_code=False).backend_tokenizer.to_str()

@@ -25,7 +25,8 @@ from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.making.whole.trials.behaviour import first_difference
 from swin_deploy.support.arrays import Array
 
-Statistics = dict[str, tuple[float, ...]]
+# The fields `mean` and `std` of `Preprocessing`, and `bgr` if the source states that too.
+Statistics = dict[str, Any]
 
 # Two greys, which a byte holds exactly.
 _DARK = 0.2
@@ -40,7 +41,9 @@ def with_normalisation(loaded: LoadedModule, forward: ForwardPass, overrides: Ov
     if loaded.normalisation == "stated" or not open_keys:
         return loaded
     statistics, reason = _likeliest(loaded, forward)
-    preprocessing = replace(loaded.preprocessing, **{key: statistics[key] for key in open_keys})  # type: ignore[arg-type]
+    preprocessing = replace(loaded.preprocessing, **{key: statistics[key] for key in open_keys})
+    if statistics.get("bgr") and not overrides.channel_order:
+        preprocessing = replace(preprocessing, bgr=True)
     if not reason:
         return replace(loaded, preprocessing=preprocessing)
     values = " and ".join(f"the {key} is {_listed(statistics[key])}" for key in open_keys)
@@ -53,19 +56,18 @@ def _likeliest(loaded: LoadedModule, forward: ForwardPass) -> tuple[Statistics, 
     channels = loaded.channels
     usual: Statistics = {"mean": loaded.preprocessing.mean, "std": loaded.preprocessing.std}
     if loaded.transform and (found := _of_transform(loaded.transform, channels, forward)):
-        return found, None
+        return {key: values[loaded.preprocessing.channel_order] for key, values in found.items()}, None
     inside = None if forward.signature.takes_volumes else _normalisation_inside(forward)
     white = _white_level(*inside) if inside else None
     held = held_statistics(loaded.original, channels)
     if held and not white:
         if not _is_read(held, forward):
-            held.check_order()
             if forward.signature.takes_volumes and channels != 3 and held.white != 1:
                 raise InputError(
                     f"The model holds {held} in a scan's own units, and does not apply it. Give --full-scale, and "
                     "--mean and --std as shares of that; or --mean 0 --std 1 for scans that are normalised."
                 )
-            return {"mean": held.mean, "std": held.std}, f"as the model holds them in {held}, and does not apply them"
+            return held.settings, f"as the model holds them in {held}{held.order}, and does not apply them"
         if not inside or not np.allclose(inside, (0, 1), atol=1e-3):  # Otherwise they are for something else.
             white = held.white
     if white:

@@ -49,6 +49,10 @@ def with_decoding(loaded: LoadedModule, forward: ForwardPass, found: Survey, sca
         loaded = _with_volume(loaded, signature)
     elif loaded.task in ("detection", "instances"):
         loaded = _with_detections(loaded, signature)
+    elif loaded.task == "panoptic":
+        if not (queries := _mask_queries(loaded, signature)):
+            raise _unfit(loaded, signature, "class_queries_logits and masks_queries_logits, as MaskFormer gives them")
+        loaded = replace(loaded, decoding=queries)
     elif loaded.task == "segmentation" and (queries := _mask_queries(loaded, signature)):
         if IF_EVERY_PIXEL_IS_CLAIMED in loaded.guesses:
             _check_claims_every_pixel(queries, found.outputs)
@@ -126,6 +130,8 @@ def _mask_queries(loaded: LoadedModule, signature: Signature) -> Decoding | None
         return None
     classes = signature.outputs[outputs["logits"]][-1] - 1
     _check_labels(loaded, classes)
+    if loaded.task != "segmentation" and has_model_type(loaded.original, "oneformer"):
+        return Decoding("oneformer-queries", outputs, classes)
     resizes = has_model_type(loaded.original, "mask2former")
     return Decoding("mask-queries", outputs, classes, mask_side=_MASK2FORMER_SIDE if resizes else None)
 
@@ -139,11 +145,6 @@ def _check_claims_every_pixel(queries: Decoding, outputs: Arrays) -> None:
 
 
 def _with_detections(loaded: LoadedModule, signature: Signature) -> LoadedModule:
-    if has_model_type(loaded.original, "oneformer"):
-        raise Unfit(
-            f"--task {loaded.task} does not have OneFormer's own rule for instances. Export with --outputs model and "
-            "no task, and give the outputs to its processor."
-        )
     if decoding := _mask_queries(loaded, signature) or _boxes(loaded, signature):
         return replace(loaded, decoding=decoding)
     outputs: dict[Role, str] = {"logits": "logits", "boxes": "pred_boxes"}
