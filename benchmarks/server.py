@@ -12,7 +12,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import click
@@ -34,6 +33,7 @@ from swin_deploy.serving.runners import open_runner
 
 CLIENTS = 16
 SERVE = "swin-deploy serve"
+_WRONG = "answers unlike the serial one"
 _FILES = 100
 _LONE_SECONDS = 1
 _FORM = "multipart/form-data; boundary=swin-deploy-benchmark"
@@ -42,16 +42,11 @@ _SCRIPT = Path(__file__).with_suffix(".lua")
 
 @dataclass(frozen=True)
 class Load:
-    """One run of wrk.
-
-    wrong: the requests that failed, or whose answer differs from the serial one by more than rounding.
-    difference: the largest between any number and the serial one.
-    """
+    """One run of wrk. `wrong` counts the requests that failed, or whose answer is not the serial one, byte for byte."""
 
     requests: int
     seconds: float
     wrong: int
-    difference: float
 
 
 class Server:
@@ -81,10 +76,10 @@ class Server:
     def load(self, seconds: int) -> Load:
         flags = ["-t1", f"-c{CLIENTS}", f"-d{seconds}", "--timeout", "600", "-s", str(_SCRIPT)]
         command = ["wrk", *flags, f"http://{self._address}/predict", "--", str(self._folder), _FORM]
-        requests, microseconds, wrong, difference = map(float, subprocess.check_output(command).split()[-4:])
+        requests, microseconds, wrong = map(float, subprocess.check_output(command).split()[-3:])
         while self.metric("swin_deploy_queue"):
             time.sleep(0.05)
-        return Load(int(requests), microseconds / 1e6, int(wrong), difference)
+        return Load(int(requests), microseconds / 1e6, int(wrong))
 
     def metric(self, name: str) -> float:
         (value,) = re.findall(rf"^{name} (.*)$", self.ask("GET", "/metrics").decode(), re.MULTILINE)
@@ -130,7 +125,7 @@ def rate(server: Server, bundle: Path, files: list[Path], seconds: int, repeats:
         _figure(bundle, setting, "swin-deploy predict", "rate", "images a second", theirs, 0),
         _figure(bundle, setting, SERVE, "rate", "images a second", ours, 0),
         _figure(bundle, setting, SERVE, "share of predict's rate", "%", shares, 0),
-        *_agreement(bundle, setting, loads),
+        _wrong_answers(bundle, setting, loads),
     ]
 
 
@@ -164,7 +159,7 @@ def memory(bundle: Path, files: list[Path], requests: int) -> list[Figure]:
     return [
         Figure(bundle.name, setting, SERVE, "memory before", "MB", f"{before / 1e6:.1f}"),
         Figure(bundle.name, setting, SERVE, "memory after", "MB", f"{after / 1e6:.1f}"),
-        *_agreement(bundle, setting, loads),
+        _wrong_answers(bundle, setting, loads),
     ]
 
 
@@ -172,12 +167,8 @@ def _cycled(items: list[Item], until: float) -> Iterator[Item]:
     return itertools.takewhile(lambda _: time.perf_counter() < until, itertools.cycle(items))
 
 
-def _agreement(bundle: Path, setting: str, loads: list[Load]) -> list[Figure]:
-    figure = partial(Figure, bundle.name, setting, SERVE)
-    return [
-        figure("answers unlike the serial one", "answers", str(sum(load.wrong for load in loads))),
-        figure("largest difference of a number", "", f"{max(load.difference for load in loads):.6f}"),
-    ]
+def _wrong_answers(bundle: Path, setting: str, loads: list[Load]) -> Figure:
+    return Figure(bundle.name, setting, SERVE, _WRONG, "answers", str(sum(load.wrong for load in loads)))
 
 
 def _figure(bundle: Path, setting: str, who: str, measure: str, unit: str, values: list[float], places: int) -> Figure:
@@ -216,6 +207,8 @@ def main(
         tiny = common.our_bundle(common.source_of("narrow", work), work / "server/narrow", size=56, **options)
         found += memory(tiny, files, requests)
     common.print_figures(found)
+    if any(figure.measure == _WRONG and figure.value != "0" for figure in found):
+        raise click.ClickException("Some answers under load failed, or were not the serial ones. Nothing is recorded.")
     if record:
         figures.record("server", found, record)
 

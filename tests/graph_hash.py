@@ -36,7 +36,6 @@ def _outputs(graph, outer):
     return [known[value.name] for value in graph.output]
 
 
-def graph_hash(path):
+def graph_hash(model):
     """That of the nodes as the kernels see them, and that of the standard operators which a stock session runs."""
-    model = onnx.load(path)
     return len(model.graph.node), _outputs(model.graph, {}), _outputs(inline_local_functions(model).graph, {})

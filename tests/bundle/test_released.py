@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
 import swin_deploy
+from swin_deploy.bundle.store import MODEL, seal
 from swin_deploy.kernels import instruction_set
 from swin_deploy.support.sqnr import sqnr
 from tests.bundle.released.sources import (
@@ -72,23 +74,39 @@ def test_a_released_calibration_cache_of_a_whole_model_is_reused(tmp_path):
     assert (bundle.manifest.calibration.images, bundle.manifest.calibration.int8_layers) == (12, 13)
 
 
+def with_released_pooling(path):
+    """A graph for batches, with a ReduceMean in place of each Transpose, GlobalAveragePool and Flatten."""
+    model = onnx.load(path)
+    nodes = model.graph.node
+    for pool in [node for node in nodes if node.op_type == "GlobalAveragePool"]:
+        (before,) = [node for node in nodes if node.output == pool.input]
+        (after,) = [node for node in nodes if node.input == pool.output]
+        assert (before.op_type, before.attribute[0].ints, after.op_type) == ("Transpose", [0, 2, 1], "Flatten")
+        pool.CopyFrom(onnx.helper.make_node("ReduceMean", before.input, after.output, axes=[1], keepdims=0))
+        nodes.remove(before)
+        nodes.remove(after)
+    return model
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["fp32-multi-label", "fp16-embedding"])
 def test_a_bare_swins_graph_is_the_one_that_was_released(name, tmp_path):
     build, options, format_version = EXPORTS[name]
     bundle = swin_deploy.export(build(), tmp_path, **options)
-    assert graph_hash(tmp_path / "model.onnx") == graph_hash(RELEASED / name / "model.onnx")
+    assert graph_hash(with_released_pooling(bundle.path / MODEL)) == graph_hash(onnx.load(RELEASED / name / MODEL))
     assert bundle.manifest.format_version == format_version
 
 
 @pytest.mark.slow
 def test_a_range_gives_the_bits_that_the_released_one_gives(tmp_path):
-    """The graphs differ in how they compute their indices, and in nothing else."""
+    """Besides the pooling, the graphs differ in how they compute their indices, and in nothing else."""
     build, options, format_version = EXPORTS["int8-range"]
     bundle = swin_deploy.export(build(), tmp_path, **options)
     assert bundle.manifest.format_version == format_version
+    onnx.save(with_released_pooling(bundle.path / MODEL), bundle.path / MODEL)
+    seal(bundle)
     for kernels in (False, True):
-        ours, released = (swin_deploy.load(path, kernels=kernels) for path in (bundle, RELEASED / "int8-range"))
+        ours, released = (swin_deploy.load(path, kernels=kernels) for path in (tmp_path, RELEASED / "int8-range"))
         for size in bundle.manifest.signature.trials:
             np.testing.assert_array_equal(ours.run(noise(size))["logits"], released.run(noise(size))["logits"])
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tracemalloc
 import zlib
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -19,10 +20,13 @@ import yaml
 from PIL import Image
 
 import swin_deploy
+from swin_deploy.bundle.store import SAMPLES, open_bundle, seal
 from swin_deploy.cli import main
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
+from swin_deploy.serving.server.models import models_of
 from swin_deploy.serving.server.scheduler import Scheduler
+from tests.models import noise
 from tests.processes import LEAN, MAIN
 from tests.serving.servers import HOST, SECONDS, Answer, Client, paused, served, wait_until
 from tests.tasks.test_meaning import known  # noqa: F401
@@ -188,9 +192,17 @@ def test_an_answer_does_not_depend_on_its_batch(client, all_waiting):
     assert [np.array(Image.open(io.BytesIO(alone[at].body))).mean() for at in (4, 5, 7)] == [0, 1, 1]
     together, batches = all_waiting(client, requests)
     assert max(batches) > 1
-    assert [answer.body for answer in together[4:]] == [answer.body for answer in alone[4:]]
-    for one, other in zip(alone[:4], together, strict=False):
-        assert other.json["classes"] == [pytest.approx(entry, abs=1e-5) for entry in one.json["classes"]]
+    assert [answer.body for answer in together] == [answer.body for answer in alone]
+
+
+def test_not_even_in_its_last_bits(bundles):
+    """At this size, the last stage has enough tokens for the order of their sum to matter."""
+    images = noise((64, 64), 8)
+    bundle = bundles(size=64)
+    with swin_deploy.load(bundle, threads=2) as serial, swin_deploy.load(bundle, threads=1) as busy:
+        alone = np.concatenate([serial.run(image[None])["logits"] for image in images])
+        for count in (1, 2, 3, 8):
+            np.testing.assert_array_equal(busy.run(images[:count])["logits"], alone[:count])
 
 
 @pytest.mark.thorough
@@ -287,6 +299,23 @@ def test_it_is_live_at_once_and_ready_only_after_the_check(bundles, monkeypatch)
         assert client.post("/predict", picture()).refuses(503, "being loaded")
         client.models["fp32"].load(1)
         assert [client.get(path).status for path in checks] == [200, 200]
+
+
+@pytest.mark.parametrize("manifest", sorted(ROOT.glob("tests/bundle/**/manifest.json")), ids=lambda at: at.parent.name)
+def test_a_bundle_of_any_released_format_becomes_ready(manifest):
+    (model,) = models_of([manifest.parent], "cpu", True).values()
+    with closing(model):
+        model.load(1)
+        assert model.is_ready
+
+
+@pytest.mark.parametrize("damage", [np.savez, Path.unlink, lambda file: file.write_bytes(b"")])
+def test_one_without_its_samples_is_called_damaged(damage, own_bundle):
+    bundle = open_bundle(own_bundle)
+    damage(own_bundle / SAMPLES)
+    seal(bundle)
+    with pytest.raises(swin_deploy.InputError, match="is damaged"):
+        models_of([own_bundle], None, True)["bundle"].load(1)
 
 
 def test_the_description_has_each_endpoint_and_key(client):

@@ -144,8 +144,13 @@ class CheckpointSurroundings(Surroundings):
         g.rename(FloatLinears().linear(g, x, head), "logits")
 
     def _pooled(self, g: Graph, x: str, norm: str, eps: float) -> str:
-        pool = "ReduceMax" if self._spec.pooling == "max" else "ReduceMean"
-        return g.reduce(pool, self._norm(g, x, norm, eps), 1, keepdims=0)
+        x = self._norm(g, x, norm, eps)
+        if self._spec.pooling == "max":
+            return g.reduce("ReduceMax", x, 1, keepdims=0)
+        if self._signature.batch.max == 1:
+            return g.reduce("ReduceMean", x, 1, keepdims=0)
+        # ONNX Runtime's ReduceMean adds in another order for a larger batch, which would change an image's last bits.
+        return g.op("Flatten", g.op("GlobalAveragePool", g.op("Transpose", x, perm=[0, 2, 1])))
 
     def _norm(self, g: Graph, x: str, name: str, eps: float) -> str:
         return layer_norm(g, x, Norm.find(self._weights, name, eps))

@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.bundle.store import SAMPLES, Bundle
+from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.feed import Feed, ImageBatch
 from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.support.arrays import Array, Arrays
@@ -89,7 +92,7 @@ def write_examples(bundle: Bundle, examples: Arrays) -> None:
 def read_examples(bundle: Bundle) -> Arrays:
     if not (names := bundle.manifest.signature.inputs):
         return {}
-    with np.load(Path(bundle, SAMPLES)) as file:
+    with _opened(bundle) as file:
         return {name: file[f"input/{name}"] for name in names}
 
 
@@ -118,13 +121,13 @@ def write_samples(
 def read_samples(bundle: Bundle) -> tuple[Feed, Arrays]:
     """The inputs, and the stored values of each output for all of them."""
     signature = bundle.manifest.signature
-    with np.load(Path(bundle, SAMPLES)) as file:
+    with _opened(bundle) as file:
         outputs = {name: file[_key(signature, name)] for name in signature.outputs}
         return _feed(bundle, file["tiles"]), outputs
 
 
 def write_selected(bundle: Bundle, by_route: dict[str, Selected]) -> None:
-    with np.load(Path(bundle, SAMPLES)) as file:
+    with _opened(bundle) as file:
         arrays = dict(file)
     for route, selected in by_route.items():
         arrays[f"rounding/{route}"] = np.array(selected.rounding)
@@ -135,7 +138,7 @@ def write_selected(bundle: Bundle, by_route: dict[str, Selected]) -> None:
 
 def read_selected(bundle: Bundle, route: str | None) -> Selected | None:
     """Those of a route, or the reference's own if that route did not run at export. Format 3 has neither."""
-    with np.load(Path(bundle, SAMPLES)) as file:
+    with _opened(bundle) as file:
         for key in (route, OWN_SELECTIONS):
             if f"rounding/{key}" in file:
                 rounding = str(file[f"rounding/{key}"])
@@ -148,8 +151,20 @@ def _under(file: Mapping[str, Array], prefix: str) -> Arrays:
 
 
 def read_scales(bundle: Bundle) -> bytes | None:
-    with np.load(Path(bundle, SAMPLES)) as file:
+    with _opened(bundle) as file:
         return file[_SCALES].tobytes() if _SCALES in file else None
+
+
+@contextmanager
+def _opened(bundle: Bundle) -> Iterator[Mapping[str, Array]]:
+    try:
+        with np.load(Path(bundle, SAMPLES)) as file:
+            yield file
+    except (KeyError, OSError, EOFError, ValueError, BadZipFile) as error:
+        raise InputError(
+            f"The bundle {bundle.path} is damaged: its {SAMPLES} is incomplete ({first_line(error)}). "
+            "Copy or export it again."
+        ) from error
 
 
 def _key(signature: Signature, output: str) -> str:
