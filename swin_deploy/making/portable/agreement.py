@@ -77,8 +77,8 @@ def _from_folder(manifest: Manifest, folder: Path) -> Iterator[tuple[str, Array]
 
 
 def limits_for(manifest: Manifest, task: Task[Any] | None) -> list[Limit]:
-    """A task's own. Classes are held to the limit that export had for the outputs."""
-    return task.limits(Limits()) if task else [Limit("sqnr", manifest.min_sqnr, "--min-sqnr")]
+    """A task's own. Classes are held to the SQNR of their precision."""
+    return task.limits(Limits()) if task else [Limit("sqnr", manifest.recipe.tolerance.outputs, "--min-sqnr")]
 
 
 def measures_of(task: Task[Any] | None, wanted: Any, outputs: Arrays) -> dict[str, float]:
@@ -99,6 +99,6 @@ def measures_of(task: Task[Any] | None, wanted: Any, outputs: Arrays) -> dict[st
 def _of_classes(wanted: Classes, found: Array) -> dict[str, float]:
     if wanted.probabilities is None:
         return {"sqnr": sqnr(wanted.logits[None], found[None])}
-    # What all classes share says nothing of the picture, and would hide an error where the model is unsure.
-    shared = wanted.probabilities.mean() if len(found) > 1 else 0
+    # What all classes share would hide an error where the model is unsure. A little stays, to outweigh rounding.
+    shared = 0.99 * wanted.probabilities.mean()
     return {"sqnr": sqnr(wanted.probabilities[None] - shared, found[None] - shared)}
