@@ -21,6 +21,7 @@ from swin_deploy.bundle.precision_plan import PlannedPart
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.recipes import Backend, Precision, Recipe, recipe_for
 from swin_deploy.bundle.signature import Signature
+from swin_deploy.bundle.unused_settings import stated_decoding, stated_preprocessing
 from swin_deploy.bundle.upgrade import upgraded
 from swin_deploy.bundle.whole_model import Whole
 from swin_deploy.errors import InputError
@@ -202,6 +203,10 @@ class Manifest:
 
     def to_document(self) -> dict[str, Any]:
         document = {"format": FORMAT, "format_version": self.format_version, **_ADAPTER.dump_python(self, mode="json")}
+        ranged = bool(self.signature.sizes)
+        document["preprocessing"] = stated_preprocessing(document["preprocessing"], self.preprocessing, ranged)
+        if self.decoding:
+            document["decoding"] = stated_decoding(document["decoding"], self.decoding, self.task)
         return document | {"checksum": _checksum(document)}
 
     @staticmethod

@@ -32,6 +32,15 @@ class Bundle:
     def __fspath__(self) -> str:
         return str(self.path)
 
+    def to_document(self) -> dict[str, Any]:
+        """The manifest's, with any unused settings that an earlier release stored."""
+        document = self.manifest.to_document()
+        stored = read_document(self.path)
+        for section in ("preprocessing", "decoding"):
+            if stored.get(section):
+                document[section] = stored[section] | document[section]
+        return document
+
     def taking(self, signature: Signature) -> Bundle:
         """The bundle as a runner should see it, when that is given an edited graph."""
         return Bundle(self.path, replace(self.manifest, signature=signature))

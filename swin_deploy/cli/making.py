@@ -174,7 +174,7 @@ def _show_result(action: Callable[[], Bundle], as_json: bool) -> None:
             display.parity(error.report)
         raise
     if as_json:
-        display.document(bundle.manifest.to_document())
+        display.document(bundle.to_document())
     else:
         display.bundle(bundle)
 
