@@ -21,6 +21,8 @@ def stated_preprocessing(stored: dict[str, Any], settings: Preprocessing, ranged
         **dict.fromkeys(("fill", "padding", "masks_padding"), may_pad),
         "size_divisor": by_edges or keeps_pixels,
         "turn": settings.resize == "thumbnail",
+        "trimap": settings.trimap,
+        "stacked": settings.stacked,
     }
     return _without_unused(stored, settings, is_used)
 

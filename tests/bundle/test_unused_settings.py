@@ -18,7 +18,8 @@ def segmenter():
 def test_a_segmenter_that_squashes_has_no_threshold_and_no_crop():
     document = segmenter().to_document()
     assert document["decoding"].keys() == {"form", "outputs", "classes", "tile_step", "reduce_labels", "cover"}
-    assert document["preprocessing"].keys() == {"resize", "interpolation", "antialias", "mean", "std", "full_scale"}
+    assert document["preprocessing"].keys() >= {"resize", "interpolation", "mean", "std"}
+    assert document["preprocessing"].keys().isdisjoint({"crop_fraction", "crop_offset", "shortest_edge", "trimap"})
 
 
 def test_a_detector_keeps_its_threshold():

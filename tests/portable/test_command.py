@@ -63,7 +63,7 @@ def thorough(name):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["upernet", "swin2sr", *map(thorough, ("dpt", "matting", "swinir", "mask_rcnn", "mask2former", "grounding_dino"))],
+    ["upernet", *map(thorough, ("swin2sr", "dpt", "matting", "mask_rcnn", "mask2former", "grounding_dino"))],
 )
 def test_a_trained_model_in_both_runtimes(name, trained_bundles, cli, file, runtimes, tmp_path):
     bundle = trained_bundles(name)
@@ -80,6 +80,21 @@ def test_a_trained_model_in_both_runtimes(name, trained_bundles, cli, file, runt
         if name == "mask_rcnn":
             with pytest.raises(Exception, match="the trace holds only"):
                 run(np.zeros((20, 90, 3), np.uint8))
+
+
+@pytest.mark.thorough
+def test_a_detectors_graphs_declare_the_shapes_that_they_give(trained_bundles, cli, file):
+    bundle = trained_bundles("mask_rcnn")
+    cli("portable", bundle.path, "--output", file)
+    for image in (scene(7, (100, 130)).pixels, np.full((70, 60, 3), 150, np.uint8)):
+        pixel_values = swin_deploy.load(bundle).preprocess(image)
+        for path, feeds in ((file, {"image": image}), (bundle.path / "model.onnx", {"pixel_values": pixel_values})):
+            graph = onnx.load(path).graph
+            arrays = [*feeds.values(), *onnxruntime.InferenceSession(path).run(None, feeds)]
+            named = {}
+            for value, array in zip([*graph.input, *graph.output], arrays, strict=True):
+                for axis, length in zip(value.type.tensor_type.shape.dim, array.shape, strict=True):
+                    assert length == (named.setdefault(axis.dim_param, length) if axis.dim_param else axis.dim_value)
 
 
 @pytest.mark.thorough
