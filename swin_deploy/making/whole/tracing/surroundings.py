@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +16,7 @@ from swin_deploy.making.parts.from_module.sites import Site, as_map, first_tenso
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.whole.eager.forward import ForwardPass, Stop, SubmoduleCall, intercept
 from swin_deploy.making.whole.tracing.framing import input_name
+from swin_deploy.making.whole.tracing.sharing import sharing_weights
 
 
 class TracedSurroundings(Surroundings):
@@ -36,7 +38,10 @@ class TracedSurroundings(Surroundings):
 
     @cached_property
     def frame(self) -> Frame:
-        return self._make_frame()
+        frame = self._make_frame()
+        del self._make_frame  # It holds the tensors of the traced run.
+        with self._forward.borrowed.lent() as module:
+            return replace(frame, parts=sharing_weights(frame.parts, module))
 
     def value_names(self, submodule: Submodule) -> tuple[str | None, str]:
         return input_name(submodule.name), f"{submodule.name}/output"
