@@ -42,13 +42,13 @@ def as_oneformer(loaded: LoadedModule, options: GraphOptions, overrides: Overrid
         return loaded
     guess = Guess(f"the bundle gives only tensors, as your {TASK_TOKENS} may name any task (--task)", "display")
     guesses = tuple(guess if each == ONEFORMER_GIVES_CLASSES else each for each in loaded.guesses)
-    return replace(loaded, task="single-label", labels=(), guesses=guesses)
+    return replace(loaded, task="single-label", labels=loaded.labels if overrides.labels else (), guesses=guesses)
 
 
 def _tokens(loaded: LoadedModule, given: Path | None, length: int) -> Any:
     """The processor pads with zeros, whatever the tokenizer's own padding is."""
     if loaded.task not in _WORDS:
-        raise InputError(f"OneFormer has no task {loaded.task}. Give --task {', '.join(_WORDS)} or none.")
+        raise InputError(f"OneFormer has no task {loaded.task}. Give --task with one of {', '.join(_WORDS)}.")
     place = given or (loaded.folder if loaded.folder and has_tokenizer(loaded.folder) else None)
     if not place:
         raise InputError(
