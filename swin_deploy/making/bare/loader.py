@@ -50,7 +50,9 @@ def load_checkpoint(source: object, options: GraphOptions, overrides: Overrides,
     checkpoint_submodules(spec, checkpoint.weights, size)  # This refuses a size that the source cannot run.
     signature = checkpoint_signature(spec, size, options.batch, outputs, options.input_type)
     settings = as_in_transform(spec.preprocessing, transform or checkpoint.transform, signature, overrides)
-    checkpoint = replace(checkpoint, spec=replace(spec, preprocessing=settings))
+    if settings != spec.preprocessing:
+        guesses = tuple(guess for guess in checkpoint.guesses if topic_of(guess) != "pixels")
+        checkpoint = replace(checkpoint, spec=replace(spec, preprocessing=settings), guesses=guesses)
     model = checkpoint_model(checkpoint, signature, options.opset, overrides)
     if checkpoint.kind == "path" or checkpoint.base:
         remember_source(model.source, checkpoint.name, checkpoint.base)

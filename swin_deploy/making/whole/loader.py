@@ -171,7 +171,8 @@ def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides)
     signature = replace(signature, mixes_images=options.mixes_images and options.batch.max > 1)
     settings = as_in_transform(loaded.preprocessing, loaded.transform, signature, overrides)
     if settings != loaded.preprocessing:
-        loaded = replace(loaded, preprocessing=settings, normalisation="stated")
+        settled = tuple(guess for guess in loaded.guesses if topic_of(guess) != "pixels")
+        loaded = replace(loaded, preprocessing=settings, normalisation="stated", guesses=settled)
     forward = _forward_pass(loaded, signature, options.keep or ())
 
     with step("Running it, to find the blocks that ours reproduce"):
