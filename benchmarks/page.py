@@ -37,6 +37,8 @@ _TITLES = {
     "donut": "Donut",
     "uformer": "Uformer",
     "timm": "Swin of timm",
+    "narrow": "A tiny Swin",
+    "cheapest": "A tiny segmenter",
 }
 # OpenVINO's precisions that each of ours is compared with. The first one that the CPU ran counts.
 _PEERS = {"INT8": ("INT8",), "FP16": ("BF16", "FP32"), "FP32": ("FP32",)}
@@ -190,14 +192,26 @@ def engines(results: Results) -> Rows:
         yield [_title(layers), *counts, *(of(measure, contender=INT8).value for measure in ("INT8 multiplies", "SQNR"))]
 
 
+def listing(benchmark: str, results: Results) -> Rows:
+    """Every figure of a benchmark."""
+    yield ["Model", "Case", "Of", "Measure", "Figure", "CPU"]
+    for stored in results.all(benchmark):
+        figure = results.beside(benchmark, stored, stored.measure)
+        measure = f"{figure.measure}, {figure.unit}"
+        yield [_title(figure), _size(figure), figure.contender, measure, figure.with_range, figure.cpu]
+
+
 TABLES: dict[str, Callable[[Results], Rows]] = {
-    table.__name__: table for table in (headline, contenders, processors, whole_models, exports, singles, engines)
+    **{table.__name__: table for table in (headline, contenders, processors, whole_models, exports, singles, engines)},
+    **{benchmark: partial(listing, benchmark) for benchmark in ("server", "scenes")},
 }
 
 
 def table_text(name: str) -> str:
     results = Results()
     titles, *rows = TABLES[name](results)
+    if not rows:
+        return "No figures have been recorded."
     lines = [f"| {' | '.join(row)} |" for row in (titles, *rows)]
     lines.insert(1, "|---" * len(titles) + "|")
     return "\n".join([*lines, "", f"Commits: {', '.join(sorted(results.commits))}."])

@@ -81,6 +81,13 @@ class Server:
             time.sleep(0.05)
         return Load(int(requests), microseconds / 1e6, int(wrong))
 
+    def load_with(self, requests: int) -> list[Load]:
+        """At least this many."""
+        loads: list[Load] = []
+        while sum(load.requests for load in loads) < requests:
+            loads.append(self.load(2))
+        return loads
+
     def metric(self, name: str) -> float:
         (value,) = re.findall(rf"^{name} (.*)$", self.ask("GET", "/metrics").decode(), re.MULTILINE)
         return float(value)
@@ -147,13 +154,11 @@ def lone(server: Server, bundle: Path, files: list[Path], repeats: int) -> list[
 
 
 def memory(bundle: Path, files: list[Path], requests: int) -> list[Figure]:
-    """The first figure is after one second of load, in which the threads start."""
+    """The first figure is after a twentieth as many requests, in which the threads start and the buffers grow."""
     with serving(bundle, files) as server, closing(server.connection):
-        server.load(1)
+        server.load_with(requests // 20)
         before = server.metric("process_resident_memory_bytes")
-        loads: list[Load] = []
-        while sum(load.requests for load in loads) < requests:
-            loads.append(server.load(2))
+        loads = server.load_with(requests)
         after = server.metric("process_resident_memory_bytes")
     setting = f"{requests:,} requests"
     return [
@@ -168,7 +173,7 @@ def _cycled(items: list[Item], until: float) -> Iterator[Item]:
 
 
 def _wrong_answers(bundle: Path, setting: str, loads: list[Load]) -> Figure:
-    return Figure(bundle.name, setting, SERVE, _WRONG, "answers", str(sum(load.wrong for load in loads)))
+    return Figure(bundle.name, setting, SERVE, _WRONG, "count", str(sum(load.wrong for load in loads)))
 
 
 def _figure(bundle: Path, setting: str, who: str, measure: str, unit: str, values: list[float], places: int) -> Figure:
