@@ -69,7 +69,7 @@ def model_config(
             extra += f' label_filename: "{LABELS}"'
         # TensorRT has no float64, and its parser makes such a tensor float32.
         dtype = "float32" if is_engine and port.dtype == "float64" else port.dtype
-        return _tensor(kind, tensor_name, _element(dtype), dims or [1], extra)
+        return _tensor(kind, tensor_name, element_type(dtype), dims or [1], extra)
 
     lines = [
         f'name: "{name}"',
@@ -80,7 +80,7 @@ def model_config(
     ]
     if manifest.enlargement and manifest.engine and (shape := manifest.engine.small_scores):  # Triton needs them all.
         dims = list(shape[1:] if batching else shape)
-        lines.append(_tensor("output", manifest.enlargement.scores, _element(manifest.enlargement.dtype), dims))
+        lines.append(_tensor("output", manifest.enlargement.scores, element_type(manifest.enlargement.dtype), dims))
     if batching:
         preferred = ""
         if is_engine:  # The engine is tuned for OPT. Any CUDA graphs are captured for these, and for 1.
@@ -132,7 +132,7 @@ def _other_inputs(manifest: Manifest) -> list[str]:
         if port.batched:
             dims.insert(0, -1)
         extra = " optional: true" if name in optional else ""
-        lines.append(_tensor("input", name, _element(port.dtype), dims or [1], extra))
+        lines.append(_tensor("input", name, element_type(port.dtype), dims or [1], extra))
     return lines
 
 
@@ -185,7 +185,8 @@ def shared_memory_mib(manifest: Manifest) -> int:
     return _DECODERS * (_FILES_MIB + 64 * math.ceil(tensors_mib / 64))
 
 
-def _element(dtype: str) -> str:
+def element_type(dtype: str) -> str:
+    """What Triton and its protocol call one of NumPy's types."""
     return dtype.upper().replace("FLOAT", "FP")
 
 

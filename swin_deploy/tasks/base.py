@@ -18,7 +18,6 @@ from swin_deploy.images.header import Header
 from swin_deploy.images.placement import Placement, placed_by_cover
 from swin_deploy.images.tiles import Tile
 from swin_deploy.support.arrays import Array, Arrays
-from swin_deploy.support.options import flag
 from swin_deploy.tasks.enlarged import stored
 from swin_deploy.tasks.prompts import Phrase
 
@@ -30,11 +29,10 @@ WITHOUT_TIES = "_without_ties"
 
 @dataclass(frozen=True)
 class Limit:
-    """The least, or with `at_most` the greatest, value that a measure may have. `flag` changes it."""
+    """The least, or with `at_most` the greatest, value that a measure may have."""
 
     measure: str
     value: float
-    flag: str
     at_most: bool = False
 
     def is_met_by(self, figure: float) -> bool:
@@ -124,9 +122,9 @@ class Task(ABC, Generic[R]):
 
     # Agreement
 
-    @abstractmethod
     def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
         """Counts for one image, which can be added to those of others."""
+        return self.compare_results(self.decode(reference, placement), self.decode(outputs, placement))
 
     @abstractmethod
     def compare_results(self, reference: R, result: R) -> Array:
@@ -146,7 +144,7 @@ class Task(ABC, Generic[R]):
         values = self.default_limits
         if keyword in asked.of_task:
             values = {next(iter(values)).removesuffix(WITHOUT_TIES): asked.of_task[keyword]}
-        return [Limit(measure, value, flag(keyword), keyword.startswith("max")) for measure, value in values.items()]
+        return [Limit(measure, value, keyword.startswith("max")) for measure, value in values.items()]
 
     # Helpers for the tasks
 

@@ -101,9 +101,6 @@ class Depth(Task[DepthMap]):
         usual = np.nanmean(np.abs(reference.depth)) or 1
         return np.abs(result.depth - reference.depth) / (usual * _LARGEST_SHOWN_ERROR)
 
-    def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
-        return self.compare_results(self.decode(reference, placement), self.decode(outputs, placement))
-
     def compare_results(self, reference: DepthMap, result: DepthMap) -> Array:
         seen = ~(np.isnan(reference.depth) | np.isnan(result.depth))
         return depth_errors(reference.depth[seen], result.depth[seen])

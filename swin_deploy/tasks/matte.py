@@ -84,9 +84,6 @@ class Matting(Task[Matte]):
     def difference(self, reference: Matte, result: Matte) -> Array:
         return np.abs(result.alpha - reference.alpha) / _LARGEST_SHOWN_ERROR
 
-    def compare(self, reference: Arrays, outputs: Arrays, placement: Placement) -> Array:
-        return alpha_errors(self._alpha(reference, placement), self._alpha(outputs, placement))
-
     def compare_results(self, reference: Matte, result: Matte) -> Array:
         return alpha_errors(reference.alpha, result.alpha)
 

@@ -134,9 +134,9 @@ def test_verify_runs_the_gates_stages_and_names_a_wrong_layer(calibrated, photos
 @pytest.mark.parametrize(
     ("limit", "figure"),
     [
-        (Limit("pixel_agreement", 99, ""), 99.5),
-        (Limit("alpha_error", 1, "", at_most=True), 0.5),
-        (Limit("psnr", 40, ""), 46),
+        (Limit("pixel_agreement", 99), 99.5),
+        (Limit("alpha_error", 1, at_most=True), 0.5),
+        (Limit("psnr", 40), 46),
     ],
 )
 def test_half_the_allowed_error_is_6_db_of_room_in_any_unit(limit, figure):

@@ -78,7 +78,7 @@ def _from_folder(manifest: Manifest, folder: Path) -> Iterator[tuple[str, Array]
 
 def limits_for(manifest: Manifest, task: Task[Any] | None) -> list[Limit]:
     """A task's own. Classes are held to the SQNR of their precision."""
-    return task.limits(Limits()) if task else [Limit("sqnr", manifest.recipe.tolerance.outputs, "--min-sqnr")]
+    return task.limits(Limits()) if task else [Limit("sqnr", manifest.recipe.tolerance.outputs)]
 
 
 def measures_of(task: Task[Any] | None, wanted: Any, outputs: Arrays) -> dict[str, float]:

@@ -18,7 +18,7 @@ from swin_deploy.errors import InputError, first_line
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.server.limits import MIB, ServerLimits, WorkingMemory, too_large
 from swin_deploy.serving.server.replies import BINARY, Reply
-from swin_deploy.serving.triton_config import batches
+from swin_deploy.serving.triton_config import batches, element_type
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.version import VERSION
 
@@ -70,7 +70,7 @@ def model_metadata(name: str, manifest: Manifest) -> dict[str, Any]:
             shape.insert(0, signature.batch.min if signature.batch.fixed else -1)
         if _gains_an_axis(manifest, tensor_name):
             shape.append(1)
-        return {"name": tensor_name, "datatype": _datatype(port.dtype), "shape": shape}
+        return {"name": tensor_name, "datatype": element_type(port.dtype), "shape": shape}
 
     return {
         "name": name,
@@ -108,10 +108,6 @@ def infer(
         return _reply(document, outputs, is_binary, manifest)
 
 
-def _datatype(dtype: str) -> str:
-    return dtype.upper().replace("FLOAT", "FP")
-
-
 def _gains_an_axis(manifest: Manifest, name: str) -> bool:
     """In Triton, a scalar travels as a vector of length 1. So does each image's single number, where it batches."""
     port = manifest.signature.port(name)
@@ -145,8 +141,8 @@ def _feeds(request: _Request, binary: memoryview, manifest: Manifest) -> Arrays:
         if tensor.name not in names or tensor.name in feeds:
             raise InputError(f"The input {tensor.name} is unknown or repeated. The model takes {', '.join(names)}.")
         port = manifest.signature.port(tensor.name)
-        if tensor.datatype != _datatype(port.dtype):
-            raise InputError(f"{tensor.name} is {tensor.datatype}, and the model takes {_datatype(port.dtype)}.")
+        if tensor.datatype != element_type(port.dtype):
+            raise InputError(f"{tensor.name} is {tensor.datatype}, and the model takes {element_type(port.dtype)}.")
         size = tensor.parameters.binary_data_size if tensor.parameters else None
         if size is None:
             values = _of_json(tensor, np.dtype(port.dtype))
@@ -210,7 +206,7 @@ def _reply(document: dict[str, Any], outputs: Arrays, is_binary: dict[str, bool]
     for name, binary in is_binary.items():
         array = np.asarray(outputs[name], manifest.signature.port(name).dtype)
         shape = [*array.shape, 1] if _gains_an_axis(manifest, name) else list(array.shape)
-        tensor: dict[str, Any] = {"name": name, "datatype": _datatype(array.dtype.name), "shape": shape}
+        tensor: dict[str, Any] = {"name": name, "datatype": element_type(array.dtype.name), "shape": shape}
         if binary:
             tensor["parameters"] = {"binary_data_size": array.nbytes}
             contents.append(array.ravel().data)
