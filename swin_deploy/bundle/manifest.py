@@ -128,7 +128,8 @@ class Manifest:
         if missing := [name for name in inputs if name not in given and name not in self.fixed_inputs]:
             raise InputError(
                 f"The model needs {', '.join(missing)} besides the image. Give that with `predict --inputs`, or as a "
-                "keyword in Python. If one value holds for every image, export with --fixed-inputs."
+                "request's parameter or a keyword in Python. If one value holds for every image, export with "
+                "--fixed-inputs."
             )
         self.signature.check_related(given, self.fixed_inputs)
 
@@ -163,7 +164,7 @@ class Manifest:
         if self.task == "panoptic" or (decoding and decoding.form == "oneformer-queries"):
             return 7
         new_padding = settings.resize == "square" or (settings.fill and settings.resize in ("border", "thumbnail"))
-        if new_padding or settings.background or settings.bgr or settings.trimap:
+        if new_padding or settings.background or settings.bgr or settings.trimap or settings.bands:
             return 7
         if self.samples_from_graph or (self.whole and self.whole.made_up_inputs):
             return 6

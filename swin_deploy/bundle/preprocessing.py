@@ -41,6 +41,8 @@ class Preprocessing:
     stretches to whole multiples of `size_divisor`, and scales further only to fit its range. If the range has a step,
     the image is then padded to that. `padding` is how the model's own code pads, and replaces the rule's own way.
 
+    `bands` are those that are taken of each image, in order. They count from 1.
+
     `stacked` is as in the signature.
     """
 
@@ -65,6 +67,7 @@ class Preprocessing:
     background: tuple[float, ...] | None = None
     bgr: bool = False
     trimap: bool = False
+    bands: tuple[int, ...] | None = None
 
     @property
     def channel_order(self) -> slice:

@@ -20,7 +20,7 @@ from swin_deploy.making.parity.junit import to_junit
 from swin_deploy.scoring.options import CompareOptions, TruthOptions
 from swin_deploy.serving.runners import MAX_THREADS
 from swin_deploy.support.textfiles import write_file
-from swin_deploy.tasks.options import Depth
+from swin_deploy.tasks.options import Reading
 
 
 @click.command(
@@ -28,6 +28,7 @@ from swin_deploy.tasks.options import Depth
     headings={
         "Common options": "--data --model --provider --layers",
         "Masks, boxes and pictures": "--truth --tile --reduce-labels",
+        "Reading the images": "--full-scale --bands",
         "Limits": "--min-sqnr --min-agreement --min-accuracy --min-psnr --max-error",
         "Results": "--json --junit",
     },
@@ -35,7 +36,7 @@ from swin_deploy.tasks.options import Depth
 @click.argument("bundle", type=flags.PATH)
 @flags.data
 @flags.moved_model
-@flags.flags_of(Limits, TruthOptions, Depth)
+@flags.flags_of(Limits, TruthOptions, Reading)
 @flags.provider
 @click.option("--layers", is_flag=True, help="Compare block by block, to find where an error starts.")
 @flags.junit
@@ -82,12 +83,13 @@ def _not_started(error: BaseException) -> ParityReport:
     headings={
         "Common options": "--data --max-drop --json --junit",
         "Masks, boxes and pictures": "--truth --tile --reduce-labels --prompt",
+        "Reading the images": "--full-scale --bands",
         "What runs": "--provider --threads --seconds",
     },
 )
 @click.argument("new", type=flags.PATH)
 @click.argument("old", type=flags.PATH)
-@flags.flags_of(CompareOptions, TruthOptions, Depth)
+@flags.flags_of(CompareOptions, TruthOptions, Reading)
 @flags.provider
 @flags.threads
 @flags.seconds

@@ -31,7 +31,7 @@ from swin_deploy.scoring.options import TruthOptions
 _CHECKPOINT_HEADINGS = {
     "Preprocessing (by default, what the model's config or library uses)": (
         "--resize --crop-fraction --interpolation --mean --std --crop-offset --shortest-edge --longest-edge "
-        "--full-scale"
+        "--full-scale --bands --pad-colour --background --channel-order"
     ),
     "Choosing the weights": "--revision --weights --base --head --unused",
     "Architecture (only if a guess that `inspect` lists is wrong)": (
@@ -50,7 +50,7 @@ _CHECKPOINT_HEADINGS = {
         "Accuracy on labelled --check-data": "--truth --tile --reduce-labels --min-accuracy --max-drop",
         "Whole models": (
             "--keep --output-scale --prompt --prompt-length --tokenizer --example-inputs --per-image-inputs "
-            "--fixed-inputs --input-lengths --mixes-images"
+            "--fixed-inputs --input-lengths --mixes-images --stuff"
         ),
         **_CHECKPOINT_HEADINGS,
         "ONNX graph": "--input-type --opset --lowering",

@@ -14,7 +14,7 @@ from swin_deploy.cli import display, flags
 from swin_deploy.errors import GateError, InputError
 from swin_deploy.images.encode import SUFFIXES
 from swin_deploy.serving.runners.routes import providers
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 
 
 @click.command()
@@ -67,7 +67,7 @@ from swin_deploy.tasks.options import Depth, ResultOptions
     metavar="ADDRESS",
     help="Score on a Ray cluster. Give its address, 'auto' to find a running one, or 'local' to start one here.",
 )
-@flags.flags_of(Depth)
+@flags.flags_of(Reading)
 @flags.threads
 @flags.provider
 @flags.kernels
@@ -80,9 +80,9 @@ def predict(bundle: Path, images: tuple[Path, ...], output: Path | None, as_json
     from swin_deploy.serving.predict.batch import show_rows, write_rows
     from swin_deploy.serving.predict.job import Job
 
-    depth = Depth.take(options)
+    reading = Reading.take(options)
     result_options = ResultOptions.take(options)
-    job = Job(open_bundle(bundle), depth=depth, options=result_options, **options)
+    job = Job(open_bundle(bundle), reading=reading, options=result_options, **options)
     if output is None:
         outcome = show_rows(job, images, display.rows_as_document if as_json else partial(display.rows, task=job.task))
     else:

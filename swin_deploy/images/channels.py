@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from PIL import Image
 
+from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.errors import InputError
 from swin_deploy.images.header import Header
 from swin_deploy.support.arrays import Array
@@ -29,6 +30,13 @@ def with_plain_bands(image: Image.Image) -> Image.Image | Array:
         image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     mode = ("L" if is_grey else "RGB") + ("A" if image.has_transparency_data else "")
     return image if image.mode == mode else image.convert(mode)
+
+
+def check_bands(settings: Preprocessing, channels: int) -> None:
+    """One band will also do for a model that takes colour."""
+    wanted = channels - 1 if settings.trimap else channels
+    if settings.bands and len(settings.bands) != wanted and (len(settings.bands), wanted) != (1, 3):
+        raise InputError(f"--bands names {len(settings.bands)} bands, and the model takes {wanted}. Name as many.")
 
 
 def with_bands(
@@ -93,6 +101,6 @@ def with_channels(
         noun = "channel" if bands == 1 else "channels"
         raise InputError(
             f"{name} has {bands} {noun}, and the model takes {channels}. "
-            "Save the bands that the model was trained on, in the same order, or give them to `predict --bands`."
+            "Save the bands that the model was trained on, in the same order, or pick them with --bands."
         )
     return pixels

@@ -56,18 +56,17 @@ def read_input(
     levels: Levels,
     picture_channels: int | None = None,
     check: Callable[[Header], None] | None = None,
-    bands: Sequence[int] | None = None,
 ) -> Decoded:
     """An image or a volume before any resizing. If an image has more than 8 bits, its brightness is added to `levels`.
 
-    The last three arguments are those of `read_for_model`.
+    The last two arguments are those of `read_for_model`.
     """
     if signature.takes_volumes:
         volume = read_volume(source, name, signature, settings)
         return Decoded(volume, Header(size_of(volume)))
     channels = signature.channels - 1 if settings.trimap else signature.channels
     decoded = read_for_model(
-        source, name, channels, settings.full_scale, picture_channels, check, bands, settings.background
+        source, name, channels, settings.full_scale, picture_channels, check, settings.bands, settings.background
     )
     image = decoded.image
     if isinstance(image, np.ndarray) and image.dtype != np.uint8:

@@ -29,7 +29,7 @@ from swin_deploy.making.swin.dialects import DIALECTS
 from swin_deploy.making.swin.spec import Activation, Pooling
 from swin_deploy.support.arrays import Size
 from swin_deploy.support.options import Options, Positive, option
-from swin_deploy.tasks.options import FULL_SCALE_HELP
+from swin_deploy.tasks.options import BANDS_HELP, FULL_SCALE_HELP, Bands
 
 DEFAULT_MODEL = "microsoft/swin-tiny-patch4-window7-224"
 MAX_SIDE = 4096
@@ -247,6 +247,7 @@ class Overrides(Options):
     shortest_edge: _Side | None = option("PIXELS", "With a size range: scale each image's shorter side to this.")
     longest_edge: _Side | None = option("PIXELS", "With a size range: keep each image's longer side within this.")
     full_scale: Positive | None = option("VALUE", FULL_SCALE_HELP)
+    bands: Bands | None = option("1,2,3", BANDS_HELP)
     interpolation: Interpolation | None = option(None, "The filter that resizes images.")
     pad_colour: _Colour | None = option(
         "COLOUR", "The colour of padding: a name such as white, or R,G,B from 0 to 1. Default: that of --resize."

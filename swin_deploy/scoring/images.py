@@ -20,7 +20,7 @@ from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.names import printable
 from swin_deploy.tasks.base import Task
 from swin_deploy.tasks.classes import Classes
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 from swin_deploy.tasks.setting_up import check_options
 
 
@@ -34,7 +34,7 @@ class Images:
     paths: Sequence[Path]
     root: Path
     options: ResultOptions = field(default_factory=ResultOptions)
-    depth: Depth = field(default_factory=Depth)
+    reading: Reading = field(default_factory=Reading)
     inputs: Path | None = None
 
     def name(self, position: int) -> str:
@@ -45,7 +45,7 @@ class Images:
         if not runner.manifest.decoding:
             return None
         inputs, _ = next(self._groups(runner))
-        return Finisher(runner, self.depth.applied(runner.manifest.preprocessing), self.options, inputs).task
+        return Finisher(runner, self.reading.applied(runner.manifest), self.options, inputs).task
 
     def results(self, runner: TensorRunner, threshold: float | None = None) -> Iterator[Any]:
         """For each image in order: its task's result, its classes, its raw outputs, or else an InputError."""
@@ -73,7 +73,7 @@ class Images:
         self, runner: TensorRunner, paths: list[Path], options: ResultOptions, inputs: Arrays
     ) -> Iterator[Finished]:
         manifest = runner.manifest
-        preprocessing = self.depth.applied(manifest.preprocessing)
+        preprocessing = self.reading.applied(manifest)
         named = zip(paths, paths, strict=True)
         if manifest.decoding:
             yield from Finisher(runner, preprocessing, options, inputs).run(named)

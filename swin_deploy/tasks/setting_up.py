@@ -9,7 +9,6 @@ import numpy as np
 
 from swin_deploy.bundle.manifest import Manifest
 from swin_deploy.bundle.preprocessing import Preprocessing
-from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images.tiles import check_overlap
 from swin_deploy.support.arrays import Arrays
@@ -51,8 +50,7 @@ def tile_settings(manifest: Manifest, settings: Preprocessing) -> Preprocessing:
 
 def check_options(manifest: Manifest, options: ResultOptions) -> None:
     """Refuse an option that would have no effect on this bundle."""
-    _check_bands(options.bands, manifest.signature)
-    given = sorted(options.model_dump(exclude_defaults=True, exclude={"bands"}))
+    given = sorted(options.model_dump(exclude_defaults=True))
     if not manifest.decoding:
         if given:
             raise no_task(flag(given[0]))
@@ -65,14 +63,6 @@ def check_options(manifest: Manifest, options: ResultOptions) -> None:
     if options.overlap is not None and not runs_in_tiles(manifest, options):
         raise InputError("--overlap is for tiles. Add --tile, or remove it.")
     check_overlap(options.overlap, manifest.signature)
-
-
-def _check_bands(bands: tuple[int, ...] | None, signature: Signature) -> None:
-    if bands and signature.takes_volumes:
-        raise InputError("--bands is for pictures, and this bundle takes volumes. Remove it.")
-    is_grey_for_colour = bands and (len(bands), signature.channels) == (1, 3)
-    if bands and len(bands) != signature.channels and not is_grey_for_colour:
-        raise InputError(f"--bands names {len(bands)} bands, and the model takes {signature.channels}. Name as many.")
 
 
 def no_task(what: str) -> InputError:

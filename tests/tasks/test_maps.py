@@ -205,6 +205,22 @@ def test_bands_are_picked_and_ordered(bundles, cli, tmp_path):
         assert cause in cli("predict", bundles().path, source, "--bands", bands, status=2).output
 
 
+@pytest.mark.slow
+def test_a_bundle_is_checked_on_its_bands_and_keeps_them(bundles, checkpoint_file, cli, tmp_path):
+    pixels = scene(0).pixels
+    (scenes := tmp_path / "scenes").mkdir()
+    source = write_map(scenes / "a.tif", np.dstack([pixels[..., :2] // 2, pixels[..., ::-1]]), **UTM)
+    assert "--bands" in cli("verify", bundles().path, "--data", scenes, status=2).output
+    cli("verify", bundles().path, "--data", scenes, "--bands", "5,4,3")
+    export = ["export", "--model", checkpoint_file, "--size", 32, "--check-data", scenes, "--output", tmp_path / "out"]
+    assert "takes 3" in cli(*export, "--bands", "5,4", status=2).output
+    cli(*export, "--bands", "5,4,3")
+    runner = swin_deploy.load(tmp_path / "out")
+    assert runner.manifest.format_version == 7
+    np.testing.assert_array_equal(runner.preprocess(source), swin_deploy.load(bundles().path).preprocess(pixels))
+    np.testing.assert_array_equal(runner.results(pixels, bands=[1, 2, 3])[0].logits, runner.results(source)[0].logits)
+
+
 def test_rasterio_opens_no_other_file(tmp_path):
     other = write_map(tmp_path / "other.tif", PIXELS, **UTM)
     virtual = (

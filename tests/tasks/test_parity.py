@@ -22,7 +22,7 @@ from swin_deploy.scoring.options import TruthOptions
 from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.onnxruntime import OnnxRuntimeRunner
 from swin_deploy.tasks import TASKS
-from swin_deploy.tasks.options import Depth
+from swin_deploy.tasks.options import Reading
 from tests.trained.shapes import scene
 
 
@@ -135,7 +135,7 @@ def scored(bundle, images, truth, reduce_labels=False):
     """The stage of `verify --truth`, without the others. The bundle stands in for its reference."""
     feed = Feed.of(images, bundle.manifest.signature, bundle.manifest.preprocessing)
     answers = read_answers(
-        bundle, feed, TruthOptions(truth=truth, reduce_labels=reduce_labels), Limits(), None, Depth()
+        bundle, feed, TruthOptions(truth=truth, reduce_labels=reduce_labels), Limits(), None, Reading()
     )
     with swin_deploy.load(bundle, threads=1) as runner:
         return truth_stage(answers, answers.compared(runner), runner.run_some, Candidate("graph", runner, 0), None)

@@ -32,7 +32,7 @@ from swin_deploy.serving.runners.samples import read_samples
 from swin_deploy.support.allocation import reusing_memory
 from swin_deploy.support.options import reject_unknown
 from swin_deploy.support.progress import step
-from swin_deploy.tasks.options import Depth
+from swin_deploy.tasks.options import Reading
 
 if TYPE_CHECKING:
     from swin_deploy.making.model.model import Model
@@ -51,14 +51,14 @@ def verify_bundle(
     """Only `data`, `model` and `layers` need torch and the checkpoint. Limits default to those of the export."""
     manifest = bundle.manifest
     limits = Limits.take(keywords)
-    depth = Depth.take(keywords)
+    reading = Reading.take(keywords)
     options = TruthOptions.take(keywords)
     reject_unknown(keywords)
     limits.check_images(data is not None, "--data")
     options.check_images(data is not None, "--data")
     check_task_limits(manifest.task, limits)
-    feed = Feed.of(None if data is None else Path(data), manifest.signature, depth.applied(manifest.preprocessing))
-    answers = read_answers(bundle, feed, options, limits, read_tokenizer(bundle), depth)
+    feed = Feed.of(None if data is None else Path(data), manifest.signature, reading.applied(manifest))
+    answers = read_answers(bundle, feed, options, limits, read_tokenizer(bundle), reading)
     tiles = tile_feed(manifest, feed) if options.tile else None
     against_eager = data is not None or model is not None or transform is not None
     needs_model = against_eager or layers

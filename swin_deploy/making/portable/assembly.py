@@ -49,6 +49,8 @@ def check_expressible(manifest: Manifest) -> None:
         raise InputError(f"A portable file has no outputs for the task {manifest.task}. Export with another --task.")
     if manifest.decoding and manifest.decoding.form == "oneformer-queries":
         raise InputError("A portable file does not have OneFormer's rule for instances. Use its model.onnx, or serve.")
+    if manifest.preprocessing.bands:
+        raise InputError("A portable file does not pick bands. Export without --bands, and give it only those bands.")
     if manifest.preprocessing.trimap:
         raise InputError("A portable file takes one picture, and this model needs a trimap too. Use serve.")
 

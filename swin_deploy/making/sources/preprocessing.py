@@ -10,6 +10,7 @@ from swin_deploy.bundle.guesses import Guess
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
+from swin_deploy.images.channels import check_bands
 from swin_deploy.making.options import Overrides
 from swin_deploy.support.options import flag
 
@@ -21,6 +22,7 @@ PIXEL_SETTINGS = {
     "mean",
     "std",
     "full_scale",
+    "bands",
     "shortest_edge",
     "longest_edge",
     "pad_colour",
@@ -66,6 +68,7 @@ def overridden(stated: Preprocessing, channels: int, overrides: Overrides, guess
         given.setdefault("resize", stated.resize if stated.resize in ("squash-crop", "border") else "crop")
         given["width_fraction"] = None
     result = replace(stated, **given)
+    check_bands(result, channels)
     for name in ("mean", "std"):
         values = getattr(result, name)
         if not values or not all(math.isfinite(value) and (name == "mean" or value > 0) for value in values):

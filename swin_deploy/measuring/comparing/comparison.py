@@ -27,7 +27,7 @@ from swin_deploy.serving.runners import open_runner
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.support.progress import counted, step
 from swin_deploy.tasks.figures import figures_text, is_of_one_class, overall
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def compare_bundles(
         if old.manifest.preprocessing.trimap:
             names = without_trimaps(names)
         running = ResultOptions(tile=options.tile, prompt=asked.prompt)
-        images = Images(list(map(Path, names)), asked.data, running, Depth.take(keywords), asked.inputs)
+        images = Images(list(map(Path, names)), asked.data, running, Reading.take(keywords), asked.inputs)
     elif asked.prompt or asked.inputs:
         raise InputError("--prompt and --inputs are for your images. Give those with --data.")
     with _opened(new, threads, provider) as ours, _opened(old, threads, provider) as theirs:

@@ -40,7 +40,7 @@ def interface_changes(new: Manifest, old: Manifest) -> list[Change]:
     ]
     before = asdict(old.preprocessing)
     for name, value in asdict(new.preprocessing).items():
-        breaks = name == "trimap" or (name in _NORMALISATION and old.signature.input_type == "float32")
+        breaks = name in ("trimap", "bands") or (name in _NORMALISATION and old.signature.input_type == "float32")
         changes += _changed(f"preprocessing {name}", before[name], value, breaks)
     if new.decoding and old.decoding:
         changes += _changed("output form", old.decoding.form, new.decoding.form)

@@ -30,7 +30,7 @@ from swin_deploy.serving.runners import open_runner
 from swin_deploy.serving.runners.routes import route_of
 from swin_deploy.serving.runners.samples import read_samples
 from swin_deploy.tasks.figures import figure_text, figures_text, is_of_one_class
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 from swin_deploy.version import VERSION
 
 if TYPE_CHECKING:
@@ -141,7 +141,7 @@ def _against(new: Section, old: Section, data: Path | None, truth: TruthOptions)
     if not data:
         return bare, []
     feed = Feed.of(data, manifest.signature, manifest.preprocessing)
-    images = images_of(feed, ResultOptions(tile=truth.tile), Depth())
+    images = images_of(feed, ResultOptions(tile=truth.tile), Reading())
     with (
         open_runner(new.bundle, provider=route_of(new.stage).provider) as ours,
         open_runner(old.bundle, provider=route_of(old.stage).provider) as theirs,
@@ -159,7 +159,7 @@ def _examine(
     """Verify a bundle, block by block if it has its source. A task is checked on synthetic images if on no others."""
     manifest = bundle.manifest
     feed = Feed.of(data, manifest.signature, manifest.preprocessing)
-    answers = read_answers(bundle, feed, truth, Limits(), read_tokenizer(bundle), Depth())
+    answers = read_answers(bundle, feed, truth, Limits(), read_tokenizer(bundle), Reading())
     tiles = tile_feed(manifest, feed) if truth.tile else None
     parity = verify_opened(bundle, feed, source, against_eager, source is not None, Limits(), None, answers, tiles)
     feed = tiles or feed

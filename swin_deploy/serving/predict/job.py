@@ -18,7 +18,7 @@ from swin_deploy.serving.predict.saving import Saving
 from swin_deploy.serving.runners.routes import choose_route
 from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.tasks.base import Task
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 from swin_deploy.tasks.setting_up import check_options, no_task, prompted, task_for
 
 
@@ -28,7 +28,7 @@ class Job:
 
     bundle: Bundle
     top: int = 5
-    depth: Depth = field(default_factory=Depth)
+    reading: Reading = field(default_factory=Reading)
     threads: int | None = None
     provider: str | None = None
     kernels: bool = True
@@ -45,6 +45,7 @@ class Job:
     def check(self) -> None:
         """Refuse flags that do not suit the bundle, before any image is read."""
         check_options(self.bundle.manifest, self.options)
+        self.reading.applied(self.bundle.manifest)
         if self.trimap and not self.preprocessing.trimap:
             raise no_trimap()
         if self.overlay and not self.save:
@@ -62,7 +63,7 @@ class Job:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return self.depth.applied(self.bundle.manifest.preprocessing)
+        return self.reading.applied(self.bundle.manifest)
 
     @cached_property
     def task(self) -> Task[Any] | None:
@@ -88,5 +89,5 @@ class Job:
     def settings(self) -> str:
         """What a row depends on, apart from its image and the runtime that scored it."""
         checksum = self.bundle.manifest.to_document()["checksum"]
-        of_task = [self.options.model_dump(), self.overlay, self.format] if self.task else [self.options.bands]
-        return json.dumps([checksum, self.top, self.depth.full_scale, digest_of(self.given.shared), *of_task])
+        of_task = [self.options.model_dump(), self.overlay, self.format] if self.task else []
+        return json.dumps([checksum, self.top, self.reading.model_dump(), digest_of(self.given.shared), *of_task])

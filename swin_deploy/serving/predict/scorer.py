@@ -44,9 +44,7 @@ class Scorer:
         self._finisher = None
         if runner.manifest.decoding:
             self._finisher = Finisher(runner, job.preprocessing, job.options, job.given.sample)
-        self._batcher = (
-            self._finisher.batcher if self._finisher else Batcher(runner, job.preprocessing, job.options.bands)
-        )
+        self._batcher = self._finisher.batcher if self._finisher else Batcher(runner, job.preprocessing)
 
     def runtime(self) -> str:
         return self._runner.path

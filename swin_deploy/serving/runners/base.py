@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.errors import InputError
 from swin_deploy.images.decode import Source
 from swin_deploy.images.inputs import Images, joined, listed
@@ -17,7 +18,7 @@ from swin_deploy.serving.runners.tensors import TensorRunner
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.progress import log
 from swin_deploy.tasks import Classes, Result
-from swin_deploy.tasks.options import ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 from swin_deploy.tasks.setting_up import check_options, no_task
 
 
@@ -41,15 +42,13 @@ class Runner(TensorRunner):
         A model that needs a trimap takes one for each image as `trimap`, in any form that an image may have.
         Where each of several images has its own number of results, the output is a list with an array for each.
         """
-        return self._predict(self._named(images, self._trimap_among(inputs)), inputs)
+        return self._predict(self._named(images, self._trimap_among(inputs)), inputs, self.manifest.preprocessing)
 
-    def _predict(
-        self, named: list[tuple[Source, object]], inputs: Arrays, bands: Sequence[int] | None = None
-    ) -> Arrays:
+    def _predict(self, named: list[tuple[Source, object]], inputs: Arrays, preprocessing: Preprocessing) -> Arrays:
         self.manifest.check_inputs(inputs)
         self._check_rows(inputs, len(named))
         inputs = self.default_inputs | inputs
-        batcher = Batcher(self, self.manifest.preprocessing, bands)
+        batcher = Batcher(self, preprocessing)
         batches = []
         for result in batcher.run(named, inputs):
             if result.error:
@@ -75,16 +74,16 @@ class Runner(TensorRunner):
         The keywords are the flags of `swin-deploy predict`. Extra inputs are given as for `predict`.
         """
         manifest = self.manifest
-        keywords = {"tile": tile, "overlap": overlap, "threshold": threshold, "prompt": prompt, "bands": bands}
-        options = ResultOptions.take(keywords)
+        options = ResultOptions.take({"tile": tile, "overlap": overlap, "threshold": threshold, "prompt": prompt})
+        preprocessing = Reading.take({"bands": bands}).applied(manifest)
         check_options(manifest, options)
         named = self._named(images, self._trimap_among(inputs))
         if manifest.scores:
-            scores = self._predict(named, inputs, options.bands)[manifest.scores]
+            scores = self._predict(named, inputs, preprocessing)[manifest.scores]
             return [Classes.of(logits, manifest.labels, manifest.task) for logits in scores]
         if not manifest.decoding:
             raise no_task("`results`")
-        finisher = self.finisher(len(named), options, inputs)
+        finisher = self.finisher(len(named), options, inputs, preprocessing)
         results = []
         for finished in finisher.run(named):
             if finished.error:
@@ -93,11 +92,13 @@ class Runner(TensorRunner):
         self._warn_once(finisher.batcher.warnings)
         return results
 
-    def finisher(self, count: int, options: ResultOptions, inputs: Arrays) -> Finisher:
+    def finisher(
+        self, count: int, options: ResultOptions, inputs: Arrays, preprocessing: Preprocessing | None = None
+    ) -> Finisher:
         """The loop of `results`, for `count` images."""
         self._check_rows(inputs, count)
         arrays = {name: np.asarray(value) for name, value in inputs.items()}
-        return Finisher(self, self.manifest.preprocessing, options, arrays, every_output=False)
+        return Finisher(self, preprocessing or self.manifest.preprocessing, options, arrays, every_output=False)
 
     def _check_rows(self, inputs: Arrays, count: int) -> None:
         for name, array in inputs.items():

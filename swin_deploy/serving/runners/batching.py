@@ -74,17 +74,10 @@ def as_row_error(name: object) -> Iterator[None]:
 class Batcher:
     """Runs images through a runner in batches. Several threads may share one.
 
-    `bands` are those that are taken of each image. `for_task` names the outputs that a task needs, if they are for one.
+    `for_task` names the outputs that a task needs, if they are for one.
     """
 
-    def __init__(
-        self,
-        runner: TensorRunner,
-        preprocessing: Preprocessing,
-        bands: Sequence[int] | None = None,
-        for_task: Sequence[str] = (),
-    ) -> None:
-        self._bands = bands
+    def __init__(self, runner: TensorRunner, preprocessing: Preprocessing, for_task: Sequence[str] = ()) -> None:
         self._for_task = for_task
         self._runner = runner
         self._signature = runner.manifest.signature
@@ -106,7 +99,7 @@ class Batcher:
     ) -> Decoded:
         """One image before any resizing. The arguments are those of `read_for_model`."""
         settings = self._preprocessing
-        return read_input(source, name, self._signature, settings, self._levels, picture_channels, check, self._bands)
+        return read_input(source, name, self._signature, settings, self._levels, picture_channels, check)
 
     def prepare(self, source: Source, name: object) -> Array:
         """One image as the graph takes it, without the batch axis."""

@@ -88,7 +88,7 @@ class Finisher:
         self._inputs = runner.default_inputs | given
         self.task = self._task_of(0)
         outputs = self._signature.outputs if every_output else self.task.decoding.outputs.values()
-        self.batcher = Batcher(runner, preprocessing, options.bands, for_task=list(outputs))
+        self.batcher = Batcher(runner, preprocessing, for_task=list(outputs))
         self._picture_channels = self.task.decoding.classes if self.task.name == "image" else None
 
     def run(self, images: Iterable[tuple[Source, object]], keep_images: bool = False) -> Iterator[Finished]:

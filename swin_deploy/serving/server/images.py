@@ -44,7 +44,7 @@ class Upload:
 def answer_image(runner: Runner, upload: Upload, query: Query, limits: ServerLimits, memory: WorkingMemory) -> Reply:
     manifest = runner.manifest
     finisher = Finisher(runner, query.preprocessing, query.options, query.inputs) if manifest.decoding else None
-    batcher = finisher.batcher if finisher else Batcher(runner, query.preprocessing, query.options.bands)
+    batcher = finisher.batcher if finisher else Batcher(runner, query.preprocessing)
     header = _header(upload, manifest.signature, query.preprocessing)
     needed = _image_bytes(header, upload, manifest.signature, limits) if header else 0
     if header and finisher:

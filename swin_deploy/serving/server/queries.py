@@ -21,7 +21,7 @@ from swin_deploy.serving.server.replies import BINARY, JSON
 from swin_deploy.support.arrays import Arrays
 from swin_deploy.support.options import Options, option
 from swin_deploy.tasks import TASKS
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 from swin_deploy.tasks.setting_up import check_options, no_task
 
 # The media type of each kind of file.
@@ -38,7 +38,7 @@ class AnswerOptions(Options):
     format: Format | None = option(None, "Answer with a file in this format.")
 
 
-GROUPS = (AnswerOptions, ResultOptions, Depth)
+GROUPS = (AnswerOptions, ResultOptions, Reading)
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def read_query(manifest: Manifest, parameters: Iterable[tuple[str, str]], accept
     answer = AnswerOptions.take(given)
     options = ResultOptions.take(given)
     check_options(manifest, options)
-    preprocessing = Depth.take(given).applied(manifest.preprocessing)
+    preprocessing = Reading.take(given).applied(manifest)
 
     task = TASKS[manifest.task] if manifest.decoding else None
     if not task and (answer.overlay or answer.format):

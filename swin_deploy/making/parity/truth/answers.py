@@ -22,7 +22,7 @@ from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.names import printable
 from swin_deploy.tasks.figures import amount, figures_text, overall
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 from swin_deploy.tasks.setting_up import check_options
 
 _CAUSES = "the order of the classes, the preprocessing, or untrained weights. If it is expected, state a --min-accuracy"
@@ -72,7 +72,7 @@ def truth_stage(
 
 
 def read_answers(
-    bundle: Bundle, feed: Feed, options: TruthOptions, limits: Limits, tokenizer: str | None, depth: Depth
+    bundle: Bundle, feed: Feed, options: TruthOptions, limits: Limits, tokenizer: str | None, reading: Reading
 ) -> Answers | None:
     """Pair each image with its answer now, before any is run."""
     manifest = bundle.manifest
@@ -89,15 +89,15 @@ def read_answers(
             f"--truth cannot score this model, as it needs {', '.join(missing)} for each image. "
             "If one value holds for every image, export with --fixed-inputs."
         )
-    images = images_of(feed, ResultOptions(tile=options.tile), depth)
+    images = images_of(feed, ResultOptions(tile=options.tile), reading)
     check_options(manifest, images.options)
     truth = read_truth(task_of(bundle, tokenizer), images, options.truth, options.reduce_labels)
     return Answers(printable(options.truth.resolve().name), images, truth)
 
 
-def images_of(feed: Feed, options: ResultOptions, depth: Depth) -> Images:
+def images_of(feed: Feed, options: ResultOptions, reading: Reading) -> Images:
     assert feed.root
-    return Images([item for item in feed.items if isinstance(item, Path)], feed.root, options, depth)
+    return Images([item for item in feed.items if isinstance(item, Path)], feed.root, options, reading)
 
 
 def inputs_to_give(manifest: Manifest) -> list[str]:

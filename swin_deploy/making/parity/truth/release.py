@@ -24,16 +24,15 @@ from swin_deploy.serving.runners.checks.candidates import Candidate
 from swin_deploy.serving.runners.routes import STANDARD, Route, choose_route
 from swin_deploy.support.progress import log, step
 from swin_deploy.tasks.figures import figure_text, title_of
-from swin_deploy.tasks.options import Depth, ResultOptions
+from swin_deploy.tasks.options import Reading, ResultOptions
 
 
 def labels_of(bundle: Bundle, model: Model, feed: Feed, options: TruthOptions, limits: ExportLimits) -> Answers | None:
     """The right answers for the check data, from --truth or from class folders."""
     manifest = bundle.manifest
-    depth = Depth(full_scale=manifest.preprocessing.full_scale)
-    answers = read_answers(bundle, feed, options, limits, model.tokenizer, depth)
+    answers = read_answers(bundle, feed, options, limits, model.tokenizer, Reading())
     if feed.root and manifest.scores and manifest.task != "regression" and not inputs_to_give(manifest):
-        images = images_of(feed, ResultOptions(), depth)
+        images = images_of(feed, ResultOptions(), Reading())
         (outputs,) = manifest.signature.outputs[manifest.scores]
         truth = TrueClasses(manifest.task, outputs, manifest.labels, images.paths, images.root)
         answers = Answers("the class folders", images, truth) if truth.classes else None
