@@ -70,7 +70,8 @@ def test_a_trained_model_in_both_runtimes(name, trained_bundles, cli, file, runt
     cli("portable", bundle.path, "--output", file, "--check-data", write_scenes(tmp_path / "scenes", [5]))
     runner = swin_deploy.load(bundle)
     task = runner.finisher(1, ResultOptions(), {}).task
-    image = scene(7, (23, 30) if task.name == "image" else (100, 130)).pixels
+    seed = 1 if name == "grounding_dino" else 7  # Its prompt names a disc.
+    image = scene(seed, (23, 30) if task.name == "image" else (100, 130)).pixels
     for run in runtimes():
         measures = measures_of(task, runner.results(image)[0], run(image))
         assert all(limit.is_met_by(measures[limit.measure]) for limit in limits_for(bundle.manifest, task))
@@ -79,7 +80,7 @@ def test_a_trained_model_in_both_runtimes(name, trained_bundles, cli, file, runt
                 run(np.zeros((40, 20, 3), np.uint8))
         if name == "mask_rcnn":
             with pytest.raises(Exception, match="the trace holds only"):
-                run(np.zeros((20, 90, 3), np.uint8))
+                run(np.zeros((98, 222, 3), np.uint8))
 
 
 @pytest.mark.thorough
