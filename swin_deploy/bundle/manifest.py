@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import Any, Literal
 
@@ -159,6 +159,8 @@ class Manifest:
         decoding = self.decoding
         if self.engine and self.engine.small_scores:  # An earlier release would give that output no memory.
             return 7
+        if self.whole and self.whole.refined:  # An earlier `verify` would find other parts under the same names.
+            return 7
         if self.signature.stacked:
             return 7
         if self.task == "panoptic" or (decoding and decoding.form == "oneformer-queries"):
@@ -192,6 +194,8 @@ class Manifest:
     @property
     def recipe(self) -> Recipe:
         recipe = recipe_for(self.backend, self.precision)
+        if self.whole and not self.whole.refined:
+            recipe = replace(recipe, refines=False)
         return recipe if self.fused_nodes else recipe.unfused
 
     @property

@@ -35,6 +35,8 @@ class Whole:
     attentions: how many window attentions were fused by themselves, outside any replaced block.
     fixed_inputs: the inputs whose stored value the user gave for every image.
     made_up_inputs: the inputs whose stored value is random, in place of the user's example.
+    refined: whether any of the rewrites that came with format 7 changed the graph. A check must find the same parts
+        again, so it leaves them out for other bundles.
     """
 
     parts: tuple[FoundPart, ...]
@@ -45,6 +47,7 @@ class Whole:
     attentions: int = 0
     fixed_inputs: tuple[str, ...] = ()
     made_up_inputs: tuple[str, ...] = ()
+    refined: bool = False
 
     @property
     def summary(self) -> list[str]:

@@ -20,7 +20,7 @@ LIMITS = {"int8": 28, "fp16": 55, "fp32": 100}
 OPERATORS = [
     *("Linear", "FeedForward", "Convolution", "EnlargedConvolution", "Product", "ResizeMap", "ResizePlanes"),
     *("GroupNorm", "DeformableAttention", "MaskedAttention", "WindowAttention", "DeformableConvolution"),
-    "LayerNorm",
+    *("LayerNorm", "JoinedConvolution", "Transposition", "ShortSoftmax"),
 ]
 
 

@@ -108,6 +108,50 @@ def test_overlapping_windows_become_one_part_and_large_tensors_lose_passes(preci
         assert min(sqnr(y, outputs[name]) for outputs in results) >= limit, name
 
 
+class MaskDecoder(nn.Module):
+    """The steps of Mask2Former that a trace leaves as copies, with a mask that is large enough to matter."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 16, 2, 2)
+        self.norm = nn.LayerNorm(16)
+        self.projection = nn.Conv2d(16, 32, 1)
+        self.level = nn.Parameter(torch.zeros(32))
+        self.attention = nn.MultiheadAttention(32, 2)
+        self.after = nn.LayerNorm(32)
+        randomised(self)
+
+    def forward(self, image):
+        tokens = self.norm(self.stem(image).flatten(2).transpose(1, 2))
+        planes = self.projection(tokens.view(-1, 16, 20, 16).permute(0, 3, 1, 2))
+        memory = (F.group_norm(planes, 4).flatten(2) + self.level[None, :, None]).permute(2, 0, 1)
+        queries = memory[::4]
+        masks = torch.einsum("qbc,kbc->bqk", queries, memory)
+        hidden = masks.unsqueeze(1).repeat(1, 2, 1, 1).flatten(0, 1).sigmoid() < 0.5
+        hidden = hidden & (hidden.sum(-1) != hidden.shape[-1]).unsqueeze(-1)
+        attended, _ = self.attention(queries, memory, memory, attn_mask=hidden)
+        return {"queries": self.after(queries + attended).transpose(0, 1)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_mask_decoder_loses_its_copies_and_is_checked_again(batch, tmp_path):
+    torch.manual_seed(0)
+    model = MaskDecoder().eval()
+    bundle = swin_deploy.export(model, tmp_path / "b", outputs="model", size=(32, 40), batch=f"{batch}:{batch}:{batch}")
+    graph = onnx.load(bundle.path / "model.onnx").graph
+    operators = {node.op_type for node in graph.node}
+    assert "GroupNorm" in operators
+    assert not {"InstanceNormalization", "LayerNormalization"} & operators
+    assert batch > 1 or "Expand" not in operators
+    assert max(np.prod(each.dims) for each in graph.initializer) < 80 * 320
+    assert bundle.manifest.format_version == 7
+    report = swin_deploy.verify(bundle, model=model)
+    assert {stage.status for stage in report.stages if stage.check == "blocks"} == {"passed"}
+    x = noise((32, 40), batch)
+    assert sqnr(eager(model, x)["queries"], swin_deploy.load(bundle).run(x)["queries"]) >= 100
+
+
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()

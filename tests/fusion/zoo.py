@@ -97,6 +97,8 @@ class Zoo(nn.Module):
         self.cubic = nn.Sequential(nn.Conv3d(WIDTH, 17, 3, 1, 1), nn.InstanceNorm3d(17), nn.LeakyReLU())
         self.transposed = nn.ConvTranspose3d(WIDTH, 16, 2, 2)
         self.lone_norm = nn.LayerNorm(2 * 67)
+        self.joined = nn.Conv2d(2 * WIDTH, 18, 3, 1, 1)
+        self.joined_pixels = nn.Conv2d(2 * WIDTH, 18, 1)
         randomised(self)
 
     def forward(self, image):
@@ -111,6 +113,7 @@ class Zoo(nn.Module):
         places = torch.arange(tokens.shape[1])
         mask = torch.zeros_like(tokens[:, None, None, :, 0]).masked_fill(2 * places > tokens.shape[1], -torch.inf)
         volume = torch.stack([x, x.flip(2), -x], 2)
+        joined = torch.cat([x, x.tanh() * x], 1)
         return {
             "swin": self.block(x.permute(0, 2, 3, 1)),
             "plain": self.plain(x),
@@ -131,6 +134,7 @@ class Zoo(nn.Module):
             "deformed": self.deformed(x),
             "cubic": self.cubic(volume),
             "transposed": self.transposed(volume),
+            "joined": self.joined(joined) + self.joined_pixels(joined),
         }
 
 

@@ -22,7 +22,16 @@ FAULTS = {
 }
 KINDS = {
     *("stem", "block", "merge", "linear", "feed-forward", "convolution", "deformable convolution", "product"),
-    *("resize", "group norm", "plain attention", "window attention", "deformable attention", "layer norm"),
+    *(
+        "resize",
+        "group norm",
+        "plain attention",
+        "window attention",
+        "deformable attention",
+        "transpose",
+        "softmax",
+        "layer norm",
+    ),
 }
 
 

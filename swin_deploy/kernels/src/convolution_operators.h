@@ -24,6 +24,10 @@ inline const FastConvolution* fast_algorithm(const ConvolutionProblem& p, const 
   const bool is_flat = depth.side == 1 && depth.stride == 1 && depth.pad == 0;
   if (stored.bytes && own.fast.run && is_flat) return p.channels() <= kMostByteChannels ? &own.fast : nullptr;
   if (depth.after * p.x.height * p.x.breadth < kFewestPixels) return nullptr;
+  // Rounding a tile of one vector costs more than 16 bits save.
+  if (p.channels() <= kFewestChannels && p.y.channels <= 2 * kFewestChannels && depth.side == 1) {
+    return &kernels.get(&Kernels::floats).fast;
+  }
   return stored.bytes ? &kernels.get(&Kernels::pairs).fast : &own.fast;
 }
 

@@ -44,6 +44,29 @@ inline void measure_run(const float* pixels, size_t count, size_t channels, floa
   });
 }
 
+struct Moments {
+  double mean, variance;
+};
+
+// Those of up to a panel of one image's channels. `runs` has the two rows of each of its runs.
+inline void join_runs(Matrix runs, size_t area, Range channels, Moments* totals) {
+  const float* const origins = runs[0] + channels.first;
+  double sums[kPanel] = {}, squares[kPanel] = {};
+  for (size_t run = 0; run * kSummedPixels < area; ++run) {
+    const auto count = static_cast<double>(piece(run, kSummedPixels, area).count);
+    const Matrix own = runs.from(2 * run, channels.first);
+    for (size_t c = 0; c < kPanel; ++c) {
+      const double gap = double{own[0][c]} - origins[c];
+      sums[c] += count * gap;
+      squares[c] += own[1][c] + count * gap * gap;
+    }
+  }
+  for (size_t c = 0; c < channels.count; ++c) {
+    const double gap = sums[c] / static_cast<double>(area);
+    totals[channels.first + c] = {origins[c] + gap, squares[c] / static_cast<double>(area) - gap * gap};
+  }
+}
+
 inline void group_norm(const GroupNormProblem& p, Pool& pool) {
   const size_t area = p.x.height * p.x.breadth, channels = p.x.channels, members = channels / p.groups;
   const size_t runs = ceil_div(area, kSummedPixels);
@@ -60,29 +83,31 @@ inline void group_norm(const GroupNormProblem& p, Pool& pool) {
     measure_run(p.x.data + start, count, channels, moments[2 * run], moments[2 * run + 1]);
   });
 
+  auto* const totals = static_cast<Moments*>(scratch(Slot::kInput, p.x.images * channels * sizeof(Moments)));
+  const size_t panels = ceil_div(channels, kPanel);
+  pool.for_each(p.x.images * panels, [&](size_t index) {
+    const size_t image = index / panels;
+    join_runs(moments.from(2 * image * runs), area, piece(index % panels, kPanel, channels), totals + image * channels);
+  });
+
   // For each image: a row of means, and one of scales.
   const Matrix factors = scratch_matrix(Slot::kHidden, 2 * p.x.images, channels);
-  pool.for_each(p.x.images * p.groups, [&](size_t index) {
+  for (size_t index = 0; index < p.x.images * p.groups; ++index) {
     const size_t image = index / p.groups;
     const Range own{index % p.groups * members, members};
     const auto average = [&](const auto& term) {
       double sum = 0;
-      for (size_t run = 0; run < runs; ++run) {
-        const auto count = static_cast<double>(piece(run, kSummedPixels, area).count);
-        const Matrix pair = moments.from(2 * (image * runs + run));
-        for (size_t c = own.first; c < own.end(); ++c) sum += term(count, pair[0][c], pair[1][c]);
-      }
-      return sum / static_cast<double>(area * members);
+      for (size_t c = own.first; c < own.end(); ++c) sum += term(totals[image * channels + c]);
+      return sum / static_cast<double>(members);
     };
-    const double mean = average([](double count, double own_mean, double) { return count * own_mean; });
-    const double variance = average([&](double count, double own_mean, double squares) {
-      return squares + count * (own_mean - mean) * (own_mean - mean);
-    });
+    const double mean = average([](Moments each) { return each.mean; });
+    const double variance =
+        average([&](Moments each) { return each.variance + (each.mean - mean) * (each.mean - mean); });
     for (size_t c = own.first; c < own.end(); ++c) {
       factors[2 * image][c] = static_cast<float>(mean);
       factors[2 * image + 1][c] = static_cast<float>(p.norm.gain[c] / __builtin_sqrt(variance + p.norm.epsilon));
     }
-  });
+  }
 
   each_run([&](size_t run, size_t start, size_t count) {
     const Matrix own = factors.from(2 * (run / runs));

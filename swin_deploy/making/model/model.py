@@ -47,11 +47,13 @@ class Reference(Protocol):
 class Frame:
     """The surroundings' graph, and the parts that were found in it, in the order in which they run.
 
-    The graph has a placeholder for each of those, and for each submodule. See `placeholders.py`.
+    The graph has a placeholder for each of those, and for each submodule. See `placeholders.py`. `refined` is as in
+    the manifest's `whole` section.
     """
 
     model: ir.Model
     parts: dict[str, Part] = field(default_factory=dict)
+    refined: bool = False
 
     @cached_property
     def nodes(self) -> dict[str, ir.Node]:

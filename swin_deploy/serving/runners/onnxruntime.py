@@ -72,7 +72,8 @@ def open_session(
     # Q/DQ nodes are meant for TensorRT. Fusing them would run other arithmetic than the graph describes.
     options.add_session_config_entry("session.disable_quant_qdq", "1")
     options.enable_cpu_mem_arena = keeps_memory
-    options.enable_mem_pattern = keeps_memory and not ranged  # It would keep a pattern for every size that it has seen.
+    # A pattern is a second block, beside the arena that the first run filled. One is kept for every size that was seen.
+    options.enable_mem_pattern = cuda and keeps_memory and not ranged
     if not optimise:  # For only a few runs, optimising takes longer than it saves.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The default order leaves the nodes that only measure a tensor until the end, and so keeps every tensor alive.

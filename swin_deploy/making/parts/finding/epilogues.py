@@ -18,9 +18,14 @@ from swin_deploy.making.parts.placeholders import inputs_of
 
 def absorb_neighbours(editor: Editor) -> None:
     """The order is that in which a kernel applies them. An activation may also follow the residual."""
-    for step in (_activation, _second_layer, _residual, _activation, _norm_after, _norm_before, _reshaped_residual):
+    for step in (_activation, _second_layer, _residual, _activation, _norm_after, _norm_before):
         for node, part in editor.parts():
             step(editor, node, part)
+
+
+def absorb_reshaped_residuals(editor: Editor) -> None:
+    for node, part in editor.parts():
+        _reshaped_residual(editor, node, part)
 
 
 def _extend(editor: Editor, result: ir.Value, part: Part, inputs: dict[str, ir.Value]) -> None:

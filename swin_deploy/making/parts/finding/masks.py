@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from swin_deploy.making.parts.from_graph.editor import Editor, Operand, Shape, operand
+from swin_deploy.making.parts.from_graph.editor import Editor, Operand, Shape, attribute, operand
 
 _ELEMENTWISE = {
     *("Add", "Sub", "Mul", "Div", "Sigmoid", "Cast", "Where", "Not", "And", "Or"),
@@ -16,6 +16,11 @@ _ELEMENTWISE = {
 }
 # Their second input lists the axes that they act on.
 _ALONG_AXES = {"ReduceSum", "Unsqueeze"}
+# The key under which a copy for each head knows its source.
+_COPY_OF = "copy of"
+# A smaller mask takes no time.
+_FEWEST_VALUES = 2**12
+_LARGEST_EXACT_COUNT = 2**24
 
 
 @dataclass(frozen=True)
@@ -47,10 +52,62 @@ def compute_before_repeating(editor: Editor) -> None:
             found = _copied_for_heads(editor, node) or _done_once(editor, node, repeated)
             if found:
                 repeated[node.outputs[0]] = found
+                items, *rest = _shape(node.outputs[0])
+                found.source.type = node.outputs[0].type
+                found.source.shape = ir.Shape([items // found.times, *rest])
     # The last go first, so that what only they read is gone by its turn.
     for value, found in reversed(repeated.items()):
         if value and value.uses():
-            editor.replace(value, _copied(editor, value, found))
+            copy = _copied(editor, value, found)
+            copy.meta[_COPY_OF] = found.source
+            editor.replace(value, copy)
+
+
+def show_scores_once(editor: Editor) -> None:
+    """The graph names each selection's scores for the gate, and ONNX Runtime computes them even if nothing reads them.
+
+    So of scores that were copied for each head, name only one copy.
+    """
+    for named in editor.graph.outputs:
+        naming = named.producer()
+        if named.name not in editor.selections or not naming:
+            continue
+        copy = operand(naming, 0)
+        if (source := copy.meta.get(_COPY_OF)) and source.uses() and editor.sole_reader(copy):
+            named.shape = source.shape
+            editor.replace(copy, source)
+
+
+def count_in_floats(editor: Editor) -> None:
+    """ONNX Runtime sums floats many times as fast as int64, and they hold a count of a mask's values exactly."""
+    for node in editor.nodes("ReduceSum"):
+        cast = operand(node, 0).producer()
+        if not cast or cast.op_type != "Cast" or attribute(cast, "to") != ir.DataType.INT64:
+            continue
+        mask = operand(cast, 0)
+        if mask.dtype != ir.DataType.BOOL or not _FEWEST_VALUES <= math.prod(_shape(mask)) <= _LARGEST_EXACT_COUNT:
+            continue
+        attributes = {name: each.value for name, each in node.attributes.items()}
+        count = editor.add("ReduceSum", editor.add("Cast", mask, to=ir.DataType.FLOAT), *node.inputs[1:], **attributes)
+        editor.replace(node.outputs[0], editor.add("Cast", count, to=ir.DataType.INT64))
+
+
+def choose_between_numbers(editor: Editor) -> None:
+    """A mask is often filled into a constant of zeros. One zero does the same, and is five times as fast."""
+    for node in editor.nodes("Where"):
+        shape = _shape(node.outputs[0])
+        if math.prod(shape) < _FEWEST_VALUES or _shape(node.inputs[0]) != shape:
+            continue
+        condition, *choices = node.inputs
+        numbers = [_as_number(editor, choice) for choice in choices]
+        if any(number is not choice for number, choice in zip(numbers, choices, strict=True)):
+            editor.replace(node.outputs[0], editor.add("Where", condition, *numbers, shape=shape))
+
+
+def _as_number(editor: Editor, value: ir.Value | None) -> Operand | None:
+    """The one number that fills a constant, or else the value as it is."""
+    array = editor.float_constant(value)
+    return np.array(array.flat[0]) if array is not None and array.size > 1 and (array == array.flat[0]).all() else value
 
 
 def _shape(value: ir.Value | None) -> Shape:

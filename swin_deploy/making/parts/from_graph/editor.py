@@ -44,6 +44,7 @@ class Facts:
     on_values: the tensors that depend on an input's values, and not only on its shape.
     ragged: those whose shape does too. They stay traced.
     one_size: only the batch can change a tensor's shape. With `one_shape`, that is fixed too.
+    selections: the graph's outputs that are only scores for the gate.
     """
 
     feeds: Arrays
@@ -51,6 +52,7 @@ class Facts:
     ragged: set[ir.Value | None]
     one_size: bool
     one_shape: bool
+    selections: tuple[str, ...]
 
 
 class Editor:
@@ -61,6 +63,8 @@ class Editor:
         self.graph = model.graph
         self.one_shape = facts.one_shape
         self.one_size = facts.one_size
+        self.selections = facts.selections
+        self.edits = 0
         self.on_values = set(facts.on_values)
         self.images = len(facts.feeds[INPUT_NAME])
         self._feeds = facts.feeds
@@ -150,6 +154,7 @@ class Editor:
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Hand `new` to all that read `old`, and remove whatever only `old` needed."""
+        self.edits += 1
         ir.convenience.replace_all_uses_with(old, new)
         self._replaced[new] = self._traced_name(old)
         if old in self.on_values:
@@ -179,6 +184,7 @@ class Editor:
         return parts
 
     def _appended(self, node: ir.Node, name: str, shape: Shape | None) -> ir.Value:
+        self.edits += 1
         self.graph.append(node)
         (result,) = node.outputs
         result.name = name
@@ -205,12 +211,14 @@ class Editor:
 class Finder:
     """A file of `kinds` that finds its parts in a graph has one of these, named `FINDER`.
 
-    `stage` says which graph it is given: the trace as it is, the one whose maps have their channels last, or what the
-    other parts have left once they have taken over their activations, residuals and norms.
+    `stage` says which graph it is given: the trace as it is, the one whose maps have their channels last, what the
+    other parts have left once they have taken over their activations, residuals and norms, or what is left after that.
+    One that `refines` came with format 7, and is left out when an earlier bundle is checked.
     """
 
-    stage: Literal["trace", "channels last", "rest"]
+    stage: Literal["trace", "channels last", "rest", "last"]
     find: Callable[[Editor], None]
+    refines: bool = False
 
 
 def name_of(node: ir.Node) -> str:

@@ -49,4 +49,4 @@ def find_channel_means(editor: Editor) -> None:
             editor.replace(node.outputs[0], editor.add_part(part, {"x": x}, editor.shape(node.outputs[0])))
 
 
-FINDER = Finder("rest", find_channel_means)
+FINDER = Finder("rest", find_channel_means, refines=True)

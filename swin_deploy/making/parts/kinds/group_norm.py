@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,7 +14,7 @@ from swin_deploy.exporters.fused import Kernel
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.exporters.moments import mean_by_axes, standardised
 from swin_deploy.making.parts.base import Inputs, Part, Rounding
-from swin_deploy.making.parts.from_graph.editor import Editor, attribute, name_of
+from swin_deploy.making.parts.from_graph.editor import Editor, Operand, attribute, name_of, operand
 from swin_deploy.support.arrays import Array
 
 
@@ -49,6 +50,22 @@ class GroupNorm(Part):
         planes = inputs["x"].movedim(-1, 1).contiguous()
         y = torch.group_norm(planes, self.groups, torch.from_numpy(self.weight), torch.from_numpy(self.bias), self.eps)
         return self.compute_ending(y.movedim(1, -1), inputs)
+
+
+def unflatten_group_norms(editor: Editor) -> None:
+    """With no weights, a GroupNorm's last Reshape is merged with a flattening that follows. This parts them again."""
+    for norm in editor.nodes("InstanceNormalization"):
+        grouping = operand(norm, 0).producer()
+        flattening = editor.sole_reader(norm.outputs[0], "Reshape")
+        if not (grouping and grouping.op_type == "Reshape" and flattening):
+            continue
+        planes = operand(grouping, 0)
+        shape = editor.shape(planes)
+        if len(shape) in (4, 5) and editor.shape(flattening.outputs[0]) == (*shape[:2], math.prod(shape[2:])):
+            target: Operand = list(shape) if editor.one_shape else editor.add("Shape", planes)
+            normed = editor.add("Reshape", norm.outputs[0], target, shape=shape)
+            flat = editor.add("Reshape", normed, [0, 0, -1], shape=editor.shape(flattening.outputs[0]))
+            editor.replace(flattening.outputs[0], flat)
 
 
 def match_group_norm(editor: Editor, reshape: ir.Node) -> tuple[GroupNorm, ir.Value] | None:

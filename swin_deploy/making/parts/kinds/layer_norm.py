@@ -56,4 +56,4 @@ def find_layer_norms(editor: Editor) -> None:
             editor.replace(node.outputs[0], editor.add_part(LayerNorm(name=name_of(node), norm=norm), {"x": x}, shape))
 
 
-FINDER = Finder("rest", find_layer_norms)
+FINDER = Finder("rest", find_layer_norms, refines=True)

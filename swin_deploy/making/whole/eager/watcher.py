@@ -287,12 +287,33 @@ class Watcher(TorchFunctionMode):
         replacements = {}
         for tensor in scores:
             key = self._record(name, tensor)
-            if key in self._given and self._given[key].shape == tensor.shape:
-                replacements[id(tensor)] = torch.from_numpy(self._given[key]).to(tensor.dtype)
+            if key not in self._given:
+                continue
+            given = torch.from_numpy(self._given[key]).to(tensor.dtype)
+            if given.shape == tensor.shape:
+                replacements[id(tensor)] = given
+            elif copies := _copies(tensor, given.shape):
+                replacements[id(tensor)] = given.repeat_interleave(copies, 0)
+                self.scores[key] = tensor[::copies].clone()
         if not replacements:
             return result
         args = tree_map(lambda item: replacements.get(id(item), item), args)
         return _IN_ONNX_ORDER.get(name, func)(*args, **kwargs)
+
+
+def _copies(scores: Tensor, shape: torch.Size) -> int:
+    """How often in a row they have each item of a tensor of this shape, as for each head, or else 0.
+
+    A graph shows such scores only once.
+    """
+    if not (scores.ndim == len(shape) > 0 and scores.shape[1:] == shape[1:] and 0 < shape[0] < len(scores)):
+        return 0
+    copies, rest = divmod(len(scores), shape[0])
+    if rest:
+        return 0
+    by_item = scores.unflatten(0, (-1, copies))
+    # PyTorch may round a value otherwise at the end of a vector, so copies that were worked on can differ a little.
+    return copies if torch.allclose(by_item, by_item[:, :1], rtol=1e-4, atol=1e-6, equal_nan=True) else 0
 
 
 def _is_tensors(result: Any) -> bool:

@@ -54,8 +54,11 @@ class Framed:
         if not recipe.fused:
             return Frame(self.model, find_node_layers(self.model.graph) if recipe.calibrated else {})
         found = Dependence(self.model.graph)
-        facts = Facts(self.feeds, found.on_values, found.ragged, self.signature.one_size, self.signature.one_shape)
-        return Frame(self.model, find_parts(self.model, facts))
+        signature = self.signature
+        facts = Facts(
+            self.feeds, found.on_values, found.ragged, signature.one_size, signature.one_shape, self.selections
+        )
+        return Frame(self.model, *find_parts(self.model, facts, recipe.refines))
 
 
 def input_name(submodule: str) -> str:
