@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
-from swin_deploy.images import png
+from swin_deploy.images import jpeg2000, png
 from swin_deploy.images.header import Header, Opened, Window
 from swin_deploy.images.limits import fits_in_memory, open_with_pillow
 from swin_deploy.images.notices import Notices
@@ -129,6 +129,8 @@ def _of_file(image: Any, file: IO[bytes], stretch: bool) -> Opened:
                 header, dtype=np.dtype(np.uint16), bits=bits if 8 < bits < 16 else None, may_be_scaled=True
             )
             return header, lambda: _deep_png(image, file, heading)
+    elif image.format == "JPEG2000":
+        header = replace(header, position=jpeg2000.position_in(file))
     elif image.format == "PPM" and image.mode in ("L", "I", "RGB"):
         _, _, start, arguments = image.tile[0]  # The arguments of Pillow's decoder end in any unusual maximum value.
         maximum = arguments[-1] if isinstance(arguments, tuple) else 65535 if image.mode == "I" else 255

@@ -61,8 +61,13 @@ class Mask(MapResult):
     def write(self, file: IO[bytes]) -> None:
         if self.suffix == ".npy":
             np.save(file, self.classes)
+        elif self.classes.dtype == np.uint8:
+            image = _coloured(self)
+            if self.missing is not None:  # That is how a PNG states its no-data value.
+                image.info["transparency"] = np.iinfo(np.uint8).max
+            write_png(file, image)
         else:
-            write_png(file, _coloured(self) if self.classes.dtype == np.uint8 else self.classes)
+            write_png(file, self.classes)
 
     def raster(self) -> Raster:
         classes = self.with_spare_value()

@@ -10,6 +10,7 @@ import tifffile
 from PIL import Image
 from rasterio import Affine
 from rasterio.control import GroundControlPoint
+from rasterio.errors import NotGeoreferencedWarning
 from rasterio.rpc import RPC
 from rasterio.transform import RPCTransformer
 from rasterio.warp import transform
@@ -127,6 +128,16 @@ def test_side_files_place_an_image(name, tmp_path):
         doubled(tmp_path / name, tmp_path)
 
 
+@pytest.mark.parametrize("left_out", ["GeoJP2", "GMLJP2"])
+def test_the_position_of_a_jpeg_2000_file_is_not_dropped_in_silence(left_out, tmp_path):
+    source = tmp_path / "a.jp2"
+    Image.fromarray(PIXELS).save(source)
+    assert doubled(source, tmp_path).suffix == ".png"
+    write_map(source, PIXELS[..., :1], driver="JP2OpenJPEG", **UTM, **{left_out: "NO"})
+    with pytest.raises(InputError, match="gdal_translate"):
+        doubled(source, tmp_path)
+
+
 def test_without_rasterio_the_position_is_kept_or_the_extra_is_named(tmp_path, monkeypatch):
     source = write_map(tmp_path / "a.tif", PIXELS, ~GAP, **UTM | {"crs": CUSTOM})
     with monkeypatch.context() as patch:
@@ -237,6 +248,12 @@ def test_rasterio_opens_no_other_file(tmp_path):
     odd = other.rename(tmp_path / "zip:a!b?\udce9.tif")
     for source in (odd, odd.read_bytes()):
         np.testing.assert_array_equal(read_for_model(source, "a", 3, None).image, PIXELS)
+
+
+def test_a_mask_marks_its_gaps_in_a_png_too():
+    data = Mask(np.where(GAP, 255, 1).astype(np.uint8), (), 2, missing=GAP).to_bytes()
+    with pytest.warns(NotGeoreferencedWarning), rasterio.MemoryFile(data) as memory, memory.open() as result:
+        np.testing.assert_array_equal(result.read_masks(1) == 0, GAP)
 
 
 def test_a_mask_of_256_classes_keeps_a_value_for_no_data(tmp_path):
