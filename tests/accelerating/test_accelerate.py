@@ -151,6 +151,10 @@ def test_other_calls_are_refused(encoder, stem):
     [
         (lambda module: module.layer.train(), "training mode"),
         (lambda module: setattr(module, "gain", 3.0), "other settings"),
+        (lambda module: setattr(module.layer, "padding_mode", None), "layer.padding_mode has changed"),
+        (lambda module: module.add_module("further", nn.ReLU().eval()), "added, removed or replaced"),
+        (lambda module: module.layer.weight.data[1, 2].mul_(2), "weights have changed"),
+        (lambda module: setattr(module.layer.bias, "data", module.layer.bias + 1), "weights have changed"),
         (lambda module: module.half(), "weights have changed"),
         (lambda module: module.layer.bias.add_(1), "weights have changed"),
         (lambda module: module.layer.register_forward_hook(lambda *_: None), "layer has a forward hook"),
@@ -166,6 +170,16 @@ def test_a_change_is_refused_and_spares_the_original(stored, no_export, change, 
     assert settings_digest(original) == settings_digest(Stem())
     assert not original.layer.training
     assert original.layer.bias.requires_grad
+
+
+def test_a_change_to_a_config_is_refused_unless_it_is_for_saving_or_a_head(encoder, tmp_path):
+    encoder.save_pretrained(tmp_path)
+    encoder.config.num_labels = 5
+    assert_close(encoder(images()), reader().encoder(images()))
+    assert_close(copy.deepcopy(encoder)(images()), pickle.loads(pickle.dumps(encoder))(images()))
+    encoder.config.depths[0] = 2
+    with pytest.raises(InputError, match=r"config\.depths has changed"):
+        encoder(images())
 
 
 def test_any_batch_gives_the_same_structure(stem):
@@ -208,6 +222,12 @@ def test_only_a_real_difference_exports_again(stored, no_export, tmp_path, monke
         patch.setattr(Stem, "forward", lambda self, x, offset: self.layer(x))
         with pytest.raises(Exported):
             accelerate(Stem(), folder, **STEM)
+    for owner, name in ((nn.Conv2d, "forward"), (nn.modules.conv, "_pair")):
+        with monkeypatch.context() as patch:
+            module = Stem()
+            patch.setattr(owner, name, lambda self, x: x)
+            with pytest.raises(Exported):
+                accelerate(module, folder, **STEM)
     shutil.copy(stored / "encoder/accelerate.json", folder)
     with pytest.raises(Exported):
         accelerate(Stem(), folder, **STEM)
@@ -225,6 +245,24 @@ def test_a_module_that_mixes_images_gets_no_pieces():
         centring(images(2))
     with pytest.raises(InputError, match="temporary"):
         pickle.dumps(centring)
+
+
+class Noting(Stem):
+    def forward(self, x):
+        self.scale = torch.ones(1)
+        self.maps = [self.layer(x) * self.scale]
+        return self.maps[0], torch.tensor(x.shape[2:])
+
+
+def test_nothing_of_another_call_passes_for_a_result():
+    """The sides look like one value for each image of the bundle's batch."""
+    module = Noting()
+    module(images())
+    noting = accelerate(module, size=16, batch=2)
+    assert_close(noting(images(2, (16, 16))), module(images(2, (16, 16))))
+    assert (hasattr(noting, "scale"), hasattr(noting, "maps")) == (True, False)
+    with pytest.raises(InputError, match="batch is 4"):
+        noting(images(4, (16, 16)))
 
 
 def test_what_cannot_stand_in_is_refused_at_once(stem):
@@ -269,3 +307,6 @@ def test_a_backbone_of_transformers(build, path):
     wanted = model(x, **inputs)[0]
     model.set_submodule(path, accelerate(model.get_submodule(path), size="128:128:136"))
     torch.testing.assert_close(model(x, **inputs)[0], wanted, atol=1e-3, rtol=1e-3)
+    model.get_submodule(path).out_features = ["stage1"]
+    with pytest.raises(InputError, match="other settings"):
+        model(x, **inputs)

@@ -15,7 +15,7 @@ from swin_deploy.making.sources.adapters import takes_argument, without_peft
 
 RETURN_DICT = "return_dict"
 # Where a call leaves one of these out or gives None, a transformers model takes it from its config.
-_FLAGS_OF_CONFIG = (RETURN_DICT, "output_attentions", "output_hidden_states")
+FLAGS_OF_CONFIG = (RETURN_DICT, "output_attentions", "output_hidden_states")
 _CONSTANTS = (bool, int, float, str, type(None))
 
 
@@ -67,10 +67,10 @@ class CallReader:
     def _flags(self, module: nn.Module, named: dict[str, Any]) -> dict[str, Any]:
         flags = {name: value for name, value in named.items() if name not in self._inputs.values()}
         config = getattr(module, "config", None)
-        if not all(hasattr(config, name) for name in _FLAGS_OF_CONFIG):
+        if not all(hasattr(config, name) for name in FLAGS_OF_CONFIG):
             return flags
         given = {name: value for name, value in flags.items() if value is not None}
-        return {name: getattr(config, name) for name in _FLAGS_OF_CONFIG} | given
+        return {name: getattr(config, name) for name in FLAGS_OF_CONFIG} | given
 
 
 def check_flags(flags: dict[str, Any], exported: dict[str, Any]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import enum
 import functools
 import hashlib
@@ -21,9 +20,10 @@ from torch import Tensor, nn
 from swin_deploy.making.sources.code_lines import LIBRARY_FOLDERS
 from swin_deploy.making.sources.snapshot import is_library
 
+_HELD = {"_parameters", "_buffers", "_modules"}
 # PyTorch's own records, and transformers' notes of where a model came from and what it has set up.
 _BOOKKEEPING = {
-    *vars(nn.Module()).keys() - {"_parameters", "_buffers", "_modules"},
+    *vars(nn.Module()).keys() - _HELD,
     *("name_or_path", "_name_or_path", "_commit_hash", "transformers_version", "architectures"),
     *("_is_hf_initialized", "_output_capturing_hooks_installed"),
 }
@@ -40,14 +40,9 @@ def settings_digest(module: nn.Module) -> str:
     return _Hasher({id(tensor): (tensor, b"saved") for tensor in saved if torch.is_tensor(tensor)}).digest(module)
 
 
-def plain_settings(layer: nn.Module) -> dict[str, Any]:
-    """Copies of its own attributes that are numbers or text. Unlike a hash, they are quick to compare."""
-
-    def is_plain(value: Any) -> bool:
-        return all(map(is_plain, value)) if type(value) in (tuple, list) else type(value) in (bool, int, float, str)
-
-    settings = {name: value for name, value in vars(layer).items() if name not in _BOOKKEEPING and is_plain(value)}
-    return copy.deepcopy(settings)
+def own_attributes(owner: Any) -> dict[str, Any]:
+    """Those of a layer or a config, without its weights, its submodules and the libraries' records."""
+    return {name: value for name, value in vars(owner).items() if name not in _BOOKKEEPING and name not in _HELD}
 
 
 def digest(value: Any) -> str:
@@ -147,9 +142,20 @@ def _of_class(kind: type) -> Iterator[Any]:
     yield kind.__qualname__
     if is_library(kind.__module__):
         yield _with_version(kind.__module__)
+        if issubclass(kind, nn.Module):
+            yield from _patches(kind)
         return
     yield kind.__bases__
     yield [(name, member.__code__) for name, member in _members(kind) if isinstance(member, types.FunctionType)]
+
+
+def _patches(kind: type) -> Iterator[tuple[str, types.FunctionType]]:
+    """The user's functions that were put into a library's layer, its bases or their files."""
+    for base in kind.__mro__:
+        for owner in (base, sys.modules.get(base.__module__, base)):
+            for name, value in vars(owner).items():
+                if type(value) is types.FunctionType and not is_library(value.__globals__.get("__name__") or ""):
+                    yield name, value
 
 
 def _members(kind: type) -> list[tuple[str, Any]]:

@@ -7,13 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError, first_line
 from swin_deploy.making.accelerating.arguments import RETURN_DICT, CallReader
-from swin_deploy.making.accelerating.digests import settings_digest
+from swin_deploy.making.accelerating.digests import digest, own_attributes, settings_digest
 from swin_deploy.making.accelerating.record import Behaviour
 from swin_deploy.making.accelerating.structure import Structure, filled, structure_of
 from swin_deploy.making.sources.borrowing import Borrowed
@@ -25,11 +27,15 @@ from swin_deploy.support.arrays import Array
 
 @dataclass(frozen=True)
 class _Run:
-    """One call: how it returned its outputs, those outputs, and the hash of the module's settings after it."""
+    """One call: how it returned its outputs, those outputs, and the hash of the module's settings after it.
+
+    held: for each layer's attribute that then holds tensors, their hash.
+    """
 
     result: Structure
     outputs: Tensors
     settings: str
+    held: dict[tuple[str, str], str]
 
 
 class Observer:
@@ -58,7 +64,7 @@ class Observer:
                 f"The module's result cannot be built again from its tensors ({first_line(error)}). "
                 "Return them in tuples, lists, dicts or dataclasses."
             ) from error
-        return Behaviour(self._first.result, self._with_other_return_dict(), self._takes_any_batch())
+        return Behaviour(self._first.result, self._with_other_return_dict(), self._takes_any_batch(), self._leftovers())
 
     def _with_other_return_dict(self) -> Structure:
         def name_of(value: Any, _: Tensors) -> str | None:
@@ -77,8 +83,8 @@ class Observer:
         return None
 
     def _takes_any_batch(self) -> bool:
-        """Whether a batch may be run in pieces. Export has tested that, unless its graph takes only one image."""
-        if self._signature.batch.max > 1:
+        """Whether a batch may be run in pieces. Export has tested that, unless its graph takes only one batch."""
+        if self._signature.mixes_images or not self._signature.batch.fixed:
             return not self._signature.mixes_images
         pixel_values = self._forward.images(seeds=[1, 0, 2])
         pixel_values[0] += 1  # A statistic of the whole batch would hardly differ among like images.
@@ -86,11 +92,18 @@ class Observer:
             together = self._forward.run(pixel_values)
         except InputError:
             return False
-        is_first_image = self._signature.size == self._signature.smallest_size
+        is_first_image = np.array_equal(self._image, pixel_values[1:2])
         alone = self._first.outputs if is_first_image else self._forward.run(pixel_values[1:2])
         if not all(output.ndim for output in together.values()):
             return False
         return not first_difference(alone, {name: output.tensor_split(3)[1] for name, output in together.items()})
+
+    def _leftovers(self) -> list[tuple[str, str]]:
+        if not self._first.held:
+            return []
+        other_image = self._forward.images(self._signature.size, seeds=range(1, len(self._image) + 1))
+        other = _run(self._forward, other_image, _name_among).held
+        return [place for place, held in self._first.held.items() if other.get(place) != held]
 
 
 def _name_among(value: Any, outputs: Tensors) -> str | None:
@@ -103,4 +116,14 @@ def _run(forward: ForwardPass, pixel_values: Array, name_of: Callable[[Any, Tens
     with forward.observed(pixel_values) as module:
         module.register_forward_hook(lambda _module, _arguments, result: results.append(result))
         outputs = forward.call(module, forward.inputs(pixel_values))
-        return _Run(structure_of(results[-1], lambda value: name_of(value, outputs)), outputs, settings_digest(module))
+        result = structure_of(results[-1], lambda value: name_of(value, outputs))
+        return _Run(result, outputs, settings_digest(module), _held_tensors(module))
+
+
+def _held_tensors(module: nn.Module) -> dict[tuple[str, str], str]:
+    held = {}
+    for path, layer in module.named_modules():
+        for name, value in own_attributes(layer).items():
+            if tensors := [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]:
+                held[path, name] = digest(tensors)
+    return held

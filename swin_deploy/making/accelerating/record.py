@@ -21,19 +21,21 @@ class Behaviour:
 
     other_result: what it returns with the other value of `return_dict`, if it has that flag.
     takes_any_batch: its results for the pieces of a batch, joined on their first axes, are those for the whole.
+    leftovers: the path and the name of each attribute in which a call leaves tensors that follow from its image.
     """
 
     result: Structure
     other_result: Structure
     takes_any_batch: bool
+    leftovers: list[tuple[str, str]]
 
     def to_json(self) -> list[Any]:
-        return [to_json(self.result), to_json(self.other_result), self.takes_any_batch]
+        return [to_json(self.result), to_json(self.other_result), self.takes_any_batch, self.leftovers]
 
     @classmethod
     def from_json(cls, document: list[Any]) -> Behaviour:
-        result, other_result, takes_any_batch = document
-        return cls(from_json(result), from_json(other_result), takes_any_batch)
+        result, other_result, takes_any_batch, leftovers = document
+        return cls(from_json(result), from_json(other_result), takes_any_batch, leftovers)
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from swin_deploy.errors import InputError
 from swin_deploy.making.accelerating.arguments import RETURN_DICT, CallReader, check_flags
-from swin_deploy.making.accelerating.digests import plain_settings, weights_digest
+from swin_deploy.making.accelerating.changes import Unchanged
+from swin_deploy.making.accelerating.digests import own_attributes
 from swin_deploy.making.accelerating.record import Behaviour
 from swin_deploy.making.accelerating.running import TorchRunner
 from swin_deploy.making.accelerating.structure import filled
@@ -39,10 +41,15 @@ def stand_in(
     """`weights` is their hash. Objects such as a config stay shared with the original, as its parent may share them."""
     attributes = (value for layer in module.modules() for value in vars(layer).values())
     shared = {id(value): value for value in attributes if not (callable(value) or isinstance(value, _CONTAINERS))}
+    # deepcopy refuses a tensor that an earlier call has left with a gradient's history.
+    held = (leaf for layer in module.modules() for leaf in tree_leaves(own_attributes(layer)))
+    shared |= {id(leaf): leaf.detach() for leaf in held if isinstance(leaf, Tensor) and not leaf.is_leaf}
     with torch.inference_mode(False):
         copied = copy.deepcopy(module, shared)
     for parameter in copied.parameters():
         parameter.requires_grad = False
+    for path, name in behaviour.leftovers:  # A parent that reads one must fail, and not get an earlier image's.
+        vars(copied.get_submodule(path)).pop(name, None)
     copied.forward = BundleForward(copied, runner, reader, behaviour, weights)
     return copied
 
@@ -58,9 +65,7 @@ class BundleForward:
         self._runner = runner
         self._reader = reader
         self._behaviour = behaviour
-        self._weights = weights
-        self._versions = _versions(list(module.modules()))
-        self._layers = {path: (type(layer), plain_settings(layer)) for path, layer in module.named_modules()}
+        self._unchanged = Unchanged(module, weights)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # A compiled parent has to call it as it is.
@@ -81,8 +86,7 @@ class BundleForward:
 
     def _check_module(self) -> None:
         """Refuse whatever would make the module's own code give something else than the bundle does."""
-        layers = dict(self._module.named_modules())
-        for path, layer in layers.items():
+        for path, layer in self._module.named_modules():
             if layer.training:
                 raise InputError(
                     "The accelerated module is in training mode, and its bundle is only for inference. "
@@ -90,20 +94,7 @@ class BundleForward:
                 )
             if path:
                 _check_hooks(path, layer)
-            kind, settings = self._layers.get(path, (None, {}))
-            if type(layer) is not kind or not settings.items() <= vars(layer).items():
-                raise InputError(
-                    f"{path or 'The accelerated module'} was replaced or has other settings, and the bundle has the "
-                    "old ones. Make that change first, and then call accelerate."
-                )
-        versions = _versions(list(layers.values()))
-        if versions != self._versions:
-            if weights_digest(self._module) != self._weights:
-                raise InputError(
-                    "The accelerated module's weights have changed, and its bundle has the old ones. "
-                    "Load or convert the weights first, and then call accelerate."
-                )
-            self._versions = versions
+        self._unchanged.check(self._module)
 
 
 def _check_hooks(path: str, layer: nn.Module) -> None:
@@ -114,12 +105,6 @@ def _check_hooks(path: str, layer: nn.Module) -> None:
                 f"{path or 'The module'} has a forward hook, which a bundle cannot run. Remove it. "
                 "Hooks work on the accelerated module itself, and on none of its layers."
             )
-
-
-def _versions(layers: list[nn.Module]) -> list[tuple[int, int]]:
-    """What changes when a weight is replaced or written to. Unlike a hash, it is cheap enough for every call."""
-    tensors = [tensor for layer in layers for tensor in (*layer._parameters.values(), *layer._buffers.values())]
-    return [(each.data_ptr(), 0 if each.is_inference() else each._version) for each in tensors if each is not None]
 
 
 def _check_inference(tensors: dict[str, Tensor]) -> None:
