@@ -96,6 +96,39 @@ def test_a_refusal_names_the_swin_to_accelerate(tmp_path):
     assert _swin_path(model, 3, next(name for name, _ in model.named_modules() if name.endswith("embeddings"))) is None
 
 
+class Plugin(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return 2 * x
+
+    @staticmethod
+    def symbolic(g, x):
+        return g.op("mmdeploy::Doubling", x)
+
+
+class Head(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def forward(self, scores):
+        return self.step(scores)
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (Plugin.apply, "submodule 1 .* custom operator mmdeploy::Doubling"),
+        (torch.fft.fft, "complex64"),
+        (lambda scores: [], "no tensor"),
+        pytest.param(lambda y: 2 * y if torch.jit.is_tracing() else y, "Parity failed", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_head_that_no_graph_holds(step, cause, tmp_path):
+    with pytest.raises((InputError, GateError), match=rf"(?s){cause}.*model\[0\] = swin_deploy.accelerate"):
+        export(nn.Sequential(Tiny(), Head(step)), tmp_path)
+
+
 @pytest.mark.thorough
 def test_a_range_through_einops(tmp_path):
     einops = pytest.importorskip("einops")

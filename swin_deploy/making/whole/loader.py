@@ -42,6 +42,7 @@ from swin_deploy.making.whole.opening.modules import load_module, starts_with_a_
 from swin_deploy.making.whole.opening.oneformer import as_oneformer, config_of_oneformer
 from swin_deploy.making.whole.opening.prompting import with_prompt
 from swin_deploy.making.whole.opening.stuff import with_stuff
+from swin_deploy.making.whole.tracing.custom_operators import check_no_custom_operator
 from swin_deploy.making.whole.tracing.engine_sizes import check_sizes_survive_float32
 from swin_deploy.making.whole.tracing.framing import Framed, framed, input_name
 from swin_deploy.making.whole.tracing.surroundings import TracedSurroundings
@@ -55,7 +56,7 @@ from swin_deploy.making.whole.trials.peak_memory import image_bytes, peak_bytes
 from swin_deploy.making.whole.trials.stacks import with_layout
 from swin_deploy.making.whole.trials.steps import own_padding, with_needed_step
 from swin_deploy.making.whole.trials.survey import NoRowForEachImage, Survey, survey
-from swin_deploy.making.whole.trials.swin_inside import suggesting_accelerate
+from swin_deploy.making.whole.trials.swin_inside import accelerate_line, suggesting_accelerate
 from swin_deploy.making.whole.trials.task_reading import Unfit, with_decoding
 from swin_deploy.serving.runners.samples import read_examples
 from swin_deploy.support.arrays import Arrays, Size
@@ -91,7 +92,7 @@ def load_whole_model(
             return _at_any_batch(loaded, options.model_copy(update={"size": loaded.sizes}), overrides, recipe)
         except InputError as error:
             if loaded.preprocessing.round_down:
-                raise InputError(f"The range {loaded.sizes} failed: {error} {_ONE_CANVAS}") from error
+                raise InputError(f"The range {loaded.sizes} failed. {_ONE_CANVAS} The cause: {error}") from error
             log.warning("That range failed, so the size is %s. The cause: %s", size_text(loaded.size), error)
     if loaded.sizes and not options.size and loaded.preprocessing.round_down:
         raise InputError(f"This backend, precision or lowering takes no range of sizes. {_ONE_CANVAS}")
@@ -357,6 +358,7 @@ def _traced(surveyed: Surveyed, opset: int, recipe: Recipe) -> Framed:
         return framed(traced, signature, surveyed.loaded.preprocessing, echoes)
 
     graph = attempt()
+    check_no_custom_operator(graph.model.graph)
     converting = {each.line.file: each.line.namespace for each in graph.guarded if each.call in CONVERSIONS}
     if converting and not signature.one_shape:
         with suppress(InputError), sizes_stay_tensors(converting.values()):  # If that fails, the guards stay.
@@ -411,7 +413,7 @@ def _model(surveyed: Surveyed, graph: Framed | None, make_frame: Callable[[], Fr
             "outputs": list(found.submodules),
             "normalisation": loaded.preprocessing.normalisation,
         },
-        mismatch_advice=_mismatch_advice,
+        mismatch_advice=partial(_mismatch_advice, loaded.original, signature),
         examples=loaded.examples,
         transform=loaded.transform,
         notes=tuple(notes),
@@ -449,8 +451,8 @@ def _describe(loaded: LoadedModule, found: Survey, sha256: str) -> Source:
     )
 
 
-def _mismatch_advice(reference: Reference) -> str:
+def _mismatch_advice(module: nn.Module, signature: Signature, reference: Reference) -> str:
     return (
         "The traced nodes compute something else than your module does. An operator may differ between PyTorch and "
         "ONNX Runtime, or the module may take another path when it is traced or on these images."
-    )
+    ) + accelerate_line(module, signature.channels, signature.sizes or signature.size)

@@ -198,7 +198,7 @@ def call(module: nn.Module, inputs: Tensors, constants: dict[str, Any], keep: tu
                 "Export a module that returns tensors, or choose them with --keep."
             )
     if not named:
-        raise InputError("The model returns no tensor. Return tensors: alone, or in tuples, dicts or dataclasses.")
+        raise Unexportable("The model returns no tensor. Return tensors: alone, or in tuples, dicts or dataclasses.")
     if twice := [name for name, count in Counter(name for name, _ in named).items() if count > 1]:
         raise InputError(f"Two of the model's outputs would be named {twice[0]}. Rename one.")
     return dict(named)

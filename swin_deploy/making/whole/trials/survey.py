@@ -274,7 +274,7 @@ def _with_outputs(signature: Signature, runs: list[_Run]) -> Signature:
 def _port(name: str, runs: list[_Run], signature: Signature) -> Port:
     first = runs[0].outputs[name]
     if any(name not in run.outputs or run.outputs[name].ndim != first.ndim for run in runs):
-        raise InputError(
+        raise Unexportable(
             f"For some sizes or batches the model's {name} is missing, or has another rank. "
             "Export one --size and one --batch."
         )
@@ -285,7 +285,7 @@ def _port(name: str, runs: list[_Run], signature: Signature) -> Port:
             "Export it with --batch 1, or return it with the batch first."
         )
     if first.dtype in (torch.bfloat16, torch.complex64, torch.complex128):
-        raise InputError(f"The model's {name} is {first.dtype}. Return it as float32.")
+        raise Unexportable(f"The model's {name} is {first.dtype}. Return it as float32.")
     lengths = zip(*(run.outputs[name].shape for run in runs), strict=True)
     shape = tuple(seen[0] if len(set(seen)) == 1 else None for seen in lengths)
     return Port(first.numpy().dtype.name, shape[1:] if batched else shape, batched, name in runs[0].selected)

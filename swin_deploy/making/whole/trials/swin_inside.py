@@ -23,12 +23,18 @@ def suggesting_accelerate(module: nn.Module, channels: int, size: Size | SizeRan
     try:
         yield
     except (Unexportable, GateError) as error:
-        if path := _swin_path(module, channels, _culprit(module, error)):
-            name = re.sub(r"\.(\d+)\b", r"[\1]", f"model.{path}")
-            sides = repr(str(size)) if isinstance(size, SizeRange) else size[-2:]
-            line = f"{name} = swin_deploy.accelerate({name}, size={sides})"
-            error.args = (f"{error}\nTo speed up only its Swin, and keep the rest in PyTorch: {line}",)
+        error.args = (f"{error}{accelerate_line(module, channels, size, _culprit(module, error))}",)
         raise
+
+
+def accelerate_line(module: nn.Module, channels: int, size: Size | SizeRange, culprit: str = "") -> str:
+    """A further line for a message. It is empty if the module has no Swin that lies apart from the `culprit`."""
+    if not (path := _swin_path(module, channels, culprit)):
+        return ""
+    name = re.sub(r"\.(\d+)\b", r"[\1]", f"model.{path}")
+    sides = repr(str(size)) if isinstance(size, SizeRange) else size[-2:]
+    line = f"{name} = swin_deploy.accelerate({name}, size={sides})"
+    return f"\nTo speed up only its Swin, and keep the rest in PyTorch: {line}"
 
 
 def _culprit(module: nn.Module, error: Exception) -> str:
