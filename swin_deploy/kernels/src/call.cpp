@@ -29,7 +29,28 @@ void require(bool condition, const char* what) {
   if (!condition) throw std::invalid_argument(what);
 }
 
+Call::Call(Node& node, ort::Context* context) : node(node), context_(context) {
+  if (node.has_constants.load(std::memory_order_acquire)) return;
+  const std::lock_guard<std::mutex> lock(node.keeping);
+  if (node.has_constants) return;
+  node.constants.resize(node.constant_bytes.size());
+  for (size_t slot = 0; slot < node.constants.size(); ++slot) {
+    if (is_constant(slot)) node.constants[slot] = fetch_input(slot);
+  }
+  node.has_constants = true;
+}
+
 const void* Call::any_input(size_t slot, std::vector<size_t>& shape) {
+  if (is_constant(slot)) {
+    shape = node.constants[slot].shape;
+    return node.constants[slot].data;
+  }
+  Input input = fetch_input(slot);
+  shape = std::move(input.shape);
+  return input.data;
+}
+
+Input Call::fetch_input(size_t slot) {
   const ort::Api& api = *node.api;
   const ort::Value* value = nullptr;
   check(api.KernelContext_GetInput(context_, slot, &value));
@@ -44,11 +65,10 @@ const void* Call::any_input(size_t slot, std::vector<size_t>& shape) {
   api.ReleaseTensorTypeAndShapeInfo(info);
   check(status);
   require(rank <= kMostAxes, "an input has too many axes");
-  shape.assign(lengths, lengths + rank);
 
   void* data = nullptr;
   check(api.GetTensorMutableData(const_cast<ort::Value*>(value), &data));
-  return data;
+  return {data, {lengths, lengths + rank}};
 }
 
 const void* Call::input_data(size_t slot, const char* name, Shape expected, size_t* actual) {
@@ -127,7 +147,11 @@ size_t Call::width() const {
 void Call::run(size_t count, Callback callback, const void* state) {
   if (times) {
     times->loops.push_back(count);
-    for (size_t i = 0; i < count; ++i) times->seconds.push_back(seconds_for([&] { callback(state, i); }));
+    Stopwatch watch;
+    for (size_t i = 0; i < count; ++i) {
+      callback(state, i);
+      times->seconds.push_back(watch.lap());
+    }
     return;
   }
   static std::atomic<uint64_t> loops{0};

@@ -10,6 +10,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "ort_api.h"
@@ -32,6 +33,11 @@ void require(bool condition, const char* what);
 // Names something that a node makes of its constants. It starts with the slot of the weight.
 using Key = std::array<size_t, 4>;
 
+struct Input {
+  const void* data;
+  std::vector<size_t> shape;
+};
+
 // A node's attributes, and all that it keeps between runs.
 struct Node {
   const ort::Api* api;
@@ -45,6 +51,10 @@ struct Node {
   std::atomic<size_t> checked_tokens{0};  // for which its gather index, if a constant, has been found right
   std::string description{};              // of its operator, its kernels and its attributes
   std::vector<size_t> constant_bytes{};   // for each input, the size of an element, or 0 if it is not a constant
+  // Asking ONNX Runtime for every weight takes as long as a small node's work on many cores, so only the first run
+  // does.
+  std::vector<Input> constants{};
+  std::atomic<bool> has_constants{false};
   std::map<Key, std::shared_ptr<void>> kept{};
   std::mutex keeping{};
 };
@@ -55,12 +65,18 @@ struct TaskTimes {
   std::vector<size_t> loops;
 };
 
-template <class Work>
-double seconds_for(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
+class Stopwatch {
+ public:
+  // The seconds since the last lap, or since it was made.
+  double lap() {
+    const Clock::time_point before = std::exchange(start_, Clock::now());
+    return std::chrono::duration<double>(start_ - before).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point start_ = Clock::now();
+};
 
 using Shape = std::initializer_list<size_t>;
 constexpr size_t kAnyLength = 0, kMostAxes = 6;
@@ -73,7 +89,7 @@ struct Tensor {
 
 class Call final : public Pool {
  public:
-  Call(Node& node, ort::Context* context) : node(node), context_(context) {}
+  Call(Node& node, ort::Context* context);
 
   // The input in a slot, which must have this shape and not be empty. ONNX Runtime has checked its type.
   template <class Element = float>
@@ -115,6 +131,7 @@ class Call final : public Pool {
  private:
   const void* input_data(size_t slot, const char* name, Shape expected, size_t* actual);
   const void* any_input(size_t slot, std::vector<size_t>& shape);
+  Input fetch_input(size_t slot);
   std::string fingerprint(Key key);
   void run(size_t count, Callback callback, const void* state) override;
 

@@ -99,8 +99,9 @@ ort::Status* compute(void* kernel, ort::Context* context) {
     if (!observer) return instance.op.run(call, instance.kernels);
     TaskTimes times;
     call.times = &times;
-    const double seconds = seconds_for([&] { instance.op.run(call, instance.kernels); });
-    observer(instance.op.name, seconds, times.loops.size(), times.loops.data(), times.seconds.data());
+    Stopwatch watch;
+    instance.op.run(call, instance.kernels);
+    observer(instance.op.name, watch.lap(), times.loops.size(), times.loops.data(), times.seconds.data());
   });
 }
 
