@@ -47,11 +47,13 @@ SWIN_INLINE inline void exponentials(const Floats (&below)[N], float top, Floats
 // weights of a large window would each round to zero, and their share would be lost.
 template <class Math, size_t N>
 struct Weigher {
+  using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));  // Unsigned, as those of a NaN may wrap.
+
   Floats totals[N] = {};  // One may start with what an earlier run left unrounded.
-  Sums rounded[N] = {};   // the bits of a total plus kRounder
+  Bits rounded[N] = {};   // the bits of a total plus kRounder
 
   Weigher() {
-    SWIN_EACH(i, N) rounded[i] = Sums(splat(kRounder));
+    SWIN_EACH(i, N) rounded[i] = Bits(splat(kRounder));
   }
 
   // One step of each run. below(run, part) is how far each of its kInputs scores is below the highest.
@@ -61,10 +63,10 @@ struct Weigher {
     Floats depths[parts * N], fraction[parts * N], power[parts * N];
     SWIN_EACH(i, parts * N) depths[i] = below(i % N, i / N);
     exponentials<Math>(depths, is<Math, InFloats> ? 1 : kWeightSteps, fraction, power);
-    Sums whole[parts * N];
+    Bits whole[parts * N];
     SWIN_EACH(i, parts * N) {
       totals[i % N] = fma(fraction[i], power[i], totals[i % N]);
-      const Sums after = Sums(totals[i % N] + splat(kRounder));
+      const Bits after = Bits(totals[i % N] + splat(kRounder));
       whole[i] = after - rounded[i % N];
       rounded[i % N] = after;
     }
