@@ -19,6 +19,8 @@ __attribute__((noinline)) void multiply_narrow(const QuantisedRows<Math>& input,
   const size_t stride = input.stride, end = layer.steps * kPanelBytes;
   for (size_t first = 0; first < rows.count; first += kTileRows) {
     const uint8_t* bytes = input.at(rows.first + first, 0);
+    size_t starts[kTileRows];  // Spare rows repeat the last, as whatever follows it could overflow a sum.
+    SWIN_EACH(r, kTileRows) starts[r] = least(r, rows.count - first - 1) * stride;
     typename Math::Sum sums[kTileRows][Vectors];
     SWIN_EACH(r, kTileRows) {
       SWIN_EACH(v, Vectors) sums[r][v] = typename Math::Sum{};
@@ -28,7 +30,7 @@ __attribute__((noinline)) void multiply_narrow(const QuantisedRows<Math>& input,
       Ints weights[Vectors];
       SWIN_EACH(v, Vectors) weights[v] = load_quads(panels[v] + offset);
       SWIN_EACH(r, kTileRows) {
-        const Ints step = splat_quad(bytes + r * stride);
+        const Ints step = splat_quad(bytes + starts[r]);
         SWIN_EACH(v, Vectors) sums[r][v] = Math::add(sums[r][v], &step, weights + v);
       }
       bytes += kStepBytes;
