@@ -28,7 +28,7 @@ def fill_team(folder):
     features = model.forward_features(torch.tensor(np.stack(pixels)).permute(0, 3, 1, 2) / 255).mean((1, 2)).detach()
     for name, answers in {"good": [0, 1, 2], "weak": [0, 1, 1], "shifted": [1, 2, 0]}.items():
         model.head.fc.weight.data = 5 * (torch.linalg.pinv(features) @ torch.eye(3)[answers * 10]).T.contiguous()
-        model.head.fc.bias.data = torch.zeros(3)
+        model.head.fc.bias.data = -torch.ones(3)  # With logits of 0, rounding would decide which labels are on.
         swin_deploy.export(saved(model, folder / f"{name}.pth"), folder / name, **OPTIONS)
 
 
