@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Never, TypeVar, cast
 
 from swin_deploy.errors import require
@@ -41,7 +41,7 @@ def export(
     input_lengths: str | Mapping[str, str | tuple[int, int]] | None = None,
     keep: str | Sequence[str] | None = None,
     output_scale: OutputScale | None = None,
-    stuff: str | Sequence[int | str] | None = None,
+    stuff: str | Collection[int | str] | None = None,
     prompt: str | None = None,
     prompt_length: int | None = None,
     tokenizer: _Path | None = None,

@@ -76,6 +76,10 @@ def transformed(transform: Transform, image: Image.Image | Array, channels: int 
     return tensor.astype(np.float32)
 
 
+def at_centre(planes: Array) -> Array:
+    return planes[:, planes.shape[1] // 2, planes.shape[2] // 2]
+
+
 def levels_between(ours: Array, theirs: Array, settings: Preprocessing) -> float:
     """The root mean square difference of two normalised images, in levels of 255."""
     if ours.shape != theirs.shape:

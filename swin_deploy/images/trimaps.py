@@ -22,6 +22,8 @@ from swin_deploy.support.arrays import Array, Size
 ENDINGS = (".trimap", "_trimap")
 # Some tools store a trimap's three classes as indices.
 _HIGHEST_INDEX = 3
+# No trimap of 16 bits has a darker grey.
+_DEEP_GREY = 2**14
 
 
 def is_trimap(path: str) -> bool:
@@ -45,14 +47,22 @@ def with_trimap(decoded: Decoded, source: Source, name: object, full_scale: floa
     """`decoded` has the colours of `source`."""
     colours = np.asarray(decoded.image)
     trimap = _read(_trimap_of(source, name), colours.shape[:2], name)
-    if trimap.dtype.kind != "f" and 0 < trimap.max() <= _HIGHEST_INDEX:
-        raise InputError(
-            f"The trimap of {name} has no value above {trimap.max()}. Save it with black for background, white for "
-            "foreground, and grey where unknown."
-        )
-    band = trimap * np.float32(white_level(colours, full_scale, name) / white_level(trimap, None, "A trimap"))
+    band = trimap * np.float32(white_level(colours, full_scale, name) / _white_of(trimap, name))
     band = band if colours.dtype.kind == "f" else np.rint(band)
     return replace(decoded, image=np.concatenate([colours, band.astype(colours.dtype)], axis=2))
+
+
+def _white_of(trimap: Array, name: object) -> int:
+    """The type does not tell, as 0, 128 and 255 are often held in 16 bits or in floats."""
+    least, most = trimap.min(), trimap.max()
+    if most == 0 == least or (trimap.dtype.kind == "f" and 0 <= least <= most <= 1):
+        return 1
+    if least < 0 or most <= _HIGHEST_INDEX or 255 < most < _DEEP_GREY or most > 65535:
+        raise InputError(
+            f"The trimap of {name} has values from {least:g} to {most:g}. Save it with black for background, white for "
+            "foreground, and grey where unknown."
+        )
+    return 255 if most <= 255 else 65535
 
 
 def _read(source: Source, size: Size, name: object) -> Array:

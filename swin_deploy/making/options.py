@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -192,6 +192,7 @@ def _known_dialect(name: str) -> str:
 
 
 _Listed = BeforeValidator(lambda value: _parts(value, ","))
+_Unordered = BeforeValidator(lambda value: _parts(list(value) if isinstance(value, (Set, range)) else value, ","))
 _Size = Annotated[Size, BeforeValidator(parse_size)]
 _Colour = Annotated[tuple[float, ...], PlainValidator(parse_colour)]
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
@@ -313,7 +314,7 @@ class GraphOptions(Options):
         "The numbers of a matte, a one-class mask, regions or a picture: from 0 to 1 (unit), logits, normalised as the "
         "input is, from 0 to 255 (bytes) or from -1 to 1 (signed). Default: export tests the model to find out.",
     )
-    stuff: Annotated[tuple[str, ...], _Listed] | None = option(
+    stuff: Annotated[tuple[str, ...], _Unordered] | None = option(
         "CLASSES",
         "With --task panoptic: the classes that have no instances, such as sky. Give labels, indices or ranges such as "
         "80-132, with commas, or none. Default: those that a OneFormer's processor states.",

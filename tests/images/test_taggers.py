@@ -1,6 +1,9 @@
 """The pixels and labels of image taggers: BGR, a padded square, a colour under transparency, and a table of tags."""
 
+import json
+
 import numpy as np
+import onnxruntime
 import pytest
 import tifffile
 from PIL import Image
@@ -90,6 +93,17 @@ def test_the_settings_are_worked_out_from_a_transform(transform, expected):
         assert getattr(settings, name) == pytest.approx(value, abs=1e-5), name
 
 
+@pytest.mark.parametrize("black", [None, (0, 0, 0)])
+def test_resizing_before_dropping_alpha_is_no_background(black):
+    def transform(image):
+        image = image.convert("RGBA").resize((32, 32))
+        if black:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, black), image)
+        return normalised(image.convert("RGB"))
+
+    assert as_in_transform(Preprocessing(), transform, SIGNATURE, Overrides()).background == black
+
+
 def test_a_flag_wins_over_the_transform():
     assert not as_in_transform(Preprocessing(), tagger, SIGNATURE, Overrides(channel_order="rgb")).bgr
 
@@ -109,7 +123,7 @@ def test_colours_that_cannot_apply(flags, channels, cause):
 
 
 @pytest.mark.slow
-def test_a_tagger_from_its_transform_and_from_flags(checkpoint_file, bundles, tmp_path):
+def test_a_tagger_from_its_transform_and_from_flags(checkpoint_file, bundles, cli, tmp_path):
     found = swin_deploy.export(checkpoint_file, tmp_path / "found", size=32, transform=tagger)
     given = swin_deploy.export(checkpoint_file, tmp_path / "given", size=32, input_type="uint8", **FLAGS)
     assert (found.manifest.format_version, given.manifest.format_version) == (7, 7)
@@ -117,6 +131,13 @@ def test_a_tagger_from_its_transform_and_from_flags(checkpoint_file, bundles, tm
     wanted = runner.run(tagger(sticker())[None])["logits"]
     np.testing.assert_allclose(runner.predict(sticker())["logits"], wanted, atol=2e-3)
     np.testing.assert_allclose(swin_deploy.load(given).predict(sticker())["logits"], wanted, atol=2e-3)
+
+    file = tmp_path / "tagger.onnx"
+    cli("portable", found.path, "--output", file)
+    session = onnxruntime.InferenceSession(file)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["background"]) == list(COLOUR)
+    (probabilities,) = session.run(None, {"image": np.asarray(flattened(sticker()))})
+    np.testing.assert_allclose(probabilities, runner.results(sticker())[0].probabilities, atol=2e-3)
 
     changes = {change.what: change.breaks for change in interface_changes(found.manifest, bundles().manifest)}
     assert [changes[f"preprocessing {name}"] for name in ("bgr", "fill", "background")] == [True, False, False]
@@ -157,6 +178,8 @@ def test_a_whole_model_takes_bgr_in_tiles_and_from_bytes(tmp_path):
         'Tags\n\nID;Label;Notes;\n1;"b, c";;\n2;a;x;\n3;";d";y;\n;;;\n',
         "label\tname\tcolour\n0\tb, c\tred\n1\ta\tblue\n2\t;d\tred\n",
         'name,count\n"b, c",300\na,7\n;d,7\n',
+        'name,count\n"b, c",2\na,0\n;d,1\n',
+        'name,notes\n"b, c",\na,\n;d,rare\n',
         'id,class_name\n17,"b, c"\n900,a\n25,;d\n',
     ],
 )
@@ -170,6 +193,8 @@ def test_a_table_is_read_in_row_order(text, tmp_path):
     [
         ("id,name,count\n1,b,5\n0,a,9\n", "'id' gives the classes another order"),
         ("name,count,trainId\nb,5,2\na,9,1\n", "'trainId' gives the classes another order"),
+        ("code,name,colour\n1,b,red\n0,a,blue\n", "'code' gives the classes another order"),
+        ("id,name,count\n1,b,5\n0,a,9\n255,void,7\n", "'id' gives the classes another order"),
         ("name,label,count\nb,x,5\na,y,9\n", "both 'name' and 'label'"),
         ("id,name,count\n0,a,5\n1,,9\n", "line 3 has an empty name"),
         ("id,name,count\n0,a,5\n1,b,c,9\n2,d,1\n", "line 3 has more cells"),

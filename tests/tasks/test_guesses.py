@@ -196,6 +196,11 @@ def test_statistics_for_bgr_are_applied_in_that_order():
     np.testing.assert_allclose(red.ravel(), [-104, -117, 132], atol=0.01)
 
 
+def test_statistics_for_bgr_never_swap_a_pictures_colours():
+    with pytest.raises(InputError, match="blue, green and red"):
+        surveyed(holding(img_norm_cfg={"mean": [104, 117, 123], "std": [1, 1, 1], "to_rgb": False}), task="image")
+
+
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     """A segmenter's folder and a classifier's, for a test to put a processor in."""

@@ -180,6 +180,8 @@ def test_stuff_is_named_by_label_index_or_range():
     loaded = replace(loaded, task="panoptic", decoding=DECODINGS["MaskFormer"], stuff=(3,))
     assert with_stuff(loaded, None).decoding.stuff == (3,)
     assert with_stuff(loaded, ["tall tree", "2-3"]).decoding.stuff == (1, 2, 3)
+    for classes in ({1, 2}, range(1, 3)):
+        assert with_stuff(loaded, GraphOptions.take({"stuff": classes}).stuff).decoding.stuff == (1, 2)
     assert with_stuff(loaded, ["none"]).decoding.stuff == ()
     with pytest.raises(InputError, match="'2-4', which is no class"):
         with_stuff(loaded, ["2-4"])

@@ -47,12 +47,19 @@ def test_the_pixels_are_the_processors(images):
         np.testing.assert_allclose(prepared(source), theirs, atol=1e-5)
 
 
+@pytest.mark.parametrize(("dtype", "white"), [("uint16", 255), ("uint16", 65535), ("float32", 255), ("float32", 1)])
+def test_a_trimaps_white_is_read_from_its_values(dtype, white):
+    trimap = (np.asarray(TRIMAP, np.float64) * white / 255).astype(dtype)
+    assert np.array_equal(prepared(WithTrimap(IMAGE, trimap)), prepared(WithTrimap(IMAGE, TRIMAP)))
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
         (IMAGE.convert("RGBA"), "needs a trimap"),
         (WithTrimap(IMAGE, TRIMAP.transpose(Image.Transpose.ROTATE_90)), "its trimap 50 by 90"),
-        (WithTrimap(IMAGE, np.asarray(TRIMAP) // 127), "no value above 2"),
+        (WithTrimap(IMAGE, np.asarray(TRIMAP) // 127), "values from 0 to 2"),
+        (WithTrimap(IMAGE, np.asarray(TRIMAP).astype(np.uint16) * 16), "values from 0 to 4080"),
     ],
 )
 def test_a_trimap_that_is_absent_or_wrong(source, cause):

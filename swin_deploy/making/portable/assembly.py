@@ -85,6 +85,8 @@ def portable_model(bundle: Bundle, task: Task[Any] | None, inputs: Arrays) -> ir
     labels = task.class_names if task else manifest.labels
     model = ir.Model(graph, ir_version=inner.ir_version, producer_name="swin-deploy", producer_version=VERSION)
     model.metadata_props.update(task=manifest.task, labels=json.dumps(labels))
+    if background := manifest.preprocessing.background:
+        model.metadata_props["background"] = json.dumps([round(255 * share) for share in background])
     RemoveUnusedNodesPass()(model)
     return model
 

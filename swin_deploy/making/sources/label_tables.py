@@ -14,6 +14,9 @@ _NAME = re.compile(r"(name|label)s?")
 _LONGER_NAME = re.compile(r".* (name|label)s?")
 # pandas leaves the title of its index empty, and calls that column "Unnamed: 0" when it reads it again.
 _ID = re.compile(r"|#|no\.?|n|unnamed: 0|(.* )?(\w*id|idx|index|number|num|class|label|key|order|target|position)")
+_COUNT = re.compile(r"(.* )?(count|frequency|freq|total|support|weight|images|samples|instances)s?")
+# The ids of a class that training ignores.
+_IGNORED = ("-1", "255")
 
 # A row's cells, with its line in the file.
 _Row = tuple[int, list[str]]
@@ -27,19 +30,19 @@ def names_in_table(text: str) -> tuple[str, ...] | None:
             titles = list(map(_plain, header))
             body = rows[place + 1 :]
             has_names = any(_NAME.fullmatch(title) or _LONGER_NAME.fullmatch(title) for title in titles)
-            if has_names and len(titles) > 1 and _is_table(rows[:place], body, len(titles)):
+            if has_names and any(titles[1:]) and _is_table(rows[:place], body, len(titles)):
                 return _names(header, body)
     return None
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:
-    """Without the empty cells at the end, with which a spreadsheet pads its rows."""
+    """Without the empty cells at the end, with which a spreadsheet pads its rows. One stays after a lone cell."""
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     for row in reader:
         cells = [cell.strip() for cell in row]
-        while cells and not cells[-1]:
+        while len(cells) > 2 and not cells[-1]:
             cells.pop()
-        if cells:
+        if any(cells):
             yield reader.line_num, cells
 
 
@@ -50,12 +53,12 @@ def _plain(title: str) -> str:
 def _is_table(above: Sequence[_Row], body: Sequence[_Row], width: int) -> bool:
     """A plain list may have commas too, as in "label, recording label"."""
     fitting = sum(1 < len(cells) <= width for _, cells in body)
-    return fitting > len(body) / 2 and all(len(cells) < width for _, cells in above)
+    return fitting > len(body) / 2 and all(sum(map(bool, cells)) < width for _, cells in above)
 
 
 def _names(header: Sequence[str], body: Sequence[_Row]) -> tuple[str, ...] | None:
     columns = [[cells[place] if place < len(cells) else "" for _, cells in body] for place in range(len(header))]
-    indices = [_as_indices(column) for column in columns]
+    indices = [_as_indices(column, _plain(title)) for title, column in zip(header, columns, strict=True)]
     if len(header) == 2 and any(indices):
         return None
     for line, cells in body:
@@ -63,7 +66,7 @@ def _names(header: Sequence[str], body: Sequence[_Row]) -> tuple[str, ...] | Non
             raise ValueError(f"line {line} has more cells than the header; put quotes around a name with a separator")
     chosen = _column_of_names(header, columns)
     for place, numbers in enumerate(indices):
-        if place != chosen and numbers != sorted(numbers) and _ID.fullmatch(_plain(header[place])):
+        if place != chosen and numbers != sorted(numbers):
             raise ValueError(
                 f"its column {header[place] or place + 1!r} gives the classes another order than the rows do; sort the "
                 "rows by it if the model's outputs have that order, and otherwise delete that column"
@@ -87,12 +90,17 @@ def _column_of_names(header: Sequence[str], columns: Sequence[list[str]]) -> int
     return first
 
 
-def _as_indices(column: Sequence[str]) -> list[int]:
-    """Empty unless the numbers are distinct, and small enough to count the classes. A database's ids are not."""
-    if not all(map(_is_whole_number, column)):
+def _as_indices(column: Sequence[str], title: str) -> list[int]:
+    """Empty unless the numbers are distinct, and small enough to count the classes. A database's ids are not.
+
+    Under a title that is not an id's, none may be above the number of rows.
+    """
+    cells = [cell for cell in column if cell not in _IGNORED]
+    if not cells or _COUNT.fullmatch(title) or not all(map(_is_whole_number, cells)):
         return []
-    numbers = [int(float(cell)) for cell in column]
-    return numbers if len(set(numbers)) == len(numbers) and max(numbers) <= 2 * len(numbers) else []
+    numbers = [int(float(cell)) for cell in cells]
+    highest = 2 * len(numbers) if _ID.fullmatch(title) else len(column)
+    return numbers if len(set(numbers)) == len(numbers) and max(numbers) <= highest else []
 
 
 def _is_whole_number(cell: str) -> bool:

@@ -14,7 +14,7 @@ from swin_deploy.bundle.signature import Signature
 from swin_deploy.errors import InputError
 from swin_deploy.images.preprocess import normalise, prepare
 from swin_deploy.images.synthetic import dead_leaves
-from swin_deploy.images.transforms import MOST_LEVELS, Transform, levels_between, transformed
+from swin_deploy.images.transforms import MOST_LEVELS, Transform, at_centre, levels_between, transformed
 from swin_deploy.making.options import Overrides
 from swin_deploy.making.sources.preprocessing import given_pixels
 from swin_deploy.support.arrays import Array, Size
@@ -52,11 +52,11 @@ def colours_of(transform: Transform, size: Size) -> Colours | None:
         dark, light, orange = map(planes, (_DARK, _LIGHT, _ORANGE))
     except InputError:  # The gate says what is wrong with it.
         return None
-    if not (_centre(light) > _centre(dark)).all():
+    if not (at_centre(light) > at_centre(dark)).all():
         return None
-    std = (_LIGHT[0] - _DARK[0]) / (_centre(light) - _centre(dark))
-    mean = _DARK[0] - _centre(dark) * std
-    bgr = _is_near(_centre(orange) * std + mean, _ORANGE[::-1])
+    std = (_LIGHT[0] - _DARK[0]) / (at_centre(light) - at_centre(dark))
+    mean = _DARK[0] - at_centre(dark) * std
+    bgr = _is_near(at_centre(orange) * std + mean, _ORANGE[::-1])
     order = slice(None, None, -1 if bgr else 1)
 
     def fixed_colour(first: Array, second: Array) -> Colour | None:
@@ -66,8 +66,12 @@ def colours_of(transform: Transform, size: Size) -> Colours | None:
 
     fill = fixed_colour(dark[:, -1, -1], light[:, -1, -1]) if dark[:, -1, -1].any() else None
     try:
-        background = fixed_colour(*(_centre(planes((*hidden, 0))) for hidden in (_DARK, _LIGHT)))
+        background = fixed_colour(*(at_centre(planes((*hidden, 0))) for hidden in (_DARK, _LIGHT)))
+        half_hidden = at_centre(planes((*_LIGHT, 128))) * std + mean
     except InputError:  # It takes no alpha.
+        background = None
+    # Pillow's resize blackens what is fully transparent, and blends nothing.
+    if background == (0, 0, 0) and half_hidden.min() > 0.75 * _LIGHT[0]:
         background = None
     return Colours(_shares(mean[order]), _shares(std[order]), bgr, fill, background)
 
@@ -128,10 +132,6 @@ def _resizes(settings: Preprocessing) -> Iterator[Preprocessing]:
     frames.append(replace(settings, resize="border", crop_fraction=1, width_fraction=None))
     for frame in (settings, *frames):
         yield from (replace(frame, interpolation=method) for method in get_args(Interpolation))
-
-
-def _centre(planes: Array) -> Array:
-    return planes[:, planes.shape[1] // 2, planes.shape[2] // 2]
 
 
 def _is_near(first: Array, second: Any) -> bool:

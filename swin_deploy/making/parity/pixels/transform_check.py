@@ -148,9 +148,8 @@ def _nearest(image: Image.Image | Array, theirs: Array, settings: Preprocessing)
     for frame, offset, interpolation in itertools.product(frames, get_args(CropOffset), get_args(Interpolation)):
         candidates.append(replace(frame, crop_offset=offset, interpolation=interpolation))
     best = min(candidates, key=lambda candidate: fit(candidate).levels)
-    if (
-        best.resize in ("border", "fit", "square") and not best.fill
-    ):  # These pad with the mean, which is itself being fitted.
+    # These pad with the mean, which is itself being fitted.
+    if best.resize in ("border", "fit", "square") and not best.fill:
         for _ in range(3):
             best = replace(best, mean=fit(best).mean)
     return best, fit(best)

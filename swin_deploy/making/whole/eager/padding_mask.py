@@ -28,9 +28,8 @@ def padding_colour(settings: Preprocessing, signature: Signature) -> Array:
 def padding_mask(image: Tensor, settings: Preprocessing, signature: Signature) -> Tensor:
     """0 in the last rows and columns that hold only the padding's colour, and 1 elsewhere or if it fills the image."""
     colour = torch.tensor(padding_colour(settings, signature))
-    tolerance = torch.tensor([_TOLERANCE / (255 * std) for std in settings.std[settings.channel_order]]).reshape(
-        -1, 1, 1
-    )
+    stds = settings.std[settings.channel_order]
+    tolerance = torch.tensor([_TOLERANCE / (255 * std) for std in stds]).reshape(-1, 1, 1)
     is_picture = (~((image - colour).abs() <= tolerance)).float().amax(1)
     rows = _up_to_last(is_picture.amax(2))
     columns = _up_to_last(is_picture.amax(1))

@@ -115,6 +115,7 @@ def framed(traced: Trace, signature: Signature, preprocessing: Preprocessing, le
     feeds |= traced.examples
     if signature.input_type == "uint8":
         planes = np.moveaxis(traced.examples[INPUT_NAME], 1 + signature.channel_axis, -1)
+        planes = planes[..., preprocessing.channel_order]
         feeds[INPUT_NAME] = as_bytes(255 * (planes * preprocessing.std + preprocessing.mean))
     return Framed(traced.model, signature, tuple(selections), ragged, feeds, tuple(escape for _, escape in guards))
 

@@ -17,7 +17,7 @@ from swin_deploy.bundle.decoding import SPATIAL_TASKS
 from swin_deploy.bundle.guesses import Guess
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.errors import InputError
-from swin_deploy.images.transforms import Transform, transformed
+from swin_deploy.images.transforms import Transform, at_centre, transformed
 from swin_deploy.making.options import Overrides
 from swin_deploy.making.sources.held_statistics import HeldStatistics, held_statistics
 from swin_deploy.making.whole.eager.forward import ForwardPass, Stop
@@ -43,6 +43,11 @@ def with_normalisation(loaded: LoadedModule, forward: ForwardPass, overrides: Ov
     statistics, reason = _likeliest(loaded, forward)
     preprocessing = replace(loaded.preprocessing, **{key: statistics[key] for key in open_keys})
     if statistics.get("bgr") and not overrides.channel_order:
+        if loaded.task == "image":
+            raise InputError(
+                "The model's statistics are for blue, green and red, and the task image keeps a picture's order of "
+                "channels. Reverse them in your module, both ways, and give --mean and --std."
+            )
         preprocessing = replace(preprocessing, bgr=True)
     if not reason:
         return replace(loaded, preprocessing=preprocessing)
@@ -96,10 +101,6 @@ def _line_through(dark: Array, light: Array) -> tuple[Array, Array]:
         return _DARK - dark * std, std
 
 
-def _centre(planes: Array) -> Array:
-    return planes[:, planes.shape[1] // 2, planes.shape[2] // 2]
-
-
 def _of_transform(transform: Transform, channels: int, forward: ForwardPass) -> Statistics | None:
     if channels not in (1, 3):
         return None
@@ -109,7 +110,7 @@ def _of_transform(transform: Transform, channels: int, forward: ForwardPass) -> 
         for level in (_DARK, _LIGHT)
     )
     try:
-        mean, std = _line_through(*(_centre(transformed(transform, grey)) for grey in greys))
+        mean, std = _line_through(*(at_centre(transformed(transform, grey)) for grey in greys))
     except InputError:  # The gate says what is wrong with it.
         return None
     if not (np.isfinite(std).all() and (std > 0).all()):
@@ -161,7 +162,7 @@ def _at_first_convolution(forward: ForwardPass, level: float) -> Array | None:
     signature = forward.signature
     pixel_values = np.full((signature.batch.min, signature.channels, *signature.smallest_size), level, np.float32)
     seen = first_convolved(forward, pixel_values)
-    return None if seen is None else _centre(seen)
+    return None if seen is None else at_centre(seen)
 
 
 def first_convolved(forward: ForwardPass, pixel_values: Array) -> Array | None:
