@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from PIL import Image
 from torch import nn
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 
 import swin_deploy
 from swin_deploy import GateError, InputError
@@ -179,6 +180,18 @@ def holding(applies=False, **attributes):
 def test_statistics_that_a_module_holds_are_applied_once(attributes, mean, std):
     settings = surveyed(holding(**attributes)).preprocessing
     assert (settings.mean[0], settings.std[0]) == pytest.approx((mean, std))
+
+
+def test_a_detectors_labels_must_start_at_its_background():
+    def boxes(self, image, scores):
+        rows = scores.reshape(-1, 4)[:3]
+        return {"boxes": rows, "scores": rows[:, 0].sigmoid(), "labels": rows.argmax(1)}
+
+    model = Tiny(boxes)
+    model.predictor = FastRCNNPredictor(4, 3)
+    assert surveyed(model, task="detection", labels=["background", "cat", "dog"]).decoding.form == "boxes"
+    with pytest.raises(InputError, match="2 labels, and the detector has 3"):
+        surveyed(model, task="detection", labels=["cat", "dog"])
 
 
 def test_statistics_in_a_checkpoint_are_used(tmp_path):

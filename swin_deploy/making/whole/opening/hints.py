@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -150,13 +150,25 @@ def _wrapped_detector_hints(detector: Any) -> Hints:
     return Hints(size=hints.size, sizes=hints.sizes, preprocessing=preprocessing, only_geometry=True)
 
 
+def classes_of_detector(module: nn.Module) -> int | None:
+    """How many the head of a torchvision detector in the module has. They include its background."""
+    layers = (layer for layer in module.modules() if type(layer).__module__.startswith("torchvision.models.detection"))
+    return min(_class_counts(layers), default=None)
+
+
+def _class_counts(layers: Iterable[nn.Module]) -> set[int]:
+    counts = []
+    for layer in layers:
+        counts.append(getattr(layer, "num_classes", None))
+        counts.append(getattr(getattr(layer, "cls_score", None), "out_features", None))
+    return {count for count in counts if isinstance(count, int)}
+
+
 def _coco_labels(module: nn.Module, overrides: Overrides) -> Hints:
     from torchvision.models.detection import FasterRCNN_ResNet50_FPN_Weights
 
     names = tuple(FasterRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"])
-    counts = [getattr(layer, "num_classes", None) for layer in module.modules()]
-    counts += [getattr(getattr(layer, "cls_score", None), "out_features", None) for layer in module.modules()]
-    if len(names) not in counts:
+    if len(names) not in _class_counts(module.modules()):
         return Hints()
     guesses = () if overrides.labels else (Guess(f"the {len(names)} classes are COCO's (--labels)", "display"),)
     return Hints(labels=names, guesses=guesses)

@@ -15,7 +15,12 @@ from swin_deploy.bundle.sizes import size_text
 from swin_deploy.errors import InputError
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.whole.eager.forward import ForwardPass
-from swin_deploy.making.whole.opening.hints import IF_EVERY_PIXEL_IS_CLAIMED, has_model_type, is_of_transformers
+from swin_deploy.making.whole.opening.hints import (
+    IF_EVERY_PIXEL_IS_CLAIMED,
+    classes_of_detector,
+    has_model_type,
+    is_of_transformers,
+)
 from swin_deploy.making.whole.opening.loaded_module import LoadedModule
 from swin_deploy.making.whole.trials.cover_reading import cover_of
 from swin_deploy.making.whole.trials.scale_reading import scale_of
@@ -172,8 +177,19 @@ def _boxes(loaded: LoadedModule, signature: Signature) -> Decoding | None:
     for prefix in ("", "output_0_"):
         outputs = {role: prefix + role for role in roles}
         if signature.outputs.keys() >= set(outputs.values()):
+            _check_names_every_class(loaded)
             return Decoding("boxes", outputs)
     return None
+
+
+def _check_names_every_class(loaded: LoadedModule) -> None:
+    """A dataset's list starts at its class 1, so each box would get the next class's name."""
+    count = classes_of_detector(loaded.original)
+    if count and 0 < len(loaded.labels) < count:
+        raise InputError(
+            f"There are {len(loaded.labels)} labels, and the detector has {count} classes. Give one for each index "
+            "from 0, which is usually the background."
+        )
 
 
 def _with_map(loaded: LoadedModule, forward: ForwardPass, found: Survey) -> LoadedModule:
