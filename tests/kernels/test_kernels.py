@@ -7,9 +7,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx import numpy_helper, parser
 
 import swin_deploy
 from swin_deploy.kernels import DOMAIN, instruction_set
+from swin_deploy.serving.runners.onnxruntime import open_session
 from swin_deploy.serving.runners.shared_weights import shared_weights
 from swin_deploy.support.sqnr import sqnr
 from tests.combinations import pairwise
@@ -26,6 +28,11 @@ from tests.kernels.cases import (
 from tests.models import FUSED_INT8, eager, graph_of, hf_swin, load, noise, run_graph, small_swin
 
 pytestmark = needs_kernels
+
+BRANCHING = """b = If<
+    then_branch = adding () => (float[16, 16] sum) { sum = Add(a, both) },
+    else_branch = keeping () => (float[16, 16] same) { same = Identity(a) }
+>(yes)"""
 
 
 @pytest.mark.slow
@@ -130,12 +137,33 @@ def test_runners_of_one_bundle_share_weights_that_last_as_long_as_any_of_them(pr
     stored = {tensor.name: tensor for tensor in onnx.load(folder / "model.onnx").graph.initializer}
     assert any(".qkv.weight" in name for name in weights().values)
     for name, value in weights().values.items():
-        np.testing.assert_array_equal(value.numpy(), onnx.numpy_helper.to_array(stored[name]), strict=True)
+        np.testing.assert_array_equal(value.numpy(), numpy_helper.to_array(stored[name]), strict=True)
     wanted = first.run(x)
     first.close()
     np.testing.assert_equal(second.run(x), wanted)
     second.close()
     assert weights() is None
+
+
+@pytest.mark.parametrize("adding", ["b = Add(a, both)", BRANCHING])
+def test_a_constant_that_a_standard_node_also_reads_is_not_shared(adding, tmp_path):
+    """ONNX Runtime cancels the two transposes by transposing the constant."""
+    model = parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : 17, "{DOMAIN}" : 1]>
+        turned (float[16, 16] x) => (float[16, 16] y, float[16, 16] first, float[16, 16] second) <bool yes = {{1}}> {{
+            a = Transpose<perm = [1, 0]>(x)
+            {adding}
+            y = Transpose<perm = [1, 0]>(b)
+            first = {DOMAIN}.ShortSoftmax<version = 1, size = 0, epsilon = 0.0>(both)
+            second = {DOMAIN}.ShortSoftmax<version = 1, size = 0, epsilon = 0.0>(own)
+        }}""")
+    x, both, own = np.random.default_rng(0).standard_normal((3, 16, 16), np.float32)
+    model.graph.initializer.extend([numpy_helper.from_array(both, "both"), numpy_helper.from_array(own, "own")])
+    onnx.save(model, tmp_path / "model.onnx")
+    with shared_weights(tmp_path / "model.onnx") as weights:
+        session = open_session(tmp_path / "model.onnx", fused=True, weights=weights)
+    np.testing.assert_array_equal(session.run(["y"], {"x": x})[0], x + both.T)
+    assert weights.values.keys() == {"own"}
 
 
 def test_a_file_that_is_replaced_shares_nothing_with_its_earlier_sessions(bundles, tmp_path):

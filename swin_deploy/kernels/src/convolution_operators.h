@@ -87,7 +87,8 @@ void convolve(Call& call, const Kernels& kernels, const FloatInput* joined) {
   }
   const FilterShape filter{p.side, p.depth.side, p.channels(), outputs};
   p.layer = {stored.inputs, outputs, 0, nullptr, stored.scale, read_bias(call, in.layer, outputs), nullptr};
-  p.filter = call.packed({in.layer.weight, filter.slices, filter.channels}, fast->filter_bytes(filter),
+  // The key has all that x adds to the choice of the algorithm, as each one lays out its filter in its own way.
+  p.filter = call.packed({in.layer.weight, filter.slices, filter.channels, is_volume}, fast->filter_bytes(filter),
                          [&](CacheLine* lines) { fast->prepare(stored, filter, lines, call); });
   fast->run(p, call);
 }

@@ -25,7 +25,8 @@ from swin_deploy.support.heap import trim_heap
 # Field numbers and element types of onnx.proto.
 _MODEL_GRAPH = 7
 _GRAPH_NODE, _GRAPH_INITIALIZER = 1, 5
-_NODE_INPUT, _NODE_DOMAIN = 1, 7
+_NODE_INPUT, _NODE_ATTRIBUTE, _NODE_DOMAIN = 1, 5, 7
+_ATTRIBUTE_GRAPH = 6
 _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_BYTES = 1, 2, 8, 9
 _ELEMENTS = {1: np.float32, 3: np.int8, 6: np.int32, 10: np.float16}
 # Wire types of Protocol Buffers.
@@ -40,7 +41,7 @@ _LARGE_FILE_BYTES = 2**26
 
 @dataclass(eq=False)
 class SharedWeights:
-    """The constants that the fused nodes of one version of a file read. It must outlive the sessions that have them."""
+    """The constants that only the fused nodes of one version of a file read. It must outlive their sessions."""
 
     values: dict[str, onnxruntime.OrtValue] = field(default_factory=dict)
 
@@ -86,11 +87,14 @@ def _version_of(path: Path) -> tuple[int, ...]:
 
 
 def _fused_constants(model: memoryview) -> Arrays:
+    """ONNX Runtime may transpose a standard node's constant and keep its name. A shared copy would then be wrong."""
     graph = _Message(_Message(model).parts[_MODEL_GRAPH][0])
-    wanted = set()
+    of_fused: set[str] = set()
+    of_standard: set[str] = set()
     for node in map(_Message, graph.parts[_GRAPH_NODE]):
-        if node.texts(_NODE_DOMAIN) == [DOMAIN]:
-            wanted.update(node.texts(_NODE_INPUT))
+        names = of_fused if node.texts(_NODE_DOMAIN) == [DOMAIN] else of_standard
+        names.update(_names_read(node))
+    wanted = of_fused - of_standard
     arrays = {}
     for tensor in map(_Message, graph.parts[_GRAPH_INITIALIZER]):
         (name,) = tensor.texts(_TENSOR_NAME)
@@ -99,6 +103,14 @@ def _fused_constants(model: memoryview) -> Arrays:
                 element = _ELEMENTS[tensor.numbers[_TENSOR_TYPE][0]]
                 arrays[name] = np.frombuffer(data, element).reshape(tensor.numbers[_TENSOR_DIMS])
     return arrays
+
+
+def _names_read(node: _Message) -> Iterator[str]:
+    yield from node.texts(_NODE_INPUT)
+    for attribute in map(_Message, node.parts[_NODE_ATTRIBUTE]):
+        for branch in map(_Message, attribute.parts[_ATTRIBUTE_GRAPH]):
+            for inner in map(_Message, branch.parts[_GRAPH_NODE]):
+                yield from _names_read(inner)
 
 
 def _in_one_block(arrays: Arrays) -> Arrays:
