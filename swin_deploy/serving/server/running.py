@@ -13,10 +13,10 @@ from aiohttp import web
 from PIL import Image
 
 from swin_deploy.errors import InputError, first_line
-from swin_deploy.serving.server.allocator import return_large_blocks_at_once
 from swin_deploy.serving.server.limits import ServerLimits
 from swin_deploy.serving.server.models import Model, models_of
 from swin_deploy.serving.server.service import Service
+from swin_deploy.support.allocation import return_large_blocks_at_once
 from swin_deploy.support.cores import usable_cores
 from swin_deploy.support.progress import log
 
