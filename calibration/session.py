@@ -28,7 +28,7 @@ class TrialSession:
         self._signature = signature
         self._examples = examples
         with_probes = probed(graph, dict.fromkeys(shown), any_batch=not signature.holds_batch, peaks=peaks)
-        self._session = open_session(with_probes, ranged=True, optimise=not peaks)
+        self._session = open_session(with_probes, optimise=not peaks)
 
     def run(self, image: ImageBatch, more_inputs: Arrays | None = None) -> Arrays:
         pixel_values = self._signature.with_least_rows(image.graph_input)

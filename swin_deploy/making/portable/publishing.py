@@ -95,7 +95,7 @@ def _compared(
     model: Path | bytes, runner: Runner, task: Task[Any] | None, prompt: str | None, pictures: list[tuple[str, Array]]
 ) -> list[dict[str, float]]:
     """The figures of each picture on which there was something to compare. Each must be within the limits."""
-    session = open_session(model, ranged=True)
+    session = open_session(model)
     names = [output.name for output in session.get_outputs()]
     threshold = task.lowest_match if isinstance(task, ObjectDetection) else None
     figures = []

@@ -93,6 +93,5 @@ def _run_together(runners: list[Runner], images: Array, seconds: float) -> list[
         return latencies
 
     with ThreadPoolExecutor(len(runners)) as pool:
-        for _ in range(2):  # ONNX Runtime plans its memory in the first run, and allocates it in the second.
-            list(pool.map(lambda runner: runner.timed(images), runners))
+        list(pool.map(lambda runner: runner.timed(images), runners))  # The first run packs weights and takes memory.
         return list(pool.map(partial(run_until, deadline=time.perf_counter() + seconds), runners))

@@ -32,9 +32,17 @@ from swin_deploy.making.parts.kinds.product import resize_before_products
 
 # The passes that came with format 7. So did each finder that `refines`.
 _REFINEMENTS = {
-    *(drop_empty_slices, scale_small_factors, absorb_reshaped_residuals, take_over_windows),
-    *(show_scores_once, count_in_floats, choose_between_numbers, unflatten_group_norms),
-    *(cancel_transposes, reshape_in_place_of_transposes, move_reshapes_from_linear_layers),
+    drop_empty_slices,
+    show_scores_once,
+    count_in_floats,
+    choose_between_numbers,
+    unflatten_group_norms,
+    scale_small_factors,
+    cancel_transposes,
+    reshape_in_place_of_transposes,
+    move_reshapes_from_linear_layers,
+    absorb_reshaped_residuals,
+    take_over_windows,
 }
 
 
