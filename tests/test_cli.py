@@ -17,6 +17,7 @@ def test_the_public_names():
     errors = {"GateError", "InputError", "SwinDeployError", "UnavailableError"}
     assert set(swin_deploy.__all__) == errors | {
         "__version__",
+        "accelerate",
         "build",
         "export",
         "kernel_library_path",
@@ -32,6 +33,8 @@ def test_the_public_names():
         "bench",
         "report",
         "predict",
+        "serve",
+        "portable",
         "triton",
         "doctor",
     }

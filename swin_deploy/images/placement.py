@@ -16,12 +16,15 @@ class Placement:
     """An image of the size `image` was resized to `scaled`, and laid on an input of the size `canvas`.
 
     `offset` is where its top left corner lies. That is negative for a crop.
+    If the image was padded before it was resized, its edges lie within the input's pixels. `offset` and `scaled` are
+    then rounded, and `remainders` has what each of the two lost on each axis.
     """
 
     image: Size
     scaled: Size
     canvas: Size
     offset: Size = (0, 0)
+    remainders: tuple[tuple[float, float], ...] = ()
 
     @classmethod
     def filling(cls, size: Size) -> Placement:
@@ -33,7 +36,12 @@ class Placement:
         """That of the part of the scaled image which the model sees, taken as an image of its own."""
         ends = [self._on_canvas(axis) for axis in range(len(self.canvas))]
         size = tuple(stop - start for start, stop in ends)
-        return replace(self, image=size, scaled=size, offset=tuple(start for start, _ in ends))
+        return Placement(size, size, self.canvas, tuple(start for start, _ in ends))
+
+    def span(self, axis: int) -> tuple[float, float]:
+        """Exactly where the scaled image starts on the canvas, and its length."""
+        of_offset, of_length = self.remainders[axis] if self.remainders else (0, 0)
+        return self.offset[axis] + of_offset, self.scaled[axis] + of_length
 
     def seen(self, axis: int) -> range:
         """The image's rows, or for axis 1 its columns, that the model sees. There is always at least one."""

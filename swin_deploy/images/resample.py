@@ -82,7 +82,8 @@ def nearest_indices(length: int, placement: Placement, axis: int) -> Array:
 def _step_and_start(length: int, placement: Placement, axis: int) -> tuple[float, float]:
     """The length of one of the image's pixels, and where the image starts, both in the source's pixels."""
     ratio = length / placement.canvas[axis]
-    return ratio * placement.scaled[axis] / placement.image[axis], ratio * placement.offset[axis]
+    start, scaled = placement.span(axis)
+    return ratio * scaled / placement.image[axis], ratio * start
 
 
 def stretches_of(taps: Taps, first: int = 0) -> list[Stretch]:

@@ -75,15 +75,17 @@ def _fitted(size: Size, canvas: Size) -> Size:
 
 
 def _in_square(image: Size, canvas: Size) -> Placement:
-    """The image's edges may lie within the canvas's pixels, and are taken to be at the nearest borders of those."""
     side = max(image)
     starts = []
     lengths = []
+    remainders = []
     for own, whole in zip(image, canvas, strict=True):
-        margin = (side - own) // 2
-        starts.append(min(round(margin * whole / side), whole - 1))
-        lengths.append(max(round((margin + own) * whole / side) - starts[-1], 1))
-    return Placement(image, tuple(lengths), canvas, tuple(starts))
+        start = (side - own) // 2 * whole / side
+        length = own * whole / side
+        starts.append(min(round(start), whole - 1))
+        lengths.append(max(round(start + length) - starts[-1], 1))
+        remainders.append((start - starts[-1], length - lengths[-1]))
+    return Placement(image, tuple(lengths), canvas, tuple(starts), tuple(remainders))
 
 
 def _rounded_up(size: Size, settings: Preprocessing) -> Size:

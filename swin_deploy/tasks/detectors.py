@@ -141,10 +141,11 @@ def _in_image(corners: Array, placement: Placement) -> Box:
     """From the input's pixels to the image's. As in the libraries, a box may pass the edge, but not into padding."""
     sides = []
     for axis, ends in ((1, corners[::2]), (0, corners[1::2])):
-        ends = ends.astype(np.float64) - placement.offset[axis]
-        if placement.scaled[axis] < placement.canvas[axis]:
-            ends = ends.clip(0 if placement.offset[axis] else None, placement.scaled[axis])
-        sides.append((ends * placement.image[axis] / placement.scaled[axis]).tolist())
+        start, length = placement.span(axis)
+        ends = ends.astype(np.float64) - start
+        if length < placement.canvas[axis]:
+            ends = ends.clip(0 if start else None, length)
+        sides.append((ends * placement.image[axis] / length).tolist())
     (left, right), (top, bottom) = sides
     return left, top, right, bottom
 

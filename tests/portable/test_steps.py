@@ -120,7 +120,9 @@ def task_and_function(name, form, outputs, settings, **options):
     return task, function_of(manifest, lambda values: LAST_STEPS[name](values, task), outputs)
 
 
-@pytest.mark.parametrize("resize", ["crop", pytest.param("border", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize(
+    "resize", ["crop", *(pytest.param(rule, marks=pytest.mark.thorough) for rule in ("border", "square"))]
+)
 @pytest.mark.parametrize(
     ("name", "form", "outputs", "options"),
     [

@@ -123,8 +123,8 @@ def test_the_files_of_a_position_are_guarded_and_never_outlive_their_result(save
     tags = [(33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, 500, 900, 0))]
     tifffile.imwrite("a.tif", np.asarray(Image.open("in/a.png")), extratags=tags)
     Path("out/a.pgw").write_text("mine")
-    assert "a.pgw" in save(images="a.tif", status=2).stderr
-    save("--overwrite", images="a.tif")
+    assert "a.pgw" in save("--format", "png", images="a.tif", status=2).stderr
+    save("--format", "png", "--overwrite", images="a.tif")
     assert float(Path("out/a.pgw").read_text().split()[0]) == 10
     save(images="in/a.png")
     assert sorted(os.listdir("out")) == [ownership.RECORD, "a.png"]

@@ -207,7 +207,7 @@ def test_detections_are_the_same_in_every_format(predict, scenes, tmp_path):
         ("upernet", ["--overlay"], "Add --save"),
         ("upernet", ["--overlap", 4], "Add --tile"),
         ("upernet", ["--tile", "--overlap", 33], "at most 32"),
-        ("upernet", ["--output", "rows.json"], "Only a detector"),
+        ("upernet", ["--output", "rows.json"], "is for detections and segments"),
         ("upernet", ["--prompt", "a cat."], "takes no prompt"),
         ("swinir", ["--save", "out", "--overlay"], "gives pictures"),
         ("upernet", ["--output", "rows.geojson"], "is for detections"),

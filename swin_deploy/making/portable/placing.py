@@ -130,13 +130,9 @@ def _fitted(size: Sides, canvas: Size) -> Sides:
 
 def _in_square(image: Sides, canvas: Size) -> Axes:
     side = image[0].at_least(image[1])
-    starts = []
-    lengths = []
-    for own, whole in zip(image, canvas, strict=True):
-        margin = ((side - own) / 2).floor()
-        starts.append((margin * whole / side).round().at_most(whole - 1))
-        lengths.append((((margin + own) * whole / side).round() - starts[-1]).at_least(1))
-    return axes_of(image, tuple(lengths), canvas, tuple(starts))
+    starts = tuple(((side - own) / 2).floor() * whole / side for own, whole in zip(image, canvas, strict=True))
+    lengths = tuple(own * whole / side for own, whole in zip(image, canvas, strict=True))
+    return axes_of(image, lengths, canvas, starts)
 
 
 def _shrunk_to_fit(size: Sides, canvas: Size) -> Sides:
