@@ -1,8 +1,10 @@
-"""Describes the CPU that a benchmark ran on."""
+"""Describes this machine's CPU and memory."""
 
 from __future__ import annotations
 
+import os
 import platform
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,3 +25,17 @@ def describe_cpu() -> dict[str, Any]:
         "features": [feature for feature in _FEATURES if feature in flags],
         "system": f"{platform.system()} {platform.machine()}",
     }
+
+
+def memory_limit() -> float:
+    """The least of the machine's memory, the container's and the process's."""
+    limits = [float("inf")]
+    with suppress(AttributeError, ImportError, ValueError):  # Windows has neither.
+        import resource
+
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limit for limit in limits if limit > 0)

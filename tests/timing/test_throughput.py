@@ -24,12 +24,19 @@ def test_every_split_and_batch_runs(bundles, cli):
     assert result["best"] == [max(result["results"], key=lambda row: row["images_per_second"])]
 
 
-def test_the_rates_of_the_sessions_add_up(bundles, cli, monkeypatch):
+def test_the_best_split_is_the_fastest_that_fits_in_memory(bundles, cli, monkeypatch):
     milliseconds = {4: 10.0, 2: 4.0, 1: 2.5}
     monkeypatch.setattr(throughput, "_run_together", lambda runners, *_: [[milliseconds[len(runners)]]] * len(runners))
-    text = cli("bench", bundles().path, "--throughput", "--threads", 4).stdout
+    monkeypatch.setattr(throughput, "measure_footprint", lambda *_, **__: (0.1, 100.0))
+    arguments = ["bench", bundles().path, "--throughput", "--threads", 4]
+    text = cli(*arguments).stdout
     assert "batch 2, sessions 2, threads 2." in text
     assert "1000" in text.replace(",", "")
+
+    monkeypatch.setattr(throughput, "memory_limit", lambda: 150e6)
+    cramped = cli(*arguments)
+    assert "sessions 1, threads 4." in cramped.stdout
+    assert "may not fit in memory" in cramped.stderr
 
 
 def test_a_speed_gate_is_not_passed_over(bundles, cli):

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from swin_deploy.errors import InputError
 from swin_deploy.exporters.graph import check_fits_one_file
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.support.arrays import Size
+from swin_deploy.support.hardware import memory_limit
 from swin_deploy.support.progress import log
 
 # These were fitted to measured exports and then rounded down, so that what could succeed is not refused.
@@ -71,17 +69,3 @@ class Footprint:
         if self.graph > _NOTABLE_GRAPH_BYTES:
             estimate += f", for a graph of {self.graph / 1e9:.2f} GB"
         return estimate
-
-
-def memory_limit() -> float:
-    """The least of the machine's memory, the container's and the process's."""
-    limits = [float("inf")]
-    with suppress(AttributeError, ImportError, ValueError):  # Windows has neither.
-        import resource
-
-        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-        limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limit for limit in limits if limit > 0)

@@ -12,7 +12,6 @@ from swin_deploy.errors import InputError, first_line
 from swin_deploy.images.feed import Feed
 from swin_deploy.images.synthetic import extreme_images
 from swin_deploy.images.transforms import Processor, WrongSize
-from swin_deploy.making.model.memory import memory_limit
 from swin_deploy.making.model.model import Model, Reference
 from swin_deploy.making.parity.compare import compare_with_eager
 from swin_deploy.making.parity.pixels.processor_check import check_processor
@@ -20,6 +19,7 @@ from swin_deploy.making.parity.pixels.transform_check import check_pixels
 from swin_deploy.making.parity.synthetic import is_excused, synthetic_or_real
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.checks.candidates import Candidate, affordable
+from swin_deploy.support.hardware import memory_limit
 
 # The two sides' pixels may differ by rounding to 8 bits, so the limit of an FP32 or FP16 graph cannot hold here.
 _FILE_TO_OUTPUT_DB = 20.0

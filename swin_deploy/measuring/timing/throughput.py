@@ -15,12 +15,13 @@ from typing import Any
 from swin_deploy.bundle.store import Bundle
 from swin_deploy.errors import InputError
 from swin_deploy.measuring.timing.bench import Settings, batches_to_time, synthetic_batch
+from swin_deploy.measuring.timing.footprint import measure_footprint
 from swin_deploy.serving.runners import open_runner
 from swin_deploy.serving.runners.base import Runner
 from swin_deploy.serving.runners.routes import choose_route
 from swin_deploy.support.arrays import Array
-from swin_deploy.support.hardware import describe_cpu, usable_cores
-from swin_deploy.support.progress import track
+from swin_deploy.support.hardware import describe_cpu, memory_limit, usable_cores
+from swin_deploy.support.progress import log, track
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,25 @@ def find_best_splits(bundles: Sequence[Bundle], settings: Settings) -> Throughpu
     results = []
     best = []
     for bundle in bundles:
-        own = list(_time_splits(bundle, splits, [n for n in batches if n in bundle.manifest.signature.batch], settings))
+        taken = [batch for batch in batches if batch in bundle.manifest.signature.batch]
+        own = list(_time_splits(bundle, _that_fit(splits, bundle, max(taken), settings), taken, settings))
         results += own
         best.append(max(own, key=lambda split: split.images_per_second))
     return Throughput(describe_cpu() | {"gpu": None}, results, best)
+
+
+def _that_fit(splits: list[tuple[int, int]], bundle: Bundle, batch: int, settings: Settings) -> list[tuple[int, int]]:
+    """Each session is taken to need what a process with one session does. There is always room for one."""
+    _, peak_mb = measure_footprint(
+        bundle.path, batch, settings.size, provider=settings.provider, kernels=settings.kernels
+    )
+    if peak_mb is None:
+        return splits
+    most = max(int(memory_limit() / 1e6 / peak_mb), 1)
+    fitting = [(sessions, threads) for sessions, threads in splits if sessions <= most]
+    if fitting != splits:
+        log.warning("More than %d sessions of %s may not fit in memory, and are not timed.", most, bundle.path)
+    return fitting
 
 
 def _time_splits(
