@@ -34,6 +34,7 @@ _TITLES = {
     "grounding-dino": "Grounding DINO",
     "maskformer": "MaskFormer",
     "dpt": "DPT",
+    "donut-base": "Donut-base",
     "donut": "Donut",
     "uformer": "Uformer",
     "timm": "Swin of timm",
@@ -170,6 +171,25 @@ def exports(results: Results) -> Rows:
             yield [f"{_title(time)} {_size(time)} {_precision(time)}", time.cpu, time.with_range, peak.value, *ratios]
 
 
+def speedups(results: Results) -> Rows:
+    yield ["INT8 model", "CPU", "ms an image", "Times as fast", "SQNR in dB, now/then", "Peak MB, now/then"]
+    for speedup in results.all("speedups", measure="speed-up"):
+        of = partial(results.beside, "speedups", speedup)
+        pairs = [
+            "/".join(filter(None, (of(measure, contender=name).value for name in (INT8, EARLIER_RELEASE))))
+            for measure in ("SQNR", "peak memory")
+        ]
+        yield [f"{_title(speedup)}, {_size(speedup)}", speedup.cpu, of("time").value, speedup.with_range, *pairs]
+
+
+def many_cores(results: Results) -> Rows:
+    settings = ["8 cores", "16 cores", "32 cores"]
+    yield ["INT8 model", "Tasks timed on", *settings]
+    for first in results.all("many_cores", setting=settings[0], measure="predicted speed-up: whole model"):
+        predicted = [results.beside("many_cores", first, first.measure, setting=setting) for setting in settings]
+        yield [_title(first), first.cpu, *(figure.with_range for figure in predicted)]
+
+
 def _ratio(first: Figure, second: Figure) -> str:
     return f"{float(first.value) / float(second.value):.2f}" if first.value and second.value else ""
 
@@ -201,9 +221,10 @@ def listing(benchmark: str, results: Results) -> Rows:
         yield [_title(figure), _size(figure), figure.contender, measure, figure.with_range, figure.cpu]
 
 
+_OWN_TABLES = (headline, contenders, processors, whole_models, speedups, many_cores, exports, singles, engines)
 TABLES: dict[str, Callable[[Results], Rows]] = {
-    **{table.__name__: table for table in (headline, contenders, processors, whole_models, exports, singles, engines)},
-    **{benchmark: partial(listing, benchmark) for benchmark in ("server", "scenes")},
+    **{table.__name__: table for table in _OWN_TABLES},
+    **{benchmark: partial(listing, benchmark) for benchmark in ("server", "scenes", "accelerate")},
 }
 
 
