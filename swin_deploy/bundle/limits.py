@@ -20,7 +20,7 @@ class Limits(Options):
     min_accuracy: Percent | None = option(
         "PERCENT",
         "Fail if the accuracy is below this, on images in one folder for each class. With --truth, it is the "
-        "mIoU or the AP. Without it, export and --truth ask for more than chance.",
+        "mIoU, the AP or the panoptic quality. Without it, export and --truth ask for more than chance.",
     )
     min_psnr: float | None = option("DB", "Fail if pictures have a lower PSNR against PyTorch's. Default: 40.")
     max_error: Percent | None = option(
