@@ -104,7 +104,7 @@ def tensor_of(image):
         ),
         (
             lambda image: tensor_of(image.resize((32, 32), Image.BICUBIC)).flip(0),
-            "--channel-order bgr --resize squash --mean 0.406",
+            "match: --channel-order bgr --resize squash$",
         ),
         (lambda image: tensor_of(image.resize((32, 32), Image.BICUBIC)).flip(1), "no settings match"),
     ],
