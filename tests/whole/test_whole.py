@@ -81,8 +81,12 @@ def test_grounding_dino_from_a_folder_is_the_plainly_loaded_model_for_any_prompt
     model = transformers.GroundingDinoForObjectDetection.from_pretrained(tmp_path / "source")
     other = {"input_ids": torch.tensor([[101, 5, 1012, 6, 7, 8, 1012, 102]]), "attention_mask": torch.ones(1, 8).long()}
     assert worst(bundle, model, (128, 128), **other) > 80
-    with pytest.raises(InputError, match="input_ids"):
-        swin_deploy.load(bundle.path).run(noise((128, 128), 1))
+    runner = swin_deploy.load(bundle.path)
+    image = noise((128, 128), 1)
+    exported_prompt = {name: tensor.numpy() for name, tensor in PROMPT.items()}
+    np.testing.assert_array_equal(runner.run(image)["logits"], runner.run(image, **exported_prompt)["logits"])
+    with pytest.raises(InputError, match="attention_mask"):
+        runner.run(image, input_ids=other["input_ids"].numpy())
 
 
 @pytest.mark.slow
