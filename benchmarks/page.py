@@ -53,11 +53,14 @@ _README_ROWS = {
     "Stock ORT FP32": "ONNX Runtime FP32",
     "Eager PyTorch": "Eager PyTorch",
 }
+_MASK_TIME = "time of results, relative to run at 83e18a8"
 # Single figures: each one's title, and its benchmark, setting, contender and measure.
 _SINGLES = {
     "`predict` with Swin-T, for each 500×375 JPEG": ("serving", "500x375", INT8, "time"),
     "The transformers pipeline on the same files": ("serving", "500x375", "transformers pipeline", "time"),
     "Peak memory of `predict` on 50,000 images": ("serving", "50000 images", INT8, "peak memory"),
+    "UperNet's `results`, against `run` at 83e18a8": ("tasks", "150 classes", INT8, _MASK_TIME),
+    "The same for Mask2Former": ("tasks", "queries of 150 classes", INT8, _MASK_TIME),
     "Peak memory to upscale 4000×3000 by two": ("tasks", "4000x3000", "swin-deploy", "peak memory"),
     "Peak memory to segment 10000×10000": ("tasks", "10000x10000", "swin-deploy", "peak memory"),
     "PSNR of tiles of 128 against no tiles": ("tasks", "tiles of 128", "swin-deploy", "PSNR against no tiles"),
@@ -121,7 +124,7 @@ def _title(figure: Figure) -> str:
 
 
 def _size(figure: Figure) -> str:
-    sides = figure.setting.split("x")
+    sides = re.split(r"(?<=\d)x(?=\d)", figure.setting)
     return sides[0] if sides == sides[:1] * 2 else "×".join(sides)
 
 
