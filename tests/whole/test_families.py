@@ -46,7 +46,7 @@ FAMILIES = {
     "Mask R-CNN": Family(lambda: trained("mask_rcnn"), "56:56:64", (61, 63), RAW_PIXELS),
     "Video Swin": Family(networks.video_swin, "6x24x28", (6, 24, 28)),
     "SwinUNETR": Family(networks.swin_unetr, "32x32x64", (32, 32, 64)),
-    "Matting in BiRefNet's manner": Family(networks.matting, "48:48:56", (55, 50)),
+    "BiRefNet-style matting": Family(networks.matting, "48:48:56", (55, 50)),
 }
 LINES = (Path(__file__).parents[2] / "docs/families.md").read_text("utf-8").partition("\n## ")[0].splitlines()
 ROWS = [line.strip("| ").split(" | ") for line in LINES if line.startswith("| ")][1:]
@@ -78,7 +78,7 @@ def tiers(*in_every_run):
     return [pytest.param(name, marks=marks.get(name, pytest.mark.thorough)) for name in FAMILIES]
 
 
-ON_BOTH = ("SwinIR", "Matting in BiRefNet's manner")
+ON_BOTH = ("SwinIR", "BiRefNet-style matting")
 
 
 @pytest.mark.parametrize("name", tiers(*ON_BOTH, "Video Swin", "timm's `strict_img_size=False`"))
