@@ -187,7 +187,7 @@ def bench(
     settings = Settings(batch, **options)
     if throughput:
         if baseline or settings.profile:
-            raise InputError("--baseline and --profile are for one session's latency. Leave them out, or --throughput.")
+            raise InputError("--throughput cannot be combined with --baseline or --profile. Run them separately.")
         splits = find_best_splits(opened, settings)
         if as_json:
             display.document(asdict(splits))

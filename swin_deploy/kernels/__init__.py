@@ -81,11 +81,10 @@ def warn_if_missing() -> None:
 @contextmanager
 def cutting_work_for(threads: int | None) -> Iterator[None]:
     """Tell the sessions that this thread opens how many threads they have. Otherwise they learn it over a few runs."""
-    library = _library() if threads else None
-    if not library:
+    if not threads or not (library := _library()):
         yield
         return
-    library.swin_deploy_state_threads(ctypes.c_size_t(threads or 0))
+    library.swin_deploy_state_threads(ctypes.c_size_t(threads))
     try:
         yield
     finally:

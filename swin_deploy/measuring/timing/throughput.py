@@ -47,8 +47,9 @@ class Throughput:
 
 def splits_of(cores: int) -> list[tuple[int, int]]:
     """Sessions, and the threads of each. Up to an eighth of the cores may stay idle, as some counts are prime."""
-    threads_by_sessions = {cores // threads: threads for threads in range(1, cores + 1)}
-    return [split for split in threads_by_sessions.items() if 8 * split[0] * split[1] >= 7 * cores]
+    most_threads = {cores // threads: threads for threads in range(1, cores + 1)}  # For each number of sessions.
+    fewest_busy = cores * 7 / 8
+    return [(sessions, threads) for sessions, threads in most_threads.items() if sessions * threads >= fewest_busy]
 
 
 def find_best_splits(bundles: Sequence[Bundle], settings: Settings) -> Throughput:
