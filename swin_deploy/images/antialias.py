@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
+from swin_deploy.images.array_image import ArrayImage
 from swin_deploy.kernels import resampling_kernel
 from swin_deploy.support.arrays import Array, Size
 
@@ -30,14 +32,23 @@ def antialiased(image: Image.Image, size: Size, method: Image.Resampling) -> Arr
 
     across = _weights(image.width, width, method)
     turned = _room_for(width, image.height)
+    for top, pixels in _strips(image):
+        across.apply(pixels, turned[:, top:])
+    result = _room_for(height, width)
+    _weights(image.height, height, method).apply(turned[:, : image.height], result)
+    return result[:, :width, :3]
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Array]]:
+    """The first row of each, and its pixels as [rows, columns, 4]."""
+    if isinstance(image, ArrayImage) and (whole := image.pixels()) is not None:
+        yield 0, whole
+        return
     strip = Image.new("RGB", (image.width, _ROWS * max(_STRIP_PIXELS // (_ROWS * image.width), 1)))
     for top in range(0, image.height, strip.height):
         strip.paste(image, (0, -top))
         pixels = np.frombuffer(strip.tobytes("raw", "RGBX"), np.uint8).reshape(strip.height, strip.width, 4)
-        across.apply(pixels[: image.height - top], turned[:, top:])
-    result = _room_for(height, width)
-    _weights(image.height, height, method).apply(turned[:, : image.height], result)
-    return result[:, :width, :3]
+        yield top, pixels[: image.height - top]
 
 
 def _rows_come_first(image: Image.Image, size: Size) -> bool:

@@ -1,11 +1,14 @@
 """Our resize gives exactly Pillow's pixels."""
 
+import io
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.images.antialias import antialiased
+from swin_deploy.images.decode import read_image
 from swin_deploy.images.preprocess import resize
 from swin_deploy.kernels import resampling_kernel
 
@@ -38,6 +41,28 @@ def test_photographs_of_several_strips_take_the_kernel(own, size, method, monkey
     expected = np.asarray(image.resize(size[::-1], method))
     monkeypatch.delattr(Image.Image, "resize")
     np.testing.assert_array_equal(antialiased(image, size, method), expected)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_file_is_decoded_and_resized_with_no_copy_out_of_pillow(format, orientation, monkeypatch):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    file = io.BytesIO()
+    Image.fromarray(noise(np.random.default_rng(3), (131, 150))).save(file, format, exif=exif)
+    theirs = ImageOps.exif_transpose(Image.open(file))
+    ours = read_image(file.getvalue(), 3)
+    np.testing.assert_array_equal(ImageOps.exif_transpose(ours), theirs)  # No tag is left to turn it again.
+    monkeypatch.delattr(Image.Image, "paste")
+    np.testing.assert_array_equal(antialiased(ours, (50, 41), METHODS[1]), theirs.resize((41, 50), METHODS[1]))
+
+
+def test_a_decoded_image_that_was_changed_in_place_is_resized_as_it_is_now():
+    file = io.BytesIO()
+    Image.fromarray(noise(np.random.default_rng(4), (60, 60))).save(file, "JPEG")
+    image = read_image(file.getvalue(), 3)
+    image.thumbnail((30, 30))
+    np.testing.assert_array_equal(antialiased(image, (20, 20), METHODS[0]), image.resize((20, 20), METHODS[0]))
 
 
 def test_an_array_is_resized_as_its_picture_is():
