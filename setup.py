@@ -31,6 +31,7 @@ ISA_FLAGS = {
     "isa_avx512_vnni.cpp": [*AVX512, "-mavx512vnni"],
     "isa_amx.cpp": [*AVX512, "-mavx512vnni"],
     "resample.cpp": ["-mavx2"],
+    "blend.cpp": ["-mavx2", "-mfma"],
     "winners.cpp": ["-mavx2", "-mfma"],
 }
 # Some toolchains that can build the other instruction sets cannot build these. Each probe uses one instruction.

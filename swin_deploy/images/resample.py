@@ -1,10 +1,13 @@
 """Resampling planes of floats as PyTorch's `interpolate` does, a block at a time and with no torch.
 
-Each axis is a matrix with a few weights in each row. A block of the result is two small matrix products.
+Each axis is a matrix with a few weights in each row, and a block of the result is two small products. A kernel of ours
+does them where it can run, as the threads of NumPy's BLAS go on spinning afterwards, and slow the model's next run.
 """
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +15,7 @@ from typing import Literal
 import numpy as np
 
 from swin_deploy.images.placement import Placement
+from swin_deploy.kernels import blending_kernel
 from swin_deploy.support.arrays import Array, Size
 
 # "antialiased" is bilinear, over a wider stretch where it shrinks.
@@ -23,13 +27,42 @@ _BLOCK = 128
 _CUBIC = -0.75
 
 
-@dataclass(frozen=True)
+class Axis(ctypes.Structure):
+    """Taps as the kernels take them."""
+
+    _fields_ = (
+        ("cells", ctypes.c_void_p),
+        ("weights", ctypes.c_void_p),
+        ("pixels", ctypes.c_size_t),
+        ("taps", ctypes.c_size_t),
+    )
+
+    def __init__(self, taps: Taps) -> None:
+        cells = np.ascontiguousarray(taps[0], np.int32)
+        weights = np.ascontiguousarray(taps[1], np.float32)
+        super().__init__(cells.ctypes.data, weights.ctypes.data, *cells.shape)
+        self._kept_alive = (cells, weights)
+
+
+@dataclass(frozen=True, eq=False)
 class Stretch:
-    """A stretch of one axis. The result's `target` is `weights` times the source's `source`."""
+    """A stretch of one axis. The result's `target` is made from the source's `source`, within which `taps` count."""
 
     target: slice
     source: slice
-    weights: Array
+    taps: Taps
+
+    @functools.cached_property
+    def weights(self) -> Array:
+        """The taps as a matrix of [target, source]."""
+        indices, weights = self.taps
+        matrix = np.zeros((len(indices), self.source.stop - self.source.start), np.float32)
+        np.add.at(matrix, (np.arange(len(indices))[:, None], indices), weights)
+        return matrix
+
+    @functools.cached_property
+    def axis(self) -> Axis:
+        return Axis(self.taps)
 
 
 class Resampler:
@@ -64,7 +97,15 @@ class Resampler:
 
 def blended(source: Array, rows: Stretch, columns: Stretch) -> Array:
     """One block of the result, from the part of the source that it reads."""
-    return rows.weights @ (source @ columns.weights.T)
+    kernel = blending_kernel()
+    if not kernel:
+        return rows.weights @ (source @ columns.weights.T)
+    planes = np.ascontiguousarray(source, np.float32).reshape(-1, *source.shape[-2:])
+    block = np.empty((*source.shape[:-2], rows.axis.pixels, columns.axis.pixels), np.float32)
+    axes = map(ctypes.byref, (rows.axis, columns.axis))
+    if not kernel(planes.ctypes.data, *planes.shape, *axes, block.ctypes.data):
+        raise MemoryError
+    return block
 
 
 def resized(planes: Array, size: Size, method: Filter = "bilinear") -> Array:
@@ -93,9 +134,8 @@ def stretches_of(taps: Taps, first: int = 0) -> list[Stretch]:
     for start in range(0, len(indices), _BLOCK):
         own = indices[start : start + _BLOCK]
         source = slice(int(own.min()), int(own.max()) + 1)
-        matrix = np.zeros((len(own), source.stop - source.start), np.float32)
-        np.add.at(matrix, (np.arange(len(own))[:, None], own - source.start), weights[start : start + _BLOCK])
-        stretches.append(Stretch(slice(first + start, first + start + len(own)), source, matrix))
+        target = slice(first + start, first + start + len(own))
+        stretches.append(Stretch(target, source, (own - source.start, weights[start : start + _BLOCK])))
     return stretches
 
 

@@ -54,9 +54,19 @@ def resampling_kernel() -> Callable[..., int] | None:
     return _avx2_function("swin_deploy_resample_rows", arguments=10)
 
 
+def blending_kernel() -> Callable[..., int] | None:
+    """The function of `src/blend.cpp`, if this CPU can run it."""
+    return _avx2_function("swin_deploy_blend", arguments=7)
+
+
 def winners_kernel() -> Callable[..., int] | None:
-    """The function of `src/winners.cpp`, if this CPU can run it."""
-    return _avx2_function("swin_deploy_winners", arguments=14)
+    """The first function of `src/winners.cpp`, if this CPU can run it."""
+    return _avx2_function("swin_deploy_winners", arguments=9)
+
+
+def query_winners_kernel() -> Callable[..., int] | None:
+    """The second function of `src/winners.cpp`, if this CPU can run it."""
+    return _avx2_function("swin_deploy_winners_of_queries", arguments=13)
 
 
 @functools.cache
@@ -65,7 +75,7 @@ def _avx2_function(name: str, arguments: int) -> Callable[..., int] | None:
     if not library or instruction_set() in (None, "portable"):
         return None
     function = getattr(library, name)
-    function.argtypes = [ctypes.c_size_t] * arguments  # Addresses and counts.
+    function.argtypes = [ctypes.c_void_p] * arguments  # Addresses and counts.
     return function
 
 

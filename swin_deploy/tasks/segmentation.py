@@ -90,8 +90,9 @@ class Segmentation(Task[Mask]):
         classes = np.full(placement.image, np.iinfo(self.dtype).max, self.dtype)
         if enlarged := [output for output in outputs.values() if isinstance(output, Enlarged)]:
             mark_winners(classes, enlarged[0], placement)
-        elif side := self.decoding.mask_side:
-            mark_winners_of_queries(classes, self.output(outputs, "masks"), self._shares(outputs), side, placement)
+        elif self.decoding.form == "mask-queries":
+            logits = self.output(outputs, "masks")
+            mark_winners_of_queries(classes, logits, self._shares(outputs), self.decoding.mask_side, placement)
         elif self._gives_indices(outputs):
             indices, placement = self._checked_indices(outputs, placement)
             sources = np.ix_(*(nearest_indices(indices.shape[axis], placement, axis) for axis in (0, 1)))

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 
 import numpy as np
 
 from swin_deploy.images.placement import Placement
-from swin_deploy.images.resample import Taps, blended, stretches_of, taps_of
-from swin_deploy.kernels import winners_kernel
+from swin_deploy.images.resample import Axis, Taps, blended, stretches_of, taps_of
+from swin_deploy.kernels import query_winners_kernel, winners_kernel
 from swin_deploy.support.arrays import Array
 from swin_deploy.tasks.base import sigmoid
 from swin_deploy.tasks.enlarged import Enlarged, stored
@@ -27,27 +28,43 @@ def mark_winners(mask: Array, scores: Array | Enlarged, placement: Placement) ->
     _mark(_seen(mask, placement), stored(scores), down, across)
 
 
-def mark_winners_of_queries(mask: Array, logits: Array, shares: Array, side: int, placement: Placement) -> None:
-    """As `mark_winners`, for Mask2Former. Its queries' `logits` are resized to a square, and made probabilities.
+def mark_winners_of_queries(mask: Array, logits: Array, shares: Array, side: int | None, placement: Placement) -> None:
+    """As `mark_winners`, for MaskFormer and its successors. Their queries' `logits` are made probabilities.
 
-    A class's score is the sum of those, weighted by its `shares`, which are [queries, classes]. That is done a few of
-    the square's rows at a time.
+    A class's score is the sum of those, weighted by its `shares`, which are [queries, classes]. Mask2Former first
+    resizes the logits to a square of this `side`.
     """
-    _, height, width = logits.shape
-    square = Placement.filling((side, side))
-    logits = np.maximum(logits, LOWEST_SCORE, dtype=np.float32)
-    columns = stretches_of(taps_of(width, square, 1, "bilinear"))
-    widened = np.concatenate([logits[..., each.source] @ each.weights.T for each in columns], axis=2)
-    sources, source_weights = taps_of(height, square, 0, "bilinear")
-
+    grid = Placement.filling((side, side) if side else logits.shape[1:])
+    to_grid = [taps_of(logits.shape[1 + axis], grid, axis, "bilinear") for axis in (0, 1)]
+    down, across = (taps_of(grid.image[axis], placement, axis, "bilinear") for axis in (0, 1))
     seen = _seen(mask, placement)
-    (cells, weights), across = (taps_of(side, placement, axis, "bilinear") for axis in (0, 1))
+    if kernel := query_winners_kernel():
+        assert shares.size
+        assert len(shares) == len(logits)
+        logits = np.ascontiguousarray(logits, np.float32)
+        shares = np.ascontiguousarray(shares, np.float32)
+        queries = (logits.ctypes.data, *logits.shape, shares.ctypes.data, shares.shape[1])
+        axes = [ctypes.byref(Axis(taps)) for taps in (*to_grid, down, across)]
+        if not kernel(*queries, *axes, seen.ctypes.data, *seen.strides):
+            raise MemoryError
+    elif side:
+        _mark_in_bands(seen, logits, shares, to_grid, down, across)
+    else:
+        _mark_in_numpy(seen, np.tensordot(shares.T, sigmoid(logits), axes=1), down, across)
+
+
+def _mark_in_bands(mask: Array, logits: Array, shares: Array, to_grid: list[Taps], down: Taps, across: Taps) -> None:
+    """A few of the square's rows at a time."""
+    logits = np.maximum(logits, LOWEST_SCORE, dtype=np.float32)
+    widened = np.concatenate([logits[..., each.source] @ each.weights.T for each in stretches_of(to_grid[1])], axis=2)
+    sources, source_weights = to_grid[0]
+    cells, weights = down
     _, starts = np.unique(cells[:, 0] // _ROWS_AT_ONCE, return_index=True)
     for start, stop in itertools.pairwise([*starts, len(cells)]):
         band = slice(cells[start, 0], cells[stop - 1, 1] + 1)
         (rows,) = stretches_of((sources[band], source_weights[band]))
-        down = (cells[start:stop] - band.start, weights[start:stop])
-        _mark_band(seen[start:stop], sigmoid(rows.weights @ widened[:, rows.source]), shares, down, across)
+        within_band = (cells[start:stop] - band.start, weights[start:stop])
+        _mark_band(mask[start:stop], sigmoid(rows.weights @ widened[:, rows.source]), shares, within_band, across)
 
 
 def _mark_band(mask: Array, probabilities: Array, shares: Array, down: Taps, across: Taps) -> None:
@@ -85,9 +102,8 @@ def _mark(mask: Array, scores: Array, down: Taps, across: Taps) -> None:
         _mark_in_numpy(mask, scores, down, across)
         return
     scores = np.ascontiguousarray(scores, np.float32)
-    axes = [(cells.astype(np.int32), weights.astype(np.float32)) for cells, weights in (down, across)]
-    taps = [number for cells, weights in axes for number in (cells.ctypes.data, weights.ctypes.data, len(cells))]
-    if not kernel(scores.ctypes.data, *scores.shape, *taps, down[0].shape[1], mask.ctypes.data, *mask.strides):
+    axes = [ctypes.byref(Axis(taps)) for taps in (down, across)]
+    if not kernel(scores.ctypes.data, *scores.shape, *axes, mask.ctypes.data, *mask.strides):
         raise MemoryError
 
 

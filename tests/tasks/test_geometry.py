@@ -14,6 +14,7 @@ from swin_deploy.bundle.preprocessing import Preprocessing, ResizeMode
 from swin_deploy.bundle.signature import Batch, Signature
 from swin_deploy.bundle.sizes import SizeRange
 from swin_deploy.errors import InputError
+from swin_deploy.images import resample
 from swin_deploy.images.placement import Placement
 from swin_deploy.images.preprocess import place
 from swin_deploy.images.resample import Resampler, resized
@@ -39,6 +40,14 @@ def test_resampling_is_pytorchs(source, target, method):
     planes = np.random.default_rng(0).random((2, *source), np.float32)
     theirs = torch.nn.functional.interpolate(torch.from_numpy(planes)[None], target, mode=method)[0]
     np.testing.assert_allclose(resized(planes, target, method), theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", get_args(resample.Filter))
+def test_resampling_in_numpy_is_the_kernels(method, monkeypatch):
+    planes = np.random.default_rng(0).random((2, 3, 300, 45)).swapaxes(0, 1)
+    by_kernel = resized(planes, (133, 171), method)
+    monkeypatch.setattr(resample, "blending_kernel", lambda: None)
+    np.testing.assert_allclose(resized(planes, (133, 171), method), by_kernel, atol=1e-6)
 
 
 @seeded

@@ -38,6 +38,7 @@ def interpolated(planes, size, sampling="linear"):
 def marking(request, monkeypatch):
     if request.param == "NumPy":
         monkeypatch.setattr(winners, "winners_kernel", lambda: None)
+        monkeypatch.setattr(winners, "query_winners_kernel", lambda: None)
     elif not winners.winners_kernel():
         pytest.skip("the kernel library is not built")
 
@@ -72,6 +73,35 @@ def test_each_pixel_has_the_best_sum_of_the_queries_masks(marking, classes, shar
     probabilities = torch.from_numpy(interpolated(logits, (48, 48))).sigmoid().numpy()
     full = interpolated(np.tensordot(shares.T, probabilities, axes=1), image)
     np.testing.assert_allclose(np.take_along_axis(full, mask[None], 0)[0], full.max(axis=0), atol=5e-5)
+
+
+@pytest.mark.parametrize("side", [None, 100])
+@pytest.mark.parametrize("image", [(40, 33), (301, 270)])
+def test_ruling_classes_out_leaves_the_mask_of_sure_queries_as_it_is(marking, side, image):
+    """As a trained model's: each query is sure of one patch and one class, or of no object. One patch has no query."""
+    owners = scores_of(9, 4, 4)
+    fields = interpolated(owners, (70, 75))
+    logits = np.concatenate([30 * (fields - fields.max(axis=0))[1:] + 6, 5 * scores_of(6, 70, 75) - 25])
+    logits[-1] = -np.inf
+    votes = 2 * scores_of(14, 301)
+    votes[np.arange(8), 40 * np.arange(8)] += 16
+    votes[8:, -1] += 20
+    shares = torch.from_numpy(votes).softmax(-1).numpy()[:, :-1]
+    mask = np.empty(image, np.uint16)
+    winners.mark_winners_of_queries(mask, logits, shares, side, Placement(image, (70, 75), (70, 75)))
+    on_grid = interpolated(logits[:-1], (side, side)) if side else logits[:-1]
+    full = interpolated(np.tensordot(shares[:-1].T, torch.from_numpy(on_grid).sigmoid().numpy(), axes=1), image)
+    np.testing.assert_allclose(np.take_along_axis(full, mask[None], 0)[0], full.max(axis=0), rtol=1e-4)
+    assert len(np.unique(mask)) > 4
+
+
+def test_where_no_query_claims_a_pixel_the_first_class_has_it(marking):
+    logits = np.full((2, 40, 40), -np.inf, np.float32)
+    logits[1, :, :10] = 5
+    mask = np.full((40, 40), 255, np.uint8)
+    shares = np.array([[0.1, 0.8, 0.1], [0.1, 0.2, 0.7]], np.float32)
+    winners.mark_winners_of_queries(mask, logits, shares, None, Placement.filling((40, 40)))
+    assert (mask == [2] * 10 + [0] * 30).all()
 
 
 def test_ties_go_to_the_first_class_masked_ones_lose_and_unseen_pixels_stay(marking):
