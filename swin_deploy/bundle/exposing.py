@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from swin_deploy.bundle.decoding import Enlargement
+from swin_deploy.bundle.wire import number_field, sized_field
 
 # The numbers of some fields and element types in onnx.proto.
 _MODEL_GRAPH = 7
@@ -23,28 +24,20 @@ _ELEMENTS = {"float32": 1, "bool": 9, "float16": 10}
 
 def further_outputs(names: Iterable[str]) -> bytes:
     """These tensors become outputs, under their own names."""
-    return _field(_MODEL_GRAPH, b"".join(_field(_GRAPH_OUTPUT, _field(_VALUE_NAME, name.encode())) for name in names))
+    outputs = (sized_field(_GRAPH_OUTPUT, sized_field(_VALUE_NAME, name.encode())) for name in names)
+    return sized_field(_MODEL_GRAPH, b"".join(outputs))
 
 
 def small_scores(enlargement: Enlargement) -> bytes:
     """The scores become the last output, and the switch an input that may be left out."""
-    graph = _field(_GRAPH_OUTPUT, _typed(enlargement.scores, enlargement.dtype))
+    graph = sized_field(_GRAPH_OUTPUT, _typed(enlargement.scores, enlargement.dtype))
     if enlargement.switch:
-        graph += _field(_GRAPH_INPUT, _typed(enlargement.switch, "bool", is_scalar=True))
-    return _field(_MODEL_GRAPH, graph)
+        graph += sized_field(_GRAPH_INPUT, _typed(enlargement.switch, "bool", is_scalar=True))
+    return sized_field(_MODEL_GRAPH, graph)
 
 
 def _typed(name: str, dtype: str, is_scalar: bool = False) -> bytes:
-    tensor = bytes([_TENSOR_ELEMENT << 3, _ELEMENTS[dtype]])
+    tensor = number_field(_TENSOR_ELEMENT, _ELEMENTS[dtype])
     if is_scalar:
-        tensor += _field(_TENSOR_SHAPE, b"")
-    return _field(_VALUE_NAME, name.encode()) + _field(_VALUE_TYPE, _field(_TYPE_TENSOR, tensor))
-
-
-def _field(number: int, content: bytes) -> bytes:
-    encoded = bytearray([number << 3 | 2])
-    length = len(content)
-    while length > 127:
-        encoded.append(length & 127 | 128)
-        length >>= 7
-    return bytes([*encoded, length]) + content
+        tensor += sized_field(_TENSOR_SHAPE, b"")
+    return sized_field(_VALUE_NAME, name.encode()) + sized_field(_VALUE_TYPE, sized_field(_TYPE_TENSOR, tensor))

@@ -8,7 +8,6 @@ import shlex
 from importlib import metadata
 from types import ModuleType
 from urllib.parse import urlparse
-from urllib.request import url2pathname
 
 from swin_deploy.errors import require
 
@@ -23,6 +22,8 @@ def require_extra(module: str, purpose: str, extra: str) -> ModuleType:
 
 def _pip_arguments(extra: str) -> str:
     """The project is on no index, so pip needs the folder or the wheel from which it was installed."""
+    from urllib.request import url2pathname  # It loads the libraries for HTTPS.
+
     for name in ("swin-deploy-server", "swin-deploy"):
         for found in metadata.distributions(name=name):
             origin = json.loads(found.read_text("direct_url.json") or "{}")

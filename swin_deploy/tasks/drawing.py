@@ -5,7 +5,7 @@ from __future__ import annotations
 import colorsys
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.images.preprocess import on_scale_of_255
@@ -53,6 +53,8 @@ def tint(photograph: Image.Image, mask: Array, colour: Colour, corner: tuple[int
 
 
 def draw_box(photograph: Image.Image, box: Box, text: str, colour: Colour) -> None:
+    from PIL import ImageDraw, ImageFont  # Their libraries take memory that most processes can do without.
+
     pen = ImageDraw.Draw(photograph)
     side = min(photograph.size)
     left, right = sorted(box[::2])

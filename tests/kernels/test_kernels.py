@@ -1,3 +1,4 @@
+import os
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -160,19 +161,37 @@ def test_a_constant_that_a_standard_node_also_reads_is_not_shared(adding, tmp_pa
     x, both, own = np.random.default_rng(0).standard_normal((3, 16, 16), np.float32)
     model.graph.initializer.extend([numpy_helper.from_array(both, "both"), numpy_helper.from_array(own, "own")])
     onnx.save(model, tmp_path / "model.onnx")
-    with shared_weights(tmp_path / "model.onnx") as weights:
-        session = open_session(tmp_path / "model.onnx", fused=True, weights=weights)
-    np.testing.assert_array_equal(session.run(["y"], {"x": x})[0], x + both.T)
+    with shared_weights(tmp_path / "model.onnx") as (graph, weights):
+        session = open_session(graph, fused=True, weights=weights)
+    y, of_constant = session.run(["y", "second"], {"x": x})
+    np.testing.assert_array_equal(y, x + both.T)
+    np.testing.assert_allclose(of_constant, np.exp(own) / np.exp(own).sum(axis=1, keepdims=True), atol=1e-6)
+    assert (both.tobytes() in graph, own.tobytes() in graph) == (True, False)
     assert weights.values.keys() == {"own"}
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_a_linked_graph_loads_and_its_runner_needs_the_file_no_longer(link, bundles, tmp_path):
+    """As in a hub's cache, or a Kubernetes volume."""
+    folder = shutil.copytree(bundles("int8").path, tmp_path / "bundle")
+    blob = tmp_path / os.fsdecode(b"caf\xe9") / "blob"
+    blob.parent.mkdir()
+    (folder / "model.onnx").rename(blob)
+    link(folder / "model.onnx", blob)
+    runner = swin_deploy.load(folder)
+    blob.write_bytes(b"")
+    assert runner._session.shared_weights.values
+    x = noise((32, 32))
+    np.testing.assert_equal(runner.run(x), swin_deploy.load(bundles("int8").path).run(x))
 
 
 def test_a_file_that_is_replaced_shares_nothing_with_its_earlier_sessions(bundles, tmp_path):
     path = Path(shutil.copy(bundles("int8").path / "model.onnx", tmp_path))
-    with shared_weights(path) as earlier:
+    with shared_weights(path) as (_, earlier):
         assert earlier.values
     with pytest.raises(swin_deploy.InputError, match="changed while it was being loaded"), shared_weights(path):
         shutil.copy(bundles("fp32").path / "model.onnx", path)
-    with shared_weights(path) as later:
+    with shared_weights(path) as (_, later):
         assert later.values.keys() != earlier.values.keys()
 
 

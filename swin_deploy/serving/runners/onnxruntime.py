@@ -57,7 +57,7 @@ def open_session(
     `fused` registers our kernels, and `ranged` says that the input's size varies. With `spin`, idle threads busy-wait,
     which lowers latency but takes the cores from other sessions. `profile` starts the name of a file for each
     node's times. Without `keeps_memory`, a session holds its tensors' memory only while it runs, which is slower.
-    It uses any `weights` in place of its own.
+    Any `weights` are those that `shared_weights` gave with this graph.
     """
     name, settings = _CUDA if cuda else ("CPUExecutionProvider", {})
     missing = f"ONNX Runtime cannot use its {name} here. On a machine with an NVIDIA GPU, run: {INSTALL_CUDA_PROVIDER}"
@@ -83,8 +83,8 @@ def open_session(
         options.profile_file_prefix = str(profile)
     if fused:
         options.register_custom_ops_library(str(kernel_library_path()))
-    for tensor, value in weights.values.items() if weights else ():
-        options.add_initializer(tensor, value)
+    if weights:
+        weights.add_to(options)
     try:
         with cutting_work_for(threads if fused else None):
             session = onnxruntime.InferenceSession(model, options, [(name, settings)], enable_fallback=0)
@@ -139,12 +139,11 @@ class OnnxRuntimeRunner(Runner):
         manifest = bundle.manifest
         self.model = model or bundle.path / MODEL
         fused = manifest.fused and kernels and not cuda and instruction_set()
-        shares = fused and keeps_memory and not model
-        with shared_weights(bundle.path / MODEL) if shares else nullcontext() as weights:
-            graph = self.model
+        sharing = shared_weights(bundle.path / MODEL) if fused and not model else nullcontext((self.model, None))
+        with sharing as (graph, weights):
             if manifest.enlargement and not model:
                 self.enlargement = manifest.enlargement
-                graph = (bundle.path / MODEL).read_bytes() + small_scores(manifest.enlargement)
+                graph = (graph.read_bytes() if isinstance(graph, Path) else graph) + small_scores(manifest.enlargement)
             start = partial(
                 open_session,
                 graph,
