@@ -1,5 +1,6 @@
 """`predict --save` replaces only its own files, and stops when the disk is full."""
 
+import errno
 import json
 import os
 import pickle
@@ -15,7 +16,8 @@ import pytest
 import tifffile
 from PIL import Image
 
-from swin_deploy.serving.predict import ownership
+from swin_deploy import InputError
+from swin_deploy.serving.predict import marks, ownership
 from swin_deploy.serving.predict.cluster import Worker, _parse_reply
 from swin_deploy.serving.predict.job import Job
 from swin_deploy.support.textfiles import DiskFullError
@@ -38,6 +40,22 @@ def save(cli, trained_bundles):
         return cli("predict", trained_bundles(bundle).path, images, "--save", folder, *arguments, status=status)
 
     return run
+
+
+@pytest.fixture(params=["attributes", "record"])
+def hidden(request, monkeypatch):
+    """The hidden entries of a folder of results. With "record", the file system has no extended attributes."""
+
+    def refuse(*arguments):
+        raise OSError(errno.ENOTSUP, "Operation not supported")
+
+    if request.param == "record":
+        monkeypatch.setattr(os, "setxattr", refuse)
+    try:
+        os.setxattr("in", "user.test", b"")
+    except OSError:
+        return [marks.RECORD]
+    return []
 
 
 def contents(folder):
@@ -107,16 +125,36 @@ def test_an_input_is_spared_even_on_request_and_even_if_it_is_a_result(save):
     assert contents("out") == before
 
 
-def test_results_are_replaced_wherever_their_folder_goes_until_they_are_edited(save):
+def test_results_are_replaced_wherever_their_folder_goes_until_they_are_edited(hidden, save):
     save()
-    shutil.copytree("out", "copy", copy_function=shutil.copyfile)
+    shutil.copytree("out", "copy", copy_function=shutil.copyfile if hidden else shutil.copy2)
     Path("out/more").rename("moved")
     save(bundle="matting", folder="copy")
     save(bundle="matting", images="in/more", folder="moved")
     assert Image.open("moved/c.png").mode == "L"
-    assert len(os.listdir(f"moved/{ownership.RECORD}")) == 1
+    assert sorted(os.listdir("moved")) == [*hidden, "c.png"]
+    assert len(list(Path("moved").glob("*/*"))) == len(hidden)
     shutil.copy("copy/a.png", "copy/b.png")
     assert "b.png" in save(folder="copy", status=2).stderr
+
+
+def test_a_result_that_is_moved_to_another_folder_or_renamed_is_the_users(hidden):
+    for name in ("out/a.png", "out/b.png", "kept/c.png"):
+        ownership.write_own(Path(name), lambda file: file.write(b"mask"), overwrite=False)
+    Path("out/a.png").rename("kept/a.png")
+    Path("out/b.png").rename("out/d.png")
+    ownership.check_replaceable([Path("kept/c.png")], overwrite=False)
+    for name in ("kept/a.png", "out/d.png"):
+        with pytest.raises(InputError, match="did not write there"):
+            ownership.check_replaceable([Path(name)], overwrite=False)
+
+
+def test_a_folder_with_a_record_goes_on_using_it():
+    Path("out/a.png").write_bytes(b"mask")
+    Path("out/.swin-deploy").mkdir()
+    Path("out/.swin-deploy/.ac455206a21d95d3d37ac132445da729").touch()
+    ownership.write_own(Path("out/a.png"), lambda file: file.write(b"new"), overwrite=False)
+    assert os.listdir("out/.swin-deploy") == [f".{ownership.fingerprint(Path('out/a.png'))}"]
 
 
 def test_the_files_of_a_position_are_guarded_and_never_outlive_their_result(save):
@@ -127,7 +165,7 @@ def test_the_files_of_a_position_are_guarded_and_never_outlive_their_result(save
     save("--format", "png", "--overwrite", images="a.tif")
     assert float(Path("out/a.pgw").read_text().split()[0]) == 10
     save(images="in/a.png")
-    assert sorted(os.listdir("out")) == [ownership.RECORD, "a.png"]
+    assert [name for name in os.listdir("out") if name != marks.RECORD] == ["a.png"]
 
 
 def test_a_file_that_appears_during_the_run_is_kept(save, monkeypatch):
@@ -137,8 +175,12 @@ def test_a_file_that_appears_during_the_run_is_kept(save, monkeypatch):
     assert list(rows[0]) == ["image", "shares", "saved", "outputs"]
 
 
-@pytest.mark.parametrize("moment", ["touch", "replace", "unlink"])
-def test_a_kill_at_any_step_leaves_only_files_that_may_be_replaced(moment, save):
+@pytest.mark.parametrize(
+    ("hidden", "moment"),
+    [("attributes", "replace"), ("record", "touch"), ("record", "replace"), ("record", "unlink")],
+    indirect=["hidden"],
+)
+def test_a_kill_at_any_step_leaves_only_files_that_may_be_replaced(hidden, moment, save):
     save()
     code = f"""
 import os, pathlib
@@ -154,7 +196,7 @@ write_own(pathlib.Path("out/a.png"), write, overwrite=False)
 """
     python(code, status=9)
     save(bundle="matting")
-    assert [name for name in os.listdir("out") if name[0] == "."] == [ownership.RECORD]
+    assert [name for name in os.listdir("out") if name[0] == "."] == hidden
 
 
 def test_a_resumed_run_trusts_only_the_files_that_it_wrote(save, monkeypatch):

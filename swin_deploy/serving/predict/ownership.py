@@ -1,8 +1,7 @@
-"""The record of which files `predict` wrote, so that it never replaces any other.
+"""Knowing which files `predict` wrote, so that it never replaces any other.
 
-A folder's record is a hidden folder inside it, with an empty file for each result: its mark. A mark is named by a
-hash of the result's name and content. So the record can be moved or copied with the results, and Ray's workers need
-no lock to add to it. A mark is made before its result appears, so a kill never leaves a result without one.
+Each has a mark with a hash of its name and content. A mark is made before its result appears, so a kill never leaves a
+result without one.
 """
 
 from __future__ import annotations
@@ -13,17 +12,14 @@ import io
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 from swin_deploy.errors import InputError
 from swin_deploy.serving.predict.inputs import row_name
+from swin_deploy.serving.predict.marks import add_mark, drop_mark, has_mark
 from swin_deploy.support.names import composed
-from swin_deploy.support.replacing import inherit_access
 from swin_deploy.support.textfiles import replaced
-
-RECORD = ".swin-deploy"
 
 
 class _CheckedFile(io.BufferedWriter):
@@ -77,32 +73,25 @@ def write_own(path: Path, write: Callable[[IO[bytes]], object], overwrite: bool)
         if not overwrite and os.path.lexists(path) and not _is_ours(path):
             raise _not_ours([path])
         old = fingerprint(path)
-        with suppress(FileExistsError):
-            (path.parent / RECORD).mkdir()
-            inherit_access(path.parent, path.parent / RECORD)  # Whoever may add a result may add its mark.
-        _mark(path, new).touch()
+        add_mark(path, new, partial)
     if old and old != new:
-        _mark(path, old).unlink(missing_ok=True)
+        drop_mark(path, old)
     return new
 
 
 def remove_own(path: Path) -> None:
     """Delete a file if `predict` wrote it."""
-    if (found := fingerprint(path)) and _mark(path, found).exists():
+    if (found := fingerprint(path)) and has_mark(path, found):
         path.unlink(missing_ok=True)
-        _mark(path, found).unlink(missing_ok=True)
+        drop_mark(path, found)
 
 
 def _is_ours(path: Path) -> bool:
     found = fingerprint(path)
-    if found and _mark(path, found).exists():
+    if found and has_mark(path, found):
         return True
     # If an image is given twice, another worker may have replaced the file and its mark just now.
     return fingerprint(path) != found and _is_ours(path)
-
-
-def _mark(path: Path, fingerprint: str) -> Path:
-    return path.parent / RECORD / f".{fingerprint}"
 
 
 def _names_by_folded(folder: Path) -> dict[str, list[Path]]:
