@@ -158,6 +158,21 @@ def test_a_torchvision_detector(trained_bundles):
         ).mean() > least
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [(42, 96), (69, 67)])
+def test_a_torchvision_detector_takes_the_sizes_at_which_it_would_misjudge_its_stride(size, trained_bundles):
+    """As a first image, either would make torchvision take the stride for 2, and find nothing."""
+    model = models.trained("mask_rcnn")
+    x = to_tensor(scene(1, size).image)
+    with torch.no_grad():
+        model([torch.zeros(3, 64, 96)])
+        (theirs,) = model([x])
+    ours = swin_deploy.load(trained_bundles("mask_rcnn"), threads=1).run(x[None].numpy())
+    assert theirs["scores"].max() > 0.9
+    for name, wanted in theirs.items():
+        np.testing.assert_allclose(ours[f"output_0_{name}"], wanted, atol=1e-3)
+
+
 def decoded(task, decoding, outputs):
     made = TASKS[task](decoding, (), Preprocessing("squash"), decoding.threshold)
     return made.decode({name: y[0].numpy() for name, y in outputs.items()}, Placement(SIZE[0], (64, 64), (64, 64)))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,6 +23,7 @@ class Borrowed:
         self._snapshot = Snapshot(module)
         self._module = module
         self._in_training = [layer for layer in module.modules() if layer.training]
+        self._attributes: list[tuple[nn.Module, dict[str, Any]]] = []
         self._conversions = []
         for tensor in (*module.parameters(), *module.buffers()):
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
@@ -33,6 +35,10 @@ class Borrowed:
         """Whether it came in another type than float32, or on another device."""
         return bool(self._conversions)
 
+    def lend_with(self, layer: nn.Module, attributes: dict[str, Any]) -> None:
+        """Have one of its layers start each later use with these attributes."""
+        self._attributes.append((layer, attributes))
+
     @contextmanager
     def lent(self) -> Iterator[nn.Module]:
         """The module in evaluation mode, in float32 and on the CPU."""
@@ -42,6 +48,8 @@ class Borrowed:
             for layer in self._module.modules():
                 layer.training = False  # An override of `train` may do what cannot be undone, such as merging weights.
                 _undo_compiling(layer)
+            for layer, attributes in self._attributes:
+                vars(layer).update(attributes)
             yield self._module
         finally:
             for tensor, original, _ in self._conversions:

@@ -53,6 +53,7 @@ from swin_deploy.making.whole.trials.made_up_inputs import check_fixed, made_up_
 from swin_deploy.making.whole.trials.masked_padding import needs_mask
 from swin_deploy.making.whole.trials.normalisation import with_normalisation
 from swin_deploy.making.whole.trials.peak_memory import image_bytes, peak_bytes
+from swin_deploy.making.whole.trials.roi_scales import settle_roi_scales
 from swin_deploy.making.whole.trials.stacks import with_layout
 from swin_deploy.making.whole.trials.steps import own_padding, with_needed_step
 from swin_deploy.making.whole.trials.survey import NoRowForEachImage, Survey, survey
@@ -161,7 +162,9 @@ def _load(source: object, options: GraphOptions, overrides: Overrides, transform
 def _forward_pass(loaded: LoadedModule, signature: Signature, keep: tuple[str, ...]) -> ForwardPass:
     settings = loaded.preprocessing
     feed = Feed.of(loaded.photographs, signature, settings) if loaded.photographs else None
-    return ForwardPass(Borrowed(loaded.original), signature, settings, loaded.examples, loaded.constants, keep, feed)
+    forward = ForwardPass(Borrowed(loaded.original), signature, settings, loaded.examples, loaded.constants, keep, feed)
+    settle_roi_scales(forward)
+    return forward
 
 
 def _surveyed(loaded: LoadedModule, options: GraphOptions, overrides: Overrides) -> Surveyed:
@@ -330,6 +333,7 @@ def _with_merged_adapters(loaded: LoadedModule, forward: ForwardPass) -> Forward
     if loaded.module is loaded.original:
         return forward
     merged = replace(forward, borrowed=Borrowed(loaded.module))
+    settle_roi_scales(merged)
     pixel_values = forward.images()
     with suppress(InputError):
         if not first_difference(forward.run(pixel_values), merged.run(pixel_values)):
