@@ -10,7 +10,7 @@
 
 namespace {
 
-constexpr size_t kPixel = 4;
+constexpr size_t kPixel = 4, kCacheLine = 64;
 // Rows that are resampled together. A vector holds two neighbouring pixels of row i, and the same two of row i + 4.
 constexpr size_t kRows = 8, kVectors = kRows / 2;
 constexpr int kFractionBits = 22;
@@ -70,7 +70,12 @@ extern "C" __attribute__((visibility("default"))) int swin_deploy_resample_rows(
   const auto row = [&](size_t y) { return source + (y < rows ? y : rows - 1) * source_stride; };
   for (size_t top = 0; top < rows; top += kRows) {
     for (size_t v = 0; v < kVectors; ++v) widen_rows(row(top + v), row(top + kVectors + v), width, widened + v);
+    size_t fetched = 0;
     for (size_t i = 0; i < outputs; ++i) {
+      // The next rows come from memory while these are blended.
+      for (; fetched < (starts[i] + pairs) * 2 * kPixel; fetched += kCacheLine) {
+        for (size_t y = 0; y < kRows; ++y) __builtin_prefetch(row(top + kRows + y) + fetched, 0, 2);
+      }
       const __m256i pixels = blend(widened + starts[i] * kVectors, weights + 2 * pairs * i, pairs);
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(target + i * target_stride + top * kPixel), pixels);
     }
