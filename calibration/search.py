@@ -22,6 +22,8 @@ from swin_deploy.support.progress import log
 _MARGIN_DB = 5
 _SHARP_IMAGES = 8
 _CHEAP_SHARE = 0.03
+# In 16 bits a weight takes four bytes, as the kernels keep a converted copy of it. In INT8 it takes one.
+_MOST_CHEAP_WEIGHTS = 2**23
 
 
 def fewest(most: int, is_enough: Callable[[int], bool]) -> int | None:
@@ -114,12 +116,14 @@ def choose_wide_parts(model: Simulation, images: Feed, min_sqnr: float) -> list[
 def cheap_layers(parts: Sequence[Part], share: float = _CHEAP_SHARE) -> frozenset[str]:
     """The layers of a trace that keep 16 bits: any that cannot have 8, and the smallest, up to this share of the work.
 
-    Small layers often compute coordinates or the last scores, where rounding costs much and INT8 saves nothing.
+    Small layers often compute coordinates or the last scores, where rounding costs much and INT8 saves nothing. A very
+    large layer on a small map does little work too, but it keeps 16 bits only with a larger share than the default.
     """
     wide = [name for part in parts if not part.layers for name in part.layer_names]
     candidates = sorted((part for part in parts if part.layers), key=lambda part: part.work)
     allowance = share * sum(part.work for part in candidates)
     for part, spent in zip(candidates, itertools.accumulate(part.work for part in candidates), strict=True):
-        if spent <= allowance:
+        is_heavy = sum(layer.weight.size for layer in part.layers) > _MOST_CHEAP_WEIGHTS
+        if spent <= allowance and (share > _CHEAP_SHARE or not is_heavy):
             wide += part.layer_names
     return frozenset(wide)

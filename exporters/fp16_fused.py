@@ -115,7 +115,7 @@ def _retype(body: ir.Function, call: ir.Node, input_elements: list[str], element
         first = node.inputs[0]
         gives_integers = node.op_type in ("Shape", "Cast")
         types[node.outputs[0]] = types[first] if first and not gives_integers else None
-    result = body.outputs[0]
+    result = body.outputs[0]  # Any further result is computed in float32.
     if types[result] == _HALF:
         body.outputs[0] = ir.val(result.name)
         result.name = f"{result.name}/float16"

@@ -41,11 +41,12 @@ class Functions:
         self.defined: dict[str, ir.Function] = {}
         self._bodies: dict[str, list[object]] = {}
 
-    def call(self, g: Graph, x: str, kernel: Kernel, prefix: str, body: FunctionBody) -> str | None:
-        """Add a node that calls `body`, which goes from "x" to "y". None means that its name has another body."""
+    def call(self, g: Graph, x: str, kernel: Kernel, prefix: str, body: FunctionBody) -> list[str] | None:
+        """Add a node that calls `body`, and return its results. None means that its name has another body."""
         operator = prefix + kernel.operator
         name = (kernel.variant or "") + operator
         _, *tensors = OPERATORS[operator].tensors
+        results = OPERATORS[operator].results
         # The kernels know the placement of the norm as Swin's version.
         version = 2 if kernel.norm_after else 1
         attributes: dict[str, Any] = {"version": version, "epsilon": float(kernel.epsilon), "size": kernel.size}
@@ -55,11 +56,12 @@ class Functions:
             return None
         if name not in self.defined:
             inputs = list(map(body.value, ["x", *tensors]))
-            graph = ir.Graph(inputs, [body.value("y")], nodes=body.nodes, opset_imports={"": g.opset})
+            outputs = list(map(body.value, results))
+            graph = ir.Graph(inputs, outputs, nodes=body.nodes, opset_imports={"": g.opset})
             declared = [ir.Attr(key, ir.AttributeType.UNDEFINED, None) for key in attributes]
             self.defined[name] = ir.Function(DOMAIN, name, graph=graph, attributes=declared)
         operands = [body.arguments.get(key) or g.parameter(f"{g.scope}.{key}", body.parameters[key]) for key in tensors]
-        return g.op(name, x, *operands, domain=DOMAIN, **attributes)
+        return g.multiple(name, list(results[1:]), x, *operands, domain=DOMAIN, **attributes)
 
 
 def _described(nodes: list[ir.Node]) -> list[object]:

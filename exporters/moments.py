@@ -19,9 +19,13 @@ LONGEST_SUM = 2**16
 def standardised(g: Graph, x: str, mean: Callable[[str], str], eps: float) -> str:
     """`x` with a mean of 0 and a variance of 1, where `mean` says which values belong together."""
     gaps = g.op("Sub", x, mean(x), tag=KEEP_FP32)
+    return g.op("Div", gaps, deviation_of(g, gaps, mean, eps), tag=KEEP_FP32)
+
+
+def deviation_of(g: Graph, gaps: str, mean: Callable[[str], str], eps: float) -> str:
+    """The standard deviation, from each value's difference from the mean."""
     variance = mean(g.op("Mul", gaps, gaps, tag=KEEP_FP32))
-    deviation = g.op("Sqrt", g.op("Add", variance, float(eps), tag=KEEP_FP32), tag=KEEP_FP32)
-    return g.op("Div", gaps, deviation, tag=KEEP_FP32)
+    return g.op("Sqrt", g.op("Add", variance, float(eps), tag=KEEP_FP32), tag=KEEP_FP32)
 
 
 def mean_by_axes(g: Graph, x: str, *axes: int) -> str:

@@ -29,7 +29,7 @@ from swin_deploy.errors import InputError
 SourceKind = Literal["path", "hub", "live", "function"]
 
 FORMAT = "swin-deploy bundle"
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 
 
 @dataclass(frozen=True)
@@ -157,9 +157,9 @@ class Manifest:
         """The oldest format whose readers understand this bundle."""
         settings = self.preprocessing
         decoding = self.decoding
+        if self.whole and self.whole.rewrites > 6:  # An earlier `verify` would find other parts under the same names.
+            return self.whole.rewrites
         if self.engine and self.engine.small_scores:  # An earlier release would give that output no memory.
-            return 7
-        if self.whole and self.whole.refined:  # An earlier `verify` would find other parts under the same names.
             return 7
         if self.signature.stacked:
             return 7
@@ -194,8 +194,8 @@ class Manifest:
     @property
     def recipe(self) -> Recipe:
         recipe = recipe_for(self.backend, self.precision)
-        if self.whole and not self.whole.refined:
-            recipe = replace(recipe, refines=False)
+        if self.whole:
+            recipe = replace(recipe, rewrites=self.whole.rewrites)
         return recipe if self.fused_nodes else recipe.unfused
 
     @property

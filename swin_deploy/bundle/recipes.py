@@ -42,7 +42,7 @@ class Recipe:
     half: whether its float tensors are FP16, where their range allows.
     int8: whether INT8 layers find their input's scale as they run, or have `calibrated` ones in Q/DQ nodes.
     bias_column: whether the QKV bias is folded into the matrix, which saves TensorRT layers.
-    refines: whether parts are found with the passes that came with format 7.
+    rewrites: the newest bundle format whose rewrites of a trace are used.
     lowerings: the ways in which shift and partition may be written, with the default first.
     """
 
@@ -54,7 +54,7 @@ class Recipe:
     half: bool = False
     int8: Literal["dynamic", "calibrated"] | None = None
     bias_column: bool = False
-    refines: bool = True
+    rewrites: int = 8
     # A gather gives TensorRT no more layers than slices do.
     lowerings: tuple[Lowering, ...] = ("gather", "slices")
     opsets: tuple[int, ...] = (17, 19)

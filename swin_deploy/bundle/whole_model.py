@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from swin_deploy.support.names import some_of
@@ -37,6 +38,7 @@ class Whole:
     made_up_inputs: the inputs whose stored value is random, in place of the user's example.
     refined: whether any of the rewrites that came with format 7 changed the graph. A check must find the same parts
         again, so it leaves them out for other bundles.
+    folded: the same, for the rewrites that came with format 8.
     """
 
     parts: tuple[FoundPart, ...]
@@ -48,6 +50,18 @@ class Whole:
     fixed_inputs: tuple[str, ...] = ()
     made_up_inputs: tuple[str, ...] = ()
     refined: bool = False
+    folded: bool = False
+
+    @property
+    def rewrites(self) -> int:
+        """The newest format whose rewrites the graph has. Those of format 6 always apply."""
+        if self.folded:
+            return 8
+        return 7 if self.refined else 6
+
+    def with_rewrites(self, formats: Collection[int]) -> Whole:
+        """For a graph that the rewrites of these formats have changed."""
+        return replace(self, refined=7 in formats, folded=8 in formats)
 
     @property
     def summary(self) -> list[str]:

@@ -41,12 +41,14 @@ class Operator(NamedTuple):
     `variants` are prefixes of the operator's name. Each has its own body of standard operators; all share one kernel.
     `in_place` lets the output overwrite the input, which halves the cache that the activations need.
     `settings` are its whole-number attributes, other than `version` and `size`. With any, it also has a float `slope`.
+    `results` names its outputs, which are all float32.
     """
 
     inputs: dict[str, str]
     variants: tuple[str, ...] = ("",)
     in_place: bool = False
     settings: tuple[str, ...] = ()
+    results: tuple[str, ...] = ("y",)
 
     @property
     def tensors(self) -> dict[str, str]:
@@ -95,6 +97,8 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
     of_linear = ("outputs", "activation", "adds", "norm")
     of_convolution = ("outputs", "adds", "side", "stride", "pad", "shuffle", "depth_side", "depth_stride", "depth_pad")
     samples = dict.fromkeys(("offsets", "shares", "taps"), "FloatInput")
+    rescaling = x | {"layer": linear} | dict.fromkeys(("joined", "residual", "factors", "input_slope"), "FloatInput")
+    of_rescaling = (*of_convolution, "joins", "rescales")
     return {
         f"{prefix}Linear": Operator(x | {"layer": linear} | around, _numbered(24, bodies), settings=of_linear),
         f"{prefix}FeedForward": Operator(
@@ -105,6 +109,16 @@ def _traced_layers(prefix: str, linear: str, bodies: tuple[str, ...] = ("",)) ->
         ),
         f"{prefix}JoinedConvolution": Operator(
             x | {"layer": linear, "joined": "FloatInput"} | residual, _numbered(12, bodies), settings=of_convolution
+        ),
+        f"{prefix}RescalingConvolution": Operator(rescaling, _numbered(12, bodies), settings=of_rescaling),
+        f"{prefix}MeasuringConvolution": Operator(
+            rescaling | {"norm": "AffineInput"},
+            _numbered(12, bodies),
+            settings=(*of_rescaling, "groups"),
+            results=("y", "y_factors"),
+        ),
+        f"{prefix}ConvolutionToPlanes": Operator(
+            x | {"layer": linear}, _numbered(3, bodies), settings=("outputs", "side")
         ),
         f"{prefix}DeformableConvolution": Operator(
             x | {"layer": linear} | samples | residual,
@@ -150,6 +164,14 @@ OPERATORS = {
     "GroupNorm": Operator(
         {"x": "FloatInput", "norm": "AffineInput", "residual": "FloatInput"}, _numbered(8), True, ("adds", "groups")
     ),
+    "NormFactors": Operator({"x": "FloatInput", "norm": "AffineInput"}, settings=("groups",)),
+    "Rescale": Operator(
+        dict.fromkeys(("x", "factors", "residual", "residual_factors"), "FloatInput"),
+        _numbered(9),
+        in_place=True,
+        settings=("adds", "rescales_residual"),
+    ),
+    "LoneGelu": Operator({"x": "FloatInput"}, in_place=True),
     "Transposition": Operator({"x": "FloatInput"}, settings=("order",)),
     "ShortSoftmax": Operator({"x": "FloatInput"}),
     "DeformableAttention": Operator(_SAMPLES, _numbered(2)),
@@ -176,7 +198,8 @@ def write_header(folder: Path) -> None:
         words = re.findall("[A-Z][a-z]*", name.removeprefix(FLOAT).removeprefix(HALF))
         run = f"run_{'_'.join(words).lower()}<{name}Inputs>"
         types = "".join(operator.tensors.values())
-        rest = f'"{types}", {run}, {str(operator.in_place).lower()}, "{" ".join(operator.settings)}"'
+        in_place = str(operator.in_place).lower()
+        rest = f'"{types}", {run}, {len(operator.results)}, {in_place}, "{" ".join(operator.settings)}"'
         entries += [f'{{"{variant}{name}", {rest}}}' for variant in operator.variants]
     lines += [f"constexpr size_t kOperatorCount = {len(entries)};", "}", f"#define SWIN_OPERATORS {', '.join(entries)}"]
     folder.mkdir(parents=True, exist_ok=True)

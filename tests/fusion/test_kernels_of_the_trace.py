@@ -21,6 +21,7 @@ OPERATORS = [
     *("Linear", "FeedForward", "Convolution", "EnlargedConvolution", "Product", "ResizeMap", "ResizePlanes"),
     *("GroupNorm", "DeformableAttention", "MaskedAttention", "WindowAttention", "DeformableConvolution"),
     *("LayerNorm", "JoinedConvolution", "Transposition", "ShortSoftmax"),
+    *("MeasuringConvolution", "Rescale", "LoneGelu"),
 ]
 
 

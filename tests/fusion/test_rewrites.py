@@ -96,8 +96,9 @@ def test_a_chain_of_copies_becomes_one_gather(tmp_path):
 def test_overlapping_windows_become_one_part_and_large_tensors_lose_passes(precision, limit, tmp_path, every_isa):
     bundle = hybrid.export_hybrid(tmp_path / "bundle", precision)
     operators = [node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node]
-    assert sum(name.endswith(("GatheredAttention", "ChannelMeans")) for name in operators) == 2
-    assert not {"Pad", "Softmax", "MaskedAttention", "Add"} & set(operators)
+    assert sum(name.endswith(("GatheredAttention", "ChannelMeans", "Rescale")) for name in operators) == 3
+    assert not {"Softmax", "MaskedAttention", "Add"} & set(operators)
+    assert operators.count("Pad") == 1  # It turns the gate into factors.
     assert operators.count("Concat") <= 1
     x = noise(hybrid.SIZE, 2)
     results = [swin_deploy.load(bundle, kernels=False).run(x)]
@@ -150,6 +151,52 @@ def test_a_mask_decoder_loses_its_copies_and_is_checked_again(batch, tmp_path):
     assert {stage.status for stage in report.stages if stage.check == "blocks"} == {"passed"}
     x = noise((32, 40), batch)
     assert sqnr(eager(model, x)["queries"], swin_deploy.load(bundle).run(x)["queries"]) >= 100
+
+
+class ThinHead(nn.Module):
+    """A U-Net's last steps, with a GELU between two convolutions, channel attention, and a norm before the last."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 2, 2), nn.GELU(), nn.Conv2d(16, 16, 3, 1, 1))
+        self.gate = nn.Linear(16, 16)
+        self.enlarged = nn.Conv2d(16 + 3, 16, 3, 1, 1)
+        self.normed = nn.Sequential(nn.GroupNorm(4, 16), nn.ReLU(), nn.Conv2d(16, 16, 3, 1, 1))
+        self.scores = nn.Conv2d(16, 5, 3, 1, 1)
+        randomised(self)
+
+    def forward(self, image):
+        x = self.stem(image)
+        x = x + x * self.gate(x.mean((2, 3))).sigmoid()[:, :, None, None]
+        x = self.enlarged(torch.cat([F.interpolate(x, scale_factor=2), image], 1)).tanh()
+        return {"scores": self.scores(self.normed(x))}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("precision", "size", "batch", "least"),
+    [
+        ("fp32", (66, 130), 1, 100),
+        pytest.param("fp16", (66, 130), 2, 50, marks=pytest.mark.thorough),
+        pytest.param("int8", (384, 460), 2, 25, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_thin_head_is_fused_and_keeps_its_values(precision, size, batch, least, tmp_path):
+    torch.manual_seed(0)
+    model = ThinHead().eval()
+    options = {"outputs": "model", "size": size, "batch": batch, "precision": precision}
+    bundle = swin_deploy.export(model, tmp_path / "bundle", **options)
+    operators = [node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node]
+    fused = ["LoneGelu", "Rescale", "EnlargedConvolution", "NormFactors", "RescalingConvolution", "ConvolutionToPlanes"]
+    assert [name for name in fused if not any(each.endswith(name) for each in operators)] == []
+    assert not {"Erf", "Concat", "Resize", "Mul"} & set(operators)
+    assert bundle.manifest.format_version == 8
+    x = noise(size, batch)
+    for kernels in (False, True):
+        assert sqnr(eager(model, x)["scores"], swin_deploy.load(bundle, kernels=kernels).run(x)["scores"]) >= least
+    if precision != "fp32":
+        report = swin_deploy.verify(bundle, model=model)
+        assert {stage.status for stage in report.stages if stage.check == "blocks"} == {"passed"}
 
 
 class Decoder(nn.Module):

@@ -76,6 +76,20 @@ class DeformableConvolution(nn.Module):
         return deform_conv2d(x, 2 * offsets, self.filter.weight, self.filter.bias, **geometry).relu()
 
 
+class NormedBlock(nn.Module):
+    """A residual block with a norm after each layer, and a GELU. It is given two maps to join."""
+
+    def __init__(self, channels, outputs):
+        super().__init__()
+        self.first = nn.Sequential(nn.Conv2d(channels, outputs, 3, 1, 1), nn.GroupNorm(3, outputs), nn.LeakyReLU(0.1))
+        self.second = nn.Sequential(nn.Conv2d(outputs, outputs, 3, 1, 1), nn.GroupNorm(11, outputs))
+        self.shortcut = nn.Sequential(nn.Conv2d(channels, outputs, 1), nn.InstanceNorm2d(outputs, affine=True))
+
+    def forward(self, *maps):
+        x = torch.cat(maps, 1)
+        return F.gelu(self.second(self.first(x)) + self.shortcut(x))
+
+
 class Zoo(nn.Module):
     def __init__(self):
         super().__init__()
@@ -94,12 +108,15 @@ class Zoo(nn.Module):
         self.deformable = Deformable()
         self.windows = WindowAttention()
         self.deformed = DeformableConvolution()
-        self.cubic = nn.Sequential(nn.Conv3d(WIDTH, 17, 3, 1, 1), nn.InstanceNorm3d(17), nn.LeakyReLU())
+        self.cubic = nn.Sequential(nn.Conv3d(WIDTH, 17, 3, 1, 1), nn.InstanceNorm3d(17, affine=True), nn.LeakyReLU())
         self.transposed = nn.ConvTranspose3d(WIDTH, 16, 2, 2)
         self.lone_norm = nn.LayerNorm(2 * 67)
         self.joined = nn.Conv2d(2 * WIDTH, 18, 3, 1, 1)
         self.joined_pixels = nn.Conv2d(2 * WIDTH, 18, 1)
+        self.normed_block = NormedBlock(WIDTH + 3, 33)
         randomised(self)
+        # Two channels with like gains could be swapped in both a map and its factors, and that would be no fault.
+        self.cubic[1].weight.data = torch.linspace(0.5, 1.5, 17)
 
     def forward(self, image):
         x = self.stem(image)
@@ -135,6 +152,7 @@ class Zoo(nn.Module):
             "cubic": self.cubic(volume),
             "transposed": self.transposed(volume),
             "joined": self.joined(joined) + self.joined_pixels(joined),
+            "normed_block": self.normed_block(x, image[:, :, ::2, ::2]),
         }
 
 

@@ -32,6 +32,7 @@ constexpr Layers kLayers = {
     [](const ConvolutionProblem& p, Pool&) { fill<Bits, Set>(p.y.data, "convolution"); },
     [](const EnlargedProblem& p, Pool&) { fill<Bits, Set>(p.y.data, "enlarged"); },
     {},
+    {},
     [](const ProductProblem& p, Pool&) { fill<Bits, Set>(p.y, "product"); },
     [](const PackProblem&, Pool&) {},
     [](const EmbedProblem& p, Pool&) { fill<Bits, Set>(p.y, "embed"); },
@@ -39,7 +40,9 @@ constexpr Layers kLayers = {
     {
         [](const ResizeProblem& p, Pool&) { fill<Bits, Set>(p.y.data, "resize"); },
         [](const ResizeProblem&, Pool&) {},
-        [](const GroupNormProblem& p, Pool&) { fill<Bits, Set>(p.y.data, "norm"); },
+        [](const MeasureProblem&, Pool&) {},
+        [](const RescaleProblem& p, Pool&) { fill<Bits, Set>(p.y, "norm"); },
+        [](const GeluProblem& p, Pool&) { fill<Bits, Set>(p.y, "gelu"); },
         [](const DeformableProblem& p, Pool&) { fill<Bits, Set>(p.y, "deformable"); },
         [](const MaskedAttentionProblem& p, Pool&) { fill<Bits, Set>(p.y, "masked"); },
         [](const TransposeProblem& p, Pool&) { fill<Bits, Set>(p.y, "transposition"); },

@@ -7,7 +7,7 @@ import torch
 from onnx.helper import make_attribute, make_graph, make_model, make_node, make_opsetid, make_tensor_value_info
 
 from swin_deploy.exporters.packing import integer_weights, pack_linear
-from swin_deploy.kernels.contract import DOMAIN, PANEL
+from swin_deploy.kernels.contract import DOMAIN, OPERATORS, PANEL
 from swin_deploy.serving.runners.onnxruntime import open_session
 from swin_deploy.support.sqnr import sqnr
 from tests.kernels.cases import needs_kernels
@@ -18,14 +18,16 @@ pytestmark = needs_kernels
 def run_node(operator, x, *constants, threads=1, **settings):
     names = [f"constant{index}" for index in range(len(constants))]
     settings = {"version": 1, "size": 0, "epsilon": 1e-5, "slope": 1.0} | settings
-    node = make_node(operator, ["x", *names], ["y"], domain=DOMAIN)
+    results = OPERATORS[operator].results
+    node = make_node(operator, ["x", *names], results, domain=DOMAIN)
     node.attribute.extend(make_attribute(*entry) for entry in settings.items())
-    ends = [[make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)] for name in "xy"]
+    ends = [[make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in end] for end in (["x"], results)]
     graph = make_graph([node], "one", *ends, list(map(onnx.numpy_helper.from_array, constants, names)))
     model = make_model(graph, opset_imports=[make_opsetid("", 17), make_opsetid(DOMAIN, 1)], ir_version=8)
     session = open_session(model.SerializeToString(), threads=threads, fused=True, optimise=False)
     session.run(None, {"x": x})  # The first run counts the threads.
-    return session.run(None, {"x": x})[0]
+    outputs = session.run(None, {"x": x})
+    return outputs if outputs[1:] else outputs[0]
 
 
 def noise(*shape):
@@ -56,34 +58,112 @@ CONVOLUTIONS = {
     "direct": ((9, 301), (3, 0), 70, [(7, 2, 3)] * 2),
     "direct, joined volumes": ((5, 6, 9), (1, 2), 48, [SAME] * 3),
     "gathered, joined": ((7, 9), (21, 5), 35, [(3, 2, 1)] * 2),
+    "gathered, thin patches": ((5, 9, 14), (3, 0), 96, [(2, 2, 0), (4, 4, 0), (4, 4, 0)]),
     "gathered, one voxel": ((3, 7, 9), (21, 19), 35, [(1, 1, 0)] * 3),
 }
 
 
-@pytest.mark.parametrize("name", CONVOLUTIONS)
-@pytest.mark.parametrize(("prefix", "limit"), [("", 35), ("Half", 58), ("Float", 110)])
-def test_a_convolution_matches_pytorch_with_the_same_bits_on_any_threads(name, prefix, limit, every_isa):
-    sides, (channels, more), outputs, axes = CONVOLUTIONS[name]
+LIMITS = [("", 35), ("Half", 58), ("Float", 110)]
+
+
+def convolution(prefix, whole, outputs, axes):
+    """A seeded layer's tensors, its settings, and what it makes of a map in PyTorch."""
     filter_sides, strides, pads = zip(*axes, strict=True)
-    whole = noise(2, *sides, channels + more)
-    weight = noise(outputs, *filter_sides[-2:], *filter_sides[:-2], channels + more)
+    weight = noise(outputs, *filter_sides[-2:], *filter_sides[:-2], whole.shape[-1])
     tensors, matrix = stored(prefix, weight.reshape(outputs, -1), noise(outputs))
     filters = torch.from_numpy(matrix.reshape(weight.shape)).movedim((1, 2, -1), (-2, -1, 1))
-    convolve = torch.nn.functional.conv2d if len(sides) == 2 else torch.nn.functional.conv3d
+    convolve = torch.nn.functional.conv2d if len(axes) == 2 else torch.nn.functional.conv3d
     planes = convolve(torch.from_numpy(whole).movedim(-1, 1), filters, torch.from_numpy(noise(outputs)), strides, pads)
-    residual = noise(*planes.movedim(1, -1).shape)
-    wanted = torch.nn.functional.leaky_relu(planes.movedim(1, -1) + torch.from_numpy(residual), 0.25).numpy()
+    names = ["side", "stride", "pad", "depth_side", "depth_stride", "depth_pad"]
+    settings = {"outputs": outputs, "shuffle": 1} | dict(zip(names, axes[-1] + axes[0], strict=True))
+    return tensors, settings, planes.movedim(1, -1).numpy()
 
-    settings = {"outputs": outputs, "adds": 1, "slope": 0.25, "shuffle": 1}
-    settings |= dict(
-        zip(["side", "stride", "pad", "depth_side", "depth_stride", "depth_pad"], axes[-1] + axes[0], strict=True)
-    )
+
+def sloped(x, slope):
+    return np.where(x < 0, slope * x, x)
+
+
+def factors_for(x):
+    return noise(len(x), 3, *[1] * (x.ndim - 3), x.shape[-1])
+
+
+def rescaled(x, factors):
+    mean, scale, bias = np.split(factors, 3, 1)
+    return (x - mean) * scale + bias
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+@pytest.mark.parametrize(("prefix", "limit"), LIMITS)
+def test_a_convolution_matches_pytorch_with_the_same_bits_on_any_threads(name, prefix, limit, every_isa):
+    sides, (channels, more), outputs, axes = CONVOLUTIONS[name]
+    whole = noise(2, *sides, channels + more)
+    tensors, settings, y = convolution(prefix, whole, outputs, axes)
+    residual = noise(*y.shape)
+    settings |= {"adds": 1, "slope": 0.25}
     x, joined = map(np.ascontiguousarray, np.split(whole, [channels], -1))
     operator, inputs = ("JoinedConvolution", [joined, residual]) if more else ("Convolution", [residual])
     for isa in every_isa():
         alone, shared = (run_node(prefix + operator, x, *tensors, *inputs, threads=n, **settings) for n in (1, 5))
-        assert sqnr(wanted, alone) >= limit, isa
+        assert sqnr(sloped(y + residual, 0.25), alone) >= limit, isa
         np.testing.assert_array_equal(alone, shared, isa)
+
+
+def assert_rescales_and_measures(case, prefix, limit, every_isa):
+    sides, (channels, more), outputs, axes = case
+    x, joined = noise(2, *sides, channels), noise(2, *sides, more)
+    factors = factors_for(x)
+    whole = np.concatenate([sloped(rescaled(x, factors), np.float32(0.25)), joined], -1)
+    tensors, settings, wanted = convolution(prefix, whole, outputs, axes)
+    gain, bias = noise(2, outputs)
+    groups = 2 if outputs % 2 == 0 else outputs
+    settings |= {"adds": 0, "joins": int(more > 0), "rescales": 1, "groups": groups}
+
+    def run(images, threads):
+        inputs = [joined[images], noise(1), factors[images], np.float32([0.25]), gain, bias]
+        return run_node(f"{prefix}MeasuringConvolution", x[images], *tensors, *inputs, threads=threads, **settings)
+
+    for isa in every_isa():
+        y, found = run(slice(None), threads=1)
+        assert sqnr(wanted, y) >= limit, isa
+        normed = torch.group_norm(torch.from_numpy(y).double().movedim(-1, 1), groups).movedim(1, -1).numpy()
+        assert sqnr(normed * gain + bias, rescaled(y, found)) >= 120, isa
+        np.testing.assert_equal(run(slice(1, 2), threads=5), [y[1:], found[1:]], isa)
+
+
+@pytest.mark.parametrize("name", ["Winograd, a lone vector", "direct, joined volumes", "gathered, one voxel"])
+def test_a_convolution_rescales_its_input_and_measures_its_result(name, every_isa):
+    assert_rescales_and_measures(CONVOLUTIONS[name], *LIMITS[0], every_isa)
+
+
+# From 65,536 pixels on, a result is measured while it is written.
+LARGE_CONVOLUTIONS = {
+    "Winograd, large": ((257, 258), (17, 3), 18, [SAME] * 2),
+    "Winograd, a large volume": ((37, 41, 45), (17, 0), 17, [SAME] * 3),
+    "direct, large": ((37, 41, 45), (1, 0), 50, [SAME] * 3),
+    "gathered, large": ((257, 258), (17, 19), 100, [(1, 1, 0)] * 2),
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", CONVOLUTIONS | LARGE_CONVOLUTIONS)
+@pytest.mark.parametrize(("prefix", "limit"), LIMITS)
+def test_every_algorithm_rescales_and_measures(name, prefix, limit, every_isa):
+    assert_rescales_and_measures((CONVOLUTIONS | LARGE_CONVOLUTIONS)[name], prefix, limit, every_isa)
+
+
+def test_factors_that_do_not_fit_are_refused():
+    x = noise(2, 3, 4, 5)
+    with pytest.raises(Exception, match="the factors have the wrong shape"):
+        run_node("Rescale", x, factors_for(x[:1]), noise(1), noise(1), adds=0, rescales_residual=0)
+
+
+@pytest.mark.parametrize(("prefix", "limit"), [("", 75), ("Half", 110)])
+def test_a_convolution_to_planes_matches_pytorch_across_its_patches(prefix, limit, every_isa):
+    x = noise(2, 19, 203, 19)
+    tensors, _, y = convolution(prefix, x, 9, [SAME] * 2)
+    for isa in every_isa():
+        planes = run_node(f"{prefix}ConvolutionToPlanes", x, *tensors, threads=3, outputs=9, side=3, slope=0.25)
+        assert sqnr(np.moveaxis(sloped(y, 0.25), -1, 1), planes) >= limit, isa
 
 
 @pytest.mark.parametrize("prefix", ["", "Half", "Float"])

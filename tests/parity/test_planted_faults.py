@@ -31,6 +31,8 @@ KINDS = {
         "transpose",
         "softmax",
         "layer norm",
+        "rescale",
+        "GELU",
     ),
 }
 
@@ -46,19 +48,22 @@ def with_fault(bundle, fault, folder):
         model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
         return name
 
-    nodes = []
-    for node in model.graph.node:
-        nodes.append(node)
-        result = node.output[0]
-        if result not in results:
-            continue
-        node.output[0] = f"{result}/sound"
+    def spoiled(sound, result):
+        nodes = []
         names = [f"{result}/piece{index}" for index in range(len(pieces))]
         for name, (start, stop, factor) in zip(names, pieces, strict=True):
             bounds = [constant(f"{name}/{index}", np.array([value])) for index, value in enumerate((start, stop, axis))]
-            nodes.append(make_node("Slice", [node.output[0], *bounds], [f"{name}/cut"]))
+            nodes.append(make_node("Slice", [sound, *bounds], [f"{name}/cut"]))
             nodes.append(make_node("Mul", [f"{name}/cut", constant(f"{name}/factor", np.float32(factor))], [name]))
-        nodes.append(make_node("Concat", names, [result], axis=axis))
+        return [*nodes, make_node("Concat", names, [result], axis=axis)]
+
+    nodes = []
+    for node in model.graph.node:
+        nodes.append(node)
+        for slot, result in enumerate(node.output):
+            if result in results:
+                node.output[slot] = f"{result}/sound"
+                nodes += spoiled(node.output[slot], result)
     model.graph.ClearField("node")
     model.graph.node.extend(nodes)
     onnx.save(model, folder / "model.onnx")

@@ -12,13 +12,16 @@
 #include "embed.h"
 #include "enlarged.h"
 #include "gathered_attention.h"
-#include "group_norm.h"
 #include "layer_norm.h"
 #include "linear.h"
+#include "lone_gelu.h"
 #include "masked_attention.h"
 #include "merge.h"
 #include "mlp.h"
+#include "moments.h"
 #include "pack.h"
+#include "planar_convolution.h"
+#include "rescale.h"
 #include "resize.h"
 #include "short_softmax.h"
 #include "transposition.h"
@@ -45,15 +48,17 @@ constexpr Layers layers_in() {
     layers.product = product_of_activations<Math>;
     layers.gathered_attention = gathered_attention<Math>;
   }
+  if constexpr (is<Math, InBytes>) layers.planar = kPlanar<InPairs>;
 #ifdef SWIN_AMX
   if constexpr (is<Math, InBytes>) layers.fast = {patch_filter_bytes, prepare_patch_filter, patch_convolution};
 #endif
   if constexpr (Math::kInputs == 2) layers.pack = pack<Math>;
   if constexpr (is<Math, InFloats>) {
     layers.embed = embed;
+    layers.planar = kPlanar<InFloats>;
     const FastConvolution direct{direct_filter_bytes, prepare_direct_filter, direct_convolution};
-    layers.others = {resize_map,    resize_planes, group_norm, deformable_attention, masked_attention,
-                     transposition, short_softmax, layer_norm, channel_means,        direct};
+    layers.others = {resize_map,       resize_planes, measure,       rescale,    lone_gelu,     deformable_attention,
+                     masked_attention, transposition, short_softmax, layer_norm, channel_means, direct};
   }
   return layers;
 }

@@ -8,8 +8,9 @@
 #include <initializer_list>
 
 #include "amx_product.h"
-#include "map_output.h"
-#include "schedule.h"
+#include "moments.h"
+#include "patch.h"
+#include "rescale.h"
 
 namespace swin {
 namespace {
@@ -44,43 +45,42 @@ inline void prepare_patch_filter(const Stored& stored, FilterShape shape, void* 
   });
 }
 
-struct Patch {
-  size_t image;
-  Range rows, columns;
+struct QuantisedPatch : Patch {
+  using Patch::Patch;
   const uint8_t* bytes = nullptr;
   float scale = 0;
   int32_t zero = 0;
 };
 
-// Some rows or columns with a neighbour on each side, as far as the map has them.
-inline Range with_halo(Range own, size_t length) {
-  const size_t first = own.first ? own.first - 1 : 0;
-  return {first, least(own.end() + 1, length) - first};
-}
-
-// A pixel's channels. Those of joined maps are put together in `spare`.
+// A pixel's channels. Those of joined or rescaled maps are put together in `spare`.
 inline const float* whole_pixel(const ConvolutionProblem& p, size_t image, size_t row, size_t column, float* spare) {
-  if (!p.joined.channels) return p.x.at(image, row, column);
-  p.for_each_map(0, p.channels(), [&](const Map& x, size_t, size_t channels, size_t before) {
-    const float* const from = x.at(image, row, column);
-    for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE { store(spare + before + i, load(from + i, n), n); });
+  if (!p.joined.channels && !p.x.factors) return p.x.at(image, row, column);
+  p.for_each_map(0, p.channels(), [&](const Map& x, size_t, size_t, size_t before) {
+    copy_pixel(x, image, x.at(image, row, column), spare + before);
   });
   return spare;
 }
 
-inline void quantise_patch(const ConvolutionProblem& p, Patch& patch) {
+inline void quantise_patch(const ConvolutionProblem& p, QuantisedPatch& patch) {
   const Map x = p.x;
   const size_t channels = p.channels();
   const Range rows = with_halo(patch.rows, x.height), columns = with_halo(patch.columns, x.breadth);
   Floats low = splat(-0.0f), high = splat(0);
-  for (const Map& own : {x, p.joined}) {
-    for (size_t row = rows.first; own.channels && row < rows.end(); ++row) {
-      const float* const values = own.at(patch.image, row, columns.first);
-      for_vectors(columns.count * own.channels, [&](size_t i, size_t n) SWIN_INLINE {
-        const Floats v = load(values + i, n);
-        low = larger(low, v);
-        high = higher(high, v);
-      });
+  const auto widen = [&](const float* values, size_t count) {
+    for_vectors(count, [&](size_t i, size_t n) SWIN_INLINE {
+      const Floats v = load(values + i, n);
+      low = larger(low, v);
+      high = higher(high, v);
+    });
+  };
+  float* const spare = scratch_matrix(Slot::kRow, 1, channels).data;
+  for (size_t row = rows.first; row < rows.end(); ++row) {
+    if (x.factors) {
+      for (size_t column = columns.first; column < columns.end(); ++column) {
+        widen(whole_pixel(p, patch.image, row, column, spare), channels);
+      }
+    } else {
+      for (const Map& own : {x, p.joined}) widen(own.at(patch.image, row, columns.first), columns.count * own.channels);
     }
   }
   low = reduce_all(low, larger);
@@ -90,7 +90,6 @@ inline void quantise_patch(const ConvolutionProblem& p, Patch& patch) {
   const Floats inverse = splat(1) / scale, zero = min(nearest(-low * inverse), splat(255));
 
   const size_t chunks = ceil_div(channels, kChunk);
-  float* const spare = scratch_matrix(Slot::kRow, 1, channels).data;
   auto* const bytes = static_cast<uint8_t*>(scratch(Slot::kInput, chunks * kChunkBytes));
   for (size_t down = 0; down < patch.rows.count + 2; ++down) {
     for (size_t across = 0; across < patch.columns.count + 2; ++across) {
@@ -117,7 +116,7 @@ inline void quantise_patch(const ConvolutionProblem& p, Patch& patch) {
 }
 
 // One or two panels of a patch, a block of two rows of 16 pixels at a time.
-inline void convolve_panels(const ConvolutionProblem& p, const Patch& patch, Range panels) {
+inline void convolve_panels(const ConvolutionProblem& p, const QuantisedPatch& patch, Range panels, Tally tally) {
   const size_t chunks = ceil_div(p.channels(), kChunk), panel_bytes = patch_panel_bytes(p.channels());
   const auto* const filter = static_cast<const int8_t*>(p.filter);
   const int8_t* const weight_sums = filter + ceil_div(p.y.channels, kPanel) * panel_bytes;
@@ -149,10 +148,13 @@ inline void convolve_panels(const ConvolutionProblem& p, const Patch& patch, Ran
         const Sums offset = Sums(load_quads(weight_sums + channel * sizeof(int32_t))) * patch.zero;
         const Floats scale = load(p.layer.scale + channel) * splat(patch.scale), bias = load(p.layer.bias + channel);
         for (size_t r = 0; r < rows; ++r) {
+          alignas(64) float results[kMostTileRows][kLanes];
           for (size_t i = 0; i < pixels; ++i) {
             const Floats v = fma(to_floats(sums[r][i][side] - offset), scale, bias);
             write(patch.rows.first + down + r, patch.columns.first + across + i, v);
+            store(results[i], v);
           }
+          if (tally) tally.add(channel, {results[0], kLanes}, pixels);
         }
       }
     }
@@ -160,22 +162,21 @@ inline void convolve_panels(const ConvolutionProblem& p, const Patch& patch, Ran
 }
 
 inline void patch_convolution(const ConvolutionProblem& p, Pool& pool) {
-  const size_t down = ceil_div(p.x.height, kPatchRows), across = ceil_div(p.x.breadth, kPatchColumns);
-  const size_t patches = p.x.images * down * across, panels = ceil_div(p.y.channels, kPanel);
+  const size_t patches = Patch::count(p.x, kPatchRows, kPatchColumns), panels = ceil_div(p.y.channels, kPanel);
   // With few patches, several threads take the outputs of each.
   const size_t own_panels = round_up(ceil_div(panels, ceil_div(2 * pool.width(), patches)), 2);
   const size_t shares = ceil_div(panels, own_panels);
+  const Tallies tallies(p.y.moments, p.y.channels, patches);
   pool.for_each(patches * shares, [&](size_t task) {
-    const size_t index = task / shares;
-    Patch patch{index / (down * across), piece(index / across % down, kPatchRows, p.x.height),
-                piece(index % across, kPatchColumns, p.x.breadth)};
+    QuantisedPatch patch(p.x, kPatchRows, kPatchColumns, task / shares);
     quantise_patch(p, patch);
     const BorrowedTiles tiles(block_shapes(kMostTileRows, kMostTileRows));
     const Range own = piece(task % shares, own_panels, panels);
     for (size_t panel = own.first; panel < own.end(); panel += 2) {
-      convolve_panels(p, patch, {panel, least(2, own.end() - panel)});
+      convolve_panels(p, patch, {panel, least(2, own.end() - panel)}, tallies[task / shares]);
     }
   });
+  tallies.finish(pool);
 }
 
 }  // namespace

@@ -88,11 +88,11 @@ const float* Call::input_of_any_rank(size_t slot, std::vector<size_t>& shape) {
   return static_cast<const float*>(data);
 }
 
-float* Call::output(const std::vector<size_t>& shape) {
+float* Call::output(const std::vector<size_t>& shape, size_t slot) {
   const std::vector<int64_t> lengths(shape.begin(), shape.end());
   ort::Value* value = nullptr;
   void* data = nullptr;
-  check(node.api->KernelContext_GetOutput(context_, size_t{0}, lengths.data(), lengths.size(), &value));
+  check(node.api->KernelContext_GetOutput(context_, slot, lengths.data(), lengths.size(), &value));
   require(value != nullptr, "the output is missing");
   check(node.api->GetTensorMutableData(value, &data));
   return static_cast<float*>(data);

@@ -100,7 +100,7 @@ class Call final : public Pool {
   }
   // A float input of any rank, and its shape.
   const float* input_of_any_rank(size_t slot, std::vector<size_t>& shape);
-  float* output(const std::vector<size_t>& shape);
+  float* output(const std::vector<size_t>& shape, size_t slot = 0);
   float* output(size_t images, size_t tokens, size_t width) { return output({images, tokens, width}); }
 
   // One of the operator's settings, which must lie in this range.

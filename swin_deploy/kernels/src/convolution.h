@@ -4,7 +4,8 @@
 #pragma once
 
 #include "linear.h"
-#include "map_output.h"
+#include "moments.h"
+#include "rescale.h"
 
 namespace swin {
 namespace {
@@ -12,13 +13,14 @@ namespace {
 // As `gather_neighbours`, where a pixel reads only its own place.
 inline const float* own_pixel(const ConvolutionProblem& p, size_t pixel, float* to) {
   constexpr size_t kPixelsAhead = 32;
+  const bool copies = p.joined.channels || p.x.factors;
+  const size_t image = p.x.factors ? pixel / (p.depth.before * p.x.height * p.x.breadth) : 0;
   p.for_each_map(0, p.channels(), [&](const Map& x, size_t, size_t channels, size_t before) {
     const float* const from = x.data + pixel * channels;
     fetch(from + kPixelsAhead * channels, channels);
-    if (!p.joined.channels) return;
-    for_vectors(channels, [&](size_t i, size_t n) SWIN_INLINE { store(to + before + i, load(from + i, n), n); });
+    if (copies) copy_pixel(x, image, from, to + before);
   });
-  return p.joined.channels ? to : p.x.data + pixel * p.x.channels;
+  return copies ? to : p.x.data + pixel * p.x.channels;
 }
 
 inline const float* gather_neighbours(const ConvolutionProblem& p, size_t pixel, float* to) {
@@ -35,6 +37,10 @@ inline const float* gather_neighbours(const ConvolutionProblem& p, size_t pixel,
       for (size_t across = 0; across < side; ++across) {
         for (size_t tap = 0; tap < taps; ++tap, next += width) {
           const float* const from = x.pixel_of(slices[tap], top + down - pad, left + across - pad);
+          if (from && x.factors) {
+            rescale_pixel(x, image / p.depth.after, from, next);
+            continue;
+          }
           for_vectors(channels, [&](size_t i, size_t n) {
             store(next + i, from ? load(from + i, n) : splat(0), is_joined ? n : kLanes);
           });
@@ -42,6 +48,25 @@ inline const float* gather_neighbours(const ConvolutionProblem& p, size_t pixel,
       }
     }
   });
+  return to;
+}
+
+// As `gather_neighbours`, where a pixel is one vector at most and nothing is padded, as in a patch embedding.
+inline const float* gather_thin_neighbours(const ConvolutionProblem& p, size_t pixel, float* to) {
+  constexpr size_t kPixelsAhead = 8;
+  const size_t area = p.y.height * p.y.breadth, channels = p.x.channels, side = p.side, taps = p.depth.side;
+  const size_t pitch = p.x.breadth * channels, slice = p.x.height * pitch, ahead = kPixelsAhead * p.stride * channels;
+  const float* line = p.x.pixel_of(p.depth.input_slice(p.x, pixel / area, 0), pixel % area / p.y.breadth * p.stride,
+                                   pixel % p.y.breadth * p.stride);
+  float* next = to;
+  for (size_t down = 0; down < side; ++down, line += pitch) {
+    for (size_t tap = 0; tap < taps; ++tap) __builtin_prefetch(line + tap * slice + ahead);
+    for (size_t across = 0; across < side; ++across) {
+      for (size_t tap = 0; tap < taps; ++tap, next += channels) {
+        store(next, load_part(line + tap * slice + across * channels, channels));
+      }
+    }
+  }
   return to;
 }
 
@@ -89,13 +114,20 @@ inline const float* sample_neighbours(const ConvolutionProblem& p, size_t pixel,
   return to;
 }
 
+inline auto gathering_for(const ConvolutionProblem& p) {
+  if (p.deformation) return sample_neighbours;
+  if (p.is_pointwise()) return own_pixel;
+  const bool is_plain = !p.joined.channels && !p.x.factors && !p.pad && !p.depth.pad;
+  return is_plain && p.x.channels <= kLanes ? gather_thin_neighbours : gather_neighbours;
+}
+
 template <class Math>
 void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
   const size_t area = p.y.height * p.y.breadth, inputs = p.layer.inputs, outputs = p.y.channels;
   const Norm none{nullptr, nullptr, 0, true};
   const bool is_large = p.slices() * area * outputs > kLargerThanCache;
-  const auto gather = p.deformation ? sample_neighbours : p.is_pointwise() ? own_pixel : gather_neighbours;
-  schedule_rows(threads, p.slices() * area, kShortestChunk, kLongestChunk, [&](Range chunk, Pool& pool) {
+  const auto gather = gathering_for(p);
+  const auto convolve = [&](Range chunk, Pool& pool, Tally tally) {
     const auto input = scratch_quantised<Math>(Slot::kInput, chunk.count, inputs);
     for_rows(pool, chunk.count, [&](Range rows) {
       const auto neighbours = [&](size_t row, float* spare) { return gather(p, chunk.first + row, spare); };
@@ -106,6 +138,8 @@ void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
       const Range columns = piece(block, kOutputColumns, outputs);
       const Matrix sums = scratch_matrix(Slot::kTask, rows.count, columns.count);
       multiply(input, rows, p.layer, columns, sums);
+      for (size_t i = 0; tally && i < columns.count; i += kLanes)
+        tally.add(columns.first + i, sums.from(0, i), rows.count);
       for (size_t r = 0; r < rows.count;) {
         const size_t pixel = chunk.first + rows.first + r, row = pixel % area / p.y.breadth, left = pixel % p.y.breadth;
         const size_t run = least(rows.count - r, p.y.breadth - left);
@@ -114,7 +148,8 @@ void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
       }
       if (is_large) finish_streaming();
     });
-  });
+  };
+  schedule_tallied(threads, p.y, p.slices() * area, kShortestChunk, kLongestChunk, convolve);
 }
 
 }  // namespace

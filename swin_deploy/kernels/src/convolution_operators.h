@@ -1,7 +1,7 @@
 // Reading the inputs of the convolutions, and choosing their algorithm.
 #pragma once
 
-#include "traced_operators.h"
+#include "norm_operators.h"
 
 namespace swin {
 
@@ -51,9 +51,27 @@ inline Map read_joined(Call& call, FloatInput joined, const Lengths& shape, Map 
   return x;
 }
 
+// Gives a problem the filter of a `fast` algorithm.
+template <class Layer>
+void read_filter(Call& call, Layer layer, const Stored& stored, const FastConvolution& fast, bool is_volume,
+                 ConvolutionProblem& p) {
+  const FilterShape filter{p.side, p.depth.side, p.channels(), stored.outputs};
+  p.layer = {stored.inputs, stored.outputs, 0, nullptr, stored.scale, read_bias(call, layer, stored.outputs), nullptr};
+  // The key has all that x adds to the choice of the algorithm, as each one lays out its filter in its own way.
+  p.filter = call.packed({layer.weight, filter.slices, filter.channels, is_volume}, fast.filter_bytes(filter),
+                         [&](CacheLine* lines) { fast.prepare(stored, filter, lines, call); });
+}
+
+// A convolution that is ready to run, with the shapes of its input and its result.
+struct Convolution {
+  ConvolutionProblem problem;
+  void (*run)(const ConvolutionProblem&, Pool&);
+  Lengths shape, result;
+};
+
 // x is [images, rows, columns, channels], or [images, slices, rows, columns, channels]. `joined` may be null.
 template <class Inputs>
-void convolve(Call& call, const Kernels& kernels, const FloatInput* joined) {
+Convolution read_convolution(Call& call, const Kernels& kernels, const FloatInput* joined) {
   constexpr Inputs in{};
   const Layers& layers = layers_for(in.layer, kernels);
   Lengths shape;
@@ -81,27 +99,99 @@ void convolve(Call& call, const Kernels& kernels, const FloatInput* joined) {
   p.y = {call.output(result), height, breadth, outputs, residual, call.node.slope, shuffle, slices};
 
   const FastConvolution* const fast = fast_algorithm(p, stored, layers, kernels);
-  if (!fast) {
+  if (fast) {
+    read_filter(call, in.layer, stored, *fast, is_volume, p);
+  } else {
     p.layer = read_linear(call, layers, in.layer, stored.inputs, outputs);
-    return layers.convolution(p, call);
   }
-  const FilterShape filter{p.side, p.depth.side, p.channels(), outputs};
-  p.layer = {stored.inputs, outputs, 0, nullptr, stored.scale, read_bias(call, in.layer, outputs), nullptr};
-  // The key has all that x adds to the choice of the algorithm, as each one lays out its filter in its own way.
-  p.filter = call.packed({in.layer.weight, filter.slices, filter.channels, is_volume}, fast->filter_bytes(filter),
-                         [&](CacheLine* lines) { fast->prepare(stored, filter, lines, call); });
-  fast->run(p, call);
+  return {p, fast ? fast->run : layers.convolution, shape, result};
+}
+
+// As `read_convolution`, for an operator whose settings say whether x is joined, and whether it is rescaled.
+template <class Inputs>
+Convolution read_rescaling_convolution(Call& call, const Kernels& kernels) {
+  static constexpr Inputs in{};
+  Convolution found = read_convolution<Inputs>(call, kernels, call.setting("joins", 0, 1) ? &in.joined : nullptr);
+  if (call.setting("rescales", 0, 1)) {
+    found.problem.x.factors = read_factors(call, in.factors, found.shape);
+    found.problem.x.slope = *call.input(in.input_slope.slot, "the input's slope", {1}).data;
+  }
+  return found;
+}
+
+// The same convolution of one image or volume of the batch.
+inline ConvolutionProblem of_image(ConvolutionProblem p, size_t image) {
+  for (Map* const x : {&p.x, &p.joined}) {
+    x->data = x->at(image * p.depth.before, 0, 0);
+    x->images = p.depth.before;
+    if (x->factors) x->factors = x->factors_of(image);
+  }
+  p.y.data += image * p.depth.after * p.y.height * p.y.breadth * p.y.channels;
+  return p;
+}
+
+// Runs a convolution, and gives the moments of its result.
+inline std::vector<Moments> run_and_measure(Call& call, const Kernels& kernels, const Convolution& convolution) {
+  // A smaller result is still in the cache afterwards, and has too few cells for many threads.
+  constexpr size_t kFewestPixels = size_t{1} << 16;
+  const MapOutput& y = convolution.problem.y;
+  const Map rows = as_rows(y.data, convolution.result);
+  if (rows.breadth < kFewestPixels || y.residual || y.slope != 1 || y.shuffle > 1) {
+    convolution.run(convolution.problem, call);
+    return moments_of(call, kernels, rows);
+  }
+  std::vector<Moments> moments(rows.images * rows.channels);
+  for (size_t image = 0; image < rows.images; ++image) {
+    ConvolutionProblem own = of_image(convolution.problem, image);
+    own.y.moments = moments.data() + image * rows.channels;
+    convolution.run(own, call);
+  }
+  return moments;
 }
 
 template <class Inputs>
 void run_convolution(Call& call, const Kernels& kernels) {
-  convolve<Inputs>(call, kernels, nullptr);
+  const Convolution convolution = read_convolution<Inputs>(call, kernels, nullptr);
+  convolution.run(convolution.problem, call);
 }
 
 template <class Inputs>
 void run_joined_convolution(Call& call, const Kernels& kernels) {
   static constexpr Inputs in{};
-  convolve<Inputs>(call, kernels, &in.joined);
+  const Convolution convolution = read_convolution<Inputs>(call, kernels, &in.joined);
+  convolution.run(convolution.problem, call);
+}
+
+template <class Inputs>
+void run_rescaling_convolution(Call& call, const Kernels& kernels) {
+  const Convolution convolution = read_rescaling_convolution<Inputs>(call, kernels);
+  convolution.run(convolution.problem, call);
+}
+
+// Its second result is the factors of the norm that follows it.
+template <class Inputs>
+void run_measuring_convolution(Call& call, const Kernels& kernels) {
+  constexpr Inputs in{};
+  const Convolution convolution = read_rescaling_convolution<Inputs>(call, kernels);
+  write_factors(call, in.norm, run_and_measure(call, kernels, convolution), convolution.result.back(),
+                call.output(factors_shape(convolution.result), 1));
+}
+
+// The result is [images, outputs, rows, columns].
+template <class Inputs>
+void run_convolution_to_planes(Call& call, const Kernels& kernels) {
+  // With more channels, a sum of int16 times bytes over all nine taps could overflow.
+  constexpr size_t kMostByteChannels = 56;
+  constexpr Inputs in{};
+  const Map x = read_map(call, in.x);
+  const size_t outputs = call.setting("outputs", 1, kLargestSize), side = call.setting("side", 3, 3);
+  const Stored stored = read_stored(call, in.layer, side * side * x.channels, outputs);
+  float* const y = call.output({x.images, outputs, x.height, x.breadth});
+  ConvolutionProblem p{x, side, 1, 1, {}, nullptr, {y, x.height, x.breadth, outputs, nullptr, call.node.slope, 1}};
+  const bool takes_bytes = stored.bytes && x.channels <= kMostByteChannels;
+  const FastConvolution& planar = kernels.get(takes_bytes ? &Kernels::bytes : &Kernels::floats).planar;
+  read_filter(call, in.layer, stored, planar, false, p);
+  planar.run(p, call);
 }
 
 template <class Inputs>

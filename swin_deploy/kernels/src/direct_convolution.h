@@ -4,7 +4,7 @@
 // then one stretch of that, and the next pixel's overlap them, so nothing is gathered for each pixel.
 #pragma once
 
-#include "map_output.h"
+#include "moments.h"
 #include "pack.h"
 #include "schedule.h"
 #include "small_product.h"
@@ -38,6 +38,12 @@ inline void lay_out_columns(const ConvolutionProblem& p, size_t image, size_t ro
           for (size_t i = 0; i < columns.count; ++i) {
             to[i][next] = first + i < breadth ? line[(first + i) * channels + channel] : 0;
           }
+          if (!x.factors) continue;
+          const float* const factors = x.factors_of(image / p.depth.after) + channel;
+          for (size_t i = 0; i < columns.count; ++i) {
+            const float value = (to[i][next] - factors[0]) * factors[channels] + factors[2 * channels];
+            if (first + i < breadth) to[i][next] = value < 0 ? value * x.slope : value;
+          }
         }
       });
     }
@@ -48,7 +54,7 @@ constexpr size_t kLongestRun = 20 * kTileRows;
 
 // A run's inputs, with a row for each pixel, up to a whole tile of them.
 inline Strided inputs_of_run(const ConvolutionProblem& p, size_t image, size_t row, Range run) {
-  if (p.is_pointwise() && !p.joined.channels && run.count % kTileRows == 0) {
+  if (p.is_pointwise() && !p.joined.channels && !p.x.factors && run.count % kTileRows == 0) {
     return {p.x.at(image, row, run.first), p.x.channels, 1};
   }
   const size_t width = p.side * p.depth.side * p.channels();
@@ -60,41 +66,50 @@ inline Strided inputs_of_run(const ConvolutionProblem& p, size_t image, size_t r
 
 template <size_t Vectors>
 inline void convolve_run(const ConvolutionProblem& p, Strided inputs, size_t image, size_t row, Range run,
-                         size_t channel) {
+                         size_t channel, Tally tally) {
   constexpr size_t kPixelsAhead = 4 * kTileRows;
   const float* const weights = static_cast<const float*>(p.filter) + channel;
+  const float* const bias = p.layer.bias + channel;
   const size_t padded = round_up(p.y.channels, kPanel);
+  const bool is_large = p.slices() * p.y.height * p.y.breadth * p.y.channels > kLargerThanCache;
   ChannelWriter writers[Vectors];
-  SWIN_EACH(v, Vectors) writers[v] = {p.y, image, channel + v * kLanes};
+  SWIN_EACH(v, Vectors) writers[v] = {p.y, image, channel + v * kLanes, is_large};
+  alignas(64) float sums[kLongestRun][Vectors * kLanes];
   for (size_t first = 0; first < run.count; first += kTileRows, inputs.data += kTileRows * inputs.row_step) {
     if (p.is_pointwise()) fetch(inputs.data + kPixelsAhead * inputs.row_step, kTileRows * inputs.row_step);
-    Floats sums[kTileRows][Vectors];
     small_tile<InFloats, kTileRows, Vectors>(inputs, weights, padded, p.layer.inputs,
                                              [&](size_t r, size_t c, Floats v)
-                                                 SWIN_INLINE { sums[r][c / kLanes] = v; });
-    for (size_t r = 0; r < least(kTileRows, run.count - first); ++r) {
+                                                 SWIN_INLINE { store(sums[first + r] + c, v + load(bias + c)); });
+    for (size_t pixel = first; pixel < least(first + kTileRows, run.count); ++pixel) {
       SWIN_EACH(v, Vectors) {
-        writers[v].prefetch(row, run.first + first + r + kPixelsAhead);
-        writers[v](row, run.first + first + r, sums[r][v] + load(p.layer.bias + channel + v * kLanes));
+        writers[v].prefetch(row, run.first + pixel + kPixelsAhead);
+        writers[v](row, run.first + pixel, load(sums[pixel] + v * kLanes));
       }
     }
+  }
+  for (size_t i = 0; tally && i < Vectors * kLanes; i += kLanes) {
+    tally.add(channel + i, {sums[0] + i, Vectors * kLanes}, run.count);
   }
 }
 
 inline void direct_convolution(const ConvolutionProblem& p, Pool& pool) {
-  const size_t runs = ceil_div(p.y.breadth, kLongestRun);
-  for_blocks(pool, p.slices() * p.y.height * runs, 1, 64, 1, [&](Range some, size_t) {
+  constexpr size_t kCellRuns = 4;
+  const size_t runs = ceil_div(p.y.breadth, kLongestRun), total = p.slices() * p.y.height * runs;
+  const Tallies tallies(p.y.moments, p.y.channels, ceil_div(total, kCellRuns));
+  for_blocks(pool, total, kCellRuns, 64, 1, [&](Range some, size_t) {
     for (size_t i = some.first; i < some.end(); ++i) {
       const size_t image = i / runs / p.y.height, row = i / runs % p.y.height;
       const Range run = piece(i % runs, kLongestRun, p.y.breadth);
       const Strided inputs = inputs_of_run(p, image, row, run);
       for (size_t channel = 0; channel < p.y.channels; channel += kTileColumns) {
         with_constant<kTileVectors>(ceil_div(p.y.channels - channel, kLanes), [&](auto vectors) {
-          convolve_run<vectors.value>(p, inputs, image, row, run, channel);
+          convolve_run<vectors.value>(p, inputs, image, row, run, channel, tallies[i / kCellRuns]);
         });
       }
     }
+    finish_streaming();
   });
+  tallies.finish(pool);
 }
 
 }  // namespace

@@ -10,6 +10,11 @@
 namespace swin {
 namespace {
 
+// Whether each pixel of the small map becomes a square of four, as in most U-Nets.
+inline bool doubles(const EnlargedProblem& p) {
+  return p.sampling == Sampling::kNearest && p.y.height == 2 * p.x.height && p.y.breadth == 2 * p.x.breadth;
+}
+
 // The taps of one chunk of outputs, for the last few rows of the small map that a task has reached.
 template <class Math>
 class TappedRows {
@@ -22,7 +27,7 @@ class TappedRows {
         next_(rows.first),
         end_(rows.end()),
         block_(ceil_div(2 * kRowGrain, p.x.breadth)),
-        capacity_(block_ + 2 * ceil_div(p.x.height, p.y.height) + 2),
+        capacity_(block_ + (doubles(p) ? 1 : 2 * ceil_div(p.x.height, p.y.height) + 2)),
         ring_(scratch_matrix(Slot::kTask, capacity_ * p.x.breadth, columns.count)) {}
 
   // Computes the rows up to this one.
@@ -95,6 +100,39 @@ inline void add_taps_across(const EnlargedProblem& p, const Blend* across, size_
   }
 }
 
+// Both of those in one pass, where the resize `doubles`.
+template <class Math>
+inline void add_doubled_taps(const EnlargedProblem& p, const TappedRows<Math>& taps, size_t image, size_t row,
+                             Range outputs, size_t chunk) {
+  Matrix sources[3];
+  Floats shares[3];
+  SWIN_EACH(tap, 3) {
+    const bool inside = row + tap - 1 < p.y.height;
+    sources[tap] = taps[(inside ? row + tap - 1 : row) / 2].from(0, 3 * chunk * tap);
+    shares[tap] = splat(inside ? 1 : 0);
+  }
+  const size_t next = least(row + 1, p.y.height - 1), breadth = p.x.breadth, stride = sources[0].stride;
+  const bool is_large = p.x.images * p.y.height * p.y.breadth * p.y.channels >= kLargerThanCache;
+  for (size_t i = 0; i < outputs.count; i += kLanes) {
+    const auto summed_down = [&](size_t column, size_t tap) SWIN_INLINE {
+      const size_t at = column * stride + tap * chunk + i;
+      return fma(load(sources[2].data + at), shares[2],
+                 fma(load(sources[0].data + at), shares[0], load(sources[1].data + at)));
+    };
+    const ChannelWriter write(p.y, image, outputs.first + i, is_large);
+    Floats left_of_before = splat(0), right = summed_down(0, 2);
+    for (size_t column = 0; column < breadth; ++column) {
+      const Floats left = summed_down(column, 0), middle = summed_down(column, 1);
+      const Floats right_of_after = column + 1 < breadth ? summed_down(column + 1, 2) : splat(0);
+      SWIN_EACH(half, 2) write.prefetch(next, 2 * column + half);
+      write(row, 2 * column, left_of_before + middle + right);
+      write(row, 2 * column + 1, left + middle + right_of_after);
+      left_of_before = left;
+      right = right_of_after;
+    }
+  }
+}
+
 // The bias belongs to the middle tap, which never falls in the padding.
 template <class Math>
 void enlarged_convolution(const EnlargedProblem& p, Pool& pool) {
@@ -119,12 +157,17 @@ void enlarged_convolution(const EnlargedProblem& p, Pool& pool) {
     const Matrix sums = scratch_matrix(Slot::kBranch, p.x.breadth, 3 * chunk);
     for (size_t row = rows.first; row < rows.end(); ++row) {
       taps.reach(last_source(row));
+      if (doubles(p)) {
+        add_doubled_taps(p, taps, image, row, piece(index, chunk, p.y.channels), chunk);
+        continue;
+      }
       const auto add_taps = [&](auto blends) {
         add_taps_down<blends.value>(p, taps, row, chunk, sums);
         add_taps_across<blends.value>(p, across, image, row, piece(index, chunk, p.y.channels), chunk, sums);
       };
       p.sampling == Sampling::kNearest ? add_taps(std::false_type{}) : add_taps(std::true_type{});
     }
+    finish_streaming();
   });
 }
 

@@ -79,16 +79,21 @@ SWIN_INLINE inline Floats reduce_all(Floats v, const Combine& combine) {
   return v;
 }
 
-// Transposes kLanes vectors in place.
-SWIN_INLINE inline void transpose(Floats* v) {
-  SWIN_UNROLL for (size_t round = 1; round < kLanes; round *= 2) {
-    Floats next[kLanes];
-    SWIN_EACH(i, kLanes / 2) {
-      next[i] = even_lanes(v[2 * i], v[2 * i + 1]);
-      next[i + kLanes / 2] = odd_lanes(v[2 * i], v[2 * i + 1]);
-    }
-    SWIN_EACH(i, kLanes) v[i] = next[i];
+// One round of a transpose: the first half of the vectors get all the even lanes, and the second half the odd ones.
+template <size_t Count>
+SWIN_INLINE inline void unzip(Floats* v) {
+  Floats next[Count];
+  SWIN_EACH(i, Count / 2) {
+    next[i] = even_lanes(v[2 * i], v[2 * i + 1]);
+    next[i + Count / 2] = odd_lanes(v[2 * i], v[2 * i + 1]);
   }
+  SWIN_EACH(i, Count) v[i] = next[i];
+}
+
+// Transposes kLanes rows of `Count` floats in place, so that each vector is a column.
+template <size_t Count = kLanes>
+SWIN_INLINE inline void transpose(Floats* v) {
+  SWIN_UNROLL for (size_t round = 1; round < Count; round *= 2) unzip<Count>(v);
 }
 
 // Rows of floats in memory.

@@ -120,7 +120,7 @@ Registration describe(const Operator& op) {
            : letter == 'b' ? Element::kInt8
                            : Element::kInt32;
   };
-  r.output_count = [](const CustomOp*) { return size_t{1}; };
+  r.output_count = [](const CustomOp* self) { return operator_of(self).results; };
   r.output_type = [](const CustomOp*, size_t) { return Element::kFloat; };
   // Zero means required, and in the provider's own memory.
   r.input_optionality = r.output_optionality = r.input_memory = [](const CustomOp*, size_t) { return 0; };

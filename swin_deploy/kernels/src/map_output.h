@@ -9,6 +9,9 @@ namespace {
 // A result of more floats than this would not stay in the cache, so it is better streamed past it.
 constexpr size_t kLargerThanCache = size_t{1} << 22;
 
+// The hardware does not fetch across the end of a page, so a pass over a map fetches this far ahead.
+constexpr size_t kFloatsAhead = 1024;
+
 // Whether a vector is one whole cache line, here and at every multiple of the stride. Only such are worth streaming.
 inline bool fills_lines(const float* start, size_t stride) {
   return sizeof(Floats) == sizeof(CacheLine) && reinterpret_cast<uintptr_t>(start) % sizeof(CacheLine) == 0 &&

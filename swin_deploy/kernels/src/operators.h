@@ -12,6 +12,7 @@ struct Operator {
   const char* name;
   const char* inputs;  // one letter each: see kernels/contract.py
   void (*run)(Call&, const Kernels&);
+  size_t results;
   bool in_place;         // whether y may be x
   const char* settings;  // the names of its further attributes, with spaces between them
 };

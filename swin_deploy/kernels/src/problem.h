@@ -148,6 +148,11 @@ struct LinearProblem {
 struct Map {
   const float* data;
   size_t images, height, breadth, channels;
+  // If set, a value counts as (value - mean) * scale + bias, with the slope applied after that. Padding stays zero.
+  const float* factors = nullptr;  // [images][mean, scale, bias][channels], where a whole volume is one image
+  float slope = 1;
+
+  const float* factors_of(size_t image) const { return factors + 3 * image * channels; }
 
   const float* at(size_t image, size_t row, size_t column) const {
     return data + ((image * height + row) * breadth + column) * channels;
@@ -160,6 +165,10 @@ struct Map {
   }
 };
 
+struct Moments {
+  double mean, variance;
+};
+
 // A map to write, and what is done to each value on the way: the residual is added, and then the slope applied.
 struct MapOutput {
   float* data;
@@ -168,6 +177,9 @@ struct MapOutput {
   float slope;
   size_t shuffle;     // above 1, each pixel's channels are spread over a square of this side,
   size_t layers = 1;  // in each of this many slices
+  // If set, a convolution of one image also writes each channel's moments here. It then has no residual, slope or
+  // shuffle.
+  Moments* moments = nullptr;
 };
 
 constexpr size_t kLongestFilter = 64;
@@ -252,11 +264,21 @@ struct ResizeProblem {
   MapOutput y;
 };
 
-struct GroupNormProblem {
+struct MeasureProblem {
   Map x;
-  size_t groups;
-  Norm norm;
-  MapOutput y;
+  Moments* moments;  // [images][channels]
+};
+
+// The slope of x is applied last, after any residual has been added.
+struct RescaleProblem {
+  Map x, residual;
+  float* y;
+};
+
+struct GeluProblem {
+  const float* x;
+  size_t count;
+  float* y;
 };
 
 // For each of `count`: y[rows][columns] = left[rows][depth] * right[depth][columns].
@@ -315,7 +337,9 @@ struct SoftmaxProblem {
 struct FloatLayers {
   void (*resize_map)(const ResizeProblem&, Pool&);
   void (*resize_planes)(const ResizeProblem&, Pool&);
-  void (*group_norm)(const GroupNormProblem&, Pool&);
+  void (*measure)(const MeasureProblem&, Pool&);
+  void (*rescale)(const RescaleProblem&, Pool&);
+  void (*gelu)(const GeluProblem&, Pool&);
   void (*deformable_attention)(const DeformableProblem&, Pool&);
   void (*masked_attention)(const MaskedAttentionProblem&, Pool&);
   void (*transposition)(const TransposeProblem&, Pool&);
@@ -334,6 +358,7 @@ struct Layers {
   void (*convolution)(const ConvolutionProblem&, Pool&);
   void (*enlarged_convolution)(const EnlargedProblem&, Pool&);
   FastConvolution fast;                           // 3x3, stride and padding 1; for bytes, only with AMX
+  FastConvolution planar;                         // the same, for a few outputs, written as planes; not for 16 bits
   void (*product)(const ProductProblem&, Pool&);  // not for bytes
   void (*pack)(const PackProblem&, Pool&);        // only for 16 bits
   void (*embed)(const EmbedProblem&, Pool&);      // only for floats

@@ -56,8 +56,11 @@ inline void schedule_rows(Pool& pool, size_t total, size_t shortest, size_t long
   const size_t threads = pool.width();
   if (total < 2 * threads * shortest) return phases(Range{0, total}, pool);
   const size_t chunks = round_up(most(ceil_div(total, longest), 2 * threads), threads);
-  const size_t step = round_up(ceil_div(total, chunks), kRowGrain);
-  pool.for_each(ceil_div(total, step), [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
+  // Chunks differ by one grain at most, so that no thread waits for another's last.
+  const auto start = [&](size_t i) { return least(ceil_div(total, kRowGrain) * i / chunks * kRowGrain, total); };
+  pool.for_each(chunks, [&](size_t i) {
+    if (start(i) < start(i + 1)) phases(Range{start(i), start(i + 1) - start(i)}, serial_pool());
+  });
 }
 
 // One phase: task(units, column) for each of `columns`, over runs that cover `total` units. A run is a

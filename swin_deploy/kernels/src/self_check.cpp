@@ -32,7 +32,7 @@ constexpr Arithmetic kArithmetics[] = {
 };
 
 using Result = std::vector<float>;
-using Results = std::array<Result, 24>;
+using Results = std::array<Result, 28>;
 
 // One set of kernels in one arithmetic, with inputs and weights that are the same for every set.
 class Trial {
@@ -47,9 +47,11 @@ class Trial {
             mlp(),
             merge(),
             feed_forward(),
-            enlarged_convolution(),
+            enlarged_convolution(Sampling::kLinear, kSide),
+            enlarged_convolution(Sampling::kNearest, 2 * kMapSide),
             convolution(nullptr, kMapWidth),
             deformable_convolution(),
+            layers_.planar.run ? planar_convolution() : Result(),
             convolution(&layers_.fast, kMapWidth),
             weights_ == Weights::kBytes ? Result() : convolution(&layers_.fast, kHidden),
             weights_ == Weights::kBytes ? Result() : convolution(&layers_.fast, kMapWidth, 3),
@@ -60,7 +62,9 @@ class Trial {
             floats ? embed() : Result(),
             floats ? resize(layers_.others.resize_map, kMapWidth) : Result(),
             floats ? resize(layers_.others.resize_planes, 1) : Result(),
-            floats ? group_norm() : Result(),
+            floats ? measure() : Result(),
+            floats ? rescale() : Result(),
+            floats ? gelu() : Result(),
             floats ? deformable_attention() : Result(),
             floats ? masked_attention() : Result(),
             floats ? convolution(&layers_.others.direct, kChannels) : Result(),
@@ -149,11 +153,11 @@ class Trial {
     return y;
   }
 
-  // Of two joined maps or volumes. Without a `fast` algorithm, it is gathered.
+  // Of two joined maps or volumes, of which one is rescaled. The result ends with its moments.
+  // Without a `fast` algorithm, it is gathered.
   Result convolution(const FastConvolution* fast, size_t channels, size_t slices = 1) {
-    const FilterShape shape{3, slices, channels, kMapWidth};
     Result y;
-    ConvolutionProblem problem{map(channels / 2, slices),
+    ConvolutionProblem problem{rescaled_map(channels / 2, slices),
                                3,
                                1,
                                1,
@@ -162,15 +166,25 @@ class Trial {
                                output(y, kMapSide, kMapWidth, slices),
                                {slices, slices, slices, 1, slices / 2}};
     problem.joined = map(channels - channels / 2, slices);
-    if (!fast || !fast->run) {
-      layers_.convolution(problem, serial_pool());
-      return y;
-    }
-    char* const filter = zeros<char>(fast->filter_bytes(shape));
-    fast->prepare(latest_, shape, filter, serial_pool());
-    problem.filter = filter;
-    fast->run(problem, serial_pool());
+    std::vector<Moments> moments(kMapWidth);
+    problem.y.moments = moments.data();
+    fast && fast->run ? run(*fast, problem) : layers_.convolution(problem, serial_pool());
+    return followed_by(y, moments);
+  }
+
+  Result planar_convolution() {
+    Result y;
+    run(layers_.planar, {map(kMapWidth), 3, 1, 1, linear(9 * kMapWidth, kMapWidth), nullptr, output(y, kMapSide)});
     return y;
+  }
+
+  // With the layer that was made last.
+  void run(const FastConvolution& fast, ConvolutionProblem problem) {
+    const FilterShape shape{3, problem.depth.side, problem.channels(), kMapWidth};
+    char* const filter = zeros<char>(fast.filter_bytes(shape));
+    fast.prepare(latest_, shape, filter, serial_pool());
+    problem.filter = filter;
+    fast.run(problem, serial_pool());
   }
 
   Result deformable_convolution() {
@@ -183,10 +197,10 @@ class Trial {
     return y;
   }
 
-  Result enlarged_convolution() {
+  Result enlarged_convolution(Sampling sampling, size_t side) {
     Result y;
-    layers_.enlarged_convolution(
-        {map(kMapWidth), Sampling::kLinear, linear(kMapWidth, 9 * kMapWidth), output(y, kSide)}, serial_pool());
+    layers_.enlarged_convolution({map(kMapWidth), sampling, linear(kMapWidth, 9 * kMapWidth), output(y, side)},
+                                 serial_pool());
     return y;
   }
 
@@ -203,9 +217,21 @@ class Trial {
     return y;
   }
 
-  Result group_norm() {
-    Result y;
-    layers_.others.group_norm({map(kMapWidth), 2, norm(kMapWidth, false), output(y, kMapSide)}, serial_pool());
+  Result measure() {
+    std::vector<Moments> moments(kHidden);
+    layers_.others.measure({map(kHidden), moments.data()}, serial_pool());
+    return followed_by({}, moments);
+  }
+
+  Result rescale() {
+    Result y(kMapSide * kMapSide * kHidden);
+    layers_.others.rescale({rescaled_map(kHidden), rescaled_map(kHidden), y.data()}, serial_pool());
+    return y;
+  }
+
+  Result gelu() {
+    Result y(kArea * kArea);
+    layers_.others.gelu({noise(y.size(), 4), y.size(), y.data()}, serial_pool());
     return y;
   }
 
@@ -257,6 +283,21 @@ class Trial {
 
   Map map(size_t channels, size_t slices = 1) {
     return {noise(slices * kMapSide * kMapSide * channels), slices, kMapSide, kMapSide, channels};
+  }
+
+  Map rescaled_map(size_t channels, size_t slices = 1) {
+    Map x = map(channels, slices);
+    x.factors = noise(3 * channels);
+    x.slope = 0.5f;
+    return x;
+  }
+
+  static Result followed_by(Result y, const std::vector<Moments>& moments) {
+    for (const Moments& each : moments) {
+      y.push_back(static_cast<float>(each.mean));
+      y.push_back(static_cast<float>(__builtin_sqrt(each.variance)));
+    }
+    return y;
   }
 
   static MapOutput output(Result& y, size_t side, size_t channels = kMapWidth, size_t slices = 1) {

@@ -1,4 +1,4 @@
-// Reading the inputs of the operators for the rest of a whole model, but for the convolutions.
+// Reading the inputs of the operators for the rest of a whole model, but for the convolutions and group norms.
 // As in operators.cpp, every shape is checked on every run.
 #pragma once
 
@@ -201,18 +201,11 @@ void run_resize_planes(Call& call, const Kernels& kernels) {
 }
 
 template <class Inputs>
-void run_group_norm(Call& call, const Kernels& kernels) {
+void run_lone_gelu(Call& call, const Kernels& kernels) {
   constexpr Inputs in{};
   Lengths shape;
-  const float* const data = call.input_of_any_rank(in.x.slot, shape);
-  require(shape.size() >= 3, "x has the wrong shape");
-  const Map x{data, shape[0], 1, product_of(shape.begin() + 1, shape.end() - 1), shape.back()};
-  const size_t groups = call.setting("groups", 1, x.channels);
-  require(x.channels % groups == 0, "the groups do not divide the channels");
-  const Norm norm = read_norm(call, in.norm, x.channels);
-  const float* const residual = read_residual(call, in.residual, shape);
-  const MapOutput y{call.output(shape), x.height, x.breadth, x.channels, residual, call.node.slope, 1};
-  kernels.get(&Kernels::floats).others.group_norm({x, groups, norm, y}, call);
+  const float* const x = call.input_of_any_rank(in.x.slot, shape);
+  kernels.get(&Kernels::floats).others.gelu({x, product_of(shape.begin(), shape.end()), call.output(shape)}, call);
 }
 
 // The setting `order` has a digit for each axis of the result: the number of that axis in x, from 1.

@@ -5,8 +5,9 @@
 // In a volume, a slice is transformed once for all the slices of a block that read it.
 #pragma once
 
-#include "map_output.h"
+#include "moments.h"
 #include "output.h"
+#include "rescale.h"
 #include "winograd_product.h"
 
 namespace swin {
@@ -53,6 +54,7 @@ struct TileBlock {
 };
 
 // Transforms the six columns of a tile, for some channels of a map. A `slice` outside the volume is padding.
+template <bool Rescales>
 inline void transform_columns(const Map& x, size_t slices, size_t slice, Corner corner, Range channels, Matrix to) {
   alignas(64) static constexpr float kPadding[kGroup] = {};
   const float* rows[kReach];
@@ -71,6 +73,12 @@ inline void transform_columns(const Map& x, size_t slices, size_t slice, Corner 
         d[down] = load(pixels[down] + i, n);
         // Tiles overlap, so the next one fetches for the last two columns.
         if (across < kTileSide) __builtin_prefetch(pixels[down] + i + ahead, 0, 2);
+      }
+      if constexpr (Rescales) {
+        const Rescaler rescaled(x, corner.volume, channels.first + i, n);
+        SWIN_EACH(down, kReach) {
+          if (pixels[down] != kPadding) d[down] = rescaled(d[down]);
+        }
       }
       transform_inputs(d, v);
       SWIN_EACH(down, kReach) store(to[down * kReach + across] + i, v[down]);
@@ -127,7 +135,8 @@ inline void transform_tile(const ConvolutionProblem& p, size_t slice, Corner cor
   for (size_t group = 0; group * kGroup < p.channels(); ++group) {
     const Range channels = piece(group, kGroup, p.channels());
     p.for_each_map(channels.first, channels.count, [&](const Map& x, size_t first, size_t count, size_t done) {
-      transform_columns(x, p.depth.before, slice, corner, {first, count}, staged.from(0, done));
+      const auto transform = x.factors ? transform_columns<true> : transform_columns<false>;
+      transform(x, p.depth.before, slice, corner, {first, count}, staged.from(0, done));
     });
     const Matrix to{reinterpret_cast<float*>(input.at(index, group)), pitch * input.stride / sizeof(float)};
     transform_rows<Math>(staged, channels.count, to, input.scales + group * input.rows + index, pitch);
@@ -135,7 +144,8 @@ inline void transform_tile(const ConvolutionProblem& p, size_t slice, Corner cor
 }
 
 // `sums` has a row for each place.
-inline void write_tile(const ConvolutionProblem& p, size_t image, Corner corner, Range columns, Matrix sums) {
+inline void write_tile(const ConvolutionProblem& p, size_t image, Corner corner, Range columns, Matrix sums,
+                       Tally tally) {
   const size_t rows = least(kTileSide, p.y.height - corner.row),
                breadth = least(kTileSide, p.y.breadth - corner.column);
   for (size_t i = 0; i < columns.count; i += kLanes) {
@@ -147,19 +157,23 @@ inline void write_tile(const ConvolutionProblem& p, size_t image, Corner corner,
     }
     const ChannelWriter write(p.y, image, columns.first + i);
     const Floats bias = load(p.layer.bias + columns.first + i);
+    alignas(64) float results[kTileSide * kTileSide][kLanes];
     for (size_t down = 0; down < rows; ++down) {
       transform_back(half_done[down], y);
       SWIN_EACH(across, kTileSide) {
         write.prefetch(corner.row + down, corner.column + across + kColumnsAhead);
         if (across < breadth) write(corner.row + down, corner.column + across, y[across] + bias);
       }
+      if (tally)
+        SWIN_EACH(across, kTileSide) store(results[down * breadth + across], y[across] + bias);
     }
+    if (tally) tally.add(columns.first + i, {results[0], kLanes}, rows * breadth);
   }
 }
 
 template <class Math>
 inline void convolve_block(const ConvolutionProblem& p, const WinogradFilter<Math>& layout, TileBlock block,
-                           size_t longest, Pool& pool) {
+                           size_t longest, Pool& pool, Tally tally) {
   const size_t first_slice = block.slices.first * p.depth.stride - p.depth.pad;  // It wraps round in the padding.
   const size_t rows = block.slices.count * block.tiles.count;
   const size_t input_rows = rows + (p.depth.side - 1) * block.tiles.count;
@@ -173,9 +187,11 @@ inline void convolve_block(const ConvolutionProblem& p, const WinogradFilter<Mat
   });
 
   // Each run of rows fetches the weights again, so tasks are small only if there would be too few for the threads.
-  const bool is_scarce = ceil_div(rows, longest) * ceil_div(p.y.channels, kOutputColumns) < 2 * pool.width() - 1;
-  const size_t width = is_scarce ? kOutputColumns / 2 : kOutputColumns, grain = is_scarce ? kRowGrain : longest;
-  for_blocks(pool, rows, grain, longest, ceil_div(p.y.channels, width), [&](Range some, size_t index) {
+  const size_t runs = most((rows + longest / 2) / longest, 1), run = round_up(ceil_div(rows, runs), kRowGrain);
+  const auto are_scarce = [&](size_t width) { return runs * ceil_div(p.y.channels, width) < 2 * pool.width(); };
+  const size_t width = pool.width() > 1 && are_scarce(kOutputColumns) ? kOutputColumns / 2 : kOutputColumns;
+  const size_t grain = are_scarce(width) ? kRowGrain : run;
+  for_blocks(pool, rows, grain, run, ceil_div(p.y.channels, width), [&](Range some, size_t index) {
     const Range columns = piece(index, width, p.y.channels);
     const size_t own_pitch = some.count | 1, stride = round_up(columns.count, kPanel) | kPanel;
     const size_t bytes = (kPlaces * own_pitch + kTileRows) * stride * sizeof(float);
@@ -188,7 +204,7 @@ inline void convolve_block(const ConvolutionProblem& p, const WinogradFilter<Mat
     }
     block.visit(p.x, some, [&](size_t row, size_t slice, Corner corner) {
       const size_t image = corner.volume * p.depth.after + block.slices.first + slice;
-      write_tile(p, image, corner, columns, {sums[row - some.first], own_pitch * stride});
+      write_tile(p, image, corner, columns, {sums[row - some.first], own_pitch * stride}, tally);
     });
   });
 }
@@ -201,18 +217,24 @@ void winograd(const ConvolutionProblem& p, Pool& threads) {
   const size_t tiles = p.x.images / p.depth.before * ceil_div(p.x.height, kTileSide) * ceil_div(p.x.breadth, kTileSide);
   // Blocks are larger if each fetches the filter again, or transforms the slices around it again.
   const size_t longest = round_up(layout.bytes > kCachedFilterBytes || slices > 1 ? 56 : 28, kRowGrain);
-  const auto convolve = [&](TileBlock block, Pool& pool) { convolve_block(p, layout, block, longest, pool); };
+  const auto convolve = [&](TileBlock block, Pool& pool, Tally tally) {
+    convolve_block(p, layout, block, longest, pool, tally);
+  };
   if (slices == 1) {
-    return schedule_rows(threads, tiles, longest / 2, longest,
-                         [&](Range some, Pool& pool) { convolve({some, {0, 1}}, pool); });
+    return schedule_tallied(threads, p.y, tiles, longest / 2, longest,
+                            [&](Range some, Pool& pool, Tally tally) { convolve({some, {0, 1}}, pool, tally); });
   }
   // With a stride, the slices of a block would not read runs of its input's rows.
   const size_t depth = p.depth.stride > 1 ? 1 : least(longest / kFewestTiles, slices);
   const size_t breadth = longest / depth, strips = ceil_div(tiles, breadth), blocks = ceil_div(slices, depth) * strips;
-  if (depth > 1 && blocks < kTasksPerThread * threads.width()) return convolve({{0, tiles}, {0, slices}}, threads);
+  if (depth > 1 && blocks < kTasksPerThread * threads.width() && !p.y.moments) {
+    return convolve({{0, tiles}, {0, slices}}, threads, {});
+  }
+  const Tallies tallies(p.y.moments, p.y.channels, blocks);
   threads.for_each(blocks, [&](size_t i) {
-    convolve({piece(i % strips, breadth, tiles), piece(i / strips, depth, slices)}, serial_pool());
+    convolve({piece(i % strips, breadth, tiles), piece(i / strips, depth, slices)}, serial_pool(), tallies[i]);
   });
+  tallies.finish(threads);
 }
 
 }  // namespace

@@ -17,10 +17,11 @@ from swin_deploy.exporters.graph import IR_VERSIONS, check_fits_one_file
 from swin_deploy.exporters.moments import split_long_norms
 from swin_deploy.exporters.simplify import simplify, with_shapes
 from swin_deploy.kernels.contract import DOMAIN
-from swin_deploy.making.model.model import Model, Surroundings, result_names
+from swin_deploy.making.model.model import Frame, Model, Surroundings, result_names
+from swin_deploy.making.parts.base import Inputs
 from swin_deploy.making.parts.from_module.submodule import Submodule
 from swin_deploy.making.parts.kinds.deformable_convolution import expand_placeholders
-from swin_deploy.making.parts.placeholders import inputs_of, placeholders
+from swin_deploy.making.parts.placeholders import NAME, inputs_of, placeholders
 from swin_deploy.making.parts.writing import Style, Writer
 
 
@@ -45,11 +46,13 @@ def assemble(
     # For a range of sizes: the grid that each placeholder's second output stands for.
     grids: dict[ir.Value | None, Grid] = {}
     for name, node in placeholders(graph).items():
+        if node.graph is not graph:  # The node of the part before it has given its result.
+            continue
         g.scope = name
         values = inputs_of(node)
         inputs = {role: g.adopt(value) for role, value in values.items()}
         if name in frame.parts:
-            _take_over(g, node.outputs[0], [writer.write(frame.parts[name], inputs)], (frame.result(name),))
+            _write_found_part(writer, frame, node, inputs)
         else:
             grid: Grid = by_name[name].grid
             if signature.sizes:
@@ -80,6 +83,22 @@ def assemble(
     del graph.outputs[len(signature.outputs) :]
     check_fits_one_file(sum(value.const_value.nbytes for value in graph.initializers.values() if value.const_value))
     return model
+
+
+def _write_found_part(writer: Writer, frame: Frame, node: ir.Node, inputs: Inputs) -> None:
+    """If its fused node can compute a part that follows it too, that one's placeholder is removed."""
+    g = writer.graph
+    name = node.attributes[NAME].as_string()
+    part = frame.parts[name]
+    for reader in node.outputs[0].consumers():
+        follower = frame.parts.get(reader.attributes.get_string(NAME, ""))
+        if follower and (results := writer.write_with(part, inputs, follower)):
+            _take_over(g, node.outputs[0], results[:1], (frame.result(name),))
+            _take_over(g, reader.outputs[0], results[1:], (frame.result(follower.name),))
+            assert reader.graph is not None
+            reader.graph.remove(reader, safe=True)
+            return
+    _take_over(g, node.outputs[0], [writer.write(part, inputs)], (frame.result(name),))
 
 
 def _take_one_image(graph: ir.Graph, submodules: Container[str]) -> bool:

@@ -47,13 +47,13 @@ class Reference(Protocol):
 class Frame:
     """The surroundings' graph, and the parts that were found in it, in the order in which they run.
 
-    The graph has a placeholder for each of those, and for each submodule. See `placeholders.py`. `refined` is as in
-    the manifest's `whole` section.
+    The graph has a placeholder for each of those, and for each submodule. See `placeholders.py`. `rewrites` has
+    the bundle formats, from 7 on, whose rewrites have changed it.
     """
 
     model: ir.Model
     parts: dict[str, Part] = field(default_factory=dict)
-    refined: bool = False
+    rewrites: frozenset[int] = frozenset()
 
     @cached_property
     def nodes(self) -> dict[str, ir.Node]:

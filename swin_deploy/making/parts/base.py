@@ -114,6 +114,10 @@ class Part(ABC):
     def kernel(self, inputs: Inputs) -> Kernel | None:
         """The call of the kernel that computes it, if there is one."""
 
+    def kernel_with(self, follower: Part, inputs: Inputs) -> Kernel | None:
+        """The call of a kernel whose second result is that of `follower`, a part that reads only this one's result."""
+        return None
+
     @abstractmethod
     def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         """Add its standard operators to a graph, with its layers written by `linears`. Returns the result."""
@@ -125,6 +129,10 @@ class Part(ABC):
     def residual(self, inputs: dict[str, Tensor]) -> Tensor | None:
         """The input that its result is an update to. Errors are measured against the update alone."""
         return inputs.get("residual")
+
+    def judged(self, result: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        """The form of a result in which the gate measures its error."""
+        return result
 
     def checked_windows(self, grid: Size) -> Windows:
         """The regions of a result with this grid in which the gate measures the error, each by itself."""

@@ -47,32 +47,43 @@ class Writer:
 
     def write(self, part: Part, inputs: Inputs) -> str:
         """Float layers are written in FP32. `fp16_fused.py` then converts those that the plan puts in FP16."""
-        linears = self._style.linears
-        if not part.layers or not self._style.float_layers.isdisjoint(part.layer_names):
-            linears = FloatLinears()
-        in_int8 = isinstance(linears, IntegerLinears)
-        if in_int8 and not part.integer_operators:
-            linears = DequantisedLinears()
-        kernel = part.kernel(inputs) if self._style.fused else None
-        if kernel:
-            prefix = FLOAT if part.layer_names and not in_int8 else ""
-            if result := self._fused(part, inputs, kernel, prefix, linears if in_int8 else PanelLinears()):
-                return result
+        if self._style.fused and (kernel := part.kernel(inputs)):
+            if results := self._fused(part, inputs, kernel):
+                return results[0]
             log.warning("%s runs in standard operators, as the model has too many forms of it.", part.name)
-        return self._nodes(self.graph, part, inputs, linears)
+        return self._nodes(self.graph, part, inputs, self._linears(part))
 
-    def _fused(self, part: Part, inputs: Inputs, kernel: Kernel, prefix: str, linears: FloatLinears) -> str | None:
+    def write_with(self, part: Part, inputs: Inputs, follower: Part) -> list[str] | None:
+        """The results of a part and of one that reads its result, if one fused node can give both."""
+        kernel = part.kernel_with(follower, inputs) if self._style.fused else None
+        return self._fused(part, inputs, kernel, follower) if kernel else None
+
+    def _is_in_int8(self, part: Part) -> bool:
+        is_narrow = bool(part.layers) and self._style.float_layers.isdisjoint(part.layer_names)
+        return is_narrow and isinstance(self._style.linears, IntegerLinears)
+
+    def _linears(self, part: Part) -> FloatLinears:
+        if not part.layers or not self._style.float_layers.isdisjoint(part.layer_names):
+            return FloatLinears()
+        return DequantisedLinears() if self._is_in_int8(part) and not part.integer_operators else self._style.linears
+
+    def _fused(self, part: Part, inputs: Inputs, kernel: Kernel, follower: Part | None = None) -> list[str] | None:
         """None means that each variant which the node could be has another body already."""
+        in_int8 = self._is_in_int8(part)
+        prefix = FLOAT if part.layer_names and not in_int8 else ""
+        linears = self._linears(part) if in_int8 else PanelLinears()
         operator = OPERATORS[prefix + kernel.operator]
         body = FunctionBody(part.name, self.graph.opset)
         own = {role: role if role == "x" else body.computed(role, value) for role, value in inputs.items()}
-        body.rename(self._nodes(body, part, own, linears), "y")
+        y = body.rename(self._nodes(body, part, own, linears), operator.results[0])
+        if follower:  # Its parameters are named as the node's own.
+            body.rename(replace(follower, name=part.name).write(body, {"x": y}, linears), operator.results[1])
         for unread in operator.tensors.keys() - {"x", *body.parameters, *body.arguments}:
             body.parameter(unread, np.zeros(1, np.float32))
         for variant in operator.variants if kernel.variant is None else [kernel.variant]:
-            if result := self.functions.call(self.graph, inputs["x"], replace(kernel, variant=variant), prefix, body):
+            if results := self.functions.call(self.graph, inputs["x"], replace(kernel, variant=variant), prefix, body):
                 metadata.set_layers(self.graph.nodes[-1], part.layer_names)
-                return result
+                return results
         return None
 
     def _nodes(self, g: Graph, part: Part, inputs: Inputs, linears: FloatLinears) -> str:

@@ -129,7 +129,7 @@ def _manifest(model: Model, request: Request, graphs: Graphs) -> Manifest:
         kept_in_fp32=graphs.kept_in_fp32,
         calibration=graphs.calibration.summary if graphs.calibration else None,
         task=model.task,
-        whole=model.whole and replace(model.whole, refined=model.surroundings.frame.refined),
+        whole=model.whole and model.whole.with_rewrites(model.surroundings.frame.rewrites),
         decoding=model.decoding,
         task_limits=request.limits.of_task if model.decoding else {},
         fused_nodes=bool(graphs.final.functions),

@@ -101,6 +101,7 @@ class Scorer:
             rounded = part.compute(inputs, self.rounding.of_part(part, self.kernels if result in self.fused else None))
         if part.channel_axis is not None:
             return _worst_channel(part, wanted, rounded, actual)
+        wanted, rounded, actual = (part.judged(each, inputs) for each in (wanted, rounded, actual))
         given = part.residual(inputs)
         tensors = [wanted if given is None else wanted - given, wanted, rounded, actual]
         # A mask's infinities must be in the same places, and then count for nothing.

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import onnx_ir as ir
 
+from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.making.parts.base import Part
 from swin_deploy.making.parts.finding.enlarging import mix_before_enlarging
 from swin_deploy.making.parts.finding.epilogues import absorb_neighbours, absorb_reshaped_residuals
+from swin_deploy.making.parts.finding.gelus import fuse_lone_gelus
 from swin_deploy.making.parts.finding.layout import keep_channels_last
 from swin_deploy.making.parts.finding.masks import (
     choose_between_numbers,
@@ -18,6 +21,7 @@ from swin_deploy.making.parts.finding.masks import (
     show_scores_once,
 )
 from swin_deploy.making.parts.finding.passes_over_memory import drop_empty_slices, scale_small_factors
+from swin_deploy.making.parts.finding.rescaling import rescale_by_gates, share_out_norms
 from swin_deploy.making.parts.finding.row_gathers import gather_rows
 from swin_deploy.making.parts.finding.views import (
     cancel_transposes,
@@ -26,9 +30,11 @@ from swin_deploy.making.parts.finding.views import (
 )
 from swin_deploy.making.parts.from_graph.editor import Editor, Facts
 from swin_deploy.making.parts.kinds import finders
+from swin_deploy.making.parts.kinds.convolution_to_planes import find_convolutions_to_planes
 from swin_deploy.making.parts.kinds.gathered_attention import take_over_windows
 from swin_deploy.making.parts.kinds.group_norm import unflatten_group_norms
 from swin_deploy.making.parts.kinds.product import resize_before_products
+from swin_deploy.making.parts.kinds.transposition import find_image_transposes
 
 # The passes that came with format 7. So did each finder that `refines`.
 _REFINEMENTS = {
@@ -44,13 +50,14 @@ _REFINEMENTS = {
     absorb_reshaped_residuals,
     take_over_windows,
 }
+# Those that came with format 8. `layout.py` has two more among its steps.
+_FOLDS = {rescale_by_gates, fuse_lone_gelus, find_convolutions_to_planes, share_out_norms, find_image_transposes}
 
 
-def find_parts(model: ir.Model, facts: Facts, refine: bool) -> tuple[dict[str, Part], bool]:
+def find_parts(model: ir.Model, facts: Facts, recipe: Recipe) -> tuple[dict[str, Part], frozenset[int]]:
     """Put a placeholder in the graph for each part that has a kernel.
 
-    Returns them in the order in which they run, and whether a refinement changed the graph. Without `refine`, they are
-    the parts that a bundle of an earlier format has.
+    Returns them in the order in which they run, and the formats from 7 on whose rewrites changed the graph.
     """
 
     def finding(stage: str) -> list[Callable[[Editor], None]]:
@@ -73,21 +80,25 @@ def find_parts(model: ir.Model, facts: Facts, refine: bool) -> tuple[dict[str, P
         cancel_transposes,
         reshape_in_place_of_transposes,
         move_reshapes_from_linear_layers,
+        rescale_by_gates,
         absorb_neighbours,
         absorb_reshaped_residuals,
+        fuse_lone_gelus,
         *finding("rest"),
         take_over_windows,
         gather_rows,
+        find_convolutions_to_planes,
         *finding("last"),
+        share_out_norms,
+        find_image_transposes,
     ]
     refinements = _REFINEMENTS | {finder.find for finder in finders() if finder.refines}
-    editor = Editor(model, facts)
-    refined = False
+    since = dict.fromkeys(refinements, 7) | dict.fromkeys(_FOLDS, 8)
+    editor = Editor(model, facts, recipe)
     for apply in passes:
-        if apply in refinements and not refine:
-            continue
-        edits = editor.edits
-        apply(editor)
+        if apply in since:
+            editor.rewrite(since[apply], partial(apply, editor))
+        else:
+            apply(editor)
         model.graph.sort()
-        refined |= apply in refinements and editor.edits > edits
-    return editor.finish(), refined
+    return editor.finish(), frozenset(editor.used_rewrites)

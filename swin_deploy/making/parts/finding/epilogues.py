@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 
-import numpy as np
 import onnx_ir as ir
 
 from swin_deploy.making.parts.base import NO_ACTIVATION, Activation, Part
+from swin_deploy.making.parts.finding.gelus import gelu_of
 from swin_deploy.making.parts.from_graph.editor import Editor, attribute, operand
 from swin_deploy.making.parts.kinds.layer_norm import norm_of
 from swin_deploy.making.parts.kinds.linear import FeedForward, LinearPart
@@ -38,28 +37,8 @@ def _activation(editor: Editor, node: ir.Node, part: Part) -> None:
     if reader := editor.sole_reader(node.outputs[0], "Relu", "LeakyRelu"):
         slope = 0.0 if reader.op_type == "Relu" else attribute(reader, "alpha", 0.01)
         _extend(editor, reader.outputs[0], replace(part, activation=Activation(slope)), inputs_of(node))
-    elif isinstance(part, LinearPart) and (result := _gelu_of(editor, node.outputs[0])):
+    elif isinstance(part, LinearPart) and (result := gelu_of(editor, node.outputs[0])):
         _extend(editor, result, replace(part, activation=Activation(gelu=True)), inputs_of(node))
-
-
-def _gelu_of(editor: Editor, x: ir.Value) -> ir.Value | None:
-    """x * (erf(x / sqrt(2)) + 1) * 0.5, if nothing else reads x."""
-    divisions = [reader for reader in x.consumers() if reader.op_type == "Div" and reader.inputs[0] is x]
-    if len(x.uses()) != 2 or len(divisions) != 1 or not _has_number(editor, divisions[0], math.sqrt(2)):
-        return None
-    chain = [divisions[0]]
-    for operator in ("Erf", "Add", "Mul", "Mul"):
-        if not (reader := editor.sole_reader(chain[-1].outputs[0], operator)):
-            return None
-        chain.append(reader)
-    _, _, adding, gating, halving = chain
-    is_gelu = _has_number(editor, adding, 1) and x in gating.inputs and _has_number(editor, halving, 0.5)
-    return halving.outputs[0] if is_gelu else None
-
-
-def _has_number(editor: Editor, node: ir.Node, number: float) -> bool:
-    constants = (editor.float_constant(value) for value in node.inputs)
-    return any(each is not None and each.ndim == 0 and np.isclose(each, number, rtol=1e-6) for each in constants)
 
 
 def _second_layer(editor: Editor, node: ir.Node, part: Part) -> None:

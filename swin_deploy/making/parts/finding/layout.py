@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
@@ -201,7 +202,18 @@ def _average(editor: Editor, node: ir.Node) -> None:
         result = editor.add("ReduceMean", x, axes=axes, shape=shape)
     else:
         result = editor.add("ReduceMean", x, axes, shape=shape)
-    _hand_back(editor, node.outputs[0], result)
+    if attribute(node, "keepdims", 1):
+        _hand_back(editor, node.outputs[0], result)
+    else:
+        editor.replace(node.outputs[0], editor.add("Flatten", result, shape=(images, channels)))
+
+
+def _mean(editor: Editor, node: ir.Node) -> None:
+    """One over all the sides, as `x.mean((2, 3))` is, is a global average pool."""
+    rank = len(editor.shape(node.inputs[0]))
+    axes = editor.constant(node.inputs[1]) if node.inputs[1:] else attribute(node, "axes")
+    if rank and axes is not None and sorted(axis % rank for axis in axes) == list(range(2, rank)):
+        editor.rewrite(8, partial(_average, editor, node))
 
 
 def _resize(editor: Editor, node: ir.Node) -> None:
@@ -257,12 +269,22 @@ def _shape(editor: Editor, node: ir.Node) -> None:
 
 
 def _elementwise(editor: Editor, node: ir.Node) -> None:
+    computed = [value for value in node.inputs if editor.float_constant(value) is None]
+    rank = len(editor.shape(node.outputs[0]))
+    if not computed or not all(len(editor.shape(value)) == rank for value in computed):
+        return
+    free = sum(math.prod(editor.shape(value)) for value in computed if _is_free(editor, value))
+    others = sum(math.prod(editor.shape(value)) for value in computed if not _is_free(editor, value))
+    if not others:
+        _move_to_maps(editor, node)
+    elif 2 * others <= free:  # As for the raw image in a Concat, or a gate for each channel.
+        editor.rewrite(8, partial(_move_to_maps, editor, node))
+
+
+def _move_to_maps(editor: Editor, node: ir.Node) -> None:
     constants = [editor.float_constant(value) for value in node.inputs]
-    computed = [value for value, constant in zip(node.inputs, constants, strict=True) if constant is None]
     shape = editor.shape(node.outputs[0])
     rank = len(shape)
-    if not computed or not all(_is_free(editor, value) and len(editor.shape(value)) == rank for value in computed):
-        return
     operands: list[Operand] = []
     for index, constant in enumerate(constants):
         if constant is None:
@@ -305,6 +327,7 @@ _STEPS: dict[str, Callable[[Editor, ir.Node], None]] = {
     "GlobalAveragePool": _average,
     "InstanceNormalization": _instance_norm,
     "DepthToSpace": _pixel_shuffle,
+    "ReduceMean": _mean,
     "Reshape": _reshape,
     "Resize": _resize,
     "Shape": _shape,

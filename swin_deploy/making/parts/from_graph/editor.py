@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 import onnx_ir as ir
 
+from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.exporters import metadata
 from swin_deploy.exporters.graph_file import GraphFile
@@ -58,13 +59,16 @@ class Facts:
 class Editor:
     """`shapes` has each float tensor's shape for the example inputs. A ragged one has none, so nothing matches it."""
 
-    def __init__(self, model: ir.Model, facts: Facts) -> None:
+    def __init__(self, model: ir.Model, facts: Facts, recipe: Recipe) -> None:
         self.model = model
         self.graph = model.graph
         self.one_shape = facts.one_shape
         self.one_size = facts.one_size
         self.selections = facts.selections
+        self.int8 = bool(recipe.int8)
         self.edits = 0
+        self._newest_rewrites = recipe.rewrites
+        self.used_rewrites: set[int] = set()
         self.on_values = set(facts.on_values)
         self.images = len(facts.feeds[INPUT_NAME])
         self._feeds = facts.feeds
@@ -122,6 +126,15 @@ class Editor:
         return self._replaced.get(value, str(value.name))
 
     # Editing
+
+    def rewrite(self, since: int, apply: Callable[[], None]) -> None:
+        """Make edits that came with the bundle format `since`, unless a bundle of an earlier one is being checked."""
+        if since > self._newest_rewrites:
+            return
+        edits = self.edits
+        apply()
+        if self.edits > edits:
+            self.used_rewrites.add(since)
 
     def add(self, operator: str, *operands: Operand | None, shape: Shape | None = None, **attributes: Any) -> ir.Value:
         """Add a standard node. A float result has a `shape`, and a list is a constant of int64."""

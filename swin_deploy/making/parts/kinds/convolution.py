@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx_ir as ir
@@ -14,17 +15,22 @@ from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.kernels.contract import PANEL, TAPPED
-from swin_deploy.making.parts.base import Inputs, OneLayer, Rounding, bias_of
+from swin_deploy.making.parts.base import Inputs, OneLayer, Part, Rounding, bias_of
 from swin_deploy.making.parts.from_graph.editor import Editor
+from swin_deploy.making.parts.kinds.linear import LinearPart
 from swin_deploy.making.parts.kinds.resize import Sampling
 from swin_deploy.making.parts.layers import to_planes, write_channels_last, write_planes
 from swin_deploy.making.swin.weights import Linear
 from swin_deploy.support.arrays import Array
 
+Kind = TypeVar("Kind", bound="Convolution")
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Convolution(OneLayer):
     """`weight` is [outputs, rows, columns, channels], or for a volume [outputs, rows, columns, slices, channels].
+
+    The channels of any input `joined` follow those of `x`, for the subclasses whose kernels take one.
 
     strides, pads: one for each axis of the map. Those of the rows and the columns are equal.
     shuffle: above 1, each pixel's outputs are spread over a square or a cube of this side. They are then in the order
@@ -39,6 +45,11 @@ class Convolution(OneLayer):
     strides: tuple[int, ...]
     pads: tuple[int, ...]
     shuffle: int = 1
+
+    @classmethod
+    def of(cls: type[Kind], part: Convolution, **changes: Any) -> Kind:
+        """The same convolution as one of this class."""
+        return cls(**{field.name: getattr(part, field.name) for field in fields(part)} | changes)
 
     @property
     def layer(self) -> Linear:
@@ -59,7 +70,8 @@ class Convolution(OneLayer):
     def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
         rank = self.weight.ndim
         outputs, *sides = self.weight.shape
-        planes = write_planes(g, inputs["x"], rank)
+        x = g.op("Concat", inputs["x"], inputs["joined"], axis=-1) if "joined" in inputs else inputs["x"]
+        planes = write_planes(g, x, rank)
         if rank == 5 and self.shuffle > 1:  # DepthToSpace takes no volume.
             matrix, bias = linears.matrix(g, self.layer)
             cube = [self.shuffle] * 3
@@ -79,7 +91,10 @@ class Convolution(OneLayer):
 
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
         rank = self.weight.ndim
-        planes = rounding.factor(inputs["x"], self.layer.name, by_token=False).movedim(-1, 1)
+        x = torch.cat([inputs["x"], inputs["joined"]], -1) if "joined" in inputs else inputs["x"]
+        if {*self.weight.shape[1:-1], *self.strides, self.shuffle} == {1} and not any(self.pads):
+            return self.compute_ending(rounding.linear(x, self.layer), inputs)  # Each pixel is rounded by itself.
+        planes = rounding.factor(x, self.layer.name, by_token=False).movedim(-1, 1)
         filters = rounding.weight(self.layer).reshape(self.weight.shape).permute(0, *range(rank - 1, 2, -1), 1, 2)
         convolve = torch.nn.functional.conv2d if rank == 4 else torch.nn.functional.conv3d
         y = convolve(planes, filters, bias_of(self.layer), self.strides, self.pads).movedim(1, -1)
@@ -176,6 +191,22 @@ class EnlargedConvolution(OneLayer):
         bias = None if self.bias is None else torch.from_numpy(self.bias)
         y = torch.nn.functional.conv2d(planes, filters, bias, padding=1)
         return self.compute_ending(y.permute(0, 2, 3, 1), inputs)
+
+
+def as_convolution(part: Part | None, rank: int) -> Convolution | None:
+    """A linear layer over a map that has `rank` axes, as a convolution of one pixel, if it can be one."""
+    if type(part) is not LinearPart or part.norm or part.activation.gelu:
+        return None
+    ones = (1,) * (rank - 2)
+    return Convolution(
+        name=part.name,
+        work=part.work,
+        activation=part.activation,
+        weight=part.weight.reshape(len(part.weight), *ones, -1),
+        bias=part.bias,
+        strides=ones,
+        pads=(0,) * len(ones),
+    )
 
 
 def add_convolution(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import onnx_ir as ir
 import torch
@@ -31,16 +32,17 @@ class GroupNorm(Part):
     def kernel(self, inputs: Inputs) -> Kernel:
         return Kernel("GroupNorm", self.eps, settings=self.settings(inputs) | {"groups": self.groups})
 
-    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+    def write_means(self, g: Graph, values: str) -> str:
+        """From [images, rows, columns, channels], the mean of each channel's group, as [images, 1, 1, channels]."""
         channels = len(self.weight)
+        of_channels = g.op("Reshape", mean_by_axes(g, values, 2, 1), [0, self.groups, -1], tag=KEEP_FP32)
+        of_groups = mean_by_axes(g, of_channels, 2)
+        repeated = g.op("Expand", of_groups, [channels // self.groups], tag=KEEP_FP32)
+        return g.op("Reshape", repeated, [0, 1, 1, channels], tag=KEEP_FP32)
 
-        def mean(values: str) -> str:
-            of_channels = g.op("Reshape", mean_by_axes(g, values, 2, 1), [0, self.groups, -1], tag=KEEP_FP32)
-            of_groups = mean_by_axes(g, of_channels, 2)
-            repeated = g.op("Expand", of_groups, [channels // self.groups], tag=KEEP_FP32)
-            return g.op("Reshape", repeated, [0, 1, 1, channels], tag=KEEP_FP32)
-
-        y = standardised(g, g.op("Reshape", inputs["x"], [0, 0, -1, channels]), mean, self.eps)
+    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
+        x = g.op("Reshape", inputs["x"], [0, 0, -1, len(self.weight)])
+        y = standardised(g, x, partial(self.write_means, g), self.eps)
         with g.geometry():
             shape = g.op("Shape", inputs["x"])
         y = g.op("Mul", g.op("Reshape", y, shape), g.parameter(f"{self.name}.norm.weight", self.weight))

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
-import torch
-from torch import Tensor
 
-from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
-from swin_deploy.exporters.layers import FloatLinears
-from swin_deploy.making.parts.base import Inputs, Rounding
+from swin_deploy.making.parts.base import Inputs
 from swin_deploy.making.parts.from_graph.editor import Editor, Finder, attribute, operand
-from swin_deploy.making.parts.kinds.convolution import Convolution
-from swin_deploy.making.parts.kinds.linear import LinearPart
+from swin_deploy.making.parts.kinds.convolution import Convolution, as_convolution
 from swin_deploy.making.parts.placeholders import inputs_of
 
 
@@ -24,15 +19,6 @@ class JoinedConvolution(Convolution):
 
     def kernel(self, inputs: Inputs) -> Kernel:
         return replace(super().kernel(inputs), operator="JoinedConvolution")
-
-    def write(self, g: Graph, inputs: Inputs, linears: FloatLinears) -> str:
-        return super().write(g, inputs | {"x": g.op("Concat", inputs["x"], inputs["joined"], axis=-1)}, linears)
-
-    def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
-        x = torch.cat([inputs["x"], inputs["joined"]], -1)
-        if {*self.weight.shape[1:-1], *self.strides, self.shuffle} == {1} and not any(self.pads):
-            return self.compute_ending(rounding.linear(x, self.layer), inputs)  # Each pixel is rounded by itself.
-        return super().compute(inputs | {"x": x}, rounding)
 
 
 def find_joined_convolutions(editor: Editor) -> None:
@@ -57,20 +43,8 @@ def _joined_form(editor: Editor, node: ir.Node, x: ir.Value) -> JoinedConvolutio
     part = editor.part_of(node)
     if not part or inputs_of(node)["x"] is not x:
         return None
-    if type(part) is Convolution:
-        return JoinedConvolution(**{field.name: getattr(part, field.name) for field in fields(part)})
-    if type(part) is not LinearPart or part.norm or part.activation.gelu:
-        return None
-    ones = (1,) * (len(editor.shape(x)) - 2)
-    return JoinedConvolution(
-        name=part.name,
-        work=part.work,
-        activation=part.activation,
-        weight=part.weight.reshape(len(part.weight), *ones, -1),
-        bias=part.bias,
-        strides=ones,
-        pads=(0,) * len(ones),
-    )
+    plain = part if type(part) is Convolution else as_convolution(part, len(editor.shape(x)))
+    return JoinedConvolution.of(plain) if plain else None
 
 
 FINDER = Finder("last", find_joined_convolutions, refines=True)

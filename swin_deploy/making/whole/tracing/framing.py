@@ -58,7 +58,7 @@ class Framed:
         facts = Facts(
             self.feeds, found.on_values, found.ragged, signature.one_size, signature.one_shape, self.selections
         )
-        return Frame(self.model, *find_parts(self.model, facts, recipe.refines))
+        return Frame(self.model, *find_parts(self.model, facts, recipe))
 
 
 def input_name(submodule: str) -> str:
