@@ -27,6 +27,7 @@ _UNWANTED = [
     "fuse_matmul_add_bias_into_gemm_batched",
     "fuse_qkv",
 ]
+_LEAST_WEIGHT_VALUES = 2**14
 _SHAPE_LOGIC = {"Shape", "Range", "Where", "ScatterND"}
 
 
@@ -36,7 +37,33 @@ def simplify(model: ir.Model) -> ir.Model:
     Constant folding is off: the only constants left to fold are the masks, which would grow with the
     image, and the dequantised weights.
     """
-    return _through_onnxsim(model, skip_constant_folding=True)
+    light = model.clone()
+    weights = _as_inputs(light.graph)
+    result = _through_onnxsim(light, skip_constant_folding=True)
+    _as_initializers(result.graph, weights)
+    return result
+
+
+def _as_inputs(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    """Take the large weights out of a graph, as a tool that is given them would copy them several times."""
+    weights = {}
+    for name, value in list(graph.initializers.items()):
+        if (tensor := value.const_value) is not None and tensor.size >= _LEAST_WEIGHT_VALUES:
+            weights[name] = tensor
+            del graph.initializers[name]
+            value.const_value = None
+            value.dtype = tensor.dtype
+            value.shape = ir.Shape(tensor.shape.numpy())
+            graph.inputs.append(value)
+    return weights
+
+
+def _as_initializers(graph: ir.Graph, weights: dict[str, ir.TensorProtocol]) -> None:
+    for value in list(graph.inputs):
+        if value.name in weights:
+            graph.inputs.remove(value)
+            value.const_value = weights[value.name]
+            graph.register_initializer(value)
 
 
 def fold(model: ir.Model) -> ir.Model:
