@@ -11,7 +11,6 @@ from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from swin_deploy.bundle.parity_report import StageResult
@@ -104,9 +103,8 @@ class Scorer:
         wanted, rounded, actual = (part.judged(each, inputs) for each in (wanted, rounded, actual))
         given = part.residual(inputs)
         tensors = [wanted if given is None else wanted - given, wanted, rounded, actual]
-        # A mask's infinities must be in the same places, and then count for nothing.
-        masked = (wanted == actual) & wanted.isinf() | wanted.isnan() & actual.isnan()
-        if masked.any():
+        if not wanted.sum().isfinite():  # A mask's infinities must be in the same places, and then count for nothing.
+            masked = (wanted == actual) & wanted.isinf() | wanted.isnan() & actual.isnan()
             tensors = [tensor.masked_fill(masked, 0) for tensor in tensors]
         return self._in_windows(part, *map(_as_map, tensors))
 
@@ -146,7 +144,8 @@ def _worst_channel(part: Part, wanted: Tensor, rounded: Tensor, actual: Tensor) 
 
 def _energy(x: Tensor) -> Array:
     """Each token's sum of squares."""
-    return np.square(torch.linalg.vector_norm(x, dim=-1).flatten().numpy(), dtype=np.float64)
+    values = x.numpy()
+    return np.einsum("...i,...i", values, values).astype(np.float64).ravel()
 
 
 def _worst_window(part: Part, grid: Size, signal: Array, error: Array, rounding: Array, allowed: Array) -> Score:
