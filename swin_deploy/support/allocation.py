@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import mmap
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from pathlib import Path
 
-from swin_deploy.support.heap import return_freed_memory
+from swin_deploy.support.heap import return_freed_memory, trim_heap
 
 # Parameters of glibc's `mallopt`.
 _TRIM_THRESHOLD = -1
@@ -19,33 +21,62 @@ _MMAP_MAX = -4
 # The old values cannot be read. These are the ones that glibc itself arrives at in a process with large tensors.
 _USUAL = {_TRIM_THRESHOLD: 2**26, _MMAP_THRESHOLD: 2**25, _MMAP_MAX: 2**16}
 _REUSING = _USUAL | {_TRIM_THRESHOLD: 2**30, _MMAP_MAX: 0}
-_MAPPING = _USUAL | {_MMAP_THRESHOLD: 2**20}
 _RETURNING = {_TRIM_THRESHOLD: 2**24, _MMAP_THRESHOLD: 2**23}
 # How a user sets those parameters: as `MALLOC_<NAME>_`, or as `glibc.malloc.<name>` in GLIBC_TUNABLES.
 _NAMES = ("trim_threshold", "mmap_threshold", "mmap_max")
 # Python 3.12 freezes a few hundred objects by itself.
 _MOST_FROZEN_BY_PYTHON = 1000
-_in_force = ContextVar("allocator_parameters", default=_USUAL)
+_MEMORY_COUNTS = Path("/proc/self/statm")
+_MOST_WASTE = 2**28
+_SECONDS_BETWEEN_LOOKS = 0.02
 
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """Have glibc keep a freed tensor's memory for the next, as the system would clear each page of it again."""
-    with _old_objects_frozen(), _allocating(_REUSING):
-        yield
-
-
-@contextmanager
-def tensors_off_the_heap() -> Iterator[None]:
-    """For a step that leaves many small objects behind. They would split each freed tensor's room, and so waste it."""
-    return_freed_memory()
-    with _allocating(_MAPPING):
-        yield
+    _set(_REUSING)
+    try:
+        with _old_objects_frozen(), _waste_returned():
+            yield
+    finally:
+        _set(_USUAL)
+        return_freed_memory()
 
 
 def return_large_blocks_at_once() -> None:
     """For the rest of the process. Otherwise glibc keeps a large image's memory for each thread that has had one."""
     _set(_RETURNING)
+
+
+@contextmanager
+def _waste_returned() -> Iterator[None]:
+    """Small objects split the room of freed tensors, so the heap may grow to twice what is in use.
+
+    A thread gives the free pages back whenever the process has grown by `_MOST_WASTE` past the most that it has needed.
+    """
+    if platform.libc_ver()[0] != "glibc" or not _MEMORY_COUNTS.exists():
+        yield
+        return
+    is_over = threading.Event()
+
+    def watch() -> None:
+        needed = _resident_bytes()
+        while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
+            if _resident_bytes() > needed + _MOST_WASTE:
+                trim_heap()
+                needed = max(needed, _resident_bytes())
+
+    thread = threading.Thread(target=watch, name="swin-deploy heap", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def _resident_bytes() -> int:
+    return int(_MEMORY_COUNTS.read_text().split()[1]) * mmap.PAGESIZE
 
 
 @contextmanager
@@ -59,18 +90,6 @@ def _old_objects_frozen() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
-
-
-@contextmanager
-def _allocating(parameters: dict[int, int]) -> Iterator[None]:
-    token = _in_force.set(parameters)
-    _set(parameters)
-    try:
-        yield
-    finally:
-        _in_force.reset(token)
-        _set(_in_force.get())
-        return_freed_memory()
 
 
 def _set(parameters: dict[int, int]) -> None:

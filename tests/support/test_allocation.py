@@ -1,9 +1,13 @@
+import itertools
 import os
 import platform
 import subprocess
 import sys
+import threading
 
 import pytest
+
+from swin_deploy.support import allocation
 
 # Prints 1 if a block of 4 MiB then gets pages of its own, and else 0.
 MAPPED = """
@@ -46,3 +50,14 @@ def test_the_users_setting_of_the_allocator_outlasts_an_export(variables, mapped
 
 def test_only_what_the_program_has_frozen_stays_frozen():
     subprocess.run([sys.executable, "-c", FROZEN], check=True)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="It tunes only glibc.")
+def test_the_heap_is_trimmed_once_it_grows_and_no_thread_is_left(monkeypatch):
+    trimmed = threading.Event()
+    monkeypatch.setattr(allocation, "trim_heap", trimmed.set)
+    monkeypatch.setattr(allocation, "_resident_bytes", itertools.count(step=2**27).__next__)
+    before = set(threading.enumerate())
+    with allocation.reusing_memory():
+        assert trimmed.wait(60)
+    assert set(threading.enumerate()) <= before

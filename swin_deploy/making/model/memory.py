@@ -15,7 +15,7 @@ from swin_deploy.support.progress import log
 
 # These were fitted to measured exports and then rounded down, so that what could succeed is not refused.
 _LIBRARY_BYTES = 0.6e9
-_GRAPH_COPIES = 5
+_GRAPH_COPIES = 3
 _INNER_COPIES = 3
 _RESULT_COPIES = 30
 _EAGER_COPIES = 2

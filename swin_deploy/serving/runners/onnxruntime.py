@@ -74,10 +74,13 @@ def open_session(
     options.enable_cpu_mem_arena = keeps_memory
     # A pattern is a second block, beside the arena that the first run filled. One is kept for every size that was seen.
     options.enable_mem_pattern = cuda and keeps_memory and not ranged
+    if not keeps_memory:  # A large window's mask and bias, once added up for every window, outweigh the weights.
+        options.add_session_config_entry("optimization.constant_folding_max_output_size_in_bytes", str(2**26))
     if not optimise:  # For only a few runs, optimising takes longer than it saves.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # The default order leaves the nodes that only measure a tensor until the end, and so keeps every tensor alive.
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_mem_reuse = False  # A tensor's memory would wait for the next one of its shape.
     if profile:
         options.enable_profiling = True
         options.profile_file_prefix = str(profile)

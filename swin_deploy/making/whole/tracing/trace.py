@@ -37,7 +37,6 @@ from swin_deploy.making.whole.tracing.exact_sizes import ExactSizes, rounding_of
 from swin_deploy.making.whole.tracing.long_clips import long_clips_chosen_in_the_graph
 from swin_deploy.making.whole.tracing.pasting import masks_pasted_at_once
 from swin_deploy.making.whole.trials.survey import Survey
-from swin_deploy.support.allocation import tensors_off_the_heap
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.quiet import silenced
 
@@ -70,7 +69,7 @@ def trace(forward: ForwardPass, survey: Survey, least_opset: int) -> Trace:
     results = _results_of_submodules(forward, survey, pixel_values)
     opset = least_opset
     while True:
-        with forward.borrowed.lent() as module, tensors_off_the_heap():
+        with forward.borrowed.lent() as module:
             inputs = forward.graph_inputs(pixel_values)
             root = _Root(module, forward, survey, list(inputs), results)
             try:
