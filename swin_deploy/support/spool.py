@@ -38,6 +38,10 @@ class Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
+    @property
+    def nbytes(self) -> int:
+        return self._file.seek(0, os.SEEK_END)
+
     def keep(self, array: Array) -> Kept:
         if array.nbytes < _LEAST_BYTES:
             return array.copy().copy

@@ -52,3 +52,15 @@ def test_a_replay_gives_what_a_whole_pass_gives(leaves_a_note, monkeypatch):
         reference(image)
         np.testing.assert_equal([reference.following(image, scores) for scores in given], expected)
     assert len(convolutions) == 2 * (4 if leaves_a_note else 1)
+
+
+def test_tuning_replays_each_of_its_images_again_and_again(monkeypatch):
+    fresh, (selection,) = reference_of(Picker(leaves_a_note=False).eval())
+    reference = fresh()
+    images = noise(SIZE, 3)[:, None]
+    scores = {selection: np.random.default_rng(0).normal(size=(1, 1, 100)).astype(np.float32)}
+    expected = [fresh().following(image, scores) for image in images]
+    for image in images:
+        reference(image)
+    monkeypatch.delattr(nn.Conv2d, "forward")
+    np.testing.assert_equal([reference.following(image, scores) for image in images], expected)

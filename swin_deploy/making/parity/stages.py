@@ -24,6 +24,7 @@ from swin_deploy.making.parity.images import compare_on_images
 from swin_deploy.making.parity.parts.check import check_parts
 from swin_deploy.making.parity.routes import Candidate, probed_runner
 from swin_deploy.making.parts.writing import Style
+from swin_deploy.making.swin.onednn import faster_linear_layers
 from swin_deploy.serving.runners.routes import STANDARD
 from swin_deploy.serving.runners.samples import read_scales
 from swin_deploy.support.heap import return_freed_memory
@@ -68,6 +69,7 @@ def stored_scales(bundle: Bundle) -> dict[str, LayerScales] | None:
     return LAYERS_JSON.validate_json(stored) if stored else None
 
 
+@faster_linear_layers()
 def compare_with_model(
     subject: Subject, routes: list[Candidate], limits: Limits, release_routes: Callable[[], object]
 ) -> ParityReport:

@@ -26,6 +26,7 @@ from swin_deploy.images.synthetic import dead_leaves
 from swin_deploy.making.sources.adapters import takes_argument
 from swin_deploy.making.sources.borrowing import Borrowed
 from swin_deploy.making.sources.code_lines import failing_line
+from swin_deploy.making.swin.onednn import faster_linear_layers
 from swin_deploy.making.whole.eager.padding_mask import MASK_ARGUMENT, PADDING_MASK, padding_mask
 from swin_deploy.making.whole.eager.record import Record
 from swin_deploy.support.arrays import Array, Arrays, Size
@@ -137,9 +138,10 @@ class ForwardPass:
         return {name: torch.tensor(array) for name, array in arrays.items()}
 
     def call(self, module: nn.Module, inputs: Tensors) -> Tensors:
-        return call(module, inputs, self.constants, self.keep)
+        with faster_linear_layers():
+            return call(module, inputs, self.constants, self.keep)
 
-    def run(self, pixel_values: Array) -> Tensors:
+    def run(self, pixel_values: Array, remember: bool = True) -> Tensors:
         """The outputs of a plain run. They are copies, as a model may return a tensor that it keeps."""
         if recorded := self.record.find(self._key(pixel_values)):
             return recorded
@@ -150,7 +152,8 @@ class ForwardPass:
                 raise
             except Exception as error:
                 raise _failure(error, self._batch_and_size(pixel_values), self.borrowed.is_converted) from error
-        self.remember(pixel_values, outputs)
+        if remember:
+            self.remember(pixel_values, outputs)
         return outputs
 
     def remember(self, pixel_values: Array, outputs: Tensors) -> None:

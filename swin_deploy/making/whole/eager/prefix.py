@@ -77,6 +77,10 @@ class Prefix:
         self._outputs = {name: self._spool.keep(output.numpy()) for name, output in outputs.items()}
         return outputs
 
+    @property
+    def nbytes(self) -> int:
+        return self._spool.nbytes
+
     def stands_in_for(self, pixel_values: Array) -> bool:
         return np.array_equal(pixel_values, self._pixel_values) and self._is_enough
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
@@ -11,10 +12,14 @@ import torch
 from torch import nn
 
 from swin_deploy.errors import InputError
-from swin_deploy.making.whole.eager.forward import ForwardPass, Tensors
+from swin_deploy.making.whole.eager.forward import ForwardPass, Tensors, call
 from swin_deploy.making.whole.eager.prefix import EarlyCall, Prefix, find_early_calls
 from swin_deploy.making.whole.eager.watcher import Watcher
 from swin_deploy.support.arrays import Array, Arrays
+
+# Tuning returns to each of its images for every plan that it tries.
+_MOST_PREFIXES = 8
+_MOST_PREFIX_BYTES = 2**29
 
 
 class ModuleReference:
@@ -25,31 +30,38 @@ class ModuleReference:
     def __init__(self, name: str, forward: ForwardPass) -> None:
         self.name = name
         self._forward = forward
-        # Both are learnt in the first watched pass.
+        self._selects = any(port.after_choice for port in forward.signature.ports.values())
+        # Both are learnt in a watched pass, before the first plain one.
         self._early_calls: list[EarlyCall] | None = None
         self._selections: list[str] = []
-        # That of the last plain pass.
-        self._prefix: Prefix | None = None
+        # Those of the last plain passes.
+        self._prefixes: deque[Prefix] = deque(maxlen=_MOST_PREFIXES)
 
     def __call__(self, pixel_values: Array) -> Arrays:
+        if self._selects and self._early_calls is None:
+            self._learn(pixel_values)
         if not self._early_calls:
-            return self._arrays(self._forward.run(pixel_values))
-        self._prefix = Prefix(self._forward, self._early_calls, pixel_values)
-        return self._arrays(self._prefix.record())
+            return self._arrays(self._forward.run(pixel_values, remember=False))
+        while sum(prefix.nbytes for prefix in self._prefixes) > _MOST_PREFIX_BYTES:
+            self._prefixes.popleft()
+        prefix = Prefix(self._forward, self._early_calls, pixel_values)
+        outputs = prefix.record()
+        self._prefixes.append(prefix)
+        return self._arrays(outputs)
 
     def following(self, pixel_values: Array, scores: Arrays) -> tuple[Arrays, Arrays]:
         """The outputs when each selection is made from these scores, and the scores that the model had itself."""
-        if self._prefix and self._prefix.stands_in_for(pixel_values):
-            outputs, own_scores = self._watched(pixel_values, scores, self._prefix.replay)
+        if prefix := next((each for each in self._prefixes if each.stands_in_for(pixel_values)), None):
+            outputs, own_scores = self._watched(pixel_values, scores, prefix.replay)
             if list(own_scores) == self._selections:
                 return outputs, own_scores
-        if self._early_calls is not None:
-            return self._watched(pixel_values, scores)
+        return self._watched(pixel_values, scores)
+
+    def _learn(self, pixel_values: Array) -> None:
         found: list[EarlyCall] = []
-        outputs, own_scores = self._watched(pixel_values, scores, partial(find_early_calls, found))
+        _, own_scores = self._watched(pixel_values, {}, partial(find_early_calls, found))
         self._early_calls = found
         self._selections = list(own_scores)
-        return outputs, own_scores
 
     def _watched(
         self, pixel_values: Array, scores: Arrays, prepare: Callable[[nn.Module, Watcher], None] | None = None
@@ -83,4 +95,4 @@ class TimedModuleReference(ModuleReference):
     def __call__(self, pixel_values: Array) -> Arrays:
         inputs = {name: tensor.to(self._device) for name, tensor in self._forward.inputs(pixel_values).items()}
         with torch.no_grad():
-            return self._arrays(self._forward.call(self._module, inputs))
+            return self._arrays(call(self._module, inputs, self._forward.constants, self._forward.keep))
