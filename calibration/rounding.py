@@ -14,7 +14,7 @@ from swin_deploy.bundle.precision_plan import LayerPlan
 from swin_deploy.calibration.scales import LayerScales, symmetric_weights
 from swin_deploy.calibration.simulate import QuantisedLinear
 from swin_deploy.exporters.packing import integer_weights
-from swin_deploy.kernels.contract import GROUP
+from swin_deploy.kernels.contract import GROUP, QUAD
 from swin_deploy.making.parts.base import Part, Rounding, bias_of
 from swin_deploy.making.swin.weights import Linear
 from swin_deploy.support.arrays import Array
@@ -22,6 +22,8 @@ from swin_deploy.support.arrays import Array
 # Without VNNI the kernels widen only every second step, which leaves room for fewer levels.
 _STEPS = {"avx2": 185, "avx512": 185}
 _ALL_STEPS = 255
+# With VNNI, an INT8 attention multiplies weights by values in bytes, a block of keys at a time.
+_SHARE_STEPS, _VALUE_STEPS, _BLOCK_KEYS = 254, 127, 64
 
 
 class BundleRounding(Rounding):
@@ -95,6 +97,11 @@ class BundleRounding(Rounding):
             return _rounded(x, tuple(range(1, x.ndim)), steps)
         return torch.cat([_rounded(group, (-1,), steps) for group in x.split(GROUP, -1)], -1)
 
+    def mix(self, shares: Tensor, values: Tensor, layer: str) -> Tensor:
+        if not self._kernels or self._kernels in _STEPS or self._plan[layer] != "int8":
+            return shares @ values
+        return mixed_in_bytes(shares, values)
+
     def _calibrated(self, x: Tensor, layer: Linear) -> Tensor:
         """A shifted input makes the product and the bias large and opposite, so each is rounded by itself."""
         scales = self._scales[layer.name]
@@ -102,6 +109,20 @@ class BundleRounding(Rounding):
         x = _to_half(quantised.integers(_to_half(x)) * scales.scale)
         product = F.linear(x, _to_half(quantised.weight / scales.scale))
         return _to_half(_to_half(product) + _to_half(quantised.bias))
+
+
+def mixed_in_bytes(shares: Tensor, values: Tensor) -> Tensor:
+    """`shares @ values`, with a scale for each channel of the values, and for each query's shares of a block of keys.
+
+    What rounding takes from a share is carried to that of the same place in the next quad of keys.
+    """
+    keys = shares.shape[-1]
+    blocks = F.pad(shares, (0, -keys % _BLOCK_KEYS)).unflatten(-1, (-1, _BLOCK_KEYS // QUAD, QUAD))
+    step = blocks.amax((-2, -1), True).clamp_(min=1e-30) / _SHARE_STEPS
+    totals = (blocks / step).cumsum_(-2).round_()
+    shares = totals.diff(dim=-2, prepend=torch.zeros_like(totals[..., :1, :])).mul_(step).flatten(-3)[..., :keys]
+    unit = values.abs().amax(-2, True).clamp_(min=1e-15) / _VALUE_STEPS
+    return shares @ (values / unit).round_() * unit / shares.sum(-1, True)
 
 
 def _rounded(x: Tensor, axes: tuple[int, ...], steps: int) -> Tensor:

@@ -11,6 +11,8 @@ import torch
 from onnx import numpy_helper, parser
 
 import swin_deploy
+from swin_deploy.calibration.rounding import BundleRounding
+from swin_deploy.exporters.probes import probed
 from swin_deploy.kernels import DOMAIN, instruction_set
 from swin_deploy.serving.runners.onnxruntime import open_session
 from swin_deploy.serving.runners.shared_weights import shared_weights
@@ -20,13 +22,14 @@ from tests.kernels.cases import (
     LIMITS,
     RAGGED,
     WITH_VNNI,
+    Quantised,
     as_kernels,
     assert_steps_match,
     fused_graph,
     needs_kernels,
     ragged_case,
 )
-from tests.models import FUSED_INT8, eager, graph_of, hf_swin, load, noise, run_graph, small_swin
+from tests.models import FUSED_INT8, eager, graph_of, hf_swin, load, model_of, noise, run_graph, small_swin
 
 pytestmark = needs_kernels
 
@@ -104,18 +107,37 @@ def test_one_image_gives_equal_results_at_any_thread_count(name, version, precis
         np.testing.assert_equal(run_graph(graph, x, fused=True, threads=threads), alone)
 
 
-@pytest.mark.parametrize("window", [24, 33])
-def test_the_faint_keys_of_a_large_window_keep_their_share(window, every_isa):
-    """Each key but the token's own weighs just under half an int16 step, and together they hold 3 to 6%."""
+@pytest.mark.parametrize(("window", "lead", "limit"), [(24, 9.8, 47), (33, 9.8, 47), (7, 6.3, 40)])
+def test_the_faint_keys_of_a_window_keep_their_share(window, lead, limit, every_isa):
+    """Each key but the token's own weighs just under half a step of an int16, or of a byte. They hold 3 to 8%."""
     size, model = (4 * window,) * 2, small_swin(size=4 * window, window=window, depths=[1], num_heads=[1])
     attention = model.layers[0].blocks[0].attn
     table = attention.relative_position_bias_table.data
-    table.zero_()[len(table) // 2] = 9.8
+    table.zero_()[len(table) // 2] = lead
     attention.qkv.weight.data[:64], attention.qkv.bias.data[64:] = 0, 1
     checkpoint = load(model)
     graph = graph_of(checkpoint, size, "features", FUSED_INT8)
     for isa in every_isa():
-        assert_steps_match(checkpoint, noise(size, 1), graph, as_kernels(vnni=isa in WITH_VNNI), fused=True)
+        assert_steps_match(checkpoint, noise(size, 1), graph, as_kernels(vnni=isa in WITH_VNNI), True, limit)
+
+
+@pytest.mark.parametrize(("version", "window"), [(1, 7), (1, 12), (2, 7)])
+def test_the_gate_simulates_how_an_int8_attention_mixes_its_values(version, window, every_isa):
+    size = (8 * window,) * 2
+    checkpoint = load(small_swin(version, size=size, window=window))
+    graph, parts = fused_graph(checkpoint, size), model_of(checkpoint, size, "features").parts
+    names = [node.output[0] for node in graph.graph.node if node.domain == DOMAIN][2:4]
+    shifted = parts[3]
+    rounding = BundleRounding(dict.fromkeys(shifted.layer_names, "int8"))
+    for isa in every_isa():
+        session = open_session(probed(graph, names, any_batch=True), threads=1, fused=True)
+        tokens, actual = session.run([f"probe/{name}" for name in names], {"pixel_values": noise(size, 1)})
+        inputs = {"x": torch.from_numpy(tokens).reshape(1, 2 * window, 2 * window, -1)}
+        mixed_exactly = shifted.compute(inputs, Quantised(as_kernels(vnni=isa in WITH_VNNI))).numpy().ravel()
+        simulated = shifted.compute(inputs, rounding.of_part(shifted, isa)).numpy().ravel()
+        # Above 60 dB, mixing is in int16, and what remains are flips of the other roundings.
+        found, expected = (min(sqnr(mixed_exactly, result), 60) for result in (actual.ravel(), simulated))
+        assert found == pytest.approx(expected, abs=1), isa
 
 
 @pytest.mark.parametrize("precision", LIMITS)

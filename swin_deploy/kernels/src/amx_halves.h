@@ -14,7 +14,8 @@ struct InHalves {
   struct Sum {
     Sums highs, mixed;
   };
-  using InHead = InPairs;
+  using InScores = InPairs;
+  using InMixing = InPairs;
   static constexpr size_t kInputs = 2, kGroupInputs = kGroup;
   static Floats finish(const Sum& sum) {
     return fma(to_floats(sum.highs), splat(65536), to_floats(sum.mixed) * splat(256));

@@ -15,10 +15,12 @@ template <class Math, class Other>
 constexpr bool is = std::is_same_v<Math, Other>;
 
 // Each arithmetic defines kInputs, the inputs in a step; kGroupInputs, the inputs that are summed in registers;
-// kSteps, the steps that one call of `add` takes; and InHead, the arithmetic of the products inside attention.
+// kSteps, the steps that one call of `add` takes; and the arithmetics of attention's two products. InScores multiplies
+// queries by keys, and InMixing multiplies attention weights by values.
 struct InFloats {
   using Sum = Floats;
-  using InHead = InFloats;
+  using InScores = InFloats;
+  using InMixing = InFloats;
   static constexpr size_t kInputs = 1, kSteps = 1, kGroupInputs = kGroup;
   static Sum add(Sum sum, Floats a, Floats b) { return fma(a, b, sum); }
   static Sum add(Sum sum, const Ints* a, const Ints* b) { return add(sum, Floats(*a), Floats(*b)); }
@@ -28,7 +30,8 @@ struct InFloats {
 // int16. Input i is paired with input i + kLanes.
 struct InPairs {
   using Sum = Sums;
-  using InHead = InPairs;
+  using InScores = InPairs;
+  using InMixing = InPairs;
   static constexpr size_t kInputs = 2, kSteps = 1, kGroupInputs = kGroup;
   static Sum add(Sum sum, Floats a, Floats b) { return add_pair_dot(sum, a, b); }
   static Sum add(Sum sum, const Ints* a, const Ints* b) { return add(sum, Floats(*a), Floats(*b)); }
@@ -62,9 +65,16 @@ struct InPairs {
 // uint8 activations and int8 weights.
 struct InBytes {
   using Sum = Sums;
-  using InHead = InPairs;
+  // The exponential would magnify the rounding of bytes, whereas mixing averages it. But mixing takes the full range
+  // of a byte, which saturates without VNNI.
+  using InScores = InPairs;
+  using InMixing = std::conditional_t<kDotQuads == 1, InBytes, InPairs>;
   static constexpr size_t kInputs = kQuad, kSteps = kDotQuads, kGroupInputs = kGroup;
   static Sum add(Sum sum, const Ints* a, const Ints* b) { return add_dot(sum, a, b); }
+  static Sum add(Sum sum, Floats a, Floats b) {
+    const Ints left[kSteps] = {Ints(a)}, right[kSteps] = {Ints(b)};
+    return add_dot(sum, left, right);
+  }
   static Floats finish(Sum sum) { return to_floats(sum); }
 };
 

@@ -124,8 +124,9 @@ struct WindowRun {
   void attend_part(Matrix qkv, size_t window, size_t head, size_t part, size_t parts) const {
     const Matrix out = context.from(window * p.area, head * depth);
     const auto kind = static_cast<size_t>(p.kinds[(places.first_window + window) % p.windows]);
-    attend_window<typename Math::InHead>(
-        {qkv, qkv.from(0, depth), qkv.from(0, 2 * depth), out, head, depth, part, parts}, p.bias, p.masks, kind);
+    // V2 has no norm before its values, so they may differ too much in size to share a scale as bytes.
+    const auto attend_in = p.norm.after ? attend_window<typename Math::InScores> : attend_window<Math>;
+    attend_in({qkv, qkv.from(0, depth), qkv.from(0, 2 * depth), out, head, depth, part, parts}, p.bias, p.masks, kind);
   }
 };
 

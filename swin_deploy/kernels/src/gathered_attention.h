@@ -34,8 +34,7 @@ void gathered_attention(const GatheredAttentionProblem& p, Pool& pool) {
     for (size_t i = 0; i < queries; ++i) slots[i] = static_cast<size_t>(p.queries[window * queries + i]);
     Region region = p.bias;
     region.slots = slots;
-    attend<typename Math::InHead>({query, key, value, {p.y + head * depth, p.width}, head, depth, task % parts, parts},
-                                  region, nullptr);
+    attend<Math>({query, key, value, {p.y + head * depth, p.width}, head, depth, task % parts, parts}, region, nullptr);
   });
 }
 

@@ -39,12 +39,12 @@ struct Mixing {
   size_t steps;
   Matrix values;  // [step of keys][channel]
   size_t channels;
-  float* sums;            // [query][kTileColumns], over the earlier keys
-  const float* fading;    // [query], or null if there are no earlier keys
-  const float* inverses;  // [query]: one over the sum of its weights, or null if there are later keys
-  const float* units;     // [channel]
-  Matrix out;             // [slot][channel]
-  const size_t* slots;    // [query]
+  float* sums;             // [query][kTileColumns], over the earlier keys
+  const Running* running;  // has the factors of those sums and the new ones, or is null if there are no earlier keys
+  const float* inverses;   // [query]: one over the sum of its weights, or null if there are later keys
+  const float* units;      // [channel]
+  Matrix out;              // [slot][channel]
+  const size_t* slots;     // [query]
   size_t queries;
 };
 
@@ -62,9 +62,10 @@ __attribute__((noinline)) void mix_values(const Mixing& given) {
         SWIN_EACH(v, Vectors) body(r, earlier + r * kTileColumns + v * kLanes, sums[r][v]);
       }
     };
-    if (m.fading) {
-      each([&](size_t r, const float* kept, Floats& v)
-               SWIN_INLINE { v = fma(load(kept), splat(m.fading[first + r]), v); });
+    if (m.running) {
+      each([&](size_t r, const float* kept, Floats& v) SWIN_INLINE {
+        v = fma(load(kept), splat(m.running->earlier[first + r]), v * splat(m.running->latest[first + r]));
+      });
     }
     if (!m.inverses) return each([&](size_t, float* kept, Floats v) SWIN_INLINE { store(kept, v); });
     constexpr size_t last = Vectors - 1;
@@ -85,65 +86,70 @@ inline size_t even_block(size_t total, size_t longest, size_t grain) {
 }
 
 // The head's queries, keys and values are those of the region alone. `mask` may be given only with the whole window.
-template <class Math>
-__attribute__((noinline)) void attend(const Head& head, const Region& region, const float* mask) {
+template <class InScores, class InMixing>
+__attribute__((noinline)) void attend_region(const Head& head, const Region& region, const float* mask) {
   const size_t size = region.keys, depth = head.depth;
   const bool has_lone_query = size == region.queries && size > 1 && size < kBlockKeys && size % kLanes == 1;
   const size_t rest = region.queries - has_lone_query, query_step = even_block(rest, kTileColumns, kLanes);
   const size_t key_step = even_block(size, kBlockKeys, 8);
   if (head.part * query_step >= rest) return;
 
-  const size_t steps = ceil_div(depth, Math::kInputs), padded_steps = round_up(steps, kLanes);
-  const size_t channels = round_up(depth, kLanes), value_rows = ceil_div(size, Math::kInputs);
-  const size_t floats = (kBlockKeys + 1) * kScoreStride + padded_steps * (kTileColumns + size) +
-                        channels * (value_rows + 1) + round_up(depth, kTileColumns) * kScoreStride;
+  const size_t steps = ceil_div(depth, InScores::kInputs), padded_steps = round_up(steps, kLanes);
+  const size_t channels = round_up(depth, kLanes), value_rows = ceil_div(size, InMixing::kInputs);
+  const size_t floats = kBlockKeys * kScoreStride + padded_steps * (kTileColumns + size) + channels * (value_rows + 1) +
+                        round_up(depth, kTileColumns) * kScoreStride;
   auto* const weights = static_cast<float*>(scratch(Slot::kScores, floats * sizeof(float)));
-  const Matrix queries{weights + (kBlockKeys + 1) * kScoreStride, kTileColumns};
+  const Matrix queries{weights + kBlockKeys * kScoreStride, kTileColumns};
   const Matrix keys{queries[padded_steps], padded_steps}, values{keys[size], channels};
   float *const units = values[value_rows], *const sums = units + channels;
 
-  const Floats query_scale = score_scale<Math>(head.query, region.queries, depth);
-  const Floats key_scale = score_scale<Math>(head.key, size, depth);
-  lay_keys<Math>(head.key, size, depth, key_scale, keys);
-  lay_values<Math>(head.value, size, depth, values, units);
+  const Floats query_scale = score_scale<InScores>(head.query, region.queries, depth);
+  const Floats key_scale = score_scale<InScores>(head.key, size, depth);
+  lay_keys<InScores>(head.key, size, depth, key_scale, keys);
+  lay_values<InMixing>(head.value, size, depth, values, units);
   const float unit = kScoreUnit / query_scale[0] / key_scale[0];
   const Scoring scoring{keys, size, steps, unit, region.tables + head.index * region.table_size, region.rows, mask};
 
   for (size_t block = head.part; block * query_step < rest; block += head.parts) {
     const Range own = piece(block, query_step, rest);
     const bool takes_lone_query = has_lone_query && own.end() == rest;
+    const size_t count = own.count + takes_lone_query;
     Running running;
-    lay_queries<Math>(head.query.from(own.first), own.count, depth, query_scale, queries.data);
+    lay_queries<InScores>(head.query.from(own.first), own.count, depth, query_scale, queries.data);
     for (size_t run = 0; run * key_step < size; ++run) {
       const Range some = piece(run, key_step, size);
+      alignas(64) float peaks[kScoreStride], inverses[kScoreStride];
       with_constant<kTileVectors>(ceil_div(own.count, kLanes), [&](auto vectors) {
-        weigh_queries<Math, vectors.value>(scoring, own, some, queries.data, weights, running);
+        score_queries<InScores, vectors.value>(scoring, own, some, queries.data, weights, peaks);
       });
-      const bool ends = some.end() == size;
-      float inverses[kScoreStride];
-      for (size_t i = 0; ends && i < own.count; i += kLanes) store(inverses + i, splat(1) / load(running.sums + i));
       if (takes_lone_query) {
-        lay_keys<Math>(head.query.from(rest), 1, depth, query_scale, queries);
-        inverses[own.count] = 1 / weigh_last_query<Math>(scoring, queries.data, weights + own.count);
+        lay_keys<InScores>(head.query.from(rest), 1, depth, query_scale, queries);
+        score_last_query<InScores>(scoring, queries.data, weights + own.count, peaks + own.count);
       }
+      weigh_block<InMixing>(weights, count, some.count, peaks, !run, running);
+      const bool ends = some.end() == size;
+      for (size_t i = 0; ends && i < count; i += kLanes) store(inverses + i, splat(1) / load(running.sums + i));
       for (size_t first = 0; first < depth; first += kTileColumns) {
         const Mixing mixing{weights,
-                            ceil_div(some.count, Math::kInputs),
-                            values.from(some.first / Math::kInputs, first),
+                            ceil_div(some.count, InMixing::kInputs),
+                            values.from(some.first / InMixing::kInputs, first),
                             least(kTileColumns, depth - first),
                             sums + first * kScoreStride,
-                            run ? running.fading : nullptr,
+                            run ? &running : nullptr,
                             ends ? inverses : nullptr,
                             units + first,
                             head.out.from(0, first),
                             region.slots + own.first,
-                            own.count + takes_lone_query};
+                            count};
         with_constant<kTileVectors>(ceil_div(mixing.channels, kLanes),
-                                    [&](auto vectors) { mix_values<Math, vectors.value>(mixing); });
+                                    [&](auto vectors) { mix_values<InMixing, vectors.value>(mixing); });
       }
     }
   }
 }
+
+template <class Math>
+constexpr auto attend = attend_region<typename Math::InScores, typename Math::InMixing>;
 
 // NaN if there is one.
 inline float longest(Matrix rows, size_t count, size_t depth) {

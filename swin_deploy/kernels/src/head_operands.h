@@ -1,6 +1,6 @@
-// A head's queries, keys and values as its products read them: floats, or pairs of int16.
+// A head's queries, keys and values as its products read them: floats, pairs of int16, or for values also bytes.
 //
-// Pairs keep 13 or 14 bits, more than FP16 has, and multiply twice as fast as floats. Their scales belong to one head
+// Pairs keep 13 or 14 bits, more than FP16 has, and multiply twice as fast as floats. All scales belong to one head
 // of one window, so no image can affect another.
 #pragma once
 
@@ -9,10 +9,29 @@
 namespace swin {
 namespace {
 
-// In pairs, attention weights span 0 to about kWeightSteps, and values as far as kValueSteps either way. An int32 then
-// holds the sum over a block of kBlockKeys keys, with 2% to spare.
-constexpr float kWeightSteps = 8000, kValueSteps = 4095;
 constexpr size_t kBlockKeys = 64;
+
+// Attention weights span 0 to about kWeightSteps, and values as far as kValueSteps either way. In pairs, an int32 then
+// holds the sum over a block of keys, with 2% to spare.
+template <class Math>
+constexpr float kWeightSteps = is<Math, InFloats>  ? 1
+                               : is<Math, InPairs> ? 8000
+                                                   : 254;
+template <class Math>
+constexpr float kValueSteps = is<Math, InPairs> ? 4095 : 127;
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Floats))));
+
+// Makes a vector of steps from a vector for each of their parts, in which a whole number starts at bit `First`.
+template <class Math, int First>
+SWIN_INLINE inline Floats join_parts(const Floats* parts) {
+  Bits joined = Bits(parts[0]) >> First;
+  SWIN_UNROLL for (int start = 32 / Math::kInputs; start < 32; start += 32 / Math::kInputs) {
+    const Bits part = Bits(*++parts) << (start - First);
+    joined ^= (joined ^ part) & (~0u << start);
+  }
+  return Floats(joined);
+}
 
 // Every `from` below is in scratch, and so can be read in whole vectors.
 
@@ -109,19 +128,25 @@ __attribute__((noinline)) void lay_queries(Matrix from, size_t rows, size_t dept
   });
 }
 
-// to[step of keys][channel], with the size of each channel's unit in `units`.
+// to[step of keys][channel], with the size of each channel's unit in `units`. A last step repeats the last key.
 template <class Math>
 __attribute__((noinline)) void lay_values(Matrix from, size_t rows, size_t depth, Matrix to, float* units) {
   for (size_t i = 0; i < depth; i += kLanes) {
     const size_t lanes = least(kLanes, depth - i), whole = rows / Math::kInputs;
     const Matrix own = from.from(0, i);
-    const Floats unit = is<Math, InFloats> ? splat(1) : column_peaks(own, rows, lanes) * splat(1 / kValueSteps);
-    const Joiner<Math> join(splat(1) / unit, lanes, lanes);
+    const Floats unit = is<Math, InFloats> ? splat(1) : column_peaks(own, rows, lanes) * splat(1 / kValueSteps<Math>);
+    const Floats scale = splat(1) / unit;
     store(units + i, unit);
-    for (size_t step = 0; step < whole; ++step) {
-      store(to[step] + i, join(own[Math::kInputs * step], own[Math::kInputs * step + 1]));
-    }
-    if (rows % Math::kInputs) store(to[whole] + i, join(own[rows - 1], own[rows - 1]));
+    const auto lay = [=](size_t step, size_t count) SWIN_INLINE {
+      if constexpr (is<Math, InFloats>) return store(to[step] + i, keep_first(load(own[step]), lanes));
+      Floats parts[Math::kInputs];
+      SWIN_EACH(part, Math::kInputs) {
+        parts[part] = fma(load(own[step * Math::kInputs + least(part, count - 1)]), scale, splat(kRounder));
+      }
+      store(to[step] + i, join_parts<Math, 0>(parts));
+    };
+    for (size_t step = 0; step < whole; ++step) lay(step, Math::kInputs);
+    if (rows % Math::kInputs) lay(whole, rows % Math::kInputs);
   }
 }
 

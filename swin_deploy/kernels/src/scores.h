@@ -1,4 +1,4 @@
-// Attention weights for a block of queries and a block of keys: scores, bias, mask and softmax.
+// The scores of a block of queries and a block of keys: their products, bias and mask.
 #pragma once
 
 #include "small_product.h"
@@ -55,17 +55,18 @@ inline void add_mask(const Scoring& s, Range queries, Range keys, float* to) {
   }
 }
 
-// `transposed` holds the queries as [step][kTileColumns].
+// `transposed` holds the queries as [step][kTileColumns]. `peaks` gets the highest score of each.
 template <class Math, size_t Vectors>
-__attribute__((noinline)) void weigh_queries(const Scoring& s, Range queries, Range keys, const float* transposed,
-                                             float* scores, Running& running) {
+__attribute__((noinline)) void score_queries(const Scoring& s, Range queries, Range keys, const float* transposed,
+                                             float* scores, float* peaks) {
   if (s.mask) add_mask(s, queries, keys, scores);
-  const float* const offsets = s.mask ? scores : s.table + queries.first;
-  const size_t* const rows = s.mask ? kScoreRows.starts : s.rows + keys.first;
+  const float *const table = s.table + queries.first, *const offsets = s.mask ? scores : table;
+  const size_t *const table_rows = s.rows + keys.first, *const rows = s.mask ? kScoreRows.starts : table_rows;
+  const size_t last_key = s.size - 1 - keys.first;
   const Matrix laid = s.keys.from(keys.first);
   const Floats unit = splat(s.unit);
   Floats highest[Vectors];
-  SWIN_EACH(v, Vectors) highest[v] = keys.first ? load(running.highest + v * kLanes) : splat(-__FLT_MAX__);
+  SWIN_EACH(v, Vectors) highest[v] = splat(-__FLT_MAX__);
   for_tiles(keys.count, [&, steps = s.steps](size_t first, auto height) SWIN_INLINE {
     Floats products[height.value][Vectors];
     small_tile<Math, height.value, Vectors>({laid[first], laid.stride, 1}, transposed, kTileColumns, steps,
@@ -74,6 +75,9 @@ __attribute__((noinline)) void weigh_queries(const Scoring& s, Range queries, Ra
     float* const to = scores + first * kScoreStride;
     SWIN_EACH(r, height.value) {
       const float* const own = offsets + rows[first + r];
+      // The tables of a large window's heads do not all fit the cache, so this fetches the next tile's bias.
+      const float* const next = table + table_rows[least(first + r + height.value, last_key)];
+      SWIN_EACH(v, Vectors + 1) __builtin_prefetch(next + v * kLanes);
       SWIN_EACH(v, Vectors) {
         const Floats score = fma(products[r][v], unit, load(own + v * kLanes));
         highest[v] = max(score, highest[v]);
@@ -81,19 +85,15 @@ __attribute__((noinline)) void weigh_queries(const Scoring& s, Range queries, Ra
       }
     }
   });
-  weigh_block<Math>(scores, keys.count, highest, !keys.first, running);
+  SWIN_EACH(v, Vectors) store(peaks + v * kLanes, highest[v]);
 }
 
-// A 7x7 window leaves one query over, which would cost a whole vector. Here the keys take the lanes instead, and are
-// one block. Returns the sum of the weights.
+// A 7x7 window leaves one query over, whose products would cost a whole vector each. Here the keys take the lanes
+// instead, and are one block. Each score then fills a vector.
 template <class Math>
-__attribute__((noinline)) float weigh_last_query(const Scoring s, const float* laid, float* weights) {
+__attribute__((noinline)) void score_last_query(const Scoring s, const float* laid, float* scores, float* peaks) {
   const size_t size = s.size, query = size - 1;
-  alignas(64) float scores[kBlockKeys];
-  SWIN_EACH(v, kBlockKeys / kLanes) store(scores + v * kLanes, splat(kNoScore));
-  for (size_t key = 0; key < size; ++key) scores[key] = s.table[s.rows[key] + query];
-  for (size_t key = 0; s.mask && key < size; ++key) scores[key] += s.mask[key * size + query] * kScoreUnit;
-  Floats highest = splat(-__FLT_MAX__);
+  alignas(64) float products[kBlockKeys];
   for_vectors(size, [&](size_t first, size_t count) SWIN_INLINE {
     typename Math::Sum sums[kLanes];
     SWIN_EACH(key, kLanes) sums[key] = typename Math::Sum{};
@@ -104,23 +104,16 @@ __attribute__((noinline)) float weigh_last_query(const Scoring s, const float* l
     }
     Floats dots[kLanes];
     SWIN_EACH(key, kLanes) dots[key] = Math::finish(sums[key]);
-    const Floats v = fma(sum_each(dots), splat(s.unit), load(scores + first));
-    highest = max(v, highest);
-    store(scores + first, v);
+    store(products + first, sum_each(dots) * splat(s.unit));
   });
-  highest = reduce_all(highest, max);
-  Weigher<Math, 1> weigher;
-  for (size_t first = 0; first < size; first += Math::kInputs * kLanes) {
-    const Floats a = highest - load(scores + first), b = highest - load(scores + first + (Math::kInputs - 1) * kLanes);
-    Floats step[1];
-    weigher.step([&](size_t, size_t odd) { return is<Math, InFloats> ? a
-                                                  : odd              ? odd_lanes(a, b)
-                                                                     : even_lanes(a, b); },
-                 step);
-    store(scores + first / Math::kInputs, step[0]);
+  for (size_t key = 0; s.mask && key < size; ++key) products[key] += s.mask[key * size + query] * kScoreUnit;
+  Floats highest = splat(-__FLT_MAX__);
+  for (size_t key = 0; key < size; ++key) {
+    const Floats score = splat(products[key]) + splat(s.table[s.rows[key] + query]);
+    highest = max(score, highest);
+    store(scores + key * kScoreStride, score);
   }
-  for (size_t step = 0; Math::kInputs * step < size; ++step) weights[step * kScoreStride] = scores[step];
-  return reduce_all(weigher.sum(0), [](Floats a, Floats b) { return a + b; })[0];
+  store(peaks, highest);
 }
 
 }  // namespace

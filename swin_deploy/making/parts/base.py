@@ -40,6 +40,10 @@ class Rounding:
         """An activation as this layer multiplies it. The kernels round each token by itself, or else each image."""
         return x
 
+    def mix(self, shares: Tensor, values: Tensor, layer: str) -> Tensor:
+        """A window attention's weights times its values, which come from this layer."""
+        return shares @ values
+
     def stored(self, tensor: Tensor) -> Tensor:
         """A norm's input, or a weight that is not a matrix, as the graph holds it."""
         return tensor

@@ -27,14 +27,16 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class Tensors:
-    """One submodule's weights, with the two places where a caller can watch or round what it computes.
+    """One submodule's weights, with the three places where a caller can watch or round what it computes.
 
     linear(x, key) computes the layer with that key, such as `fc1`. before_norm(x) gives what a LayerNorm is to see.
+    mix(shares, values) multiplies attention weights by values.
     """
 
     weights: dict[str, Tensor]
     linear: Callable[[Tensor, str], Tensor]
     before_norm: Callable[[Tensor], Tensor] = lambda x: x
+    mix: Callable[[Tensor, Tensor], Tensor] = torch.matmul
 
     def norm(self, x: Tensor, key: str, eps: float) -> Tensor:
         """The LayerNorm with this key, or nothing if there is none."""
@@ -133,7 +135,8 @@ def _attention(x: Tensor, tensors: Tensors, rules: BlockRules, mask: Tensor | No
     scores = scores + table[offsets[..., 0], offsets[..., 1]].permute(2, 0, 1)
     if mask is not None:
         scores = scores + mask
-    return tensors.linear((scores.softmax(-1) @ value).transpose(2, 3).flatten(3), "proj")
+    mix = torch.matmul if rules.norm_after else tensors.mix  # V2's values are never rounded to bytes.
+    return tensors.linear(mix(scores.softmax(-1), value).transpose(2, 3).flatten(3), "proj")
 
 
 def _continuous_table(weights: dict[str, Tensor], rules: BiasRules, window: Size) -> Tensor:

@@ -137,7 +137,12 @@ class Submodule(ABC):
         layers = {layer.name: layer for layer in self.layers}
         weights = {key: torch.from_numpy(array) for key, array in self.weights.items()}
         weights |= {key: rounding.stored(tensor) for key, tensor in weights.items() if tensor.ndim != 2}
-        return Tensors(weights, lambda x, key: rounding.linear(x, layers[f"{self.name}.{key}"]), rounding.stored)
+        return Tensors(
+            weights,
+            lambda x, key: rounding.linear(x, layers[f"{self.name}.{key}"]),
+            rounding.stored,
+            lambda shares, values: rounding.mix(shares, values, f"{self.name}.qkv"),
+        )
 
 
 # In dB of what the part adds. Rounding alone gives about 120, so no search goes on past `EXACT_DB`.

@@ -137,7 +137,8 @@ class MeasuredAttention(WindowAttention):
         for (query, key, value), own in zip(
             thirds.split(windows_at_once, 1), every_kind.split(windows_at_once), strict=True
         ):
-            attended.append((query @ key.mT + (bias + masks[own, None]).mT).softmax(-1) @ value)
+            shares = (query @ key.mT + (bias + masks[own, None]).mT).softmax(-1)
+            attended.append(rounding.mix(shares, value, qkv.name))
         y = torch.cat(attended).transpose(1, 2).reshape(x.shape)[:, scatter.long()]
         return self.compute_ending(rounding.linear(y, projection).reshape(inputs["x"].shape), inputs)
 
