@@ -22,8 +22,11 @@ FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden",
 EXTRA = os.environ.get("SWIN_DEPLOY_ISA_FLAGS", "").split()
 # Unless this is set, a failed build does not stop the installation, and bundles run in standard operators.
 REQUIRED = bool(os.environ.get("SWIN_DEPLOY_REQUIRE_KERNELS"))
+AVX512 = ["-mavx512f", "-mavx512bw", "-mfma"]
+# The default tuning keeps spare pointers in vector registers, where they wait behind a tile's products, on AMD too.
+AVX512 += ["-mtune=icelake-server"]
 # GCC 12 reports the deliberately undefined vectors inside its own AVX-512 intrinsics.
-AVX512 = ["-mavx512f", "-mavx512bw", "-mfma", "-Wno-uninitialized", "-Wno-maybe-uninitialized"]
+AVX512 += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]
 ISA_FLAGS = {
     "isa_avx2.cpp": ["-mavx2", "-mfma"],
     "isa_avx_vnni.cpp": ["-mavx2", "-mfma", "-mavxvnni"],
