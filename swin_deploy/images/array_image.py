@@ -23,6 +23,8 @@ _COLUMNS_AT_ONCE = 128
 class ArrayImage(Image.Image):
     """An RGB image with no metadata. Its memory is [rows, columns] of uint32, as Pillow's pixels have four bytes."""
 
+    _mapped: object = None  # An unpickled one has Pillow's memory.
+
     def __init__(self, memory: Array) -> None:
         super().__init__()
         self._mode = "RGB"
@@ -36,18 +38,24 @@ class ArrayImage(Image.Image):
         return self._memory[..., None].view(np.uint8) if self.im is self._mapped else None
 
 
-def suits_array(file_image: Image.Image) -> bool:
-    return file_image.format in _FORMATS and file_image.mode == "RGB" and not file_image.has_transparency_data
-
-
-def decoded_upright(file_image: Any) -> ArrayImage:
-    """Decode a file that Pillow has only opened."""
+def decoded_upright(file_image: Any) -> ArrayImage | None:
+    """Decode a file that Pillow has opened. After None, the pixels are to be had from `file_image` as usual."""
+    is_unread = file_image.fp is not None
+    if not (is_unread and file_image.format in _FORMATS and _is_opaque_rgb(file_image)):
+        return None
     # A decoder may stop early with no error, and what it leaves must not be an earlier picture.
     stored = np.zeros((file_image.height, file_image.width), np.uint32)
-    file_image.im = ArrayImage(stored).im
+    file_image.im = mapped = ArrayImage(stored).im
     file_image.load()
+    # Pillow does not promise to use the memory that it is given.
+    if file_image.im is not mapped or not _is_opaque_rgb(file_image):
+        return None
     turned = upright(stored, file_image.getexif().get(ExifTags.Base.Orientation, 1))
     return ArrayImage(turned if turned.flags.c_contiguous else _copied(turned))
+
+
+def _is_opaque_rgb(image: Image.Image) -> bool:
+    return image.mode == "RGB" and not image.has_transparency_data
 
 
 def _copied(turned: Array) -> Array:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
 from swin_deploy.images import jpeg2000, png
-from swin_deploy.images.array_image import decoded_upright, suits_array
+from swin_deploy.images.array_image import decoded_upright
 from swin_deploy.images.header import Header, Opened, Window
 from swin_deploy.images.limits import fits_in_memory, open_with_pillow
 from swin_deploy.images.notices import Notices
@@ -116,8 +116,8 @@ def _of_file(image: Any, file: IO[bytes], stretch: bool) -> Opened:
     header = replace(header, notices=_notices(image, file))
 
     def decode() -> Image.Image:
-        if suits_array(image):
-            return decoded_upright(image)
+        if in_array := decoded_upright(image):
+            return in_array
         image.load()
         ImageOps.exif_transpose(image, in_place=True)  # A copy would double the memory that a large image needs.
         return image

@@ -1,10 +1,11 @@
 """Our resize gives exactly Pillow's pixels."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps, PngImagePlugin
 
 from swin_deploy.bundle.preprocessing import Preprocessing
 from swin_deploy.images.antialias import antialiased
@@ -57,12 +58,34 @@ def test_a_file_is_decoded_and_resized_with_no_copy_out_of_pillow(format, orient
     np.testing.assert_array_equal(antialiased(ours, (50, 41), METHODS[1]), theirs.resize((41, 50), METHODS[1]))
 
 
-def test_a_decoded_image_that_was_changed_in_place_is_resized_as_it_is_now():
+def test_a_decoded_image_that_was_changed_in_place_or_pickled_is_resized_as_it_is_now():
     file = io.BytesIO()
     Image.fromarray(noise(np.random.default_rng(4), (60, 60))).save(file, "JPEG")
     image = read_image(file.getvalue(), 3)
     image.thumbnail((30, 30))
-    np.testing.assert_array_equal(antialiased(image, (20, 20), METHODS[0]), image.resize((20, 20), METHODS[0]))
+    for each in (image, pickle.loads(pickle.dumps(image))):
+        np.testing.assert_array_equal(antialiased(each, (20, 20), METHODS[0]), image.resize((20, 20), METHODS[0]))
+
+
+@pytest.mark.parametrize("habit", ["takes new memory", "decodes early"])
+def test_a_pillow_that_does_not_decode_into_our_array_gives_the_picture_even_so(habit, monkeypatch):
+    def take_new_memory(image):
+        image.im = Image.new(image.mode, image.size).im
+
+    def decode_early(image):
+        image.load()
+        return Image.Image.getexif(image)
+
+    pixels = noise(np.random.default_rng(5), (20, 30))
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 8
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", exif=exif)
+    if habit == "takes new memory":
+        monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", take_new_memory)
+    else:
+        monkeypatch.setattr(PngImagePlugin.PngImageFile, "getexif", decode_early)
+    np.testing.assert_array_equal(read_image(file.getvalue(), 3), np.rot90(pixels))
 
 
 def test_an_array_is_resized_as_its_picture_is():
