@@ -149,6 +149,17 @@ def test_a_result_that_is_moved_to_another_folder_or_renamed_is_the_users(hidden
             ownership.check_replaceable([Path(name)], overwrite=False)
 
 
+def test_marks_last_where_an_attribute_cannot_be_created_exclusively(monkeypatch):
+    """Not every network file system heeds XATTR_CREATE."""
+    setxattr = os.setxattr
+    monkeypatch.setattr(os, "setxattr", lambda path, name, value, flags=0: setxattr(path, name, value))
+    paths = [Path("out/a.png"), Path("out/b.png")]
+    for content in (b"first", b"second"):
+        for path in paths:
+            ownership.write_own(path, lambda file, content=content: file.write(content), overwrite=False)
+    assert [path.read_bytes() for path in paths] == [b"second"] * 2
+
+
 def test_a_folder_with_a_record_goes_on_using_it():
     Path("out/a.png").write_bytes(b"mask")
     Path("out/.swin-deploy").mkdir()

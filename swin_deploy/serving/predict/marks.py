@@ -26,8 +26,9 @@ def add_mark(path: Path, fingerprint: str, partial: Path) -> None:
     record = path.parent / RECORD
     if sys.platform == "linux" and not record.exists():
         with suppress(OSError):
-            with suppress(FileExistsError):
-                os.setxattr(path.parent, ATTRIBUTE, os.urandom(_TOKEN_BYTES), os.XATTR_CREATE)
+            if ATTRIBUTE not in os.listxattr(path.parent):  # Not every file system heeds XATTR_CREATE.
+                with suppress(FileExistsError):
+                    os.setxattr(path.parent, ATTRIBUTE, os.urandom(_TOKEN_BYTES), os.XATTR_CREATE)
             os.setxattr(partial, ATTRIBUTE, _attribute(path, fingerprint))
             return
     with suppress(FileExistsError):
