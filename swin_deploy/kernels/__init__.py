@@ -10,7 +10,7 @@ import platform
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -101,6 +101,11 @@ def cutting_work_for(threads: int | None) -> Iterator[None]:
         library.swin_deploy_state_threads(ctypes.c_size_t(0))
 
 
+def turn_to_open() -> AbstractContextManager[object]:
+    """Within it, no other thread opens a `watched` session."""
+    return _opening
+
+
 def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:
     """Open a session. Return it, its instruction set, and the operators that ONNX Runtime gave to our kernels."""
     if not (library := _library()):
@@ -114,7 +119,7 @@ def watched(open_session: Callable[[], T]) -> tuple[T, str | None, set[str]]:
             for kind, operator in OPERATORS.items()
         }
 
-    with _opening:
+    with turn_to_open():
         before = counts()
         session = open_session()
         kinds = {kind for kind, count in counts().items() if count != before[kind]}
@@ -136,10 +141,10 @@ def _library() -> ctypes.CDLL | None:
 
 def _new_lock() -> None:
     global _opening
-    _opening = threading.Lock()
+    _opening = threading.RLock()
 
 
-_opening = threading.Lock()
+_opening = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A forked child lacks the thread that would release the lock.
     os.register_at_fork(after_in_child=_new_lock)
 

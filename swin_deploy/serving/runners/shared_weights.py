@@ -20,14 +20,15 @@ import onnxruntime
 
 from swin_deploy.bundle.wire import Field, Message, number_field, sized_field
 from swin_deploy.errors import InputError
-from swin_deploy.kernels import DOMAIN
+from swin_deploy.kernels import DOMAIN, turn_to_open
+from swin_deploy.kernels.contract import OPERATORS
 from swin_deploy.support.arrays import Array, Arrays
 from swin_deploy.support.heap import trim_heap
 
 # Field numbers and values of onnx.proto.
 _MODEL_GRAPH = 7
 _GRAPH_NODE, _GRAPH_INITIALIZER = 1, 5
-_NODE_INPUT, _NODE_ATTRIBUTE, _NODE_DOMAIN = 1, 5, 7
+_NODE_INPUT, _NODE_OPERATOR, _NODE_ATTRIBUTE, _NODE_DOMAIN = 1, 4, 5, 7
 _ATTRIBUTE_GRAPH = 6
 _TENSOR_DIMS, _TENSOR_TYPE, _TENSOR_NAME, _TENSOR_BYTES, _TENSOR_EXTERNAL_DATA, _TENSOR_LOCATION = 1, 2, 8, 9, 13, 14
 _ENTRY_KEY, _ENTRY_VALUE = 1, 2
@@ -37,6 +38,8 @@ _ELEMENTS = {1: np.float32, 3: np.int8, 6: np.int32, 10: np.float16}
 _CACHE_LINE, _HUGE_PAGE = 64, 2**21
 # ONNX Runtime may merge smaller constants.
 _FEWEST_BYTES = 256
+# Any other operator of the domain, as from a later release, runs as its body of standard nodes.
+_WITH_KERNELS = {(DOMAIN, variant + kind) for kind, operator in OPERATORS.items() for variant in operator.variants}
 
 
 @dataclass(eq=False)
@@ -60,7 +63,7 @@ class _Constant:
     data: Field
 
 
-_in_use = weakref.WeakValueDictionary[tuple[int, ...], SharedWeights]()
+_in_use = weakref.WeakValueDictionary[tuple[Path, tuple[int, ...]], SharedWeights]()
 
 
 @contextmanager
@@ -69,26 +72,35 @@ def shared_weights(path: Path) -> Iterator[tuple[Path | bytes, SharedWeights | N
 
     New weights are read at the end, so that they do not add to the peak of the loading.
     """
-    version = _version_of(path)
-    file = path.resolve()  # ONNX Runtime refuses external data behind a link that leaves the folder.
-    try:
-        graph, constants = _without_fused_constants(file)
-        earlier = _in_use.get(version)
-        unread = {} if earlier else _room_for(constants)
-    except (OSError, ValueError, LookupError, TypeError):
-        yield path, None  # ONNX Runtime will say what is wrong with the file.
-        return
-    values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in unread.items()}
-    weights = earlier or SharedWeights(file, values)
-    yield graph, weights
-    trim_heap()
+    with turn_to_open():  # Threads that load at once would each make a copy.
+        version = _version_of(path)
+        file = path.resolve()  # ONNX Runtime refuses external data behind a link that leaves the folder.
+        try:
+            graph, constants = _without_fused_constants(file)
+            earlier = _in_use.get((file, version))
+            unread = {} if earlier else _room_for(constants)
+        except (OSError, ValueError, LookupError, TypeError):
+            yield path, None  # ONNX Runtime will say what is wrong with the file.
+            return
+        values = {name: onnxruntime.OrtValue.ortvalue_from_numpy(array) for name, array in unread.items()}
+        weights = earlier or SharedWeights(file, values)
+        yield graph, weights
+        trim_heap()
+        try:
+            _fill(unread, file, constants)
+            has_changed = _version_of(path) != version
+        except FileNotFoundError:
+            has_changed = True
+        if has_changed:
+            raise InputError(f"{path} changed while it was being loaded. Load the bundle again.")
+        _in_use[file, version] = weights
+
+
+def _fill(arrays: Arrays, file: Path, constants: dict[str, _Constant]) -> None:
     with file.open("rb") as stream:  # The pages of a map would count as memory a second time.
-        for name, array in unread.items():
+        for name, array in arrays.items():
             stream.seek(constants[name].data.content)
             stream.readinto(array.data)
-    if _version_of(path) != version:
-        raise InputError(f"{path} changed while it was being loaded. Load the bundle again.")
-    _in_use.setdefault(version, weights)
 
 
 def _version_of(path: Path) -> tuple[int, ...]:
@@ -114,11 +126,12 @@ def _without_fused_constants(path: Path) -> tuple[bytes, dict[str, _Constant]]:
 
 
 def _read_only_by_fused(graph: Message) -> set[str]:
-    """ONNX Runtime may transpose a standard node's constant and keep its name. A shared copy would then be wrong."""
+    """ONNX Runtime may pack a standard node's constant while it loads, or transpose it and keep its name."""
     of_fused: set[str] = set()
     of_standard: set[str] = set()
     for node in graph.messages(_GRAPH_NODE):
-        names = of_fused if node.texts(_NODE_DOMAIN) == [DOMAIN] else of_standard
+        operator = (*node.texts(_NODE_DOMAIN), *node.texts(_NODE_OPERATOR))
+        names = of_fused if operator in _WITH_KERNELS else of_standard
         names.update(_names_read(node))
     return of_fused - of_standard
 
