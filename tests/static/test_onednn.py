@@ -75,3 +75,28 @@ def test_a_program_that_replaces_linear_keeps_its_own(monkeypatch):
     monkeypatch.setattr(F, "linear", lambda *arguments: STOCK(*arguments).clamp(min=0))
     with faster_linear_layers():
         assert nn.Linear(100, 100)(torch.randn(3, 100)).min() == 0
+
+
+def test_a_replacement_that_a_model_makes_as_it_runs_stays(monkeypatch):
+    monkeypatch.setattr(F, "linear", STOCK)
+    with faster_linear_layers():
+        F.linear = torch.matmul
+    assert F.linear is torch.matmul
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.(trace|script)")
+@torch.no_grad()
+def test_a_model_may_use_linear_in_any_way_that_pytorch_allows():
+    layer = nn.Linear(100, 100, bias=False).requires_grad_(False)
+    x = torch.randn(2, 3, 100)
+    expected = layer(x)
+    with faster_linear_layers():
+        kept = F.linear
+        found = [
+            torch.jit.script(layer)(x),
+            F.linear(x[0], layer.weight, out=torch.empty(3, 100)).expand(1, 3, 100),
+            torch.func.jvp(layer, (2 * x,), (x,))[1],
+        ]
+    found.append(torch.jit.trace(lambda x: kept(x, layer.weight), x, check_trace=False)(x))
+    for each in found:
+        torch.testing.assert_close(each, expected[: len(each)], rtol=1e-4, atol=1e-4)

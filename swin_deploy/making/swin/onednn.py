@@ -9,10 +9,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.jit._builtins import _register_builtin
 from torch.overrides import handle_torch_function, has_torch_function
 
 from swin_deploy.support.hardware import describe_cpu
@@ -25,25 +27,30 @@ _LEAST_WEIGHTS = 2**13
 @contextmanager
 def faster_linear_layers() -> Iterator[None]:
     """A program that has replaced `F.linear` keeps its own, and a trace sees PyTorch's."""
-    before = F.linear
+    before = during = F.linear
     if _mkl_is_slow() and before in (_PYTORCHS_LINEAR, linear):
-        F.linear = _PYTORCHS_LINEAR if torch.jit.is_tracing() else linear
+        F.linear = during = _PYTORCHS_LINEAR if torch.jit.is_tracing() else linear
     try:
         yield
     finally:
-        F.linear = before
+        if F.linear is during:  # The model may have replaced it since.
+            F.linear = before
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **others: Any) -> Tensor:
     """As `F.linear`, and a watcher sees one call of that name."""
     tensors = (input, weight) if bias is None else (input, weight, bias)
-    if any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
-        return _PYTORCHS_LINEAR(input, weight, bias)
+    # A module that was imported within a forward pass may hold on to this function, and call it in a trace.
+    if others or torch.jit.is_tracing() or any(type(tensor) not in (Tensor, nn.Parameter) for tensor in tensors):
+        return _PYTORCHS_LINEAR(input, weight, bias, **others)
     if has_torch_function(tensors):
         return handle_torch_function(linear, tensors, input, weight, bias)
     if all(map(_is_plain, tensors)) and _is_large_layer(input, weight, bias) and _is_plain_inference():
         return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
     return _PYTORCHS_LINEAR(input, weight, bias)
+
+
+_register_builtin(linear, "aten::linear")  # For a model that compiles TorchScript as it runs.
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -60,7 +67,9 @@ def _is_large_layer(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 
 def _is_plain_inference() -> bool:
-    return bool(torch.backends.mkldnn.enabled) and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    if torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or torch._C._are_functorch_transforms_active():
+        return False
+    return bool(torch.backends.mkldnn.enabled)
 
 
 @functools.cache
