@@ -1,6 +1,9 @@
 """Each of a list of faults, planted in every kind of part, is found in each part that has it."""
 
+import importlib
+import inspect
 import shutil
+from pkgutil import iter_modules
 
 import numpy as np
 import onnx
@@ -9,6 +12,8 @@ from onnx.helper import make_node
 
 import swin_deploy
 from swin_deploy.bundle.store import Bundle, seal
+from swin_deploy.making.parts import kinds
+from tests.fusion.hybrid import export_hybrid, hybrid
 from tests.fusion.zoo import zoo
 from tests.models import small_swin
 
@@ -20,21 +25,15 @@ FAULTS = {
     "a halved last row": (1, [(0, -1, 1), (-1, END, 0.5)]),
     "a shift by one": (1, [(1, END, 1), (0, 1, 1)]),
 }
-KINDS = {
-    *("stem", "block", "merge", "linear", "feed-forward", "convolution", "deformable convolution", "product"),
-    *(
-        "resize",
-        "group norm",
-        "plain attention",
-        "window attention",
-        "deformable attention",
-        "transpose",
-        "softmax",
-        "layer norm",
-        "rescale",
-        "GELU",
-    ),
-}
+ONLY_IN_HYBRID = {"gathered attention", "channel means"}
+# The mean of each channel has one row, so a shift leaves it as it is.
+HARMLESS = {("a shift by one", "channel means")}
+
+
+def every_kind():
+    modules = (importlib.import_module(f"{kinds.__name__}.{each.name}") for each in iter_modules(kinds.__path__))
+    classes = (each for module in modules for _, each in inspect.getmembers(module, inspect.isclass))
+    return {each.kind for each in classes if isinstance(vars(each).get("kind"), str)}
 
 
 def with_fault(bundle, fault, folder):
@@ -71,6 +70,15 @@ def with_fault(bundle, fault, folder):
     return folder
 
 
+def assert_found(fault, bundle, model, folder):
+    report = swin_deploy.verify(with_fault(bundle, fault, folder), model=model, min_sqnr=0)
+    by_route = [stage for stage in report.stages if stage.check == "blocks" and stage.status != "not run"]
+    assert by_route
+    faulty = {part.name for part in bundle.manifest.plan if (fault, part.kind) not in HARMLESS}
+    for stage in by_route:
+        assert faulty - set(stage.faulty) == set(), stage.name
+
+
 @pytest.fixture(scope="module")
 def subjects(zoo_bundles, tmp_path_factory):
     swin = small_swin(size=(44, 52))
@@ -81,12 +89,20 @@ def subjects(zoo_bundles, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_found_in_every_kind_of_part(fault, subjects, tmp_path):
-    kinds = set()
     for number, (bundle, model) in enumerate(subjects):
-        report = swin_deploy.verify(with_fault(bundle, fault, tmp_path / str(number)), model=model, min_sqnr=0)
-        by_route = [stage for stage in report.stages if stage.check == "blocks" and stage.status != "not run"]
-        assert by_route
-        for stage in by_route:
-            assert {part.name for part in bundle.manifest.plan} - set(stage.faulty) == set(), stage.name
-        kinds |= {part.kind for part in bundle.manifest.plan}
-    assert kinds == KINDS
+        assert_found(fault, bundle, model, tmp_path / str(number))
+    assert {part.kind for bundle, _ in subjects for part in bundle.manifest.plan} == every_kind() - ONLY_IN_HYBRID
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        pytest.param(list(FAULTS)[:1], marks=pytest.mark.slow),
+        pytest.param(list(FAULTS)[1:], marks=pytest.mark.thorough),
+    ],
+)
+def test_a_fault_is_found_in_the_kinds_that_need_one_shape_or_a_large_map(faults, tmp_path):
+    bundle = export_hybrid(tmp_path / "bundle", "int8")
+    assert {part.kind for part in bundle.manifest.plan} >= ONLY_IN_HYBRID
+    for fault in faults:
+        assert_found(fault, bundle, hybrid(), tmp_path / fault)
