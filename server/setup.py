@@ -15,7 +15,7 @@ MAIN = COPY_IN_SDIST if COPY_IN_SDIST.is_dir() else Path("..")
 # ONNX Runtime and Pillow also work with NumPy 1, which older releases of Triton's Python backend need.
 NUMPY = "numpy>=1.26"
 # The dependencies and extras that the server takes from setup.cfg, with the versions given there.
-SHARED = ("click", "jinja2", "loky", "onnxruntime", "pillow", "pydantic", "rich", "tifffile")
+SHARED = ("click", "filelock", "jinja2", "loky", "onnxruntime", "pillow", "pydantic", "rich", "tifffile")
 GPU_EXTRAS = ("tensorrt", "tensorrt-rtx", "tensorrt-cu12", "tensorrt-rtx-cu12", "pycuda")
 EXTRAS = (*GPU_EXTRAS, "ray", "coco", "codecs", "maps", "parquet", "portable", "prompts", "serve")
 

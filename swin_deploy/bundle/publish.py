@@ -14,6 +14,7 @@ from pathlib import Path
 from swin_deploy.bundle.store import MANIFEST, MODEL, PAYLOAD, read_document
 from swin_deploy.errors import InputError
 from swin_deploy.support.replacing import check_writable, inherit_access
+from swin_deploy.support.scratch import LockedFolder
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -55,16 +56,17 @@ def staged(output: Path, keep: Callable[[str], bool] = lambda name: False) -> It
     """Yield a hidden folder beside `output`, which takes its place if the block succeeds.
 
     What is replaced passes on its mode. The entries of `output` that `keep` accepts stay the very same files, so a
-    log that is held open goes on being written.
+    log that is held open goes on being written. What a killed process left in the block is removed by the next call.
     """
     output = output.resolve()
     check_writable(output)
-    folder = output.with_name(f".{output.name}.partial-{uuid.uuid4().hex[:8]}")
+    prefix = f".{output.name}.partial-"
     try:
-        folder.mkdir(parents=True)
+        output.parent.mkdir(parents=True, exist_ok=True)
+        locked = LockedFolder(output.parent, prefix)
     except OSError as error:
         raise InputError(f"Cannot write in {output.parent}: {error.strerror}. Choose another --output.") from error
-    try:
+    with locked as folder:
         if output.exists():
             inherit_access(output, folder)
         yield folder
@@ -75,6 +77,13 @@ def staged(output: Path, keep: Callable[[str], bool] = lambda name: False) -> It
             if (old := output / path.relative_to(folder)).exists():
                 check_writable(old)
                 inherit_access(old, path)
+        # From here on it may hold the only copy of a user's file, so it moves to where no later call removes it.
+        folder = folder.rename(output.with_name(prefix + uuid.uuid4().hex[:8]))
+    _replace(output, folder, keep)
+
+
+def _replace(output: Path, folder: Path, keep: Callable[[str], bool]) -> None:
+    try:
         # Links first, so that a kill at any point loses nothing. Then the originals, with whatever came since.
         for extra in _kept(output, keep):
             if extra.is_dir() and not extra.is_symlink():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import shutil
 import socket
@@ -19,22 +20,25 @@ from swin_deploy.support.spool import in_temporary_folder
 _FILES = "swin-deploy-scratch"
 
 
-class Scratch:
-    """An empty temporary folder at `path`, which lasts until `remove`, or else as long as this object.
+class LockedFolder:
+    """An empty folder at `path`, which lasts until `remove`, or else as long as this object.
 
     A killed process can remove nothing. So each folder has a lock, which ends with its process, and making a folder
-    first removes those of this machine whose lock is free.
+    first removes those of this machine whose lock is free. Both lie in a folder in `parent` that starts with `prefix`.
     """
 
-    def __init__(self) -> None:
-        _remove_abandoned()
-        with in_temporary_folder():
-            folder = Path(tempfile.mkdtemp(prefix=_prefix()))
-            lock = _lock_of(folder)
-            self.remove = weakref.finalize(self, _remove, folder, lock)
-            lock.acquire()
-            self.path = folder / _FILES  # It appears only now, so no other process finds it before it is locked.
-            self.path.mkdir()
+    def __init__(self, parent: Path, prefix: str) -> None:
+        prefix += _machine()
+        _remove_abandoned(parent, prefix)
+        folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
+        lock = _lock_of(folder)
+        self.remove = weakref.finalize(self, _remove, folder, lock)
+        self.path = folder / _FILES
+        try:
+            lock.acquire(blocking=False)
+        except (OSError, NotImplementedError):  # Some file systems have no locks. No process looks for this name.
+            self.path = folder / "unlocked"
+        self.path.mkdir()  # It appears only now, so no other process finds it before it is locked.
 
     def __enter__(self) -> Path:
         return self.path
@@ -43,14 +47,22 @@ class Scratch:
         self.remove()
 
 
-def _prefix() -> str:
-    """Machines may share a temporary folder, as in a cluster, and yet not see each other's locks."""
-    return f"swin-deploy-{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
+class Scratch(LockedFolder):
+    """One in the system's temporary folder."""
+
+    def __init__(self) -> None:
+        with in_temporary_folder():
+            super().__init__(Path(tempfile.gettempdir()), "swin-deploy-")
 
 
-def _remove_abandoned() -> None:
-    for files in Path(tempfile.gettempdir()).glob(f"{_prefix()}*/{_FILES}"):
-        with suppress(OSError):  # It is in use, or it is another user's.
+def _machine() -> str:
+    """Machines may share a folder, as in a cluster, and yet not see each other's locks."""
+    return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}-"
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    for files in parent.glob(f"{glob.escape(prefix)}*/{_FILES}"):
+        with suppress(OSError, NotImplementedError):  # It is in use, or it is another user's.
             lock = _lock_of(files.parent)
             lock.acquire(blocking=False)
             _remove(files.parent, lock)

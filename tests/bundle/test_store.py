@@ -1,8 +1,11 @@
+import errno
 import json
 import os
 import signal
+from contextlib import ExitStack
 from pathlib import Path
 
+import filelock
 import numpy as np
 import onnx
 import onnxruntime
@@ -79,6 +82,47 @@ def test_a_bundle_survives_a_killed_export(own_bundle, checkpoint_file):
     )
     python(code, checkpoint_file, own_bundle, status=-signal.SIGKILL)
     assert contents(own_bundle) == before
+    assert len(list(own_bundle.parent.rglob("model.onnx"))) == 2
+    with publish.staged_bundle(own_bundle):
+        pass
+    assert list(own_bundle.parent.iterdir()) == [own_bundle]
+
+
+def test_a_running_export_keeps_its_folder(tmp_path):
+    output = tmp_path / "v[1]"
+    with publish.staged(output) as first:
+        (first / "model.onnx").write_text("first")
+        with publish.staged(output) as second:
+            (second / "model.onnx").write_text("second")
+    assert contents(output) == {"model.onnx": b"first"}
+    assert list(tmp_path.iterdir()) == [output]
+
+
+def test_what_was_swapped_out_before_a_kill_is_never_removed(tmp_path):
+    """A file that arrives just before the swap is in the old folder alone."""
+    code = (
+        "import os, pathlib, sys; from swin_deploy.bundle import publish; swap = publish._swap\n"
+        "publish._swap = lambda new, old: ((old / 'late.txt').touch(), swap(new, old), os.kill(os.getpid(), 9))\n"
+        "with publish.staged(pathlib.Path(sys.argv[1]), keep=lambda name: True): pass"
+    )
+    (tmp_path / "bundle").mkdir()
+    python(code, tmp_path / "bundle", status=-signal.SIGKILL)
+    with publish.staged(tmp_path / "bundle"):
+        pass
+    assert len(list(tmp_path.glob(".bundle.partial-*/late.txt"))) == 1
+
+
+def test_a_file_system_without_locks_takes_a_bundle(tmp_path, monkeypatch):
+    def no_locks(*arguments, **keywords):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    with monkeypatch.context() as patch, ExitStack() as running:
+        patch.setattr(filelock.FileLock, "acquire", no_locks)
+        (running.enter_context(publish.staged(tmp_path / "bundle")) / "model.onnx").write_text("first")
+        patch.undo()
+        with publish.staged(tmp_path / "bundle"):
+            pass
+    assert contents(tmp_path / "bundle") == {"model.onnx": b"first"}
 
 
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
