@@ -62,8 +62,11 @@ def _waste_returned() -> Iterator[None]:
     def watch() -> None:
         needed = _resident_bytes()
         while not is_over.wait(_SECONDS_BETWEEN_LOOKS):
-            if _resident_bytes() > needed + _MOST_WASTE:
-                trim_heap()
+            if _resident_bytes() <= needed + _MOST_WASTE:
+                continue
+            trim_heap()
+            if _resident_bytes() > needed:  # Dead tensors may be held by cycles, which take longer to find.
+                return_freed_memory()
                 needed = max(needed, _resident_bytes())
 
     thread = threading.Thread(target=watch, name="swin-deploy heap", daemon=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -41,7 +40,7 @@ class TracedSurroundings(Surroundings):
         frame = self._make_frame()
         del self._make_frame  # It holds the tensors of the traced run.
         with self._forward.borrowed.lent() as module:
-            return replace(frame, parts=sharing_weights(frame.parts, module))
+            return sharing_weights(frame, module)
 
     def value_names(self, submodule: Submodule) -> tuple[str | None, str]:
         return input_name(submodule.name), f"{submodule.name}/output"
