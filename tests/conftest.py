@@ -60,6 +60,14 @@ def no_waiting_for_idle_threads():
         yield
 
 
+@pytest.fixture
+def ray_offline(tmp_path_factory, monkeypatch):
+    """Unless it finds this file, a new Ray cluster asks the cloud providers' metadata addresses where it runs."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(home))
+
+
 @pytest.fixture(scope="session")
 def checkpoint_file(tmp_path_factory):
     return saved(small_swin(), tmp_path_factory.mktemp("source") / "small.pth")

@@ -158,6 +158,7 @@ def test_the_benchmark_keeps_what_it_has_when_time_runs_out(simulated, photos, t
 
 @pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.usefixtures("ray_offline")
 def test_ray_waits_for_a_gpu_node_resumes_a_local_run_and_gives_error_rows(
     simulated, bundles, photos, tmp_path, cli, in_child_processes, monkeypatch
 ):

@@ -136,6 +136,7 @@ def test_an_image_whose_values_changed_is_scored_again(changed, predict, monkeyp
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("ray_offline")
 def test_a_ray_worker_gets_each_images_values_and_records_what_it_saves(predict, with_inputs):
     pytest.importorskip("ray.data")
     file = write_lines({"image": "b.png", "patient": MALIGNANT}, {"image": "a.png", "patient": BENIGN})

@@ -407,6 +407,7 @@ def test_a_killed_run_resumes_with_no_row_lost_or_doubled(both, files, tmp_path,
 
 
 @pytest.mark.thorough
+@pytest.mark.usefixtures("ray_offline")
 def test_on_ray_with_a_worker_killed_midway(both, files, tmp_path):
     pytest.importorskip("ray.data")
     folder, output = many(files, tmp_path / "images", 1500), tmp_path / "rows.jsonl"
