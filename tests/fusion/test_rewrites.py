@@ -11,7 +11,7 @@ from torchvision.models.swin_transformer import SwinTransformerBlock
 import swin_deploy
 from swin_deploy.kernels import DOMAIN
 from swin_deploy.support.sqnr import sqnr
-from tests.fusion import hybrid
+from tests.fusion import hybrid, thin_head
 from tests.fusion.zoo import WIDTH, Deformable, eager
 from tests.models import noise, randomised
 
@@ -153,39 +153,18 @@ def test_a_mask_decoder_loses_its_copies_and_is_checked_again(batch, tmp_path):
     assert sqnr(eager(model, x)["queries"], swin_deploy.load(bundle).run(x)["queries"]) >= 100
 
 
-class ThinHead(nn.Module):
-    """A U-Net's last steps, with a GELU between two convolutions, channel attention, and a norm before the last."""
-
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 16, 2, 2), nn.GELU(), nn.Conv2d(16, 16, 3, 1, 1))
-        self.gate = nn.Linear(16, 16)
-        self.enlarged = nn.Conv2d(16 + 3, 16, 3, 1, 1)
-        self.normed = nn.Sequential(nn.GroupNorm(4, 16), nn.ReLU(), nn.Conv2d(16, 16, 3, 1, 1))
-        self.scores = nn.Conv2d(16, 5, 3, 1, 1)
-        randomised(self)
-
-    def forward(self, image):
-        x = self.stem(image)
-        x = x + x * self.gate(x.mean((2, 3))).sigmoid()[:, :, None, None]
-        x = self.enlarged(torch.cat([F.interpolate(x, scale_factor=2), image], 1)).tanh()
-        return {"scores": self.scores(self.normed(x))}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "size", "batch", "least"),
     [
-        ("fp32", (66, 130), 1, 100),
-        pytest.param("fp16", (66, 130), 2, 50, marks=pytest.mark.thorough),
+        ("fp32", thin_head.SIZE, 1, 100),
+        pytest.param("fp16", thin_head.SIZE, 2, 50, marks=pytest.mark.thorough),
         pytest.param("int8", (384, 460), 2, 25, marks=pytest.mark.thorough),
     ],
 )
 def test_a_thin_head_is_fused_and_keeps_its_values(precision, size, batch, least, tmp_path):
-    torch.manual_seed(0)
-    model = ThinHead().eval()
-    options = {"outputs": "model", "size": size, "batch": batch, "precision": precision}
-    bundle = swin_deploy.export(model, tmp_path / "bundle", **options)
+    model = thin_head.thin_head()
+    bundle = thin_head.export_thin_head(tmp_path / "bundle", precision, size, batch)
     operators = [node.op_type for node in onnx.load(bundle.path / "model.onnx").graph.node]
     fused = ["LoneGelu", "Rescale", "EnlargedConvolution", "NormFactors", "RescalingConvolution", "ConvolutionToPlanes"]
     assert [name for name in fused if not any(each.endswith(name) for each in operators)] == []

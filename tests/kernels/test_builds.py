@@ -17,7 +17,7 @@ from swin_deploy.exporters import packing
 from swin_deploy.kernels import CAPS, instruction_set
 from swin_deploy.support.sqnr import sqnr
 from tests.combinations import pairwise
-from tests.fusion import hybrid, zoo
+from tests.fusion import hybrid, thin_head, zoo
 from tests.kernels.cases import RAGGED, ROOT, SOURCES, compile_library, needs_kernels, ragged_case
 from tests.models import FUSED_INT8, eager, graph_of, load, noise, run_graph, small_swin
 from tests.processes import old_compiler, python
@@ -132,6 +132,9 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path, monkeypatch,
         bundle = hybrid.export_hybrid(tmp_path / f"hybrid-{precision}", precision)
         write_case(tmp_path, f"hybrid{precision}", onnx.load(bundle.path / "model.onnx"), noise(hybrid.SIZE, 2))
         cases[f"hybrid{precision}"] = ("zoo", 1, 2, precision)
+    bundle = thin_head.export_thin_head(tmp_path / "thin-head", "fp32")
+    write_case(tmp_path, "thin head", onnx.load(bundle.path / "model.onnx"), noise(thin_head.SIZE, 2))
+    cases["thin head"] = ("zoo", 1, 2, "fp32")
     runtimes = (
         subprocess.check_output(["g++", f"-print-file-name={n}"], text=True).strip()
         for n in ("libasan.so", "libstdc++.so")

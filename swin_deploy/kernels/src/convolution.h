@@ -125,7 +125,7 @@ template <class Math>
 void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
   const size_t area = p.y.height * p.y.breadth, inputs = p.layer.inputs, outputs = p.y.channels;
   const Norm none{nullptr, nullptr, 0, true};
-  const bool is_large = p.slices() * area * outputs > kLargerThanCache;
+  const bool streams = is_large(p.y, p.slices());
   const auto gather = gathering_for(p);
   const auto convolve = [&](Range chunk, Pool& pool, Tally tally) {
     const auto input = scratch_quantised<Math>(Slot::kInput, chunk.count, inputs);
@@ -143,10 +143,10 @@ void gathered_convolution(const ConvolutionProblem& p, Pool& threads) {
       for (size_t r = 0; r < rows.count;) {
         const size_t pixel = chunk.first + rows.first + r, row = pixel % area / p.y.breadth, left = pixel % p.y.breadth;
         const size_t run = least(rows.count - r, p.y.breadth - left);
-        write_run(p.y, pixel / area, row, {left, run}, columns, sums.from(r), is_large);
+        write_run(p.y, pixel / area, row, {left, run}, columns, sums.from(r), streams);
         r += run;
       }
-      if (is_large) finish_streaming();
+      if (streams) finish_streaming();
     });
   };
   schedule_tallied(threads, p.y, p.slices() * area, kShortestChunk, kLongestChunk, convolve);

@@ -71,9 +71,8 @@ inline void convolve_run(const ConvolutionProblem& p, Strided inputs, size_t ima
   const float* const weights = static_cast<const float*>(p.filter) + channel;
   const float* const bias = p.layer.bias + channel;
   const size_t padded = round_up(p.y.channels, kPanel);
-  const bool is_large = p.slices() * p.y.height * p.y.breadth * p.y.channels > kLargerThanCache;
   ChannelWriter writers[Vectors];
-  SWIN_EACH(v, Vectors) writers[v] = {p.y, image, channel + v * kLanes, is_large};
+  SWIN_EACH(v, Vectors) writers[v] = {p.y, image, channel + v * kLanes, is_large(p.y, p.slices())};
   alignas(64) float sums[kLongestRun][Vectors * kLanes];
   for (size_t first = 0; first < run.count; first += kTileRows, inputs.data += kTileRows * inputs.row_step) {
     if (p.is_pointwise()) fetch(inputs.data + kPixelsAhead * inputs.row_step, kTileRows * inputs.row_step);

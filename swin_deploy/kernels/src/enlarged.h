@@ -112,14 +112,13 @@ inline void add_doubled_taps(const EnlargedProblem& p, const TappedRows<Math>& t
     shares[tap] = splat(inside ? 1 : 0);
   }
   const size_t next = least(row + 1, p.y.height - 1), breadth = p.x.breadth, stride = sources[0].stride;
-  const bool is_large = p.x.images * p.y.height * p.y.breadth * p.y.channels >= kLargerThanCache;
   for (size_t i = 0; i < outputs.count; i += kLanes) {
     const auto summed_down = [&](size_t column, size_t tap) SWIN_INLINE {
       const size_t at = column * stride + tap * chunk + i;
       return fma(load(sources[2].data + at), shares[2],
                  fma(load(sources[0].data + at), shares[0], load(sources[1].data + at)));
     };
-    const ChannelWriter write(p.y, image, outputs.first + i, is_large);
+    const ChannelWriter write(p.y, image, outputs.first + i, is_large(p.y, p.x.images));
     Floats left_of_before = splat(0), right = summed_down(0, 2);
     for (size_t column = 0; column < breadth; ++column) {
       const Floats left = summed_down(column, 0), middle = summed_down(column, 1);

@@ -6,8 +6,12 @@
 namespace swin {
 namespace {
 
-// A result of more floats than this would not stay in the cache, so it is better streamed past it.
+// A result of this many floats would not stay in the cache, so it is better streamed past it.
 constexpr size_t kLargerThanCache = size_t{1} << 22;
+
+inline bool is_large(const MapOutput& y, size_t images) {
+  return images * y.height * y.breadth * y.channels >= kLargerThanCache;
+}
 
 // The hardware does not fetch across the end of a page, so a pass over a map fetches this far ahead.
 constexpr size_t kFloatsAhead = 1024;

@@ -145,7 +145,7 @@ inline void transform_tile(const ConvolutionProblem& p, size_t slice, Corner cor
 
 // `sums` has a row for each place.
 inline void write_tile(const ConvolutionProblem& p, size_t image, Corner corner, Range columns, Matrix sums,
-                       Tally tally) {
+                       bool streams, Tally tally) {
   const size_t rows = least(kTileSide, p.y.height - corner.row),
                breadth = least(kTileSide, p.y.breadth - corner.column);
   for (size_t i = 0; i < columns.count; i += kLanes) {
@@ -155,7 +155,7 @@ inline void write_tile(const ConvolutionProblem& p, size_t image, Corner corner,
       transform_back(m, y);
       SWIN_EACH(down, kTileSide) half_done[down][across] = y[down];
     }
-    const ChannelWriter write(p.y, image, columns.first + i);
+    const ChannelWriter write(p.y, image, columns.first + i, streams);
     const Floats bias = load(p.layer.bias + columns.first + i);
     alignas(64) float results[kTileSide * kTileSide][kLanes];
     for (size_t down = 0; down < rows; ++down) {
@@ -164,8 +164,8 @@ inline void write_tile(const ConvolutionProblem& p, size_t image, Corner corner,
         write.prefetch(corner.row + down, corner.column + across + kColumnsAhead);
         if (across < breadth) write(corner.row + down, corner.column + across, y[across] + bias);
       }
-      if (tally)
-        SWIN_EACH(across, kTileSide) store(results[down * breadth + across], y[across] + bias);
+      if (!tally) continue;
+      SWIN_EACH(across, kTileSide) store(results[down * breadth + across], y[across] + bias);
     }
     if (tally) tally.add(columns.first + i, {results[0], kLanes}, rows * breadth);
   }
@@ -191,6 +191,7 @@ inline void convolve_block(const ConvolutionProblem& p, const WinogradFilter<Mat
   const auto are_scarce = [&](size_t width) { return runs * ceil_div(p.y.channels, width) < 2 * pool.width(); };
   const size_t width = pool.width() > 1 && are_scarce(kOutputColumns) ? kOutputColumns / 2 : kOutputColumns;
   const size_t grain = are_scarce(width) ? kRowGrain : run;
+  const bool streams = is_large(p.y, p.slices());
   for_blocks(pool, rows, grain, run, ceil_div(p.y.channels, width), [&](Range some, size_t index) {
     const Range columns = piece(index, width, p.y.channels);
     const size_t own_pitch = some.count | 1, stride = round_up(columns.count, kPanel) | kPanel;
@@ -204,8 +205,9 @@ inline void convolve_block(const ConvolutionProblem& p, const WinogradFilter<Mat
     }
     block.visit(p.x, some, [&](size_t row, size_t slice, Corner corner) {
       const size_t image = corner.volume * p.depth.after + block.slices.first + slice;
-      write_tile(p, image, corner, columns, {sums[row - some.first], own_pitch * stride}, tally);
+      write_tile(p, image, corner, columns, {sums[row - some.first], own_pitch * stride}, streams, tally);
     });
+    if (streams) finish_streaming();
   });
 }
 

@@ -34,7 +34,6 @@ from swin_deploy.making.parts.kinds.convolution_to_planes import find_convolutio
 from swin_deploy.making.parts.kinds.gathered_attention import take_over_windows
 from swin_deploy.making.parts.kinds.group_norm import unflatten_group_norms
 from swin_deploy.making.parts.kinds.product import resize_before_products
-from swin_deploy.making.parts.kinds.transposition import find_image_transposes
 
 # The passes that came with format 7. So did each finder that `refines`.
 _REFINEMENTS = {
@@ -51,7 +50,7 @@ _REFINEMENTS = {
     take_over_windows,
 }
 # Those that came with format 8. `layout.py` has two more among its steps.
-_FOLDS = {rescale_by_gates, fuse_lone_gelus, find_convolutions_to_planes, share_out_norms, find_image_transposes}
+_FOLDS = {rescale_by_gates, fuse_lone_gelus, find_convolutions_to_planes, share_out_norms}
 
 
 def find_parts(model: ir.Model, facts: Facts, recipe: Recipe) -> tuple[dict[str, Part], frozenset[int]]:
@@ -90,7 +89,6 @@ def find_parts(model: ir.Model, facts: Facts, recipe: Recipe) -> tuple[dict[str,
         find_convolutions_to_planes,
         *finding("last"),
         share_out_norms,
-        find_image_transposes,
     ]
     refinements = _REFINEMENTS | {finder.find for finder in finders() if finder.refines}
     since = dict.fromkeys(refinements, 7) | dict.fromkeys(_FOLDS, 8)

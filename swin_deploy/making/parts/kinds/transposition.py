@@ -1,4 +1,4 @@
-"""A large transpose between two parts, or at either end of the graph. ONNX Runtime's own uses one thread."""
+"""A large transpose between two parts, or from a part to an output. ONNX Runtime's own uses one thread."""
 
 from __future__ import annotations
 
@@ -9,20 +9,16 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from torch import Tensor
 
-from swin_deploy.bundle.signature import INPUT_NAME
 from swin_deploy.exporters.builder import Graph
 from swin_deploy.exporters.fused import Kernel
 from swin_deploy.exporters.layers import FloatLinears
 from swin_deploy.making.parts.base import Inputs, Part, Rounding
 from swin_deploy.making.parts.from_graph.editor import MOST_AXES, Editor, Finder, attribute, name_of, operand
-from swin_deploy.making.parts.layers import to_map
 from swin_deploy.making.parts.placeholders import DOMAIN
 
 _FEWEST_VALUES = 2**15
 # Shorter rows would leave most of each vector empty.
 _SHORTEST_ROW = 8
-# An image's rows are that short, so it must be large for a second thread to pay.
-_FEWEST_IMAGE_VALUES = 2**20
 _VIEWS = ("Reshape", "Identity")
 
 
@@ -65,19 +61,6 @@ def find_transposes(editor: Editor) -> None:
             if naming.op_type == "Identity" and len(result.uses()) > 1:
                 naming.replace_input_with(0, editor.add_part(part, {"x": x}, shape))
         editor.replace(result, editor.add_part(part, {"x": x}, shape))
-
-
-def find_image_transposes(editor: Editor) -> None:
-    """The one that puts the channels of a large image or clip last, where only parts read its result."""
-    for node in editor.nodes("Transpose"):
-        x, result = operand(node, 0), node.outputs[0]
-        shape = editor.shape(result)
-        if x.name != INPUT_NAME or attribute(node, "perm") != to_map(len(shape)) or len(shape) > MOST_AXES:
-            continue
-        is_read_by_parts = all(each.domain == DOMAIN for each in _readers_of_values(result))
-        if is_read_by_parts and math.prod(shape) >= _FEWEST_IMAGE_VALUES and shape[-1] > 1:
-            part = Transposition(name=f"{INPUT_NAME}.transpose", order=tuple(to_map(len(shape))))
-            editor.replace(result, editor.add_part(part, {"x": x}, shape))
 
 
 def _behind_views(value: ir.Value) -> ir.Node | None:
