@@ -1,5 +1,7 @@
 """The exact rewrites give PyTorch's values at FP32, up to the last row and column."""
 
+from dataclasses import replace
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ from torch.nn import functional as F
 from torchvision.models.swin_transformer import SwinTransformerBlock
 
 import swin_deploy
+from swin_deploy.bundle import recipes
 from swin_deploy.kernels import DOMAIN
 from swin_deploy.support.sqnr import sqnr
 from tests.fusion import hybrid, thin_head
@@ -176,6 +179,16 @@ def test_a_thin_head_is_fused_and_keeps_its_values(precision, size, batch, least
     if precision != "fp32":
         report = swin_deploy.verify(bundle, model=model)
         assert {stage.status for stage in report.stages if stage.check == "blocks"} == {"passed"}
+
+
+@pytest.mark.thorough
+def test_a_bundle_of_format_7_is_checked_without_the_later_rewrites(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(recipes, "RECIPES", [replace(recipe, rewrites=7) for recipe in recipes.RECIPES])
+        bundle = thin_head.export_thin_head(tmp_path / "bundle", "fp32")
+    assert bundle.manifest.format_version == 7
+    report = swin_deploy.verify(bundle, model=thin_head.thin_head())
+    assert {stage.status for stage in report.stages if stage.check == "blocks"} == {"passed"}
 
 
 class Decoder(nn.Module):
