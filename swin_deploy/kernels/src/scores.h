@@ -55,29 +55,34 @@ inline void add_mask(const Scoring& s, Range queries, Range keys, float* to) {
   }
 }
 
+// The tables of a large window's heads do not all fit the cache, so each tile fetches the bias of the next.
+template <size_t Vectors>
+SWIN_INLINE inline void fetch_bias(const Scoring& s, size_t key, size_t query) {
+  constexpr size_t lines = ceil_div(Vectors * kLanes, kPanel) + 1;
+  const float* const bias = s.table + s.rows[least(key, s.size - 1)] + query;
+  SWIN_EACH(line, lines) __builtin_prefetch(bias + line * kPanel);
+}
+
 // `transposed` holds the queries as [step][kTileColumns]. `peaks` gets the highest score of each.
 template <class Math, size_t Vectors>
-__attribute__((noinline)) void score_queries(const Scoring& s, Range queries, Range keys, const float* transposed,
+__attribute__((noinline)) void score_queries(const Scoring s, Range queries, Range keys, const float* transposed,
                                              float* scores, float* peaks) {
   if (s.mask) add_mask(s, queries, keys, scores);
-  const float *const table = s.table + queries.first, *const offsets = s.mask ? scores : table;
-  const size_t *const table_rows = s.rows + keys.first, *const rows = s.mask ? kScoreRows.starts : table_rows;
-  const size_t last_key = s.size - 1 - keys.first;
+  const float* const offsets = s.mask ? scores : s.table + queries.first;
+  const size_t* const rows = s.mask ? kScoreRows.starts : s.rows + keys.first;
   const Matrix laid = s.keys.from(keys.first);
   const Floats unit = splat(s.unit);
   Floats highest[Vectors];
   SWIN_EACH(v, Vectors) highest[v] = splat(-__FLT_MAX__);
-  for_tiles(keys.count, [&, steps = s.steps](size_t first, auto height) SWIN_INLINE {
+  for_tiles(keys.count, [&](size_t first, auto height) SWIN_INLINE {
     Floats products[height.value][Vectors];
-    small_tile<Math, height.value, Vectors>({laid[first], laid.stride, 1}, transposed, kTileColumns, steps,
+    small_tile<Math, height.value, Vectors>({laid[first], laid.stride, 1}, transposed, kTileColumns, s.steps,
                                             [&](size_t r, size_t i, Floats v)
                                                 SWIN_INLINE { products[r][i / kLanes] = v; });
     float* const to = scores + first * kScoreStride;
     SWIN_EACH(r, height.value) {
       const float* const own = offsets + rows[first + r];
-      // The tables of a large window's heads do not all fit the cache, so this fetches the next tile's bias.
-      const float* const next = table + table_rows[least(first + r + height.value, last_key)];
-      SWIN_EACH(v, Vectors + 1) __builtin_prefetch(next + v * kLanes);
+      fetch_bias<Vectors>(s, keys.first + first + height.value + r, queries.first);
       SWIN_EACH(v, Vectors) {
         const Floats score = fma(products[r][v], unit, load(own + v * kLanes));
         highest[v] = max(score, highest[v]);
