@@ -72,8 +72,8 @@ Input Call::fetch_input(size_t slot) {
 }
 
 const void* Call::input_data(size_t slot, const char* name, Shape expected, size_t* actual) {
-  std::vector<size_t> shape;
-  const void* const data = any_input(slot, shape);
+  const Input fetched = is_constant(slot) ? Input{} : fetch_input(slot);
+  const auto& [data, shape] = is_constant(slot) ? node.constants[slot] : fetched;
   const auto fits = [](size_t length, size_t wanted) { return length && (wanted == kAnyLength || wanted == length); };
   if (!std::equal(shape.begin(), shape.end(), expected.begin(), expected.end(), fits)) {
     throw std::invalid_argument(std::string(name) + " has the wrong shape");
