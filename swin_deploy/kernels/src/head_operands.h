@@ -143,7 +143,7 @@ __attribute__((noinline)) void lay_values(Matrix from, size_t rows, size_t depth
       SWIN_EACH(part, Math::kInputs) {
         parts[part] = fma(load(own[step * Math::kInputs + least(part, count - 1)]), scale, splat(kRounder));
       }
-      store(to[step] + i, join_parts<Math, 0>(parts));
+      store(to[step] + i, keep_first(join_parts<Math, 0>(parts), lanes));
     };
     for (size_t step = 0; step < whole; ++step) lay(step, Math::kInputs);
     if (rows % Math::kInputs) lay(whole, rows % Math::kInputs);
