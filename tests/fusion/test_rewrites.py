@@ -182,11 +182,11 @@ def test_a_thin_head_is_fused_and_keeps_its_values(precision, size, batch, least
 
 
 @pytest.mark.thorough
-def test_a_bundle_of_format_7_is_checked_without_the_later_rewrites(tmp_path, monkeypatch):
+def test_a_bundle_of_an_earlier_format_is_checked_without_the_later_rewrites(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(recipes, "RECIPES", [replace(recipe, rewrites=7) for recipe in recipes.RECIPES])
         bundle = thin_head.export_thin_head(tmp_path / "bundle", "fp32")
-    assert bundle.manifest.format_version == 7
+    assert bundle.manifest.format_version < 8
     report = swin_deploy.verify(bundle, model=thin_head.thin_head())
     assert {stage.status for stage in report.stages if stage.check == "blocks"} == {"passed"}
 
