@@ -22,7 +22,7 @@ from swin_deploy.support.arrays import Array
 # Without VNNI the kernels widen only every second step, which leaves room for fewer levels.
 _STEPS = {"avx2": 185, "avx512": 185}
 _ALL_STEPS = 255
-# With VNNI, an INT8 attention multiplies weights by values in bytes, a block of keys at a time.
+# With VNNI, an INT8 attention multiplies weights by values in bytes, if its window has at least a block of keys.
 _SHARE_STEPS, _VALUE_STEPS, _BLOCK_KEYS = 254, 127, 64
 
 
@@ -98,9 +98,10 @@ class BundleRounding(Rounding):
         return torch.cat([_rounded(group, (-1,), steps) for group in x.split(GROUP, -1)], -1)
 
     def mix(self, shares: Tensor, values: Tensor, layer: str) -> Tensor:
-        if not self._kernels or self._kernels in _STEPS or self._plan[layer] != "int8":
-            return shares @ values
-        return mixed_in_bytes(shares, values)
+        has_vnni = self._kernels and self._kernels not in _STEPS
+        if has_vnni and self._plan[layer] == "int8" and shares.shape[-1] >= _BLOCK_KEYS:
+            return _mixed_in_bytes(shares, values)
+        return shares @ values
 
     def _calibrated(self, x: Tensor, layer: Linear) -> Tensor:
         """A shifted input makes the product and the bias large and opposite, so each is rounded by itself."""
@@ -111,7 +112,7 @@ class BundleRounding(Rounding):
         return _to_half(_to_half(product) + _to_half(quantised.bias))
 
 
-def mixed_in_bytes(shares: Tensor, values: Tensor) -> Tensor:
+def _mixed_in_bytes(shares: Tensor, values: Tensor) -> Tensor:
     """`shares @ values`, with a scale for each channel of the values, and for each query's shares of a block of keys.
 
     What rounding takes from a share is carried to that of the same place in the next quad of keys.

@@ -107,9 +107,9 @@ def test_one_image_gives_equal_results_at_any_thread_count(name, version, precis
         np.testing.assert_equal(run_graph(graph, x, fused=True, threads=threads), alone)
 
 
-@pytest.mark.parametrize(("window", "lead", "limit"), [(24, 9.8, 47), (33, 9.8, 47), (7, 6.3, 40)])
+@pytest.mark.parametrize(("window", "lead", "limit"), [(24, 9.8, 47), (33, 9.8, 47), (8, 6.3, 40)])
 def test_the_faint_keys_of_a_window_keep_their_share(window, lead, limit, every_isa):
-    """Each key but the token's own weighs just under half a step of an int16, or of a byte. They hold 3 to 8%."""
+    """Each key but the token's own weighs just under half a step of an int16, or of a byte. They hold 3 to 10%."""
     size, model = (4 * window,) * 2, small_swin(size=4 * window, window=window, depths=[1], num_heads=[1])
     attention = model.layers[0].blocks[0].attn
     table = attention.relative_position_bias_table.data
@@ -121,7 +121,7 @@ def test_the_faint_keys_of_a_window_keep_their_share(window, lead, limit, every_
         assert_steps_match(checkpoint, noise(size, 1), graph, as_kernels(vnni=isa in WITH_VNNI), True, limit)
 
 
-@pytest.mark.parametrize(("version", "window"), [(1, 7), (1, 12), (2, 7)])
+@pytest.mark.parametrize(("version", "window"), [(1, 7), (1, 8), (1, 12), (2, 8)])
 def test_the_gate_simulates_how_an_int8_attention_mixes_its_values(version, window, every_isa):
     size = (8 * window,) * 2
     checkpoint = load(small_swin(version, size=size, window=window))

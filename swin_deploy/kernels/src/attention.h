@@ -8,6 +8,8 @@
 namespace swin {
 namespace {
 
+constexpr size_t kSmallestRoundedArea = 64;
+
 // The real tokens of a run of windows. Padding is zero after the norm, so only attention itself needs to see it.
 struct Places {
   size_t first_window, count = 0;
@@ -124,8 +126,10 @@ struct WindowRun {
   void attend_part(Matrix qkv, size_t window, size_t head, size_t part, size_t parts) const {
     const Matrix out = context.from(window * p.area, head * depth);
     const auto kind = static_cast<size_t>(p.kinds[(places.first_window + window) % p.windows]);
-    // V2 has no norm before its values, so they may differ too much in size to share a scale as bytes.
-    const auto attend_in = p.norm.after ? attend_window<typename Math::InScores> : attend_window<Math>;
+    // Mixing in bytes would save a small window too little to pay for its rounding. And V2 has no norm before its
+    // values, so they may differ too much in size to share a scale as bytes.
+    const bool keeps_bits = p.area < kSmallestRoundedArea || p.norm.after;
+    const auto attend_in = keeps_bits ? attend_window<typename Math::InScores> : attend_window<Math>;
     attend_in({qkv, qkv.from(0, depth), qkv.from(0, 2 * depth), out, head, depth, part, parts}, p.bias, p.masks, kind);
   }
 };

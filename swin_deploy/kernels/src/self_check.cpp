@@ -42,8 +42,8 @@ class Trial {
 
   Results results() {
     const bool floats = layers_.embed != nullptr;
-    return {attention(kArea, false),
-            attention(kLargeArea, true),
+    return {attention(kArea, true),
+            attention(kLargeArea, false),
             mlp(),
             merge(),
             feed_forward(),
