@@ -44,12 +44,9 @@ inline void schedule(Pool& pool, size_t total, size_t unit_rows, size_t width, c
   const size_t threads = pool.width();
   size_t step = most(chunk_rows(width) / unit_rows, 1);
   if (total < 4 * kTasksPerThread * threads * step) step = most(kSmallChunkRows / unit_rows, 1);
-  // Each thread fetches all the weights for its chunks. Only narrow layers repay that with one chunk each, or with no
-  // more tokens in all than stay in cache together.
-  const size_t chunks = ceil_div(total, step);
-  const bool are_enough = chunks >= 2 * threads && total * unit_rows > chunk_rows(width);
-  const bool repays = width <= kWidestForOneChunk ? chunks >= threads : are_enough;
-  if (!repays || !shares_evenly(total, step, threads)) return phases(Range{0, total}, pool);
+  // Each thread fetches all the weights for its chunks. One chunk repays that only if the layers are narrow.
+  const size_t chunks = ceil_div(total, step), fewest = width <= kWidestForOneChunk ? threads : 2 * threads;
+  if (chunks < fewest || !shares_evenly(total, step, threads)) return phases(Range{0, total}, pool);
   pool.for_each(chunks, [&](size_t i) { phases(piece(i, step, total), serial_pool()); });
 }
 
