@@ -24,6 +24,8 @@ T = TypeVar("T")
 LIBRARY_NAME = "libswin_deploy_kernels.so"
 # Values of SWIN_DEPLOY_ISA, from the lowest up.
 CAPS = ("portable", "avx2", "avx-vnni", "avx512", "avx512-vnni", "amx")
+# Raise this when a kernel comes to round differently, as it may then tip other ties than the stored samples have.
+ROUNDING_REVISION = 2
 REBUILD = "On x86-64 Linux, install a C++17 compiler (apt install g++) and reinstall, or use the manylinux wheel."
 
 

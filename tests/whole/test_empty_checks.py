@@ -11,7 +11,9 @@ import swin_deploy
 from swin_deploy import GateError
 from swin_deploy.bundle.store import Bundle, seal
 from swin_deploy.images.synthetic import dead_leaves
+from swin_deploy.serving.runners import routes
 from swin_deploy.serving.runners.checks.tally import Tally
+from tests.kernels.cases import needs_kernels
 from tests.whole.test_decisions import bright
 from tests.whole.tiny import Tiny, export
 
@@ -94,6 +96,16 @@ def test_with_other_rounding_a_mismatch_is_not_called_a_pass(tmp_path, monkeypat
     stages = swin_deploy.verify(transposed(bundle, tmp_path / "faulty")).stages
     assert {stage.status for stage in stages if stage.check == "samples"} == {"not run"}
     assert "smoke check" in next(stage.name for stage in stages if stage.check == "unordered")
+
+
+@pytest.mark.slow
+@needs_kernels
+def test_later_kernels_are_not_held_to_the_ties_of_earlier_ones(tmp_path, monkeypatch):
+    bundle = export(Tiny(masked), tmp_path, precision="int8")
+    monkeypatch.setattr(routes, "ROUNDING_REVISION", routes.ROUNDING_REVISION + 1)
+    stages = swin_deploy.verify(transposed(bundle, tmp_path / "faulty")).stages
+    statuses = {stage.path: stage.status for stage in stages if stage.check == "samples"}
+    assert statuses == {"graph": "failed", "kernels": "not run"}
 
 
 def test_the_samples_limit_has_a_floor(bundles, photos):

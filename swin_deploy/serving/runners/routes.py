@@ -14,7 +14,7 @@ from swin_deploy.bundle.parity_report import StageResult
 from swin_deploy.bundle.recipes import Recipe
 from swin_deploy.bundle.store import MODEL, Bundle
 from swin_deploy.errors import InputError
-from swin_deploy.kernels import instruction_set
+from swin_deploy.kernels import ROUNDING_REVISION, instruction_set
 from swin_deploy.serving.gpu.device import describe_gpu, find_gpu
 from swin_deploy.serving.gpu.flavours import installed_flavours
 from swin_deploy.serving.runners.base import Runner
@@ -77,14 +77,14 @@ def _open_engine(bundle: Bundle, threads: int | None = None, spin: bool = True, 
     return TensorRTRunner(bundle, cuda_graphs)
 
 
-def _cpu_rounding(runner: Runner) -> str:
+def _cpu_rounding(runner: Runner, *revisions: str) -> str:
     import onnxruntime
 
     if runner.manifest.recipe.exact:  # Float32 differs too little between CPUs to tip more than a few ties.
         return "float32"
     if not instruction_set():
         return ""
-    return f"{runner.path}; {platform.machine()} {instruction_set()}; {onnxruntime.__version__}"
+    return "; ".join([runner.path, f"{platform.machine()} {instruction_set()}", onnxruntime.__version__, *revisions])
 
 
 def _why_no_cuda_provider() -> str | None:
@@ -119,7 +119,7 @@ ROUTES = (
         partial(_graph_title, how="fused kernels"),
         partial(_open_in_onnxruntime, kernels=True),
         runs=lambda recipe: recipe.fused,
-        rounding=_cpu_rounding,
+        rounding=lambda runner: _cpu_rounding(runner, f"kernels {ROUNDING_REVISION}"),
         fused=True,
     ),
     Route(
