@@ -55,6 +55,7 @@ CONVOLUTIONS = {
     "Winograd, blocks of a volume": ((31, 9, 30), (7, 17), 17, [SAME] * 3),
     "Winograd, a small volume": ((5, 9, 10), (70, 0), 100, [SAME] * 3),
     "Winograd, slices with a stride": ((12, 9, 10), (16, 0), 16, [(5, 2, 1), SAME, SAME]),
+    "Winograd or AMX, each slice alone": ((3, 12, 13), (17, 0), 18, [(1, 1, 0), SAME, SAME]),
     "direct": ((9, 301), (3, 0), 70, [(7, 2, 3)] * 2),
     "direct, joined volumes": ((5, 6, 9), (1, 2), 48, [SAME] * 3),
     "gathered, joined": ((7, 9), (21, 5), 35, [(3, 2, 1)] * 2),
@@ -130,7 +131,10 @@ def assert_rescales_and_measures(case, prefix, limit, every_isa):
         np.testing.assert_equal(run(slice(1, 2), threads=5), [y[1:], found[1:]], isa)
 
 
-@pytest.mark.parametrize("name", ["Winograd, a lone vector", "direct, joined volumes", "gathered, one voxel"])
+@pytest.mark.parametrize(
+    "name",
+    ["Winograd, a lone vector", "Winograd or AMX, each slice alone", "direct, joined volumes", "gathered, one voxel"],
+)
 def test_a_convolution_rescales_its_input_and_measures_its_result(name, every_isa):
     assert_rescales_and_measures(CONVOLUTIONS[name], *LIMITS[0], every_isa)
 
@@ -164,6 +168,18 @@ def test_a_convolution_to_planes_matches_pytorch_across_its_patches(prefix, limi
     for isa in every_isa():
         planes = run_node(f"{prefix}ConvolutionToPlanes", x, *tensors, threads=3, outputs=9, side=3, slope=0.25)
         assert sqnr(np.moveaxis(sloped(y, 0.25), -1, 1), planes) >= limit, isa
+
+
+@pytest.mark.parametrize("prefix", ["", "Float"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_convolution_to_planes_turns_no_nan_or_infinity_into_a_number(prefix, bad, every_isa):
+    x = noise(2, 5, 20, 19)
+    tensors, _, y = convolution(prefix, x, 3, [SAME] * 2)
+    x[0, 2, 9, 4] = bad
+    for isa in every_isa():
+        planes = run_node(f"{prefix}ConvolutionToPlanes", x, *tensors, outputs=3, side=3)
+        assert not np.isfinite(planes[0, :, 1:4, 8:11]).any(), isa
+        assert sqnr(np.moveaxis(y[1], -1, 0), planes[1]) >= 75, isa
 
 
 @pytest.mark.parametrize("prefix", ["", "Half", "Float"])

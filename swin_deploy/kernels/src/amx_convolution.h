@@ -53,10 +53,10 @@ struct QuantisedPatch : Patch {
 };
 
 // A pixel's channels. Those of joined or rescaled maps are put together in `spare`.
-inline const float* whole_pixel(const ConvolutionProblem& p, size_t image, size_t row, size_t column, float* spare) {
-  if (!p.joined.channels && !p.x.factors) return p.x.at(image, row, column);
+inline const float* whole_pixel(const ConvolutionProblem& p, size_t slice, size_t row, size_t column, float* spare) {
+  if (!p.joined.channels && !p.x.factors) return p.x.at(slice, row, column);
   p.for_each_map(0, p.channels(), [&](const Map& x, size_t, size_t, size_t before) {
-    copy_pixel(x, image, x.at(image, row, column), spare + before);
+    copy_pixel(x, slice / p.depth.before, x.at(slice, row, column), spare + before);
   });
   return spare;
 }

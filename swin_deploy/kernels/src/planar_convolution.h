@@ -49,7 +49,8 @@ inline Floats patch_step(const Map& x, const Patch& patch) {
     for_vectors(columns.count * x.channels,
                 [&](size_t i, size_t n) SWIN_INLINE { peak = larger(peak, abs(load(values + i, n))); });
   }
-  return InPairs::step(reduce_all(peak, larger), splat(0));
+  peak = reduce_all(peak, larger);
+  return InPairs::step(peak, peak * splat(0));  // The squares need no bound here, but it looks for a NaN in them.
 }
 
 // Writes a patch and its halo as [row][plane][kPlanePitch]. In int16, its values are multiplied by `inverse`.
