@@ -166,12 +166,12 @@ def whole_models(results: Results) -> Rows:
 
 def exports(results: Results) -> Rows:
     yield ["Model", "CPU", "Seconds", "Peak GB", "Times as fast as 83e18a8", "Share of its memory"]
-    for time in results.all("exports", measure="time"):
-        peak = results.beside("exports", time, "peak memory")
-        if time.contender != EARLIER_RELEASE:
-            earlier = partial(results.beside, "exports", time, contender=EARLIER_RELEASE)
+    for peak in results.all("exports", measure="peak memory"):
+        time = results.beside("exports", peak, "time")
+        if peak.contender != EARLIER_RELEASE:
+            earlier = partial(results.beside, "exports", peak, contender=EARLIER_RELEASE)
             ratios = [_ratio(earlier("time"), time), _ratio(peak, earlier("peak memory"))]
-            yield [f"{_title(time)} {_size(time)} {_precision(time)}", time.cpu, time.with_range, peak.value, *ratios]
+            yield [f"{_title(peak)} {_size(peak)} {_precision(peak)}", peak.cpu, time.with_range, peak.value, *ratios]
 
 
 def speedups(results: Results) -> Rows:
