@@ -160,7 +160,7 @@ def test_tiles_see_a_large_image_at_its_own_resolution_and_fill_the_batch(traine
     monkeypatch.setattr(OnnxRuntimeRunner, "_fetch", recording)
     mask, _ = runner.results([pixels, pixels[:9, :9]], tile=True)
     assert (mask.classes == np.block([[each.classes for each in row] for row in parts])).mean() > 0.98
-    assert batches == [4, 4, 4, 4, 4, 1]
+    assert sorted(batches) == [1, 4, 4, 4, 4, 4]  # Two batches run at once, so either may start first.
 
 
 def test_pycocotools_scores_the_results(predict, scenes, tmp_path):
