@@ -71,16 +71,16 @@ def test_a_trained_model_in_both_runtimes(name, trained_bundles, cli, file, runt
     runner = swin_deploy.load(bundle)
     task = runner.finisher(1, ResultOptions(), {}).task
     seed = 1 if name == "grounding_dino" else 7  # Its prompt names a disc.
-    image = scene(seed, (23, 30) if task.name == "image" else (100, 130)).pixels
+    sizes = [(23, 30) if task.name == "image" else (100, 130)]
+    if name == "mask_rcnn":
+        sizes.append((98, 222))  # At its first image, torchvision would guess other strides for this shape.
     for run in runtimes():
-        measures = measures_of(task, runner.results(image)[0], run(image))
-        assert all(limit.is_met_by(measures[limit.measure]) for limit in limits_for(bundle.manifest, task))
+        for image in (scene(seed, size).pixels for size in sizes):
+            measures = measures_of(task, runner.results(image)[0], run(image))
+            assert all(limit.is_met_by(measures[limit.measure]) for limit in limits_for(bundle.manifest, task))
         if task.name == "image":
             with pytest.raises(Exception, match="never shrinks"):
                 run(np.zeros((40, 20, 3), np.uint8))
-        if name == "mask_rcnn":
-            with pytest.raises(Exception, match="the trace holds only"):
-                run(np.zeros((98, 222, 3), np.uint8))
 
 
 @pytest.mark.thorough
