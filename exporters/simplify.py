@@ -37,15 +37,15 @@ def simplify(model: ir.Model) -> ir.Model:
     Constant folding is off: the only constants left to fold are the masks, which would grow with the
     image, and the dequantised weights.
     """
-    light = model.clone()
-    weights = _as_inputs(light.graph)
-    result = _through_onnxsim(light, skip_constant_folding=True)
-    _as_initializers(result.graph, weights)
+    copy = model.clone()
+    weights = _take_out_weights(copy.graph)
+    result = _through_onnxsim(copy, skip_constant_folding=True)
+    _put_back_weights(result.graph, weights)
     return result
 
 
-def _as_inputs(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
-    """Take the large weights out of a graph, as a tool that is given them would copy them several times."""
+def _take_out_weights(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
+    """Turn the large weights into inputs of the graph, as onnxsim would copy them several times."""
     weights = {}
     for name, value in list(graph.initializers.items()):
         if (tensor := value.const_value) is not None and tensor.size >= _LEAST_WEIGHT_VALUES:
@@ -58,7 +58,7 @@ def _as_inputs(graph: ir.Graph) -> dict[str, ir.TensorProtocol]:
     return weights
 
 
-def _as_initializers(graph: ir.Graph, weights: dict[str, ir.TensorProtocol]) -> None:
+def _put_back_weights(graph: ir.Graph, weights: dict[str, ir.TensorProtocol]) -> None:
     for value in list(graph.inputs):
         if value.name in weights:
             graph.inputs.remove(value)

@@ -58,12 +58,14 @@ class Writer:
         kernel = part.kernel_with(follower, inputs) if self._style.fused else None
         return self._fused(part, inputs, kernel, follower) if kernel else None
 
+    def _stays_in_floats(self, part: Part) -> bool:
+        return not part.layers or not self._style.float_layers.isdisjoint(part.layer_names)
+
     def _is_in_int8(self, part: Part) -> bool:
-        is_narrow = bool(part.layers) and self._style.float_layers.isdisjoint(part.layer_names)
-        return is_narrow and isinstance(self._style.linears, IntegerLinears)
+        return not self._stays_in_floats(part) and isinstance(self._style.linears, IntegerLinears)
 
     def _linears(self, part: Part) -> FloatLinears:
-        if not part.layers or not self._style.float_layers.isdisjoint(part.layer_names):
+        if self._stays_in_floats(part):
             return FloatLinears()
         return DequantisedLinears() if self._is_in_int8(part) and not part.integer_operators else self._style.linears
 

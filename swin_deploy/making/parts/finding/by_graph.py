@@ -50,7 +50,7 @@ _REFINEMENTS = {
     take_over_windows,
 }
 # Those that came with format 8. `layout.py` has two more among its steps.
-_FOLDS = {rescale_by_gates, fuse_lone_gelus, find_convolutions_to_planes, share_out_norms}
+_FORMAT_8_PASSES = {rescale_by_gates, fuse_lone_gelus, find_convolutions_to_planes, share_out_norms}
 
 
 def find_parts(model: ir.Model, facts: Facts, recipe: Recipe) -> tuple[dict[str, Part], frozenset[int]]:
@@ -91,7 +91,7 @@ def find_parts(model: ir.Model, facts: Facts, recipe: Recipe) -> tuple[dict[str,
         share_out_norms,
     ]
     refinements = _REFINEMENTS | {finder.find for finder in finders() if finder.refines}
-    since = dict.fromkeys(refinements, 7) | dict.fromkeys(_FOLDS, 8)
+    since = dict.fromkeys(refinements, 7) | dict.fromkeys(_FORMAT_8_PASSES, 8)
     editor = Editor(model, facts, recipe)
     for apply in passes:
         if apply in since:

@@ -59,6 +59,12 @@ class Convolution(OneLayer):
     def keeps_a_3x3_map(self) -> bool:
         return (self.weight.shape[1], self.strides, self.pads, self.shuffle) == (3, (1, 1), (1, 1), 1)
 
+    @property
+    def _is_pointwise(self) -> bool:
+        """Whether each pixel of the result comes from the same pixel of the input alone."""
+        lengths = (*self.weight.shape[1:-1], *self.strides, self.shuffle)
+        return all(length == 1 for length in lengths) and not any(self.pads)
+
     def kernel(self, inputs: Inputs) -> Kernel:
         outputs, side, *_ = self.weight.shape
         settings = {"outputs": outputs, "side": side, "stride": self.strides[-1], "pad": self.pads[-1]}
@@ -92,7 +98,7 @@ class Convolution(OneLayer):
     def compute(self, inputs: dict[str, Tensor], rounding: Rounding) -> Tensor:
         rank = self.weight.ndim
         x = torch.cat([inputs["x"], inputs["joined"]], -1) if "joined" in inputs else inputs["x"]
-        if {*self.weight.shape[1:-1], *self.strides, self.shuffle} == {1} and not any(self.pads):
+        if self._is_pointwise:
             return self.compute_ending(rounding.linear(x, self.layer), inputs)  # Each pixel is rounded by itself.
         planes = rounding.factor(x, self.layer.name, by_token=False).movedim(-1, 1)
         filters = rounding.weight(self.layer).reshape(self.weight.shape).permute(0, *range(rank - 1, 2, -1), 1, 2)

@@ -142,7 +142,10 @@ class ForwardPass:
             return call(module, inputs, self.constants, self.keep)
 
     def run(self, pixel_values: Array, remember: bool = True) -> Tensors:
-        """The outputs of a plain run. They are copies, as a model may return a tensor that it keeps."""
+        """The outputs of a plain run. They are copies, as a model may return a tensor that it keeps.
+
+        With `remember` they are also written to disk, so that a later call with these images need not run the model.
+        """
         if recorded := self.record.find(self._key(pixel_values)):
             return recorded
         with self.borrowed.lent() as module, torch.no_grad():

@@ -31,7 +31,7 @@ class ModuleReference:
         self.name = name
         self._forward = forward
         self._selects = any(port.after_choice for port in forward.signature.ports.values())
-        # Both are learnt in a watched pass, before the first plain one.
+        # If the model selects, `_learn` finds these two before the first plain pass.
         self._early_calls: list[EarlyCall] | None = None
         self._selections: list[str] = []
         # Those of the last plain passes.
@@ -94,5 +94,5 @@ class TimedModuleReference(ModuleReference):
 
     def __call__(self, pixel_values: Array) -> Arrays:
         inputs = {name: tensor.to(self._device) for name, tensor in self._forward.inputs(pixel_values).items()}
-        with torch.no_grad():
+        with torch.no_grad():  # `ForwardPass.call` may speed up linear layers, and a benchmark must time PyTorch's own.
             return self._arrays(call(self._module, inputs, self._forward.constants, self._forward.keep))

@@ -312,7 +312,7 @@ def _copies(scores: Tensor, shape: torch.Size) -> int:
     if rest:
         return 0
     by_item = scores.unflatten(0, (-1, copies))
-    if torch.equal(by_item, by_item[:, :1].expand_as(by_item)):
+    if torch.equal(by_item, by_item[:, :1].expand_as(by_item)):  # This is much faster than `allclose`.
         return copies
     # PyTorch may round a value otherwise at the end of a vector, so copies that were worked on can differ a little.
     return copies if torch.allclose(by_item, by_item[:, :1], rtol=1e-4, atol=1e-6, equal_nan=True) else 0
